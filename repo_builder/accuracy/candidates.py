@@ -1,0 +1,36 @@
+"""Put one candidate through the served stage of the gate, on the build's server."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from repo_builder.accuracy.gate import Gate
+from repo_builder.accuracy.served import UserCheck, check_served
+from repo_builder.domain import Candidate, ServingConfig, StageCheck
+from repo_builder.triton.lab import Lab, ServingFault
+
+
+def check_on_server(
+    lab: Lab, gate: Gate, user_check: UserCheck, candidate: Candidate, config: ServingConfig, name: str | None = None
+) -> Candidate:
+    """With `name`, the model is served under it, and its folder in the lab's repository can be promoted as it is."""
+
+    def run(config: ServingConfig, name: str | None) -> StageCheck:
+        with lab.serving(candidate, config, name) as model:
+            return check_served(gate, model, gate.cases(config.max_batch_size), config.max_batch_size, user_check)
+
+    try:
+        check = run(config, name)
+        if check.merged is False and not check.fault:
+            # A very fast model answers before a second request arrives. Under load it will merge, so make it.
+            waiting = run(replace(config, instances=1, queue_delay_us=20_000), None)
+            fault = waiting.fault or (None if waiting.merged else "the server's statistics show no merged requests")
+            check = replace(waiting, fault=fault) if fault else replace(check, merged=True)
+        if check.fault and (death := lab.recover()):
+            check = replace(check, fault=death)
+        checked = candidate.checked(check)
+    except ServingFault as error:
+        checked = candidate.failed(error.stage, error.reason)
+    if not checked.passing:
+        lab.unload(candidate)
+    return checked

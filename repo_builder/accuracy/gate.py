@@ -1,0 +1,134 @@
+"""The gate: judge one stage of one candidate against the native answers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from repo_builder.accuracy.cases import CaseStore
+from repo_builder.accuracy.compare import Comparison, Tolerance, compare
+from repo_builder.domain import Case, OutputError, Reference, StageCheck
+from repo_builder.errors import describe
+from repo_builder.options import BuildOptions
+from repo_builder.runtime.structure import Array, Arrays
+
+
+@dataclass(frozen=True)
+class Gate:
+    reference: Reference
+    store: CaseStore
+    options: BuildOptions
+
+    @property
+    def tolerance(self) -> Tolerance:
+        return Tolerance(self.reference.scales, self.reference.coarsest_float, self.options.atol, self.options.rtol)
+
+    def cases(self, max_batch: int) -> list[Case]:
+        """The cases that a model with this maximum batch accepts, samples first."""
+        return [case for case in self.reference.cases if case.rows <= max(1, max_batch)]
+
+    def check(self, stage: str, run: Callable[[Arrays], Arrays], cases: Iterable[Case]) -> StageCheck:
+        judge = Judge(self, stage)
+        judge.replay(run, cases)
+        return judge.verdict()
+
+
+def skip_advice(kinds: Collection[str]) -> str:
+    # A mixed batch is left out along with the probes in it.
+    return f"--skip-probes {','.join(kind for kind in kinds if kind != 'mixed') or 'mixed'} would accept it"
+
+
+class Judge:
+    """Collects one stage's answers, and keeps the first fault."""
+
+    def __init__(self, gate: Gate, stage: str) -> None:
+        self._gate, self._stage = gate, stage
+        self._errors: dict[tuple[str, str], OutputError] = {}
+        self._seen: dict[str, Case] = {}
+        self.fault: str | None = None
+        self._failed_case: Case | None = None
+        self._failed_kinds: dict[str, None] = {}
+
+    def replay(self, run: Callable[[Arrays], Arrays], cases: Iterable[Case]) -> list[Arrays]:
+        """Judge each case alone, and return the answers to the samples.
+
+        After a wrong answer the samples go on, for their figures. After a failed probe the other kinds go on too,
+        so that the verdict can name every kind that fails.
+        """
+        answers = []
+        for case in cases:
+            if self.fault and case.kind != "sample" and (not self._failed_kinds or case.kind in self._failed_kinds):
+                continue
+            try:
+                answer = run(self._gate.store.inputs(case))
+            except Exception as error:
+                self.fail(case, f"it raised {describe(error, 200)}")
+                if self._stage == "served":  # each further try could wait out a time limit
+                    break
+                continue
+            self.see(case, answer)
+            if case.kind == "sample" and self._gate.reference.has_verify:
+                answers.append(answer)
+        return answers
+
+    def see(self, case: Case, answer: Arrays, how: str = "") -> None:
+        self._seen[case.id] = case
+        for name, want in self._gate.store.answer(case).items():
+            if name not in answer:
+                self.fail(case, f"{name} is missing", how)
+            elif name in self._gate.reference.random_outputs:
+                self._see_form(case, name, answer[name], want, how)
+            else:
+                self._see_values(case, name, answer[name], want, how)
+
+    def _see_form(self, case: Case, name: str, got: Array, want: Array, how: str) -> None:
+        random_shape = case.noise.get(name, 0.0) >= 1e300 and want.dtype.kind == "f"
+        if got.dtype != want.dtype or (got.ndim != want.ndim if random_shape else got.shape != want.shape):
+            self.fail(case, str(compare(name, got, want, np.inf).fault), how)
+
+    def _see_values(self, case: Case, name: str, got: Array, want: Array, how: str) -> None:
+        tolerance, max_l2 = self._gate.tolerance, self._gate.options.max_l2
+        result = compare(
+            name, got, want, tolerance.allowance(name, want, case.noise.get(name, 0.0), probe=case.is_probe)
+        )
+        if case.kind == "sample" and got.shape == want.shape:
+            self._record(case, name, result, tolerance.scale(name, want))
+        if result.fault:
+            loosen = (
+                result.comparable and want.dtype.kind == "f" and result.max_abs < 0.05 * tolerance.scale(name, want)
+            )
+            self.fail(case, result.fault, how, f"--atol {2 * result.max_abs:.1g}" if loosen else None)
+        elif max_l2 is not None and case.kind == "sample" and result.l2 > max_l2:
+            self.fail(case, f"the L2 error of {name} is {result.l2:.2g}, over --max-l2 {max_l2:g}", how)
+
+    def _record(self, case: Case, name: str, result: Comparison, scale: float) -> None:
+        old = self._errors.get((case.id, name))
+        if old is None or result.max_abs > old.max_abs:
+            relative = min(result.max_abs / (scale or 1.0), 1e300)
+            self._errors[case.id, name] = OutputError(
+                case.id, name, result.max_abs, relative, result.l2, result.cosine, result.allowed
+            )
+
+    def fail(self, case: Case | None, fault: str, how: str = "", remedy: str | None = None) -> None:
+        if case and case.is_probe and (self._failed_kinds or not self.fault):
+            self._failed_kinds[case.kind] = None
+            remedy = None
+        if self.fault:
+            return
+        subject = "" if case is None else f'probe "{case.title}"{how}: ' if case.is_probe else f"{case.title}{how}: "
+        self.fault = f"{subject}{fault}" + (f". {remedy} would accept it" if remedy else "")
+        self._failed_case = case
+
+    def verdict(self, merged: bool | None = None) -> StageCheck:
+        worst = max(self._errors.values(), key=lambda error: error.max_rel, default=None)
+        return StageCheck(
+            stage=self._stage,
+            cases=len(self._seen),
+            errors=tuple(self._errors.values()),
+            worst_sample=self._seen[worst.case].title if worst else None,
+            fault=f"{self.fault}. {skip_advice(self._failed_kinds)}" if self._failed_kinds else self.fault,
+            failed_case=self._failed_case.id if self._failed_case else None,
+            merged=merged,
+        )

@@ -1,0 +1,128 @@
+"""Run the gate against a model on somebody's running Triton, whoever wrote its config."""
+
+from __future__ import annotations
+
+import logging
+import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from repo_builder.accuracy import hooks
+from repo_builder.accuracy.cases import CaseStore
+from repo_builder.accuracy.gate import Gate
+from repo_builder.accuracy.served import check_served
+from repo_builder.domain import Case, Signature, StageCheck, TensorSpec, count
+from repo_builder.errors import BuildError
+from repo_builder.options import BuildOptions
+from repo_builder.runtime.structure import Arrays
+from repo_builder.source import inspection
+from repo_builder.source.worker import Worker, check_source
+from repo_builder.triton.client import Client, Model
+from repo_builder.triton.served import find_model
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RemoteCheck:
+    check: StageCheck
+    server_version: str
+    notes: tuple[str, ...]
+    failing_input: Path | None
+
+
+def check_remote(path: Path, options: BuildOptions, client: Client, version: str) -> RemoteCheck:
+    check_source(path, options)
+    server_version, model = client.server_version(), find_model(client, options.name, version)
+    max_batch = model.config.max_batch_size
+    if max_batch:  # what is served decides which batch sizes must be right
+        options = replace(options, batch_sizes=(*(size for size in options.batch_sizes if size < max_batch), max_batch))
+    with tempfile.TemporaryDirectory() as folder, Worker(options.step_timeout) as worker:
+        log.info("Inspecting the native model")
+        worker.call(inspection.load, path, options)
+        store = CaseStore(Path(folder, "cases"))
+        reference = worker.call(inspection.inspect, replace(options, concurrency=1), store)
+        gate, signature = Gate(reference, store, options), reference.signature
+        adapted = _Adapted(model, signature)
+        cases = [case for case in reference.cases if case.kind == "sample" or adapted.admits(case)]
+        notes = [*reference.notes, *adapted.notes]
+        if left_out := len(reference.cases) - len(cases):
+            notes.append(
+                f"The served config does not admit the shapes of {count(left_out, 'probe')}, which were left out."
+            )
+
+        log.info("Checking %s at %s (Triton %s)", options.name, client.url, server_version)
+        merges = max_batch if model.config.HasField("dynamic_batching") else 0
+        if merges > 1 and not signature.batched:
+            fault = f"the server merges requests, which is unsafe because {signature.batching}. Set max_batch_size: 0"
+            check = StageCheck("served", 0, fault=fault)
+        else:
+            check = check_served(gate, adapted, cases, merges, partial(worker.call, hooks.verify))
+        if check.merged is False and not check.fault:
+            notes.append("The server merged none of the concurrent requests, so merging was not checked.")
+        saved = None
+        if case := next((case for case in cases if case.id == check.failed_case), None):
+            saved = Path(tempfile.mkdtemp(prefix="build-repo-check-"), "failing-input.npz")
+            shutil.copyfile(store.inputs_file(case), saved)
+        if check.fault:
+            client.server_version()  # a server that went away is not a wrong model
+    return RemoteCheck(check, server_version, tuple(notes), saved)
+
+
+class _Adapted:
+    """The served model, under the signature's names and ranks."""
+
+    def __init__(self, model: Model, signature: Signature) -> None:
+        self._model, self._signature = model, signature
+        self.notes: list[str] = []
+        self._inputs = self._pair("inputs", signature.inputs, model.config.input)
+        self._outputs = self._pair("outputs", signature.outputs, model.config.output)
+
+    def _pair(self, side: str, specs: Sequence[TensorSpec], listed: Any) -> dict[str, Any]:
+        by_name, names = {tensor.name: tensor for tensor in listed}, [spec.name for spec in specs]
+        if set(names) <= by_name.keys():
+            return {name: by_name[name] for name in names}
+        if len(names) != len(by_name):
+            raise BuildError(
+                f"the served model has the {side} {list(by_name)}, and the native one {names}. "
+                "Check --name, or name the tensors in get_model()."
+            )
+        self.notes.append(f"The {side} {names} were paired, in order, with the served {list(by_name)}.")
+        return dict(zip(names, listed, strict=True))
+
+    def _wire_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+        one_per_row = self._model.config.max_batch_size and len(shape) == 1 and list(self._inputs[name].dims) == [1]
+        return (*shape, 1) if one_per_row else shape
+
+    def admits(self, case: Case) -> bool:
+        limit = self._model.config.max_batch_size
+        for spec, native in zip(self._signature.inputs, case.shapes, strict=True):
+            shape, dims = self._wire_shape(spec.name, native), self._inputs[spec.name].dims
+            if (limit and shape[0] > limit) or any(
+                dim not in (-1, n) for dim, n in zip(dims, shape[bool(limit) :], strict=False)
+            ):
+                return False
+        return True
+
+    def _send(self, inputs: Arrays) -> Arrays:
+        return {self._inputs[name].name: a.reshape(self._wire_shape(name, a.shape)) for name, a in inputs.items()}
+
+    def _receive(self, answer: Arrays) -> Arrays:
+        outputs = {}
+        for spec in self._signature.outputs:
+            if (array := answer.get(self._outputs[spec.name].name)) is not None:
+                outputs[spec.name] = array[:, 0] if len(spec.shape) == 1 and array.shape[1:] == (1,) else array
+        return outputs
+
+    def __call__(self, inputs: Arrays) -> Arrays:
+        return self._receive(self._model(self._send(inputs)))
+
+    def together(self, requests: Sequence[Arrays]) -> list[Arrays]:
+        return [self._receive(answer) for answer in self._model.together([self._send(inputs) for inputs in requests])]
+
+    def statistics(self) -> Any:
+        return self._model.statistics()

@@ -1,0 +1,21 @@
+"""Join and split named arrays along axis 0."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from repo_builder.runtime.structure import Arrays
+
+
+def rows_of(arrays: Arrays) -> int:
+    return len(next(iter(arrays.values())))
+
+
+def join(parts: Sequence[Arrays]) -> Arrays:
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def take_rows(arrays: Arrays, start: int, stop: int) -> Arrays:
+    return {name: array[start:stop] for name, array in arrays.items()}

@@ -1,0 +1,102 @@
+"""The Python interface: `build` and `serve`."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from repo_builder import pipeline
+from repo_builder.domain import BuildResult
+from repo_builder.errors import BuildError, UsageError, brief, describe
+from repo_builder.options import BuildOptions, default_name, make_options
+from repo_builder.source import capture
+from repo_builder.source.model_file import InMemory
+from repo_builder.triton.choice import choose_launcher
+from repo_builder.triton.server import LOOPBACK, Server, running
+
+
+def build(model: Any, samples: Iterable[Any] | None = None, **options: Any) -> BuildResult:
+    """Convert, check, measure and promote a model. The options mirror the flags of `build-repo`.
+
+    `model` is the path of a model file or, with `samples`, whatever `get_model()` may return. Options that
+    build-repo does not know go to the model file's functions. If nothing is promoted, this raises a
+    `RepoBuilderError` whose `result` lists the candidates.
+    """
+    is_path = isinstance(model, (str, os.PathLike))
+    settings = make_options(
+        {**options, "name": options.get("name") or (default_name(Path(model)) if is_path else "model")}
+    )
+    if samples is not None:
+        return pipeline.build(_in_memory(model, samples, settings), settings)
+    if not is_path:
+        raise UsageError("a model in memory needs samples. Call build(model, samples, name=...).")
+    return pipeline.build(Path(model).expanduser().absolute(), settings)
+
+
+def _in_memory(model: Any, samples: Iterable[Any], options: BuildOptions) -> InMemory:
+    if options.model_args and not options.ignore_unknown_parameters:
+        raise UsageError(f"build() has no option {min(options.model_args)!r}. See build-repo --help for the options.")
+    try:
+        # Drawn here, since a generator cannot be pickled. One more than is used, so the build can say it cut them.
+        drawn = (
+            samples
+            if isinstance(samples, Mapping)
+            else [copy.deepcopy(s) for s in islice(samples, options.max_samples + 1)]
+        )
+        return InMemory(capture.dumps((model, drawn)), tuple(str(Path(entry).absolute()) for entry in sys.path))
+    except Exception as error:
+        raise UsageError(
+            f"the model and samples cannot be passed to a worker: {describe(error)}. Use a model file."
+        ) from error
+
+
+@contextlib.contextmanager
+def serve(
+    repository: str | os.PathLike[str] = "model_repository",
+    *,
+    http_port: int = 0,
+    grpc_port: int = 0,
+    metrics_port: int | None = None,
+    host: str = LOOPBACK,
+    **options: Any,
+) -> Iterator[Server]:
+    """Serve every model in a repository until the block ends. Port 0 means any free one.
+
+    The server has `grpc_url` and `http_url`. `options` are the flags that choose it, such as `server`.
+    """
+    settings = make_options({**options, "name": "serve", "output": repository})
+    if settings.model_args:
+        raise UsageError(f"serve() has no option {min(settings.model_args)!r}. See build-repo serve --help.")
+    if not settings.output.is_dir():
+        raise UsageError(f"{repository} is not a folder. Build a model into it first, with build-repo --model.")
+    if (settings.output / "config.pbtxt").exists():
+        raise UsageError(f"{repository} is one model, not a repository. Serve the folder that holds it.")
+    launcher = choose_launcher(settings)
+    descriptor, log = tempfile.mkstemp(prefix="triton-", suffix=".log")
+    os.close(descriptor)
+    ports = {"http_port": http_port, "grpc_port": grpc_port, "metrics_port": metrics_port}
+    with running(launcher, settings.output, Path(log), arguments=["--load-model=*"], host=host, **ports) as server:
+        for name, fault in server.client.states().items():
+            if fault:
+                raise BuildError(
+                    f"Triton cannot load {name}: {_load_fault(name, fault, Path(log))}. Mend or remove it. The log is {log}."
+                )
+        try:
+            yield server
+        finally:
+            if not server.death():  # a dead server's log is still wanted
+                Path(log).unlink()
+
+
+def _load_fault(name: str, stated: str, log: Path) -> str:
+    """A model whose config cannot be read has no state on the server. Only the log says why."""
+    lines = [line for line in log.read_text(errors="replace").splitlines() if line.startswith("E") and name in line]
+    return brief(re.sub(r"^E\d{4} .*?\] ", "", lines[0]) if stated == "not loaded" and lines else stated)

@@ -1,0 +1,138 @@
+"""Run the routes, each in a fork of the worker, and check what they make before any server sees it."""
+
+from __future__ import annotations
+
+import shutil
+import time
+import traceback
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from repo_builder import machine
+from repo_builder.accuracy.compare import compare
+from repo_builder.accuracy.gate import Gate, skip_advice
+from repo_builder.backends import TABLE
+from repo_builder.backends.backend import ConversionError, Export, Job, Runner
+from repo_builder.backends.plan import Attempt
+from repo_builder.domain import Artifact, Candidate, StageCheck
+from repo_builder.errors import brief, describe
+from repo_builder.runtime.structure import Arrays
+from repo_builder.source import forks
+from repo_builder.source.axes import resize
+from repo_builder.source.host import Host
+
+_LARGE = 400 << 20  # an exporter holds the weights several times over, so models this big convert one at a time
+
+
+def convert(host: Host, attempts: Sequence[Attempt], gate: Gate, folder: Path) -> list[Candidate]:
+    """Each attempt's candidate, with its files and log in a folder of its name."""
+    jobs = []
+    for attempt in attempts:
+        home = folder / attempt.candidate.name
+        job = Job(host, gate, home / "files", home / "scratch", attempt.base, attempt.file)
+        job.folder.mkdir(parents=True)
+        job.scratch.mkdir()
+        jobs.append((partial(_make, attempt, job), home / "log.txt"))
+    width = 1 if gate.reference.weight_bytes > _LARGE else min(4, machine.cpu_count())
+    made = {}
+    for index, result in forks.pool(jobs, timeout=gate.options.step_timeout, width=width, pulse=host.report):
+        log = jobs[index][1]
+        if isinstance(result, forks.Lost):
+            advice = ". --step-timeout raises the limit" if "hung" in result.reason else ""
+            result = attempts[index].candidate.failed("convert", f"the conversion {result.reason}{advice}")
+        shutil.rmtree(log.with_name("scratch"), ignore_errors=True)
+        made[index] = replace(result, log=log)
+        host.report(f"  {result.name}: {'converted' if result.passing else 'failed'}")
+    return [made[index] for index in sorted(made)]
+
+
+def _make(attempt: Attempt, job: Job) -> Candidate:
+    candidate, backend = attempt.candidate, TABLE[attempt.candidate.backend]
+    export_with = backend.from_file if attempt.route is None else backend.routes[attempt.route].export
+    assert export_with
+    try:
+        export = export_with(job)
+        artifact = replace(backend.describe(job), optimise=export.optimise)
+    except Exception as error:
+        traceback.print_exc()
+        return candidate.failed("convert", _summary(error))
+    candidate = _check(replace(candidate, artifact=artifact, notes=export.notes), artifact, job, export)
+    if not export.frozen_decision or "trace" in job.gate.options.skip_probes:
+        return candidate
+    # Even if a probe has failed too, this is the cause, and the line to look at.
+    found = (candidate.reason or "").replace("--skip-probes ", "--skip-probes trace,")
+    return candidate.failed("exported", f"{export.frozen_decision}. {found or skip_advice(['trace'])}")
+
+
+def _check(candidate: Candidate, artifact: Artifact, job: Job, export: Export) -> Candidate:
+    """The last stage runs every case. Earlier ones run the samples, and whichever case failed, to place the blame."""
+    gate, checks = job.gate, list[StageCheck]()
+    cases = gate.cases(gate.options.max_batch)
+    for stage, load in reversed(TABLE[candidate.backend].stages(artifact)):
+        try:
+            run = load()
+        except Exception as error:
+            traceback.print_exc()
+            return candidate.failed(stage, f"it does not load: {_summary(error)}")
+        check = gate.check(stage, run, cases)
+        if not checks and not check.fault:
+            check = replace(check, fault=next(_faults_at_thresholds(run, job, export.thresholds), None))
+            candidate = replace(candidate, artifact=replace(artifact, seconds=_time(run, gate)))
+        checks.insert(0, check)
+        cases = [case for case in cases if case.kind == "sample" or case.id == check.failed_case]
+        del run  # one copy of the weights at a time
+    for check in checks:
+        candidate = candidate.checked(check)
+        if check.fault:
+            break
+    return candidate
+
+
+def _faults_at_thresholds(run: Runner, job: Job, thresholds: Sequence[int]) -> Iterator[str]:
+    """Triton accepts any size on a varying axis, so look past the probed range wherever the code names a size."""
+    gate = job.gate
+    if "length" in gate.options.skip_probes or gate.reference.random_outputs:
+        return
+    base = gate.store.inputs(gate.reference.samples[0])
+    axes = [axis for axis in job.host.axes if not (axis.leading and job.signature.batched) and axis.size(base)]
+    for axis in job.host.axes:
+        if axis.leading and job.signature.batched:
+            base = resize(base, axis, 1)
+    for axis in axes:
+        reach = axis.high if axis.stated else max(8 * axis.high, 1025)
+        for size in sorted({n + step for n in thresholds for step in (-1, 0, 1) if axis.low < n + step <= reach})[:12]:
+            inputs = resize(base, axis, size)
+            try:
+                want, got = job.host.native(inputs), run(inputs)
+            except Exception:  # an error out here is not a wrong answer
+                continue
+            for name in want:  # no noise was measured, so allow the most that noise ever may
+                allowance = gate.tolerance.allowance(name, want[name], float("inf"), probe=True)
+                if fault := compare(name, got[name], want[name], allowance).fault:
+                    yield f'probe "{axis} of size {size}": {fault}. --skip-probes length would accept it'
+
+
+def _time(run: Runner, gate: Gate) -> float:
+    """In processor time, which the conversions running beside this one disturb least."""
+    batch: list[Arrays] = [gate.store.inputs(case) for case in gate.reference.samples[:4]]
+    times = []
+    for _ in range(3):
+        started = time.process_time()
+        for inputs in batch:
+            run(inputs)
+        times.append(time.process_time() - started)
+    return min(times)
+
+
+def _summary(error: BaseException) -> str:
+    """Exporters wrap the cause in pages of advice. The log has it all; this is the first thing that the cause says."""
+    if isinstance(error, ConversionError):
+        return brief(str(error))
+    while error.__cause__:
+        error = error.__cause__
+    if type(error).__name__ == "GuardOnDataDependentSymNode":
+        return "the model branches on its input's values, which this exporter cannot follow"
+    lines = [line for line in str(error).splitlines() if line.strip()]
+    return brief(f"{type(error).__name__}: {lines[0].rstrip(': ')}", 240) if lines else describe(error)

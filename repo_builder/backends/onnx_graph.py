@@ -1,0 +1,151 @@
+"""Make an ONNX graph's inputs and outputs exactly the signature's, and write it as Triton wants it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from repo_builder.backends.backend import ConversionError, Job
+from repo_builder.backends.onnx import FILE, MAX_IR
+from repo_builder.domain import Signature, TensorSpec
+from repo_builder.runtime.onnx_session import graph_file
+from repo_builder.runtime.structure import tensors
+
+_EXTERNAL_FROM = 400 << 20  # protobuf ends at 2 GiB, and well before that a single file doubles the memory to load
+
+
+def load(path: Path) -> ir.Model:
+    return ir.load(graph_file(path))
+
+
+def with_opset(model: ir.Model, opset: int) -> ir.Model:
+    try:
+        return ir.from_proto(
+            onnx.version_converter.convert_version(ir.to_proto(ir.external_data.load_to_model(model)), opset)
+        )
+    except Exception as error:
+        raise ConversionError(
+            f"the graph has opset {model.opset_imports['']} and cannot be lowered to {opset}; export it with {opset} or less"
+        ) from error
+
+
+def match_tensors(model: ir.Model, signature: Signature) -> None:
+    """Put a ready-made graph's tensors in the signature's order and ranks: by name if they share them, else as is."""
+    graph = model.graph
+    for side, values, specs in (
+        ("inputs", graph.inputs, signature.inputs),
+        ("outputs", graph.outputs, signature.outputs),
+    ):
+        listed = {value.name: value for value in values if side == "outputs" or not value.is_initializer()}
+        named = all(spec.name in listed for spec in specs)
+        if len(listed) != len(specs) and (side == "inputs" or not named):
+            raise ConversionError(f"the file has {side} {list(listed)}, and the model {[spec.name for spec in specs]}")
+        ordered = [listed[spec.name] for spec in specs] if named else list(listed.values())
+        values.clear()
+        values.extend(ordered)
+
+    for position, value in enumerate(list(graph.inputs)):
+        if value.shape is not None and value.shape.rank() == 0:
+            carried = ir.Value(name=f"{value.name}_1d", type=value.type, shape=ir.Shape([1]))
+            nodes = _reshape(carried, [])
+            value.replace_all_uses_with(nodes[-1].outputs[0], replace_graph_outputs=True)
+            graph.inputs[position] = carried
+            graph.insert_before(graph[0], nodes) if len(graph) else graph.extend(nodes)
+    for position, ((_, node), spec) in enumerate(
+        zip(tensors(signature.layout["result"]), signature.outputs, strict=True)
+    ):
+        if node["rank"] == 0 or (node.get("squeezed") and -1 not in spec.shape[1:]):
+            nodes = _reshape(graph.outputs[position], [-1, *spec.shape[1:]] if node["rank"] else [1])
+            graph.extend(nodes)
+            graph.outputs[position] = nodes[-1].outputs[0]
+
+
+def _reshape(value: ir.Value, shape: list[int]) -> list[ir.Node]:
+    constant = ir.node("Constant", [], {"value": ir.tensor(np.array(shape, dtype=np.int64))})
+    reshape = ir.node("Reshape", [value, constant.outputs[0]])
+    reshape.outputs[0].type = value.type
+    return [constant, reshape]
+
+
+def save(model: ir.Model, job: Job, path: Path, input_names: Sequence[str] | None = None) -> list[str]:
+    """Name and shape the graph's tensors as the signature does, and write it. Returns notes for the user.
+
+    The graph's tensors are in the signature's order. `input_names` tells its inputs apart if some were pruned.
+    """
+    graph, signature, notes = model.graph, job.signature, []
+    if input_names is not None:
+        kept = {value.name: value for value in graph.inputs}
+        graph.inputs.clear()
+        for name, spec in zip(input_names, signature.inputs, strict=True):
+            if name not in kept:
+                notes.append(f"The exporter pruned the input {spec.name}; it was put back, and is ignored.")
+            graph.inputs.append(kept.get(name) or ir.Value(name=name, type=_type(spec)))
+    if (len(graph.inputs), len(graph.outputs)) != (len(signature.inputs), len(signature.outputs)):
+        raise ConversionError(f"the exported graph has {len(graph.inputs)} inputs and {len(graph.outputs)} outputs")
+
+    declared = [value.shape for value in graph.inputs]
+    for position, value in enumerate(list(graph.outputs)):
+        if value.producer() is None or value in graph.outputs[:position]:  # one value cannot have two names
+            copy = ir.node("Identity", [value])
+            copy.outputs[0].type = value.type
+            graph.append(copy)
+            graph.outputs[position] = copy.outputs[0]
+    names = {spec.name for spec in (*signature.inputs, *signature.outputs)}
+    for number, value in enumerate(list(_values(graph))):
+        if value.name in names:
+            value.name = f"renamed_{number}"
+    for node in graph:  # shapes noted during export can hold the example's sizes
+        for value in node.outputs:
+            value.shape = None
+    for value, spec, shape in zip(graph.inputs, signature.inputs, declared, strict=True):
+        fixed = [
+            axis
+            for axis, size in enumerate(shape or ())
+            if isinstance(size, int) and spec.shape[axis : axis + 1] == (-1,)
+        ]
+        if fixed:
+            raise ConversionError(
+                f"the graph fixes axis {fixed[0]} of {spec.name}, on which the model takes other sizes"
+            )
+        _declare(value, spec, signature.batched)
+    for value, spec in zip(graph.outputs, signature.outputs, strict=True):
+        _declare(value, spec, signature.batched)
+    write(model, path)
+    return notes
+
+
+def write(model: ir.Model, path: Path) -> None:
+    """Write one file, or for large weights the folder that Triton documents: model.onnx/ with the graph and its data."""
+    model.ir_version = min(model.ir_version, MAX_IR)
+    for node in ir.traversal.RecursiveGraphIterator(model.graph):
+        node.metadata_props.clear()  # stack traces, with paths of this machine
+        node.doc_string = None
+    weights = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
+    if sum(tensor.nbytes for tensor in weights if tensor is not None) < _EXTERNAL_FROM:
+        ir.save(ir.external_data.load_to_model(model), path)
+    else:
+        path.mkdir()
+        ir.save(model, path / FILE, external_data="weights.data")
+
+
+def _values(graph: ir.Graph) -> Iterator[ir.Value]:
+    for inner in (graph, *graph.subgraphs()):
+        yield from inner.inputs
+        yield from inner.initializers.values()
+        for node in inner:
+            yield from node.outputs
+
+
+def _type(spec: TensorSpec) -> ir.TensorType:
+    return ir.TensorType(ir.DataType.from_numpy(np.dtype(spec.dtype)))
+
+
+def _declare(value: ir.Value, spec: TensorSpec, batched: bool) -> None:
+    value.name = spec.name
+    value.type = value.type or _type(spec)
+    symbols = ["batch" if batched and axis == 0 else f"{spec.name}_{axis}" for axis in range(len(spec.shape))]
+    value.shape = ir.Shape([size if size >= 0 else symbol for size, symbol in zip(spec.shape, symbols, strict=True)])

@@ -1,0 +1,92 @@
+"""The native code itself, on Triton's `python` backend."""
+
+from __future__ import annotations
+
+import ast
+import shutil
+import sys
+from collections.abc import Iterable
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from repo_builder import runtime, templating
+from repo_builder.backends.backend import Backend, ConversionError, Export, Job, Route, as_signed, none_passed
+from repo_builder.source import capture
+from repo_builder.source.user_code import user_modules
+
+_RUNTIME_FILES = ("__init__.py", "native.py", "serving.py", "structure.py")
+
+
+def _pickled(job: Job) -> Export:
+    """The very object that gave the reference answers, with the user's classes and functions inside the pickle."""
+    native = job.host.native
+    imported = capture.dump((native.model, native.classes), job.folder / "model.pkl")
+    return _finish(job, imported, route="pickle", python=tuple(sys.version_info[:2]), uses_torch="torch" in imported)
+
+
+def _from_source(job: Job) -> Export:
+    """For a model that cannot be pickled, or a server on another Python: call get_model() there, and load the weights."""
+    subject = job.host.subject
+    if subject.module is None:
+        raise ConversionError("a model in memory has no file to load it from")
+    arguments = {name: str(value) if isinstance(value, Path) else value for name, value in subject.arguments.items()}
+    try:
+        ast.literal_eval(ascii(arguments))
+    except (ValueError, SyntaxError):
+        raise ConversionError("get_model()'s arguments are not plain values that can be written down") from None
+    if subject.source == "module":
+        sys.modules["torch"].save(subject.model.state_dict(), job.folder / "weights.pt")
+    trees = [ast.parse(Path(str(module.__file__)).read_bytes()) for module in [subject.module, *user_modules()]]
+    statements = [node for tree in trees for node in ast.walk(tree)]
+    imported = {alias.name for node in statements if isinstance(node, ast.Import) for alias in node.names}
+    imported |= {node.module or "" for node in statements if isinstance(node, ast.ImportFrom) and not node.level}
+    file = Path(str(subject.module.__file__))
+    (job.folder / "code").mkdir()
+    shutil.copyfile(file, job.folder / "code" / f"{subject.module.__name__}.py")
+    return _finish(
+        job,
+        imported,
+        route="source",
+        module=subject.module.__name__,
+        file=f"{subject.module.__name__}.py",
+        arguments=arguments,
+        has_weights=subject.source == "module",
+    )
+
+
+def _finish(job: Job, imported: Iterable[str], **values: Any) -> Export:
+    # The user's modules go along for imports that happen while the model runs.
+    for module in user_modules():
+        source = Path(str(module.__file__))
+        target = job.folder.joinpath("code", *module.__name__.split("."))
+        target = target / source.name if source.name == "__init__.py" else target.with_name(f"{target.name}.py")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, target)
+    (job.folder / "triton_glue").mkdir()
+    for name in _RUNTIME_FILES:
+        shutil.copyfile(Path(runtime.__file__).with_name(name), job.folder / "triton_glue" / name)
+    text = templating.render("model.py.j2", layout=job.signature.layout, runtime="triton_glue", **values)
+    (job.folder / "model.py").write_text(text, encoding="utf-8")
+    (job.folder / "requirements.txt").write_text(requirements({"numpy", *imported}), encoding="utf-8")
+    return Export()
+
+
+def requirements(modules: Iterable[str]) -> str:
+    """Pin the installed packages that provide these modules. A local tag such as +cpu is on no index, so it goes."""
+    providers = metadata.packages_distributions()
+    names = {name for module in modules for name in providers.get(module.partition(".")[0], ())}
+    names.discard("triton-repo-builder")
+    return "".join(f"{name}=={metadata.version(name).partition('+')[0]}\n" for name in sorted(names, key=str.lower))
+
+
+BACKEND = Backend(
+    name="python",
+    triton_name="python",
+    routes=(
+        Route("", _pickled),
+        Route("source", _from_source, ("module", "function"), round=1, wanted=none_passed),
+    ),
+    describe=as_signed,
+    thread_parameter="INTRA_OP_THREAD_COUNT",
+)

@@ -1,0 +1,50 @@
+"""Check a model on any running Triton against the native model: samples, batch
+sizes, probes and merged requests."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from repo_builder.cli import parsing
+from repo_builder.cli.parsing import Parser
+from repo_builder.errors import BuildError
+
+
+def add_flags(parser: Parser) -> None:
+    parser.usage = "build-repo check --model FILE --url HOST:PORT [flags]"
+    parser.add_argument("--url", required=True, help="a gRPC address, or HTTP if it starts with http:// or https://")
+    parser.add_argument("--model-version", metavar="N", default="", help="(default: the one that the server picks)")
+    parsing.add_model_flags(parser)
+    parsing.add_gate_flags(parser)
+
+
+def run(parser: Parser, words: list[str], output: dict[str, Any]) -> None:
+    arguments, path, settings = parsing.model_options(parser, words, "url", "model_version")
+    output.update(model=settings.name, url=arguments.url, passed=False)
+
+    from repo_builder import stored
+    from repo_builder.accuracy.remote import check_remote
+    from repo_builder.cli import terminal
+    from repo_builder.errors import brief
+    from repo_builder.triton.client import Client
+
+    with terminal.progress(arguments.verbose):
+        report = check_remote(path, settings, Client(arguments.url, settings.step_timeout), arguments.model_version)
+    check = report.check
+    error = max((error.max_abs for error in check.errors), default=None)
+    output.update(stored.plain(check), passed=not check.fault, max_abs_error=error, notes=list(report.notes))
+    output.update(
+        server_version=report.server_version, failing_input=report.failing_input and str(report.failing_input)
+    )
+    console = terminal.console(stderr=arguments.json)
+    for note in report.notes:
+        console.print(brief(note, 600), soft_wrap=True)
+    if check.fault:
+        saved = f" The input is saved in {terminal.short(report.failing_input)}." if report.failing_input else ""
+        raise BuildError(f"{settings.name} at {arguments.url} fails: {check.fault}.{saved}")
+    merged = ", merged requests included" if check.merged else ""
+    console.print(
+        f"{settings.name} at {arguments.url} passes {check.cases} cases{merged}.", style="bold green", soft_wrap=True
+    )
+    if error is not None:
+        console.print(f"  largest error on the samples: {error:.2g} ({check.worst_sample})", soft_wrap=True)

@@ -1,0 +1,56 @@
+"""The entry point: pick the command, and turn every ending into an exit code and a short message."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import json
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+from repo_builder.cli.parsing import COMMANDS, Command, Parser
+from repo_builder.errors import as_known
+
+SCHEMA_VERSION = 1
+INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    name = words.pop(0) if words and words[0] in COMMANDS else "build"
+    command: Command = importlib.import_module(f"repo_builder.cli.{name}")
+    # Read before parsing, since they also govern how a parsing error is reported.
+    as_json, verbose = "--json" in words, bool({"-v", "--verbose"} & set(words))
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores SIGHUP
+            signal.signal(number, _interrupt)
+
+    output: dict[str, Any] = {"schema_version": SCHEMA_VERSION, "error": None}
+    try:
+        parser = Parser.of(name, command)
+        command.run(parser, words, output)
+        code = 0
+    except KeyboardInterrupt:
+        code, output["error"] = INTERRUPTED, "interrupted"
+    except BrokenPipeError:  # as in `build-repo --help | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 1
+    except Exception as raised:
+        error = as_known(raised)
+        if verbose:
+            print(error.details or traceback.format_exc(), file=sys.stderr)
+        code, output["error"] = error.exit_code, str(error)
+    with contextlib.suppress(OSError):  # the terminal may be gone
+        if output["error"]:
+            print(f"build-repo: {output['error']}", file=sys.stderr)
+        if as_json and not output.pop("printed", False):
+            print(json.dumps(output, allow_nan=False))
+    return code
+
+
+def _interrupt(*_: object) -> None:
+    raise KeyboardInterrupt

@@ -1,0 +1,55 @@
+"""One error class per exit code. A message names the cause and the next step."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from repo_builder.domain import BuildResult
+
+
+class RepoBuilderError(Exception):
+    """Something that ends a command."""
+
+    exit_code = 1
+    #: What the build had found out when it stopped, if it got as far as starting.
+    result: BuildResult | None = None
+    #: A worker's traceback, shown with -v.
+    details: str | None = None
+
+
+class BuildError(RepoBuilderError):
+    """The model could not be promoted, or a check failed."""
+
+
+class UsageError(RepoBuilderError):
+    """Wrong usage, or a wrong model file."""
+
+    exit_code = 2
+
+
+class UnavailableError(RepoBuilderError):
+    """This machine lacks something that was asked for, or a server cannot be reached."""
+
+    exit_code = 3
+
+
+def brief(text: str, limit: int = 300) -> str:
+    """Fold another program's message into one short line with no terminal escapes."""
+    line = " ".join(re.sub(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0e-\x1f\x7f]", "", text).split())
+    return line if len(line) <= limit else line[: limit - 3] + "..."
+
+
+def describe(error: BaseException, limit: int = 300) -> str:
+    """An exception's type and message, on one line."""
+    return brief(f"{type(error).__name__}: {error}".removesuffix(": "), limit)
+
+
+def as_known(error: Exception) -> RepoBuilderError:
+    """Give an error that nothing foresaw an exit code and a next step."""
+    if isinstance(error, RepoBuilderError):
+        return error
+    if isinstance(error, OSError):
+        return BuildError(f"{describe(error)}. Check the path, its permissions and the free disk space.")
+    return BuildError(f"unexpected {describe(error)}. Run again with -v for the traceback.")

@@ -1,0 +1,50 @@
+"""Give each failed candidate a log that tells the whole story, and a command that shows the failure again."""
+
+from __future__ import annotations
+
+import shlex
+from dataclasses import fields, replace
+from pathlib import Path
+
+from repo_builder.domain import Candidate
+from repo_builder.options import BuildOptions, flag
+from repo_builder.source.model_file import InMemory
+
+
+def explained(candidate: Candidate, source: Path | InMemory, options: BuildOptions, folder: Path) -> Candidate:
+    if candidate.status != "failed":
+        return candidate
+    log = folder / "candidates" / candidate.name / "log.txt"
+    lines = [f"{candidate.name} failed at the {candidate.stage} stage: {candidate.reason}"]
+    command = None
+    if case := next((check.failed_case for check in candidate.checks if check.failed_case), None):
+        lines.append(f"The failing input: {folder / 'cases' / case}.inputs.npz")
+        command = shlex.join(["build-repo", "replay", str(log.parent)])
+    elif isinstance(source, Path):
+        again = replace(options, only=(candidate.name,), no_promote=True)
+        command = shlex.join(["build-repo", "--model", str(source), *_flags(again), *options.model_argv])
+    if candidate.stage == "served":
+        lines.append(f"The server's log: {folder / 'triton.log'}")
+    if command:
+        lines.append(f"To see it again: {command}")
+    with log.open("a", encoding="utf-8") as file:
+        file.write("\n" + "\n".join(lines) + "\n")
+    return replace(candidate, log=log, reproduce=command)
+
+
+def _flags(options: BuildOptions) -> list[str]:
+    words = []
+    for option in fields(options):
+        value = getattr(options, option.name)
+        if value == option.default or option.name in ("model_argv", "model_args"):
+            continue
+        if value is True:
+            words.append(flag(option.name))
+        else:
+            values = (
+                value
+                if option.name in ("shape", "candidate")
+                else [",".join(map(str, value)) if isinstance(value, tuple) else value]
+            )
+            words += [f"{flag(option.name)}={item}" for item in values]
+    return [*words, *(f"{flag(name)}={value}" for name, value in options.model_args.items())]

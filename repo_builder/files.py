@@ -1,0 +1,41 @@
+"""Hashing, linking and sizing folders."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import shutil
+from pathlib import Path
+
+
+def sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def files_in(folder: Path) -> list[Path]:
+    """Every file below a folder, apart from the bytecode that serving a Python model leaves."""
+    return sorted(p for p in folder.rglob("*") if p.is_file() and "__pycache__" not in p.relative_to(folder).parts)
+
+
+def hashes(folder: Path) -> dict[str, str]:
+    return {path.relative_to(folder).as_posix(): sha256(path) for path in files_in(folder)}
+
+
+def size_of(folder: Path) -> int:
+    return sum(path.stat().st_size for path in files_in(folder))
+
+
+def link_tree(source: Path, target: Path) -> None:
+    """Copy a folder by hard links where possible. ONNX Runtime refuses symlinked data files."""
+
+    def link(old: str, new: str) -> None:
+        try:
+            os.link(old, new)
+        except OSError:
+            shutil.copy2(old, new)
+
+    shutil.copytree(source, target, copy_function=link, ignore=shutil.ignore_patterns("__pycache__"))

@@ -1,0 +1,26 @@
+"""What this machine offers."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+from pathlib import Path
+
+import platformdirs
+
+
+def cache_folder() -> Path:
+    """Where downloaded programs are kept, for all of the user's projects."""
+    return Path(os.environ.get("BUILD_REPO_CACHE") or platformdirs.user_cache_dir("build-repo")).absolute()
+
+
+def cpu_count(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
+    """The cores that we may use: a container's CPU quota counts, which `os.cpu_count` ignores."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroups v2, then v1
+        with contextlib.suppress(OSError, ValueError):  # no quota is "max" in v2, and -1 in v1
+            quota, period = (int(word) for file in files for word in (cgroups / file).read_text().split())
+            if quota > 0:
+                return max(1, min(cores, math.floor(quota / period)))
+    return cores

@@ -1,0 +1,71 @@
+"""Child processes that cannot outlive us."""
+
+from __future__ import annotations
+
+import json
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import IO
+
+
+class Guarded:
+    """A command run under `guard.py`. Leaving the `with` block ends it, and so does our own death."""
+
+    def __init__(
+        self,
+        command: Sequence[str | Path],
+        *,
+        output: IO[bytes] | int,
+        env: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+        fds: Sequence[int] = (),
+        grace: float = 0,
+        cleanup: Sequence[str] = (),
+        litter: Sequence[Path] = (),
+    ) -> None:
+        """Start `command`, with both of its output streams going to `output`.
+
+        `grace` is how many seconds it gets between SIGTERM and SIGKILL. After its end, `cleanup` is run, and
+        every file or folder whose path starts with one in `litter` is removed.
+        """
+        job = {"command": command, "fds": fds, "grace": grace, "cleanup": cleanup, "litter": litter}
+        self._guard = subprocess.Popen(
+            [sys.executable, "-I", "-S", Path(__file__).with_name("guard.py"), json.dumps(job, default=str)],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            env=env,
+            cwd=cwd,
+            pass_fds=fds,
+            start_new_session=True,  # Ctrl-C goes to us alone, and we stop things in order
+        )
+
+    def poll(self) -> int | None:
+        return self._guard.poll()
+
+    def wait(self, timeout: float | None = None) -> int:
+        return self._guard.wait(timeout)
+
+    def stop(self) -> None:
+        assert self._guard.stdin
+        self._guard.stdin.close()
+        self._guard.terminate()  # a fork of this process may still hold the pipe open
+        self._guard.wait()
+
+    def __enter__(self) -> Guarded:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+
+def how_it_ended(code: int) -> str:
+    """Put an exit status into words. Both -N and 128+N mean signal N."""
+    try:
+        name = signal.Signals(-code if code < 0 else code - 128).name
+    except ValueError:
+        return f"exited with status {code}"
+    return f"was killed by {name}" + (" (out of memory?)" if name == "SIGKILL" else "")

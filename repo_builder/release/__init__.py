@@ -1,0 +1,1 @@
+"""Promotion, and the releases that it leaves."""

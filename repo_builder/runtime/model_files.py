@@ -1,0 +1,48 @@
+"""Models that arrive as files, made callable and picklable like any other."""
+
+from __future__ import annotations
+
+import io
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from .onnx_session import NO_OPTIMISATION, open_session, run_session
+
+
+class OnnxFunction:
+    """An ONNX file as a function of its inputs. The graph as written is the reference, so nothing is optimised."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._sessions: dict[int, Any] = {}
+
+    @property
+    def session(self) -> Any:
+        if os.getpid() not in self._sessions:  # a session's threads do not survive a fork
+            self._sessions[os.getpid()] = open_session(self.path, level=NO_OPTIMISATION)
+        return self._sessions[os.getpid()]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        import numpy as np
+
+        inputs = {**{i.name: value for i, value in zip(self.session.get_inputs(), args, strict=False)}, **kwargs}
+        names = [output.name for output in self.session.get_outputs()]
+        return run_session(self.session, names, {name: np.asarray(value) for name, value in inputs.items()})
+
+
+def onnx_from_files(files: dict[str, bytes]) -> OnnxFunction:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in files.items():
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(folder, name).write_bytes(content)
+        function = OnnxFunction(Path(folder, next(iter(files))))
+        _ = function.session
+    return function
+
+
+def torchscript_from_bytes(content: bytes) -> Any:
+    import torch
+
+    return torch.jit.load(io.BytesIO(content), map_location="cpu")

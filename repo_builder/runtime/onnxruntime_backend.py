@@ -1,0 +1,50 @@
+"""The embedded server's stand-in for NVIDIA's `onnxruntime` backend."""
+
+from __future__ import annotations
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import triton_python_backend_utils as pb_utils
+
+from .onnx_session import NO_OPTIMISATION, numpy_dtype, open_session, run_session
+from .serving import Responder, parameter
+
+
+def _model_path(config: dict[str, Any]) -> Path:
+    return Path(pb_utils.get_model_dir(), config.get("default_model_filename") or "model.onnx")
+
+
+class TritonPythonModel:
+    @staticmethod
+    def auto_complete_config(model_config: Any) -> Any:
+        """Like the native backend, read the tensors from the graph when the config lists none."""
+        config = model_config.as_dict()
+        if config["input"] and config["output"]:
+            return model_config
+        session = open_session(_model_path(config), level=NO_OPTIMISATION)
+        for tensors, listed, add in (
+            (session.get_inputs(), config["input"], model_config.add_input),
+            (session.get_outputs(), config["output"], model_config.add_output),
+        ):
+            for tensor in [] if listed else tensors:
+                dims = [size if isinstance(size, int) else -1 for size in tensor.shape]
+                data_type = "TYPE_" + numpy_dtype(tensor.type).upper().replace("FLOAT", "FP")
+                add({"name": tensor.name, "data_type": data_type, "dims": dims[config["max_batch_size"] > 0 :]})
+        return model_config
+
+    def initialize(self, args: dict[str, str]) -> None:
+        config = json.loads(args["model_config"])
+        session = open_session(
+            _model_path(config),
+            level=config.get("optimization", {}).get("graph", {}).get("level", 0),
+            threads=parameter(config, "intra_op_thread_count"),
+            inter_threads=parameter(config, "inter_op_thread_count"),
+            parallel=parameter(config, "execution_mode") == 1,
+        )
+        self._respond = Responder(config, partial(run_session, session, [out["name"] for out in config["output"]]))
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        return self._respond(requests)

@@ -1,0 +1,47 @@
+"""The embedded server's stand-in for NVIDIA's `pytorch` backend."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import triton_python_backend_utils as pb_utils
+
+from .serving import Responder, parameter
+from .structure import Arrays
+from .torchscript_binding import positions
+
+
+class TritonPythonModel:
+    def initialize(self, args: dict[str, str]) -> None:
+        import torch  # not at the top: Triton also imports this file just to complete the config
+
+        config = json.loads(args["model_config"])
+        if threads := parameter(config, "INTRA_OP_THREAD_COUNT"):
+            torch.set_num_threads(threads)
+        if threads := parameter(config, "INTER_OP_THREAD_COUNT"):
+            torch.set_num_interop_threads(threads)
+        switch = config.get("parameters", {}).get("DISABLE_OPTIMIZED_EXECUTION", {}).get("string_value", "")
+        optimise = switch.lower() not in ("true", "on", "1")
+
+        # The native backend never calls eval(), so neither do we.
+        path = Path(pb_utils.get_model_dir(), config.get("default_model_filename") or "model.pt")
+        module = torch.jit.load(path, map_location="cpu")
+        arguments = [argument.name for argument in module.forward.schema.arguments[1:]]
+        inputs, outputs = ([tensor["name"] for tensor in config[side]] for side in ("input", "output"))
+        ordered = [name for _, name in sorted(zip(positions(inputs, arguments), inputs, strict=True))]
+        picks = list(zip(outputs, positions(outputs), strict=True))
+
+        def run(arrays: Arrays) -> Arrays:
+            with torch.inference_mode(), torch.jit.optimized_execution(optimise):
+                result = module(*[torch.from_numpy(arrays[name]) for name in ordered])
+            results = (result,) if isinstance(result, torch.Tensor) else result
+            if not isinstance(results, tuple):
+                raise TypeError(f"the model must return a tensor or a tuple of them, not {type(result).__name__}")
+            return {name: results[position].detach().numpy() for name, position in picks}
+
+        self._respond = Responder(config, run)
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        return self._respond(requests)

@@ -1,0 +1,100 @@
+"""Answer the list of requests that Triton's batcher hands to a Python model, with one call of the model."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+
+from .structure import Array, Arrays
+
+# Stubs built before NumPy 2 corrupt data silently under it: `as_numpy` repeats the first element, and
+# `Tensor(name, array)` is empty. DLPack is right there. Under NumPy 1 it is the reverse: DLPack kills the stub.
+_USE_DLPACK = int(np.__version__.split(".")[0]) >= 2
+_clear_destructor = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)(
+    ("PyCapsule_SetDestructor", ctypes.pythonapi)
+)
+
+
+def parameter(config: dict[str, Any], key: str) -> int:
+    """A whole-number entry of the config's `parameters`; 0 if it is absent."""
+    return int(config.get("parameters", {}).get(key, {}).get("string_value", 0))
+
+
+def dtype_of(tensor: dict[str, Any]) -> Any:
+    return np.dtype(pb_utils.triton_string_to_numpy(tensor["data_type"]))
+
+
+class Responder:
+    def __init__(self, config: dict[str, Any], run: Callable[[Arrays], Arrays]) -> None:
+        self._run = run
+        self._batched = config["max_batch_size"] > 0
+        self._dtypes = {output["name"]: dtype_of(output) for output in config["output"]}
+
+    def __call__(self, requests: Sequence[Any]) -> list[Any]:
+        if self._batched and len(requests) > 1:
+            try:
+                return self._answer(requests)
+            except Exception:  # one bad request must not fail the others, so find it by running each alone
+                pass
+        return [self._answer_alone(request) for request in requests]
+
+    def _answer_alone(self, request: Any) -> Any:
+        try:
+            return self._answer([request])[0]
+        except Exception as error:
+            return pb_utils.InferenceResponse([], error=pb_utils.TritonError(f"{type(error).__name__}: {error}"))
+
+    def _answer(self, requests: Sequence[Any]) -> list[Any]:
+        parts = [{tensor.name(): _read(tensor) for tensor in request.inputs()} for request in requests]
+        # Joining copies, even for one request: Triton's buffers are read-only and end with the request.
+        outputs = self._run({name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
+        sizes = [len(next(iter(part.values()))) for part in parts] if self._batched else []
+        arrays = []
+        for name, dtype in self._dtypes.items():
+            array = np.require(outputs[name], requirements="CW")
+            if array.dtype != dtype:
+                raise TypeError(f"output {name} is {array.dtype}, but the config says {dtype}")
+            if self._batched and array.shape[:1] != (sum(sizes),):
+                raise ValueError(f"output {name} has shape {array.shape} for a batch of {sum(sizes)}")
+            arrays.append((name, array))
+        if len(requests) == 1:
+            return [pb_utils.InferenceResponse([_write(name, array) for name, array in arrays])]
+        responses, start = [], 0
+        for size in sizes:
+            tensors = [_write(name, array[start : start + size]) for name, array in arrays]
+            responses.append(pb_utils.InferenceResponse(tensors))
+            start += size
+        return responses
+
+
+class _Handover:
+    """An array whose DLPack capsule is the stub's to free.
+
+    The stub marks a capsule as used with a name that NumPy does not know, so NumPy's destructor would log an
+    error for every tensor. It has nothing else to do, and is taken off.
+    """
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+
+    def __dlpack__(self, **_: Any) -> Any:
+        capsule = self._array.__dlpack__()
+        _clear_destructor(capsule, None)
+        return capsule
+
+    def __dlpack_device__(self) -> Any:
+        return self._array.__dlpack_device__()
+
+
+def _read(tensor: Any) -> Any:
+    return np.from_dlpack(tensor) if _USE_DLPACK else tensor.as_numpy()
+
+
+def _write(name: str, array: Array) -> Any:
+    if _USE_DLPACK and array.size:
+        return pb_utils.Tensor.from_dlpack(name, _Handover(array))
+    return pb_utils.Tensor(name, array)

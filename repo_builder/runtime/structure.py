@@ -1,0 +1,254 @@
+"""Flatten a nested call or result into named tensors, and rebuild it.
+
+A value's structure is a tree of JSON nodes:
+
+    {"type": "tensor", "name": "x.0", "form": "torch" | "numpy" | "int" | "float" | "bool", "rank": 2}
+    {"type": "constant", "value": null}
+    {"type": "list" | "tuple" | "namedtuple" | "dict" | "dataclass", "keys": [...], "items": [...], "class": "m:C"}
+
+A model's *layout* is {"version", "parameters", "call", "result"}. "parameters" binds a call's arguments to names,
+"call" is the tree of those named arguments, and "result" is the tree of the result. It travels in the model's config.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+LAYOUT_VERSION = 1
+DTYPES = frozenset(
+    ["bool", "float16", "float32", "float64", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))]
+)
+
+Array = NDArray[Any]
+Arrays = dict[str, Array]
+Node = dict[str, Any]
+
+
+class StructureError(ValueError):
+    """A value cannot be served, or is not built like the samples. The message names the path to it."""
+
+
+class Fields(dict[str, Any]):
+    """Stands in for a class that this process lacks: a mapping of its fields, which are attributes too."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+
+def is_torch(value: object) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def members(value: Any) -> dict[Any, Any] | None:
+    """A container's members by key, field name or index. None for anything else."""
+    if isinstance(value, Mapping):
+        return dict(value.items())
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, (list, tuple)):
+        return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    return None
+
+
+def outline(value: Any, path: str, classes: dict[str, type]) -> Node:
+    """A value's tree, with its tensors not yet named. The classes that it mentions are added to `classes`."""
+    if value is None or isinstance(value, str):
+        return {"type": "constant", "value": value}
+    inside = members(value)
+    if inside is None:
+        rank = to_array(value, path).ndim
+        return {"type": "tensor", "form": _form(value), "rank": rank}
+    if odd := [key for key in inside if not isinstance(key, (str, int))]:
+        raise StructureError(f"{path} has the key {odd[0]!r}, but only strings and integers can be keys")
+    if isinstance(value, (list, tuple)):
+        kind = "namedtuple" if hasattr(value, "_fields") else "list" if isinstance(value, list) else "tuple"
+    else:
+        kind = "dict" if isinstance(value, Mapping) else "dataclass"
+    items = [outline(item, _step(path, key), classes) for key, item in inside.items()]
+    node: Node = {"type": kind, "keys": list(inside), "items": items}
+    # torch.max and its like return tuples of a class with named fields, which is built from one sequence.
+    if kind == "namedtuple" or dataclasses.is_dataclass(value) or type(value).__module__ == "torch.return_types":
+        node["class"] = f"{type(value).__module__}:{type(value).__qualname__}"
+        classes[node["class"]] = type(value)
+    return node
+
+
+def tensors(node: Node, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Node]]:
+    """Every tensor node, in order, with the keys that lead to it."""
+    if node["type"] == "tensor":
+        yield path, node
+    for key, item in zip(node.get("keys", ()), node.get("items", ()), strict=True):
+        yield from tensors(item, (*path, key))
+
+
+def leaves(node: Node, value: Any, path: str) -> Iterator[tuple[Node, Any, str]]:
+    """Pair each tensor node with its part of `value`, and the path to that part."""
+    if node["type"] == "constant":
+        if not (value is None or isinstance(value, str)) or value != node["value"]:
+            raise StructureError(f"{path} is {_what(value)}, but it is {node['value']!r} in the first sample")
+        return
+    inside = members(value)
+    if node["type"] == "tensor":
+        if inside is not None or value is None:
+            raise StructureError(f"{path} is {_what(value)}, but it is a tensor or a number in the first sample")
+        yield node, value, path
+        return
+    if inside is None:
+        raise StructureError(f"{path} is {_what(value)}, but it is a {node['type']} in the first sample")
+    if node["type"] == "namedtuple" and isinstance(value, (list, tuple)) and len(value) == len(node["keys"]):
+        inside = dict(zip(node["keys"], value, strict=True))
+    expected = dict(zip(node["keys"], node["items"], strict=True))
+    for key in inside:
+        if key not in expected and inside[key] is not None:
+            raise StructureError(f"{_step(path, key)} is not in the first sample, so it is not served")
+    for key, item in expected.items():
+        if key not in inside and item != {"type": "constant", "value": None}:
+            raise StructureError(f"{_step(path, key)} is missing, but the first sample has it")
+        yield from leaves(item, inside.get(key), _step(path, key))
+
+
+def to_array(value: Any, path: str) -> Array:
+    """A tensor, array or number as an array, which may share its memory."""
+    if is_torch(value):
+        dtype = str(value.dtype).removeprefix("torch.")
+        if value.is_nested or str(value.layout) != "torch.strided":
+            raise StructureError(f"{path} is a sparse or nested tensor, which Triton cannot carry; make it dense")
+        if dtype in DTYPES:
+            return np.asarray(value.detach().cpu().resolve_neg().numpy())
+    elif isinstance(value, (np.ndarray, np.generic, bool, int, float)):
+        array = np.asarray(value)
+        dtype = array.dtype.name
+        if dtype in DTYPES:
+            return array if array.dtype.isnative else array.astype(dtype)
+    else:
+        raise StructureError(
+            f"{path} is {_what(value)}, which cannot be served; use tensors, arrays and numbers, "
+            "in lists, tuples, mappings or dataclasses"
+        )
+    raise StructureError(f"{path} has dtype {dtype}, which cannot be served; cast it to a float, integer or bool type")
+
+
+def flatten(node: Node, value: Any, path: str, *, one_row: bool = False) -> Arrays:
+    """Copy a value's tensors out, by name. A scalar becomes shape (1,).
+
+    With `one_row`, an output from which the model squeezed its own batch axis gets that axis back.
+    """
+    arrays = {}
+    for leaf, item, where in leaves(node, value, path):
+        array = to_array(item, where)
+        if one_row and leaf.get("squeezed") and array.ndim == leaf["rank"] - 1:
+            array = array[None]
+        if array.ndim != leaf["rank"]:
+            raise StructureError(f"{where} has rank {array.ndim}, but rank {leaf['rank']} in the first sample")
+        arrays[leaf["name"]] = np.array(array, order="C", ndmin=1)
+    return arrays
+
+
+def rebuild(node: Node, leaf: Callable[[Node], Any], classes: Mapping[str, type]) -> Any:
+    """Build the value that a tree describes. `leaf` supplies each tensor."""
+    if node["type"] == "constant":
+        return node["value"]
+    if node["type"] == "tensor":
+        return leaf(node)
+    items = [rebuild(item, leaf, classes) for item in node["items"]]
+    fields = dict(zip(node["keys"], items, strict=True))
+    kind = classes.get(node["class"]) or _loaded_class(node) if "class" in node else None
+    if node["type"] == "list":
+        return items
+    if node["type"] == "tuple":
+        return (kind or tuple)(items)
+    if node["type"] == "namedtuple":
+        from collections import namedtuple
+
+        return (kind or namedtuple("Result", node["keys"], rename=True))(*items)  # type: ignore[misc]
+    if kind is None:
+        return Fields(fields) if "class" in node else fields
+    if node["type"] == "dict":  # a Hugging Face output is both a mapping and a dataclass
+        return kind(**fields)
+    instance: Any = object.__new__(kind)  # not __init__: __post_init__ has already had its effect on these values
+    for name, item in fields.items():
+        object.__setattr__(instance, name, item)
+    return instance
+
+
+def from_array(node: Node, array: Array, *, as_torch: bool) -> Any:
+    """The reverse of `flatten` for one tensor. The result owns its memory."""
+    if node["form"] not in ("torch", "numpy"):
+        return array.item()
+    copy = np.array(array.reshape(()) if node["rank"] == 0 else array, order="C")
+    if as_torch:
+        import torch
+
+        return torch.from_numpy(copy)
+    return copy
+
+
+def bind(parameters: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Name a call's arguments. `parameters` has the "positional" names and the "rest" (*args) name, if any."""
+    names = parameters["positional"]
+    arguments = dict(zip(names, args, strict=False))
+    if len(args) > len(names):
+        if not parameters["rest"]:
+            raise StructureError(f"the model takes {len(names)} positional arguments, but {len(args)} were given")
+        arguments[parameters["rest"]] = tuple(args[len(names) :])
+    if twice := arguments.keys() & kwargs.keys():
+        raise StructureError(f"{min(twice)} was given both by position and by keyword")
+    return {**arguments, **kwargs}
+
+
+def with_defaults(parameters: Node, call: Node, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Fill in served arguments that were left to their defaults, and drop unserved ones that restate theirs."""
+    defaults = parameters["defaults"]
+    filled = {name: defaults[name] for name in call["keys"] if name in defaults}
+    for name, value in arguments.items():
+        restated = name in defaults and isinstance(value, (bool, int, float, str)) and value == defaults[name]
+        if name in call["keys"] or not restated:
+            filled[name] = value
+    return filled
+
+
+def unbind(parameters: Node, arguments: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """The reverse of `bind`: pass by position what the first sample passed by position."""
+    kwargs = dict(arguments)
+    args = [kwargs.pop(name) for name in parameters["positional"][: parameters["by_position"]]]
+    return [*args, *kwargs.pop(parameters["rest"], ())], kwargs
+
+
+def _form(value: Any) -> str:
+    if is_torch(value):
+        return "torch"
+    if isinstance(value, (np.ndarray, np.generic)):
+        return "numpy"
+    return "bool" if isinstance(value, bool) else "int" if isinstance(value, int) else "float"
+
+
+def _loaded_class(node: Node) -> type | None:
+    """The class that a node names, if it is already imported and fits. A server's word never causes an import."""
+    module, _, name = node["class"].partition(":")
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    if not isinstance(found, type):
+        return None
+    if issubclass(found, tuple):
+        fits = module == "torch.return_types" or list(getattr(found, "_fields", ())) == node["keys"]
+    else:
+        fits = dataclasses.is_dataclass(found) and set(node["keys"]) <= {f.name for f in dataclasses.fields(found)}
+    return found if fits else None
+
+
+def _step(path: str, key: Any) -> str:
+    return f"{path}[{key!r}]" if path else str(key)
+
+
+def _what(value: Any) -> str:
+    return repr(value)[:40] if value is None or isinstance(value, str) else f"a {type(value).__name__}"

@@ -1,0 +1,1 @@
+"""Load the model file, flatten its calls, make probes, and record what the native model answers."""

@@ -1,0 +1,151 @@
+"""Find the input axes whose size can change, and make inputs of other sizes."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from repo_builder.errors import UsageError
+from repo_builder.runtime.structure import Array, Arrays
+
+Member = tuple[str, int]  # an input's name, and one of its axes
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Axes of the inputs that have the same size in every sample, and so are resized together."""
+
+    members: tuple[Member, ...]
+    low: int
+    typical: int
+    high: int
+    stated: bool = False  # the range comes from --shape
+
+    @property
+    def leading(self) -> bool:
+        return all(axis == 0 for _, axis in self.members)
+
+    def size(self, inputs: Arrays) -> int:
+        name, axis = self.members[0]
+        return int(inputs[name].shape[axis])
+
+    def __str__(self) -> str:
+        name, axis = self.members[0]
+        return f"axis {axis} of {name}"
+
+
+def find_axes(
+    samples: Sequence[Arrays],
+    scalars: set[str],
+    accepts: Callable[[Arrays], bool],
+    shapes: Sequence[str],
+    max_batch: int,
+) -> tuple[Axis, ...]:
+    """An axis varies if the samples or --shape say so. Axis 0 also does if the model takes another size."""
+    first = samples[0]
+    groups: dict[tuple[int, ...], list[Member]] = {}
+    for name, array in first.items():
+        for index in range(0 if name in scalars else array.ndim):
+            groups.setdefault(tuple(sample[name].shape[index] for sample in samples), []).append((name, index))
+
+    def axis_of(members: Sequence[Member], sizes: tuple[int, ...]) -> Axis:
+        high = max(2 * max(sizes), max_batch if members[0][1] == 0 else 1)
+        return Axis(tuple(members), min(1, *sizes), max(1, statistics.median_high(sizes)), high)
+
+    def can_change(axis: Axis) -> bool:
+        base = next((sample for sample in samples if axis.size(sample)), None)
+        return base is not None and any(accepts(resize(base, axis, axis.size(base) + step)) for step in (1, 2))
+
+    axes = []
+    for sizes, members in groups.items():
+        leading, inner = [m for m in members if m[1] == 0], [m for m in members if m[1] > 0]
+        if len(set(sizes)) > 1:
+            # Equal sizes may be chance, as with 2x2 and 3x3 samples. The model knows.
+            apart = leading and inner and can_change(axis_of(leading, sizes))
+            axes += [axis_of(part, sizes) for part in ([leading, inner] if apart else [members])]
+        elif leading and can_change(axis_of(leading, sizes)):
+            axes.append(axis_of(leading, sizes))
+        elif len(leading) > 1:
+            axes += filter(can_change, (axis_of([member], sizes) for member in leading))
+    for text in shapes:
+        axes = _apply_shape(text, axes, samples, groups)
+    return tuple(sorted(axes, key=lambda axis: not axis.leading))
+
+
+def _apply_shape(
+    text: str, axes: list[Axis], samples: Sequence[Arrays], groups: dict[tuple[int, ...], list[Member]]
+) -> list[Axis]:
+    """Apply one NAME:MIN:OPT:MAX. Each bound is a shape such as 3x64x64, with or without axis 0, or one length."""
+
+    def wrong(cause: str) -> UsageError:
+        return UsageError(
+            f"--shape {text}: {cause}. Write NAME:MIN:OPT:MAX, as in x:1:16:64 or x:3x8x8:3x32x32:3x64x64."
+        )
+
+    name, *parts = text.rsplit(":", 3)
+    try:
+        low, typical, high = ([int(size) for size in part.lower().split("x")] for part in parts)
+        bounds = list(zip(low, typical, high, strict=True))
+    except ValueError:
+        raise wrong("it needs three bounds of the same rank") from None
+    if name not in samples[0]:
+        raise wrong(f"the inputs are {', '.join(samples[0])}")
+    if not all(1 <= low <= typical <= high for low, typical, high in bounds):
+        raise wrong("the bounds must rise, from 1 or more")
+    rank = samples[0][name].ndim
+    inner = [index for axis in axes for owner, index in axis.members if owner == name and index > 0]
+    if len(bounds) == 1 and len(inner) == 1:
+        indices = inner
+    elif len(bounds) in (rank, rank - 1):
+        indices = list(range(rank - len(bounds), rank))
+    else:
+        raise wrong(f"{name} has {rank} axes, and it is not clear which are meant")
+
+    for index, (low_, typical_, high_) in zip(indices, bounds, strict=True):
+        sizes = tuple(sample[name].shape[index] for sample in samples)
+        if index > 0 and not low_ <= min(sizes) <= max(sizes) <= high_:
+            raise wrong(f"the samples have sizes from {min(sizes)} to {max(sizes)} on axis {index}")
+        old = next((axis for axis in axes if (name, index) in axis.members), None)
+        if old is None and low_ == high_:
+            continue
+        # An axis that the samples keep fixed takes along the same axis of like-sized inputs, such as its mask.
+        members = old.members if old else tuple(m for m in groups[sizes] if m[1] == index)
+        axes = [axis for axis in axes if axis is not old] + [Axis(members, low_, typical_, high_, stated=True)]
+    return axes
+
+
+def resize(inputs: Arrays, axis: Axis, size: int) -> Arrays:
+    """Cut or repeat along an axis."""
+    resized, old = dict(inputs), axis.size(inputs)
+    for name, index in axis.members:
+        resized[name] = _stretch(resized[name], index, size)
+    if not axis.leading:
+        for name, array in resized.items():
+            holds_lengths = array.dtype.kind in "iu" and array.ndim == 1 and array.size and array.min() >= 0
+            if holds_lengths and array.max() <= old and size <= np.iinfo(array.dtype).max:
+                resized[name] = np.where(array == old, size, np.minimum(array, size)).astype(array.dtype)
+    return resized
+
+
+def _stretch(array: Array, index: int, size: int) -> Array:
+    old = array.shape[index]
+    result = np.take(array, np.arange(size) % old, axis=index)
+    if size > old and array.dtype.kind == "f" and np.any(array != np.round(array)):
+        # Exact repeats would hide a dropped or swapped element, and make ties in sorts.
+        added = result[(slice(None),) * index + (slice(old, None),)]
+        added *= np.random.default_rng(size).uniform(0.7, 1.0, added.shape).astype(array.dtype)
+    return result
+
+
+def row_axis(axes: Sequence[Axis], names: Sequence[str]) -> Axis | None:
+    """The axis that could be the batch: axis 0 of every input."""
+    return next((axis for axis in axes if axis.leading and len(axis.members) == len(names)), None)
+
+
+def alone(axis: Axis) -> list[Axis]:
+    """Where one input has an axis twice, as a square image has, each of them without the other."""
+    owners = [name for name, _ in axis.members]
+    return [replace(axis, members=(member,)) for member in axis.members if owners.count(member[0]) > 1]

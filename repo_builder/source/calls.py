@@ -1,0 +1,174 @@
+"""Work out how a sample is passed to the model, and what its tensors are called."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from repo_builder.errors import UsageError
+from repo_builder.runtime.structure import Node, tensors
+from repo_builder.source.model_file import Subject
+
+_LABEL_LIKE = ("label", "labels", "target", "targets", "y", "label_ids")
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """What the model's call accepts."""
+
+    positional: list[str]
+    names: list[str]  # all that can be named, in order
+    required: list[str]
+    rest: str | None = None  # the name of *args
+    any_keyword: bool = False
+    defaults: dict[str, Any] = field(default_factory=dict)  # those that JSON can hold
+
+    def __str__(self) -> str:
+        return f"({', '.join([*self.names, *([f'*{self.rest}'] if self.rest else [])])})"
+
+    def accepts(self, key: Any) -> bool:
+        return isinstance(key, str) and (self.any_keyword or key in self.names)
+
+
+def parameters_of(subject: Subject) -> Parameters:
+    model = subject.model
+    if subject.source == "onnx":
+        names = [tensor.name for tensor in model.session.get_inputs()]
+        return Parameters(names, names, names)
+    if subject.source == "torchscript":
+        return script_parameters(model)
+    try:
+        found = inspect.signature(model.forward if subject.source == "module" else model).parameters.values()
+    except (TypeError, ValueError):
+        return Parameters([], [], [], "args", any_keyword=True)
+    named = [p for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return Parameters(
+        positional=[p.name for p in named if p.kind is not p.KEYWORD_ONLY],
+        names=[p.name for p in named],
+        required=[p.name for p in named if p.default is p.empty],
+        rest=next((p.name for p in found if p.kind is p.VAR_POSITIONAL), None),
+        any_keyword=any(p.kind is p.VAR_KEYWORD for p in found),
+        defaults={p.name: p.default for p in named if _is_plain(p.default)},
+    )
+
+
+def script_parameters(module: Any) -> Parameters:
+    arguments = module.forward.schema.arguments[1:]
+    return Parameters(
+        positional=[a.name for a in arguments if not a.kwarg_only],
+        names=[a.name for a in arguments],
+        required=[a.name for a in arguments if not a.has_default_value()],
+        defaults={a.name: a.default_value for a in arguments if _is_plain(a.default_value)},
+    )
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value))
+
+
+def find_label(sample: Any, parameters: Parameters, stated: str | None) -> tuple[int | str | None, str | None]:
+    """Which item of each sample is its label, if any, and what to tell the user about that."""
+    if stated is not None:
+        return _stated_label(sample, stated), None
+    settle = "If it is a label, pass --label {}; if not, --label none hides this note."
+    if isinstance(sample, Mapping):
+        extra = [key for key in sample if not parameters.accepts(key)]
+        if len(extra) == 1 and len(sample) > 1:
+            return extra[0], f"The model takes no {extra[0]!r}, so that item of each sample is used as its label."
+        for key in sample:
+            if key in _LABEL_LIKE and key not in parameters.required:
+                return None, f"{key!r} is passed to the model, but might be a label. {settle.format(key)}"
+    elif isinstance(sample, (list, tuple)) and len(sample) > 1:
+        last = len(sample) - 1
+        one_too_many = last == len(parameters.positional) and not parameters.rest
+        if one_too_many or (last == 1 and _is_whole_call(sample[0], parameters, spare=1)):
+            return last, f"Each sample has one item more than the model takes, so item {last} is used as its label."
+        if last < len(parameters.positional) and (name := parameters.positional[last]) not in parameters.required:
+            return None, f"Item {last} fills the optional `{name}`, but might be a label. {settle.format(last)}"
+    return None, None
+
+
+def _stated_label(sample: Any, stated: str) -> int | str | None:
+    if isinstance(sample, Mapping) and stated in sample:
+        return stated
+    if stated.lower() == "none":
+        return None
+    if isinstance(sample, (list, tuple)):
+        if stated in getattr(sample, "_fields", ()):
+            return int(sample._fields.index(stated))  # type: ignore[union-attr]
+        if stated.removeprefix("-").isdecimal() and -len(sample) <= int(stated) < len(sample):
+            return int(stated) % len(sample)
+    items = (
+        list(sample) if isinstance(sample, Mapping) else range(len(sample)) if isinstance(sample, (list, tuple)) else []
+    )
+    raise UsageError(
+        f"--label {stated} is not an item of the samples. Choose from: {', '.join(map(str, [*items, 'none']))}."
+    )
+
+
+def _is_whole_call(value: Any, parameters: Parameters, spare: int = 0) -> bool:
+    """Whether `value` is the model's arguments, not its first argument. `spare` more arguments follow it."""
+    if isinstance(value, Mapping):
+        return bool(value) and all(key in parameters.names for key in value) and set(parameters.required) <= set(value)
+    return isinstance(value, (list, tuple)) and 1 + spare < len(parameters.required) <= len(value)
+
+
+def without_label(sample: Any, label: int | str | None, parameters: Parameters) -> tuple[Any, Any]:
+    if label is None:
+        return sample, None
+    if isinstance(sample, Mapping):
+        return {key: value for key, value in sample.items() if key != label}, sample[label]
+    rest = [value for index, value in enumerate(sample) if index != label]
+    return rest[0] if len(rest) == 1 and _is_whole_call(rest[0], parameters) else rest, sample[label]
+
+
+def as_call(sample: Any, parameters: Parameters, input_names: Sequence[str]) -> tuple[Sequence[Any], dict[str, Any]]:
+    """A sample's positional and keyword arguments."""
+    if not isinstance(sample, Mapping):
+        return (sample if isinstance(sample, (list, tuple)) else [sample]), {}
+    if all(parameters.accepts(key) for key in sample):
+        return [], dict(sample.items())
+    if set(sample) == set(input_names):  # keyed by the tensor names that get_model gave
+        return [sample[name] for name in input_names], {}
+    if len(parameters.required) == 1 and not any(key in parameters.names for key in sample):
+        return [sample], {}  # the model takes the mapping itself
+    return [], dict(sample.items())
+
+
+def name_inputs(call: Node, stated: Sequence[str] | None) -> list[str]:
+    return _assign(call, [".".join(map(str, path)) for path, _ in tensors(call)], stated, "inputs", ())
+
+
+def name_outputs(result: Node, stated: Sequence[str] | None, inputs: Sequence[str]) -> list[str]:
+    paths = [path or (0,) for path, _ in tensors(result)]
+    if result["type"] in ("tensor", "list", "tuple"):
+        # Numbered without gaps, even past a None: the PyTorch backend reads the number as a position.
+        numbers = {first: number for number, first in enumerate(dict.fromkeys(path[0] for path in paths))}
+        paths = [(f"output__{numbers[path[0]]}", *path[1:]) for path in paths]
+    return _assign(result, [".".join(map(str, path)) for path in paths], stated, "outputs", inputs)
+
+
+def _assign(tree: Node, derived: list[str], stated: Sequence[str] | None, side: str, taken: Sequence[str]) -> list[str]:
+    """Write a distinct name into each tensor node. ONNX has one namespace for inputs and outputs."""
+    if stated is None:
+        names: list[str] = []
+        for name in derived:
+            name = f"{name}_out" if name in taken else name or "_"
+            while name in names or name in taken:
+                name += "_"
+            names.append(name)
+    else:
+        names = list(stated)
+        if len(names) != len(derived):
+            raise UsageError(
+                f"get_model() names {len(names)} {side}, but the model has {len(derived)}: {', '.join(derived)}. "
+                "Give one name for each."
+            )
+        if not all(name and isinstance(name, str) for name in names) or len({*names, *taken}) < len([*names, *taken]):
+            raise UsageError(f"get_model() names its {side} {names}. Give every tensor a distinct, non-empty string.")
+    for name, (_, node) in zip(names, tensors(tree), strict=True):
+        node["name"] = name
+    return names

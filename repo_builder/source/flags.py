@@ -1,0 +1,120 @@
+"""Turn the parameters of a model file's functions into command-line flags."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import enum
+import inspect
+import types
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from repo_builder.errors import UsageError
+from repo_builder.options import BuildOptions, flag
+
+_TAKEN = {option.name for option in dataclasses.fields(BuildOptions)} | {"model", "json", "verbose", "help"}
+_NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. Add --help to list the model file's flags.")
+
+
+def make_parser(functions: Sequence[Callable[..., Any]], updates: Sequence[Callable[..., Any]]) -> _Parser:
+    """`updates` are the files' `update_argparser` functions. What they define is not derived again."""
+    parser = _Parser(usage=argparse.SUPPRESS, add_help=False, allow_abbrev=False, conflict_handler="resolve")
+    group = parser.add_argument_group("the model file's own flags")
+    for update in updates:
+        update(parser)
+    defined = {action.dest: action for action in parser._actions}
+    for function in functions:
+        for name, parameter in _parameters(function).items():
+            required = parameter.default is parameter.empty
+            if name in defined:
+                defined[name].required |= required and defined[name].default is argparse.SUPPRESS
+            elif name not in _TAKEN:
+                default = "required" if required else f"default: {parameter.default!r}".replace("%", "%%")
+                defined[name] = group.add_argument(
+                    *dict.fromkeys([flag(name), f"--{name}"]),
+                    required=required,
+                    default=argparse.SUPPRESS,  # each function keeps its own default
+                    help=f"passed to {function.__name__}() ({default})",
+                    **_conversion(_annotation(function, parameter)),
+                )
+    return parser
+
+
+def parse(
+    parser: argparse.ArgumentParser, functions: Sequence[Callable[..., Any]], options: BuildOptions
+) -> tuple[list[dict[str, Any]], list[str]]:
+    """The keyword arguments for each function, and notes for the user."""
+    for action in parser._actions:
+        action.required &= action.dest not in options.model_args
+    parsed, unknown = parser.parse_known_args(options.model_argv)
+    values = {**vars(parsed), **options.model_args}
+    takes_any = [
+        any(p.kind is p.VAR_KEYWORD for p in inspect.signature(function).parameters.values()) for function in functions
+    ]
+    if not any(takes_any):
+        known = {name for function in functions for name in _parameters(function)}
+        unknown += [name for name in options.model_args if name not in known]
+    if unknown and not options.ignore_unknown_parameters:
+        parser.error(f"unknown arguments: {' '.join(unknown)} (--ignore-unknown-parameters would skip them)")
+    notes = [f"Ignored unknown arguments: {' '.join(unknown)}."] if unknown else []
+
+    arguments = []
+    for function, everything in zip(functions, takes_any, strict=True):
+        parameters = _parameters(function)
+        for name in sorted((parameters.keys() & _TAKEN) - values.keys()):
+            clash = f"{flag(name)} is build-repo's own flag, so it cannot set `{name}` in {function.__name__}()"
+            if parameters[name].default is inspect.Parameter.empty:
+                raise UsageError(f"{clash}. Rename that parameter, or give it a default.")
+            notes.append(f"{clash}, which keeps its default.")
+        arguments.append({name: value for name, value in values.items() if everything or name in parameters})
+    return arguments, notes
+
+
+def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    return {name: p for name, p in inspect.signature(function).parameters.items() if p.kind in _NAMED}
+
+
+def _annotation(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
+    annotation = parameter.annotation
+    if isinstance(annotation, str):  # one at a time: the return type may name what only a type checker imports
+        holder = types.SimpleNamespace(__annotations__={"it": annotation})
+        try:
+            annotation = typing.get_type_hints(holder, getattr(inspect.unwrap(function), "__globals__", {}))["it"]
+        except Exception:
+            annotation = parameter.empty
+    if annotation is not parameter.empty:
+        return annotation
+    if isinstance(parameter.default, (list, tuple)) and parameter.default:
+        return types.GenericAlias(list, type(parameter.default[0]))
+    return type(parameter.default)
+
+
+def _conversion(annotation: Any) -> dict[str, Any]:
+    """The `add_argument` settings that read a value of this type."""
+    origin, inner = typing.get_origin(annotation), [a for a in typing.get_args(annotation) if a is not type(None)]
+    if origin in (typing.Union, types.UnionType):
+        return _conversion(float if float in inner else inner[0])
+    if origin is typing.Literal:
+        return {"type": type(inner[0]), "choices": inner}
+    if (origin or annotation) in (list, tuple, Sequence):
+        return {**_conversion(inner[0] if inner else str), "nargs": "+"}
+    if annotation is bool:
+        return {"type": boolean, "nargs": "?", "const": True, "metavar": "true|false"}
+    if isinstance(annotation, type) and issubclass(annotation, enum.Enum):
+        by_text = {text: item for item in annotation for text in (item.name, str(item.value))}
+        return {"type": lambda text: by_text.get(text, text), "choices": list(annotation)}
+    return {"type": annotation if annotation in (int, float, Path) else str}
+
+
+def boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false", "yes", "no", "1", "0"):
+        raise ValueError(text)
+    return text.lower() in ("true", "yes", "1")

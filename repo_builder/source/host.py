@@ -1,0 +1,60 @@
+"""The worker's end: it holds the loaded model, and runs what the parent sends.
+
+The model is loaded once. Risky work runs in forks of this process, so each job sees exactly the same weights,
+imports nothing twice, and can crash or hang at no cost to the others.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import traceback
+from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING
+
+from repo_builder.errors import as_known
+
+if TYPE_CHECKING:
+    from repo_builder.domain import Reference
+    from repo_builder.runtime.native import NativeModel
+    from repo_builder.source.axes import Axis
+    from repo_builder.source.model_file import Subject
+    from repo_builder.source.samples import Samples
+
+
+class Host:
+    # Set by `inspection.load`:
+    subject: Subject
+    samples: Samples
+    # Set by `inspection.inspect`:
+    native: NativeModel
+    axes: tuple[Axis, ...]
+    reference: Reference
+    labels: dict[str, object]  # by case id
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._pid = os.getpid()
+
+    def report(self, text: str = "") -> None:
+        """Show progress to the user. With no text, only tell the parent that we are still working."""
+        if os.getpid() == self._pid:
+            self._connection.send(("progress", text))
+
+
+def main(descriptor: int) -> None:
+    os.set_inheritable(descriptor, False)
+    connection = Connection(descriptor)
+    # The parent learns of our crash from the closed socket, so a fork must not keep it open.
+    os.register_at_fork(after_in_child=connection.close)
+    host = Host(connection)
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            function, args, kwargs = connection.recv()
+            try:
+                reply = ("result", function(host, *args, **kwargs))
+            except Exception as error:
+                failure = as_known(error)
+                failure.details = traceback.format_exc()
+                reply = ("error", failure)
+            connection.send(reply)

@@ -1,0 +1,110 @@
+"""The first stage: everything that can be learned from the native model, saved as a `Reference` and its cases."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from repo_builder.accuracy.cases import CaseStore
+from repo_builder.domain import Case, Reference, Signature, TensorSpec
+from repo_builder.options import BuildOptions
+from repo_builder.runtime.structure import Arrays, tensors
+from repo_builder.source import first_run, probes
+from repo_builder.source.axes import Axis, find_axes, row_axis
+from repo_builder.source.batching import prove_batching
+from repo_builder.source.host import Host
+from repo_builder.source.model_file import InMemory, load_subject
+from repo_builder.source.samples import draw
+from repo_builder.source.study import Answered, Study, make_examiner, weight_bytes
+
+
+def load(host: Host, source: Path | InMemory, options: BuildOptions) -> None:
+    """Capture the model and its samples. Nothing later calls the user's `get_model` or dataloader again."""
+    host.subject = load_subject(source, options)
+    host.samples = draw(host.subject, options, host.report)
+
+
+def inspect(host: Host, options: BuildOptions, store: CaseStore) -> Reference:
+    subject, samples = host.subject, host.samples.items
+    store.folder.mkdir(parents=True)
+    native = first_run.first_call(subject, host.samples)
+    examiner = make_examiner(host, native, store.folder / "probes.log", options)
+    scalars = {node["name"] for _, node in tensors(native.layout["call"]) if node["rank"] == 0}
+
+    def accepts(inputs: Arrays) -> bool:
+        return list(examiner.ask(lambda item: native.call(item) is not None, [inputs])) == [True]
+
+    axes = find_axes([sample.inputs for sample in samples], scalars, accepts, options.shape, options.max_batch)
+    native = first_run.with_result(native, subject, samples, axes, examiner)
+    study = Study.of_samples(host, native, examiner)
+    thorough = study.thorough
+
+    rows = row_axis(axes, list(samples[0].inputs))
+    others = [axis for axis in axes if axis is not rows]
+    tried = study.examine(
+        [*probes.value_probes(samples, axes, scalars, thorough), *probes.size_probes(samples, axes, others, thorough)]
+    )
+    study.check_repeats(tried)
+    proof = prove_batching(study, tried, rows, scalars, options)
+    extra = list(proof.merges)
+    if rows and not proof.limit:
+        sized = probes.size_probes(samples, axes, [rows], thorough)
+        extra += study.examine(
+            replace(p, kind="batch") if rows.size(p.inputs) <= options.max_batch else p for p in sized
+        )
+
+    kept = [item for item in [*proof.samples, *tried, *extra] if item.kind not in options.skip_probes]
+    kept.sort(key=lambda item: {"sample": 0, "batch": 1}.get(item.kind, 2))  # the plainest failure is found first
+    cases = tuple(_save(store, number, item, bool(proof.limit)) for number, item in enumerate(kept))
+    if rows and proof.limit:
+        axes = tuple(replace(a, low=1, typical=options.max_batch, high=proof.limit) if a is rows else a for a in axes)
+    inputs, outputs = _input_specs(samples[0].inputs, axes), _output_specs([*kept, *tried], bool(proof.limit))
+    host.native, host.axes = native, axes
+    host.labels = {case.id: item.label for case, item in zip(cases, kept, strict=True) if item.label is not None}
+    host.reference = Reference(
+        source=subject.source,
+        signature=Signature(inputs, outputs, native.layout, proof.limit, proof.words),
+        cases=cases,
+        scales=study.tolerance.scales,
+        coarsest_float=study.tolerance.coarsest_float,
+        weight_bytes=weight_bytes(host),
+        random_outputs=tuple(study.random_outputs),
+        has_verify="get_verify_function" in subject.hooks,
+        dropped_probes=study.dropped,
+        notes=(*subject.notes, *host.samples.notes, *study.notes),
+    )
+    samples.clear()  # they are on disk now, and every fork would carry them
+    return host.reference
+
+
+def _save(store: CaseStore, number: int, item: Answered, batched: bool) -> Case:
+    noise = {name: min(moved, 1e300) for name, moved in item.noise.items()}  # JSON has no infinity
+    shapes = tuple(array.shape for array in item.inputs.values())
+    case = Case(f"{item.kind}-{number}", item.kind, item.title, item.rows if batched else 1, shapes, noise)
+    store.save(case, item.inputs, item.answer)
+    return case
+
+
+def _input_specs(first: Arrays, axes: Sequence[Axis]) -> tuple[TensorSpec, ...]:
+    varying = {member: axis for axis in axes for member in axis.members}
+
+    def shape(name: str, bound: str | None) -> tuple[int, ...]:
+        return tuple(
+            size if (name, index) not in varying else getattr(varying[name, index], bound) if bound else -1
+            for index, size in enumerate(first[name].shape)
+        )
+
+    return tuple(
+        TensorSpec(name, array.dtype.name, *(shape(name, bound) for bound in (None, "low", "typical", "high")))
+        for name, array in first.items()
+    )
+
+
+def _output_specs(items: Sequence[Answered], batched: bool) -> tuple[TensorSpec, ...]:
+    specs = []
+    for name, first in items[0].answer.items():
+        sizes = zip(*(item.answer[name].shape for item in items), strict=True)
+        shape = [seen[0] or -1 if len(set(seen)) == 1 else -1 for seen in sizes]
+        specs.append(TensorSpec(name, first.dtype.name, (-1 if batched else shape[0], *shape[1:])))
+    return tuple(specs)

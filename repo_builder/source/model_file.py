@@ -1,0 +1,166 @@
+"""Load the user's model file, or the objects that stand in for one."""
+
+from __future__ import annotations
+
+import importlib.machinery
+import importlib.util
+import os
+import pickle
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from repo_builder.errors import UsageError
+from repo_builder.options import BuildOptions
+from repo_builder.runtime.model_files import OnnxFunction
+from repo_builder.source import flags
+from repo_builder.source.host import Host
+from repo_builder.source.user_code import running
+
+HOOKS = ("get_verify_function", "get_metric")
+
+
+@dataclass(frozen=True)
+class InMemory:
+    """A model and its samples from the caller's process."""
+
+    pickled: bytes
+    search_path: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The model to build, ready to call."""
+
+    model: Any
+    source: str  # "module", "function", "torchscript" or "onnx"
+    loader: Iterable[Any]
+    yields_triples: bool = False  # of (ids, inputs, labels)
+    names: Mapping[str, list[str]] = field(default_factory=dict)
+    hooks: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # what each of HOOKS returned
+    module: ModuleType | None = None
+    arguments: Mapping[str, Any] = field(default_factory=dict)  # what get_model was given
+    notes: tuple[str, ...] = ()
+
+
+def load_subject(source: Path | InMemory, options: BuildOptions) -> Subject:
+    if isinstance(source, InMemory):
+        sys.path[:0] = source.search_path
+        with running("the model could not be passed to the worker", "Put it in a model file instead."):
+            given, samples = pickle.loads(source.pickled)
+        model, kind, names = _prepare(given, Path.cwd())
+        return Subject(model, kind, samples, names=names)
+
+    modules, get_model, get_samples = _open(source, options.dataloader)
+    functions = [get_model, get_samples]
+    (model_arguments, sample_arguments), notes = flags.parse(_parser(modules, functions), functions, options)
+    with running("get_model() failed"):
+        given = get_model(**model_arguments)
+    model, kind, names = _prepare(given, source.parent)
+    triples = not hasattr(modules[-1], "get_dataloader")
+    with running(f"{get_samples.__name__}() failed"):
+        loader = get_samples(**sample_arguments)
+        if callable(loader) and not isinstance(loader, Iterable):
+            loader = loader()
+    hooks = {}
+    for name in HOOKS:
+        if owner := next((module for module in modules if hasattr(module, name)), None):
+            with running(f"{name}() failed"):
+                hooks[name] = getattr(owner, name)()
+            if not callable(hooks[name]):
+                raise UsageError(f"{name}() returned {type(hooks[name]).__name__}. It must return a function.")
+    return Subject(model, kind, loader, triples, names, hooks, modules[0], model_arguments, tuple(notes))
+
+
+def flag_help(_: Host, path: Path, dataloader: Path | None) -> str:
+    modules, *functions = _open(path, dataloader)
+    return _parser(modules, functions).format_help()
+
+
+def _parser(modules: list[ModuleType], functions: list[Callable[..., Any]]) -> Any:
+    with running("the model file's flags could not be set up"):
+        return flags.make_parser(functions, [m.update_argparser for m in modules if hasattr(m, "update_argparser")])
+
+
+def _open(path: Path, dataloader: Path | None) -> tuple[list[ModuleType], Callable[..., Any], Callable[..., Any]]:
+    sys.argv = [str(path)]
+    modules = [_import_file(file) for file in dict.fromkeys([path, dataloader or path])]
+    get_model = getattr(modules[0], "get_model", None)
+    if not callable(get_model):
+        raise UsageError(
+            f"{path} defines no get_model(). Add `def get_model(): ...`, returning a torch module, a function on "
+            "NumPy arrays, or the path of an ONNX or TorchScript file."
+        )
+    get_samples = getattr(modules[-1], "get_dataloader", None) or getattr(modules[-1], "get_dataloader_fn", None)
+    if not callable(get_samples):
+        raise UsageError(
+            f"{dataloader or path} defines no get_dataloader(). Add `def get_dataloader(): ...`, returning an "
+            "iterable of samples, or name a file that has one with --dataloader."
+        )
+    return modules, get_model, get_samples
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Import a file under its own name, so that its neighbours can import it too, unless a library has that name."""
+    name, folder = path.stem, str(path.parent)
+    with running(f"{path.name} could not be imported"):
+        found = importlib.util.find_spec(name) if name.isidentifier() and name != "__main__" else None
+        ours = found is not None and found.origin is not None and Path(found.origin).resolve() == path.resolve()
+        if ours and name in sys.modules:
+            return sys.modules[name]
+        shadows = found is not None and found.origin is not None and not ours
+        sys.path.insert(len(sys.path) if shadows else 0, folder)
+        if shadows or not name.isidentifier() or name == "__main__":
+            name = "model_file_" + "".join(c if c.isalnum() else "_" for c in name)
+        loader = importlib.machinery.SourceFileLoader(name, str(path))
+        spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+        assert spec
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        # Bytecode is keyed on whole-second times, so a quick edit could be missed. It would litter, too.
+        sys.dont_write_bytecode = True
+        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), module.__dict__)
+    return module
+
+
+def _prepare(given: Any, folder: Path) -> tuple[Any, str, dict[str, list[str]]]:
+    """The callable model, the kind of source it is, and the tensor names that came with it."""
+    names = {}
+    if isinstance(given, tuple) and len(given) == 2 and isinstance(given[1], Mapping):
+        given, raw = given
+        if odd := raw.keys() - {"inputs", "outputs"}:
+            raise UsageError(f'get_model() returned names under {min(odd)!r}. Use "inputs" and "outputs".')
+        names = {side: [items] if isinstance(items, str) else list(items) for side, items in raw.items()}
+    if isinstance(given, (str, os.PathLike)):
+        given = load_file(next((p for p in (Path(given), folder / given) if p.exists()), Path(given)).absolute())
+    if isinstance(given, OnnxFunction):
+        return given, "onnx", names
+    torch = sys.modules.get("torch")
+    if torch and isinstance(given, torch.nn.Module):
+        given.cpu().eval()
+        config = getattr(given, "config", None)
+        if type(config).__module__.startswith("transformers.") and getattr(config, "use_cache", False):
+            config.use_cache = False  # type: ignore[union-attr]  # a key-value cache is an object, not a tensor
+        return given, "torchscript" if isinstance(given, torch.jit.ScriptModule) else "module", names
+    if not callable(given) or isinstance(given, type):
+        raise UsageError(
+            f"the model is {'a class' if isinstance(given, type) else type(given).__name__}, which cannot be served. "
+            "Return a torch module, a function on NumPy arrays, or the path of an ONNX or TorchScript file."
+        )
+    return given, "function", names
+
+
+def load_file(path: Path) -> Any:
+    if not path.is_file():
+        raise UsageError(f"{path} does not exist. Give the path of an ONNX or TorchScript file.")
+    if path.suffix.lower() == ".onnx":
+        with running(f"ONNX Runtime cannot load {path.name}", "Export it again."):
+            function = OnnxFunction(path)
+            _ = function.session
+        return function
+    import torch
+
+    with running(f"{path.name} is not a TorchScript file", "For a checkpoint, load it in get_model() and return that."):
+        return torch.jit.load(path, map_location="cpu")

@@ -1,0 +1,178 @@
+"""Derive inputs from the user's samples that production may send and the samples do not show."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from repo_builder.runtime.structure import Array, Arrays
+from repo_builder.source.axes import Axis, alone, resize
+from repo_builder.source.samples import Sample
+
+Change = tuple[str, str, Callable[[Array], Array]]  # the probe's kind, what it does in words, and the doing
+
+
+@dataclass(frozen=True)
+class Probe:
+    kind: str
+    title: str
+    inputs: Arrays
+
+
+def value_probes(samples: Sequence[Sample], axes: Sequence[Axis], scalars: set[str], thorough: bool) -> Iterator[Probe]:
+    """Change the values of each input alone, and of all float inputs together.
+
+    `thorough` is for small models, where many more probes cost next to nothing.
+    """
+    first = samples[0].inputs
+    floats = [name for name, array in first.items() if array.dtype.kind == "f" and name not in scalars]
+    for number, (title, base) in enumerate(_bases(samples, axes, thorough)):
+        rng = np.random.default_rng(number)
+        targets: list[tuple[list[str], list[Change]]] = []
+        for name, array in base.items():
+            seen = [sample.inputs[name] for sample in samples]
+            if array.size:
+                changes = _scalar_changes(array) if name in scalars else _changes(array, seen, rng, thorough)
+                targets.append(([name], list(changes)))
+        if len(floats) > 1:
+            targets.append((floats, list(_uniform_changes(thorough))))
+        for names, changes in targets:
+            for kind, words, change in changes:
+                with np.errstate(all="ignore"):
+                    changed = {name: np.asarray(change(base[name])).astype(base[name].dtype) for name in names}
+                overflowed = any(np.isinf(changed[name]).sum() > np.isinf(base[name]).sum() for name in names)
+                if not overflowed and not all(np.array_equal(changed[name], base[name]) for name in names):
+                    who = names[0] if len(names) == 1 else "all float inputs"
+                    yield Probe(kind, f"{title} with {who} {words}", {**base, **changed})
+
+
+def _bases(samples: Sequence[Sample], axes: Sequence[Axis], thorough: bool) -> Iterator[tuple[str, Arrays]]:
+    """One row shows what a row does alone. A whole sample covers models that need several."""
+    leading = next((axis for axis in axes if axis.leading), None)
+    filled = [sample for sample in samples if all(array.size for array in sample.inputs.values())] or samples
+    picks = [filled[index] for index in dict.fromkeys([0, len(filled) // 2, len(filled) - 1])]
+    for sample in picks if thorough else picks[:1]:
+        cut = leading is not None and leading.size(sample.inputs) > 1
+        yield (
+            (f"row 0 of {sample.title}", resize(sample.inputs, leading, 1))
+            if leading and cut
+            else (sample.title, sample.inputs)
+        )
+    if thorough and leading and leading.size(picks[0].inputs) > 1:
+        yield picks[0].title, resize(picks[0].inputs, leading, min(4, leading.size(picks[0].inputs)))
+
+
+def _changes(array: Array, seen: list[Array], rng: np.random.Generator, thorough: bool) -> Iterator[Change]:
+    is_mask = all(((values == 0) | (values == 1)).all() for values in seen)
+    if is_mask:
+        yield "mask", "all on", np.ones_like
+        yield "mask", "all off", np.zeros_like
+        steps = np.broadcast_to(np.arange(array.shape[-1]), array.shape)
+        yield "mask", "on in its first half only", lambda _: steps < (array.shape[-1] + 1) // 2
+        yield "mask", "on in its second half only", lambda _: steps >= array.shape[-1] // 2
+    if array.dtype.kind == "f":
+        yield from _uniform_changes(thorough)
+        yield from _float_changes(array, rng, thorough)
+    elif array.dtype.kind in "iu" and not (is_mask and array.ndim > 1):
+        yield from _integer_changes(array, seen, rng)
+
+
+def _uniform_changes(thorough: bool) -> Iterator[Change]:
+    for factor in (1e-8, 1e-4, 1e-2, 0.3, 3.0, 10.0, 1e2, 1e4) if thorough else (1e-4, 1e-2, 10.0, 1e3):
+        yield "scale", f"scaled by {factor:g}", partial(np.multiply, np.float64(factor))
+    yield "negate", "negated", np.negative
+    yield "zero", "zeroed", np.zeros_like
+    if thorough:
+        yield "negate", "made positive", np.abs
+        yield "negate", "made negative", lambda array: -np.abs(array)
+
+
+def _float_changes(array: Array, rng: np.random.Generator, thorough: bool) -> Iterator[Change]:
+    scale = float(np.abs(array[np.isfinite(array)]).max(initial=0)) or 1.0
+    for factor in (30, -30, 1e3, -1e3, 1e6, -1e6) if thorough else (1e3, -1e3):
+        yield "outlier", f"holding one value of {factor * scale:.3g}", _one(rng, factor * scale)
+    if thorough:
+        yield "zero", "holding one zero", _one(rng, 0.0)
+        yield "scale", "replaced by noise", lambda _: rng.standard_normal(array.shape) * scale
+    if array.dtype == np.float64:  # float32 cannot hold a signal on such an offset, so this shows any narrowing
+        yield "offset", "offset by 1e+09", lambda values: values + 1e9
+    if len(array) > 1 and array.ndim > 1:
+        factors = np.resize([1.0, 0.0, -100.0, 0.01], len(array)).reshape(-1, *[1] * (array.ndim - 1))
+        yield "scale", "scaled differently in each row", lambda values: values * factors
+
+
+def _integer_changes(array: Array, seen: list[Array], rng: np.random.Generator) -> Iterator[Change]:
+    low, high = min(int(a.min()) for a in seen if a.size), max(int(a.max()) for a in seen if a.size)
+    limits = np.iinfo(array.dtype)
+
+    def between(start: int, stop: int) -> Callable[[Array], Array]:
+        return lambda _: rng.integers(start, stop, array.shape, dtype=array.dtype, endpoint=True)
+
+    yield "integer", f"drawn from {low} to {high}", between(low, high)
+    for value in dict.fromkeys([0, low, high]):
+        yield "zero" if value == 0 else "integer", f"all {value}", between(value, value)
+    # Just past what the samples show, then past what float32, int32 and float64 can hold.
+    ranges = [(high + 1, 2 * abs(high) + 1), (-abs(high) - 1, -1), (2**24, 2**25), (2**31, 2**40), (-(2**40), -(2**31))]
+    for start, stop in [*ranges, (2**53, 2**62), (limits.min, limits.max)]:
+        if limits.min <= start <= stop <= limits.max:
+            yield "integer", f"drawn from {start} to {stop}", between(start, stop)
+    for value in (limits.min, limits.max):
+        yield "integer", f"holding one value of {value}", _one(rng, value)
+
+
+def _scalar_changes(array: Array) -> Iterator[Change]:
+    value = array.item()
+    if isinstance(value, bool):
+        others: list[float] = [not value]
+    elif isinstance(value, int):  # often a count or an index, so these stay small
+        limits = np.iinfo(array.dtype)
+        others = [v for v in (0, 1, value - 1, value + 1, 2 * value + 1, -value) if limits.min <= v <= limits.max]
+    else:
+        others = [0.0, 1.0, -value, value / 100, value / 4, value * 0.7, value * 3, value * 100, value + 0.5]
+    for other in dict.fromkeys(others):
+        yield "scalar", f"set to {other}", partial(np.full_like, fill_value=other)
+
+
+def _one(rng: np.random.Generator, value: float) -> Callable[[Array], Array]:
+    def change(array: Array) -> Array:
+        changed = array.copy()
+        changed.flat[int(rng.integers(array.size))] = value
+        return changed
+
+    return change
+
+
+def size_probes(
+    samples: Sequence[Sample], axes: Sequence[Axis], varied: Sequence[Axis], thorough: bool
+) -> Iterator[Probe]:
+    """Take each axis in `varied` through its range, and then all of them to each end of it."""
+    sample = max(samples, key=lambda sample: min(array.size for array in sample.inputs.values()))
+    base = sample.inputs
+    if not all(array.size for array in base.values()):
+        return
+    for axis in axes:
+        if axis.leading and axis not in varied:
+            base = resize(base, axis, min(2 if thorough else 1, axis.size(base)))
+    for axis in varied:
+        for size in _sizes(axis, thorough):
+            yield Probe("length", f"{sample.title} with {axis} of size {size}", resize(base, axis, size))
+        for part in alone(axis):
+            size = axis.size(base) + 1 if axis.size(base) < axis.high else axis.high - 1
+            yield Probe("length", f"{sample.title} with only {part} of size {size}", resize(base, part, size))
+    for end in ("low", "high") if len(varied) > 1 else ():
+        inputs = base
+        for axis in varied:
+            inputs = resize(inputs, axis, max(1, getattr(axis, end)))
+        yield Probe("length", f"{sample.title} with every varying axis at the {end} end of its range", inputs)
+
+
+def _sizes(axis: Axis, thorough: bool) -> list[int]:
+    """Every size if that is cheap. Otherwise both ends, and an odd and an even size at steps between."""
+    low = max(1, axis.low)
+    if axis.high - low < (64 if thorough else 8):
+        return list(range(low, axis.high + 1))
+    steps = np.linspace(low, axis.high, 17 if thorough else 4).round().astype(int).tolist()
+    return sorted({min(size + odd, axis.high) for size in [*steps, max(low, axis.typical // 2)] for odd in (0, 1)})

@@ -1,0 +1,47 @@
+"""Frozen types to and from versioned JSON files."""
+
+from __future__ import annotations
+
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter
+
+from repo_builder.errors import UsageError, brief
+
+T = TypeVar("T")
+
+
+def plain(value: Any) -> Any:
+    """A dataclass as JSON-ready data. NaN and infinity become null."""
+    return json.loads(TypeAdapter(type(value)).dump_json(value, fallback=repr))
+
+
+def write_atomically(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with draft.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def save(path: Path, value: Any, format_version: int) -> None:
+    write_atomically(path, json.dumps({"format_version": format_version, **plain(value)}, indent=1) + "\n")
+
+
+def load(path: Path, kind: type[T], format_version: int) -> T:
+    """Read what `save` wrote. `format_version` is the newest that the caller understands."""
+    try:
+        data = json.loads(path.read_text(encoding="utf-8-sig"))
+        if data["format_version"] > format_version:
+            raise UsageError(f"{path} was written by a newer build-repo. Upgrade build-repo to open it.")
+        return TypeAdapter(kind).validate_python(data)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UsageError(f"{path} cannot be read ({brief(str(error), 120)}). Restore it, or build again.") from None

@@ -1,0 +1,39 @@
+"""The Jinja2 environment for everything under templates/."""
+
+from __future__ import annotations
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+_PACKAGE = Path(__file__).parent
+
+
+def _pbtxt_string(value: object) -> str:
+    """Quote text for protobuf's text format, so that no name can end the string or add a field."""
+    escaped = (
+        f"\\{chr(byte)}" if byte in b'"\\' else chr(byte) if 32 <= byte < 127 else f"\\{byte:03o}"
+        for byte in str(value).encode()
+    )
+    return f'"{"".join(escaped)}"'
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        # The wheel carries the templates inside the package; a checkout has them beside it.
+        loader=jinja2.FileSystemLoader([_PACKAGE / "templates", _PACKAGE.parent / "templates"]),
+        autoescape=jinja2.select_autoescape(["html.j2"]),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters.update(pbtxt=_pbtxt_string, python=ascii)
+    return environment
+
+
+def render(template: str, /, **values: Any) -> str:
+    return _environment().get_template(template).render(**values)

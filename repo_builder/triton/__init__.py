@@ -1,0 +1,1 @@
+"""Configs, clients and servers."""

@@ -1,0 +1,88 @@
+"""Render a model's folder: config.pbtxt, the warm-up files and the version folder."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2
+from tritonclient.utils import np_to_triton_dtype
+
+from repo_builder import files, templating
+from repo_builder.accuracy.rows import take_rows
+from repo_builder.backends import TABLE
+from repo_builder.domain import Candidate, ServingConfig, Signature, TensorSpec
+from repo_builder.runtime.onnx_session import NO_OPTIMISATION
+from repo_builder.runtime.structure import Arrays
+
+LAYOUT_PARAMETER = "build_repo.layout"
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    name: str
+    data_type: str
+    dims: tuple[int, ...]
+    per_row_scalar: bool
+    file: str = ""
+
+
+def data_type(dtype: str) -> str:
+    return "TYPE_" + str(np_to_triton_dtype(np.dtype(dtype).type))
+
+
+def _tensor(spec: TensorSpec, batched: bool, file: str = "") -> _Tensor:
+    """With batching, `dims` leaves out axis 0. It may not be empty, so one value per row is [1], reshaped to []."""
+    dims = spec.shape[batched:]
+    return _Tensor(spec.name, data_type(spec.dtype), dims or (1,), not dims, file)
+
+
+def render(name: str, candidate: Candidate, signature: Signature, serving: ServingConfig, warmup: Arrays) -> str:
+    assert candidate.artifact
+    backend, batched = TABLE[candidate.backend], serving.max_batch_size > 0
+    parameters = {backend.thread_parameter: str(serving.threads)} if backend.thread_parameter else {}
+    return templating.render(
+        "config.pbtxt.j2",
+        name=name,
+        backend=backend.triton_name,
+        serving=serving,
+        inputs=[_tensor(spec, batched) for spec in signature.inputs],
+        outputs=[_tensor(spec, batched) for spec in candidate.artifact.outputs],
+        graph_level=None if candidate.artifact.optimise else NO_OPTIMISATION,
+        warmup=[
+            _tensor(TensorSpec(tensor, array.dtype.name, array.shape), batched, f"input_{number}")
+            for number, (tensor, array) in enumerate(warmup.items())
+        ],
+        parameters={**parameters, LAYOUT_PARAMETER: json.dumps(signature.layout, separators=(",", ":"))},
+    )
+
+
+def parse(text: str) -> Any:
+    return text_format.Parse(text, model_config_pb2.ModelConfig())
+
+
+def write_model(
+    folder: Path, candidate: Candidate, signature: Signature, serving: ServingConfig, sample: Arrays
+) -> Any:
+    """Write the model that `folder` names, as version 1, and return its config as Triton will read it."""
+    assert candidate.artifact
+    warmup = take_rows(sample, 0, 1) if serving.max_batch_size else sample
+    files.link_tree(candidate.artifact.folder, folder / "1")
+    (folder / "warmup").mkdir()
+    for number, array in enumerate(warmup.values()):  # a real sample: Triton's own random data is raw bytes
+        (folder / "warmup" / f"input_{number}").write_bytes(array.tobytes())
+    text = render(folder.name, candidate, signature, serving, warmup)
+    (folder / "config.pbtxt").write_text(text, encoding="ascii")
+    return parse(text)
+
+
+def layout_of(config: Any) -> Mapping[str, Any] | None:
+    """The call structure that a build stored in a config."""
+    return (
+        json.loads(config.parameters[LAYOUT_PARAMETER].string_value) if LAYOUT_PARAMETER in config.parameters else None
+    )

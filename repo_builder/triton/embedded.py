@@ -1,0 +1,112 @@
+"""The embedded Triton: NVIDIA's server binary from a wheel, with Python-based backends of our own.
+
+The wheel ships only the Python backend. Triton lets a Python file stand in for any backend, so `onnxruntime` and
+`pytorch` models are served from an unchanged repository, under the real scheduler.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import platform
+import shutil
+import sys
+import sysconfig
+import tempfile
+import uuid
+from pathlib import Path
+from typing import IO
+
+from repo_builder import machine, runtime
+from repo_builder.domain import ServerInfo
+from repo_builder.errors import UnavailableError
+from repo_builder.processes import Guarded
+from repo_builder.triton import wheels
+from repo_builder.triton.server import Ports, listen_arguments
+
+WHEEL = wheels.Wheel(
+    purpose="the Triton server",
+    name="nvidia-pytriton",  # it pins numpy<2, so it cannot be a dependency
+    version="0.7.0",
+    platform="manylinux_2_35_x86_64",
+    sha256="21f063ff93bb426d0c06b7a55e7eb9efcfe62c0dddd9a908e9877e18710128df",
+)
+TRITON_VERSION = "2.51.0"
+_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+def obstacle() -> str | None:
+    """Why the embedded server cannot run here, if it cannot."""
+    library, version = platform.libc_ver()
+    if (sys.platform, platform.machine(), library) != ("linux", "x86_64", "glibc"):
+        return "the embedded Triton needs Linux on x86-64, with glibc"
+    if tuple(map(int, version.split(".")[:2])) < (2, 35):
+        return f"the embedded Triton needs glibc 2.35 or later, and this machine has {version}"
+    if _libpython() is None:
+        return f"the embedded Triton needs a Python with a shared libpython{_PYTHON}.so.1.0 (on Debian: libpython{_PYTHON})"
+    return None
+
+
+def _libpython() -> Path | None:
+    folders = [Path(sys.base_prefix, "lib"), Path(sysconfig.get_config_var("LIBDIR") or "/")]
+    folders += [folder / (sysconfig.get_config_var("MULTIARCH") or "") for folder in folders]
+    return next((file for folder in folders if (file := folder / f"libpython{_PYTHON}.so.1.0").is_file()), None)
+
+
+class Embedded:
+    def __init__(self) -> None:
+        if reason := obstacle():
+            raise UnavailableError(f"{reason}. Run build-repo on a machine or in a container that has it.")
+        self.info = ServerInfo("embedded", TRITON_VERSION, machine.cpu_count())
+
+    def launch(self, repository: Path, ports: Ports, arguments: list[str], log: IO[bytes]) -> Guarded:
+        content = wheels.unpacked(WHEEL)
+        backends = backend_folder(content)
+        shared_memory = f"build_repo_{uuid.uuid4().hex}_"
+        command = [
+            str(content / "pytriton/tritonserver/bin/tritonserver"),
+            f"--model-repository={repository}",
+            f"--backend-directory={backends}",
+            f"--backend-config=python,shm-region-prefix-name={shared_memory}",
+            "--pinned-memory-pool-byte-size=0",
+            *listen_arguments(ports),
+            *arguments,
+        ]
+        env = dict(os.environ, PYTHONDONTWRITEBYTECODE="1")  # the repository is not ours to write to
+        # The stub takes its packages from the first Python on PATH, and may ignore PYTHONPATH.
+        env["PATH"] = _prepend([Path(sys.executable).parent], "PATH")
+        env["LD_LIBRARY_PATH"] = _prepend([backends / "lib", content / "nvidia_pytriton.libs"], "LD_LIBRARY_PATH")
+        return Guarded(command, output=log, env=env, cwd=backends, grace=3, litter=[Path("/dev/shm", shared_memory)])
+
+
+def _prepend(folders: list[Path], variable: str) -> str:
+    return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get(variable)]))
+
+
+def backend_folder(content: Path) -> Path:
+    """The backends for this Python and this version of our code, made once."""
+    sources = sorted(Path(runtime.__file__).parent.glob("*.py"))
+    key = hashlib.sha256(b"".join([str(_libpython()).encode(), *(file.read_bytes() for file in sources)])).hexdigest()
+    folder = content.with_name(f"backends-{_PYTHON}-{key[:16]}")
+    if folder.is_dir():
+        return folder
+    with tempfile.TemporaryDirectory(dir=folder.parent) as temporary:
+        draft, server = Path(temporary, "backends"), content / "pytriton/tritonserver"
+        shutil.copytree(server / "backends/python", draft / "python")  # copies: Triton refuses symlinks here
+        shutil.copy2(server / "python_backend_stubs" / _PYTHON / "triton_python_backend_stub", draft / "python")
+        (draft / "lib").mkdir()
+        # The 3.13 stub asks for the wheel's own libpython, which would not match this interpreter's modules.
+        bundled = [file.name for file in (content / "nvidia_pytriton.libs").glob(f"libpython3-*.{_PYTHON[2:]}.so*")]
+        for name in (f"libpython{_PYTHON}.so.1.0", *bundled):
+            (draft / "lib" / name).symlink_to(str(_libpython()))
+        for backend in ("onnxruntime", "pytorch"):
+            (draft / backend / "triton_glue").mkdir(parents=True)
+            for file in sources:
+                shutil.copyfile(file, draft / backend / "triton_glue" / file.name)
+            (draft / backend / "model.py").write_text(f"from triton_glue.{backend}_backend import TritonPythonModel\n")
+        try:
+            draft.rename(folder)
+        except OSError:
+            if not folder.is_dir():  # if it is there, another build has just made it
+                raise
+    return folder

@@ -1,0 +1,122 @@
+"""`connect`: call a served model as if it were the native one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from repo_builder.accuracy.rows import join, rows_of, take_rows
+from repo_builder.errors import UsageError
+from repo_builder.runtime import structure
+from repo_builder.runtime.structure import Arrays, Node, StructureError
+from repo_builder.triton.client import Client, Model, RequestError, numpy_type
+from repo_builder.triton.config import layout_of
+
+
+def connect(url: str, name: str, *, version: int | str | None = None) -> ServedModel:
+    """Connect to a model on any Triton. `url` is a gRPC address, or HTTP if it starts with http:// or https://."""
+    return ServedModel(find_model(Client(url), name, str(version or "")))
+
+
+def find_model(client: Client, name: str, version: str = "") -> Model:
+    try:
+        return client.model(name, version)
+    except RequestError as error:
+        try:
+            ready = ", ".join(sorted(model for model, fault in client.states().items() if not fault)) or "none"
+        except RequestError:
+            ready = "not listed"
+        raise UsageError(f"{client.url} does not serve {name} ({error}). Its models: {ready}.") from error
+
+
+class ServedModel:
+    """Called like the native model, from any number of threads. Tensors in give tensors out; arrays give arrays."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._layout = layout_of(model.config) or _plain_layout(model)
+        if self._layout["version"] > structure.LAYOUT_VERSION:
+            raise UsageError(f"{model.name} was built by a newer build-repo. Upgrade build-repo to call it.")
+        self._dtypes = {tensor.name: np.dtype(numpy_type(tensor.data_type)) for tensor in model.config.input}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        inputs, as_torch = self._flatten(args, kwargs)
+        outputs = self._infer(inputs)
+        lead = inputs.get(self._layout.get("rows_from", ""))
+
+        def leaf(node: Node) -> Any:
+            array = outputs[node["name"]]
+            if node.get("squeezed") and lead is not None and len(lead) == 1:  # as the native model does
+                node, array = {**node, "rank": node["rank"] - 1}, array[0, ...]
+            return structure.from_array(node, array, as_torch=as_torch and node["form"] == "torch")
+
+        return structure.rebuild(self._layout["result"], leaf, {})
+
+    def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Arrays, bool]:
+        parameters, call = self._layout["parameters"], self._layout["call"]
+        try:
+            arguments = structure.with_defaults(parameters, call, structure.bind(parameters, args, kwargs))
+            inputs = structure.flatten(call, arguments, "")
+            as_torch = False
+            for node, value, path in structure.leaves(call, arguments, ""):
+                as_torch |= structure.is_torch(value)
+                given, dtype = inputs[node["name"]], self._dtypes[node["name"]]
+                # A Python number has no width of its own. A tensor does, and changing it could lose data.
+                fits = (
+                    np.can_cast(given.dtype, dtype, "same_kind")
+                    if type(value) in (bool, int, float)
+                    else given.dtype == dtype
+                )
+                if not fits:
+                    raise StructureError(f"{path} is {given.dtype}, but the model takes {dtype}")
+                inputs[node["name"]] = given.astype(dtype, copy=False)
+        except StructureError as error:
+            raise UsageError(
+                f"cannot call {self._model.name}: {error}. Pass arguments like the build's samples."
+            ) from None
+        return inputs, as_torch
+
+    def _infer(self, inputs: Arrays) -> Arrays:
+        """Rows are independent wherever there is batching, so a call with too many goes in pieces."""
+        limit = self._model.config.max_batch_size
+        if not limit or rows_of(inputs) <= limit or len({len(array) for array in inputs.values()}) > 1:
+            return self._model(inputs)
+        return join(
+            self._model.together([take_rows(inputs, at, at + limit) for at in range(0, rows_of(inputs), limit)])
+        )
+
+    def close(self) -> None:
+        self._model.client.close()
+
+    def __enter__(self) -> ServedModel:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _plain_layout(model: Model) -> Node:
+    """A model that we did not build takes its inputs in order or by name, and returns a dict of its outputs."""
+
+    def tree(tensors: Any) -> Node:
+        batched = model.config.max_batch_size > 0
+        items = [
+            {
+                "type": "tensor",
+                "name": t.name,
+                "form": "torch",
+                "rank": 1 if model.is_column(t) else len(t.dims) + batched,
+            }
+            for t in tensors
+        ]
+        return {"type": "dict", "keys": [tensor.name for tensor in tensors], "items": items}
+
+    call = tree(model.config.input)
+    parameters = {"positional": call["keys"], "rest": None, "defaults": {}}
+    return {
+        "version": structure.LAYOUT_VERSION,
+        "parameters": parameters,
+        "call": call,
+        "result": tree(model.config.output),
+    }

@@ -1,0 +1,132 @@
+"""What every kind of Triton server has in common: how it is asked for, waited for and stopped."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import socket
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Protocol
+
+from repo_builder.domain import ServerInfo
+from repo_builder.errors import RepoBuilderError, UnavailableError, brief
+from repo_builder.processes import Guarded, how_it_ended
+from repo_builder.triton.client import Client
+
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Ports:
+    host: str
+    http: int
+    grpc: int
+    metrics: int | None = None
+
+
+class Launcher(Protocol):
+    """One kind of Triton server."""
+
+    @property
+    def info(self) -> ServerInfo: ...
+
+    def launch(self, repository: Path, ports: Ports, arguments: list[str], log: IO[bytes]) -> Guarded:
+        """Start tritonserver on `repository`, reachable at `ports`, with these further arguments."""
+
+
+def listen_arguments(ports: Ports) -> list[str]:
+    arguments = [f"--{kind}-address={ports.host}" for kind in ("http", "grpc")]
+    arguments += [f"--http-port={ports.http}", f"--grpc-port={ports.grpc}"]
+    if ports.metrics is None:
+        return [*arguments, "--allow-metrics=false"]
+    return [*arguments, f"--metrics-address={ports.host}", f"--metrics-port={ports.metrics}"]
+
+
+@dataclass(frozen=True)
+class Server:
+    """A running Triton."""
+
+    http_url: str
+    grpc_url: str
+    log: Path
+    client: Client
+    process: Guarded
+
+    def death(self) -> str | None:
+        """How the server ended, with the lines of its log that matter. None while it runs."""
+        code = self.process.poll()
+        if code is None:
+            return None
+        lines = [line for line in self.log.read_text(errors="replace").splitlines()[-200:] if line.strip()]
+        telling = [
+            line for line in lines if re.search(r"^[EF]\d{4} |error|signal|what\(\)|terminate", line, re.IGNORECASE)
+        ]
+        return f"Triton {how_it_ended(code)}: {brief(' | '.join((telling or lines)[-3:]), 400)}"
+
+
+@contextlib.contextmanager
+def running(
+    launcher: Launcher,
+    repository: Path,
+    log: Path,
+    *,
+    arguments: list[str],
+    host: str = LOOPBACK,
+    http_port: int = 0,
+    grpc_port: int = 0,
+    metrics_port: int | None = None,
+    timeout: float = 900.0,
+) -> Iterator[Server]:
+    """Run Triton in explicit model-control mode until the block ends. Port 0 means any free one."""
+    arguments = ["--model-control-mode=explicit", "--exit-on-error=false", "--exit-timeout-secs=5", *arguments]
+    for retries in (2, 1, 0):
+        ports = _free_ports(host, http_port, grpc_port, metrics_port)
+        reach = LOOPBACK if host == "0.0.0.0" else host
+        with (
+            log.open("ab") as file,
+            launcher.launch(repository, ports, arguments, file) as process,
+            contextlib.closing(Client(f"{reach}:{ports.grpc}", timeout)) as client,
+        ):
+            server = Server(f"http://{reach}:{ports.http}", client.url, log, client, process)
+            death = _wait_until_up(server, timeout)
+            if death is None:
+                yield server
+                return
+        if not (retries and re.search(r"in use|failed to start (GRPC|HTTP)", death)):  # another program took a port
+            raise UnavailableError(f"{death}. Its log is {log}.")
+
+
+def _wait_until_up(server: Server, timeout: float) -> str | None:
+    deadline = time.monotonic() + timeout
+    while time.monotonic() < deadline:
+        if death := server.death():
+            return death
+        with contextlib.suppress(OSError, RepoBuilderError):
+            for url in (server.grpc_url, server.http_url):  # first by socket: gRPC backs off after each refusal
+                host, _, port = url.removeprefix("http://").rpartition(":")
+                socket.create_connection((host, int(port)), timeout=1).close()
+            server.client.server_version()
+            return None
+        time.sleep(0.05)
+    return f"Triton did not start within {timeout:g} s"
+
+
+def _free_ports(host: str, http: int, grpc: int, metrics: int | None) -> Ports:
+    with contextlib.ExitStack() as stack:
+
+        def claim(port: int, flag: str) -> int:
+            try:
+                return int(stack.enter_context(socket.create_server((host, port))).getsockname()[1])
+            except (OSError, OverflowError) as error:
+                cause = getattr(error, "strerror", None) or error
+                raise UnavailableError(f"cannot listen on {host}:{port}: {cause}. Choose another {flag}.") from None
+
+        return Ports(
+            host,
+            claim(http, "--http-port"),
+            claim(grpc, "--grpc-port"),
+            None if metrics is None else claim(metrics, "--metrics-port"),
+        )

@@ -1,0 +1,91 @@
+"""Tell rivals apart on a noisy machine: pure statistics on their timed windows."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from repo_builder.domain import Candidate, ServingConfig, Trial
+from repo_builder.tuning.load import Window
+
+_PRIOR_SPREAD, _PRIOR_WEIGHT = 0.06, 3  # assumed noise of one window, until enough have been timed to know
+_Z = 2.0  # about 95%
+INDIFFERENCE = 0.02  # a gap this small is not worth more of the budget
+
+
+@dataclass(eq=False)
+class Arm:
+    """A candidate under one config, and its windows so far."""
+
+    candidate: Candidate
+    config: ServingConfig
+    clients: int
+    windows: list[Window] = field(default_factory=list)
+
+    @property
+    def logs(self) -> list[float]:
+        """Noise scales with the rate, so rates are compared by their logarithms."""
+        return [math.log(window.throughput) for window in self.windows]
+
+    @property
+    def score(self) -> float:
+        return statistics.fmean(self.logs)
+
+    def latency_ms(self, percentile: float) -> float:
+        return float(np.percentile([t for window in self.windows for t in window.latencies], percentile)) * 1e3
+
+    def trial(self, spread: float) -> Trial:
+        margin = _Z * spread / math.sqrt(len(self.windows))
+        return Trial(
+            config=self.config,
+            clients=self.clients,
+            throughput=math.exp(self.score),
+            interval=(math.exp(self.score - margin), math.exp(self.score + margin)),
+            p50_ms=self.latency_ms(50),
+            p99_ms=self.latency_ms(99),
+            windows=tuple(window.throughput for window in self.windows),
+            requests=sum(len(window.latencies) for window in self.windows),
+            mean_batch=sum(w.rows for w in self.windows) / max(1, sum(w.executions for w in self.windows)),
+            server_ms={
+                phase: 1e3 * statistics.fmean(window.server_seconds[phase] for window in self.windows)
+                for phase in self.windows[0].server_seconds
+            },
+        )
+
+
+def spread_of(arms: Sequence[Arm]) -> float:
+    """The noise of one window, pooled over all arms: it is the machine's more than any model's."""
+    timed = [arm for arm in arms if arm.windows]
+    squares = sum((value - arm.score) ** 2 for arm in timed for value in arm.logs)
+    freedom = sum(len(arm.windows) - 1 for arm in timed)
+    return math.sqrt((squares + _PRIOR_WEIGHT * _PRIOR_SPREAD**2) / (freedom + _PRIOR_WEIGHT))
+
+
+def margin(first: Arm, second: Arm, spread: float) -> float:
+    return _Z * spread * math.sqrt(1 / len(first.windows) + 1 / len(second.windows))
+
+
+def contenders(arms: Sequence[Arm], spread: float) -> list[Arm]:
+    """The fastest arm, and those that noise alone could have put behind it, fastest first."""
+    ranked = sorted(arms, key=lambda arm: -arm.score)
+    return [arm for arm in ranked if ranked[0].score - arm.score <= margin(ranked[0], arm, spread)]
+
+
+def choose(arms: Sequence[Arm], spread: float, incumbent: tuple[str, ServingConfig] | None) -> tuple[Arm, list[Arm]]:
+    """The winner, and the arms that it tied with. A tie goes to the more accurate, then to what is promoted now."""
+    close = contenders(arms, spread)
+    # An arm that was dropped early has a wide interval, which is no evidence that it is as fast.
+    tied = [arm for arm in close if close[0].score - arm.score <= margin(close[0], close[0], spread)]
+
+    def preference(arm: Arm) -> tuple[int, bool, bool, float]:
+        errors = [error.max_rel for check in arm.candidate.checks[-1:] for error in check.errors]
+        digits = math.ceil(math.log10(max([*errors, 1e-4])))  # whatever meets the strict tolerance is equally right
+        is_promoted = (arm.candidate.name, arm.config) == incumbent
+        return digits, not is_promoted, arm.candidate.backend == "python", -arm.score
+
+    winner = min(tied, key=preference)
+    return winner, [arm for arm in tied if arm is not winner]

@@ -1,0 +1,93 @@
+"""The folder beside a repository that holds one model's builds, logs and releases."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from repo_builder import stored
+from repo_builder.domain import BuildResult
+from repo_builder.errors import UsageError
+
+RESULT_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Workspace:
+    repository: Path
+    name: str
+
+    @property
+    def model(self) -> Path:
+        """The promoted model's folder in the repository."""
+        return self.repository.resolve() / self.name
+
+    @property
+    def root(self) -> Path:
+        repository = self.repository.resolve()
+        return repository.parent / ".build-repo" / repository.name / self.name
+
+    @property
+    def releases(self) -> Path:
+        return self.root / "releases"
+
+    def lock(self) -> FileLock:
+        """Held while the promoted model, the releases or the list of builds changes."""
+        self.root.mkdir(parents=True, exist_ok=True)
+        return FileLock(self.root / "lock")
+
+    def check_writable(self) -> None:
+        """Fail now, not after minutes of work, and without creating the repository."""
+        for folder in (self.repository, self.root):
+            try:
+                existing = next(path for path in (folder, *folder.parents) if path.exists())
+                Path(tempfile.mkstemp(dir=existing, prefix=".build-repo-")[1]).unlink()
+            except OSError as error:
+                raise UsageError(f"cannot write to {folder}: {error.strerror}. Choose another --output.") from None
+
+    @contextlib.contextmanager
+    def new_build(self) -> Iterator[Path]:
+        """A fresh folder for one build, safe from other builds' pruning until the block ends."""
+        with self.lock():
+            (self.root / "builds").mkdir(exist_ok=True)
+            folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=self.root / "builds"))
+            folder.chmod(self.root.stat().st_mode)
+            running = FileLock(folder / "running")
+            running.acquire()
+        try:
+            yield folder
+        finally:
+            running.release()
+
+    def record(self, result: BuildResult) -> None:
+        """Make this the last build, and remove the others, apart from the last that succeeded."""
+        assert result.folder
+        stored.save(result.folder / "result.json", result, RESULT_FORMAT)
+        with self.lock():
+            for pointer in ("last-build",) if result.error else ("last-build", "last-good-build"):
+                stored.write_atomically(self.root / pointer, result.folder.name)
+            kept = {pointer.read_text() for pointer in self.root.glob("last-*build")}
+            for folder in (self.root / "builds").iterdir():
+                if folder.name not in kept:
+                    with contextlib.suppress(Timeout, OSError):
+                        FileLock(folder / "running").acquire(timeout=0).lock.release()
+                        shutil.rmtree(folder)
+
+    def last_build(self, *, good: bool = False) -> BuildResult:
+        pointer = self.root / ("last-good-build" if good else "last-build")
+        if not pointer.exists():
+            raise UsageError(
+                f"no build of {self.name} is recorded for {self.repository}. Run build-repo --model first."
+            )
+        return read_result(self.root / "builds" / pointer.read_text())
+
+
+def read_result(folder: Path) -> BuildResult:
+    return stored.load(folder / "result.json", BuildResult, RESULT_FORMAT)
