@@ -82,12 +82,13 @@ def serve(
     launcher = choose_launcher(settings)
     descriptor, log = tempfile.mkstemp(prefix="triton-", suffix=".log")
     os.close(descriptor)
-    ports = {"http_port": http_port, "grpc_port": grpc_port, "metrics_port": metrics_port}
+    ports: dict[str, Any] = {"http_port": http_port, "grpc_port": grpc_port, "metrics_port": metrics_port}
     with running(launcher, settings.output, Path(log), arguments=["--load-model=*"], host=host, **ports) as server:
         for name, fault in server.client.states().items():
             if fault:
                 raise BuildError(
-                    f"Triton cannot load {name}: {_load_fault(name, fault, Path(log))}. Mend or remove it. The log is {log}."
+                    f"Triton cannot load {name}: {_load_fault(name, fault, Path(log))}. "
+                    f"Mend or remove it. The log is {log}."
                 )
         try:
             yield server

@@ -105,6 +105,8 @@ class StageCheck:
     failed_case: str | None = None
     #: Served stage of a batched model: whether the server's statistics show that requests were merged.
     merged: bool | None = None
+    #: For a lower precision: the least "cosine", the "top1" agreement and the "metric_drop" that it was judged by.
+    scores: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -165,6 +167,7 @@ class Candidate:
     log: Path | None = None
     reproduce: str | None = None  # a command that shows the failure again
     notes: tuple[str, ...] = ()
+    fallback_ratio: float | None = None  # for a lower precision: the share of its nodes that stayed in fp32
     artifact: Artifact | None = None
     checks: tuple[StageCheck, ...] = ()
     trial: Trial | None = None  # under its best config
@@ -204,6 +207,13 @@ class ServerInfo:
     version: str
     cpus: int
     device: str = "cpu"
+    image: str | None = None  # for a container
+    engine: str | None = None  # "docker" or "podman"
+    home: Path | None = None  # a local Triton's folder
+    gpu: str | None = None  # the first GPU's name
+    gpus: int = 0
+    compute_capability: str | None = None
+    tensorrt: str | None = None  # the version that the server's backend runs
 
 
 @dataclass(frozen=True)
@@ -215,6 +225,7 @@ class BuildResult:
     version: int | None = None
     promoted: str | None = None
     max_batch_size: int | None = None
+    unchanged: bool = False  # the version that was promoted already is the winner again
     seconds: float = 0.0
     error: str | None = None
     candidates: tuple[Candidate, ...] = ()
@@ -222,6 +233,10 @@ class BuildResult:
     server_info: ServerInfo | None = None
     options: BuildOptions | None = None
     reference: Reference | None = None
+    #: perf_analyzer's command line for the promoted model, once `build-repo serve` runs.
+    perf_analyzer: tuple[str, ...] = ()
+    sweep: Sweep | None = None  # once `build-repo compare` has run
+    report: Path | None = None  # report.html
     folder: Path | None = None  # this build's logs, cases and artifacts
 
     @property
@@ -236,6 +251,26 @@ class BuildResult:
         """Throughput over that of the native code on Triton's Python backend."""
         native = next((c.throughput for c in self.candidates if c.backend == "python" and c.throughput), None)
         return candidate.throughput / native if native and candidate.throughput else None
+
+
+@dataclass(frozen=True)
+class SweepPoint:
+    """One candidate at one concurrency, as perf_analyzer measured it."""
+
+    candidate: str
+    concurrency: int
+    throughput: float
+    p50_ms: float
+    p99_ms: float
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """What `build-repo compare` found."""
+
+    points: tuple[SweepPoint, ...]
+    folder: Path  # holds perf_analyzer's CSV files
+    notes: tuple[str, ...] = ()
 
 
 def count(number: int, noun: str) -> str:

@@ -41,9 +41,18 @@ def brief(text: str, limit: int = 300) -> str:
     return line if len(line) <= limit else line[: limit - 3] + "..."
 
 
+def _cause(text: str) -> str:
+    """ONNX Runtime and TorchScript put the cause after a long preamble."""
+    if "failed in the TorchScript interpreter" in text:
+        return text.strip().splitlines()[-1].removeprefix("RuntimeError: ")
+    return re.sub(
+        r"\[ONNXRuntimeError\] : \d+ : \w+ : (Non-zero status code returned )?|Name:'.*?' Status Message:", "", text
+    )
+
+
 def describe(error: BaseException, limit: int = 300) -> str:
     """An exception's type and message, on one line."""
-    return brief(f"{type(error).__name__}: {error}".removesuffix(": "), limit)
+    return brief(f"{type(error).__name__}: {_cause(str(error))}".removesuffix(": "), limit)
 
 
 def as_known(error: Exception) -> RepoBuilderError:

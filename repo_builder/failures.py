@@ -8,10 +8,9 @@ from pathlib import Path
 
 from repo_builder.domain import Candidate
 from repo_builder.options import BuildOptions, flag
-from repo_builder.source.model_file import InMemory
 
 
-def explained(candidate: Candidate, source: Path | InMemory, options: BuildOptions, folder: Path) -> Candidate:
+def explained(candidate: Candidate, source: object, options: BuildOptions, folder: Path) -> Candidate:
     if candidate.status != "failed":
         return candidate
     log = folder / "candidates" / candidate.name / "log.txt"
@@ -27,6 +26,7 @@ def explained(candidate: Candidate, source: Path | InMemory, options: BuildOptio
         lines.append(f"The server's log: {folder / 'triton.log'}")
     if command:
         lines.append(f"To see it again: {command}")
+    log.parent.mkdir(parents=True, exist_ok=True)
     with log.open("a", encoding="utf-8") as file:
         file.write("\n" + "\n".join(lines) + "\n")
     return replace(candidate, log=log, reproduce=command)

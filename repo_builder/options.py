@@ -28,6 +28,8 @@ class BuildOptions:
     output: Path = Path("model_repository")
     force: bool = False
     no_promote: bool = False
+    keep: int | None = None
+    trust_code: bool = False
 
     # The model and its samples
     dataloader: Path | None = None
@@ -43,15 +45,23 @@ class BuildOptions:
     candidate: tuple[Path, ...] = ()
     only: tuple[str, ...] = ()
     step_timeout: float = 900.0
+    static_shapes: bool = False
+    max_fallback_ratio: float = 0.3
+    no_cache: bool = False
 
     # The server
     device: str = "auto"
     server: str = "auto"
+    image: str | None = None
+    triton_dir: Path | None = None
 
     # The gate
     atol: float | None = None
     rtol: float | None = None
     max_l2: float | None = None
+    min_cosine: float | None = None
+    min_top1: float | None = None
+    max_metric_drop: float | None = None
     skip_probes: tuple[str, ...] = ()
 
     # Speed
@@ -60,6 +70,12 @@ class BuildOptions:
     concurrency: int | None = None
     time_budget: float = 30.0
 
+    # The report
+    report_dir: Path | None = None
+    profile_ops: bool = False
+    warmup_runs: int | None = None
+    timed_runs: int | None = None
+
     #: Parameters of the model file's own functions: as typed on the command line, and as Python values.
     model_argv: tuple[str, ...] = ()
     model_args: Mapping[str, Any] = field(default_factory=dict)
@@ -67,6 +83,12 @@ class BuildOptions:
     @property
     def max_batch(self) -> int:
         return max(self.batch_sizes)
+
+    @property
+    def states_a_gate(self) -> bool:
+        """Whether the user has said how much error a lossy candidate may have."""
+        stated = (self.atol, self.rtol, self.min_cosine, self.min_top1, self.max_metric_drop)
+        return any(value is not None for value in stated)
 
     @property
     def clients(self) -> int:
@@ -164,6 +186,12 @@ _CONVERTERS: dict[str, Callable[[Any], Any]] = {
     "step_timeout": _number(float, 0, above=True),
     "device": _choice(DEVICES),
     "server": _choice(SERVERS),
+    "image": str,
+    "triton_dir": _path,
+    "max_fallback_ratio": _number(float, 0, 1),
+    "min_cosine": _number(float, 0, 1),
+    "min_top1": _number(float, 0, 1),
+    "max_metric_drop": _number(float, 0),
     "atol": _number(float, 0),
     "rtol": _number(float, 0),
     "max_l2": _number(float, 0),
@@ -172,5 +200,9 @@ _CONVERTERS: dict[str, Callable[[Any], Any]] = {
     "max_latency_ms": _number(float, 0, above=True),
     "concurrency": _number(int, 1),
     "time_budget": _number(float, 0, above=True),
+    "keep": _number(int, 1),
+    "report_dir": _path,
+    "warmup_runs": _number(int, 0),
+    "timed_runs": _number(int, 1),
     "model_argv": tuple,
 }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import datetime
 import logging
 import shutil
 import time
@@ -11,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from repo_builder import failures
+from repo_builder import failures, report
 from repo_builder.accuracy import hooks
 from repo_builder.accuracy.candidates import check_on_server
 from repo_builder.accuracy.cases import CaseStore
@@ -20,8 +19,9 @@ from repo_builder.backends import conversion, plan
 from repo_builder.domain import BuildResult, Candidate, ServingConfig, count
 from repo_builder.errors import BuildError, RepoBuilderError
 from repo_builder.options import BuildOptions
-from repo_builder.release import promote
+from repo_builder.release import package, promote
 from repo_builder.release.manifest import Manifest
+from repo_builder.report import profiling
 from repo_builder.source import inspection
 from repo_builder.source.model_file import InMemory
 from repo_builder.source.worker import Worker, check_source
@@ -36,10 +36,18 @@ from repo_builder.workspace import Workspace
 log = logging.getLogger(__name__)
 
 
-def build(source: Path | InMemory, options: BuildOptions) -> BuildResult:
+@dataclass(frozen=True)
+class Package:
+    """A file that `build-repo pack` wrote."""
+
+    path: Path
+
+
+def build(source: Path | InMemory | Package, options: BuildOptions) -> BuildResult:
     """Run one build. An error that ends it carries the result so far."""
     started = time.monotonic()
-    check_source(source, options)
+    if not isinstance(source, Package):
+        check_source(source, options)
     workspace = Workspace(options.output, options.name)
     workspace.check_writable()
     promoted = promote.current(workspace, options.force or options.no_promote)
@@ -65,6 +73,7 @@ def build(source: Path | InMemory, options: BuildOptions) -> BuildResult:
             error=str(failure) if failure else None,
             seconds=time.monotonic() - started,
         )
+        result = replace(result, report=report.write(result, workspace))
         workspace.record(result)
     if failure:
         failure.result = result
@@ -74,7 +83,7 @@ def build(source: Path | InMemory, options: BuildOptions) -> BuildResult:
 
 @dataclass
 class _Build:
-    source: Path | InMemory
+    source: Path | InMemory | Package
     options: BuildOptions
     workspace: Workspace
     launcher: Launcher
@@ -84,22 +93,35 @@ class _Build:
 
     def stages(self) -> None:
         with Worker(self.options.step_timeout) as worker:
-            gate = self._inspect(worker)
+            source = self.source
+            gate = self._unpack(source) if isinstance(source, Package) else self._inspect(worker, source)
             signature, sample = gate.reference.signature, gate.store.inputs(gate.reference.samples[0])
             with Lab(self.launcher, self.folder, signature, sample, self.options.step_timeout) as lab:
-                check = partial(check_on_server, lab, gate, partial(worker.call, hooks.verify))
-                for number in range(plan.ROUNDS):
-                    converted = self._convert(worker, gate, number)
-                    self._check(converted, check, plain_config(signature, self.options, lab.info.cpus))
-                if not gate.reference.has_verify:
-                    worker.close()  # its copy of the weights is needed no more
+                check = partial(check_on_server, lab, gate, worker.bind(hooks.verify))
+                plain = plain_config(signature, self.options, lab.info.cpus)
+                self._check([candidate for candidate in self.result.candidates if candidate.passing], check, plain)
+                for number in range(0 if isinstance(source, Package) else plan.ROUNDS):
+                    self._check(self._convert(worker, gate, number), check, plain)
                 search = self._measure(lab, gate)
                 winner = self._confirm(search, partial(check, name=self.options.name))
                 self._promote(winner, lab.repository / self.options.name, gate)
+            profiling.collect(worker, gate, self.result, has_native=not isinstance(source, Package))
 
-    def _inspect(self, worker: Worker) -> Gate:
+    def _unpack(self, source: Package) -> Gate:
+        log.info("Opening the package")
+        packed = package.unpack(source.path, self.folder, self.options)
+        assert packed.reference
+        assert packed.options
+        self.options = packed.options
+        self.result = replace(
+            self.result, options=self.options, reference=packed.reference, candidates=packed.candidates
+        )
+        self._note(*packed.notes)
+        return Gate(packed.reference, CaseStore(self.folder / "cases"), self.options)
+
+    def _inspect(self, worker: Worker, source: Path | InMemory) -> Gate:
         log.info("Loading the model and its samples")
-        worker.call(inspection.load, self.source, self.options)
+        worker.call(inspection.load, source, self.options)
         log.info("Inspecting the native model")
         store = CaseStore(self.folder / "cases")
         reference = worker.call(inspection.inspect, self.options, store)
@@ -125,7 +147,7 @@ class _Build:
         if not attempts:
             return []
         log.info("Converting" if number == 0 else "Trying more routes")
-        made = worker.call(conversion.convert, attempts, gate, self.folder / "candidates")
+        made = worker.call(conversion.convert, attempts, gate, self.launcher.info, self.folder / "candidates")
         self._update(made)
         return [candidate for candidate in made if candidate.passing]
 
@@ -179,8 +201,8 @@ class _Build:
         ):
             return (
                 f"no candidate meets --max-latency-ms {self.options.max_latency_ms:g}. The closest is "
-                f"{closest.candidate.name}, with a p99 of {closest.latency_ms(99):.3g} ms at {count(closest.clients, 'client')}. "
-                "Raise the bound, or use faster hardware."
+                f"{closest.candidate.name}, with a p99 of {closest.latency_ms(99):.3g} ms at "
+                f"{count(closest.clients, 'client')}. Raise the bound, or use faster hardware."
             )
         return (
             "no candidate passed, so nothing was promoted. Each one's reason says what to try, and its log says more."
@@ -192,19 +214,7 @@ class _Build:
         if self.options.no_promote:
             self._note(f"{winner.name} would have been promoted; --no-promote left the repository as it was.")
             return
-        draft = Manifest(
-            model=self.options.name,
-            version=0,
-            created=datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
-            candidate=winner.name,
-            backend=winner.backend,
-            precision=winner.precision,
-            serving=winner.trial.config,
-            signature=gate.reference.signature,
-            server=self.launcher.info,
-            files={},
-        )
-        version = promote.promote(checked, draft, self.workspace, self.options.force).version
+        version = promote.promote(checked, (), winner, self.result, gate, self.workspace).version
         self._update([replace(winner, status="promoted")])
         self.result = replace(self.result, version=version, promoted=winner.name)
         if winner.backend == "python":

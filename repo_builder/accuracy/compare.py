@@ -82,7 +82,7 @@ class Comparison:
 
 
 def compare(name: str, got: Array, want: Array, allowance: Array | float) -> Comparison:
-    """Integers and booleans must be equal. Floats must be within `allowance`, and NaN and infinity match by position."""
+    """Integers and booleans must be equal, and floats within `allowance`. NaN and infinity match by position."""
     if (got.dtype, got.shape) != (want.dtype, want.shape):
         return Comparison(f"{name} is {got.dtype}{list(got.shape)}, expected {want.dtype}{list(want.shape)}")
     if not want.size:

@@ -20,6 +20,7 @@ class Gate:
     reference: Reference
     store: CaseStore
     options: BuildOptions
+    lossy: bool = False  # judge by the gates that the user stated for lower precisions
 
     @property
     def tolerance(self) -> Tolerance:

@@ -7,7 +7,6 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +60,7 @@ def check_remote(path: Path, options: BuildOptions, client: Client, version: str
             fault = f"the server merges requests, which is unsafe because {signature.batching}. Set max_batch_size: 0"
             check = StageCheck("served", 0, fault=fault)
         else:
-            check = check_served(gate, adapted, cases, merges, partial(worker.call, hooks.verify))
+            check = check_served(gate, adapted, cases, merges, worker.bind(hooks.verify))
         if check.merged is False and not check.fault:
             notes.append("The server merged none of the concurrent requests, so merging was not checked.")
         saved = None

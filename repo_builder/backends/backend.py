@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from repo_builder.accuracy.gate import Gate
-from repo_builder.domain import Artifact, Candidate, Case, Signature
+from repo_builder.domain import Artifact, Candidate, Case, ServerInfo, Signature
 from repo_builder.runtime.structure import DTYPES, Arrays
 from repo_builder.source.host import Host
 
@@ -26,6 +26,7 @@ class Job:
 
     host: Host
     gate: Gate
+    server: ServerInfo
     folder: Path  # where to write the version folder's content
     scratch: Path
     base: Artifact | None = None  # for a route that starts from another candidate

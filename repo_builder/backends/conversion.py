@@ -16,7 +16,7 @@ from repo_builder.accuracy.gate import Gate, skip_advice
 from repo_builder.backends import TABLE
 from repo_builder.backends.backend import ConversionError, Export, Job, Runner
 from repo_builder.backends.plan import Attempt
-from repo_builder.domain import Artifact, Candidate, StageCheck
+from repo_builder.domain import Artifact, Candidate, ServerInfo, StageCheck
 from repo_builder.errors import brief, describe
 from repo_builder.runtime.structure import Arrays
 from repo_builder.source import forks
@@ -26,12 +26,12 @@ from repo_builder.source.host import Host
 _LARGE = 400 << 20  # an exporter holds the weights several times over, so models this big convert one at a time
 
 
-def convert(host: Host, attempts: Sequence[Attempt], gate: Gate, folder: Path) -> list[Candidate]:
+def convert(host: Host, attempts: Sequence[Attempt], gate: Gate, server: ServerInfo, folder: Path) -> list[Candidate]:
     """Each attempt's candidate, with its files and log in a folder of its name."""
     jobs = []
     for attempt in attempts:
         home = folder / attempt.candidate.name
-        job = Job(host, gate, home / "files", home / "scratch", attempt.base, attempt.file)
+        job = Job(host, gate, server, home / "files", home / "scratch", attempt.base, attempt.file)
         job.folder.mkdir(parents=True)
         job.scratch.mkdir()
         jobs.append((partial(_make, attempt, job), home / "log.txt"))
@@ -127,12 +127,13 @@ def _time(run: Runner, gate: Gate) -> float:
 
 
 def _summary(error: BaseException) -> str:
-    """Exporters wrap the cause in pages of advice. The log has it all; this is the first thing that the cause says."""
+    """Exporters wrap the cause in pages of advice. The log has it all; this is how the cause begins."""
     if isinstance(error, ConversionError):
         return brief(str(error))
     while error.__cause__:
         error = error.__cause__
     if type(error).__name__ == "GuardOnDataDependentSymNode":
         return "the model branches on its input's values, which this exporter cannot follow"
-    lines = [line for line in str(error).splitlines() if line.strip()]
-    return brief(f"{type(error).__name__}: {lines[0].rstrip(': ')}", 240) if lines else describe(error)
+    if "conflicts between user-specified ranges" in str(error):
+        return "the exporter fixed the size of an axis that varies, as it does for a Python loop over that axis"
+    return describe(error, 200)

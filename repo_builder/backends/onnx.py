@@ -26,7 +26,7 @@ def _dynamo(job: Job, *, optimise: bool = True) -> Export:
     from repo_builder.backends import onnx_graph
 
     torch.backends.mha.set_fastpath_enabled(False)  # the fused attention kernels have no ONNX form
-    shapes = [{axis: torch.export.Dim.DYNAMIC for axis in _varying(spec)} for spec in job.signature.inputs]
+    shapes = [dict.fromkeys(_varying(spec), torch.export.Dim.DYNAMIC) for spec in job.signature.inputs]
     with torch.no_grad():
         program = torch.onnx.export(
             flat_module(job),

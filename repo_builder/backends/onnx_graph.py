@@ -29,7 +29,7 @@ def with_opset(model: ir.Model, opset: int) -> ir.Model:
         )
     except Exception as error:
         raise ConversionError(
-            f"the graph has opset {model.opset_imports['']} and cannot be lowered to {opset}; export it with {opset} or less"
+            f"the graph has opset {model.opset_imports['']} and cannot be lowered; export it with {opset} or less"
         ) from error
 
 
@@ -55,10 +55,15 @@ def match_tensors(model: ir.Model, signature: Signature) -> None:
             value.replace_all_uses_with(nodes[-1].outputs[0], replace_graph_outputs=True)
             graph.inputs[position] = carried
             graph.insert_before(graph[0], nodes) if len(graph) else graph.extend(nodes)
+
+
+def _restore_ranks(graph: ir.Graph, signature: Signature) -> None:
+    """A scalar is carried as shape [1], and a squeezed batch axis comes back. Optimisers drop the wrapper's own fix."""
     for position, ((_, node), spec) in enumerate(
         zip(tensors(signature.layout["result"]), signature.outputs, strict=True)
     ):
         if node["rank"] == 0 or (node.get("squeezed") and -1 not in spec.shape[1:]):
+            graph.outputs[position].shape = None
             nodes = _reshape(graph.outputs[position], [-1, *spec.shape[1:]] if node["rank"] else [1])
             graph.extend(nodes)
             graph.outputs[position] = nodes[-1].outputs[0]
@@ -87,6 +92,7 @@ def save(model: ir.Model, job: Job, path: Path, input_names: Sequence[str] | Non
     if (len(graph.inputs), len(graph.outputs)) != (len(signature.inputs), len(signature.outputs)):
         raise ConversionError(f"the exported graph has {len(graph.inputs)} inputs and {len(graph.outputs)} outputs")
 
+    _restore_ranks(graph, signature)
     declared = [value.shape for value in graph.inputs]
     for position, value in enumerate(list(graph.outputs)):
         if value.producer() is None or value in graph.outputs[:position]:  # one value cannot have two names
@@ -119,7 +125,7 @@ def save(model: ir.Model, job: Job, path: Path, input_names: Sequence[str] | Non
 
 
 def write(model: ir.Model, path: Path) -> None:
-    """Write one file, or for large weights the folder that Triton documents: model.onnx/ with the graph and its data."""
+    """Write one file, or for large weights the folder that Triton documents: model.onnx/, with graph and data."""
     model.ir_version = min(model.ir_version, MAX_IR)
     for node in ir.traversal.RecursiveGraphIterator(model.graph):
         node.metadata_props.clear()  # stack traces, with paths of this machine

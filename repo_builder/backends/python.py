@@ -26,7 +26,7 @@ def _pickled(job: Job) -> Export:
 
 
 def _from_source(job: Job) -> Export:
-    """For a model that cannot be pickled, or a server on another Python: call get_model() there, and load the weights."""
+    """For a model that cannot be pickled, or a server on another Python: call get_model() there, and load weights."""
     subject = job.host.subject
     if subject.module is None:
         raise ConversionError("a model in memory has no file to load it from")

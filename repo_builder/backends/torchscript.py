@@ -88,7 +88,7 @@ def _load(artifact: Artifact) -> Runner:
 
     def run(inputs: Arrays) -> Arrays:
         # The server's run is the optimised one, so a fault that only it shows is put down to that stage.
-        with torch.inference_mode(), torch.jit.optimized_execution(False):
+        with torch.inference_mode(), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
             result = module(*[torch.tensor(inputs[spec.name]) for spec in artifact.inputs])
         return {spec.name: tensor.detach().numpy() for spec, tensor in zip(artifact.outputs, result, strict=True)}
 
@@ -107,7 +107,7 @@ def _faults(config: Any, artifact: Artifact) -> Iterator[str]:
     ):
         names = [tensor.name for tensor in listed]
         if dict(zip(names, positions(names, arguments), strict=True)) != {s.name: n for n, s in enumerate(specs)}:
-            yield f"the PyTorch backend would bind the {side} {names} to the wrong positions; rename them in get_model()"
+            yield f"the PyTorch backend would bind the {side} {names} in the wrong order; rename them in get_model()"
     if 0 in artifact.facts["ranks"]:
         yield "the PyTorch backend cannot return a tensor of rank 0"
     if artifact.facts["training"]:

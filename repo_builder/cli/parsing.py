@@ -14,6 +14,13 @@ from repo_builder.options import BuildOptions
 COMMANDS = {
     "serve": "serve a repository until stopped",
     "check": "run the accuracy gate against any running Triton",
+    "compare": "sweep the last build's passing candidates with perf_analyzer",
+    "deploy": "put the promoted version on a running Triton, or in a folder or object store",
+    "history": "list a model's releases",
+    "rollback": "restore an earlier release",
+    "manifests": "write KServe or Kubernetes manifests for the promoted version",
+    "pack": "save the last build as one file, for --package",
+    "doctor": "say what this machine can build and serve, and how to get the rest",
     "replay": "send a failed candidate its saved failing input again",
 }
 
@@ -52,7 +59,7 @@ class Parser(argparse.ArgumentParser):
 def add_model_flags(parser: Parser) -> None:
     group = parser.add_argument_group("the model")
     add = group.add_argument
-    add("--model", metavar="FILE", required=True, help="a Python file with get_model() and get_dataloader()")
+    add("--model", metavar="FILE", help="a Python file with get_model() and get_dataloader()")
     add("--name", metavar="N", help="the model's name in Triton (default: the file's stem)")
     add("--dataloader", metavar="FILE", help="take the samples from this file instead")
     add("--label", metavar="INDEX_OR_KEY", help="which item of a sample is its label, or 'none'")
@@ -73,12 +80,17 @@ def add_gate_flags(parser: Parser) -> None:
     add("--atol", metavar="X", help="allow atol + rtol * |expected| instead")
     add("--rtol", metavar="X", help="without --atol, relative to the output's scale")
     add("--max-l2", metavar="X", help="also bound each sample's L2 error, at every stage")
+    add("--min-cosine", metavar="X", help="for lower precisions: each sample's least cosine similarity")
+    add("--min-top1", metavar="X", help="for lower precisions: the least share of unchanged top-1 answers")
+    add("--max-metric-drop", metavar="X", help="for lower precisions: how far get_metric() may fall")
     add("--skip-probes", metavar="KINDS", help=f"leave out some of: {', '.join(options.PROBES)}")
 
 
 def add_server_flags(parser: Parser) -> None:
     group = parser.add_argument_group("the server")
     group.add_argument("--server", metavar="|".join(options.SERVERS), help="which Triton to run (default: auto)")
+    group.add_argument("--image", help="the Triton image for --server container (default: a pinned NVIDIA tag)")
+    group.add_argument("--triton-dir", metavar="DIR", help="for --server local (default: /opt/tritonserver)")
     group.add_argument("--device", metavar="|".join(options.DEVICES), help="(default: auto)")
 
 
@@ -86,7 +98,16 @@ def model_options(parser: Parser, words: list[str], *others: str) -> tuple[argpa
     """Parse a command that takes a model file. Unknown flags are that file's; `others` are not build options."""
     parser.more_help = lambda: _print_model_help(words)  # type: ignore[attr-defined]
     arguments, rest = parser.parse_known_args(words)
-    path = Path(arguments.model).expanduser().absolute()
+    package = getattr(arguments, "package", None)
+    if bool(arguments.model) == bool(package):
+        parser.error("give --model or --package, not both" if package else "--model FILE is required")
+    path = Path(arguments.model or package).expanduser().absolute()
+    if package and rest:
+        parser.error(f"unknown arguments: {' '.join(rest)}")
+    if package and not arguments.name:
+        from repo_builder.release.package import model_name
+
+        arguments.name = model_name(path)
     values = {key: value for key, value in vars(arguments).items() if key not in ("model", "json", "verbose", *others)}
     values.update(name=arguments.name or options.default_name(path), model_argv=rest)
     return arguments, path, options.make_options(values)

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import logging
 import re
 import shutil
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from repo_builder import files
+from repo_builder.accuracy.gate import Gate
+from repo_builder.domain import BuildResult, Candidate
 from repo_builder.errors import BuildError, UsageError
 from repo_builder.processes import Guarded
 from repo_builder.release import manifest, swap
@@ -34,8 +37,24 @@ def current(workspace: Workspace, force: bool) -> Manifest | None:
     return None
 
 
-def promote(checked: Path, draft: Manifest, workspace: Workspace, force: bool) -> Manifest:
-    """`checked` is the model folder that passed the gate, as version 1. `draft` lacks only the version and hashes."""
+def promote(
+    checked: Path, steps: Sequence[Path], winner: Candidate, result: BuildResult, gate: Gate, workspace: Workspace
+) -> Manifest:
+    """`checked` is the model folder that passed the gate, as version 1."""
+    assert winner.trial and result.reference and result.server_info and result.options  # noqa: PT018
+    force = result.options.force
+    draft = Manifest(
+        model=result.model,
+        version=0,
+        created=datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
+        candidate=winner.name,
+        backend=winner.backend,
+        precision=winner.precision,
+        serving=winner.trial.config,
+        signature=result.reference.signature,
+        server=result.server_info,
+        files={},
+    )
     try:
         with workspace.lock():
             staging = workspace.root / "staging"

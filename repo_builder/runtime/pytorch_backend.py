@@ -34,7 +34,7 @@ class TritonPythonModel:
         picks = list(zip(outputs, positions(outputs), strict=True))
 
         def run(arrays: Arrays) -> Arrays:
-            with torch.inference_mode(), torch.jit.optimized_execution(optimise):
+            with torch.inference_mode(), torch.jit.optimized_execution(optimise):  # type: ignore[attr-defined]
                 result = module(*[torch.from_numpy(arrays[name]) for name in ordered])
             results = (result,) if isinstance(result, torch.Tensor) else result
             if not isinstance(results, tuple):

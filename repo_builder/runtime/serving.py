@@ -55,7 +55,7 @@ class Responder:
         sizes = [len(next(iter(part.values()))) for part in parts] if self._batched else []
         arrays = []
         for name, dtype in self._dtypes.items():
-            array = np.require(outputs[name], requirements="CW")
+            array = np.require(outputs[name], requirements=("C", "W"))
             if array.dtype != dtype:
                 raise TypeError(f"output {name} is {array.dtype}, but the config says {dtype}")
             if self._batched and array.shape[:1] != (sum(sizes),):

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import dataclasses
 import sys
+from collections import namedtuple
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -167,9 +168,7 @@ def rebuild(node: Node, leaf: Callable[[Node], Any], classes: Mapping[str, type]
     if node["type"] == "tuple":
         return (kind or tuple)(items)
     if node["type"] == "namedtuple":
-        from collections import namedtuple
-
-        return (kind or namedtuple("Result", node["keys"], rename=True))(*items)  # type: ignore[misc]
+        return (kind or namedtuple("Result", node["keys"], rename=True))(*items)
     if kind is None:
         return Fields(fields) if "class" in node else fields
     if node["type"] == "dict":  # a Hugging Face output is both a mapping and a dataclass

@@ -132,7 +132,7 @@ def resize(inputs: Arrays, axis: Axis, size: int) -> Arrays:
 
 def _stretch(array: Array, index: int, size: int) -> Array:
     old = array.shape[index]
-    result = np.take(array, np.arange(size) % old, axis=index)
+    result: Array = np.take(array, np.arange(size) % old, axis=index)
     if size > old and array.dtype.kind == "f" and np.any(array != np.round(array)):
         # Exact repeats would hide a dropped or swapped element, and make ties in sorts.
         added = result[(slice(None),) * index + (slice(old, None),)]

@@ -32,13 +32,13 @@ class Merge:
     @property
     def title(self) -> str:
         titles = [part.title for part in self.parts]
-        return f"a batch of {self.rows}" + (f" ({'; '.join(titles)})" if len(titles) < 3 else f" of {_NOUN[self.kind]}")
+        return f"a batch of {self.rows}" + (f" ({'; '.join(titles)})" if len(titles) < 3 else f" {_NOUN[self.kind]}")
 
     def inputs(self) -> Arrays:
         return join([part.inputs for part in self.parts])
 
 
-_NOUN = {"batch": "rows from the samples", "mixed": "mixed probes"}
+_NOUN = {"batch": "rows from the samples", "mixed": "rows from probes"}
 
 
 @dataclass(frozen=True)

@@ -85,7 +85,7 @@ def answer(native: NativeModel, sample: Sample, like: Arrays | None) -> Arrays:
             return same_dtypes(native(sample.inputs), like)
         except StructureError as error:
             raise UsageError(
-                f"the model's result for {sample.title} cannot be served: {error}. Return the same structure every time."
+                f"the model's result for {sample.title} cannot be served: {error}. Always return the same form."
             ) from error
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import importlib.machinery
 import importlib.util
 import os
@@ -80,7 +81,7 @@ def flag_help(_: Host, path: Path, dataloader: Path | None) -> str:
     return _parser(modules, functions).format_help()
 
 
-def _parser(modules: list[ModuleType], functions: list[Callable[..., Any]]) -> Any:
+def _parser(modules: list[ModuleType], functions: list[Callable[..., Any]]) -> argparse.ArgumentParser:
     with running("the model file's flags could not be set up"):
         return flags.make_parser(functions, [m.update_argparser for m in modules if hasattr(m, "update_argparser")])
 

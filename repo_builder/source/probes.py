@@ -35,8 +35,8 @@ def value_probes(samples: Sequence[Sample], axes: Sequence[Axis], scalars: set[s
         for name, array in base.items():
             seen = [sample.inputs[name] for sample in samples]
             if array.size:
-                changes = _scalar_changes(array) if name in scalars else _changes(array, seen, rng, thorough)
-                targets.append(([name], list(changes)))
+                own = _scalar_changes(array) if name in scalars else _changes(array, seen, rng, thorough)
+                targets.append(([name], list(own)))
         if len(floats) > 1:
             targets.append((floats, list(_uniform_changes(thorough))))
         for names, changes in targets:

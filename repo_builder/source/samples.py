@@ -37,7 +37,7 @@ class Samples:
 
 def draw(subject: Subject, options: BuildOptions, pulse: Callable[[], None]) -> Samples:
     parameters = calls.parameters_of(subject)
-    binding = {"positional": parameters.positional, "rest": parameters.rest, "defaults": parameters.defaults}
+    binding: Node = {"positional": parameters.positional, "rest": parameters.rest, "defaults": parameters.defaults}
     items: list[Sample] = []
     classes: dict[str, type] = {}
     call: Node = {}

@@ -75,6 +75,9 @@ class Worker:
             f"your model's code made no progress for {self._timeout:g} s. If it is slow, raise --step-timeout."
         )
 
+    def bind(self, function: Callable[Concatenate[Host, P], T]) -> Callable[P, T]:
+        return lambda *args, **kwargs: self.call(function, *args, **kwargs)
+
     def close(self) -> None:
         self._process.stop()
         self._connection.close()

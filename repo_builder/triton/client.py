@@ -83,7 +83,8 @@ class Client:
     def _unreachable(self, cause: str) -> UnavailableError:
         protocol = "HTTP" if self.http else "gRPC"
         return UnavailableError(
-            f"no Triton answers at {self.url} ({brief(cause, 100)}). Check that it runs, and that this is its {protocol} port."
+            f"no Triton answers at {self.url} ({brief(cause, 100)}). "
+            f"Check that it runs, and that this is its {protocol} port."
         )
 
     def _call(self, method: str, *args: Any, timeout: float = 30.0, **kwargs: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from repo_builder.runtime.onnx_session import NO_OPTIMISATION
 from repo_builder.runtime.structure import Arrays
 
 LAYOUT_PARAMETER = "build_repo.layout"
+RELEASE_PARAMETER = "build_repo.release"
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class _Tensor:
 
 
 def data_type(dtype: str) -> str:
-    return "TYPE_" + str(np_to_triton_dtype(np.dtype(dtype).type))
+    return "TYPE_" + str(np_to_triton_dtype(np.dtype(dtype)))
 
 
 def _tensor(spec: TensorSpec, batched: bool, file: str = "") -> _Tensor:
@@ -79,6 +81,13 @@ def write_model(
     text = render(folder.name, candidate, signature, serving, warmup)
     (folder / "config.pbtxt").write_text(text, encoding="ascii")
     return parse(text)
+
+
+def stamp_release(folder: Path) -> None:
+    """Add an id of the model's files and config to that config, so a server can be asked which release it has."""
+    digest = hashlib.sha256(json.dumps(files.hashes(folder)).encode()).hexdigest()[:16]
+    with (folder / "config.pbtxt").open("a", encoding="ascii") as file:
+        file.write(f'parameters {{ key: "{RELEASE_PARAMETER}" value {{ string_value: "{digest}" }} }}\n')
 
 
 def layout_of(config: Any) -> Mapping[str, Any] | None:

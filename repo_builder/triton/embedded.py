@@ -43,7 +43,7 @@ def obstacle() -> str | None:
     if tuple(map(int, version.split(".")[:2])) < (2, 35):
         return f"the embedded Triton needs glibc 2.35 or later, and this machine has {version}"
     if _libpython() is None:
-        return f"the embedded Triton needs a Python with a shared libpython{_PYTHON}.so.1.0 (on Debian: libpython{_PYTHON})"
+        return f"the embedded Triton needs a shared libpython{_PYTHON}.so.1.0 (Debian's libpython{_PYTHON} has it)"
     return None
 
 

@@ -80,7 +80,7 @@ class Lab:
         """The candidate, loaded under this config. Whatever goes wrong with it in the block is a `ServingFault`."""
         server, key = self.server, (candidate.name, serving, name)
         try:
-            self._loaded[key] = self._loaded.pop(key, None) or self._load(candidate, serving, name)
+            self._loaded[key] = self._loaded.pop(key) if key in self._loaded else self._load(candidate, serving, name)
             yield self._loaded[key].model
         except RepoBuilderError as error:
             raise ServingFault("served", self.recover(server) or brief(str(error))) from error
@@ -92,6 +92,8 @@ class Lab:
         parsed = config.write_model(folder, candidate, self._signature, serving, self._sample)
         if faults := lint.faults(parsed, folder, TABLE[candidate.backend], candidate.artifact):
             raise ServingFault("config", faults[0])
+        if name:
+            config.stamp_release(folder)
         footprint = self.footprint(candidate, serving)
         while self._loaded and footprint + sum(loaded.footprint for loaded in self._loaded.values()) > self._memory:
             self._unload(next(iter(self._loaded)))

@@ -113,7 +113,7 @@ def _plain_layout(model: Model) -> Node:
         return {"type": "dict", "keys": [tensor.name for tensor in tensors], "items": items}
 
     call = tree(model.config.input)
-    parameters = {"positional": call["keys"], "rest": None, "defaults": {}}
+    parameters: Node = {"positional": call["keys"], "rest": None, "defaults": {}}
     return {
         "version": structure.LAYOUT_VERSION,
         "parameters": parameters,

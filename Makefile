@@ -1,0 +1,44 @@
+# Every target does its own set-up. PYTHON picks the interpreter (3.10 to 3.13).
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: install demo test-tools test test-container test-gpu test-slow bench lint clean
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt torch==2.13.0 --editable '.[examples,dev]'
+	touch $@
+
+demo: install
+	$(BIN)/build-repo --model examples/minilm.py
+
+# The programs that the tests need beside Python packages.
+test-tools: install
+	for script in tests/setup/*.sh; do test ! -f $$script || bash $$script || exit; done
+
+test: test-tools
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+test-container: install
+	bash tests/container/setup.sh
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m container
+
+test-gpu: install
+	$(BIN)/pytest -m gpu
+
+bench: install
+	$(BIN)/python -m benchmarks
+
+test-slow: install
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m slow
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+clean:
+	rm -rf .venv .build-repo dist

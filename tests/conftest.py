@@ -1,0 +1,36 @@
+import pytest
+from helpers import LINEAR, build_cli, write
+from hypothesis import settings
+
+import repo_builder
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def linear(tmp_path_factory):
+    """One whole build of a small torch model, from an awkward path. Tests that use it must not change it."""
+    folder = tmp_path_factory.mktemp("linear") / "modèles à tester"
+    write(folder / "layers.py", "import torch\n\ndef head():\n    return torch.nn.Linear(4, 3)\n")
+    model = write(folder / "linear.py", LINEAR)
+    return build_cli(model, "--output", folder / "model repository", cwd=folder.parent)
+
+
+@pytest.fixture(scope="session")
+def linear_server(linear):
+    with repo_builder.serve(linear.json["repository"]) as server:
+        yield server
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keep the tests that share a costly fixture on one worker."""
+    for item in items:
+        if "linear" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("linear"))
