@@ -1,5 +1,6 @@
 """The report."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from repo_builder.domain import BuildResult
@@ -8,3 +9,7 @@ from repo_builder.workspace import Workspace
 
 def write(result: BuildResult, workspace: Workspace) -> Path | None:
     return None
+
+
+def added_to(result: BuildResult, workspace: Workspace) -> BuildResult:
+    return replace(result, report=write(result, workspace))
