@@ -2,32 +2,74 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import json
+import re
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from repo_builder import files, stored
-from repo_builder.domain import ServerInfo, ServingConfig, Signature
+from repo_builder.domain import ServerInfo, ServingConfig, Signature, StageCheck, Trial
 
 FILE = "manifest.json"
 FORMAT = 1
 
 
 @dataclass(frozen=True)
+class GateSettings:
+    """The gate that a release passed, as the build options of these names. All unset is the strict tolerance."""
+
+    atol: float | None = None
+    rtol: float | None = None
+    max_l2: float | None = None
+    min_cosine: float | None = None
+    min_top1: float | None = None
+    max_metric_drop: float | None = None
+    skip_probes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Manifest:
     model: str
     version: int
+    release_id: str  # a hash of the content, which the served config carries too
     created: str  # ISO 8601, UTC
     candidate: str
     backend: str
     precision: str
     serving: ServingConfig
     signature: Signature
+    gate: GateSettings
+    checks: tuple[StageCheck, ...]  # each with only the worst errors of each output
+    trial: Trial  # its speed
+    speedup: float | None  # over the native code on the Python backend
     server: ServerInfo
+    hardware: dict[str, str]  # "cpu" and "platform"; cores and GPUs are in `server`
+    tools: dict[str, str]  # versions, by package
     files: dict[str, str]  # SHA-256 by path within the model's folder
+    steps: dict[str, dict[str, str]] = field(default_factory=dict)  # the same for each step model of an ensemble
+    restored_from: int | None = None  # for a rollback, the version that a build gave this content
+
+    def __post_init__(self) -> None:
+        for step in self.steps:  # these folders get deleted one day, so they must be this model's
+            if not re.fullmatch(rf"{re.escape(self.model)}\.[\w.-]+", step, re.ASCII):
+                raise ValueError(f"{step!r} cannot be a step of {self.model}")
+
+    @property
+    def max_abs_error(self) -> float | None:
+        return max((error.max_abs for error in self.checks[-1].errors), default=None) if self.checks else None
+
+    def path_as(self, path: str, version: int) -> str:
+        """Where one of `files` goes when the release is given another version number."""
+        head, slash, rest = path.partition("/")
+        return f"{version}/{rest}" if slash and head == str(self.version) else path
+
+    def numbered(self, version: int) -> Manifest:
+        renamed = {self.path_as(path, version): digest for path, digest in self.files.items()}
+        return replace(self, version=version, files=renamed)
 
 
-def write(folder: Path, manifest: Manifest) -> None:
-    stored.save(folder / FILE, manifest, FORMAT)
+def encode(manifest: Manifest) -> bytes:
+    return (json.dumps({"format_version": FORMAT, **stored.plain(manifest)}, indent=1) + "\n").encode()
 
 
 def read(folder: Path) -> Manifest | None:
@@ -36,4 +78,14 @@ def read(folder: Path) -> Manifest | None:
 
 
 def is_intact(folder: Path, manifest: Manifest) -> bool:
-    return {path: digest for path, digest in files.hashes(folder).items() if path != FILE} == manifest.files
+    return not difference(folder, manifest.files)
+
+
+def difference(folder: Path, expected: dict[str, str]) -> str | None:
+    """The first file in which a model's folder departs from these hashes, and how."""
+    found = {path: digest for path, digest in files.hashes(folder).items() if path != FILE}
+    for path in sorted(found.keys() | expected.keys()):
+        if found.get(path) != expected.get(path):
+            how = "is missing" if path not in found else "has changed" if path in expected else "was added"
+            return f"{folder / path} {how}"
+    return None

@@ -1,35 +1,52 @@
-"""Make a checked model folder the next release, and swap it into the repository."""
+"""Make the next release, from a checked model folder or an earlier release, and swap it into the repository."""
 
 from __future__ import annotations
 
 import contextlib
 import datetime
-import logging
-import re
+import platform
 import shutil
 import sys
-import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, fields, replace
+from importlib import metadata
 from pathlib import Path
+
+from google.protobuf import text_format
 
 from repo_builder import files
 from repo_builder.accuracy.gate import Gate
-from repo_builder.domain import BuildResult, Candidate
+from repo_builder.domain import BuildResult, Candidate, StageCheck
 from repo_builder.errors import BuildError, UsageError
-from repo_builder.processes import Guarded
-from repo_builder.release import manifest, swap
-from repo_builder.release.manifest import Manifest
+from repo_builder.release import history, interface, manifest, samples, swap
+from repo_builder.release.history import PENDING, Release
+from repo_builder.release.install import Folder, highest_version
+from repo_builder.release.manifest import GateSettings, Manifest
+from repo_builder.triton import config
 from repo_builder.workspace import Workspace
 
-log = logging.getLogger(__name__)
+_TOOLS = ("triton-repo-builder", "torch", "onnx", "onnxscript", "onnxruntime", "onnxruntime-gpu", "tensorrt", "numpy")
+
+
+@dataclass(frozen=True)
+class Promotion:
+    manifest: Manifest
+    unchanged: bool = False  # this very content was promoted already, so there is no new version
+    notes: tuple[str, ...] = ()
+
+    @property
+    def version(self) -> int:
+        return self.manifest.version
 
 
 def current(workspace: Workspace, force: bool) -> Manifest | None:
     """What is promoted now. A folder that we did not write is an error, unless `force` allows replacing it."""
-    with contextlib.suppress(UsageError) if force else contextlib.nullcontext():
+    try:
         if promoted := manifest.read(workspace.model):
             return promoted
+    except UsageError as error:
+        if not force:
+            raise UsageError(f"{error} --force replaces the folder.") from None
     if not force and workspace.model.exists() and (workspace.model.is_file() or any(workspace.model.iterdir())):
         raise UsageError(
             f"{workspace.model} was not written by build-repo. Choose another --name, or pass --force to replace it."
@@ -39,100 +56,159 @@ def current(workspace: Workspace, force: bool) -> Manifest | None:
 
 def promote(
     checked: Path, steps: Sequence[Path], winner: Candidate, result: BuildResult, gate: Gate, workspace: Workspace
-) -> Manifest:
-    """`checked` is the model folder that passed the gate, as version 1."""
-    assert winner.trial and result.reference and result.server_info and result.options  # noqa: PT018
-    force = result.options.force
-    draft = Manifest(
+) -> Promotion:
+    """`checked` is the model folder that passed the gate, as version 1. For an ensemble, `steps` are its models."""
+    assert result.options
+    record = _describe(checked, steps, winner, result, gate)
+    with _changing(workspace, result.options.keep) as draft:
+        promoted = current(workspace, result.options.force)
+        if promoted and _is_promoted(record, promoted, workspace):
+            return Promotion(promoted, unchanged=True)
+        for folder, name in [(checked, record.model), *((step, step.name) for step in steps)]:
+            files.link_tree(folder, draft / "models" / name)
+        samples.save(draft / "samples", gate, record)
+        return _release(draft, record, workspace)
+
+
+def rollback(workspace: Workspace, version: int | None, force: bool = False, keep: int | None = None) -> Promotion:
+    """Promote an earlier release again: the one of this version, or else the one before the current."""
+    if not workspace.releases.is_dir():
+        history.to_restore(workspace, None, version)  # says so, before the lock makes any folder
+    with _changing(workspace, keep) as draft:
+        promoted = current(workspace, force)
+        old = history.to_restore(workspace, promoted, version)
+        if promoted and _is_promoted(old.manifest, promoted, workspace):
+            return Promotion(promoted, unchanged=True)
+        files.link_tree(old.models.parent, draft)
+        (draft / manifest.FILE).unlink()  # a link to the old release's own
+        origin = old.manifest.restored_from or old.manifest.version
+        return _release(draft, replace(old.manifest, created=_now(), restored_from=origin), workspace)
+
+
+@contextlib.contextmanager
+def _changing(workspace: Workspace, keep: int | None) -> Iterator[Path]:
+    """Hold the lock, and give a place to draft a release."""
+    try:
+        with workspace.lock():
+            settle(workspace)
+            try:
+                yield workspace.root / "draft"
+            finally:
+                with contextlib.suppress(OSError):  # whatever is left, the next change settles
+                    settle(workspace)
+            with contextlib.suppress(OSError):
+                _prune(workspace, keep)
+    except OSError as error:
+        raise BuildError(
+            f"cannot write the release: {error.strerror or error}. The repository is as it was; free space or fix its "
+            "permissions, and try again."
+        ) from error
+
+
+def _is_promoted(record: Manifest, promoted: Manifest, workspace: Workspace) -> bool:
+    saved = history.with_id(history.releases(workspace), record.release_id)
+    if promoted.release_id != record.release_id or saved is None:
+        return False
+    return not (saved.damage() or Release(promoted, workspace.model.parent, None).damage())
+
+
+def _release(draft: Path, record: Manifest, workspace: Workspace) -> Promotion:
+    # Never reuse a number: Triton keeps the old weights when a loaded version's number comes again.
+    version = 1 + highest_version(path.name for path in [*workspace.releases.glob("*"), *workspace.model.glob("*")])
+    model = draft / "models" / record.model
+    (model / str(record.version)).rename(model / str(version))
+    record = record.numbered(version)
+    (draft / manifest.FILE).write_bytes(manifest.encode(record))
+    swap.flush(draft)
+    workspace.releases.mkdir(exist_ok=True)
+    release = Release.at(draft.rename(workspace.releases / PENDING), record)
+    notes = []
+    with contextlib.suppress(OSError, ValueError, text_format.ParseError):
+        old = config.parse((workspace.model / "config.pbtxt").read_text(encoding="utf-8"))
+        if changed := interface.changes(old, release.config()):
+            notes.append(
+                f"The model's tensors have changed, so its clients must too: {changed}. Deploying needs --force."
+            )
+    replaced = current(workspace, force=True)
+    _repository(workspace).put(release, version)
+    with contextlib.suppress(OSError):  # the history names these too, unless the repository came without it
+        _repository(workspace).retire(replaced.steps.keys() - record.steps.keys() if replaced else ())
+    return Promotion(record, notes=tuple(notes))
+
+
+def _repository(workspace: Workspace) -> Folder:
+    return Folder(workspace.model.parent, workspace.root)
+
+
+def settle(workspace: Workspace) -> None:
+    """Finish a promotion whose swap happened, and clear away one whose swap did not. The caller holds the lock."""
+    repository, pending = _repository(workspace), workspace.releases / PENDING
+    repository.recover(workspace.name)
+    for litter in ("draft", "trash"):
+        shutil.rmtree(workspace.root / litter, ignore_errors=True)
+    if waiting := manifest.read(pending):
+        promoted = current(workspace, force=True)
+        named = {step for record in [waiting, *history.manifests(workspace)] for step in record.steps}
+        repository.retire(named - promoted.steps.keys() if promoted else waiting.steps)
+        if waiting == promoted:
+            pending.rename(workspace.releases / str(waiting.version))
+        else:
+            _discard(pending, workspace)
+
+
+def _prune(workspace: Workspace, keep: int | None) -> None:
+    for release in history.releases(workspace)[:-keep] if keep else ():
+        _discard(release.models.parent, workspace)
+
+
+def _discard(release: Path, workspace: Workspace) -> None:
+    """Renamed first, so that no crash leaves half of it in the history."""
+    shutil.rmtree(release.rename(workspace.root / "trash"))
+
+
+def _describe(checked: Path, steps: Sequence[Path], winner: Candidate, result: BuildResult, gate: Gate) -> Manifest:
+    release_id = interface.release_id(config.parse((checked / "config.pbtxt").read_text(encoding="utf-8")))
+    assert release_id and winner.trial and result.server_info  # noqa: PT018
+    tools = {"python": platform.python_version()}
+    for tool in _TOOLS:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            tools[tool] = metadata.version(tool)
+    return Manifest(
         model=result.model,
-        version=0,
-        created=datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
+        version=1,
+        release_id=release_id,
+        created=_now(),
         candidate=winner.name,
         backend=winner.backend,
         precision=winner.precision,
         serving=winner.trial.config,
-        signature=result.reference.signature,
+        signature=gate.reference.signature,
+        gate=GateSettings(**{field.name: getattr(gate.options, field.name) for field in fields(GateSettings)}),
+        checks=tuple(map(_worst_only, winner.checks)),
+        trial=winner.trial,
+        speedup=result.speedup(winner),
         server=result.server_info,
-        files={},
+        hardware={"cpu": _cpu_name(), "platform": f"{sys.platform}-{platform.machine()}"},
+        tools=tools,
+        files=files.hashes(checked),
+        steps={step.name: files.hashes(step) for step in steps},
     )
-    try:
-        with workspace.lock():
-            staging = workspace.root / "staging"
-            swap.recover(staging, workspace.model)
-            current(workspace, force)
-            version = _next_version(workspace)
-            shutil.rmtree(staging, ignore_errors=True)
-            files.link_tree(checked, staging)
-            (staging / "1").rename(staging / str(version))
-            release = replace(draft, version=version, files=files.hashes(staging))
-            manifest.write(staging, release)
-            swap.flush(staging)
-            workspace.releases.mkdir(exist_ok=True)
-            folder = staging.rename(workspace.releases / str(version))
-            try:
-                _install(folder, workspace)
-            except OSError:
-                shutil.rmtree(folder, ignore_errors=True)
-                raise
-            return release
-    except OSError as error:
-        raise BuildError(
-            f"cannot write the release: {error.strerror or error}. The repository is as it was; free space or fix its "
-            "permissions, and build again."
-        ) from error
 
 
-def _next_version(workspace: Workspace) -> int:
-    """Never reuse a number: Triton keeps the old weights when a loaded version's number comes again."""
-    folders = [*workspace.releases.glob("*"), *workspace.model.glob("*")]
-    return 1 + max((int(match[0]) for folder in folders if (match := re.match(r"[0-9]+", folder.name))), default=0)
+def _worst_only(check: StageCheck) -> StageCheck:
+    """For each output, the sample with the largest error and the one with the least cosine."""
+    largest = {error.output: error for error in sorted(check.errors, key=lambda error: error.max_abs)}
+    least = {error.output: error for error in sorted(check.errors, key=lambda error: (-error.cosine, error.max_abs))}
+    return replace(check, errors=tuple(dict.fromkeys([*largest.values(), *least.values()])))
 
 
-def _install(release: Path, workspace: Workspace) -> None:
-    """The repository gets a copy, not links, so that editing it cannot change the release."""
-    workspace.model.parent.mkdir(parents=True, exist_ok=True)
-    with _staging(workspace) as staging:
-        shutil.copytree(release, staging, copy_function=shutil.copyfile)
-        swap.flush(staging)
-        _keep_if_not_ours(workspace)
-        swap.put_in_place(staging, workspace.model)
+def _cpu_name() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
 
 
-@contextlib.contextmanager
-def _staging(workspace: Workspace) -> Iterator[Path]:
-    """Triton takes every folder in a repository for a model, so stage outside it unless a rename cannot cross."""
-    outside, repository = workspace.root / "staging", workspace.model.parent
-    with contextlib.ExitStack() as stack:
-        staging = outside
-        if not _can_rename(outside, repository):
-            staging = repository / f".staging-{workspace.name}-"
-            # Only here to have its guard remove the folder, even after kill -9.
-            waiter = [sys.executable, "-I", "-S", "-c", "import signal; signal.pause()"]
-            stack.enter_context(Guarded(waiter, output=2, litter=[staging]))
-        stack.callback(shutil.rmtree, staging, ignore_errors=True)
-        yield staging
-
-
-def _can_rename(source: Path, folder: Path) -> bool:
-    """Only trying tells: a bind mount can have its parent's device number."""
-    probe = folder / f".probe-{source.parent.name}"
-    source.touch()
-    try:
-        source.rename(probe)
-    except OSError:
-        return False
-    finally:
-        source.unlink(missing_ok=True)
-        probe.unlink(missing_ok=True)
-    return True
-
-
-def _keep_if_not_ours(workspace: Workspace) -> None:
-    """Hand edits and foreign models exist nowhere else, so save them before they are replaced."""
-    with contextlib.suppress(UsageError):
-        promoted = manifest.read(workspace.model)
-        if not workspace.model.exists() or (promoted and manifest.is_intact(workspace.model, promoted)):
-            return
-    kept = workspace.root / "replaced" / f"{time.strftime('%Y%m%d-%H%M%S')}-{_next_version(workspace) - 1}"
-    files.link_tree(workspace.model, kept)
-    log.warning("%s had content that build-repo did not write. It is kept in %s.", workspace.model, kept)
+def _now() -> str:
+    return datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")

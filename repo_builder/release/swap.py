@@ -12,7 +12,7 @@ from repo_builder import files
 
 
 def flush(folder: Path) -> None:
-    """Get a folder's content onto the disk before any rename makes it visible."""
+    """Get a file, or all of a folder, onto the disk before any rename makes it visible."""
     for path in [*files.files_in(folder), *(p for p in folder.rglob("*") if p.is_dir()), folder]:
         descriptor = os.open(path, os.O_RDONLY)
         try:

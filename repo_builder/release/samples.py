@@ -1,0 +1,57 @@
+"""The reference samples that are saved with a release, to check it wherever it is loaded later."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from repo_builder import stored
+from repo_builder.accuracy.cases import CaseStore
+from repo_builder.accuracy.gate import Gate
+from repo_builder.domain import Reference, StageCheck
+from repo_builder.errors import BuildError, describe
+from repo_builder.options import BuildOptions
+from repo_builder.release.manifest import Manifest
+from repo_builder.runtime.structure import Arrays
+
+FORMAT = 1
+_FILE = "reference.json"
+_MOST = 32
+
+
+@dataclass(frozen=True)
+class Replay:
+    gate: Gate
+
+    def __call__(self, model: Callable[[Arrays], Arrays]) -> StageCheck:
+        return self.gate.check("served", model, self.gate.reference.cases)
+
+
+def save(folder: Path, gate: Gate, record: Manifest) -> None:
+    """A lower precision keeps every sample, since it may be judged by a share of them that a few would not show."""
+    accepted = gate.cases(record.serving.max_batch_size)
+    cases = [case for case in accepted if case.kind == "sample"]
+    if record.precision == "fp32":
+        cases = cases[:_MOST] + [case for case in accepted if case.kind == "batch"][-2:]
+    folder.mkdir()
+    for case in cases:
+        CaseStore(folder).save(case, gate.store.inputs(case), gate.store.answer(case))
+    stored.save(folder / _FILE, replace(gate.reference, cases=tuple(cases), has_verify=False), FORMAT)
+
+
+def load(folder: Path, record: Manifest) -> Replay:
+    """The release's own gate, less the hooks, which need the model file."""
+    reference, store = stored.load(folder / _FILE, Reference, FORMAT), CaseStore(folder)
+    try:
+        for case in reference.cases:  # now, or a damaged file would pass for a wrong answer
+            store.inputs(case), store.answer(case)
+    except Exception as error:
+        raise BuildError(f"the samples in {folder} are damaged ({describe(error, 100)}). Build again.") from error
+    options = replace(BuildOptions(record.model, **asdict(record.gate)), max_metric_drop=None)
+    lossy = record.precision != "fp32"
+    if lossy and record.gate.max_metric_drop is not None and not options.states_a_gate:
+        # Only the metric judged it, so hold it to twice the distance from the native answers that it had then.
+        least = min((error.cosine for check in record.checks for error in check.errors), default=1.0)
+        options = replace(options, min_cosine=max(0.0, 2 * least - 1 - 1e-6))
+    return Replay(Gate(reference, store, options, lossy))
