@@ -224,6 +224,8 @@ class BuildResult:
     repository: Path
     version: int | None = None
     promoted: str | None = None
+    chosen: str | None = None  # the winner, even if --no-promote kept it out of the repository
+    tied: tuple[str, ...] = ()  # the other candidates whose speed could not be told from its
     max_batch_size: int | None = None
     unchanged: bool = False  # the version that was promoted already is the winner again
     seconds: float = 0.0

@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from repo_builder.domain import BuildResult
 
+#: Characters that drive a terminal, reorder what is shown, or cannot be encoded.
+HIDDEN = r"[\x00-\x08\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+
 
 class RepoBuilderError(Exception):
     """Something that ends a command."""
@@ -37,7 +40,7 @@ class UnavailableError(RepoBuilderError):
 
 def brief(text: str, limit: int = 300) -> str:
     """Fold another program's message into one short line with no terminal escapes."""
-    line = " ".join(re.sub(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0e-\x1f\x7f]", "", text).split())
+    line = " ".join(re.sub(r"\x1b\[[0-9;]*[A-Za-z]|" + HIDDEN, "", text).split())
     return line if len(line) <= limit else line[: limit - 3] + "..."
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import shutil
 import time
@@ -50,9 +51,14 @@ def build(source: Path | InMemory | Package, options: BuildOptions) -> BuildResu
         check_source(source, options)
     workspace = Workspace(options.output, options.name)
     workspace.check_writable()
-    promoted = promote.current(workspace, options.force or options.no_promote)
-    launcher = choose_launcher(options)
-    plan.check_request(options, launcher.info)
+    try:
+        promoted = promote.current(workspace, options.force or options.no_promote)
+        launcher = choose_launcher(options)
+        plan.check_request(options, launcher.info)
+    except RepoBuilderError as error:  # or the last build's report would pass for this one's
+        refused = BuildResult(options.name, options.output, error=str(error), options=options)
+        error.result = report.added_to(refused, workspace)
+        raise
 
     with workspace.new_build() as folder:
         result = BuildResult(options.name, options.output, server_info=launcher.info, options=options, folder=folder)
@@ -73,7 +79,7 @@ def build(source: Path | InMemory | Package, options: BuildOptions) -> BuildResu
             error=str(failure) if failure else None,
             seconds=time.monotonic() - started,
         )
-        result = replace(result, report=report.write(result, workspace))
+        result = report.added_to(result, workspace)
         workspace.record(result)
     if failure:
         failure.result = result
@@ -92,10 +98,11 @@ class _Build:
     result: BuildResult  # so far
 
     def stages(self) -> None:
-        with Worker(self.options.step_timeout) as worker:
+        with Worker(self.options.step_timeout) as worker, contextlib.ExitStack() as afterwards:
             source = self.source
             gate = self._unpack(source) if isinstance(source, Package) else self._inspect(worker, source)
             signature, sample = gate.reference.signature, gate.store.inputs(gate.reference.samples[0])
+            afterwards.push(partial(self._profile, worker, gate))
             with Lab(self.launcher, self.folder, signature, sample, self.options.step_timeout) as lab:
                 check = partial(check_on_server, lab, gate, worker.bind(hooks.verify))
                 plain = plain_config(signature, self.options, lab.info.cpus)
@@ -105,7 +112,11 @@ class _Build:
                 search = self._measure(lab, gate)
                 winner = self._confirm(search, partial(check, name=self.options.name))
                 self._promote(winner, lab.repository / self.options.name, gate)
-            profiling.collect(worker, gate, self.result, has_native=not isinstance(source, Package))
+
+    def _profile(self, worker: Worker, gate: Gate, kind: type[BaseException] | None, *_: object) -> None:
+        """Once the server has stopped. A build that missed its latency bound needs the profile most."""
+        if kind in (None, BuildError):
+            self._note(*profiling.collect(worker, gate, self.result, has_native=not isinstance(self.source, Package)))
 
     def _unpack(self, source: Package) -> Gate:
         log.info("Opening the package")
@@ -180,7 +191,9 @@ class _Build:
             winner = check(replace(search.measured(arm.candidate), trial=arm.trial(search.spread)), arm.config)
             self._update([winner])
             if winner.passing:
-                if rivals := sorted({other.candidate.name for other in tied} - {winner.name}):
+                rivals = tuple(sorted({other.candidate.name for other in tied} - {winner.name}))
+                self.result = replace(self.result, chosen=winner.name, tied=rivals)
+                if rivals:
                     self._note(f"{winner.name} tied with {', '.join(rivals)}: the gap is within this machine's noise.")
                 return winner
             # A fault that came with a larger batch says nothing against the batch sizes that were asked for.
@@ -212,6 +225,7 @@ class _Build:
         assert winner.trial
         self.result = replace(self.result, max_batch_size=winner.trial.config.max_batch_size)
         if self.options.no_promote:
+            shutil.copy(checked / "config.pbtxt", self.folder)  # for the report
             self._note(f"{winner.name} would have been promoted; --no-promote left the repository as it was.")
             return
         version = promote.promote(checked, (), winner, self.result, gate, self.workspace).version

@@ -28,6 +28,7 @@ class Host:
     samples: Samples
     # Set by `inspection.inspect`:
     native: NativeModel
+    forkable: bool  # whether the native model works in a fork
     axes: tuple[Axis, ...]
     reference: Reference
     labels: dict[str, object]  # by case id

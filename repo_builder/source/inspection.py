@@ -60,7 +60,7 @@ def inspect(host: Host, options: BuildOptions, store: CaseStore) -> Reference:
     if rows and proof.limit:
         axes = tuple(replace(a, low=1, typical=options.max_batch, high=proof.limit) if a is rows else a for a in axes)
     inputs, outputs = _input_specs(samples[0].inputs, axes), _output_specs([*kept, *tried], bool(proof.limit))
-    host.native, host.axes = native, axes
+    host.native, host.axes, host.forkable = native, axes, examiner.isolated
     host.labels = {case.id: item.label for case, item in zip(cases, kept, strict=True) if item.label is not None}
     host.reference = Reference(
         source=subject.source,
