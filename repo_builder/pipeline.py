@@ -228,9 +228,11 @@ class _Build:
             shutil.copy(checked / "config.pbtxt", self.folder)  # for the report
             self._note(f"{winner.name} would have been promoted; --no-promote left the repository as it was.")
             return
-        version = promote.promote(checked, (), winner, self.result, gate, self.workspace).version
+        promotion = promote.promote(checked, (), winner, self.result, gate, self.workspace)
+        version = promotion.version
         self._update([replace(winner, status="promoted")])
-        self.result = replace(self.result, version=version, promoted=winner.name)
+        self.result = replace(self.result, version=version, promoted=winner.name, unchanged=promotion.unchanged)
+        self._note(*promotion.notes)
         if winner.backend == "python":
             needs = self.workspace.model / str(version) / "requirements.txt"
             self._note(f"The Python backend runs your own code, so the server needs the packages in {needs}.")

@@ -13,8 +13,9 @@ from helpers import DOUBLE, ROOT, build_cli, cli, import_file, scaling_graph, wr
 
 import repo_builder
 from repo_builder import files
-from repo_builder.release import manifest
+from repo_builder.release import history
 from repo_builder.triton import config
+from repo_builder.workspace import Workspace
 
 SLOW_DOUBLE = (
     DOUBLE.replace("x * np.float32(factor)", "(time.sleep(0.01), x * np.float32(factor))[1]") + "import time\n"
@@ -192,8 +193,9 @@ def test_two_builds_at_once_make_two_whole_releases():
         runs = list(pool.map(lambda factor: build_cli(model, "--factor", factor), (3, 5)))
     factors = {run.json["version"]: factor for run, factor in zip(runs, (3, 5), strict=True)}
     assert sorted(factors) == [1, 2]
-    for folder in [Path("model_repository/m"), *Path(".build-repo").glob("*/m/releases/*")]:
-        assert manifest.is_intact(folder, manifest.read(folder))
+    workspace = Workspace(Path("model_repository"), "m")
+    releases = [*history.releases(workspace), history.promoted(workspace)]
+    assert [(release.manifest.version, release.damage()) for release in releases] == [(1, None), (2, None), (2, None)]
     np.testing.assert_array_equal(served_answer(X), X * factors[2])
 
 
