@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import platform
 from pathlib import Path
 
 import platformdirs
@@ -24,3 +25,11 @@ def cpu_count(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
             if quota > 0:
                 return max(1, min(cores, math.floor(quota / period)))
     return cores
+
+
+def cpu_name() -> str:
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from google.protobuf import text_format
 
-from repo_builder import files
+from repo_builder import files, machine
 from repo_builder.accuracy.gate import Gate
 from repo_builder.domain import BuildResult, Candidate, StageCheck
 from repo_builder.errors import BuildError, UsageError
@@ -188,7 +188,7 @@ def _describe(checked: Path, steps: Sequence[Path], winner: Candidate, result: B
         trial=winner.trial,
         speedup=result.speedup(winner),
         server=result.server_info,
-        hardware={"cpu": _cpu_name(), "platform": f"{sys.platform}-{platform.machine()}"},
+        hardware={"cpu": machine.cpu_name(), "platform": f"{sys.platform}-{platform.machine()}"},
         tools=tools,
         files=files.hashes(checked),
         steps={step.name: files.hashes(step) for step in steps},
@@ -200,14 +200,6 @@ def _worst_only(check: StageCheck) -> StageCheck:
     largest = {error.output: error for error in sorted(check.errors, key=lambda error: error.max_abs)}
     least = {error.output: error for error in sorted(check.errors, key=lambda error: (-error.cosine, error.max_abs))}
     return replace(check, errors=tuple(dict.fromkeys([*largest.values(), *least.values()])))
-
-
-def _cpu_name() -> str:
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
 
 
 def _now() -> str:
