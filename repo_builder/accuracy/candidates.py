@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from repo_builder.accuracy.gate import Gate
 from repo_builder.accuracy.served import UserCheck, check_served
-from repo_builder.domain import Candidate, ServingConfig, StageCheck
+from repo_builder.backends.tensorrt_profile import has_shapes
+from repo_builder.domain import Candidate, Case, ServingConfig, StageCheck
 from repo_builder.triton.lab import Lab, ServingFault
 
 
@@ -17,7 +18,8 @@ def check_on_server(
 
     def run(config: ServingConfig, name: str | None) -> StageCheck:
         with lab.serving(candidate, config, name) as model:
-            return check_served(gate, model, gate.cases(config.max_batch_size), config.max_batch_size, user_check)
+            cases = [case for case in gate.cases(config.max_batch_size) if _is_taken(case, candidate, gate)]
+            return check_served(gate, model, cases, config.max_batch_size, user_check)
 
     try:
         check = run(config, name)
@@ -30,7 +32,15 @@ def check_on_server(
             check = replace(check, fault=death)
         checked = candidate.checked(check)
     except ServingFault as error:
-        checked = candidate.failed(error.stage, error.reason)
+        skipped = replace(candidate, status="skipped", reason=error.reason)
+        checked = skipped if error.stage == "server" else candidate.failed(error.stage, error.reason)
     if not checked.passing:
         lab.unload(candidate)
     return checked
+
+
+def _is_taken(case: Case, candidate: Candidate, gate: Gate) -> bool:
+    """A plan built with --static-shapes has a config that refuses other shapes, so probes of them cannot reach it."""
+    if not (case.is_probe and gate.options.static_shapes and candidate.backend == "tensorrt" and candidate.artifact):
+        return True
+    return has_shapes(case, candidate.artifact.inputs)

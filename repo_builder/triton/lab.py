@@ -18,9 +18,9 @@ from repo_builder.backends import TABLE
 from repo_builder.domain import Candidate, ServingConfig, Signature
 from repo_builder.errors import RepoBuilderError, UnavailableError, brief
 from repo_builder.runtime.structure import Arrays
-from repo_builder.triton import config, lint
+from repo_builder.triton import config, gpu, lint
 from repo_builder.triton.client import Model
-from repo_builder.triton.server import Launcher, Server, running
+from repo_builder.triton.server import CannotHost, Launcher, Server, equip, running
 
 _INSTANCE_OVERHEAD = 250 << 20  # a runtime and its working memory, beside the weights
 
@@ -75,9 +75,19 @@ class Lab:
     def is_loaded(self, candidate: Candidate, serving: ServingConfig) -> bool:
         return (candidate.name, serving, None) in self._loaded
 
+    def equip(self, backend: str, folder: Path) -> None:
+        """Get the server ready for a version folder. If it cannot be, that is a `ServingFault` of stage "server"."""
+        try:
+            if equip(self._launcher, backend, [folder]):
+                self.restart()
+        except CannotHost as error:
+            raise ServingFault("server", str(error)) from error
+
     @contextlib.contextmanager
     def serving(self, candidate: Candidate, serving: ServingConfig, name: str | None = None) -> Iterator[Model]:
         """The candidate, loaded under this config. Whatever goes wrong with it in the block is a `ServingFault`."""
+        assert candidate.artifact
+        self.equip(TABLE[candidate.backend].triton_name, candidate.artifact.folder)
         server, key = self.server, (candidate.name, serving, name)
         try:
             self._loaded[key] = self._loaded.pop(key) if key in self._loaded else self._load(candidate, serving, name)
@@ -97,10 +107,14 @@ class Lab:
         footprint = self.footprint(candidate, serving)
         while self._loaded and footprint + sum(loaded.footprint for loaded in self._loaded.values()) > self._memory:
             self._unload(next(iter(self._loaded)))
-        started = time.monotonic()
+        started, logged = time.monotonic(), self.log.stat().st_size
         self.server.client.load(folder.name)
         self.load_seconds[candidate.name] = time.monotonic() - started
-        return _Loaded(self.server.client.model(folder.name), footprint)
+        model = self.server.client.model(folder.name)
+        if self.info.device == "gpu" and (fault := gpu.fall_back(model.config, self.server.logged(logged))):
+            self.server.client.unload(folder.name)
+            raise ServingFault("served", fault)
+        return _Loaded(model, footprint)
 
     def recover(self, server: Server | None = None) -> str | None:
         """If the server has died or stopped answering, say how, and have the next use start a new one."""

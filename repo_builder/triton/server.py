@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import http.client
+import os
 import re
 import socket
+import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Protocol
+from typing import IO, Protocol, runtime_checkable
 
 from repo_builder.domain import ServerInfo
 from repo_builder.errors import RepoBuilderError, UnavailableError, brief
@@ -17,6 +20,9 @@ from repo_builder.processes import Guarded, how_it_ended
 from repo_builder.triton.client import Client
 
 LOOPBACK = "127.0.0.1"
+_TELLING = re.compile(r"^[EF]\d{4} |error|signal|what\(\)|terminate", re.IGNORECASE)
+# What a healthy server without a GPU says, and the table of its options.
+_ROUTINE = re.compile(r"CudaDriverHelper|pinned system memory|CUDA driver|NVIDIA Driver|^[|+]")
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,20 @@ class Launcher(Protocol):
         """Start tritonserver on `repository`, reachable at `ports`, with these further arguments."""
 
 
+class CannotHost(Exception):
+    """A server lacks what a model needs, through no fault of the model."""
+
+
+@runtime_checkable
+class _Equippable(Protocol):
+    def equip(self, backend: str, folders: Sequence[Path]) -> bool: ...
+
+
+def equip(launcher: Launcher, backend: str, folders: Sequence[Path]) -> bool:
+    """Get ready for a model with these version folders, or raise `CannotHost`. True if that takes a new launch."""
+    return isinstance(launcher, _Equippable) and launcher.equip(backend, folders)
+
+
 def listen_arguments(ports: Ports) -> list[str]:
     arguments = [f"--{kind}-address={ports.host}" for kind in ("http", "grpc")]
     arguments += [f"--http-port={ports.http}", f"--grpc-port={ports.grpc}"]
@@ -54,16 +74,20 @@ class Server:
     log: Path
     client: Client
     process: Guarded
+    log_start: int = 0  # the log may hold earlier servers' lines
+
+    def logged(self, since: int = 0) -> str:
+        with self.log.open("rb") as file:
+            file.seek(max(since, self.log_start))
+            return file.read().decode(errors="replace")
 
     def death(self) -> str | None:
         """How the server ended, with the lines of its log that matter. None while it runs."""
         code = self.process.poll()
         if code is None:
             return None
-        lines = [line for line in self.log.read_text(errors="replace").splitlines()[-200:] if line.strip()]
-        telling = [
-            line for line in lines if re.search(r"^[EF]\d{4} |error|signal|what\(\)|terminate", line, re.IGNORECASE)
-        ]
+        lines = [line for line in self.logged().splitlines()[-200:] if line.strip() and not _ROUTINE.search(line)]
+        telling = [line for line in lines if _TELLING.search(line)]
         return f"Triton {how_it_ended(code)}: {brief(' | '.join((telling or lines)[-3:]), 400)}"
 
 
@@ -85,18 +109,31 @@ def running(
     for retries in (2, 1, 0):
         ports = _free_ports(host, http_port, grpc_port, metrics_port)
         reach = LOOPBACK if host == "0.0.0.0" else host
+        start = log.stat().st_size if log.exists() else 0
         with (
             log.open("ab") as file,
             launcher.launch(repository, ports, arguments, file) as process,
             contextlib.closing(Client(f"{reach}:{ports.grpc}", timeout)) as client,
         ):
-            server = Server(f"http://{reach}:{ports.http}", client.url, log, client, process)
+            server = Server(f"http://{reach}:{ports.http}", client.url, log, client, process, start)
             death = _wait_until_up(server, timeout)
             if death is None:
                 yield server
                 return
-        if not (retries and re.search(r"in use|failed to start (GRPC|HTTP)", death)):  # another program took a port
+        taken = re.search(r"in use|already allocated|failed to start (GRPC|HTTP)", death)  # by another program
+        if not (retries and taken):
             raise UnavailableError(f"{death}. Its log is {log}.")
+
+
+def ask_version(launcher: Launcher) -> str:
+    """For a Triton that has no file with its version: start it on an empty repository."""
+    descriptor, name = tempfile.mkstemp(prefix="triton-", suffix=".log")
+    with os.fdopen(descriptor, "wb"), tempfile.TemporaryDirectory() as folder:
+        Path(folder).chmod(0o755)  # an image may run as another user
+        with running(launcher, Path(folder), Path(name), arguments=[], timeout=120) as server:
+            version = server.client.server_version()
+    Path(name).unlink()  # after a failure, the message points to it
+    return version
 
 
 def _wait_until_up(server: Server, timeout: float) -> str | None:
@@ -104,10 +141,11 @@ def _wait_until_up(server: Server, timeout: float) -> str | None:
     while time.monotonic() < deadline:
         if death := server.death():
             return death
-        with contextlib.suppress(OSError, RepoBuilderError):
-            for url in (server.grpc_url, server.http_url):  # first by socket: gRPC backs off after each refusal
-                host, _, port = url.removeprefix("http://").rpartition(":")
-                socket.create_connection((host, int(port)), timeout=1).close()
+        # HTTP first: it starts last, and gRPC backs off after each refusal. An engine's proxy accepts any connection.
+        connection = http.client.HTTPConnection(server.http_url.removeprefix("http://"), timeout=1)
+        with contextlib.suppress(OSError, http.client.HTTPException, RepoBuilderError), contextlib.closing(connection):
+            connection.request("GET", "/v2/health/live")
+            connection.getresponse()
             server.client.server_version()
             return None
         time.sleep(0.05)

@@ -1,0 +1,141 @@
+"""Run the TensorRT builder that matches the server, since a plan is locked to its version and its GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import json
+import os
+import re
+import shutil
+import sys
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import IO
+
+from repo_builder import machine
+from repo_builder.backends.backend import ConversionError
+from repo_builder.domain import ServerInfo
+from repo_builder.errors import brief
+from repo_builder.processes import Guarded, how_it_ended
+from repo_builder.triton import container, gpu, local
+from repo_builder.triton.engines import Engine, last_words, mount
+
+_PLAN, _TIMINGS = "model.plan", "timing.cache"
+_DISTRIBUTIONS = ("tensorrt", "tensorrt-cu13", "tensorrt-cu12")
+
+
+class OutOfMemory(ConversionError):
+    """The build may succeed for smaller shapes."""
+
+
+@dataclass(frozen=True)
+class Order:
+    """What to build."""
+
+    onnx: Path  # any external weights lie beside it
+    shapes: Mapping[str, Sequence[Sequence[int]]]  # least, typical and greatest, for each input that can vary
+    tf32: bool
+
+
+def package_version() -> str | None:
+    """None if the `tensorrt` package is missing, and "" if only importing it would tell."""
+    for name in _DISTRIBUTIONS:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            return ".".join(metadata.version(name).split(".")[:3])
+    return "" if importlib.util.find_spec("tensorrt") else None
+
+
+def obstacle(server: ServerInfo) -> str | None:
+    """Why no plan can be built for a server that has a GPU."""
+    if not server.tensorrt:
+        return "the server has no TensorRT backend of a known version"
+    if int(server.tensorrt.partition(".")[0]) < 10:
+        return f"the server runs TensorRT {server.tensorrt}, and plans need 10 or later. Use Triton 24.05 or later"
+    if server.home is None:
+        return None
+    package, advice = package_version(), f"Run pip install 'tensorrt=={server.tensorrt}.*'"
+    if package is None and not local.survey(server.home).trtexec:
+        return f"neither the tensorrt package nor trtexec is installed. {advice}"
+    if package and package != server.tensorrt:
+        return f"the tensorrt package is {package}, and the server's {server.tensorrt} would refuse its plans. {advice}"
+    return None
+
+
+def trtexec_arguments(order: Order, onnx: str, out: str) -> list[str]:
+    """Only flags that TensorRT 10 and 11 both take. Precision comes from the graph, as 11 has no flags for it."""
+    words = [f"--onnx={onnx}", f"--saveEngine={out}/{_PLAN}", f"--timingCacheFile={out}/{_TIMINGS}"]
+    words += ["--stronglyTyped", "--skipInference", *([] if order.tf32 else ["--noTF32"])]
+    if odd := [name for name in order.shapes if re.search("[,'*]", name)]:
+        raise ConversionError(f"trtexec cannot be given the input {odd[0]!r}. Name it without a comma, quote or star")
+    # A graph with no varying axis must be given no shapes.
+    for position, flag in enumerate(("--minShapes", "--optShapes", "--maxShapes") if order.shapes else ()):
+        listed = (f"{name}:{'x'.join(map(str, bounds[position]))}" for name, bounds in order.shapes.items())
+        words.append(f"{flag}={','.join(listed)}")
+    return words
+
+
+def build(order: Order, server: ServerInfo, scratch: Path, target: Path, *, reuse_timings: bool) -> None:
+    """Write the plan to `target`, and print what the builder said."""
+    out, kept = scratch / uuid.uuid4().hex, timing_cache(server)
+    out.mkdir()
+    if reuse_timings:
+        with contextlib.suppress(OSError):
+            shutil.copyfile(kept, out / _TIMINGS)
+    with (out / "log").open("w+b") as log:
+        try:
+            with _start(order, server, out, log) as process:
+                code = process.wait()
+        finally:
+            log.seek(0)
+            print(said := log.read().decode(errors="replace"), flush=True)
+    if code or not (out / _PLAN).is_file():
+        raise _failure(said, code)
+    if (built := re.search(r"TensorRT version: (\d+\.\d+\.\d+)", said)) and built[1] != server.tensorrt:
+        raise ConversionError(f"trtexec is {built[1]}, and the server's {server.tensorrt} would refuse its plans")
+    shutil.copyfile(out / _PLAN, target)  # not a move: a rootful engine's files belong to root
+    with contextlib.suppress(OSError):  # the cache only saves time
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(out / _TIMINGS, kept.with_name(out.name))
+        kept.with_name(out.name).replace(kept)
+
+
+def timing_cache(server: ServerInfo) -> Path:
+    """Kernel timings hold for one TensorRT on one model of GPU, whatever the network."""
+    return machine.cache_folder() / "tensorrt" / re.sub(r"[^\w.]+", "-", f"{server.tensorrt} {server.gpu}.cache")
+
+
+def _start(order: Order, server: ServerInfo, out: Path, log: IO[bytes]) -> Guarded:
+    gpus = gpu.detect()
+    if server.engine and server.image:
+        engine = Engine(server.engine)
+        image = engine.image(server.image)
+        if not image or not (trtexec := container.survey(engine, image).trtexec):
+            raise ConversionError(f"{server.image} has no trtexec. Give --image one of NVIDIA's full -py3 images")
+        # As the container's root, who under a rootless engine is the user that owns these folders.
+        flags = [mount(order.onnx.parent, "/graph"), mount(out, "/out", writable=True), "--user=0", "--network=none"]
+        command = [trtexec, *trtexec_arguments(order, f"/graph/{order.onnx.name}", "/out")]
+        return engine.start(image, [*flags, *engine.gpu_flags(gpus)], command, log)
+    if server.home and package_version() is None and (trtexec := local.survey(server.home).trtexec):
+        command = [trtexec, *trtexec_arguments(order, str(order.onnx), str(out))]
+    else:
+        given = {"onnx": order.onnx, "shapes": order.shapes, "tf32": order.tf32, "version": server.tensorrt}
+        given |= {"plan": out / _PLAN, "timing_cache": out / _TIMINGS}
+        # Run directly, the script would have its folder on the path, where tensorrt.py hides the package.
+        start = "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')"
+        script = Path(__file__).with_name("tensorrt_builder.py")
+        command = [sys.executable, "-c", start, str(script), json.dumps(given, default=str)]
+    return Guarded(command, output=log, cwd=out, env=dict(os.environ, CUDA_VISIBLE_DEVICES=gpu.visible(gpus)))
+
+
+def _failure(said: str, code: int) -> ConversionError:
+    """The first error is the cause, and the rest follow from it. The parser leads in with lines that say where."""
+    errors = re.findall(r"\[E\] (?:\[TRT\] )?(.+)", said)
+    causes = [line for line in errors if not re.search(r"While parsing node|--- (Begin|End) node|^\W*$", line)]
+    if not causes:
+        return ConversionError(f"the TensorRT builder {how_it_ended(code)}: {last_words(said)}")
+    short = re.search(r"out ?of ?memory|insufficient (workspace|memory)", "\n".join(errors), re.IGNORECASE)
+    return (OutOfMemory if short else ConversionError)(brief(causes[0], 280))
