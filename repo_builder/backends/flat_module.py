@@ -12,8 +12,10 @@ from collections.abc import Collection
 from typing import Any
 
 from repo_builder import templating
+from repo_builder.backends import scriptable
 from repo_builder.backends.backend import ConversionError, Job
 from repo_builder.runtime.structure import Node, from_array, rebuild, tensors, unbind
+from repo_builder.source.user_code import recorded_calls
 
 _RESERVED = {"self", "torch", "result", "build", "model", "Optional", "Tensor", "int", "float", "bool", "list"}
 
@@ -32,9 +34,12 @@ def flat_module(job: Job, *, script: bool = False, model: Any = None, layout: No
     model, layout = native.model if model is None else model, layout or native.layout
     if any(node["form"] == "numpy" for _, node in tensors(layout["call"])):
         raise ConversionError("the model takes NumPy arrays, so there is no torch graph to export")
+    with recorded_calls() as calls:
+        mutated = _mutated_inputs(job)
     # Tracers follow a number only as a tensor. A scripted model says for itself which it takes.
     as_numbers: Collection[str] = ()
     if script or isinstance(model, torch.jit.ScriptModule):
+        scriptable.restate(calls, job.scratch)
         model = torch.jit.script(model)
         as_numbers = [a.name for a in model.forward.schema.arguments if "Tensor" not in str(a.type)]
 
@@ -61,7 +66,6 @@ def flat_module(job: Job, *, script: bool = False, model: Any = None, layout: No
         built.append(node)
         return f"Class{len(built) - 1}({', '.join(items)})"
 
-    mutated = _mutated_inputs(job)
     call = dict(zip(layout["call"]["keys"], layout["call"]["items"], strict=True))
     arguments: dict[str, Any] = {key: expression(node, key in as_numbers) for key, node in call.items()}
     if (rest := layout["parameters"]["rest"]) in call:

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
+import functools
+import linecache
+import re
 import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, FrameType, ModuleType
+from typing import Any
 
 from repo_builder.errors import RepoBuilderError, UsageError, describe
 
@@ -34,6 +40,60 @@ def user_modules() -> list[ModuleType]:
     ]
 
 
+@dataclass(frozen=True)
+class Call:
+    """One call of one of the user's functions."""
+
+    code: CodeType
+    arguments: dict[str, Any]
+    globals: dict[str, Any]
+    variables: dict[str, type] = field(default_factory=dict)  # the types of its locals when it returned
+
+
+@contextlib.contextmanager
+def recorded_calls() -> Iterator[list[Call]]:
+    """The calls that the block makes into the user's code: the first few of each function."""
+    calls: list[Call] = []
+    counts: dict[CodeType, int] = {}
+    active: dict[FrameType, Call] = {}
+    theirs = functools.cache(is_users)
+
+    def record(frame: FrameType, event: str, _: object) -> None:
+        if event == "call" and counts.get(frame.f_code, 0) < 8 and theirs(frame.f_code.co_filename):
+            counts[frame.f_code] = counts.get(frame.f_code, 0) + 1
+            active[frame] = Call(frame.f_code, dict(frame.f_locals), frame.f_globals)
+            calls.append(active[frame])
+        elif event == "return" and frame in active:
+            active.pop(frame).variables.update({name: type(value) for name, value in frame.f_locals.items()})
+
+    previous = sys.getprofile()
+    sys.setprofile(record)
+    try:
+        yield calls
+    finally:
+        sys.setprofile(previous)
+
+
+def definition(code: CodeType) -> ast.FunctionDef | ast.Lambda | None:
+    """A fresh syntax tree of the function with this code, if its source can be read."""
+    with contextlib.suppress(SyntaxError, ValueError):
+        for node in ast.walk(ast.parse("".join(linecache.getlines(code.co_filename)))):
+            if isinstance(node, (ast.FunctionDef, ast.Lambda)) and getattr(node, "name", "<lambda>") == code.co_name:
+                first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
+                if first == code.co_firstlineno:
+                    return node
+    return None
+
+
+def last_place(stack: str) -> str | None:
+    """The innermost line of the user's code in a stack that `faulthandler` wrote."""
+    for escaped, line in re.findall(r'^ +File "(.*)", line (\d+) in ', stack, re.MULTILINE):
+        with contextlib.suppress(UnicodeError):
+            if is_users(filename := escaped.encode().decode("unicode_escape")):
+                return place(filename, int(line))
+    return None
+
+
 def place(filename: str, line: int | None) -> str:
     path = Path(filename)
     return f"{path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}:{line}"
@@ -57,4 +117,6 @@ def running(what: str, advice: str = "Fix it and run again.") -> Iterator[None]:
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError):
             advice = "Install it in the environment that runs build-repo, or put it beside the model file."
+        elif isinstance(error, (SyntaxError, ValueError)) and re.search("null bytes|'utf-8' codec", str(error)):
+            advice = "Save the file as UTF-8."
         raise UsageError(f"{what}: {blame(error)}. {advice}") from error

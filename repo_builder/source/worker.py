@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
+import signal
 import socket
 import sys
+import tempfile
+import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -16,14 +20,18 @@ from repo_builder.options import BuildOptions
 from repo_builder.processes import Guarded, how_it_ended
 from repo_builder.source.host import Host
 from repo_builder.source.model_file import InMemory
+from repo_builder.source.user_code import last_place
 
 P = ParamSpec("P")
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 # `python -c` puts the working directory on the path, where a stray onnx.py would shadow the real one.
+# The last argument is a file for the worker's process id, and then for its stack when it crashes or is asked.
 _START = (
     "import sys; sys.path[:] = [p for p in sys.path if p] + [sys.argv[2]]; "
+    "import faulthandler, os, signal; stack = int(sys.argv[3]); faulthandler.enable(stack, all_threads=False); "
+    "faulthandler.register(signal.SIGUSR2, stack, all_threads=False); os.write(stack, b'%d ' % os.getpid()); "
     "from repo_builder.source.host import main; main(int(sys.argv[1]))"
 )
 
@@ -46,11 +54,13 @@ class Worker:
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         ours, theirs = socket.socketpair()
+        self._stack = tempfile.TemporaryFile()  # noqa: SIM115 - closed with the worker
+        fds = [theirs.fileno(), self._stack.fileno()]
         with theirs:
             self._process = Guarded(
-                [sys.executable, "-u", "-c", _START, str(theirs.fileno()), Path(__file__).parents[2]],
+                [sys.executable, "-u", "-c", _START, str(fds[0]), Path(__file__).parents[2], str(fds[1])],
                 output=2,
-                fds=[theirs.fileno()],
+                fds=fds,
                 # A fixed hash seed keeps set order, and so the fingerprint, the same from run to run.
                 env={"TOKENIZERS_PARALLELISM": "false", **os.environ, "PYTHONHASHSEED": "0"},
             )
@@ -69,11 +79,24 @@ class Worker:
                 if value:
                     log.info("%s", value)
         except (EOFError, ConnectionError):
-            ending = how_it_ended(self._process.wait())
+            ending = how_it_ended(self._process.wait()) + self._where()
             raise UsageError(f"the process running your model {ending}. Run the model by itself to see why.") from None
+        with contextlib.suppress(ValueError, ProcessLookupError):
+            os.kill(int(self._written().partition(" ")[0]), signal.SIGUSR2)
+            deadline = time.monotonic() + 3
+            while "<string>" not in self._written() and time.monotonic() < deadline:  # the stack's last frame
+                time.sleep(0.02)
         raise UsageError(
-            f"your model's code made no progress for {self._timeout:g} s. If it is slow, raise --step-timeout."
+            f"your model's code made no progress for {self._timeout:g} s{self._where()}. "
+            "If it is slow, raise --step-timeout."
         )
+
+    def _written(self) -> str:
+        return os.pread(self._stack.fileno(), 1 << 20, 0).decode(errors="replace")
+
+    def _where(self) -> str:
+        place = last_place(self._written())
+        return f", at {place}" if place else ""
 
     def bind(self, function: Callable[Concatenate[Host, P], T]) -> Callable[P, T]:
         return lambda *args, **kwargs: self.call(function, *args, **kwargs)
@@ -81,6 +104,7 @@ class Worker:
     def close(self) -> None:
         self._process.stop()
         self._connection.close()
+        self._stack.close()
 
     def __enter__(self) -> Worker:
         return self
