@@ -18,6 +18,8 @@ NO_GRAPH = {"numpy_in_forward", "numpy_two_inputs"}
 #: For the cases in `make test`: candidates that must pass (None), or fail with these words.
 VERDICTS = {
     "call_counter": {},
+    "early_break": {"onnx-script-fp32": None, "torchscript-fp32": None, "torchscript-trace-fp32": "early_break.py:"},
+    "equal_lengths": {"onnx-fp32": None, "onnx-legacy-fp32": "only axis 1 of query"},
     "long_input_branch": {"torchscript-trace-fp32": "size 101", "onnx-fp32": "size 101", "torchscript-fp32": None},
     "ordinary_classifier": {"onnx-legacy-fp32": None, "torchscript-trace-fp32": None},
     "python_numbers": {"torchscript-fp32": None},
@@ -25,7 +27,6 @@ VERDICTS = {
     "small_types": {"torchscript-fp32": None},
     "squeezed_output": {"onnx-legacy-fp32": None, "torchscript-fp32": None},
     "unused_input": {"onnx-legacy-fp32": None},
-    "value_branch": {"onnx-script-fp32": None},
 }
 
 

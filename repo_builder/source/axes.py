@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -23,6 +25,7 @@ class Axis:
     typical: int
     high: int
     stated: bool = False  # the range comes from --shape
+    stride: int = 1  # divides its size in every sample
 
     @property
     def leading(self) -> bool:
@@ -31,6 +34,10 @@ class Axis:
     def size(self, inputs: Arrays) -> int:
         name, axis = self.members[0]
         return int(inputs[name].shape[axis])
+
+    @property
+    def in_full(self) -> str:
+        return " and ".join(f"axis {axis} of {name}" for name, axis in self.members)
 
     def __str__(self) -> str:
         name, axis = self.members[0]
@@ -53,7 +60,9 @@ def find_axes(
 
     def axis_of(members: Sequence[Member], sizes: tuple[int, ...]) -> Axis:
         high = max(2 * max(sizes), max_batch if members[0][1] == 0 else 1)
-        return Axis(tuple(members), min(1, *sizes), max(1, statistics.median_high(sizes)), high)
+        return Axis(
+            tuple(members), min(1, *sizes), max(1, statistics.median_high(sizes)), high, stride=math.gcd(*sizes) or 1
+        )
 
     def can_change(axis: Axis) -> bool:
         base = next((sample for sample in samples if axis.size(sample)), None)
@@ -69,7 +78,11 @@ def find_axes(
         elif leading and can_change(axis_of(leading, sizes)):
             axes.append(axis_of(leading, sizes))
         elif len(leading) > 1:
-            axes += filter(can_change, (axis_of([member], sizes) for member in leading))
+            # Not all of these are the batch: a table or a bias happens to be as long. Each may vary, or all but it.
+            singly = list(filter(can_change, (axis_of([member], sizes) for member in leading)))
+            rest = [member for member in leading if all(axis.members != (member,) for axis in singly)]
+            most = itertools.combinations(rest, len(rest) - 1) if len(rest) > 2 else ()
+            axes += [*singly, *itertools.islice(filter(can_change, (axis_of(members, sizes) for members in most)), 1)]
     for text in shapes:
         axes = _apply_shape(text, axes, samples, groups)
     return tuple(sorted(axes, key=lambda axis: not axis.leading))
@@ -145,7 +158,11 @@ def row_axis(axes: Sequence[Axis], names: Sequence[str]) -> Axis | None:
     return next((axis for axis in axes if axis.leading and len(axis.members) == len(names)), None)
 
 
-def alone(axis: Axis) -> list[Axis]:
-    """Where one input has an axis twice, as a square image has, each of them without the other."""
-    owners = [name for name, _ in axis.members]
-    return [replace(axis, members=(member,)) for member in axis.members if owners.count(member[0]) > 1]
+def parts(axis: Axis, masks: set[str]) -> list[Axis]:
+    """The members that may match the rest only by chance, as a square image's sides or two texts' lengths may.
+
+    A mask is never parted from everything else: some models put up with one of the wrong length.
+    """
+    chosen = (members for size in (1, 2) for members in itertools.combinations(axis.members, size))
+    data = {member for member in axis.members if member[0] not in masks}
+    return [replace(axis, members=members) for members in chosen if set() < data & set(members) < data][:24]

@@ -18,6 +18,7 @@ from repo_builder.errors import describe
 from repo_builder.runtime.structure import Array, Arrays
 from repo_builder.source import forks
 from repo_builder.source.forks import Lost
+from repo_builder.source.hints import NO_HINTS, Hints
 
 T = TypeVar("T")
 
@@ -30,6 +31,7 @@ class Examiner:
     pulse: Callable[[], None]
     #: False for a model that does not work after a fork, as with JAX or TensorFlow inside a function.
     isolated: bool = True
+    hints: Hints = NO_HINTS
 
     def ask(
         self, question: Callable[[Arrays], T], inputs: Sequence[Arrays], seed: int | None = None
@@ -46,7 +48,7 @@ class Examiner:
                 for item in inputs[start:]:
                     try:
                         with np.errstate(all="ignore"):
-                            answer: T | Lost = question(item if seed is None else _jittered(item, seed))
+                            answer: T | Lost = question(item if seed is None else _jittered(item, seed, self.hints))
                     except Exception as error:
                         answer = Lost(describe(error, 160))
                     yield answer
@@ -85,13 +87,15 @@ def weights_of(model: Any) -> list[Array]:
     ]
 
 
-def _jittered(inputs: Arrays, seed: int) -> Arrays:
+def _jittered(inputs: Arrays, seed: int, hints: Hints) -> Arrays:
     jittered = dict(inputs)
     for number, (name, array) in enumerate(inputs.items()):
         # Whole numbers in a float tensor are codes, counts or masks: nothing rounded them.
         if array.dtype.kind == "f" and np.any(array != np.round(array)):
             jittered[name] = array.copy()
             _flip_low_bits(jittered[name], 1000 * seed + number + 1)
+            for sentinel in hints.sentinels:  # nor did anything round these
+                jittered[name][array == sentinel] = sentinel
     return jittered
 
 

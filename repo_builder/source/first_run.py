@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import inspect
+import itertools
 import pickle
 import random
 import sys
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,7 +18,7 @@ import numpy as np
 
 from repo_builder.errors import UsageError
 from repo_builder.runtime.native import NativeModel
-from repo_builder.runtime.structure import Arrays, Node, StructureError, outline, tensors
+from repo_builder.runtime.structure import Arrays, Node, StructureError, is_torch, outline, tensors, to_array
 from repo_builder.source import calls
 from repo_builder.source.axes import Axis, resize
 from repo_builder.source.examiner import Examiner
@@ -98,24 +102,53 @@ def same_dtypes(result: Arrays, like: Arrays | None) -> Arrays:
 
 def why_it_varies(native: NativeModel, inputs: Arrays) -> str:
     """Name the cause of a model's disagreeing with itself, by what one more call changes."""
+    return watched(native, inputs)[1] or "it keeps hidden state between calls, or has a random generator of its own"
+
+
+def watched(native: NativeModel, inputs: Arrays) -> tuple[Arrays, str | None]:
+    """The answer, and what else the call changed, if that can be seen."""
     before = _state(native.model)
-    native.call(inputs)
-    changed = [cause for cause, state in _state(native.model).items() if before.get(cause) != state]
-    return changed[0] if changed else "it keeps hidden state between calls, or has a random generator of its own"
+    result = native(inputs)
+    return result, next((cause for cause, state in _state(native.model).items() if before.get(cause) != state), None)
 
 
-def _state(model: Any) -> dict[str, bytes]:
-    state = {
-        "it draws random numbers from Python's generator": pickle.dumps(random.getstate()),
+def _state(model: Any) -> dict[str, object]:
+    """A summary of each thing that a call might change, under the words for its changing."""
+    state: dict[str, object] = {
+        "it draws random numbers from Python's generator": random.getstate(),
         "it draws random numbers from NumPy": pickle.dumps(np.random.get_state()),
     }
     if torch := sys.modules.get("torch"):
         state["it draws random numbers from torch, even in eval mode"] = torch.get_rng_state().numpy().tobytes()
-        for prefix, module in model.named_modules() if isinstance(model, torch.nn.Module) else ():
+    return state | {f"it keeps state between calls, in `{name}`": _summary(value) for name, value in _variables(model)}
+
+
+def _variables(model: Any) -> Iterator[tuple[str, Any]]:
+    """A module's attributes and buffers, a callable object's attributes, or the variables that a function names."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(model, torch.nn.Module):
+        for prefix, module in model.named_modules():
             for name, value in {**vars(module), **dict(module.named_buffers(recurse=False))}.items():
-                if isinstance(value, (int, float, torch.Tensor)):
-                    summary = value.detach().double().sum().item() if isinstance(value, torch.Tensor) else value
-                    state[f"it keeps state between calls, in `{f'{prefix}.{name}'.lstrip('.')}`"] = repr(
-                        summary
-                    ).encode()
-    return state
+                if not (name.startswith("_") and isinstance(value, (dict, set))):  # torch's own tables
+                    yield f"{prefix}.{name}".lstrip("."), value
+    elif inspect.isfunction(model):
+        with contextlib.suppress(ValueError):  # a closure's variable may have no value yet
+            named = inspect.getclosurevars(model)
+            yield from {**named.globals, **named.nonlocals}.items()
+    else:
+        yield from getattr(getattr(model, "__self__", model), "__dict__", {}).items()
+
+
+def _summary(value: Any, depth: int = 2) -> object:
+    if isinstance(value, (int, float, np.number)):
+        return repr(value)
+    if isinstance(value, np.random.Generator):
+        return repr(value.bit_generator.state)
+    if isinstance(value, (list, dict, set, deque)) and depth:
+        items = value.values() if isinstance(value, dict) else value
+        return len(value), [_summary(item, depth - 1) for item in itertools.islice(items, 8)]
+    with contextlib.suppress(StructureError), np.errstate(all="ignore"):
+        array = to_array(value, "") if is_torch(value) or isinstance(value, np.ndarray) else None
+        if array is not None and array.dtype.kind in "biuf" and array.size < 1 << 20:  # anything larger is a weight
+            return array.shape, repr(array.sum(dtype=np.float64))
+    return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import difflib
 import enum
 import inspect
 import types
@@ -22,6 +23,16 @@ _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONL
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. Add --help to list the model file's flags.")
+
+
+class _Numbers(argparse.Action):
+    """Numbers of the type in `const`, apart or with commas between, as build-repo's own lists are written."""
+
+    def __call__(self, parser: argparse.ArgumentParser, namespace: Any, words: Any, _: str | None = None) -> None:
+        try:
+            setattr(namespace, self.dest, [self.const(part) for word in words for part in word.split(",") if part])
+        except ValueError:
+            raise argparse.ArgumentError(self, f"invalid {self.const.__name__} values: {' '.join(words)!r}") from None
 
 
 def make_parser(functions: Sequence[Callable[..., Any]], updates: Sequence[Callable[..., Any]]) -> _Parser:
@@ -45,6 +56,8 @@ def make_parser(functions: Sequence[Callable[..., Any]], updates: Sequence[Calla
                     help=f"passed to {function.__name__}() ({default})",
                     **_conversion(_annotation(function, parameter)),
                 )
+                if defined[name].type is boolean and f"no_{name}" not in _TAKEN:
+                    group.add_argument(flag(f"no_{name}"), dest=name, action="store_false", default=argparse.SUPPRESS)
     return parser
 
 
@@ -63,7 +76,10 @@ def parse(
         known = {name for function in functions for name in _parameters(function)}
         unknown += [name for name in options.model_args if name not in known]
     if unknown and not options.ignore_unknown_parameters:
-        parser.error(f"unknown arguments: {' '.join(unknown)} (--ignore-unknown-parameters would skip them)")
+        flags = [*parser._option_string_actions, *map(flag, _TAKEN)]
+        close = difflib.get_close_matches(flag(unknown[0].lstrip("-").partition("=")[0]), flags, 1, 0.8)
+        hint = f"did you mean {close[0]}?" if close else "--ignore-unknown-parameters would skip them"
+        parser.error(f"unknown arguments: {' '.join(unknown)} ({hint})")
     notes = [f"Ignored unknown arguments: {' '.join(unknown)}."] if unknown else []
 
     arguments = []
@@ -105,7 +121,10 @@ def _conversion(annotation: Any) -> dict[str, Any]:
     if origin is typing.Literal:
         return {"type": type(inner[0]), "choices": inner}
     if (origin or annotation) in (list, tuple, Sequence):
-        return {**_conversion(inner[0] if inner else str), "nargs": "+"}
+        item = _conversion(inner[0] if inner else str)
+        if item["type"] in (int, float):
+            return {"type": str, "nargs": "+", "action": _Numbers, "const": item["type"]}
+        return {**item, "nargs": "+"}
     if annotation is bool:
         return {"type": boolean, "nargs": "?", "const": True, "metavar": "true|false"}
     if isinstance(annotation, type) and issubclass(annotation, enum.Enum):

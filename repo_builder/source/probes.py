@@ -9,7 +9,8 @@ from functools import partial
 import numpy as np
 
 from repo_builder.runtime.structure import Array, Arrays
-from repo_builder.source.axes import Axis, alone, resize
+from repo_builder.source.axes import Axis, parts, resize
+from repo_builder.source.hints import NO_HINTS, Hints
 from repo_builder.source.samples import Sample
 
 Change = tuple[str, str, Callable[[Array], Array]]  # the probe's kind, what it does in words, and the doing
@@ -22,7 +23,9 @@ class Probe:
     inputs: Arrays
 
 
-def value_probes(samples: Sequence[Sample], axes: Sequence[Axis], scalars: set[str], thorough: bool) -> Iterator[Probe]:
+def value_probes(
+    samples: Sequence[Sample], axes: Sequence[Axis], scalars: set[str], thorough: bool, hints: Hints = NO_HINTS
+) -> Iterator[Probe]:
     """Change the values of each input alone, and of all float inputs together.
 
     `thorough` is for small models, where many more probes cost next to nothing.
@@ -36,14 +39,16 @@ def value_probes(samples: Sequence[Sample], axes: Sequence[Axis], scalars: set[s
             seen = [sample.inputs[name] for sample in samples]
             if array.size:
                 own = _scalar_changes(array) if name in scalars else _changes(array, seen, rng, thorough)
-                targets.append(([name], list(own)))
+                targets.append(([name], [*own, *_hinted_changes(array, hints, rng, thorough)]))
         if len(floats) > 1:
             targets.append((floats, list(_uniform_changes(thorough))))
         for names, changes in targets:
             for kind, words, change in changes:
                 with np.errstate(all="ignore"):
                     changed = {name: np.asarray(change(base[name])).astype(base[name].dtype) for name in names}
-                overflowed = any(np.isinf(changed[name]).sum() > np.isinf(base[name]).sum() for name in names)
+                overflowed = not words.endswith(" inf") and any(
+                    np.isinf(changed[name]).sum() > np.isinf(base[name]).sum() for name in names
+                )
                 if not overflowed and not all(np.array_equal(changed[name], base[name]) for name in names):
                     who = names[0] if len(names) == 1 else "all float inputs"
                     yield Probe(kind, f"{title} with {who} {words}", {**base, **changed})
@@ -65,8 +70,26 @@ def _bases(samples: Sequence[Sample], axes: Sequence[Axis], thorough: bool) -> I
         yield picks[0].title, resize(picks[0].inputs, leading, min(4, leading.size(picks[0].inputs)))
 
 
+def _is_mask(seen: Sequence[Array]) -> bool:
+    return all(((values == 0) | (values == 1)).all() for values in seen)
+
+
+def _hinted_changes(array: Array, hints: Hints, rng: np.random.Generator, thorough: bool) -> Iterator[Change]:
+    """Put in the values that the model's own code names, and values just either side of its limits."""
+    limits = hints.limits if thorough else ()
+    if array.dtype.kind == "f":
+        near = [limit * factor for limit in limits for factor in (0.97, 1.03)]
+        for value in (*hints.sentinels, *near, *hints.non_finite):
+            if not np.finfo(array.dtype).max < abs(value) < np.inf:
+                yield "outlier", f"holding one value of {value:g}", _one(rng, value)
+    elif array.dtype.kind in "iu":
+        for value in dict.fromkeys([*hints.sentinels, *(limit + step for limit in limits for step in (-1, 0, 1))]):
+            if value == int(value) and np.iinfo(array.dtype).min <= value <= np.iinfo(array.dtype).max:
+                yield "integer", f"holding one value of {int(value)}", _one(rng, value)
+
+
 def _changes(array: Array, seen: list[Array], rng: np.random.Generator, thorough: bool) -> Iterator[Change]:
-    is_mask = all(((values == 0) | (values == 1)).all() for values in seen)
+    is_mask = _is_mask(seen)
     if is_mask:
         yield "mask", "all on", np.ones_like
         yield "mask", "all off", np.zeros_like
@@ -156,12 +179,20 @@ def size_probes(
     for axis in axes:
         if axis.leading and axis not in varied:
             base = resize(base, axis, min(2 if thorough else 1, axis.size(base)))
+    # A row of another sample, so that batches of unlike rows can be made at the new sizes too.
+    other = next((s for s in samples if s is not sample and all(array.size for array in s.inputs.values())), None)
+    partner = other.inputs if other and any(axis.leading and axis not in varied for axis in axes) else None
+    for axis in axes:
+        partner = partner and resize(partner, axis, axis.size(base) if axis in varied else 1)
+    masks = {name for name in base if _is_mask([s.inputs[name] for s in samples])}
     for axis in varied:
         for size in _sizes(axis, thorough):
             yield Probe("length", f"{sample.title} with {axis} of size {size}", resize(base, axis, size))
-        for part in alone(axis):
+            if other and partner and (thorough or size == axis.high):
+                yield Probe("length", f"row 0 of {other.title} with {axis} of size {size}", resize(partner, axis, size))
+        for part in parts(axis, masks) if axis.size(base) > 1 else ():
             size = axis.size(base) + 1 if axis.size(base) < axis.high else axis.high - 1
-            yield Probe("length", f"{sample.title} with only {part} of size {size}", resize(base, part, size))
+            yield Probe("length", f"{sample.title} with only {part.in_full} of size {size}", resize(base, part, size))
     for end in ("low", "high") if len(varied) > 1 else ():
         inputs = base
         for axis in varied:
@@ -175,4 +206,7 @@ def _sizes(axis: Axis, thorough: bool) -> list[int]:
     if axis.high - low < (64 if thorough else 8):
         return list(range(low, axis.high + 1))
     steps = np.linspace(low, axis.high, 17 if thorough else 4).round().astype(int).tolist()
-    return sorted({min(size + odd, axis.high) for size in [*steps, max(low, axis.typical // 2)] for odd in (0, 1)})
+    steps.append(max(low, axis.typical // 2))
+    # A model may take only multiples of a stride, as the samples all are, and would reject the rest.
+    strides = {size - size % axis.stride or axis.stride for size in steps}
+    return sorted({min(max(low, size), axis.high) for size in [*steps, *(step + 1 for step in steps), *strides]})

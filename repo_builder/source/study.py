@@ -16,11 +16,14 @@ from repo_builder.options import BuildOptions
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.structure import Arrays
 from repo_builder.source import first_run
+from repo_builder.source.axes import Axis
 from repo_builder.source.examiner import Examiner, weights_of
 from repo_builder.source.forks import Lost
+from repo_builder.source.hints import hints_in
 from repo_builder.source.host import Host
 from repo_builder.source.probes import Probe
 from repo_builder.source.samples import Sample
+from repo_builder.source.user_code import recorded_calls
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class Answered:
 
 def make_examiner(host: Host, native: NativeModel, log: Path, options: BuildOptions) -> Examiner:
     first = host.samples.items[0].inputs
+    with recorded_calls() as calls:
+        native.call(first)
     started = time.monotonic()
     native.call(first)
     seconds = time.monotonic() - started
@@ -49,12 +54,16 @@ def make_examiner(host: Host, native: NativeModel, log: Path, options: BuildOpti
     examiner = Examiner(native.model, min(options.step_timeout / 2, 3 + 10 * seconds * growth), log, host.report)
     trial = replace(examiner, timeout=min(examiner.timeout, 10 + 20 * seconds))
     (answer,) = trial.ask(lambda item: native.call(item) is None, [first])
-    return replace(examiner, isolated=not isinstance(answer, Lost))
+    return replace(examiner, isolated=not isinstance(answer, Lost), hints=hints_in(calls))
 
 
 def weight_bytes(host: Host) -> int:
     model = host.subject.model
     return int(model.path.stat().st_size) if host.subject.source == "onnx" else sum(w.nbytes for w in weights_of(model))
+
+
+def _is_finite(arrays: Arrays) -> bool:
+    return all(np.isfinite(array).all() for array in arrays.values() if array.dtype.kind == "f")
 
 
 @dataclass
@@ -69,14 +78,18 @@ class Study:
     samples: list[Answered] = field(default_factory=list)
     random_outputs: list[str] = field(default_factory=list)
     dropped: dict[str, str] = field(default_factory=dict)
+    unstable: list[Answered] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     @classmethod
     def of_samples(cls, host: Host, native: NativeModel, examiner: Examiner) -> Study:
         items = host.samples.items
         answers: list[Arrays] = []
+        quickest = float("inf")
         for sample in items:
+            started = time.monotonic()
             answers.append(first_run.answer(native, sample, answers[0] if answers else None))
+            quickest = min(quickest, time.monotonic() - started)
             host.report()
         arrays = [*items[0].inputs.values(), *answers[0].values(), *weights_of(native.model)]
         floats = [array.dtype for array in arrays if array.dtype.kind == "f"]
@@ -84,7 +97,9 @@ class Study:
             typical_scales(answers), min(floats, key=lambda d: d.itemsize, default=np.dtype("f4")).name
         )
         elements = max(sum(array.size for array in sample.inputs.values()) for sample in items)
-        study = cls(host, native, examiner, tolerance, thorough=weight_bytes(host) < 4 << 20 and elements < 20_000)
+        # A function's weights cannot be seen, so only its speed tells that it is large.
+        small = quickest < 0.2 if host.subject.source == "function" else weight_bytes(host) < 4 << 20
+        study = cls(host, native, examiner, tolerance, thorough=small and elements < 20_000)
         study.samples = [
             Answered("sample", s.title, s.inputs, a, label=s.label) for s, a in zip(items, answers, strict=True)
         ]
@@ -99,22 +114,36 @@ class Study:
             self.host.report()
 
     def check_repeats(self, tried: Sequence[Answered]) -> None:
-        """State can stay hidden until an unusual input moves it, so ask again about a sample after the probes."""
+        """Randomness and state can stay hidden until an unusual input wakes them, or until many calls have passed."""
         if self.random_outputs:
             return
-        odd = [item.inputs for item in tried if item.kind != "length"]
-        *_, again = self.examiner.ask(self.native, [*odd[:: 1 if self.thorough else 4], self.samples[0].inputs])
-        if not isinstance(again, Lost):
-            self._require_same(self.samples[0], again)
 
-    def _require_same(self, item: Answered, again: Arrays) -> None:
+        def twice(inputs: Arrays) -> tuple[Arrays, Arrays, str | None]:
+            result, cause = first_run.watched(self.native, inputs)
+            return result, self.native(inputs) if cause else result, cause
+
+        first, moved = self.samples[0], None
+        odd = [*(item for item in tried if item.kind != "length"), *self.unstable][:: 1 if self.thorough else 4]
+        items = [*odd, first]
+        for item, reply in zip(items, self.examiner.ask(twice, [item.inputs for item in items]), strict=True):
+            if not isinstance(reply, Lost):
+                result, again, cause = reply
+                moved = cause or moved
+                self._require_same(item if item is first else replace(item, answer=result), again, moved)
+        for later in self.ask([first.inputs] * (2048 if self.thorough else 16)) if moved else ():
+            if not isinstance(later, Lost):
+                self._require_same(first, later, moved)
+
+    def _require_same(self, item: Answered, again: Arrays, cause: str | None = None) -> None:
         for name, want in item.answer.items():
             fault = compare(name, again[name], want, self.tolerance.allowance(name, want, 0.0)).fault
             if fault and name not in self.random_outputs:
-                problem = f"the model disagrees with itself: {first_run.why_it_varies(self.native, item.inputs)}"
+                problem = (
+                    f"the model disagrees with itself: {cause or first_run.why_it_varies(self.native, item.inputs)}"
+                )
                 if "get_verify_function" not in self.host.subject.hooks:
                     raise BuildError(
-                        f"{problem}. On a second run of {item.title}, {fault}. Make the model deterministic, or add "
+                        f"{problem}. On a later run of {item.title}, {fault}. Make the model deterministic, or add "
                         "get_verify_function() to the model file to say which answers are acceptable."
                     )
                 self.random_outputs.append(name)
@@ -138,9 +167,19 @@ class Study:
                 self.dropped[probe.title] = f"the native model rejects it: {answer.reason}"
             elif sum(array.nbytes for array in answer.values()) > 1 << 30:
                 self.dropped[probe.title] = "its answer is over 1 GiB"
+            elif not _is_finite(probe.inputs) and not _is_finite(answer) and _is_finite(self.samples[0].inputs):
+                self.dropped[probe.title] = (
+                    "the native model lets it through, and runtimes differ on where that spreads"
+                )
             else:
                 answered.append(Answered(probe.kind, probe.title, probe.inputs, answer))
         return self.stable(self.with_noise(answered))
+
+    def check_shapes(self, axes: Sequence[Axis], tried: Sequence[Answered]) -> None:
+        """Say where the native model does not take the range that --shape states."""
+        for axis in (axis for axis in axes if axis.stated and not axis.leading and axis.low < axis.high):
+            if len({axis.size(item.inputs) for item in (*self.samples, *tried, *self.unstable)}) == 1:
+                self.notes.append(f"The model rejects every other size of {axis} that was tried. Check --shape.")
 
     def stable(self, items: Iterable[Answered]) -> list[Answered]:
         kept = []
@@ -152,6 +191,7 @@ class Study:
             ]
             if shaky and item.kind != "batch":
                 self.dropped[item.title] = f"the native {shaky[0]} is unstable to rounding"
+                self.unstable.append(item)
             else:
                 kept.append(item)
         return kept
