@@ -5,31 +5,32 @@ from __future__ import annotations
 
 from typing import Any
 
-from repo_builder.cli import parsing
+from repo_builder.cli import parsing, release_flags
 from repo_builder.cli.parsing import Parser
 from repo_builder.errors import BuildError
 
 
 def add_flags(parser: Parser) -> None:
     parser.usage = "build-repo check --model FILE --url HOST:PORT [flags]"
-    parser.add_argument("--url", required=True, help="a gRPC address, or HTTP if it starts with http:// or https://")
     parser.add_argument("--model-version", metavar="N", default="", help="(default: the one that the server picks)")
+    release_flags.add_connection(parser, required=True)
     parsing.add_model_flags(parser)
     parsing.add_gate_flags(parser)
 
 
 def run(parser: Parser, words: list[str], output: dict[str, Any]) -> None:
-    arguments, path, settings = parsing.model_options(parser, words, "url", "model_version")
+    arguments, path, settings = parsing.model_options(parser, words, "model_version", *release_flags.CONNECTION)
+    client = release_flags.client(arguments, settings.step_timeout)
+    assert client
     output.update(model=settings.name, url=arguments.url, passed=False)
 
     from repo_builder import stored
     from repo_builder.accuracy.remote import check_remote
     from repo_builder.cli import terminal
     from repo_builder.errors import brief
-    from repo_builder.triton.client import Client
 
     with terminal.progress(arguments.verbose):
-        report = check_remote(path, settings, Client(arguments.url, settings.step_timeout), arguments.model_version)
+        report = check_remote(path, settings, client, arguments.model_version)
     check = report.check
     error = max((error.max_abs for error in check.errors), default=None)
     output.update(stored.plain(check), passed=not check.fault, max_abs_error=error, notes=list(report.notes))

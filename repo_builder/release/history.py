@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -103,7 +104,7 @@ def to_restore(workspace: Workspace, current: Manifest | None, version: int | No
     """The release of this version or, with none, the one before `current`."""
     known = releases(workspace)
     if not known:
-        raise UsageError(f"{workspace.name} has no releases in {workspace.repository}. Check REPO and --name.")
+        raise _no_releases(workspace)
     if version is not None:
         release = next((release for release in known if release.manifest.version == version), None)
         lack = f"no release {version}"
@@ -118,6 +119,29 @@ def to_restore(workspace: Workspace, current: Manifest | None, version: int | No
     return release
 
 
-def model_names(repository: Path) -> list[str]:
-    """The models in a repository that we promoted."""
-    return sorted(file.parent.name for file in repository.glob(f"*/{manifest.FILE}"))
+def listing(workspace: Workspace) -> tuple[list[Manifest], int | None]:
+    """Every release, and the version of the one that is promoted."""
+    known, record = releases(workspace), None
+    with contextlib.suppress(UsageError):
+        record = manifest.read(workspace.model)
+    if not known and not record:
+        raise _no_releases(workspace)
+    records = [release.manifest for release in known]
+    if record and not with_id(known, record.release_id):  # the repository came without its history
+        records.append(record)
+    current = next((r.version for r in reversed(records) if record and r.release_id == record.release_id), None)
+    return records, current
+
+
+def only_model(repository: Path) -> str:
+    """The model that a command means when it names none."""
+    names = sorted(file.parent.name for file in repository.glob(f"*/{manifest.FILE}"))
+    if not names:
+        raise UsageError(f"{repository} has no model that build-repo promoted. Check REPO, or pass --name.")
+    if len(names) > 1:
+        raise UsageError(f"{repository} has several models. Pass --name with one of: {', '.join(names)}.")
+    return names[0]
+
+
+def _no_releases(workspace: Workspace) -> UsageError:
+    return UsageError(f"{workspace.name} has no releases in {workspace.repository}. Check REPO and --name.")

@@ -7,8 +7,8 @@ import logging
 import re
 import shutil
 import sys
-import tempfile
 import time
+import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +37,17 @@ class Folder:
     def __str__(self) -> str:
         return str(self.repository)
 
+    def names(self, model: str) -> list[str]:
+        """What is in a model's folder."""
+        folder = self.repository / model
+        return [folder.name] if folder.is_file() else [path.name for path in folder.glob("*")]
+
+    def read(self, path: str) -> bytes | None:
+        return (self.repository / path).read_bytes() if (self.repository / path).is_file() else None
+
+    def holds(self, release: Release, version: int) -> bool:
+        return not Release(release.manifest.numbered(version), self.repository, None).damage()
+
     def put(self, release: Release, version: int) -> None:
         """Steps go first. Their names are new, so nothing uses them until the model itself is swapped."""
         record = release.manifest
@@ -51,6 +62,9 @@ class Folder:
             if (self.repository / step).exists():
                 with self._staging(step) as staging:
                     (self.repository / step).rename(staging)
+
+    def tidy(self, model: str, version: int) -> None:
+        """A swapped folder keeps nothing of other versions."""
 
     def recover(self, name: str) -> None:
         """Mend what a crash left."""
@@ -103,13 +117,18 @@ class Folder:
         with contextlib.suppress(UsageError):
             if not model.exists() or ((record := manifest.read(model)) and manifest.is_intact(model, record)):
                 return
-        if model.is_dir() and not any(model.iterdir()):
-            return
-        (self.scratch / "replaced").mkdir(exist_ok=True)
-        kept = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=self.scratch / "replaced"))
-        kept.rmdir()
-        files.link_tree(model, kept) if model.is_dir() else shutil.copyfile(model, kept)
-        log.warning("%s had content that build-repo did not write. It is kept in %s.", model, kept)
+        if model.is_file() or any(model.iterdir()):
+            with keeping(model, self.scratch) as kept:
+                files.link_tree(model, kept) if model.is_dir() else shutil.copyfile(model, kept)
+
+
+@contextlib.contextmanager
+def keeping(what: object, scratch: Path) -> Iterator[Path]:
+    """A path to copy something to that is about to be replaced, and is not ours."""
+    (scratch / "replaced").mkdir(exist_ok=True)
+    kept = scratch / "replaced" / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
+    yield kept
+    log.warning("%s had content that build-repo did not write. It is kept in %s.", what, kept)
 
 
 def _remove(paths: Iterable[Path]) -> None:

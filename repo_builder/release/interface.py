@@ -1,13 +1,27 @@
-"""What clients rely on in a model's config: its tensors' names, types and ranks."""
+"""Read a config that anyone may have written: its release, its steps, and the tensors that clients rely on."""
 
 from __future__ import annotations
 
 from typing import Any
 
+from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
 from repo_builder.errors import BuildError, brief
 from repo_builder.triton.config import RELEASE_PARAMETER
+
+CONFIG = "config.pbtxt"
+
+
+def parse(data: bytes | None) -> Any | None:
+    try:
+        return text_format.Parse(data, model_config_pb2.ModelConfig()) if data else None
+    except (text_format.ParseError, ValueError):
+        return None
+
+
+def steps(config: Any | None) -> set[str]:
+    return {step.model_name for step in config.ensemble_scheduling.step} if config else set()
 
 
 def release_id(config: Any) -> str | None:

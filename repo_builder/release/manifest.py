@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -48,9 +49,11 @@ class Manifest:
     files: dict[str, str]  # SHA-256 by path within the model's folder
     steps: dict[str, dict[str, str]] = field(default_factory=dict)  # the same for each step model of an ensemble
     restored_from: int | None = None  # for a rollback, the version that a build gave this content
+    #: Only where a release is published: the steps of the one before it, which the next publication removes.
+    old_steps: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        for step in self.steps:  # these folders get deleted one day, so they must be this model's
+        for step in (*self.steps, *self.old_steps):  # these folders get deleted one day, so they must be this model's
             if not re.fullmatch(rf"{re.escape(self.model)}\.[\w.-]+", step, re.ASCII):
                 raise ValueError(f"{step!r} cannot be a step of {self.model}")
 
@@ -70,6 +73,12 @@ class Manifest:
 
 def encode(manifest: Manifest) -> bytes:
     return (json.dumps({"format_version": FORMAT, **stored.plain(manifest)}, indent=1) + "\n").encode()
+
+
+def decode(data: bytes) -> Manifest:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, FILE).write_bytes(data)
+        return stored.load(Path(folder, FILE), Manifest, FORMAT)
 
 
 def read(folder: Path) -> Manifest | None:

@@ -1,15 +1,214 @@
-"""Packages."""
+"""Packages: a build's artifacts, cases and results in one file, to be checked, measured and promoted elsewhere."""
 
+from __future__ import annotations
+
+import re
+import zipfile
+from collections.abc import Callable
+from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from repo_builder.domain import BuildResult
-from repo_builder.errors import UsageError
-from repo_builder.options import BuildOptions
+from pydantic import TypeAdapter
+
+from repo_builder import files, stored
+from repo_builder.accuracy.cases import CaseStore
+from repo_builder.backends import TABLE
+from repo_builder.domain import BuildResult, Candidate, Reference
+from repo_builder.errors import UsageError, brief, describe
+from repo_builder.options import BuildOptions, check_name, flag, make_options
+from repo_builder.release import archive
+from repo_builder.release.archive import Archive, refusal
+from repo_builder.workspace import Workspace
+
+#: The options that describe the model and its gate. No other comes out of a package: they name images and paths.
+_CARRIED = (
+    *("batch_sizes", "shape", "static_shapes", "skip_probes", "precisions", "max_fallback_ratio"),
+    *("atol", "rtol", "max_l2", "min_cosine", "min_top1", "max_metric_drop"),
+)
+_NEED_THE_SOURCE = ("dataloader", "label", "shape", "candidate", "max_metric_drop")
+#: All that a candidate may hold without --trust-code. Triton runs a library or a model.py that it finds beside these.
+_DATA_FILES = re.compile(r"model\.(onnx|pt|plan)|model\.onnx/(model\.onnx|[\w.-]+\.data)")
+
+
+def pack(workspace: Workspace, path: Path) -> BuildResult:
+    """Save the last build that succeeded, and return it as it was packed."""
+    if path.is_dir():
+        raise UsageError(f"--output-path {path} is a folder. Name a file, such as {path / workspace.name}.zip.")
+    if not workspace.root.is_dir():
+        workspace.last_build(good=True)  # says so, before the lock makes any folder
+    with workspace.lock():  # or a build that ends now would remove this one
+        result = workspace.last_build(good=True)
+        assert result.folder and result.options  # noqa: PT018
+        # The recorded paths are of no use if the project's folder has moved since.
+        recorded, folder = result.folder, workspace.root / "builds" / result.folder.name
+        content = {
+            file.relative_to(folder).as_posix(): file
+            for part in ("cases", "chain")
+            for file in files.files_in(folder / part)
+        }
+        candidates = []
+        for candidate in result.candidates:
+            artifact = candidate.artifact if _travels(candidate) else None
+            if artifact:
+                inside = artifact.folder.is_relative_to(recorded)
+                source = folder / artifact.folder.relative_to(recorded) if inside else artifact.folder
+                if not files.files_in(source):
+                    raise UsageError(f"the files of {candidate.name} are gone from {source}. Build again.")
+                home = _home(candidate)
+                content |= {f"{home}/{file.relative_to(source).as_posix()}": file for file in files.files_in(source)}
+                artifact = replace(artifact, folder=recorded / home)
+            candidates.append(replace(candidate, artifact=artifact, log=None, reproduce=None))
+        if not any(candidate.artifact for candidate in candidates):
+            raise UsageError("the last build has only TensorRT plans, which are tied to this GPU. Add --backends onnx.")
+        options = BuildOptions(result.model, **{name: getattr(result.options, name) for name in _CARRIED})
+        packed = replace(result, candidates=tuple(candidates), options=options, report=None, sweep=None)
+        packed = replace(packed, perf_analyzer=(), notes=())  # these, too, speak of this machine
+        packed = _with_paths(packed, lambda p: p.relative_to(recorded) if p.is_relative_to(recorded) else Path())
+        archive.write(path, {"model": result.model, "result": stored.plain(packed)}, content)
+    return packed  # type: ignore[no-any-return]
+
+
+def _travels(candidate: Candidate) -> bool:
+    """A plan runs only on the kind of GPU that built it, so the target builds its own."""
+    return candidate.passing and (candidate.backend != "tensorrt" or candidate.name.startswith("tensorrt-file-"))
+
+
+def _home(candidate: Candidate) -> str:
+    return f"candidates/{candidate.name}/files"
 
 
 def model_name(path: Path) -> str:
-    raise UsageError("packages are not supported.")
+    with archive.opened(path) as package:
+        return str(package.index.get("model"))
 
 
 def unpack(path: Path, folder: Path, options: BuildOptions) -> BuildResult:
-    raise UsageError("packages are not supported.")
+    """The packed build with its files in `folder`, its candidates yet to be served, and its options under ours."""
+    for name in _NEED_THE_SOURCE:
+        if getattr(options, name) not in (None, ()):
+            raise UsageError(f"{flag(name)} needs the model file, so it does not go with --package. Leave it out.")
+    with archive.opened(path) as package:
+        packed = _read_result(package, folder)
+        assert packed.reference and packed.options  # noqa: PT018
+        if not options.trust_code:
+            if any(name.startswith("chain/") for name in package.names):
+                raise UsageError(f"{path} has Python stages around its model. To run their code, pass --trust-code.")
+            packed = BuildResult(
+                packed.model, folder, candidates=packed.candidates, options=packed.options, reference=packed.reference
+            )
+        assert packed.reference and packed.options  # noqa: PT018
+        options, notes = _options(packed.options, packed.reference, options)
+        candidates = [_offered(c, package, options, folder) for c in packed.candidates if c.artifact]
+        if not any(candidate.passing for candidate in candidates):
+            reasons = "; ".join(f"{candidate.name} {candidate.reason}" for candidate in candidates)
+            raise UsageError(f"{path} has no candidate to try: {reasons or 'it is empty'}.")
+        parts = ("cases/", "chain/", *(f"{_home(candidate)}/" for candidate in candidates if candidate.passing))
+        package.extract([name for name in package.names if name.startswith(parts)], folder)
+    _check_cases(path, packed.reference, CaseStore(folder / "cases"))
+    left_out = {*options.skip_probes} - {*packed.options.skip_probes}
+    cases = tuple(case for case in packed.reference.cases if not (left_out and case.kind in {*left_out, "mixed"}))
+    reference = replace(packed.reference, cases=cases, has_verify=False)
+    return replace(
+        packed, candidates=tuple(candidates), options=options, reference=reference, notes=(*reference.notes, *notes)
+    )
+
+
+def _read_result(package: Archive, folder: Path) -> BuildResult:
+    def relocate(path: Path) -> Path:
+        if path != Path() and not archive.stays_inside(path.as_posix()):
+            raise refusal(package.path, f"the path {brief(str(path), 100)!r} leaves its folder")
+        return folder / path
+
+    try:
+        result = TypeAdapter(BuildResult).validate_python(package.index.get("result"))
+    except ValueError as error:
+        raise refusal(package.path, f"its results cannot be read ({brief(str(error), 120)})") from None
+    if not (result.reference and result.reference.samples and result.options):
+        raise refusal(package.path, "it has no samples")
+    for name in (*(case.id for case in result.reference.cases), *(c.name for c in result.candidates)):
+        try:
+            check_name(name)  # these become file names
+        except UsageError:
+            raise refusal(package.path, f"the path {brief(name, 100)!r} leaves its folder") from None
+    if unknown := {candidate.backend for candidate in result.candidates if candidate.artifact} - TABLE.keys():
+        raise refusal(package.path, f"it has the unknown backend {brief(min(unknown), 40)!r}")
+    return _with_paths(result, relocate)  # type: ignore[no-any-return]
+
+
+def _with_paths(value: Any, change: Callable[[Path], Path]) -> Any:
+    """A copy, with every path in it changed."""
+    if isinstance(value, Path):
+        return change(value)
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **{f.name: _with_paths(getattr(value, f.name), change) for f in fields(value)})
+    if isinstance(value, (tuple, list)):
+        return type(value)(_with_paths(item, change) for item in value)
+    return {key: _with_paths(item, change) for key, item in value.items()} if isinstance(value, dict) else value
+
+
+def _options(packed: BuildOptions, reference: Reference, given: BuildOptions) -> tuple[BuildOptions, list[str]]:
+    """What the command line leaves at its default is as it was in the packed build."""
+    default = BuildOptions(given.name)
+    values = {name: getattr(packed, name) for name in _CARRIED if getattr(given, name) == getattr(default, name)}
+    checked = make_options({**values, "name": given.name})
+    options = replace(given, **{name: getattr(checked, name) for name in values if name != "max_metric_drop"})
+    limit = reference.signature.batch_limit
+    if limit and options.max_batch > max(limit, packed.max_batch):
+        raise UsageError(f"the package has answers for batches of up to {limit}. Lower --batch-sizes, or pack anew.")
+    hooks = ["verify function"] * reference.has_verify + ["metric"] * (packed.max_metric_drop is not None)
+    notes = [
+        f"The model's {hook} passed the packed candidates, and is not run again without its file." for hook in hooks
+    ]
+    return options, notes
+
+
+def _offered(candidate: Candidate, package: Archive, options: BuildOptions, folder: Path) -> Candidate:
+    """The candidate as one that has yet to meet this machine's server, or skipped."""
+    assert candidate.artifact
+    home = f"{_home(candidate)}/"
+    names = [name.removeprefix(home) for name in package.names if name.startswith(home)]
+    reason = None
+    if not options.trust_code and (candidate.backend == "python" or not all(map(_DATA_FILES.fullmatch, names))):
+        reason = "runs code from the package, which needs --trust-code"
+    elif not _asked_for(candidate, options):
+        reason = "was not asked for"
+    elif candidate.precision != "fp32" and not options.states_a_gate:
+        reason = "passed by the model's metric, which needs its file; --min-cosine or --min-top1 can judge it here"
+    if reason:
+        return Candidate(candidate.name, candidate.backend, candidate.precision, "skipped", reason=reason)
+    return replace(
+        candidate,
+        status="passed",
+        artifact=replace(candidate.artifact, folder=folder / home),
+        checks=tuple(check for check in candidate.checks if check.stage != "served"),
+        trial=None,
+        trials=(),
+    )
+
+
+def _asked_for(candidate: Candidate, options: BuildOptions) -> bool:
+    """What an asked-for candidate is made from counts too."""
+    backends = {name.partition("-")[0] for name in options.only} or {*options.backends} or TABLE.keys()
+    bases = {route.starts_from for name in backends & TABLE.keys() for route in TABLE[name].routes} - backends
+    if candidate.precision == "fp32" and candidate.backend in bases:
+        return True
+    if options.only:
+        return candidate.name in options.only
+    return candidate.backend in backends and candidate.precision in {
+        "fp32",
+        *(options.precisions or [candidate.precision]),
+    }
+
+
+def _check_cases(path: Path, reference: Reference, store: CaseStore) -> None:
+    """Now, or a bad file would pass for a wrong answer. Each is a ZIP file itself, and could be a bomb of its own."""
+    try:
+        for file in store.folder.glob("*.npz"):
+            with zipfile.ZipFile(file) as arrays:
+                if sum(entry.file_size for entry in arrays.infolist()) > file.stat().st_size:
+                    raise ValueError(f"{file.name} unpacks to over the limit of its own size")
+        for case in reference.cases:
+            store.inputs(case), store.answer(case)
+    except Exception as error:
+        raise refusal(path, f"its cases cannot be read ({describe(error, 120)})") from None

@@ -12,8 +12,6 @@ from dataclasses import dataclass, fields, replace
 from importlib import metadata
 from pathlib import Path
 
-from google.protobuf import text_format
-
 from repo_builder import files, machine
 from repo_builder.accuracy.gate import Gate
 from repo_builder.domain import BuildResult, Candidate, StageCheck
@@ -123,12 +121,9 @@ def _release(draft: Path, record: Manifest, workspace: Workspace) -> Promotion:
     workspace.releases.mkdir(exist_ok=True)
     release = Release.at(draft.rename(workspace.releases / PENDING), record)
     notes = []
-    with contextlib.suppress(OSError, ValueError, text_format.ParseError):
-        old = config.parse((workspace.model / "config.pbtxt").read_text(encoding="utf-8"))
-        if changed := interface.changes(old, release.config()):
-            notes.append(
-                f"The model's tensors have changed, so its clients must too: {changed}. Deploying needs --force."
-            )
+    old = interface.parse(_repository(workspace).read(f"{record.model}/{interface.CONFIG}"))
+    if old and (changed := interface.changes(old, release.config())):
+        notes.append(f"The model's tensors have changed, so its clients must too: {changed}. Deploying needs --force.")
     replaced = current(workspace, force=True)
     _repository(workspace).put(release, version)
     with contextlib.suppress(OSError):  # the history names these too, unless the repository came without it

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import queue
+import re
+import ssl
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from http.client import HTTPException
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -17,10 +21,17 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype, tri
 
 from repo_builder.errors import BuildError, UnavailableError, UsageError, brief
 from repo_builder.runtime.structure import Arrays
+from repo_builder.triton.access import Access
+
+UPLOAD_LIMIT = (2 << 30) - (1 << 20)  # of a gRPC message, and of the JSON that Triton will parse
 
 
 class RequestError(BuildError):
     """The server was reached, and refused or failed a request."""
+
+
+class TooLargeError(RequestError):
+    """An upload is over the limit of the protocol, the server or a proxy."""
 
 
 def numpy_type(data_type: int) -> Any:
@@ -31,21 +42,40 @@ def numpy_type(data_type: int) -> Any:
 class Client:
     """`url` is a gRPC address, or HTTP if it starts with http:// or https://."""
 
-    def __init__(self, url: str, timeout: float = 600.0) -> None:
-        self.url, self.timeout = url, timeout
+    def __init__(self, url: str, timeout: float = 600.0, access: Access | None = None) -> None:
+        self.url, self.timeout, self._access = url, timeout, access or Access()
         self.http = url.lower().startswith(("http://", "https://"))
+        if re.search("[@?]", url):  # addresses are logged, so this one is not even repeated
+            raise UsageError("a Triton address cannot hold a password or a query. Send credentials with --header.")
         try:
             parts = urlsplit(url if self.http else f"//{url.removeprefix('grpc://')}")
-            usable = bool(parts.hostname and (self.http or (parts.port and not parts.path)))
+            usable = bool(parts.hostname and parts.port != 0 and (self.http or (parts.port and not parts.path)))
         except ValueError:
             usable = False
         if not usable:
             raise UsageError(f"{url!r} is not a Triton address. Write HOST:PORT for gRPC, or http://HOST:PORT.")
-        self.address, self._tls = parts.netloc + parts.path.rstrip("/"), parts.scheme == "https"
+        if parts.scheme == "http" and self._access.wants_tls:
+            raise UsageError(f"{url} is not encrypted, so the TLS flags cannot apply. Write https:// instead.")
+        self.address = parts.netloc + parts.path.rstrip("/")
+        self._tls = parts.scheme == "https" or self._access.wants_tls
         self._local = threading.local()
-        self._grpc = (
-            None if self.http else triton_grpc.InferenceServerClient(self.address, channel_args=CHANNEL_OPTIONS)
+        self._grpc = None if self.http else self._grpc_client()
+
+    def _grpc_client(self) -> Any:
+        access = self._access
+        return triton_grpc.InferenceServerClient(
+            self.address,
+            ssl=self._tls,
+            root_certificates=access.ca_cert or (ssl.get_default_verify_paths().cafile if self._tls else None),
+            certificate_chain=access.client_cert,
+            private_key=access.client_key or access.client_cert,
+            channel_args=CHANNEL_OPTIONS,
         )
+
+    def _tls_context(self, **_: Any) -> Any:
+        from gevent.ssl import SSLContext  # type: ignore[import-untyped]
+
+        return self._access.context(SSLContext(ssl.PROTOCOL_TLS_CLIENT))
 
     @property
     def _api(self) -> Any:
@@ -59,7 +89,12 @@ class Client:
     def _client(self) -> Any:
         if self.http and not hasattr(self._local, "client"):  # an HTTP client belongs to the thread that made it
             self._local.client = self._api.InferenceServerClient(
-                self.address, ssl=self._tls, concurrency=32, connection_timeout=10, network_timeout=self.timeout
+                self.address,
+                ssl=self._tls,
+                ssl_context_factory=self._tls_context if self._tls else None,
+                concurrency=32,
+                connection_timeout=10,
+                network_timeout=self.timeout,
             )
         return self._grpc or self._local.client
 
@@ -67,29 +102,46 @@ class Client:
     def _errors(self) -> Iterator[None]:
         try:
             yield
-        except InferenceServerException as error:
-            if error.status() == "StatusCode.UNAVAILABLE" and not self._is_live():
-                raise self._unreachable(error.message()) from error
-            raise RequestError(brief(error.message(), 600)) from error
-        except (OSError, ValueError) as error:  # from the HTTP client: no connection, or a reply that is not Triton's
-            raise self._unreachable(str(error)) from error
+        except (InferenceServerException, OSError, ValueError, HTTPException) as error:
+            # -v prints a chained error as it is, secrets included.
+            raise self._explained(error) from (None if self._access.headers else error)
+
+    def _explained(self, error: Exception) -> Exception:
+        if not isinstance(error, InferenceServerException):  # no HTTP connection, or a reply that is not Triton's
+            return self._unreachable(self._access.scrub(str(error)))
+        status = str(error.status()).removeprefix("StatusCode.")
+        page = error.debug_details() if self.http else None  # a proxy's, in place of Triton's JSON
+        message = brief(self._access.scrub(f"HTTP {status}: {page}" if page else error.message()), 600)
+        if status in ("401", "403", "UNAUTHENTICATED", "PERMISSION_DENIED") or "is restricted" in message:
+            return UnavailableError(f"{self.url} refused access ({brief(message, 150)}). Send its key with --header.")
+        if status in ("413", "RESOURCE_EXHAUSTED") or "--http-max-input-size" in message:
+            return TooLargeError(message)
+        if status in ("502", "504") or (status == "UNAVAILABLE" and not self._is_live()):
+            return self._unreachable(message)
+        return RequestError(message)
 
     def _is_live(self) -> bool:
         try:
-            return bool(self._client.is_server_live(client_timeout=5))
+            return bool(self._client.is_server_live(client_timeout=5, **self._headers))
         except InferenceServerException:
             return False
 
     def _unreachable(self, cause: str) -> UnavailableError:
         protocol = "HTTP" if self.http else "gRPC"
+        tls = ", with TLS and these certificates" if self._tls else ", without TLS"
         return UnavailableError(
-            f"no Triton answers at {self.url} ({brief(cause, 100)}). "
-            f"Check that it runs, and that this is its {protocol} port."
+            f"no Triton answers at {self.url} ({brief(cause, 220 if self._tls else 100)}). "
+            f"Check that it runs, and that this is its {protocol} port{tls}."
         )
 
+    @property
+    def _headers(self) -> dict[str, Any]:
+        return {"headers": dict(self._access.headers)} if self._access.headers else {}  # tritonclient adds to them
+
     def _call(self, method: str, *args: Any, timeout: float = 30.0, **kwargs: Any) -> Any:
+        kwargs.update(self._headers, **({} if self.http else {"client_timeout": timeout}))
         with self._errors():
-            return getattr(self._client, method)(*args, **kwargs, **({} if self.http else {"client_timeout": timeout}))
+            return getattr(self._client, method)(*args, **kwargs)
 
     def _message(self, reply: Any, kind: Any) -> Any:
         """HTTP's JSON as the protobuf message that gRPC gives."""
@@ -108,6 +160,22 @@ class Client:
     def load(self, name: str) -> None:
         self._call("load_model", name, timeout=self.timeout)
 
+    def upload(self, name: str, config: Any, files: Mapping[str, Path | bytes]) -> None:
+        """Load a model from these files, by their paths within its folder. The server keeps them until it stops."""
+        size = sum(len(file) if isinstance(file, bytes) else file.stat().st_size for file in files.values())
+        if size * (4 / 3 if self.http else 1) > UPLOAD_LIMIT:  # HTTP carries them as base64
+            raise TooLargeError(f"one request holds at most {UPLOAD_LIMIT / 2**30:.2g} GiB")
+        content = {
+            f"file:{path}": file if isinstance(file, bytes) else file.read_bytes() for path, file in files.items()
+        }
+        text = json_format.MessageToJson(config, preserving_proto_field_name=True, indent=None)
+        try:
+            self._call("load_model", name, config=text, files=content, timeout=self.timeout)
+        except UnavailableError as error:
+            if self.http and re.search("Broken pipe|reset by peer|EOF occurred", str(error)) and self.server_version():
+                raise TooLargeError("the connection was closed during the upload") from None  # as proxies refuse it
+            raise
+
     def unload(self, name: str) -> None:
         self._call("unload_model", name)
 
@@ -119,10 +187,16 @@ class Client:
 
     def statistics(self, name: str, version: str = "") -> Any:
         """The `ModelStatistics` of the given version, or of the highest."""
-        reply = self._message(
-            self._call("get_inference_statistics", name, version), service_pb2.ModelStatisticsResponse
-        )
-        return max(reply.model_stats, key=lambda entry: int(entry.version))
+        return max(self._statistics(name, version), key=lambda entry: int(entry.version))
+
+    def loaded(self) -> dict[str, int]:
+        """The highest version of each model that is ready. Unlike `states`, this includes uploaded models."""
+        entries = sorted(self._statistics("", ""), key=lambda entry: int(entry.version))
+        return {entry.name: int(entry.version) for entry in entries}
+
+    def _statistics(self, name: str, version: str) -> Any:
+        reply = self._call("get_inference_statistics", name, version)
+        return self._message(reply, service_pb2.ModelStatisticsResponse).model_stats
 
     def _inputs(self, arrays: Arrays) -> list[Any]:
         inputs = [self._api.InferInput(name, list(a.shape), np_to_triton_dtype(a.dtype)) for name, a in arrays.items()]
@@ -138,7 +212,8 @@ class Client:
         prepared = [self._inputs(arrays) for arrays in requests]
         with self._errors():
             if self.http:
-                return [sent.get_result() for sent in [self._client.async_infer(name, i, version) for i in prepared]]
+                sent = [self._client.async_infer(name, inputs, version, **self._headers) for inputs in prepared]
+                return [request.get_result() for request in sent]
             boxes: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in prepared]
             for inputs, box in zip(prepared, boxes, strict=True):
                 self._client.async_infer(
@@ -147,6 +222,7 @@ class Client:
                     lambda result, error, box=box: box.put(error or result),
                     version,
                     client_timeout=self.timeout,
+                    **self._headers,
                 )
             results = [box.get() for box in boxes]
             if error := next((result for result in results if isinstance(result, Exception)), None):

@@ -1,0 +1,57 @@
+"""Write a KServe InferenceService, or a Deployment, Service and autoscaler, for the
+promoted release. Publish it first, with `build-repo deploy --to`."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from typing import Any
+
+from repo_builder.cli import release_flags
+from repo_builder.cli.parsing import Parser
+
+
+def _rate(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected samples a second, as a number above 0, not {text!r}")
+
+
+def add_flags(parser: Parser) -> None:
+    release_flags.add_model(parser)
+    add = parser.add_argument
+    add("--kind", choices=("kserve", "kubernetes"), type=str.lower, required=True)
+    add("--storage-uri", metavar="URI", required=True, help="the published repository: s3://, gs://, as:// or pvc://")
+    add("--target-throughput", metavar="N", type=_rate, help="samples a second to size the replicas for")
+    add("--image", help="(default: the one that checked the release, else NVIDIA's)")
+    add("--service-account", metavar="NAME", help="one that may read the store")
+    add("--output-path", metavar="FILE", type=release_flags.path, help="(default: standard output)")
+
+
+def run(parser: Parser, words: list[str], output: dict[str, Any]) -> None:
+    arguments, workspace = release_flags.parse(parser, words)
+    output.update(model=workspace.name, kind=arguments.kind)
+
+    from repo_builder import stored
+    from repo_builder.cli import terminal
+    from repo_builder.release import cluster, history
+
+    request = cluster.Request(
+        arguments.kind, arguments.storage_uri, arguments.target_throughput, arguments.image, arguments.service_account
+    )
+    release = history.promoted(workspace)
+    made = cluster.render(release, request)
+    output.update(version=release.manifest.version, image=made.image, image_checked=made.image_checked)
+    output.update(replicas=made.replicas, notes=list(made.notes), yaml=made.text)
+    console = terminal.console(stderr=True)
+    if arguments.output_path:
+        arguments.output_path.parent.mkdir(parents=True, exist_ok=True)
+        stored.write_atomically(arguments.output_path, made.text)
+        console.print(f"Next: {terminal.command('kubectl', 'apply', '-f', arguments.output_path)}", soft_wrap=True)
+    elif not arguments.json:
+        print(made.text, end="")
+    for note in made.notes:
+        console.print(note, soft_wrap=True)

@@ -1,0 +1,33 @@
+"""Save the last good build as one file: its converted artifacts, signature, samples,
+reference answers and results. `build-repo --package FILE` checks, measures and
+promotes from it on another machine, without the model's source."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from repo_builder.cli import release_flags
+from repo_builder.cli.parsing import Parser
+
+
+def add_flags(parser: Parser) -> None:
+    release_flags.add_model(parser)
+    parser.add_argument("--output-path", metavar="FILE", type=release_flags.path, required=True, help="a ZIP file")
+
+
+def run(parser: Parser, words: list[str], output: dict[str, Any]) -> None:
+    arguments, workspace = release_flags.parse(parser, words)
+    output["model"] = workspace.name
+
+    from repo_builder.cli import terminal
+    from repo_builder.release.package import pack
+
+    path = arguments.output_path
+    packed = [candidate for candidate in pack(workspace, path).candidates if candidate.artifact]
+    names, size = [candidate.name for candidate in packed], path.stat().st_size
+    output.update(path=str(path), bytes=size, candidates=names)
+    console = terminal.console(stderr=arguments.json)
+    console.print(f"Packed {', '.join(names)} into {terminal.short(path)} ({size / 1e6:,.1f} MB).", soft_wrap=True)
+    console.print("It holds your samples, and the model's answers to them.", soft_wrap=True)
+    trust = ["--trust-code"] * all(candidate.backend == "python" for candidate in packed)
+    console.print(f"On the target: {terminal.command('build-repo', '--package', path.name, *trust)}", soft_wrap=True)

@@ -1,0 +1,122 @@
+"""The flags and output that the commands on releases share."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from repo_builder import options
+from repo_builder.cli.parsing import Parser
+from repo_builder.errors import UsageError
+from repo_builder.options import BuildOptions
+
+if TYPE_CHECKING:
+    from repo_builder.release.deploy import Deployment
+    from repo_builder.triton.client import Client
+    from repo_builder.workspace import Workspace
+
+CONNECTION = ("url", "tls", "ca_cert", "client_cert", "client_key", "header")
+
+
+def path(text: str) -> Path:
+    return Path(text).expanduser().absolute()
+
+
+def positive(text: str) -> int:
+    if not (text.isascii() and text.strip().isdigit() and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, not {text!r}")
+    return int(text)
+
+
+def add_model(parser: Parser) -> None:
+    parser.add_argument(
+        "repository",
+        metavar="REPO",
+        nargs="?",
+        type=path,
+        default=str(BuildOptions.output),
+        help="(default: %(default)s)",
+    )
+    parser.add_argument("--name", metavar="N", help="the model (default: the only one that was built there)")
+
+
+def add_connection(parser: Parser, *, required: bool = False) -> None:
+    add = parser.add_argument_group("a running Triton").add_argument
+    add("--url", required=required, help="a gRPC address, or HTTP if it starts with http:// or https://")
+    add("--tls", action="store_true", help="use TLS for gRPC; the certificate flags imply it")
+    add("--ca-cert", metavar="PEM", type=path, help="trust this authority in place of the system's")
+    add("--client-cert", metavar="PEM", type=path, help="for mutual TLS")
+    add("--client-key", metavar="PEM", type=path, help="if the key is not in --client-cert")
+    add("--header", metavar="'NAME: VALUE'", action="append", help="or @FILE, with one on each line (repeatable)")
+
+
+def add_destinations(parser: Parser) -> None:
+    parser.add_argument(
+        "--to", metavar="DIR_OR_URL", help="a repository to publish to: a folder, s3://, gs:// or as://"
+    )
+    parser.add_argument(
+        "--force", action="store_true", help="replace a model that is not ours, has no copy here, or has other tensors"
+    )
+    add_connection(parser)
+
+
+def parse(parser: Parser, words: list[str]) -> tuple[argparse.Namespace, Workspace]:
+    arguments, rest = parser.parse_known_args(words)
+    if getattr(arguments, "header", None):
+        from repo_builder.triton.access import parse_headers
+
+        parse_headers(arguments.header)  # before any message repeats the stray words of an unquoted header
+        rest = [word if word.startswith("--") else "..." for word in rest]
+    if rest:
+        parser.error(f"unknown arguments: {' '.join(word.partition('=')[0] for word in rest)}")
+
+    from repo_builder.release import history
+    from repo_builder.workspace import Workspace
+
+    name = arguments.name or history.only_model(arguments.repository)
+    return arguments, Workspace(arguments.repository, options.check_name(name))
+
+
+def client(arguments: argparse.Namespace, timeout: float = BuildOptions.step_timeout) -> Client | None:
+    from repo_builder.triton.access import Access, parse_headers
+    from repo_builder.triton.client import Client
+
+    if arguments.url is None:
+        if stray := [options.flag(name) for name in CONNECTION if getattr(arguments, name)]:
+            raise UsageError(f"{stray[0]} needs --url.")
+        return None
+    headers = parse_headers(arguments.header or ())
+    access = Access(arguments.tls, arguments.ca_cert, arguments.client_cert, arguments.client_key, headers)
+    return Client(arguments.url, timeout, access)
+
+
+def show(deployment: Deployment, arguments: argparse.Namespace, output: dict[str, Any]) -> None:
+    from repo_builder.cli import terminal
+    from repo_builder.domain import count
+
+    record, check = deployment.release, deployment.check
+    output.update(
+        release=record.version,
+        release_id=record.release_id,
+        candidate=record.candidate,
+        version=deployment.version,
+        unchanged=deployment.unchanged,
+        url=arguments.url,
+        to=arguments.to,
+        checked_cases=check.cases if check else 0,
+        notes=list(deployment.notes),
+    )
+    where = f"{arguments.url} serves" if arguments.url else f"{arguments.to} has"
+    already = " Nothing needed to change." if deployment.unchanged else ""
+    console = terminal.console(stderr=arguments.json)
+    console.print(
+        f"{where} release {record.version} of {record.model} ({record.candidate}) "
+        f"as version {deployment.version}.{already}",
+        style="bold",
+        soft_wrap=True,
+    )
+    if check:
+        console.print(f"  It answers {count(check.cases, 'saved case')} as the native model did.", soft_wrap=True)
+    for note in deployment.notes:
+        console.print(note, soft_wrap=True)

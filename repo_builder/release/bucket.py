@@ -1,0 +1,216 @@
+"""A model repository in an object store, where nothing can be renamed and only one object at a time is atomic.
+
+So the config is the commit. It pins one version and names that version's own warm-up files, and is written once all
+of those are there and verified. A server that reads at any moment finds a config whose files are whole.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import re
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import fsspec
+from google.protobuf import text_format
+
+from repo_builder import files
+from repo_builder.errors import BuildError, RepoBuilderError, UnavailableError, UsageError, describe
+from repo_builder.release import interface, manifest
+from repo_builder.release.history import Content, Release
+from repo_builder.release.install import highest_version, keeping
+from repo_builder.release.interface import CONFIG
+
+_STORES = {"s3": ("s3", "s3"), "gs": ("gs", "gcs"), "as": ("az", "azure")}  # Triton's scheme: fsspec's, our extra
+_MODEL_FILE = re.compile(r"[0-9]+/model\.(onnx|pt|pt2|plan|py)")  # Triton serves one of these even with no config
+#: Triton notices a change by a later timestamp, and stores keep those in whole seconds.
+TICK = 1.1
+
+
+@dataclass(frozen=True)
+class Address:
+    """A repository's address in Triton's own notation, taken apart."""
+
+    scheme: str
+    path: str  # the bucket or container, and the folder in it
+    endpoint: str | None = None  # of an S3 server other than Amazon's
+    account: str | None = None  # on Azure
+
+
+def parse_address(url: str) -> Address:
+    if re.search("[@?]", url):  # addresses are logged, so this one is not even repeated
+        raise UsageError("a storage address cannot hold a key or a query. Put credentials in the environment.")
+    scheme, _, path = url.partition("://")
+    scheme, endpoint, account = scheme.lower(), None, None
+    if scheme == "s3" and (match := re.fullmatch(r"(https?://)?([\w.-]+:[0-9]+)(?:/(.*))?", path)):
+        endpoint, path = (match[1] or "http://") + match[2], match[3] or ""
+    elif scheme == "as":
+        account, _, path = path.partition("/")
+    parts = [part for part in path.split("/") if part]
+    if scheme not in _STORES or not parts or account == "" or {".", ".."} & set(parts) or re.search(r"[:*\[]", path):
+        raise UsageError(
+            f"{url!r} is not a storage address. Write s3://BUCKET/PATH, s3://[https://]HOST:PORT/BUCKET/PATH, "
+            "gs://BUCKET/PATH or as://ACCOUNT/CONTAINER/PATH."
+        )
+    return Address(scheme, "/".join(parts), endpoint, account)
+
+
+def open_bucket(url: str, scratch: Path) -> Bucket:
+    address = parse_address(url)
+    protocol, extra = _STORES[address.scheme]
+    options: dict[str, Any] = {"endpoint_url": address.endpoint} if address.endpoint else {}
+    if address.account:  # the key goes by the name that Triton reads it under
+        options = {"account_name": address.account, "account_key": os.environ.get("AZURE_STORAGE_KEY"), "anon": False}
+    try:
+        kind = fsspec.get_filesystem_class(protocol)
+    except ImportError:
+        raise UnavailableError(
+            f"{address.scheme}:// needs another package. Run pip install 'triton-repo-builder[{extra}]'."
+        ) from None
+    with _explained(url):
+        return Bucket(url, kind(skip_instance_cache=True, use_listings_cache=False, **options), address.path, scratch)
+
+
+@contextlib.contextmanager
+def _explained(url: str) -> Iterator[None]:
+    try:
+        yield
+    except RepoBuilderError:
+        raise
+    except Exception as error:  # each store's package has errors of its own
+        raise UnavailableError(
+            f"cannot use {url} ({describe(error, 200)}). Check the address, that the bucket exists, and the "
+            "credentials in the environment."
+        ) from error
+
+
+@dataclass(frozen=True)
+class Bucket:
+    url: str
+    store: Any  # an fsspec file system
+    root: str
+    scratch: Path
+
+    def __str__(self) -> str:
+        return self.url
+
+    def names(self, model: str) -> list[str]:
+        return sorted({path.partition("/")[0] for path in self._paths(model)})
+
+    def read(self, path: str) -> bytes | None:
+        with _explained(self.url), contextlib.suppress(FileNotFoundError):
+            return bytes(self.store.cat_file(f"{self.root}/{path}"))
+        return None
+
+    def holds(self, release: Release, version: int) -> bool:
+        record = release.manifest
+        expected = {step: release.step_content(step) for step in record.steps}
+        expected[record.model] = {k: v for k, v in _pinned(release, version).items() if k != manifest.FILE}
+        return all(self._matches(model, content) for model, content in expected.items())
+
+    def put(self, release: Release, version: int) -> None:
+        """Steps go first. Their names are new, so nothing uses them until the model's own config is written."""
+        name, content = release.manifest.model, _pinned(release, version)
+        with _explained(self.url):
+            self._make_way(name, version)
+            for step in release.manifest.steps:
+                if not self._matches(step, release.step_content(step)):
+                    self._write(step, release.step_content(step), first=True)
+            self._write(name, content, first=self.read(f"{name}/{CONFIG}") is None)
+
+    def retire(self, steps: Iterable[str]) -> None:
+        for step in steps:
+            self._remove(step, self._paths(step))
+
+    def tidy(self, model: str, version: int) -> None:
+        """Remove the other versions. Triton downloads a model's whole folder at every load."""
+        self._remove(model, [path for path in self._paths(model) if _version_of(path) not in (None, version)])
+
+    def _make_way(self, name: str, version: int) -> None:
+        """Keep what the present config uses, since a server may be reading it, and see that it stays on that."""
+        paths, present = self._paths(name), interface.parse(self.read(f"{name}/{CONFIG}"))
+        if paths and not (interface.release_id(present) if present else manifest.FILE in paths):
+            with keeping(f"{self.url}/{name}", self.scratch) as kept:
+                for path in (path for path in paths if ".." not in path.split("/") and not path.endswith("/")):
+                    (kept / path.lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
+                    self.store.get_file(f"{self.root}/{name}/{path}", str(kept / path.lstrip("/")))
+        if present and not present.version_policy.specific.versions and (latest := highest_version(paths)):
+            present.version_policy.specific.versions.append(latest)  # it was copied here by other means
+            self._upload(f"{name}/{CONFIG}", text_format.MessageToBytes(present))
+        used = set(present.version_policy.specific.versions) - {version} if present else set()
+        self._remove(name, [path for path in paths if _version_of(path) not in (None, *used)])
+
+    def _write(self, name: str, content: Content, *, first: bool) -> None:
+        """With no config yet, a model's file would be served under a guessed one. So then it takes its name last."""
+        held = [path for path in content if first and _MODEL_FILE.fullmatch(path)]
+        bulk = [path for path in content if path not in (CONFIG, manifest.FILE)]
+        record = [manifest.FILE] if manifest.FILE in content else []
+        for path in [*record, *bulk] if first else [*bulk, *record]:  # even half a first upload is known as ours
+            self._upload(f"{name}/{path}{'.part' if path in held else ''}", content[path])
+        if not first:
+            time.sleep(TICK)
+        self._upload(f"{name}/{CONFIG}", content[CONFIG])
+        for path in held:
+            self.store.cp_file(f"{self.root}/{name}/{path}.part", f"{self.root}/{name}/{path}")
+        self._remove(name, [f"{path}.part" for path in held])
+
+    def _upload(self, path: str, source: Path | bytes) -> None:
+        target = f"{self.root}/{path}"
+        self.store.pipe_file(target, source) if isinstance(source, bytes) else self.store.put_file(str(source), target)
+        if self._digest(path) != _digest(source):
+            raise BuildError(f"{self.url}/{path} reads back differently from what was written. Try again.")
+
+    def _digest(self, path: str) -> str:
+        digest = hashlib.sha256()
+        with _explained(self.url), self.store.open(f"{self.root}/{path}", "rb") as file:
+            while block := file.read(32 << 20):
+                digest.update(block)
+        return digest.hexdigest()
+
+    def _matches(self, model: str, content: Content) -> bool:
+        return content.keys() <= set(self._paths(model)) and all(
+            self._digest(f"{model}/{path}") == _digest(source) for path, source in content.items()
+        )
+
+    def _paths(self, model: str) -> list[str]:
+        with _explained(self.url):
+            found = self.store.find(f"{self.root}/{model}")
+        return [path.lstrip("/").removeprefix(f"{self.root}/{model}/") for path in found]
+
+    def _remove(self, model: str, paths: Iterable[str]) -> None:
+        with _explained(self.url):
+            # A model's file goes before its config, for the same reason that it came after.
+            for path in sorted(paths, key=lambda path: not _MODEL_FILE.fullmatch(path)):
+                self.store.rm_file(f"{self.root}/{model}/{path}")
+
+
+def _pinned(release: Release, version: int) -> Content:
+    """The model's folder, under a config that uses no file which another version's config could."""
+    config, content = release.config(), release.content(version)
+    config.version_policy.specific.versions[:] = [version]
+    for tensor in (tensor for sample in config.model_warmup for tensor in sample.inputs.values()):
+        if tensor.input_data_file:
+            tensor.input_data_file = f"v{version}.{tensor.input_data_file}"
+    content[CONFIG] = text_format.MessageToBytes(config)
+    record = release.manifest.numbered(version)
+    hashes = {**record.files, CONFIG: _digest(content[CONFIG])}
+
+    def renamed(path: str) -> str:
+        return re.sub("^warmup/", f"warmup/v{version}.", path)
+
+    content[manifest.FILE] = manifest.encode(replace(record, files={renamed(k): v for k, v in hashes.items()}))
+    return {renamed(path): source for path, source in content.items()}
+
+
+def _version_of(path: str) -> int | None:
+    match = re.match(r"(?:warmup/v)?([0-9]+)", path)
+    return int(match[1]) if match else None
+
+
+def _digest(source: Path | bytes) -> str:
+    return hashlib.sha256(source).hexdigest() if isinstance(source, bytes) else files.sha256(source)

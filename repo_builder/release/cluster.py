@@ -1,0 +1,134 @@
+"""Kubernetes and KServe manifests for a release."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import re
+from dataclasses import dataclass
+
+from repo_builder import files, templating
+from repo_builder.domain import count
+from repo_builder.errors import UsageError
+from repo_builder.release.bucket import parse_address
+from repo_builder.release.history import Release
+from repo_builder.release.manifest import Manifest
+from repo_builder.triton.container import DEFAULT_IMAGE
+
+#: The measured rate is a saturated server's. Replicas are sized, and scaled, to run at this share of it.
+UTILISATION = 0.7
+_DNS_NAME = r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?"
+_IMAGE = r"[A-Za-z0-9][\w.:/-]*(@sha256:[0-9a-f]{64})?"
+
+
+@dataclass(frozen=True)
+class Request:
+    kind: str  # "kserve" or "kubernetes"
+    storage_uri: str
+    target_throughput: float | None = None
+    image: str | None = None
+    service_account: str | None = None
+
+
+@dataclass(frozen=True)
+class Manifests:
+    text: str
+    image: str
+    image_checked: bool
+    replicas: int
+    notes: tuple[str, ...]
+
+
+def render(release: Release, request: Request) -> Manifests:
+    record, server = release.manifest, release.manifest.server
+    image = request.image or server.image or DEFAULT_IMAGE
+    if not re.fullmatch(_IMAGE, image, re.ASCII):
+        raise UsageError(f"{image!r} is not an image's name. Pass --image REGISTRY/NAME:TAG.")
+    if request.service_account is not None and not re.fullmatch(_DNS_NAME, request.service_account):
+        raise UsageError(f"--service-account {request.service_account!r} is not a Kubernetes name. Check it.")
+    replicas = math.ceil((request.target_throughput or 1e-9) / (UTILISATION * record.trial.throughput))
+    if replicas > 10_000:
+        raise UsageError(f"--target-throughput would take {replicas:,} replicas. Give it in samples a second.")
+    uri, claim, storage_notes = _storage(request)
+    notes = (*_caveats(record, image, request, replicas), *storage_notes)
+    tag = re.search(r":([\w.-]+)$", image) if "@" not in image else None
+    text = templating.render(
+        f"{request.kind}.yaml.j2",
+        name=_resource_name(record.model),
+        model=record.model,
+        release_id=record.release_id,
+        image=image,
+        image_checked=image == server.image,
+        tag=tag[1] if tag else None,
+        uri=uri,
+        claim=claim,
+        cpus=server.cpus,
+        gpus=max(1, server.gpus) if server.device == "gpu" else 0,
+        capability=(server.compute_capability or "").split(".") if record.backend == "tensorrt" else [],
+        memory=f"{_memory_mib(release)}Mi",
+        replicas=replicas,
+        max_replicas=max(2 * replicas, 4),
+        utilisation=round(100 * UTILISATION),
+        service_account=request.service_account,
+        notes=notes,
+    )
+    return Manifests(text, image, image == server.image, replicas, notes)
+
+
+def _resource_name(model: str) -> str:
+    """A Service's name is a DNS label, and KServe appends to it."""
+    name = re.sub(r"[^a-z0-9]+", "-", model.lower()).strip("-")
+    name = name if name[:1].isalpha() else f"model-{name}".rstrip("-")
+    return name if len(name) <= 40 else f"{name[:33].rstrip('-')}-{hashlib.sha256(model.encode()).hexdigest()[:6]}"
+
+
+def _storage(request: Request) -> tuple[str, str | None, list[str]]:
+    """The repository's address as this kind reads it, the volume claim that it is on, and what else to set up."""
+    uri, kserve = request.storage_uri.rstrip("/"), request.kind == "kserve"
+    if not re.fullmatch(r"[ -~]+", uri):
+        raise UsageError("--storage-uri must be printable ASCII. Rename the folder.")
+    if match := re.fullmatch(rf"pvc://(?P<claim>{_DNS_NAME})(?P<path>/[^@?]*)?", uri):
+        return (uri, None, []) if kserve else (f"/models{match['path'] or ''}", match["claim"], [])
+    if "://" not in uri:
+        raise UsageError(
+            "pods cannot read a local folder. Pass --storage-uri with s3://, gs://, as:// or pvc://CLAIM/PATH."
+        )
+    address = parse_address(uri)
+    if kserve and address.account:
+        return f"https://{address.account}.blob.core.windows.net/{address.path}", None, []
+    if kserve and address.endpoint:
+        note = f"KServe takes the S3 endpoint, {address.endpoint}, from the secret of the pod's service account."
+        return f"s3://{address.path}", None, [note]
+    return uri, None, []
+
+
+def _memory_mib(release: Release) -> int:
+    """An estimate: the server, and each instance's weights twice over, as a load needs them."""
+    record = release.manifest
+    size = sum(files.size_of(release.models / name) for name in (record.model, *record.steps))
+    runtimes = record.serving.instances * (1 + len(record.steps))
+    return 256 * math.ceil((2048 + 512 * runtimes + 2 * record.serving.instances * size / 2**20) / 256)
+
+
+def _caveats(record: Manifest, image: str, request: Request, replicas: int) -> list[str]:
+    server, notes = record.server, []
+    if image != server.image:
+        checker = server.image or f"the {server.kind} Triton {server.version}"
+        notes.append(
+            f"The image is unchecked: the release passed its gate on {checker}. "
+            f"To check it, build with --server container --image {image}."
+        )
+    if (record.backend == "python" or record.steps) and image == DEFAULT_IMAGE:
+        notes.append("The model runs Python code. Pass --image with an image that has its requirements.txt installed.")
+    if request.target_throughput:
+        hardware = server.gpu if server.device == "gpu" else record.hardware.get("cpu")
+        notes.append(
+            f"{count(replicas, 'replica')} for {request.target_throughput:g} samples/s, each at up to "
+            f"{UTILISATION:.0%} of the {record.trial.throughput:,.1f} measured on {hardware}, "
+            f"with {count(server.cpus, 'core')}."
+        )
+    if server.device == "gpu":
+        notes.append(
+            "The autoscaler follows CPU use, which a busy GPU may not raise. Scale on Triton's queue time instead."
+        )
+    return notes

@@ -1,0 +1,291 @@
+"""Take a release to a store, a running Triton or both, and put back what was there if it does not hold."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from repo_builder.domain import StageCheck, count
+from repo_builder.errors import BuildError, RepoBuilderError, UsageError
+from repo_builder.release import history, interface, live, promote, samples, storage
+from repo_builder.release.history import Release
+from repo_builder.release.live import LoadError, Serving
+from repo_builder.release.manifest import Manifest
+from repo_builder.release.storage import Published, Store
+from repo_builder.triton.client import Client, RequestError, TooLargeError
+from repo_builder.workspace import Workspace
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Deployment:
+    release: Manifest
+    version: int  # the number that it has there
+    unchanged: bool = False  # it was there already
+    check: StageCheck | None = None  # the server's answers to the saved samples
+    notes: tuple[str, ...] = ()
+
+
+def deploy(workspace: Workspace, client: Client | None, to: str | None, force: bool = False) -> Deployment:
+    """Deploy the promoted release."""
+    if not workspace.model.exists() and not workspace.root.exists():
+        history.promoted(workspace)  # says so, before the lock makes any folder
+    return _deliver(workspace, client, to, force, lambda _: history.promoted(workspace))
+
+
+def roll_back(
+    workspace: Workspace, client: Client | None, to: str | None, version: int | None, force: bool = False
+) -> Deployment:
+    """Deploy the release of this version or, with none, the one before the release that is there."""
+
+    def choose(release_id: str | None) -> Release:
+        there = history.with_id(history.releases(workspace), release_id)
+        if there is None and version is None:
+            raise UsageError(
+                f"{client.url if client else to} has no release of {workspace.name} that is in the history here, so "
+                "the one before it is unknown. Pass --to-version; build-repo history lists them."
+            )
+        return history.to_restore(workspace, there.manifest if there else None, version)
+
+    if not workspace.releases.is_dir():
+        history.to_restore(workspace, None, version)  # says so, before the lock makes any folder
+    return _deliver(workspace, client, to, force, choose)
+
+
+def _deliver(
+    workspace: Workspace, client: Client | None, to: str | None, force: bool, choose: Callable[[str | None], Release]
+) -> Deployment:
+    """`choose` gets the id of the release that is there now."""
+    with workspace.lock():
+        promote.settle(workspace)
+        store = None if to is None else storage.open_store(to, workspace)
+        there = storage.look(store, workspace.name) if store else None
+        old = live.serving(client, workspace.name) if client else None
+        release = choose((old.release_id if old else None) if client else there.release_id if there else None)
+        if store and there and not force:
+            storage.refuse_harm(store, there, release)
+        if client:
+            return _Swap(client, release, history.releases(workspace), old, store, there).run(force)
+        assert store and there  # noqa: PT018
+        if storage.has(store, there, release):
+            return Deployment(release.manifest, there.version, unchanged=True)
+        version = max(release.manifest.version, there.version + 1)
+        storage.publish(store, release, version)
+        return Deployment(release.manifest, version, notes=_needs(release.manifest, version))
+
+
+@dataclass
+class _Swap:
+    client: Client
+    release: Release
+    known: list[Release]
+    old: Serving | None
+    store: Store | None
+    there: Published | None  # in the store, before
+    steps: set[str] = field(default_factory=set)  # those of the release that the server did not have
+    published: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.release.manifest.model
+
+    def run(self, force: bool) -> Deployment:
+        record, old, trial = (
+            self.release.manifest,
+            self.old,
+            f"{self.name}.trial-{self.release.manifest.release_id[:8]}",
+        )
+        if self.release.samples is None:
+            raise UsageError(
+                f"the saved samples of {self.release} are not here, so no server's answers can be checked. Bring the "
+                ".build-repo folder along with the repository, or publish with --to alone."
+            )
+        replay = samples.load(self.release.samples, record)
+        live.require_control(self.client, trial)
+        stored = bool(self.store and self.there and storage.has(self.store, self.there, self.release))
+        if old and old.release_id == record.release_id and (stored or not self.store):
+            check = replay(self.client.model(self.name, str(old.version)))
+            if not check.fault:
+                return Deployment(record, old.version, unchanged=True, check=check)
+        if old:
+            self._refuse_harm(old, force)
+
+        # Triton keeps the old weights when a loaded version's number comes again.
+        version, held = max(record.version, old.version + 1 if old else 1), self.there.version if self.there else 0
+        stored = stored and held > (old.version if old else 0)
+        version = held if stored else max(version, held + 1)
+        self.steps = record.steps.keys() - self.client.loaded().keys()
+        swapping = False
+        try:
+            if old:
+                self._try_aside(trial, replay)
+            swapping = True
+            check = self._swap(version, replay, publish=not stored)
+        except (RepoBuilderError, OSError, KeyboardInterrupt) as error:
+            outcome = self._undo(error, version, swapping)
+            if not isinstance(error, RepoBuilderError):
+                log.warning("%s", outcome)
+                raise
+            kind = BuildError if isinstance(error, RequestError) else type(error)
+            raise kind(f"{self._why(error)} {outcome}") from error
+        self._retire(version)
+        notes = _needs(record, version)
+        if not self.store:
+            notes += (
+                "An upload does not survive a restart of the server. To make it last, add --to with its repository.",
+            )
+        return Deployment(record, version, check=check, notes=notes)
+
+    def _copy_of(self, release_id: str | None) -> Release | None:
+        intact = (r for r in reversed(self.known) if r.manifest.release_id == release_id and not r.damage())
+        return next(intact, None)
+
+    def _refuse_harm(self, old: Serving, force: bool) -> None:
+        if self._copy_of(old.release_id) is None:
+            risk = (
+                f"{self.client.url} serves a {self.name} of which there is no copy here, so it could not be put back."
+            )
+            if not force:
+                raise BuildError(f"{risk} Pass --force to replace it all the same.")
+            log.warning("%s", risk)
+        if not force:
+            interface.refuse_changes(old.config, self.release.config(), f"{self.name} at {self.client.url}")
+
+    def _try_aside(self, trial: str, replay: samples.Replay) -> None:
+        """A version takes requests from the moment it loads. So it first answers under a name that no client uses."""
+        log.info("Trying %s on %s, away from its clients", self.release, self.client.url)
+        try:
+            live.upload(self.client, self.release, trial, 1)
+            self._check(trial, 1, replay)
+        except TooLargeError:
+            if not self.store:
+                raise
+            log.warning("It is too large to upload for a trial, so it takes requests while it is checked.")
+        finally:
+            live.unload(self.client, [trial])
+
+    def _swap(self, version: int, replay: samples.Replay, *, publish: bool) -> StageCheck:
+        if self.store and publish:
+            self.published = True
+            storage.publish(self.store, self.release, version)
+        log.info("Loading %s as version %d of %s", self.release, version, self.name)
+        if self.store:
+            live.load(self.client, self.release, version)
+        else:
+            live.upload(self.client, self.release, self.name, version)
+        return self._check(self.name, version, replay)
+
+    def _check(self, name: str, version: int, replay: samples.Replay) -> StageCheck:
+        check = replay(self.client.model(name, str(version)))
+        if check.fault:
+            self.client.server_version()  # a server that went away is not a wrong model
+            fault = re.sub(r"\. --atol \S+ would accept it$", "", check.fault)  # advice for a build
+            raise BuildError(f"{self.release} answers wrongly on {self.client.url}: {fault}.")
+        log.info("  %s pass", count(check.cases, "saved case"))
+        return check
+
+    def _retire(self, version: int) -> None:
+        ours = {step for release in self.known for step in release.manifest.steps}
+        if self.old and self.old.release_id:
+            ours |= {step for step in interface.steps(self.old.config) if step.startswith(f"{self.name}.")}
+        try:
+            live.unload(self.client, (ours & self.client.loaded().keys()) - self.release.manifest.steps.keys())
+            if self.store:
+                storage.tidy(self.store, self.name, version)
+        except (RepoBuilderError, OSError) as error:
+            log.warning("The release is serving, but what it replaced was not cleared away: %s", error)
+
+    def _undo(self, error: BaseException, version: int, swapping: bool) -> str:
+        """Say how things stand afterwards."""
+        failed = error if isinstance(error, LoadError) and "failed to poll" not in str(error) else None
+        try:
+            if failed and not (self.old and failed.name == self.name):
+                live.forget_failure(self.client, failed.name, failed.version)
+            # Coming back under the number that failed also ends that failure's hold on /v2/health/ready.
+            again = bool(failed and failed.name == self.name)
+            in_store = self._unpublish(version + (not again)) if self.published else ""
+            outcome = self._restore(version + (not again), always=again) if swapping else self._as_before()
+            live.unload(self.client, self.steps)
+            return outcome + in_store
+        except (RepoBuilderError, OSError) as second:
+            return f"Putting back what was there failed too: {second} See what {self.client.url} serves now."
+
+    def _unpublish(self, version: int) -> str:
+        """Or the server would come back from its next restart with the release that has just failed."""
+        assert self.store and self.there  # noqa: PT018
+        if storage.look(self.store, self.name).release_id == self.there.release_id and self.there.occupied:
+            return ""  # the write did not get as far as replacing it
+        if not self.there.occupied:
+            self.store.retire([self.name, *self.release.manifest.steps])
+            return ""
+        copy = self._copy_of(self.there.release_id) or (self.old and self._copy_of(self.old.release_id))
+        if not copy:
+            return f" {self.store} has the release that failed: publish another before the server restarts."
+        storage.publish(self.store, copy, version)
+        storage.tidy(self.store, self.name, version)
+        return ""
+
+    def _restore(self, version: int, *, always: bool) -> str:
+        now = live.serving(self.client, self.name)
+        if self.old is None:
+            live.unload(self.client, [self.name])
+            return self._as_before()
+        copy = self._copy_of(self.old.release_id)
+        if now and now.version == self.old.version and not (always and copy):
+            return self._as_before()
+        if copy is None:
+            return self._from_its_repository()
+        log.info("Putting %s back, as version %d", copy, version)
+        if self.store and storage.look(self.store, self.name).release_id == self.old.release_id:
+            with contextlib.suppress(RequestError):
+                live.load(self.client, copy, version)
+                return f"{self.name} serves {copy} again."
+        live.upload(self.client, copy, self.name, version)
+        return f"{self.name} serves {copy} again."
+
+    def _from_its_repository(self) -> str:
+        """The last resort. No answer is better than a wrong one."""
+        with contextlib.suppress(RequestError):
+            self.client.load(self.name)
+        now = live.serving(self.client, self.name)
+        if now and now.release_id != self.release.manifest.release_id:
+            return f"{self.name} was loaded again from the server's own repository."
+        live.unload(self.client, [self.name])
+        return f"There was no copy of the old {self.name} to put back, so it is unloaded and answers nothing."
+
+    def _as_before(self) -> str:
+        return f"Version {self.old.version} is still serving." if self.old else f"{self.name} is not served, as before."
+
+    def _why(self, error: RepoBuilderError) -> str:
+        record, url = self.release.manifest, self.client.url
+        if isinstance(error, TooLargeError):
+            way = " Or use its gRPC address, or raise its --http-max-input-size." if self.client.http else ""
+            return f"{self.release} is too large to upload ({error}). Name the server's repository with --to.{way}"
+        if not isinstance(error, RequestError):
+            return str(error)
+        if self.store and re.search("failed to poll|found no version", str(error)):
+            way = f"Check that the server's --model-repository is {self.store}."
+        elif record.server.device == "gpu" and re.search(r"TensorRT|engine|\bplan\b|GPU|CUDA", str(error)):
+            built = record.server
+            way = (
+                f"It was built for {built.gpu} (compute capability {built.compute_capability}) and TensorRT "
+                f"{built.tensorrt}, and a plan runs on no other. Run build-repo pack here, and build-repo --package "
+                "on that server's kind of GPU with its --image."
+            )
+        elif record.backend == "python" or record.steps:
+            way = "The server needs this Python version, and the packages in the model's requirements.txt."
+        else:
+            way = f"It was checked on Triton {record.server.version}; build it again with that server's --image."
+        return f"{url} cannot load {self.release}: {str(error).rstrip('. ')}. {way}"
+
+
+def _needs(record: Manifest, version: int) -> tuple[str, ...]:
+    folders = {record.model: record.numbered(version).files, **record.steps}
+    lists = [
+        f"{name}/{path}" for name, paths in folders.items() for path in paths if path.endswith("/requirements.txt")
+    ]
+    return (f"It runs Python code, so every server needs the packages in {', '.join(lists)}.",) if lists else ()

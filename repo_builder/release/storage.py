@@ -1,0 +1,98 @@
+"""Publish a release to a repository that servers read: a folder or an object store."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from repo_builder.errors import UsageError
+from repo_builder.release import interface, manifest
+from repo_builder.release.bucket import Bucket, open_bucket
+from repo_builder.release.history import Release
+from repo_builder.release.install import Folder, highest_version
+from repo_builder.release.manifest import Manifest
+from repo_builder.workspace import Workspace
+
+log = logging.getLogger(__name__)
+
+Store = Folder | Bucket
+
+
+@dataclass(frozen=True)
+class Published:
+    """What a store has under a model's name."""
+
+    config: Any | None
+    record: Manifest | None  # None if we did not write it
+    occupied: bool
+    version: int  # the highest; 0 if none
+
+    @property
+    def release_id(self) -> str | None:
+        return interface.release_id(self.config) if self.config else None
+
+
+def open_store(address: str, workspace: Workspace) -> Store:
+    if "://" in address and not address.startswith("file://"):
+        return open_bucket(address, workspace.root)
+    folder = Path(address.removeprefix("file://")).expanduser().resolve()
+    if not address or folder.is_file():
+        raise UsageError(f"--to {address!r} is not a folder. Name the server's model repository.")
+    if (folder / interface.CONFIG).exists() or folder.is_relative_to(workspace.model):
+        raise UsageError(f"--to {address} is one model, not a repository. Name the folder that holds the models.")
+    if workspace.model.parent in folder.parents:
+        raise UsageError(f"--to {address} is inside {workspace.repository}, so would count as a model. Name another.")
+    # A crash is mended from what it left in the scratch folder, so each destination has its own.
+    store = Folder(folder, workspace.root / "publishing" / hashlib.sha256(bytes(folder)).hexdigest()[:12])
+    store.scratch.mkdir(parents=True, exist_ok=True)
+    store.recover(workspace.name)
+    return store
+
+
+def look(store: Store, name: str) -> Published:
+    names, record = store.names(name), None
+    with contextlib.suppress(UsageError):
+        if data := store.read(f"{name}/{manifest.FILE}"):
+            record = manifest.decode(data)
+    config = interface.parse(store.read(f"{name}/{interface.CONFIG}"))
+    ours = record and record.model == name and (config is None or interface.release_id(config))
+    return Published(config, record if ours else None, bool(names), highest_version(names))
+
+
+def refuse_harm(store: Store, there: Published, release: Release) -> None:
+    """What only --force may do."""
+    if there.occupied and not there.record:
+        raise UsageError(
+            f"{store} has a model {release.manifest.model} that build-repo did not write. Pass --force to replace it."
+        )
+    if there.config:
+        interface.refuse_changes(there.config, release.config(), f"{release.manifest.model} in {store}")
+
+
+def has(store: Store, there: Published, release: Release) -> bool:
+    return there.release_id == release.manifest.release_id and store.holds(release, there.version)
+
+
+def publish(store: Store, release: Release, version: int) -> None:
+    """The steps of the release that this replaces stay until `tidy`, or the next time.
+
+    A polling Triton unloads what was removed before it loads what has changed, and would lose requests in between.
+    """
+    record = release.manifest
+    log.info("Publishing %s to %s as version %d", release, store, version)
+    there = look(store, record.model)
+    ours = {*there.record.steps, *there.record.old_steps} - record.steps.keys() if there.record else set()
+    in_use = ours & interface.steps(there.config)
+    store.retire(ours - in_use)
+    store.put(replace(release, manifest=replace(record, old_steps=tuple(sorted(in_use)))), version)
+
+
+def tidy(store: Store, name: str, version: int) -> None:
+    """Remove what earlier releases left, once the server has moved on."""
+    if record := look(store, name).record:
+        store.retire(record.old_steps)
+        store.tidy(name, version)
