@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import shlex
+from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -13,9 +15,9 @@ from repo_builder import stored
 from repo_builder.cli import terminal
 from repo_builder.domain import BuildResult, Candidate, count
 from repo_builder.errors import brief
+from repo_builder.report import words
 
 _STYLES = {"promoted": "bold green", "passed": "green", "failed": "red", "skipped": "dim"}
-_WIDE = 120  # below this many columns, reasons go under the table
 
 
 def as_json(result: BuildResult) -> dict[str, Any]:
@@ -23,12 +25,17 @@ def as_json(result: BuildResult) -> dict[str, Any]:
         "model": result.model,
         "version": result.version,
         "promoted": result.promoted,
+        "chosen": result.chosen,
+        "unchanged": result.unchanged,
         "max_batch_size": result.max_batch_size,
         "server": result.server,
         "server_version": result.server_info.version if result.server_info else None,
+        "server_caveat": words.server_caveat(result),
         "seconds": round(result.seconds, 1),
         "error": result.error,
         "repository": str(result.repository),
+        "report": str(result.report) if result.report else None,
+        "perf_analyzer": shlex.join(result.perf_analyzer) or None,
         "batching": result.reference.signature.batching if result.reference else None,
         "notes": list(result.notes),
         "candidates": [_candidate_json(candidate, result) for candidate in result.candidates],
@@ -42,6 +49,8 @@ def _candidate_json(candidate: Candidate, result: BuildResult) -> dict[str, Any]
         "speedup": result.speedup(candidate),
         "config": stored.plain(candidate.trial.config) if candidate.trial else None,
         "worst_sample": candidate.checks[-1].worst_sample if candidate.checks else None,
+        "scores": stored.plain(words.scores_of(candidate)),
+        "fallback_ratio": candidate.fallback_ratio,
         "notes": list(candidate.notes),
         "log": str(candidate.log) if candidate.log else None,
         "reproduce": candidate.reproduce,
@@ -49,54 +58,64 @@ def _candidate_json(candidate: Candidate, result: BuildResult) -> dict[str, Any]
 
 
 def show(result: BuildResult, console: Console) -> None:
-    if result.candidates:
+    """The verdict comes last, where the eye lands."""
+    if candidates := words.ranked(result):
         console.print()
-        _show_candidates(result, console)
-    if result.notes:
+        console.print(_table(candidates, result))
+    remarks = [(f"{c.name}: ", remark) for c in candidates if (remark := _remark(c, result))]
+    for group in (remarks, [("", note) for note in result.notes]):
+        if group:
+            console.print()
+        for label, text in group:
+            terminal.paragraph(console, brief(text, 600), label=label)
+    if candidates or result.report:
         console.print()
-    for note in result.notes:
-        console.print(brief(note, 600), soft_wrap=True)
-    if result.folder and any(candidate.status == "failed" for candidate in result.candidates):
-        console.print(f"Logs: {terminal.short(result.folder / 'candidates')}/*/log.txt", style="dim", soft_wrap=True)
-    if (winner := result.winner) and winner.trial:
-        console.print()
-        where = terminal.short(result.repository / result.model)
-        console.print(f"Promoted {winner.name} to {where} as version {result.version}.", style="bold", soft_wrap=True)
-        console.print(f"  {winner.trial.config}; measured at {count(winner.trial.clients, 'client')}", soft_wrap=True)
+    _show_verdict(result, console)
+    if result.folder and any(candidate.status == "failed" for candidate in candidates):
+        console.print(f"Logs: {terminal.short(result.folder / 'candidates')}/*/log.txt", soft_wrap=True)
+    if result.report:
+        console.print(f"Report: {terminal.short(result.report)}", soft_wrap=True)
+    if result.promoted:
+        if result.perf_analyzer:
+            console.print("To measure it while it is served:")
+            terminal.long_command(console, [Path(w) if Path(w).is_absolute() else w for w in result.perf_analyzer])
         console.print(f"Next: {terminal.command('build-repo', 'serve', result.repository)}", soft_wrap=True)
 
 
-def _show_candidates(result: BuildResult, console: Console) -> None:
-    wide = console.width >= _WIDE
+def _table(candidates: list[Candidate], result: BuildResult) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     table.add_column("candidate", overflow="fold")
     table.add_column("status", no_wrap=True)
     for heading in ("error", "samples/s", "p99 ms", "speed-up"):
         table.add_column(heading, justify="right", no_wrap=True)
-    if wide:
-        table.add_column("reason", overflow="fold")
-    order = list(_STYLES)
-    candidates = sorted(result.candidates, key=lambda c: (order.index(c.status), -(c.throughput or 0)))
     for candidate in candidates:
-        figures = [
-            _figure(candidate.max_abs_error, "{:.2g}"),
-            _figure(candidate.throughput, "{:,.1f}"),
-            _figure(candidate.p99_ms, "{:,.1f}"),
-            _figure(result.speedup(candidate), "{:.2f}x"),
-        ]
-        status = Text(candidate.status, _STYLES[candidate.status])
-        table.add_row(Text(candidate.name), status, *figures, *([Text(_reason(candidate))] if wide else []))
-    console.print(table)
-    explained = [] if wide else [candidate for candidate in candidates if candidate.reason]
-    if explained:
-        console.print()
-    for candidate in explained:
-        console.print(Text.assemble((f"{candidate.name}: ", "bold"), _reason(candidate)))
+        table.add_row(
+            candidate.name,
+            Text(candidate.status, _STYLES[candidate.status]),
+            words.error(candidate.max_abs_error),
+            words.rate(candidate.throughput),
+            words.ms(candidate.p99_ms),
+            words.times(result.speedup(candidate)),
+        )
+    return table
 
 
-def _reason(candidate: Candidate) -> str:
-    return brief(f"[{candidate.stage}] {candidate.reason}" if candidate.stage else candidate.reason or "", 600)
+def _remark(candidate: Candidate, result: BuildResult) -> str:
+    reason = f"[{candidate.stage}] {candidate.reason}" if candidate.stage else candidate.reason
+    return "; ".join(part.rstrip(".") for part in (reason, words.precision_facts(candidate, result.options)) if part)
 
 
-def _figure(value: float | None, form: str) -> str:
-    return "-" if value is None else form.format(value)
+def _show_verdict(result: BuildResult, console: Console) -> None:
+    if (winner := result.winner) and winner.trial:
+        where = terminal.short(result.repository / result.model)
+        if result.unchanged:
+            verdict = f"Unchanged: {winner.name} stays in {where} as version {result.version}."
+        else:
+            verdict = f"Promoted {winner.name} to {where} as version {result.version}."
+        console.print(verdict, style="bold", soft_wrap=True)
+        terminal.paragraph(console, f"  {winner.trial.config}; {count(winner.trial.clients, 'client')}")
+    if result.server_info and any(candidate.checks for candidate in result.candidates):
+        server = result.server_info
+        terminal.paragraph(console, f"Checked by {words.checked_by(server)} on {words.hardware(server)}.")
+    if caveat := words.server_caveat(result):
+        terminal.paragraph(console, caveat, style="yellow", wrap=console.is_terminal)  # in a log it stays one line

@@ -40,7 +40,7 @@ class ServedModel:
             raise UsageError(f"{model.name} was built by a newer build-repo. Upgrade build-repo to call it.")
         self._dtypes = {tensor.name: np.dtype(numpy_type(tensor.data_type)) for tensor in model.config.input}
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         inputs, as_torch = self._flatten(args, kwargs)
         outputs = self._infer(inputs)
         lead = inputs.get(self._layout.get("rows_from", ""))
@@ -52,6 +52,15 @@ class ServedModel:
             return structure.from_array(node, array, as_torch=as_torch and node["form"] == "torch")
 
         return structure.rebuild(self._layout["result"], leaf, {})
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> tuple[float, dict[str, Any]]:
+        """Repeat this call for about a second. Returns its median latency in ms, and a dict of details.
+
+        With no arguments it sends a sample that the build saved or, where this machine has none, zeros.
+        """
+        from repo_builder.triton.profile import profile
+
+        return profile(self._model, self._infer, self._flatten(args, kwargs)[0] if args or kwargs else None)
 
     def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Arrays, bool]:
         parameters, call = self._layout["parameters"], self._layout["call"]

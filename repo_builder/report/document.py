@@ -1,0 +1,213 @@
+"""The content of report.json. The HTML and the Markdown are rendered from the same object."""
+
+from __future__ import annotations
+
+import shlex
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from repo_builder import machine
+from repo_builder.domain import BuildResult, Candidate, ServerInfo, StageCheck, Status, Sweep, TensorSpec, Trial
+from repo_builder.options import BuildOptions
+from repo_builder.release.manifest import GateSettings
+from repo_builder.report import measurements, releases, snippet, words
+from repo_builder.report.measurements import Benchmark, OperatorProfile
+from repo_builder.report.releases import Previous
+from repo_builder.workspace import Workspace
+
+SCHEMA_VERSION = 1
+_LOG_BYTES = 6000
+_AS_THEY_ARE = (
+    *("name", "backend", "precision", "status", "stage", "reason", "notes", "log", "reproduce", "max_abs_error"),
+    *("fallback_ratio", "throughput", "p99_ms", "trial", "trials", "checks"),
+)
+_BEYOND = 1e12  # stands for any error where the gate allows none
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One candidate."""
+
+    name: str
+    backend: str
+    precision: str
+    status: Status
+    stage: str | None
+    reason: str | None
+    notes: tuple[str, ...]
+    log: Path | None
+    log_tail: str | None
+    reproduce: str | None
+    max_abs_error: float | None
+    allowed_error: float | None
+    gate_share: float | None
+    scores: dict[str, float]
+    fallback_ratio: float | None
+    throughput: float | None
+    p99_ms: float | None
+    speedup: float | None
+    trial: Trial | None
+    trials: tuple[Trial, ...]
+    checks: tuple[StageCheck, ...]
+
+
+@dataclass(frozen=True)
+class Criteria(GateSettings):
+    """What the user asked of the winner. Each field is a flag."""
+
+    objective: str = BuildOptions.objective
+    max_latency_ms: float | None = None
+    time_budget: float = BuildOptions.time_budget
+
+
+@dataclass(frozen=True)
+class CheckedCase:
+    id: str
+    kind: str
+    title: str
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """What was learned from the native model."""
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    batch_limit: int
+    batching: str
+    has_verify: bool
+    cases: tuple[CheckedCase, ...]
+    dropped_probes: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Report:
+    """One build. docs/report.md explains each field."""
+
+    schema_version: int
+    model: str
+    repository: Path
+    verdict: str
+    version: int | None
+    promoted: str | None
+    chosen: str | None
+    tied: tuple[str, ...]
+    unchanged: bool
+    max_batch_size: int | None
+    seconds: float
+    error: str | None
+    notes: tuple[str, ...]
+    server: str | None
+    server_info: ServerInfo | None
+    server_caveat: str | None
+    processor: str
+    criteria: Criteria
+    inspection: Inspection | None
+    candidates: tuple[Entry, ...]
+    benchmarks: tuple[Benchmark, ...]
+    operator_profiles: tuple[OperatorProfile, ...]
+    configs: dict[str, str]
+    client_snippet: str | None
+    perf_analyzer: str | None
+    previous: Previous | None
+    sweep: Sweep | None
+
+    @property
+    def winner(self) -> Entry | None:
+        return next((entry for entry in self.candidates if entry.name == self.chosen), None)
+
+
+def make(result: BuildResult, workspace: Workspace) -> Report:
+    options, measured = result.options or BuildOptions(result.model), measurements.load(result.folder)
+    configs, previous = releases.configs_and_previous(result, workspace)
+    return Report(
+        schema_version=SCHEMA_VERSION,
+        model=result.model,
+        repository=result.repository.absolute(),
+        verdict=_verdict(result),
+        version=result.version,
+        promoted=result.promoted,
+        chosen=result.chosen,
+        tied=result.tied,
+        unchanged=result.unchanged,
+        max_batch_size=result.max_batch_size,
+        seconds=round(result.seconds, 1),
+        error=result.error,
+        notes=result.notes,
+        server=result.server,
+        server_info=result.server_info,
+        server_caveat=words.server_caveat(result),
+        processor=machine.cpu_name(),
+        criteria=Criteria(**{field.name: getattr(options, field.name) for field in fields(Criteria)}),
+        inspection=_inspection(result),
+        candidates=tuple(_entry(candidate, result, options) for candidate in words.ranked(result)),
+        benchmarks=measured.benchmarks,
+        operator_profiles=measured.operators,
+        configs=configs,
+        client_snippet=snippet.client(result) if result.promoted else None,
+        perf_analyzer=shlex.join(result.perf_analyzer) or None,
+        previous=previous,
+        sweep=result.sweep,
+    )
+
+
+def _verdict(result: BuildResult) -> str:
+    if result.promoted and result.unchanged:
+        return f"{result.promoted} stays promoted as version {result.version}"
+    if result.promoted:
+        return f"Promoted {result.promoted} as version {result.version}"
+    return f"{result.chosen} won, and was not promoted" if result.chosen else "Nothing was promoted"
+
+
+def _inspection(result: BuildResult) -> Inspection | None:
+    if not (reference := result.reference):
+        return None
+    signature = reference.signature
+    return Inspection(
+        inputs=signature.inputs,
+        outputs=signature.outputs,
+        batch_limit=signature.batch_limit,
+        batching=signature.batching,
+        has_verify=reference.has_verify,
+        cases=tuple(CheckedCase(case.id, case.kind, case.title) for case in reference.cases),
+        dropped_probes=reference.dropped_probes,
+    )
+
+
+def _entry(candidate: Candidate, result: BuildResult, options: BuildOptions) -> Entry:
+    worst = max((e for check in candidate.checks[-1:] for e in check.errors), key=lambda e: e.max_abs, default=None)
+    return Entry(
+        **{name: getattr(candidate, name) for name in _AS_THEY_ARE},
+        log_tail=_tail(candidate.log) if candidate.status == "failed" else None,
+        allowed_error=worst.allowed if worst and _has_tolerance(candidate, options) else None,
+        gate_share=gate_share(candidate, options),
+        scores=words.scores_of(candidate),
+        speedup=result.speedup(candidate),
+    )
+
+
+def _has_tolerance(candidate: Candidate, options: BuildOptions) -> bool:
+    """A lower precision that is judged by scores alone may be off by any amount."""
+    by_scores = words.scores_of(candidate) and options.states_a_gate
+    return not by_scores or options.atol is not None or options.rtol is not None
+
+
+def gate_share(candidate: Candidate, options: BuildOptions) -> float | None:
+    """How much of the tightest bound the samples used up: 0 is exact, and over 1 fails."""
+    errors = candidate.checks[-1].errors if candidate.checks else ()
+    pairs = [(e.max_abs, e.allowed) for e in errors if e.allowed is not None and _has_tolerance(candidate, options)]
+    pairs += [(e.l2, options.max_l2) for e in errors if options.max_l2 is not None]
+    for key, value in words.scores_of(candidate).items():
+        if key in words.SCORES and (bound := getattr(options, words.SCORES[key][1])) is not None:
+            pairs.append((value, bound) if key == "metric_drop" else (1 - value, 1 - bound))
+    shares = [0.0 if used <= 0 else min(_BEYOND, used / allowed) if allowed else _BEYOND for used, allowed in pairs]
+    return max(shares, default=None)
+
+
+def _tail(log: Path | None) -> str | None:
+    """The report outlives the build's folder, and travels without it."""
+    if not (log and log.is_file()):
+        return None
+    with log.open("rb") as file:
+        start = file.seek(max(0, log.stat().st_size - _LOG_BYTES))
+        return ("..." if start else "") + file.read().decode(errors="replace").strip()

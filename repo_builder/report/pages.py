@@ -1,0 +1,64 @@
+"""report.html and report.md. Text from the user's model stays text in both."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from repo_builder import templating
+from repo_builder.domain import BuildResult, count
+from repo_builder.errors import HIDDEN, brief, describe
+from repo_builder.report import drawing, plots, words
+from repo_builder.report.document import Report
+
+log = logging.getLogger(__name__)
+_ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", "@": "@&#8203;"}  # the last keeps GitHub from notifying anyone
+
+
+def html(report: Report, result: BuildResult, folder: Path) -> str:
+    figures, fault = {}, None
+    try:
+        for plot in plots.plots(report):
+            figures[plot.key] = plot, drawing.svg(plot, result.folder and result.folder / "plots")
+    except Exception as error:  # the tables are worth having without them
+        log.debug("drawing failed", exc_info=True)
+        fault = describe(error)
+    page = templating.render(
+        "report.html.j2",
+        **_shared(report, result),
+        figures=figures,
+        drawing_fault=fault,
+        styles=plots.styles(report),
+        link=lambda path: quote(os.fsencode(os.path.relpath(path.resolve(), folder.resolve()))),
+    )
+    return re.sub(rf"\x1b\[[0-9;]*[A-Za-z]|{HIDDEN}", "", page)
+
+
+def markdown(report: Report, result: BuildResult) -> str:
+    return templating.render("report.md.j2", **_shared(report, result), text=markdown_text)
+
+
+def _shared(report: Report, result: BuildResult) -> dict[str, Any]:
+    return {
+        "r": report,
+        "winner": report.winner,
+        "words": words,
+        "count": count,
+        "facts": {c.name: words.precision_facts(c, result.options) for c in result.candidates},
+    }
+
+
+def markdown_text(text: str) -> str:
+    """One line that renders as itself, in a paragraph, a list or a table, and links to nothing."""
+    marks = r"[\\`*\[\]|~$#!&<>@]|(?<=:)/|(?<=www)\.|^[-+=]|(?<!\w)_+|_+(?!\w)"
+    line = re.sub(
+        marks,
+        lambda found: "".join(_ENTITIES.get(mark, f"\\{mark}") for mark in found[0]),
+        brief(text, 1000),
+        flags=re.IGNORECASE,
+    )
+    return re.sub(r"^(\d+)([.)])(?= |$)", r"\1\\\2", line)

@@ -1,0 +1,68 @@
+"""`served.profile`: time a served model from the client, and ask Triton where the time went."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from repo_builder.accuracy.rows import rows_of
+from repo_builder.errors import UsageError
+from repo_builder.runtime.structure import Arrays
+from repo_builder.triton import sample
+from repo_builder.triton.client import Model, RequestError
+from repo_builder.tuning.latency import repeat, summarise
+
+_WARMUP, _TIMED = (1, 10, 0.25), (3, 100, 1.0)  # the least and most runs, and the seconds to aim for
+_PHASES = {"queue": "queue", "input": "compute_input", "compute": "compute_infer", "output": "compute_output"}
+
+
+def profile(model: Model, infer: Callable[[Arrays], Arrays], inputs: Arrays | None) -> tuple[float, dict[str, Any]]:
+    source = "arguments"
+    if inputs is None:
+        inputs = sample.saved(model)
+        source, inputs = ("saved sample", inputs) if inputs else ("zeros", _accepted_zeros(model))
+    warmup = repeat(partial(infer, inputs), *_WARMUP)
+    before = _statistics(model)
+    timings = repeat(partial(infer, inputs), *_TIMED)
+    after = _statistics(model)
+    latency = summarise(rows_of(inputs) if model.config.max_batch_size else 1, len(warmup), timings)
+    return latency.median_ms, {
+        "model": model.name,
+        "version": int(after.version) if after else None,
+        "inputs": source,
+        "shapes": {name: array.shape for name, array in inputs.items()},
+        **asdict(latency),
+        "server_ms": _server_ms(before, after) if before and after else {},
+    }
+
+
+def _accepted_zeros(model: Model) -> Arrays:
+    refusals = []
+    for inputs in sample.zeros(model.config):
+        try:
+            model(inputs)
+            return inputs
+        except RequestError as error:
+            refusals.append(error)
+    raise UsageError(
+        f"{model.name} refuses zeros ({refusals[0]}), and this machine has no sample of it. "
+        "Give profile() the arguments of a call."
+    )
+
+
+def _statistics(model: Model) -> Any:
+    """None from a server that keeps none, or does not share them."""
+    try:
+        return model.statistics()
+    except RequestError:
+        return None
+
+
+def _server_ms(before: Any, after: Any) -> dict[str, float]:
+    spent = {}
+    for phase, name in _PHASES.items():
+        old, new = getattr(before.inference_stats, name), getattr(after.inference_stats, name)
+        spent[phase] = (new.ns - old.ns) / max(1, new.count - old.count) / 1e6
+    return spent
