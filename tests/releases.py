@@ -11,7 +11,8 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
-from helpers import Run, scaling_graph, write
+from helpers import Run, scaling_graph, wait_for, write
+from programs import free_ports
 
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.accuracy.gate import Gate
@@ -33,6 +34,8 @@ from repo_builder.options import make_options
 from repo_builder.release import promote
 from repo_builder.triton import config
 from repo_builder.triton.client import Client
+from repo_builder.triton.embedded import Embedded
+from repo_builder.triton.server import Ports
 from repo_builder.workspace import Workspace
 
 X = np.array([[1, 2, 3]], dtype=np.float32)
@@ -133,6 +136,18 @@ def run(capfd, *words):
         for number, handler in handlers.items():
             signal.signal(number, handler)
     return Run(code, *capfd.readouterr())
+
+
+@contextlib.contextmanager
+def triton_in_mode(repository, *arguments):
+    """A Triton with just these arguments, as somebody else would start it. Gives its gRPC and HTTP addresses."""
+    if isinstance(repository, Path):
+        repository.mkdir(exist_ok=True)
+    ports, log = Ports("127.0.0.1", *free_ports(2)), Path("triton.log")
+    with log.open("wb") as file, Embedded().launch(repository, ports, list(arguments), file) as process:
+        wait_for(lambda: "Started HTTPService" in log.read_text() or process.poll() is not None)
+        assert process.poll() is None, log.read_text()
+        yield f"127.0.0.1:{ports.grpc}", f"http://127.0.0.1:{ports.http}"
 
 
 def factor_served(client, name="m"):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from helpers import DOUBLE, scaling_graph, wait_for, write
-from releases import factor_served, release, run, status, steady_load, workspace
+from releases import factor_served, release, run, status, steady_load, triton_in_mode, workspace
 
 from repo_builder import files
 from repo_builder.domain import ServerInfo
@@ -20,7 +20,7 @@ from repo_builder.triton import client as triton_client
 from repo_builder.triton.access import Access
 from repo_builder.triton.client import Client, RequestError
 from repo_builder.triton.embedded import Embedded
-from repo_builder.triton.server import _free_ports, running
+from repo_builder.triton.server import running
 
 
 @contextlib.contextmanager
@@ -28,16 +28,6 @@ def triton(*arguments, repository="served"):
     Path(repository).mkdir(exist_ok=True)
     with running(Embedded(), Path(repository).absolute(), Path("triton.log"), arguments=list(arguments)) as server:
         yield server
-
-
-@contextlib.contextmanager
-def bare_triton(*arguments):
-    """With no client of its own, which could not get through."""
-    ports = _free_ports("127.0.0.1", 0, 0, None)
-    Path("served").mkdir(exist_ok=True)
-    with Path("triton.log").open("wb") as log, Embedded().launch(Path("served").absolute(), ports, [*arguments], log):
-        wait_for(lambda: "Started HTTPService" in Path("triton.log").read_text())
-        yield f"127.0.0.1:{ports.grpc}", f"http://127.0.0.1:{ports.http}"
 
 
 @pytest.fixture
@@ -201,7 +191,7 @@ def test_a_server_on_the_repository_itself_or_on_another_one(capfd):
 
 def test_a_server_that_is_not_in_explicit_mode_gets_nothing_published(capfd):
     release(2)
-    with bare_triton() as (grpc, http):
+    with triton_in_mode(Path("served").absolute()) as (grpc, http):
         for url in (grpc, http):
             refused = run(capfd, "deploy", "--url", url, "--to", "served")
             assert (refused.code, list(Path("served").iterdir())) == (3, [])
@@ -253,7 +243,8 @@ def test_mutual_tls_and_restricted_apis(capfd):
     (ours, our_key), (theirs, their_key) = certificate("client"), certificate("server")
     release(2)
     locked = "model-repository,inference,statistics:admin=s3cret"
-    with bare_triton(
+    with triton_in_mode(
+        Path.cwd() / "served",
         "--model-control-mode=explicit",
         f"--http-restricted-api={locked}",
         f"--grpc-restricted-protocol={locked}",

@@ -121,7 +121,15 @@ class Bucket:
             for step in release.manifest.steps:
                 if not self._matches(step, release.step_content(step)):
                     self._write(step, release.step_content(step), first=True)
-            self._write(name, content, first=self.read(f"{name}/{CONFIG}") is None)
+            config, record = (self.read(f"{name}/{file}") for file in (CONFIG, manifest.FILE))
+            try:
+                self._write(name, content, first=config is None)
+            except BaseException:
+                with contextlib.suppress(Exception):
+                    if config and self.read(f"{name}/{CONFIG}") == config:  # nothing was committed
+                        self._remove(name, [path for path in self._paths(name) if _version_of(path) == version])
+                        self._upload(f"{name}/{manifest.FILE}", record) if record else self._remove(name, [manifest.FILE])
+                raise
 
     def retire(self, steps: Iterable[str]) -> None:
         for step in steps:

@@ -74,7 +74,7 @@ def _deliver(
         if storage.has(store, there, release):
             return Deployment(release.manifest, there.version, unchanged=True)
         version = max(release.manifest.version, there.version + 1)
-        storage.publish(store, release, version)
+        storage.publish(store, release, version, history.releases(workspace))
         return Deployment(release.manifest, version, notes=_needs(release.manifest, version))
 
 
@@ -171,7 +171,7 @@ class _Swap:
     def _swap(self, version: int, replay: samples.Replay, *, publish: bool) -> StageCheck:
         if self.store and publish:
             self.published = True
-            storage.publish(self.store, self.release, version)
+            storage.publish(self.store, self.release, version, self.known)
         log.info("Loading %s as version %d of %s", self.release, version, self.name)
         if self.store:
             live.load(self.client, self.release, version)
@@ -189,7 +189,7 @@ class _Swap:
         return check
 
     def _retire(self, version: int) -> None:
-        ours = {step for release in self.known for step in release.manifest.steps}
+        ours = history.steps_of(self.known)
         if self.old and self.old.release_id:
             ours |= {step for step in interface.steps(self.old.config) if step.startswith(f"{self.name}.")}
         try:

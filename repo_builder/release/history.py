@@ -93,6 +93,10 @@ def with_id(known: Sequence[Release], release_id: str | None) -> Release | None:
     return next((release for release in reversed(known) if release.manifest.release_id == release_id), None)
 
 
+def steps_of(known: Sequence[Release]) -> set[str]:
+    return {step for release in known for step in release.manifest.steps}
+
+
 def before(known: Sequence[Release], current: Manifest) -> Release | None:
     """What was promoted before `current` was built. So a second rollback goes further back, and undoes no first."""
     built_as = current.restored_from or current.version

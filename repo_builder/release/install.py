@@ -58,7 +58,7 @@ class Folder:
         self._replace(record.model, release.content(version), record.numbered(version).files)
 
     def retire(self, steps: Iterable[str]) -> None:
-        for step in sorted(steps):
+        for step in steps:
             if (self.repository / step).exists():
                 with self._staging(step) as staging:
                     (self.repository / step).rename(staging)

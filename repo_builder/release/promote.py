@@ -143,7 +143,7 @@ def settle(workspace: Workspace) -> None:
         shutil.rmtree(workspace.root / litter, ignore_errors=True)
     if waiting := manifest.read(pending):
         promoted = current(workspace, force=True)
-        named = {step for record in [waiting, *history.manifests(workspace)] for step in record.steps}
+        named = history.steps_of(history.releases(workspace)) | waiting.steps.keys()
         repository.retire(named - promoted.steps.keys() if promoted else waiting.steps)
         if waiting == promoted:
             pending.rename(workspace.releases / str(waiting.version))

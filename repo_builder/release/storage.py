@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from repo_builder.errors import UsageError
-from repo_builder.release import interface, manifest
+from repo_builder.errors import RepoBuilderError, UsageError
+from repo_builder.release import history, interface, manifest
 from repo_builder.release.bucket import Bucket, open_bucket
 from repo_builder.release.history import Release
 from repo_builder.release.install import Folder, highest_version
@@ -77,7 +78,7 @@ def has(store: Store, there: Published, release: Release) -> bool:
     return there.release_id == release.manifest.release_id and store.holds(release, there.version)
 
 
-def publish(store: Store, release: Release, version: int) -> None:
+def publish(store: Store, release: Release, version: int, known: Sequence[Release] = ()) -> None:
     """The steps of the release that this replaces stay until `tidy`, or the next time.
 
     A polling Triton unloads what was removed before it loads what has changed, and would lose requests in between.
@@ -85,10 +86,20 @@ def publish(store: Store, release: Release, version: int) -> None:
     record = release.manifest
     log.info("Publishing %s to %s as version %d", release, store, version)
     there = look(store, record.model)
-    ours = {*there.record.steps, *there.record.old_steps} - record.steps.keys() if there.record else set()
-    in_use = ours & interface.steps(there.config)
-    store.retire(ours - in_use)
-    store.put(replace(release, manifest=replace(record, old_steps=tuple(sorted(in_use)))), version)
+    ours = history.steps_of(known)  # a publication that was killed may have left steps that no manifest there names
+    ours |= {*there.record.steps, *there.record.old_steps} if there.record else set()
+    in_use = interface.steps(there.config)
+    store.retire(ours - in_use - record.steps.keys())
+    old_steps = tuple(sorted((ours & in_use) - record.steps.keys()))
+    try:
+        store.put(replace(release, manifest=replace(record, old_steps=old_steps)), version)
+    except BaseException:
+        with contextlib.suppress(RepoBuilderError, OSError):  # the store may be gone; the next time clears up
+            if not there.occupied:
+                store.retire([record.model, *record.steps])
+            elif look(store, record.model).release_id == there.release_id:
+                store.retire(record.steps.keys() - in_use)
+        raise
 
 
 def tidy(store: Store, name: str, version: int) -> None:
