@@ -128,7 +128,9 @@ class Bucket:
                 with contextlib.suppress(Exception):
                     if config and self.read(f"{name}/{CONFIG}") == config:  # nothing was committed
                         self._remove(name, [path for path in self._paths(name) if _version_of(path) == version])
-                        self._upload(f"{name}/{manifest.FILE}", record) if record else self._remove(name, [manifest.FILE])
+                        self._upload(f"{name}/{manifest.FILE}", record) if record else self._remove(
+                            name, [manifest.FILE]
+                        )
                 raise
 
     def retire(self, steps: Iterable[str]) -> None:
