@@ -19,7 +19,7 @@ from repo_builder.errors import BuildError, UsageError, brief, describe
 from repo_builder.options import BuildOptions, default_name, make_options
 from repo_builder.source import capture
 from repo_builder.source.model_file import InMemory
-from repo_builder.triton.choice import choose_launcher
+from repo_builder.triton.choice import launcher_for
 from repo_builder.triton.server import LOOPBACK, Server, running
 
 
@@ -79,7 +79,7 @@ def serve(
         raise UsageError(f"{repository} is not a folder. Build a model into it first, with build-repo --model.")
     if (settings.output / "config.pbtxt").exists():
         raise UsageError(f"{repository} is one model, not a repository. Serve the folder that holds it.")
-    launcher = choose_launcher(settings)
+    launcher = launcher_for(settings.output, settings)
     descriptor, log = tempfile.mkstemp(prefix="triton-", suffix=".log")
     os.close(descriptor)
     ports: dict[str, Any] = {"http_port": http_port, "grpc_port": grpc_port, "metrics_port": metrics_port}
@@ -99,5 +99,8 @@ def serve(
 
 def _load_fault(name: str, stated: str, log: Path) -> str:
     """A model whose config cannot be read has no state on the server. Only the log says why."""
-    lines = [line for line in log.read_text(errors="replace").splitlines() if line.startswith("E") and name in line]
+    text = log.read_text(errors="replace")
+    if typo := re.search(rf"ModelConfig: (\d+):\d+: (.*)\n.*'{re.escape(name)}': failed to read text proto", text):
+        return brief(f"config.pbtxt:{typo[1]}: {typo[2].rstrip('.')}")
+    lines = [line for line in text.splitlines() if line.startswith("E") and name in line]
     return brief(re.sub(r"^E\d{4} .*?\] ", "", lines[0]) if stated == "not loaded" and lines else stated)

@@ -72,6 +72,7 @@ class Reference:
     #: Outputs on which the model disagrees with itself; only the user's verify function can judge their values.
     random_outputs: tuple[str, ...] = ()
     has_verify: bool = False
+    is_chain: bool = False  # of the model together with its pre- and post-processing
     dropped_probes: dict[str, str] = field(default_factory=dict)  # title -> why
     notes: tuple[str, ...] = ()
 
@@ -95,7 +96,7 @@ class OutputError:
 
 @dataclass(frozen=True)
 class StageCheck:
-    """The gate's verdict on one stage: "exported", "optimised", "converted" or "served"."""
+    """The gate's verdict on one stage: "exported", "optimised", "converted", "served" or "ensemble"."""
 
     stage: str
     cases: int
@@ -119,7 +120,23 @@ class Artifact:
     #: Backend-specific facts that the config check needs, such as an ONNX file's opset.
     facts: dict[str, Any] = field(default_factory=dict)
     optimise: bool = True  # whether the runtime may rewrite the graph
+    accelerator: str | None = None  # ONNX Runtime's, on a GPU
+    device: str = "cpu"  # where it is served
+    key: str = ""  # of all that decided its files
     seconds: float = 0.0  # to answer a few samples in process: enough to choose between two exports
+
+
+@dataclass(frozen=True)
+class StageConfig:
+    """The serving settings of an ensemble's pre- and post-processing."""
+
+    instances: int = 1
+    merge: bool = False  # whether a stage runs several requests as one batch, which pads them to one length
+    queue_delay_us: int = 0
+
+    def __str__(self) -> str:
+        delay = f" for {self.queue_delay_us} us" if self.queue_delay_us else ""
+        return f"stages with {count(self.instances, 'instance')}" + (f", merging requests{delay}" if self.merge else "")
 
 
 @dataclass(frozen=True)
@@ -130,11 +147,13 @@ class ServingConfig:
     instances: int = 1
     threads: int = 1
     queue_delay_us: int = 0
+    stages: StageConfig | None = None
 
     def __str__(self) -> str:
         batching = f"max batch {self.max_batch_size}" if self.max_batch_size else "no batching"
         delay = f", queue delay {self.queue_delay_us} us" if self.queue_delay_us else ""
-        return f"{count(self.instances, 'instance')} of {count(self.threads, 'thread')}, {batching}{delay}"
+        stages = f"; {self.stages}" if self.stages else ""
+        return f"{count(self.instances, 'instance')} of {count(self.threads, 'thread')}, {batching}{delay}{stages}"
 
 
 @dataclass(frozen=True)
@@ -168,6 +187,7 @@ class Candidate:
     reproduce: str | None = None  # a command that shows the failure again
     notes: tuple[str, ...] = ()
     fallback_ratio: float | None = None  # for a lower precision: the share of its nodes that stayed in fp32
+    max_batch: int | None = None  # if it cannot take as many rows as the model can
     artifact: Artifact | None = None
     checks: tuple[StageCheck, ...] = ()
     trial: Trial | None = None  # under its best config
@@ -176,6 +196,11 @@ class Candidate:
     @property
     def passing(self) -> bool:
         return self.status in ("passed", "promoted")
+
+    @property
+    def sound(self) -> bool:
+        """Whether other candidates may start from it. One that was made only for that is listed as skipped."""
+        return self.artifact is not None and self.status != "failed"
 
     @property
     def max_abs_error(self) -> float | None:
@@ -217,6 +242,24 @@ class ServerInfo:
 
 
 @dataclass(frozen=True)
+class Stage:
+    """Pre- or post-processing, as a model for Triton's Python backend."""
+
+    signature: Signature
+    artifact: Artifact
+
+
+@dataclass(frozen=True)
+class Chain:
+    """What an ensemble has beside its end-to-end reference. Its files are in the build's `chain` folder."""
+
+    reference: Reference  # of the inner model, on the preprocessed samples
+    pre: Stage | None
+    post: Stage | None
+    can_merge: bool  # whether the stages may run several requests as one batch
+
+
+@dataclass(frozen=True)
 class BuildResult:
     """Everything that a build found out."""
 
@@ -235,6 +278,8 @@ class BuildResult:
     server_info: ServerInfo | None = None
     options: BuildOptions | None = None
     reference: Reference | None = None
+    chain: Chain | None = None  # for a model with pre- or post-processing
+    fingerprint: str | None = None  # of all that decides the result; None if the model cannot be hashed
     #: perf_analyzer's command line for the promoted model, once `build-repo serve` runs.
     perf_analyzer: tuple[str, ...] = ()
     sweep: Sweep | None = None  # once `build-repo compare` has run

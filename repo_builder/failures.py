@@ -17,12 +17,13 @@ def explained(candidate: Candidate, source: object, options: BuildOptions, folde
     lines = [f"{candidate.name} failed at the {candidate.stage} stage: {candidate.reason}"]
     command = None
     if case := next((check.failed_case for check in candidate.checks if check.failed_case), None):
-        lines.append(f"The failing input: {folder / 'cases' / case}.inputs.npz")
+        inner = candidate.stage != "ensemble" and (folder / "chain").is_dir()
+        lines.append(f"The failing input: {folder / ('chain/cases' if inner else 'cases') / case}.inputs.npz")
         command = shlex.join(["build-repo", "replay", str(log.parent)])
     elif isinstance(source, Path):
         again = replace(options, only=(candidate.name,), no_promote=True)
         command = shlex.join(["build-repo", "--model", str(source), *_flags(again), *options.model_argv])
-    if candidate.stage == "served":
+    if candidate.stage in ("served", "ensemble"):
         lines.append(f"The server's log: {folder / 'triton.log'}")
     if command:
         lines.append(f"To see it again: {command}")

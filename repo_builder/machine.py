@@ -16,6 +16,20 @@ def cache_folder() -> Path:
     return Path(os.environ.get("BUILD_REPO_CACHE") or platformdirs.user_cache_dir("build-repo")).absolute()
 
 
+def processor() -> dict[str, str]:
+    """The first processor's entry in /proc/cpuinfo; empty where there is none."""
+    try:
+        lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+    except OSError:
+        return {}
+    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+
+
+def has_bf16() -> bool:
+    entry = processor()
+    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(entry.get("flags", entry.get("Features", "")).split())
+
+
 def cpu_count(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
     """The cores that we may use: a container's CPU quota counts, which `os.cpu_count` ignores."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -17,7 +17,20 @@ PRECISIONS = ("fp32", "fp16", "bf16", "int8")
 DEVICES = ("auto", "cpu", "gpu")
 SERVERS = ("auto", "container", "local", "embedded")
 OBJECTIVES = ("throughput", "latency")
-PROBES = ("length", "scale", "negate", "zero", "outlier", "offset", "integer", "mask", "scalar", "mixed", "trace")
+PROBES = (
+    "length",
+    "scale",
+    "negate",
+    "zero",
+    "outlier",
+    "offset",
+    "integer",
+    "mask",
+    "scalar",
+    "text",
+    "mixed",
+    "trace",
+)
 
 
 @dataclass(frozen=True)
@@ -119,12 +132,16 @@ def make_options(values: Mapping[str, Any]) -> BuildOptions:
     known = {option.name for option in fields(BuildOptions)}
     given = {name: value for name, value in values.items() if name in known and value is not None}
     for name in given.keys() & _CONVERTERS.keys():
-        try:
-            given[name] = _CONVERTERS[name](given[name])
-        except (TypeError, ValueError) as error:
-            raise UsageError(f"{flag(name)} {given[name]}: {error}.") from None
+        given[name] = checked(name, given[name], _CONVERTERS[name])
     given["model_args"] = {**given.get("model_args", {}), **{k: v for k, v in values.items() if k not in known}}
     return BuildOptions(**given)
+
+
+def checked(name: str, value: Any, convert: Callable[[Any], Any]) -> Any:
+    try:
+        return convert(value)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"{flag(name)} {value}: {error}.") from None
 
 
 def _number(kind: type, low: float, high: float = math.inf, *, above: bool = False) -> Callable[[Any], Any]:
@@ -163,7 +180,7 @@ def _several(convert: Callable[[Any], Any], *, commas: bool = True) -> Callable[
     return convert_all
 
 
-def _batch_sizes(value: Any) -> tuple[int, ...]:
+def whole_numbers(value: Any) -> tuple[int, ...]:
     return tuple(sorted(_several(_number(int, 1))(value or "")))
 
 
@@ -171,19 +188,21 @@ def _path(value: Any) -> Path:
     return Path(value).expanduser().absolute()
 
 
+seconds = _number(float, 0, above=True)
+
 _CONVERTERS: dict[str, Callable[[Any], Any]] = {
     "name": check_name,
     "output": _path,
     "dataloader": _path,
     "label": str,
     "max_samples": _number(int, 1),
-    "batch_sizes": _batch_sizes,
+    "batch_sizes": whole_numbers,
     "shape": _several(str, commas=False),
     "backends": _several(_choice(BACKENDS)),
     "precisions": _several(_choice(PRECISIONS)),
     "candidate": _several(_path, commas=False),
     "only": _several(str),
-    "step_timeout": _number(float, 0, above=True),
+    "step_timeout": seconds,
     "device": _choice(DEVICES),
     "server": _choice(SERVERS),
     "image": str,
@@ -199,7 +218,7 @@ _CONVERTERS: dict[str, Callable[[Any], Any]] = {
     "objective": _choice(OBJECTIVES),
     "max_latency_ms": _number(float, 0, above=True),
     "concurrency": _number(int, 1),
-    "time_budget": _number(float, 0, above=True),
+    "time_budget": seconds,
     "keep": _number(int, 1),
     "report_dir": _path,
     "warmup_runs": _number(int, 0),

@@ -6,32 +6,36 @@ import contextlib
 import logging
 import shutil
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from repo_builder import failures, report
-from repo_builder.accuracy import hooks
-from repo_builder.accuracy.candidates import check_on_server
-from repo_builder.accuracy.cases import CaseStore
+from repo_builder import failures, rebuild, report
+from repo_builder.accuracy import hooks, lossy
+from repo_builder.accuracy.admission import Admission
 from repo_builder.accuracy.gate import Gate
 from repo_builder.backends import conversion, plan
-from repo_builder.domain import BuildResult, Candidate, ServingConfig, count
+from repo_builder.cache import Cache
+from repo_builder.domain import BuildResult, Candidate, ServingConfig, StageConfig, count
+from repo_builder.ensemble.chain import inspect_all
+from repo_builder.ensemble.lab import gates_of, open_lab, steps_of
 from repo_builder.errors import BuildError, RepoBuilderError
 from repo_builder.options import BuildOptions
 from repo_builder.release import package, promote
 from repo_builder.release.manifest import Manifest
 from repo_builder.report import profiling
 from repo_builder.source import inspection
+from repo_builder.source.fingerprint import fingerprint
 from repo_builder.source.model_file import InMemory
 from repo_builder.source.worker import Worker, check_source
+from repo_builder.triton import old_numpy
 from repo_builder.triton.choice import choose_launcher
 from repo_builder.triton.lab import Lab
 from repo_builder.triton.server import Launcher
-from repo_builder.tuning import load, race
-from repo_builder.tuning.race import Arm
-from repo_builder.tuning.search import Search, plain_config
+from repo_builder.tuning import load, sweep, verdict
+from repo_builder.tuning.search import Search
+from repo_builder.tuning.space import plain_config
 from repo_builder.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -62,7 +66,8 @@ def build(source: Path | InMemory | Package, options: BuildOptions) -> BuildResu
 
     with workspace.new_build() as folder:
         result = BuildResult(options.name, options.output, server_info=launcher.info, options=options, folder=folder)
-        run = _Build(source, options, workspace, launcher, promoted, folder, result)
+        cache = Cache(workspace.root.parent / ".cache", None, readable=not options.no_cache)
+        run = _Build(source, options, workspace, launcher, promoted, folder, result, cache)
         failure = None
         try:
             run.stages()
@@ -71,14 +76,14 @@ def build(source: Path | InMemory | Package, options: BuildOptions) -> BuildResu
         except KeyboardInterrupt:
             shutil.rmtree(folder, ignore_errors=True)
             raise
-        result = replace(
-            run.result,
-            candidates=tuple(
-                failures.explained(candidate, source, options, folder) for candidate in run.result.candidates
-            ),
-            error=str(failure) if failure else None,
-            seconds=time.monotonic() - started,
-        )
+        finally:
+            cache.trim()
+        result = replace(run.result, error=str(failure) if failure else None, seconds=time.monotonic() - started)
+        if result.folder == folder:
+            explained = (failures.explained(candidate, source, options, folder) for candidate in result.candidates)
+            result = replace(result, candidates=tuple(explained))
+        else:  # it is the last build's
+            shutil.rmtree(folder)
         result = report.added_to(result, workspace)
         workspace.record(result)
     if failure:
@@ -96,130 +101,115 @@ class _Build:
     promoted: Manifest | None
     folder: Path
     result: BuildResult  # so far
+    cache: Cache
 
     def stages(self) -> None:
         with Worker(self.options.step_timeout) as worker, contextlib.ExitStack() as afterwards:
-            source = self.source
-            gate = self._unpack(source) if isinstance(source, Package) else self._inspect(worker, source)
-            signature, sample = gate.reference.signature, gate.store.inputs(gate.reference.samples[0])
+            if isinstance(self.source, Package):
+                self._unpack(self.source)
+            elif same := self._load(worker, self.source):
+                self.result = same
+                return
+            else:
+                self._inspect(worker)
+            gate, whole = gates_of(self.result)
+            self._prepare(whole)
             afterwards.push(partial(self._profile, worker, gate))
-            with Lab(self.launcher, self.folder, signature, sample, self.options.step_timeout) as lab:
-                check = partial(check_on_server, lab, gate, worker.bind(hooks.verify))
-                plain = plain_config(signature, self.options, lab.info.cpus)
-                self._check([candidate for candidate in self.result.candidates if candidate.passing], check, plain)
-                for number in range(0 if isinstance(source, Package) else plan.ROUNDS):
-                    self._check(self._convert(worker, gate, number), check, plain)
-                search = self._measure(lab, gate)
-                winner = self._confirm(search, partial(check, name=self.options.name))
-                self._promote(winner, lab.repository / self.options.name, gate)
+            with open_lab(self.launcher, self.folder, self.result) as lab:
+                admission = Admission(lab, gate, whole, worker.bind(hooks.verify))
+                plain = plain_config(gate.reference.signature, self.options, lab.info.cpus)
+                plain = replace(plain, stages=StageConfig() if self.result.chain else None)
+                self._check([candidate for candidate in self.result.candidates if candidate.passing], admission, plain)
+                for number in range(plan.ROUNDS):
+                    self._check(self._convert(worker, gate, number), admission, plain)
+                winner = self._confirm(self._measure(lab, whole, plain), admission)
+                self._promote(winner, lab.repository / self.options.name, whole)
 
-    def _profile(self, worker: Worker, gate: Gate, kind: type[BaseException] | None, *_: object) -> None:
-        """Once the server has stopped. A build that missed its latency bound needs the profile most."""
-        if kind in (None, BuildError):
-            self._note(*profiling.collect(worker, gate, self.result, has_native=not isinstance(self.source, Package)))
-
-    def _unpack(self, source: Package) -> Gate:
+    def _unpack(self, source: Package) -> None:
         log.info("Opening the package")
         packed = package.unpack(source.path, self.folder, self.options)
-        assert packed.reference
         assert packed.options
         self.options = packed.options
         self.result = replace(
-            self.result, options=self.options, reference=packed.reference, candidates=packed.candidates
+            self.result,
+            options=self.options,
+            reference=packed.reference,
+            chain=packed.chain,
+            candidates=packed.candidates,
         )
         self._note(*packed.notes)
-        return Gate(packed.reference, CaseStore(self.folder / "cases"), self.options)
 
-    def _inspect(self, worker: Worker, source: Path | InMemory) -> Gate:
+    def _load(self, worker: Worker, source: Path | InMemory) -> BuildResult | None:
+        """Returns the last build's result, if nothing has changed since."""
         log.info("Loading the model and its samples")
         worker.call(inspection.load, source, self.options)
+        self.cache = replace(self.cache, scope=worker.call(fingerprint))
+        self.result = replace(
+            self.result, fingerprint=rebuild.build_key(self.cache.scope, self.options, self.launcher.info)
+        )
+        if same := rebuild.same_build(self.result.fingerprint, self.options, self.workspace):
+            log.info("Nothing has changed since version %s was built. --no-cache builds it again.", same.version)
+        return same
+
+    def _inspect(self, worker: Worker) -> None:
         log.info("Inspecting the native model")
-        store = CaseStore(self.folder / "cases")
-        reference = worker.call(inspection.inspect, self.options, store)
-        self.result = replace(self.result, reference=reference)
+        reference, chain = worker.call(inspect_all, self.options, self.folder)
+        self.result = replace(self.result, reference=reference, chain=chain)
         self._note(*reference.notes)
         if not reference.signature.batched:
             self._note(f"Batching is off (max_batch_size: 0) because {reference.signature.batching}.")
-        probes = sum(case.is_probe for case in reference.cases)
-        log.info(
-            "  %s, %s (%d more dropped)",
-            count(len(reference.samples), "sample"),
-            count(probes, "probe"),
-            len(reference.dropped_probes),
-        )
-        return Gate(reference, store, self.options)
+        own = chain.reference if chain else reference
+        probes = count(sum(case.is_probe for case in own.cases), "probe")
+        log.info("  %s, %s (%d more dropped)", count(len(own.samples), "sample"), probes, len(own.dropped_probes))
+
+    def _prepare(self, gate: Gate) -> None:
+        """Find out now, and not after the conversions, if the server cannot carry this model."""
+        signature = gate.reference.signature
+        if self.launcher.info.kind == "embedded" and "object" in {
+            s.dtype for s in (*signature.inputs, *signature.outputs)
+        }:
+            old_numpy.programs()
 
     def _convert(self, worker: Worker, gate: Gate, number: int) -> list[Candidate]:
+        server, has_model = self.launcher.info, not isinstance(self.source, Package)
         attempts = list(
-            plan.plan_round(number, self.result.candidates, gate.reference, self.options, self.launcher.info)
+            plan.plan_round(number, self.result.candidates, gate.reference, self.options, server, has_model=has_model)
         )
         self._update(attempt.candidate for attempt in attempts)
         attempts = [attempt for attempt in attempts if attempt.candidate.status != "skipped"]
         if not attempts:
             return []
         log.info("Converting" if number == 0 else "Trying more routes")
-        made = worker.call(conversion.convert, attempts, gate, self.launcher.info, self.folder / "candidates")
+        made = worker.call(conversion.convert, attempts, gate, server, self.folder / "candidates", self.cache)
         self._update(made)
         return [candidate for candidate in made if candidate.passing]
 
-    def _check(self, candidates: list[Candidate], check: Callable[..., Candidate], config: ServingConfig) -> None:
+    def _check(self, candidates: list[Candidate], admission: Admission, config: ServingConfig) -> None:
         if candidates:
             log.info("Checking on Triton %s (%s)", self.launcher.info.version, self.launcher.info.kind)
         for candidate in candidates:
-            self._update([checked := check(candidate, config)])
+            self._update([checked := admission.first(candidate, config)])
             log.info("  %s: %s", checked.name, checked.status)
 
-    def _measure(self, lab: Lab, gate: Gate) -> Search:
+    def _measure(self, lab: Lab, gate: Gate, plain: ServingConfig) -> Search:
+        self._note(*lossy.notes(self.result.candidates, gate.reference, self.options))
         passing = [candidate for candidate in self.result.candidates if candidate.passing]
-        search = Search(lab, gate.reference.signature, load.workload(gate.reference, gate.store), self.options)
+        incumbent = (self.promoted.candidate, self.promoted.serving) if self.promoted else None
+        requests = load.workload(gate.reference, gate.store)
+        search = Search(lab, gate.reference.signature, requests, self.options, plain, incumbent, self.cache)
         if passing:
             log.info("Measuring %s, for up to %g s", count(len(passing), "candidate"), self.options.time_budget)
-            search.run(passing, self._incumbent)
+            search.run(passing, stages_can_merge=bool(self.result.chain and self.result.chain.can_merge))
         self._update(search.measured(candidate) for candidate in passing)
         return search
 
-    @property
-    def _incumbent(self) -> tuple[str, ServingConfig] | None:
-        return (self.promoted.candidate, self.promoted.serving) if self.promoted else None
-
-    def _confirm(self, search: Search, check: Callable[..., Candidate]) -> Candidate:
-        """The exact files and config that get promoted pass the whole gate last. If they fail, the next best tries."""
-        arms = [arm for arm in search.arms if search.meets_bound(arm)]
-        while arms:
-            arm, tied = race.choose(arms, search.spread, self._incumbent)
-            log.info("Checking the winner as it will be promoted: %s, %s", arm.candidate.name, arm.config)
-            winner = check(replace(search.measured(arm.candidate), trial=arm.trial(search.spread)), arm.config)
-            self._update([winner])
-            if winner.passing:
-                rivals = tuple(sorted({other.candidate.name for other in tied} - {winner.name}))
-                self.result = replace(self.result, chosen=winner.name, tied=rivals)
-                if rivals:
-                    self._note(f"{winner.name} tied with {', '.join(rivals)}: the gap is within this machine's noise.")
-                return winner
-            # A fault that came with a larger batch says nothing against the batch sizes that were asked for.
-            raised = arm.config.max_batch_size > self.options.max_batch
-            arms = [
-                a
-                for a in arms
-                if a.candidate.name != winner.name or (raised and a.config.max_batch_size < arm.config.max_batch_size)
-            ]
-            if any(other.candidate.name == winner.name for other in arms):
-                self._update([search.measured(arm.candidate)])
-        raise BuildError(self._why_none(search.arms))
-
-    def _why_none(self, arms: list[Arm]) -> str:
-        passing = {candidate.name for candidate in self.result.candidates if candidate.passing}
-        if closest := min(
-            (a for a in arms if a.candidate.name in passing), key=lambda a: a.latency_ms(99), default=None
-        ):
-            return (
-                f"no candidate meets --max-latency-ms {self.options.max_latency_ms:g}. The closest is "
-                f"{closest.candidate.name}, with a p99 of {closest.latency_ms(99):.3g} ms at "
-                f"{count(closest.clients, 'client')}. Raise the bound, or use faster hardware."
-            )
-        return (
-            "no candidate passed, so nothing was promoted. Each one's reason says what to try, and its log says more."
-        )
+    def _confirm(self, search: Search, admission: Admission) -> Candidate:
+        check = partial(admission.check, name=self.options.name)
+        winner, rivals = verdict.confirm(search, self.options, check, lambda candidate: self._update([candidate]))
+        self.result = replace(self.result, chosen=winner.name, tied=rivals)
+        if rivals:
+            self._note(f"{winner.name} tied with {', '.join(rivals)}: the gap is within this machine's noise.")
+        return winner
 
     def _promote(self, winner: Candidate, checked: Path, gate: Gate) -> None:
         assert winner.trial
@@ -228,14 +218,31 @@ class _Build:
             shutil.copy(checked / "config.pbtxt", self.folder)  # for the report
             self._note(f"{winner.name} would have been promoted; --no-promote left the repository as it was.")
             return
-        promotion = promote.promote(checked, (), winner, self.result, gate, self.workspace)
-        version = promotion.version
+        steps = steps_of(checked)
+        command = sweep.command_for(self.workspace, gate, winner.trial.clients, self.launcher.info)
+        promotion = promote.promote(checked, steps, winner, self.result, gate, self.workspace)
         self._update([replace(winner, status="promoted")])
-        self.result = replace(self.result, version=version, promoted=winner.name, unchanged=promotion.unchanged)
+        self.result = replace(
+            self.result,
+            version=promotion.version,
+            promoted=winner.name,
+            unchanged=promotion.unchanged,
+            perf_analyzer=command,
+        )
         self._note(*promotion.notes)
-        if winner.backend == "python":
-            needs = self.workspace.model / str(version) / "requirements.txt"
-            self._note(f"The Python backend runs your own code, so the server needs the packages in {needs}.")
+        homes = [
+            self.workspace.model / str(promotion.version),
+            *(self.workspace.model.with_name(s.name) / "1" for s in steps),
+        ]
+        if needs := [str(file) for home in homes if (file := home / "requirements.txt").is_file()]:
+            self._note(
+                f"The Python backend runs your own code, so the server needs the packages in {' and '.join(needs)}."
+            )
+
+    def _profile(self, worker: Worker, gate: Gate, kind: type[BaseException] | None, *_: object) -> None:
+        """Once the server has stopped. A build that missed its latency bound needs the profile most."""
+        if kind in (None, BuildError):
+            self._note(*profiling.collect(worker, gate, self.result, has_native=not isinstance(self.source, Package)))
 
     def _update(self, candidates: Iterable[Candidate]) -> None:
         by_name = {candidate.name: candidate for candidate in (*self.result.candidates, *candidates)}

@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 import os
 import uuid
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,11 +15,12 @@ from pydantic import TypeAdapter
 from repo_builder.errors import UsageError, brief
 
 T = TypeVar("T")
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)  # making one takes longer than reading a file
 
 
 def plain(value: Any) -> Any:
     """A dataclass as JSON-ready data. NaN and infinity become null."""
-    return json.loads(TypeAdapter(type(value)).dump_json(value, fallback=repr))
+    return json.loads(_adapter(type(value)).dump_json(value, fallback=repr))
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -42,6 +45,7 @@ def load(path: Path, kind: type[T], format_version: int) -> T:
         data = json.loads(path.read_text(encoding="utf-8-sig"))
         if data["format_version"] > format_version:
             raise UsageError(f"{path} was written by a newer build-repo. Upgrade build-repo to open it.")
-        return TypeAdapter(kind).validate_python(data)
+        value: T = _adapter(kind).validate_python(data)
+        return value
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UsageError(f"{path} cannot be read ({brief(str(error), 120)}). Restore it, or build again.") from None

@@ -9,6 +9,8 @@ from typing import Any
 import jinja2
 
 _PACKAGE = Path(__file__).parent
+# The wheel carries the templates inside the package; a checkout has them beside it.
+FOLDER = _PACKAGE / "templates" if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent / "templates"
 
 
 def _pbtxt_string(value: object) -> str:
@@ -23,8 +25,7 @@ def _pbtxt_string(value: object) -> str:
 @cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
-        # The wheel carries the templates inside the package; a checkout has them beside it.
-        loader=jinja2.FileSystemLoader([_PACKAGE / "templates", _PACKAGE.parent / "templates"]),
+        loader=jinja2.FileSystemLoader(FOLDER),
         autoescape=jinja2.select_autoescape(["html.j2"]),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,

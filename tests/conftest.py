@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from helpers import LINEAR, build_cli, write
 from hypothesis import settings
@@ -6,6 +8,13 @@ import repo_builder
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    """Keep `--server auto` on the embedded Triton, whatever engines and GPUs this machine has."""
+    if config.option.markexpr != "gpu":
+        nowhere = f"unix://{config.rootpath}/no-daemon.sock"
+        os.environ.update(DOCKER_HOST=nowhere, CONTAINER_HOST=nowhere, CUDA_VISIBLE_DEVICES="")
 
 
 @pytest.fixture(autouse=True)

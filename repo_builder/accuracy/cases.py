@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import io
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from repo_builder.domain import Case
-from repo_builder.runtime.structure import Arrays
+from repo_builder.runtime.structure import Array, Arrays
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,27 @@ class CaseStore:
 
 
 def write_arrays(path: Path, arrays: Arrays) -> None:
-    """Tensor names can be any text, so the arrays go by number, and their names in a JSON list beside them."""
-    np.savez(path, *arrays.values(), names=np.array(json.dumps(list(arrays))))
+    """Tensor names can be any text, so the arrays go by number, and their names in a JSON list beside them.
+
+    An array of strings is stored as their lengths, with their joined bytes in `bytes_<number>`.
+    """
+    stored: dict[str, Any] = {"names": np.array(json.dumps(list(arrays)))}
+    for number, array in enumerate(arrays.values()):
+        if array.dtype == object:
+            stored[f"bytes_{number}"] = np.frombuffer(b"".join(array.flat), dtype=np.uint8)
+            array = np.array([len(item) for item in array.flat], dtype=np.int64).reshape(array.shape)
+        stored[f"arr_{number}"] = array
+    np.savez(path, **stored)
 
 
 def read_arrays(path: Path) -> Arrays:
     with np.load(path, allow_pickle=False) as file:
-        return {name: file[f"arr_{number}"] for number, name in enumerate(json.loads(file["names"].item()))}
+        return {name: _read_array(file, number) for number, name in enumerate(json.loads(file["names"].item()))}
+
+
+def _read_array(file: Any, number: int) -> Array:
+    array: Array = file[f"arr_{number}"]
+    if f"bytes_{number}" not in file:
+        return array
+    joined = io.BytesIO(file[f"bytes_{number}"].tobytes())
+    return np.array([joined.read(length) for length in array.flat], dtype=object).reshape(array.shape)

@@ -18,6 +18,8 @@ _FLOOR = 1 / 50  # of the typical scale. Saturated sigmoids are right to 1e-7 ab
 
 
 def _magnitudes(array: Array) -> Array:
+    if array.dtype == object:
+        return np.zeros(0)
     return np.asarray(np.abs(array[np.isfinite(array)], dtype=np.float64))
 
 
@@ -82,11 +84,13 @@ class Comparison:
 
 
 def compare(name: str, got: Array, want: Array, allowance: Array | float) -> Comparison:
-    """Integers and booleans must be equal, and floats within `allowance`. NaN and infinity match by position."""
+    """Floats must be within `allowance`, and all else equal. NaN and infinity match by position."""
     if (got.dtype, got.shape) != (want.dtype, want.shape):
         return Comparison(f"{name} is {got.dtype}{list(got.shape)}, expected {want.dtype}{list(want.shape)}")
     if not want.size:
         return Comparison(None, comparable=True)
+    if want.dtype == object:
+        return _compare_strings(name, got, want)
     finite = np.isfinite(got) & np.isfinite(want)
     ours, theirs = (np.where(finite, array, 0).astype(np.float64).ravel() for array in (got, want))
     with np.errstate(over="ignore"):
@@ -105,6 +109,16 @@ def compare(name: str, got: Array, want: Array, allowance: Array | float) -> Com
             fault += f" (off by {errors[worst]:.2g}, allowed {allowed[worst]:.2g})"
     l2 = min(_norm(errors), float(np.finfo(np.float64).max))
     return Comparison(fault, not special.any(), float(errors.max()), l2, cosine(ours, theirs), float(allowed[worst]))
+
+
+def _compare_strings(name: str, got: Array, want: Array) -> Comparison:
+    """A string that differs counts as an error of 1."""
+    wrong = np.argwhere(got != want)
+    if not len(wrong):
+        return Comparison(None, comparable=True, allowed=0.0)
+    shown = [repr(array[tuple(wrong[0])][:60].decode(errors="replace")) for array in (got, want)]
+    fault = f"{name}[{', '.join(map(str, wrong[0]))}] is {shown[0]}, expected {shown[1]}"
+    return Comparison(fault, True, 1.0, len(wrong) ** 0.5, 1 - len(wrong) / want.size, 0.0)
 
 
 def cosine(ours: Array, theirs: Array) -> float:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from repo_builder.accuracy import lossy
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.accuracy.compare import Comparison, Tolerance, compare
 from repo_builder.domain import Case, OutputError, Reference, StageCheck
@@ -25,6 +26,30 @@ class Gate:
     @property
     def tolerance(self) -> Tolerance:
         return Tolerance(self.reference.scales, self.reference.coarsest_float, self.options.atol, self.options.rtol)
+
+    def at(self, precision: str) -> Gate:
+        return replace(self, lossy=precision != "fp32")
+
+    @property
+    def uses_metric(self) -> bool:
+        return self.lossy and self.options.max_metric_drop is not None
+
+    @property
+    def asks_user(self) -> bool:
+        """Whether a function of the user's has a say."""
+        return self.reference.has_verify or self.uses_metric
+
+    def holds_to_tolerance(self, want: Array) -> bool:
+        """A lower precision is freed from the tolerance only by another gate that covers this kind of output."""
+        options = self.options
+        if not self.lossy:
+            return True
+        if want.dtype.kind == "f":
+            return options.atol is not None or options.rtol is not None or not options.states_a_gate
+        return options.min_top1 is None and options.max_metric_drop is None
+
+    def first_sample(self) -> Arrays:
+        return self.store.inputs(self.reference.samples[0])
 
     def cases(self, max_batch: int) -> list[Case]:
         """The cases that a model with this maximum batch accepts, samples first."""
@@ -51,14 +76,16 @@ class Judge:
         self.fault: str | None = None
         self._failed_case: Case | None = None
         self._failed_kinds: dict[str, None] = {}
+        self._card = lossy.Scorecard(gate.reference, gate.options) if gate.lossy else None
+        self.scores: dict[str, float] = {}
 
-    def replay(self, run: Callable[[Arrays], Arrays], cases: Iterable[Case]) -> list[Arrays]:
-        """Judge each case alone, and return the answers to the samples.
+    def replay(self, run: Callable[[Arrays], Arrays], cases: Iterable[Case]) -> dict[str, Arrays]:
+        """Judge each case alone, and return the answers to the samples, if the user's functions will want them.
 
         After a wrong answer the samples go on, for their figures. After a failed probe the other kinds go on too,
         so that the verdict can name every kind that fails.
         """
-        answers = []
+        answers = {}
         for case in cases:
             if self.fault and case.kind != "sample" and (not self._failed_kinds or case.kind in self._failed_kinds):
                 continue
@@ -70,39 +97,49 @@ class Judge:
                     break
                 continue
             self.see(case, answer)
-            if case.kind == "sample" and self._gate.reference.has_verify:
-                answers.append(answer)
+            if case.kind == "sample" and self._gate.asks_user:
+                answers[case.id] = answer
         return answers
 
     def see(self, case: Case, answer: Arrays, how: str = "") -> None:
         self._seen[case.id] = case
+        comparable = {}
         for name, want in self._gate.store.answer(case).items():
             if name not in answer:
                 self.fail(case, f"{name} is missing", how)
             elif name in self._gate.reference.random_outputs:
                 self._see_form(case, name, answer[name], want, how)
-            else:
-                self._see_values(case, name, answer[name], want, how)
+            elif self._gate.lossy and case.is_probe:
+                if fault := lossy.overflow(name, answer[name], want):
+                    self.fail(case, fault, how)
+            elif self._see_values(case, name, answer[name], want, how):
+                comparable[name] = want
+        if self._card and comparable:
+            got = {name: answer[name] for name in comparable}
+            if fault := self._card.see(case, self._gate.store.inputs(case), got, comparable):
+                self.fail(case, fault, how)
 
     def _see_form(self, case: Case, name: str, got: Array, want: Array, how: str) -> None:
         random_shape = case.noise.get(name, 0.0) >= 1e300 and want.dtype.kind == "f"
         if got.dtype != want.dtype or (got.ndim != want.ndim if random_shape else got.shape != want.shape):
             self.fail(case, str(compare(name, got, want, np.inf).fault), how)
 
-    def _see_values(self, case: Case, name: str, got: Array, want: Array, how: str) -> None:
+    def _see_values(self, case: Case, name: str, got: Array, want: Array, how: str) -> bool:
+        """Returns whether the two can be compared at all."""
         tolerance, max_l2 = self._gate.tolerance, self._gate.options.max_l2
         result = compare(
             name, got, want, tolerance.allowance(name, want, case.noise.get(name, 0.0), probe=case.is_probe)
         )
         if case.kind == "sample" and got.shape == want.shape:
             self._record(case, name, result, tolerance.scale(name, want))
-        if result.fault:
+        if result.fault and (not result.comparable or self._gate.holds_to_tolerance(want)):
             loosen = (
                 result.comparable and want.dtype.kind == "f" and result.max_abs < 0.05 * tolerance.scale(name, want)
             )
             self.fail(case, result.fault, how, f"--atol {2 * result.max_abs:.1g}" if loosen else None)
         elif max_l2 is not None and case.kind == "sample" and result.l2 > max_l2:
             self.fail(case, f"the L2 error of {name} is {result.l2:.2g}, over --max-l2 {max_l2:g}", how)
+        return result.comparable
 
     def _record(self, case: Case, name: str, result: Comparison, scale: float) -> None:
         old = self._errors.get((case.id, name))
@@ -123,6 +160,11 @@ class Judge:
         self._failed_case = case
 
     def verdict(self, merged: bool | None = None) -> StageCheck:
+        if self._card:
+            fault, scores = self._card.verdict()
+            self.scores.update(scores)
+            if fault and not self.fault:
+                self.fail(None, fault)
         worst = max(self._errors.values(), key=lambda error: error.max_rel, default=None)
         return StageCheck(
             stage=self._stage,
@@ -132,4 +174,5 @@ class Judge:
             fault=f"{self.fault}. {skip_advice(self._failed_kinds)}" if self._failed_kinds else self.fault,
             failed_case=self._failed_case.id if self._failed_case else None,
             merged=merged,
+            scores=self.scores,
         )

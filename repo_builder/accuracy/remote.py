@@ -15,12 +15,14 @@ from repo_builder.accuracy.cases import CaseStore
 from repo_builder.accuracy.gate import Gate
 from repo_builder.accuracy.served import check_served
 from repo_builder.domain import Case, Signature, StageCheck, TensorSpec, count
+from repo_builder.ensemble.chain import inspect_all
 from repo_builder.errors import BuildError
 from repo_builder.options import BuildOptions
 from repo_builder.runtime.structure import Arrays
 from repo_builder.source import inspection
 from repo_builder.source.worker import Worker, check_source
 from repo_builder.triton.client import Client, Model
+from repo_builder.triton.config import PRECISION_PARAMETER
 from repo_builder.triton.served import find_model
 
 log = logging.getLogger(__name__)
@@ -44,9 +46,10 @@ def check_remote(path: Path, options: BuildOptions, client: Client, version: str
         log.info("Inspecting the native model")
         worker.call(inspection.load, path, options)
         store = CaseStore(Path(folder, "cases"))
-        reference = worker.call(inspection.inspect, replace(options, concurrency=1), store)
-        gate, signature = Gate(reference, store, options), reference.signature
-        adapted = _Adapted(model, signature)
+        reference, _ = worker.call(inspect_all, replace(options, concurrency=1), Path(folder))
+        gate, signature = Gate(reference, store, options, lossy=_is_lossy(model, options)), reference.signature
+        inner = _batching_step(model)
+        adapted = _Adapted(model, signature, inner or model)
         cases = [case for case in reference.cases if case.kind == "sample" or adapted.admits(case)]
         notes = [*reference.notes, *adapted.notes]
         if left_out := len(reference.cases) - len(cases):
@@ -55,7 +58,7 @@ def check_remote(path: Path, options: BuildOptions, client: Client, version: str
             )
 
         log.info("Checking %s at %s (Triton %s)", options.name, client.url, server_version)
-        merges = max_batch if model.config.HasField("dynamic_batching") else 0
+        merges = max_batch if model.config.HasField("dynamic_batching") or inner else 0
         if merges > 1 and not signature.batched:
             fault = f"the server merges requests, which is unsafe because {signature.batching}. Set max_batch_size: 0"
             check = StageCheck("served", 0, fault=fault)
@@ -72,11 +75,24 @@ def check_remote(path: Path, options: BuildOptions, client: Client, version: str
     return RemoteCheck(check, server_version, tuple(notes), saved)
 
 
+def _is_lossy(model: Model, options: BuildOptions) -> bool:
+    """A build notes the precision in the config. For any other model, stating a lossy gate says that it is lossy."""
+    if PRECISION_PARAMETER in model.config.parameters:
+        return bool(model.config.parameters[PRECISION_PARAMETER].string_value != "fp32")
+    return any(limit is not None for limit in (options.min_cosine, options.min_top1, options.max_metric_drop))
+
+
+def _batching_step(model: Model) -> Model | None:
+    """An ensemble merges nothing itself, so its steps' statistics are the ones that tell."""
+    steps = (model.client.model(step.model_name) for step in model.config.ensemble_scheduling.step)
+    return next((step for step in steps if step.config.HasField("dynamic_batching")), None)
+
+
 class _Adapted:
     """The served model, under the signature's names and ranks."""
 
-    def __init__(self, model: Model, signature: Signature) -> None:
-        self._model, self._signature = model, signature
+    def __init__(self, model: Model, signature: Signature, batcher: Model) -> None:
+        self._model, self._signature, self._batcher = model, signature, batcher
         self.notes: list[str] = []
         self._inputs = self._pair("inputs", signature.inputs, model.config.input)
         self._outputs = self._pair("outputs", signature.outputs, model.config.output)
@@ -124,4 +140,4 @@ class _Adapted:
         return [self._receive(answer) for answer in self._model.together([self._send(inputs) for inputs in requests])]
 
     def statistics(self) -> Any:
-        return self._model.statistics()
+        return self._batcher.statistics()

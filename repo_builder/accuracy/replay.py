@@ -9,14 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from repo_builder.accuracy.candidates import check_on_server
-from repo_builder.accuracy.cases import CaseStore
-from repo_builder.accuracy.gate import Gate
-from repo_builder.domain import Candidate
+from repo_builder.domain import Candidate, StageConfig
+from repo_builder.ensemble.lab import gates_of, open_lab
 from repo_builder.errors import UsageError
 from repo_builder.options import make_options
 from repo_builder.triton.choice import choose_launcher
-from repo_builder.triton.lab import Lab
-from repo_builder.tuning.search import plain_config
+from repo_builder.tuning.space import plain_config
 from repo_builder.workspace import read_result
 
 
@@ -27,18 +25,19 @@ def replay(folder: Path, server_flags: Mapping[str, Any]) -> tuple[Candidate, Pa
         raise UsageError(f"{folder} is not a candidate of a recorded build; later builds remove it. Build again.")
     result = read_result(build)
     candidate = next((candidate for candidate in result.candidates if candidate.name == folder.name), None)
-    failed = {check.failed_case for check in candidate.checks} if candidate else set()
-    cases = [case for case in result.reference.cases if case.id in failed] if result.reference else []
-    if not (candidate and candidate.artifact and result.reference and result.options and cases):
+    failed = next((check for check in candidate.checks if check.failed_case), None) if candidate else None
+    if not (candidate and candidate.artifact and result.options and failed):
         raise UsageError(
             f"{folder.name} has no failing input in that build. Its log has a command that shows its failure."
         )
 
+    result = replace(result, folder=build)
+    gate = gates_of(result)[failed.stage == "ensemble"].at(candidate.precision)
+    case = next(case for case in gate.reference.cases if case.id == failed.failed_case)
     chosen = make_options({**server_flags, "name": result.model})
     stated = {name: getattr(chosen, name) for name, value in server_flags.items() if value is not None}
-    options = replace(result.options, **stated, batch_sizes=(max(cases[0].rows, result.options.max_batch),))
-    store, signature = CaseStore(build / "cases"), result.reference.signature
-    gate = Gate(replace(result.reference, cases=tuple(cases), has_verify=False), store, options)
+    options = replace(gate.options, **stated, batch_sizes=(max(case.rows, gate.options.max_batch),))
+    gate = replace(gate, reference=replace(gate.reference, cases=(case,)), options=options)
     fresh = replace(
         candidate,
         status="passed",
@@ -46,10 +45,7 @@ def replay(folder: Path, server_flags: Mapping[str, Any]) -> tuple[Candidate, Pa
         checks=(),
         artifact=replace(candidate.artifact, folder=folder / "files"),
     )
-    launcher, sample = choose_launcher(options), store.inputs(result.reference.samples[0])
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        Lab(launcher, Path(scratch), signature, sample, options.step_timeout) as lab,
-    ):
-        config = plain_config(signature, options, lab.info.cpus)
-        return check_on_server(lab, gate, lambda *_: None, fresh, config), store.inputs_file(cases[0])
+    with tempfile.TemporaryDirectory() as scratch, open_lab(choose_launcher(options), Path(scratch), result) as lab:
+        config = plain_config(gate.reference.signature, options, lab.info.cpus)
+        config = replace(config, stages=StageConfig() if failed.stage == "ensemble" else None)
+        return check_on_server(lab, gate, lambda *_: None, fresh, config), gate.store.inputs_file(case)

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from repo_builder.accuracy.gate import Gate, Judge
+from repo_builder.accuracy.hooks import UserCheck
 from repo_builder.domain import Case, StageCheck
 from repo_builder.runtime.structure import Arrays
 from repo_builder.triton.client import RequestError
 
-#: Given the served and the expected answers to the samples, says why the user's own checks refuse them.
-UserCheck = Callable[[list[Arrays], list[Arrays]], str | None]
+__all__ = ["Served", "UserCheck", "check_served"]
 _MERGED = ", merged with other requests"
 
 
@@ -26,12 +26,36 @@ def check_served(gate: Gate, model: Served, cases: Sequence[Case], max_batch: in
     """`merged` in the result is False if the server never merged the requests, so that merging is still unchecked."""
     judge = Judge(gate, "served")
     answers = judge.replay(model, cases)
-    if not judge.fault and gate.reference.has_verify:
-        expected = [gate.store.answer(case) for case in cases if case.kind == "sample"]
-        if fault := user_check(answers, expected):
-            judge.fail(None, fault)
+
+    def ask_user(answers: dict[str, Arrays], how: str = "") -> None:
+        if answers and not judge.fault and (opinion := user_check(gate, answers)):
+            for name, score in opinion.scores.items():
+                judge.scores[name] = max(score, judge.scores.get(name, score))
+            if opinion.fault:
+                judge.fail(None, opinion.fault + how)
+
+    ask_user(answers)
     merged = None if judge.fault else _check_merged(gate, judge, model, cases, max_batch)
+    if merged and gate.lossy and not judge.fault:
+        # Dynamic quantisation scales a batch as a whole, so every sample is judged in company too.
+        samples = [case for case in cases if case.kind == "sample"]
+        for start in range(0, len(samples), 64):
+            for case, answer in _burst(gate, judge, model, samples[start : start + 64]):
+                if gate.asks_user:
+                    answers[case.id] = answer
+        ask_user(answers, _MERGED)
     return judge.verdict(merged)
+
+
+def _burst(gate: Gate, judge: Judge, model: Served, cases: Sequence[Case]) -> list[tuple[Case, Arrays]]:
+    try:
+        answered = list(zip(cases, model.together([gate.store.inputs(case) for case in cases]), strict=True))
+    except RequestError as error:
+        judge.fail(None, f"requests that pass alone fail when sent together: {error}")
+        return []
+    for case, answer in answered:
+        judge.see(case, answer, _MERGED)
+    return answered
 
 
 def _check_merged(gate: Gate, judge: Judge, model: Served, cases: Sequence[Case], max_batch: int) -> bool | None:
@@ -39,7 +63,8 @@ def _check_merged(gate: Gate, judge: Judge, model: Served, cases: Sequence[Case]
     groups: dict[Any, list[Case]] = {}
     for case in cases:
         if case.rows <= max_batch // 2:
-            groups.setdefault(tuple(shape[1:] for shape in case.shapes), []).append(case)
+            apart = gate.lossy and case.is_probe  # a lower precision is judged on the samples, in their own company
+            groups.setdefault((apart, *(shape[1:] for shape in case.shapes)), []).append(case)
     chosen = sorted(groups.values(), key=len, reverse=True)[:3]
     if not chosen:
         return None
@@ -50,14 +75,9 @@ def _check_merged(gate: Gate, judge: Judge, model: Served, cases: Sequence[Case]
             mixed = [case for pair in zip(group, reversed(group), strict=True) for case in pair][: len(group)]
             burst = list(itertools.islice(itertools.cycle(mixed), max(min(size, 256), min(len(mixed), 32))))
             before = model.statistics()
-            try:
-                answers = model.together([gate.store.inputs(case) for case in burst])
-            except RequestError as error:
-                judge.fail(None, f"requests that pass alone fail when sent together: {error}")
+            if not _burst(gate, judge, model, burst):
                 return merged
             after = model.statistics()
-            for case, answer in zip(burst, answers, strict=True):
-                judge.see(case, answer, _MERGED)
             served = after.inference_stats.success.count - before.inference_stats.success.count
             merged |= after.execution_count - before.execution_count < served
         if merged or judge.fault:

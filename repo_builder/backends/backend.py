@@ -20,6 +20,10 @@ class ConversionError(Exception):
     """A route's own account of why it cannot go on."""
 
 
+class NotApplicable(ConversionError):
+    """A route has nothing to do for this model. Its candidate is skipped, not failed."""
+
+
 @dataclass(frozen=True)
 class Job:
     """What a route works from. It runs in a fork of the worker, so it may change the model freely."""
@@ -31,6 +35,7 @@ class Job:
     scratch: Path
     base: Artifact | None = None  # for a route that starts from another candidate
     file: Path | None = None  # from --candidate
+    precision: str = "fp32"
 
     @property
     def signature(self) -> Signature:
@@ -59,6 +64,9 @@ class Export:
     #: Sizes that the model's code compares an axis with. The artifact is also checked on each side of them.
     thresholds: tuple[int, ...] = ()
     optimise: bool = True
+    accelerator: str | None = None
+    fallback_ratio: float | None = None
+    advice: str | None = None  # what to try if the artifact fails the gate
 
 
 @dataclass(frozen=True)
@@ -73,12 +81,14 @@ class Route:
     round: int = 0
     #: Given this backend's candidates so far, whether to try this route.
     wanted: Callable[[Sequence[Candidate]], bool] = lambda _: True
-    #: The backend whose fastest passing full-precision artifact this route starts from.
+    #: The backend whose fastest sound artifact this route starts from: its own backend's in fp32, or another's in
+    #: the route's precision.
     starts_from: str | None = None
+    devices: tuple[str, ...] = ("cpu", "gpu")
 
 
 def none_passed(candidates: Sequence[Candidate]) -> bool:
-    return not any(candidate.passing for candidate in candidates)
+    return not any(candidate.sound for candidate in candidates)
 
 
 @dataclass(frozen=True)
@@ -95,6 +105,8 @@ class Backend:
     thread_parameter: str | None = None
     dtypes: frozenset[str] = DTYPES
     devices: tuple[str, ...] = ("cpu", "gpu")
+    #: Why its routes cannot work for this server, as with a missing tool.
+    obstacle: Callable[[ServerInfo], str | None] = lambda _: None
     #: File endings that --candidate accepts, and the route that takes such a file.
     suffixes: tuple[str, ...] = ()
     from_file: Callable[[Job], Export] | None = None

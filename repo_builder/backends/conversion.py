@@ -6,36 +6,52 @@ import shutil
 import time
 import traceback
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from repo_builder import machine
+from pydantic import TypeAdapter
+
+from repo_builder import files, machine, stored
 from repo_builder.accuracy.compare import compare
 from repo_builder.accuracy.gate import Gate, skip_advice
 from repo_builder.backends import TABLE
-from repo_builder.backends.backend import ConversionError, Export, Job, Runner
+from repo_builder.backends.backend import ConversionError, Export, Job, NotApplicable, Runner
 from repo_builder.backends.plan import Attempt
+from repo_builder.cache import Cache, key_of
 from repo_builder.domain import Artifact, Candidate, ServerInfo, StageCheck
 from repo_builder.errors import brief, describe
 from repo_builder.runtime.structure import Arrays
-from repo_builder.source import forks
+from repo_builder.source import capture, forks
 from repo_builder.source.axes import resize
 from repo_builder.source.host import Host
 
 _LARGE = 400 << 20  # an exporter holds the weights several times over, so models this big convert one at a time
 
 
-def convert(host: Host, attempts: Sequence[Attempt], gate: Gate, server: ServerInfo, folder: Path) -> list[Candidate]:
+@dataclass(frozen=True)
+class _Made:
+    export: Export
+    artifact: Artifact
+
+
+def convert(
+    host: Host, attempts: Sequence[Attempt], gate: Gate, server: ServerInfo, folder: Path, cache: Cache
+) -> list[Candidate]:
     """Each attempt's candidate, with its files and log in a folder of its name."""
     jobs = []
     for attempt in attempts:
         home = folder / attempt.candidate.name
-        job = Job(host, gate, server, home / "files", home / "scratch", attempt.base, attempt.file)
+        precision = attempt.candidate.precision
+        job = Job(
+            host, gate.at(precision), server, home / "files", home / "scratch", attempt.base, attempt.file, precision
+        )
+        shutil.rmtree(home, ignore_errors=True)
         job.folder.mkdir(parents=True)
         job.scratch.mkdir()
-        jobs.append((partial(_make, attempt, job), home / "log.txt"))
-    width = 1 if gate.reference.weight_bytes > _LARGE else min(4, machine.cpu_count())
+        jobs.append((partial(_make, attempt, job, cache), home / "log.txt"))
+    on_gpu = any(attempt.candidate.backend == "tensorrt" for attempt in attempts)  # it picks kernels by timing them
+    width = 1 if on_gpu or gate.reference.weight_bytes > _LARGE else min(4, machine.cpu_count())
     made = {}
     for index, result in forks.pool(jobs, timeout=gate.options.step_timeout, width=width, pulse=host.report):
         log = jobs[index][1]
@@ -44,33 +60,81 @@ def convert(host: Host, attempts: Sequence[Attempt], gate: Gate, server: ServerI
             result = attempts[index].candidate.failed("convert", f"the conversion {result.reason}{advice}")
         shutil.rmtree(log.with_name("scratch"), ignore_errors=True)
         made[index] = replace(result, log=log)
-        host.report(f"  {result.name}: {'converted' if result.passing else 'failed'}")
+        host.report(f"  {result.name}: {'converted' if result.sound else result.status}")
     return [made[index] for index in sorted(made)]
 
 
-def _make(attempt: Attempt, job: Job) -> Candidate:
-    candidate, backend = attempt.candidate, TABLE[attempt.candidate.backend]
-    export_with = backend.from_file if attempt.route is None else backend.routes[attempt.route].export
-    assert export_with
+def _make(attempt: Attempt, job: Job, cache: Cache) -> Candidate:
+    """The cache saves the export. What comes out of it is checked like anything else."""
+    candidate = attempt.candidate
     try:
-        export = export_with(job)
-        artifact = replace(backend.describe(job), optimise=export.optimise)
+        if record := cache.fetch(key := _key(attempt, job), job.folder):
+            print("The files are from the cache.")
+            made = TypeAdapter(_Made).validate_python(record)
+        else:
+            made = _export(attempt, job)
+    except NotApplicable as error:
+        return replace(candidate, status="skipped", reason=str(error))
     except Exception as error:
         traceback.print_exc()
         return candidate.failed("convert", _summary(error))
-    candidate = _check(replace(candidate, artifact=artifact, notes=export.notes), artifact, job, export)
-    if not export.frozen_decision or "trace" in job.gate.options.skip_probes:
-        return candidate
-    # Even if a probe has failed too, this is the cause, and the line to look at.
-    found = (candidate.reason or "").replace("--skip-probes ", "--skip-probes trace,")
-    return candidate.failed("exported", f"{export.frozen_decision}. {found or skip_advice(['trace'])}")
+    export = made.export
+    artifact = replace(
+        made.artifact, folder=job.folder, key=key, optimise=export.optimise, accelerator=export.accelerator
+    )
+    candidate = replace(candidate, artifact=artifact, notes=export.notes, fallback_ratio=export.fallback_ratio)
+    candidate = _check(candidate, artifact, job, export)
+    if export.frozen_decision and "trace" not in job.gate.options.skip_probes:
+        # Even if a probe has failed too, this is the cause, and the line to look at.
+        found = (candidate.reason or "").replace("--skip-probes ", "--skip-probes trace,")
+        return candidate.failed("exported", f"{export.frozen_decision}. {found or skip_advice(['trace'])}")
+    if not candidate.passing:
+        return replace(candidate, reason=". ".join(filter(None, (candidate.reason, export.advice))))
+    assert candidate.artifact
+    timed = candidate.artifact
+    if record:  # so that noise in the timing does not choose another base, and so convert all that follows again
+        candidate = replace(candidate, artifact=replace(timed, seconds=made.artifact.seconds))
+    else:
+        cache.store(key, stored.plain(_Made(export, timed)), job.folder)
+    if attempt.only_a_base:
+        return replace(candidate, status="skipped", reason="not asked for; it was made for others to start from")
+    return candidate
+
+
+def _export(attempt: Attempt, job: Job) -> _Made:
+    backend = TABLE[attempt.candidate.backend]
+    export_with = backend.from_file if attempt.route is None else backend.routes[attempt.route].export
+    assert export_with
+    return _Made(export_with(job), backend.describe(job))
+
+
+def _key(attempt: Attempt, job: Job) -> str:
+    """All that decides the files, beside the model's fingerprint."""
+    options, cases = job.gate.options, job.gate.reference.cases
+    given = [job.file] if job.file else []
+    if job.file and job.file.suffix.lower() == ".onnx":
+        given = list(capture.onnx_files(job.file).values())
+    gates = ("atol", "rtol", "max_l2", "min_cosine", "min_top1", "max_metric_drop", "max_fallback_ratio")
+    return key_of(
+        attempt.candidate.name,
+        attempt.route,
+        [files.sha256(file) for file in given],
+        job.base and [files.hashes(job.base.folder), job.base.optimise],
+        job.signature,
+        [(case.id, case.shapes) for case in cases],
+        [getattr(options, name) for name in gates] if job.gate.lossy else None,
+        (job.server, options.static_shapes, options.batch_sizes) if job.server.device == "gpu" else None,
+    )
 
 
 def _check(candidate: Candidate, artifact: Artifact, job: Job, export: Export) -> Candidate:
     """The last stage runs every case. Earlier ones run the samples, and whichever case failed, to place the blame."""
     gate, checks = job.gate, list[StageCheck]()
     cases = gate.cases(gate.options.max_batch)
-    for stage, load in reversed(TABLE[candidate.backend].stages(artifact)):
+    stages = TABLE[candidate.backend].stages(artifact)
+    if job.base:  # the stages before this one were checked on what it started from
+        stages = [("converted", load) for _, load in stages[-1:]]
+    for stage, load in reversed(stages):
         try:
             run = load()
         except Exception as error:
@@ -93,7 +157,7 @@ def _check(candidate: Candidate, artifact: Artifact, job: Job, export: Export) -
 def _faults_at_thresholds(run: Runner, job: Job, thresholds: Sequence[int]) -> Iterator[str]:
     """Triton accepts any size on a varying axis, so look past the probed range wherever the code names a size."""
     gate = job.gate
-    if "length" in gate.options.skip_probes or gate.reference.random_outputs:
+    if not thresholds or "length" in gate.options.skip_probes or gate.reference.random_outputs:
         return
     base = gate.store.inputs(gate.reference.samples[0])
     axes = [axis for axis in job.host.axes if not (axis.leading and job.signature.batched) and axis.size(base)]

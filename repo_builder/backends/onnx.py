@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from repo_builder import files
 from repo_builder.backends import tracing
 from repo_builder.backends.backend import Backend, Export, Job, Route, Runner, none_passed
 from repo_builder.backends.flat_module import example_tensors, flat_module
@@ -94,6 +95,26 @@ def _from_file(job: Job, *, optimise: bool = True) -> Export:
     return Export(tuple(onnx_graph.save(model, job, job.folder / FILE)), optimise=optimise)
 
 
+def _served_otherwise(job: Job, **settings: Any) -> Export:
+    """The very same graph, under other settings of the runtime."""
+    assert job.base
+    job.folder.rmdir()
+    files.link_tree(job.base.folder, job.folder)
+    return replace(Export(optimise=job.base.optimise), **settings)
+
+
+def _half(job: Job, precision: str) -> Export:
+    from repo_builder.backends import onnx_lossy
+
+    return onnx_lossy.half(job, precision)
+
+
+def _int8(job: Job, *, calibrated: bool) -> Export:
+    from repo_builder.backends import onnx_lossy
+
+    return onnx_lossy.int8(job, calibrated=calibrated)
+
+
 def _varying(spec: TensorSpec) -> list[int]:
     return [axis for axis, size in enumerate(spec.shape) if size < 0]
 
@@ -108,22 +129,29 @@ def _describe(job: Job) -> Artifact:
             for t in tensors
         )
 
-    session = open_session(job.folder / FILE, level=NO_OPTIMISATION, threads=1)
-    inputs, outputs = specs(session.get_inputs()), specs(session.get_outputs())
-    del session
     model = onnx.load(graph_file(job.folder / FILE), load_external_data=False)
-    opset = max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
-    return Artifact(job.folder, inputs, outputs, {"ir_version": model.ir_version, "opset": opset})
+    facts = {
+        "ir_version": model.ir_version,
+        "opset": max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0),
+        "needs_gpu": job.base is not None and job.precision == "bf16",  # there are no CPU kernels for it
+    }
+    del model
+    if job.base and facts["needs_gpu"]:
+        return Artifact(job.folder, job.base.inputs, job.base.outputs, facts)
+    session = open_session(job.folder / FILE, level=NO_OPTIMISATION, threads=1)
+    return Artifact(job.folder, specs(session.get_inputs()), specs(session.get_outputs()), facts)
 
 
-def _load(path: Path, level: int) -> Runner:
+def load_runner(path: Path, level: int) -> Runner:
     session = open_session(path, level=level, threads=1)
     return partial(run_session, session, [output.name for output in session.get_outputs()])
 
 
 def _stages(artifact: Artifact) -> Sequence[tuple[str, Callable[[], Runner]]]:
+    if artifact.facts.get("needs_gpu"):
+        return []
     levels = {"exported": NO_OPTIMISATION, "optimised": 0} if artifact.optimise else {"exported": NO_OPTIMISATION}
-    return [(stage, partial(_load, artifact.folder / FILE, level)) for stage, level in levels.items()]
+    return [(stage, partial(load_runner, artifact.folder / FILE, level)) for stage, level in levels.items()]
 
 
 def _faults(config: Any, artifact: Artifact) -> Iterator[str]:
@@ -145,6 +173,12 @@ def _default_is_wrong(candidates: Sequence[Candidate]) -> bool:
     return exported and none_passed(candidates)
 
 
+def _all_optimised(candidates: Sequence[Candidate]) -> bool:
+    return all(candidate.artifact.optimise for candidate in candidates if candidate.artifact)
+
+
+_derived = partial(Route, round=2, starts_from="onnx")
+
 BACKEND = Backend(
     name="onnx",
     triton_name="onnxruntime",
@@ -157,6 +191,12 @@ BACKEND = Backend(
         Route("unoptimised", partial(_from_file, optimise=False), ("onnx",), round=1, wanted=_default_is_wrong),
         # Scripting keeps branches and loops, which become ONNX If and Loop.
         Route("script", partial(_legacy, script=True), ("module",), round=1, wanted=none_passed),
+        _derived("unoptimised", partial(_served_otherwise, optimise=False), wanted=_all_optimised),
+        _derived("trt", partial(_served_otherwise, accelerator="tensorrt"), devices=("gpu",)),
+        _derived("", partial(_half, precision="fp16"), precision="fp16"),
+        _derived("", partial(_half, precision="bf16"), precision="bf16", devices=("gpu",)),
+        _derived("dynamic", partial(_int8, calibrated=False), precision="int8", devices=("cpu",)),
+        _derived("static", partial(_int8, calibrated=True), precision="int8"),
     ),
     describe=_describe,
     stages=_stages,

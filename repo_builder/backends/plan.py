@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from repo_builder import machine
 from repo_builder.backends import TABLE
-from repo_builder.backends.backend import Backend, Route
+from repo_builder.backends.backend import ANY_SOURCE, Backend, Route
 from repo_builder.domain import Artifact, Candidate, Reference, ServerInfo
 from repo_builder.errors import UnavailableError, UsageError
 from repo_builder.options import BuildOptions
@@ -25,6 +26,7 @@ class Attempt:
     route: int | None = None  # an index into the backend's routes; None for a --candidate file
     base: Artifact | None = None
     file: Path | None = None
+    only_a_base: bool = False  # for other candidates to start from; it is not served
 
 
 def candidate_name(backend: Backend, route: Route) -> str:
@@ -39,6 +41,8 @@ def check_request(options: BuildOptions, server: ServerInfo) -> None:
             raise UnavailableError(
                 f"{backend.name} needs an NVIDIA GPU, and this build has none. Choose other --backends."
             )
+        if options.backends == (backend.name,) and not options.candidate and (reason := backend.obstacle(server)):
+            raise UnavailableError(f"{backend.name} cannot be built: {reason}.")
     for file in options.candidate:
         if not file.is_file():
             raise UsageError(f"--candidate {file} does not exist. Check the path.")
@@ -46,44 +50,99 @@ def check_request(options: BuildOptions, server: ServerInfo) -> None:
     names |= {attempt.candidate.name for attempt in _files(options)}
     if unknown := set(options.only) - names:
         raise UsageError(f"--only {min(unknown)} is not a candidate. Choose from: {', '.join(sorted(names))}.")
+    if not _asked(options, server) and not options.candidate:
+        on_a_gpu = _asked(options, replace(server, device="gpu"))
+        raise (UnavailableError if on_a_gpu else UsageError)(
+            f"no candidate fits --backends, --precisions and --only{' without a GPU' if on_a_gpu else ''}. Allow more."
+        )
+
+
+def precisions(options: BuildOptions, server: ServerInfo) -> tuple[str, ...]:
+    """Those that were named; else fp32 and, once a gate is stated, the lower ones that this hardware speeds up."""
+    if options.precisions or not options.states_a_gate:
+        return options.precisions or ("fp32",)
+    if server.device == "gpu":
+        return "fp32", "fp16", *(["bf16"] if float(server.compute_capability or 0) >= 8 else []), "int8"
+    return "fp32", *(["bf16"] if machine.has_bf16() else []), "int8"
+
+
+def _asked(options: BuildOptions, server: ServerInfo) -> list[tuple[Backend, Route]]:
+    """The routes that may be promoted."""
+    return [
+        (backend, route)
+        for backend in TABLE.values()
+        for route in backend.routes
+        if server.device in backend.devices and server.device in route.devices
+        if not options.backends or backend.name in options.backends
+        if (
+            candidate_name(backend, route) in options.only
+            if options.only
+            else route.precision in precisions(options, server)
+        )
+    ]
 
 
 def plan_round(
-    number: int, done: Sequence[Candidate], reference: Reference, options: BuildOptions, server: ServerInfo
+    number: int,
+    done: Sequence[Candidate],
+    reference: Reference,
+    options: BuildOptions,
+    server: ServerInfo,
+    *,
+    has_model: bool = True,
 ) -> Iterator[Attempt]:
     """This round's attempts. One whose candidate is already `skipped` is only there to be listed."""
+    asked = _asked(options, server)
+    taken = {candidate.name for candidate in done if candidate.status != "skipped" or candidate.artifact}
     for backend in TABLE.values():
-        asked = not options.backends or backend.name in options.backends
-        obstacle = _obstacle(backend, reference, server)
+        obstacle = _obstacle(backend, reference, server) or backend.obstacle(server)
         usable = [route for route in backend.routes if reference.source in route.sources]
-        if asked and (obstacle or not usable) and number == 0 and not options.only:
-            reason = obstacle or f"{_SOURCES[reference.source]} cannot be converted to it"
+        own = [candidate for candidate in done if candidate.backend == backend.name]
+        listed = not options.only and (not options.backends or backend.name in options.backends)
+        if listed and not own and number == (0 if obstacle else ROUNDS - 1) and not _fastest_for(backend, usable, done):
+            reason = obstacle or _no_route(usable, reference, precisions(options, server))
             yield Attempt(Candidate(f"{backend.name}-fp32", backend.name, "fp32", "skipped", reason=reason))
-        for route in usable if asked and not obstacle else ():
-            name = candidate_name(backend, route)
-            if route.round == number and _wanted(backend, route, done, options):
-                base = _fastest(route.starts_from, done)
-                if base or not route.starts_from:
-                    yield Attempt(Candidate(name, backend.name, route.precision), backend.routes.index(route), base)
+        for route in () if obstacle else usable:
+            name, is_asked = candidate_name(backend, route), (backend, route) in asked
+            if route.round != number or name in taken or not (has_model or _needs_no_model(route)):
+                continue
+            if not (is_asked or _is_base(backend, route, asked, server)):
+                continue
+            base = _fastest_for(backend, [route], done)
+            if (name in options.only or route.wanted(own)) and (base or not route.starts_from):
+                candidate = Candidate(name, backend.name, route.precision)
+                yield Attempt(candidate, backend.routes.index(route), base, only_a_base=not is_asked)
     for attempt in _files(options) if number == 0 else ():
         candidate = attempt.candidate
         if obstacle := _obstacle(TABLE[candidate.backend], reference, server):
             yield Attempt(Candidate(candidate.name, candidate.backend, "fp32", "skipped", reason=obstacle))
-        elif not options.only or candidate.name in options.only:
+        elif has_model and (not options.only or candidate.name in options.only):
             yield attempt
 
 
-def _wanted(backend: Backend, route: Route, done: Sequence[Candidate], options: BuildOptions) -> bool:
-    if options.only:  # what a named candidate starts from is built too
-        bases = {r.starts_from for b in TABLE.values() for r in b.routes if candidate_name(b, r) in options.only}
-        return candidate_name(backend, route) in options.only or (backend.name in bases and route.round == 0)
-    return route.wanted([candidate for candidate in done if candidate.backend == backend.name])
+def _no_route(usable: Sequence[Route], reference: Reference, wanted: Sequence[str]) -> str:
+    if usable and not any(route.precision in wanted for route in usable):
+        return f"it has no {' or '.join(wanted)} form, and --precisions allows no other"
+    if reference.source == "module" or any(not route.starts_from for route in usable):
+        return "no graph that it could start from passed"
+    return f"{_SOURCES[reference.source]} cannot be converted to it"
 
 
-def _fastest(backend: str | None, done: Sequence[Candidate]) -> Artifact | None:
-    artifacts = [
-        c.artifact for c in done if c.backend == backend and c.passing and c.precision == "fp32" and c.artifact
-    ]
+def _needs_no_model(route: Route) -> bool:
+    return route.starts_from is not None and route.sources == ANY_SOURCE
+
+
+def _is_base(backend: Backend, route: Route, asked: Sequence[tuple[Backend, Route]], server: ServerInfo) -> bool:
+    """Whether a route that was asked for may start from this one's artifact."""
+    users = [(owner, other) for owner, other in asked if other.starts_from == backend.name]
+    if route.precision == "fp32":
+        return bool(users) and not route.starts_from
+    return server.device in route.devices and any(o is not backend and r.precision == route.precision for o, r in users)
+
+
+def _fastest_for(backend: Backend, routes: Sequence[Route], done: Sequence[Candidate]) -> Artifact | None:
+    wanted = {(r.starts_from, "fp32" if r.starts_from == backend.name else r.precision) for r in routes}
+    artifacts = [c.artifact for c in done if (c.backend, c.precision) in wanted and c.sound and c.artifact]
     return min(artifacts, key=lambda artifact: artifact.seconds, default=None)
 
 
@@ -92,7 +151,8 @@ def _obstacle(backend: Backend, reference: Reference, server: ServerInfo) -> str
         return "needs an NVIDIA GPU"
     for spec in (*reference.signature.inputs, *reference.signature.outputs):
         if spec.dtype not in backend.dtypes:
-            return f"Triton's {backend.triton_name} backend cannot carry {spec.name}, which is {spec.dtype}"
+            kind = "strings" if spec.dtype == "object" else spec.dtype
+            return f"Triton's {backend.triton_name} backend cannot carry {spec.name}, which is {kind}"
     return None
 
 

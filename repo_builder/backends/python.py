@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import shutil
 import sys
 from collections.abc import Iterable
@@ -12,6 +13,7 @@ from typing import Any
 
 from repo_builder import runtime, templating
 from repo_builder.backends.backend import Backend, ConversionError, Export, Job, Route, as_signed, none_passed
+from repo_builder.runtime.structure import DTYPES, Node
 from repo_builder.source import capture
 from repo_builder.source.user_code import user_modules
 
@@ -22,7 +24,13 @@ def _pickled(job: Job) -> Export:
     """The very object that gave the reference answers, with the user's classes and functions inside the pickle."""
     native = job.host.native
     imported = capture.dump((native.model, native.classes), job.folder / "model.pkl")
-    return _finish(job, imported, route="pickle", python=tuple(sys.version_info[:2]), uses_torch="torch" in imported)
+    write_pickled(job.folder, job.signature.layout, imported, uses_torch="torch" in imported)
+    return Export()
+
+
+def write_pickled(folder: Path, layout: Node, imported: Iterable[str], **values: Any) -> None:
+    """Write all else that a version folder with a model.pkl needs."""
+    _write(folder, layout, imported, route="pickle", python=tuple(sys.version_info[:2]), **values)
 
 
 def _from_source(job: Job) -> Export:
@@ -44,8 +52,9 @@ def _from_source(job: Job) -> Export:
     file = Path(str(subject.module.__file__))
     (job.folder / "code").mkdir()
     shutil.copyfile(file, job.folder / "code" / f"{subject.module.__name__}.py")
-    return _finish(
-        job,
+    _write(
+        job.folder,
+        job.signature.layout,
         imported,
         route="source",
         module=subject.module.__name__,
@@ -53,29 +62,33 @@ def _from_source(job: Job) -> Export:
         arguments=arguments,
         has_weights=subject.source == "module",
     )
+    return Export()
 
 
-def _finish(job: Job, imported: Iterable[str], **values: Any) -> Export:
+def _write(folder: Path, layout: Node, imported: Iterable[str], **values: Any) -> None:
     # The user's modules go along for imports that happen while the model runs.
     for module in user_modules():
         source = Path(str(module.__file__))
-        target = job.folder.joinpath("code", *module.__name__.split("."))
+        target = folder.joinpath("code", *module.__name__.split("."))
         target = target / source.name if source.name == "__init__.py" else target.with_name(f"{target.name}.py")
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, target)
-    (job.folder / "triton_glue").mkdir()
+    (folder / "triton_glue").mkdir(exist_ok=True)
     for name in _RUNTIME_FILES:
-        shutil.copyfile(Path(runtime.__file__).with_name(name), job.folder / "triton_glue" / name)
-    text = templating.render("model.py.j2", layout=job.signature.layout, runtime="triton_glue", **values)
-    (job.folder / "model.py").write_text(text, encoding="utf-8")
-    (job.folder / "requirements.txt").write_text(requirements({"numpy", *imported}), encoding="utf-8")
-    return Export()
+        shutil.copyfile(Path(runtime.__file__).with_name(name), folder / "triton_glue" / name)
+    text = templating.render(
+        "model.py.j2", layout=layout, **{"pads_to": None, "files": {}, "without_torch": False, **values}
+    )
+    (folder / "model.py").write_text(text, encoding="utf-8")
+    (folder / "requirements.txt").write_text(requirements({"numpy", *imported}), encoding="utf-8")
+
+
+providers = functools.cache(metadata.packages_distributions)
 
 
 def requirements(modules: Iterable[str]) -> str:
     """Pin the installed packages that provide these modules. A local tag such as +cpu is on no index, so it goes."""
-    providers = metadata.packages_distributions()
-    names = {name for module in modules for name in providers.get(module.partition(".")[0], ())}
+    names = {name for module in modules for name in providers().get(module.partition(".")[0], ())}
     names.discard("triton-repo-builder")
     return "".join(f"{name}=={metadata.version(name).partition('+')[0]}\n" for name in sorted(names, key=str.lower))
 
@@ -88,5 +101,6 @@ BACKEND = Backend(
         Route("source", _from_source, ("module", "function"), round=1, wanted=none_passed),
     ),
     describe=as_signed,
+    dtypes=DTYPES | {"object"},
     thread_parameter="INTRA_OP_THREAD_COUNT",
 )

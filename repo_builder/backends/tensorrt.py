@@ -94,6 +94,7 @@ BACKEND = Backend(
     ),
     describe=_describe,
     faults=_faults,
+    obstacle=obstacle,
     dtypes=frozenset(["bool", "float16", "float32", "int8", "int32", "int64", "uint8"]),
     devices=("gpu",),
     suffixes=(".plan", ".engine", ".trt"),

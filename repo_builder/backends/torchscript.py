@@ -11,7 +11,7 @@ from typing import Any
 from repo_builder.backends import tracing
 from repo_builder.backends.backend import Backend, ConversionError, Export, Job, Route, Runner
 from repo_builder.backends.flat_module import example_tensors, flat_module
-from repo_builder.domain import Artifact
+from repo_builder.domain import Artifact, Candidate
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.structure import DTYPES, Arrays, Node, outline, tensors
 from repo_builder.runtime.torchscript_binding import positions
@@ -31,8 +31,58 @@ def _trace(job: Job) -> Export:
     wrapper = flat_module(job)
     with torch.no_grad(), tracing.watching(wrapper) as findings:
         traced = torch.jit.trace(wrapper, example_tensors(job), check_trace=False, strict=False)
+    _follow_the_inputs_device(traced)
     traced.save(job.folder / FILE)
     return findings.export()
+
+
+def _follow_the_inputs_device(traced: Any) -> None:
+    """A trace turns `device=x.device` into a constant. Make each such constant the device of the first input."""
+    import torch
+
+    graph = traced.graph
+    torch._C._jit_pass_inline(graph)
+    constants = [node for node in graph.findAllNodes("prim::Constant") if str(node.output().type()) == "Device"]
+    if constants:
+        device = graph.create("prim::device", [list(graph.inputs())[1]])
+        device.output().setType(constants[0].output().type())
+        device.insertBefore(next(iter(graph.nodes())))
+        for node in constants:
+            node.output().replaceAllUsesWith(device.output())
+            node.destroy()
+
+
+def _frozen(job: Job) -> Export:
+    """With its weights as constants, so that batch norms and the like are folded away."""
+    import torch
+
+    assert job.base
+    torch.jit.freeze(torch.jit.load(job.base.folder / FILE, map_location="cpu").eval()).save(job.folder / FILE)
+    return Export()
+
+
+def _bf16(job: Job) -> Export:
+    """Autocast keeps the operators that are known to be sensitive in fp32. The trace records its casts."""
+    import torch
+
+    wrapper = flat_module(job)
+    dtypes = [getattr(torch, spec.dtype) for spec in job.signature.outputs]
+    forward = wrapper.forward
+
+    def in_bf16(*tensors: Any) -> tuple[Any, ...]:
+        with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+            return tuple(output.to(dtype) for output, dtype in zip(forward(*tensors), dtypes, strict=True))
+
+    wrapper.forward = in_bf16
+    with torch.no_grad():
+        traced = torch.jit.trace(wrapper, example_tensors(job), check_trace=False, strict=False)
+    _follow_the_inputs_device(traced)
+    torch.jit.freeze(traced).save(job.folder / FILE)  # freezing casts the weights once
+    return Export()
+
+
+def _trace_is_sound(candidates: Sequence[Candidate]) -> bool:
+    return any(candidate.name == "torchscript-trace-fp32" and candidate.sound for candidate in candidates)
 
 
 def _from_file(job: Job) -> Export:
@@ -122,6 +172,8 @@ BACKEND = Backend(
     routes=(
         Route("", _script, ("module", "torchscript")),
         Route("trace", _trace, ("module",)),
+        Route("frozen", _frozen, round=2, starts_from="torchscript"),
+        Route("", _bf16, ("module",), "bf16", round=2, wanted=_trace_is_sound, starts_from="torchscript"),
     ),
     describe=_describe,
     stages=_stages,

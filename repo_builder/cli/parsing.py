@@ -101,7 +101,7 @@ def model_options(parser: Parser, words: list[str], *others: str) -> tuple[argpa
     package = getattr(arguments, "package", None)
     if bool(arguments.model) == bool(package):
         parser.error("give --model or --package, not both" if package else "--model FILE is required")
-    path = Path(arguments.model or package).expanduser().absolute()
+    path = Path(package or arguments.model).expanduser().absolute()
     if package and rest:
         parser.error(f"unknown arguments: {' '.join(rest)}")
     if package and not arguments.name:

@@ -3,11 +3,13 @@
 A value's structure is a tree of JSON nodes:
 
     {"type": "tensor", "name": "x.0", "form": "torch" | "numpy" | "int" | "float" | "bool", "rank": 2}
+    {"type": "tensor", "name": "text", "form": "str" | "bytes", "rank": 1, "holder": "list" | "tuple" | "U" | "S" | "O"}
     {"type": "constant", "value": null}
     {"type": "list" | "tuple" | "namedtuple" | "dict" | "dataclass", "keys": [...], "items": [...], "class": "m:C"}
 
 A model's *layout* is {"version", "parameters", "call", "result"}. "parameters" binds a call's arguments to names,
 "call" is the tree of those named arguments, and "result" is the tree of the result. It travels in the model's config.
+Strings are flattened to an object array of bytes, in UTF-8.
 """
 
 from __future__ import annotations
@@ -15,7 +17,7 @@ from __future__ import annotations
 import dataclasses
 import sys
 from collections import namedtuple
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,7 +48,23 @@ class Fields(dict[str, Any]):
 
 
 def is_torch(value: object) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def string_kind(value: Any) -> str | None:
+    """ "str" or "bytes", for one of those, an array or plain tuple of them, or lists of them."""
+    if isinstance(value, (str, bytes)):
+        return "str" if isinstance(value, str) else "bytes"
+    if isinstance(value, np.ndarray) and value.dtype.kind in "OSUT":
+        value = value.ravel().tolist()
+    if type(value) not in (list, tuple) or not value:
+        return None
+    if isinstance(value, tuple) and not isinstance(value[0], (str, bytes)):
+        return None
+    kind = None if isinstance(value[0], np.ndarray) else string_kind(value[0])
+    alike = all(isinstance(item, (str, bytes)) == isinstance(value[0], (str, bytes)) for item in value)
+    return kind if kind and alike and all(string_kind(item) == kind for item in value) else None
 
 
 def members(value: Any) -> dict[Any, Any] | None:
@@ -60,8 +78,14 @@ def members(value: Any) -> dict[Any, Any] | None:
     return None
 
 
-def outline(value: Any, path: str, classes: dict[str, type]) -> Node:
-    """A value's tree, with its tensors not yet named. The classes that it mentions are added to `classes`."""
+def outline(value: Any, path: str, classes: dict[str, type], texts: Collection[str] = ()) -> Node:
+    """A value's tree, with its tensors not yet named. The classes that it mentions are added to `classes`.
+
+    A str, or a list of them, is a constant unless its path is in `texts`.
+    """
+    if (form := string_kind(value)) and (form == "bytes" or path in texts or isinstance(value, np.ndarray)):
+        holder = value.dtype.kind if isinstance(value, np.ndarray) else "tuple" if isinstance(value, tuple) else "list"
+        return {"type": "tensor", "form": form, "rank": _to_strings(value, path).ndim, "holder": holder}
     if value is None or isinstance(value, str):
         return {"type": "constant", "value": value}
     inside = members(value)
@@ -74,7 +98,7 @@ def outline(value: Any, path: str, classes: dict[str, type]) -> Node:
         kind = "namedtuple" if hasattr(value, "_fields") else "list" if isinstance(value, list) else "tuple"
     else:
         kind = "dict" if isinstance(value, Mapping) else "dataclass"
-    items = [outline(item, _step(path, key), classes) for key, item in inside.items()]
+    items = [outline(item, step(path, key), classes, texts) for key, item in inside.items()]
     node: Node = {"type": kind, "keys": list(inside), "items": items}
     # torch.max and its like return tuples of a class with named fields, which is built from one sequence.
     if kind == "namedtuple" or dataclasses.is_dataclass(value) or type(value).__module__ == "torch.return_types":
@@ -99,7 +123,7 @@ def leaves(node: Node, value: Any, path: str) -> Iterator[tuple[Node, Any, str]]
         return
     inside = members(value)
     if node["type"] == "tensor":
-        if inside is not None or value is None:
+        if (inside is not None and "holder" not in node) or value is None:
             raise StructureError(f"{path} is {_what(value)}, but it is a tensor or a number in the first sample")
         yield node, value, path
         return
@@ -110,11 +134,11 @@ def leaves(node: Node, value: Any, path: str) -> Iterator[tuple[Node, Any, str]]
     expected = dict(zip(node["keys"], node["items"], strict=True))
     for key in inside:
         if key not in expected and inside[key] is not None:
-            raise StructureError(f"{_step(path, key)} is not in the first sample, so it is not served")
+            raise StructureError(f"{step(path, key)} is not in the first sample, so it is not served")
     for key, item in expected.items():
         if key not in inside and item != {"type": "constant", "value": None}:
-            raise StructureError(f"{_step(path, key)} is missing, but the first sample has it")
-        yield from leaves(item, inside.get(key), _step(path, key))
+            raise StructureError(f"{step(path, key)} is missing, but the first sample has it")
+        yield from leaves(item, inside.get(key), step(path, key))
 
 
 def to_array(value: Any, path: str) -> Array:
@@ -138,6 +162,29 @@ def to_array(value: Any, path: str) -> Array:
     raise StructureError(f"{path} has dtype {dtype}, which cannot be served; cast it to a float, integer or bool type")
 
 
+def _to_strings(value: Any, path: str) -> Array:
+    array = np.array(value, dtype=object)
+    if odd := [item for item in array.flat if not isinstance(item, (str, bytes))]:
+        what = "lists of different lengths" if isinstance(odd[0], (list, tuple)) else _what(odd[0])
+        raise StructureError(f"{path} holds {what}, but it must be strings, with as many in each row")
+    try:
+        encoded = [item.encode() if isinstance(item, str) else bytes(item) for item in array.flat]
+    except UnicodeEncodeError as error:
+        raise StructureError(f"{path} cannot be encoded as UTF-8: {error.reason}") from None
+    return np.array(encoded, dtype=object).reshape(array.shape)
+
+
+def _from_strings(node: Node, array: Array) -> Any:
+    try:
+        items = [item.decode() if node["form"] == "str" else item for item in array.flat]
+    except UnicodeDecodeError as error:
+        raise StructureError(f"{node['name']} is not valid UTF-8: {error.reason} at byte {error.start}") from None
+    strings = np.array(items, dtype=object).reshape(array.shape if node["rank"] else ())
+    if node["holder"] in ("list", "tuple"):
+        return tuple(strings.tolist()) if node["holder"] == "tuple" else strings.tolist()
+    return strings.astype(node["holder"]) if node["holder"] in "SU" else strings
+
+
 def flatten(node: Node, value: Any, path: str, *, one_row: bool = False) -> Arrays:
     """Copy a value's tensors out, by name. A scalar becomes shape (1,).
 
@@ -145,7 +192,7 @@ def flatten(node: Node, value: Any, path: str, *, one_row: bool = False) -> Arra
     """
     arrays = {}
     for leaf, item, where in leaves(node, value, path):
-        array = to_array(item, where)
+        array = _to_strings(item, where) if "holder" in leaf else to_array(item, where)
         if one_row and leaf.get("squeezed") and array.ndim == leaf["rank"] - 1:
             array = array[None]
         if array.ndim != leaf["rank"]:
@@ -181,6 +228,8 @@ def rebuild(node: Node, leaf: Callable[[Node], Any], classes: Mapping[str, type]
 
 def from_array(node: Node, array: Array, *, as_torch: bool) -> Any:
     """The reverse of `flatten` for one tensor. The result owns its memory."""
+    if "holder" in node:
+        return _from_strings(node, array)
     if node["form"] not in ("torch", "numpy"):
         return array.item()
     copy = np.array(array.reshape(()) if node["rank"] == 0 else array, order="C")
@@ -245,7 +294,7 @@ def _loaded_class(node: Node) -> type | None:
     return found if fits else None
 
 
-def _step(path: str, key: Any) -> str:
+def step(path: str, key: Any) -> str:
     return f"{path}[{key!r}]" if path else str(key)
 
 

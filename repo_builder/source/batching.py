@@ -121,15 +121,15 @@ def _split(study: Study, sample: Answered, size: int, limit: int) -> list[Answer
         if isinstance(answer, Lost):
             return f"the model rejects {title} alone ({answer.reason})"
         pieces.append(
-            Answered("sample", title, part, answer, sample.noise, _label_rows(sample.label, sample.rows, start, stop))
+            Answered("sample", title, part, answer, sample.noise, label_rows(sample.label, sample.rows, start, stop))
         )
     fault = row_count_fault(pieces) or merge_fault(sample.title, sample.answer, pieces, study.tolerance, sample.noise)
     return fault or pieces
 
 
-def _label_rows(label: Any, rows: int, start: int, stop: int) -> Any:
+def label_rows(label: Any, rows: int, start: int, stop: int) -> Any:
     if isinstance(label, dict):
-        return {key: _label_rows(item, rows, start, stop) for key, item in label.items()}
+        return {key: label_rows(item, rows, start, stop) for key, item in label.items()}
     by_row = isinstance(label, (list, tuple)) or (isinstance(label, np.ndarray) and label.ndim > 0)
     return label[start:stop] if by_row and len(label) == rows else label
 

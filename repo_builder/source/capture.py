@@ -2,29 +2,37 @@
 
 from __future__ import annotations
 
+import contextlib
 import dis
+import functools
+import inspect
 import io
+import os
 import pickle
 import sys
 import types
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
-from repo_builder.runtime import model_files, onnx_session
-from repo_builder.source.user_code import user_modules
+from repo_builder.runtime import model_files, onnx_session, stages
+from repo_builder.source.user_code import is_users, user_modules
+
+_CACHED = type(functools.cache(len))
+_watching: list[set[str]] = []
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, item: Any) -> Any:
-        return _reduce_file_model(item) or super().reducer_override(item)
+        return _reduce_file_model(item) or _reduce_cached(item) or super().reducer_override(item)
 
 
 def dumps(value: Any) -> bytes:
     """For a worker on this machine, which can import whatever the caller can."""
     content = io.BytesIO()
-    _Pickler(content).dump(value)
+    Pickler(content).dump(value)
     return content.getvalue()
 
 
@@ -35,18 +43,18 @@ def dump(value: Any, path: Path) -> set[str]:
     """
     imported: set[str] = set()
 
-    class Pickler(_Pickler):
+    class Noting(Pickler):
         def reducer_override(self, item: Any) -> Any:
             imported.update(name.partition(".")[0] for name in _modules_behind(item))
             return super().reducer_override(item)
 
-    for module in (*user_modules(), model_files, onnx_session):
+    for module in (*user_modules(), model_files, onnx_session, stages):
         cloudpickle.register_pickle_by_value(module)
     if torch := sys.modules.get("torch"):  # torch.save streams the weights, where pickle would copy them all first
-        torch.save(value, path, types.SimpleNamespace(Pickler=Pickler, __name__="cloudpickle"), pickle.HIGHEST_PROTOCOL)
+        torch.save(value, path, types.SimpleNamespace(Pickler=Noting, __name__="cloudpickle"), pickle.HIGHEST_PROTOCOL)
     if "torch" not in imported:
         with path.open("wb") as file:
-            Pickler(file).dump(value)
+            Noting(file).dump(value)
     return imported | {"cloudpickle"}
 
 
@@ -57,6 +65,43 @@ def _modules_behind(item: Any) -> list[str]:
         return [step.argval for step in dis.get_instructions(item) if step.opname == "IMPORT_NAME"]
     named = item if isinstance(item, (type, types.FunctionType, types.BuiltinFunctionType)) else type(item)
     return [named.__module__] if isinstance(named.__module__, str) else []
+
+
+def _reduce_cached(item: Any) -> tuple[Any, ...] | None:
+    """pickle stores a function under `functools.cache` by name. One that has loaded something is stored with that."""
+    code = getattr(getattr(item, "__wrapped__", None), "__code__", None) if type(item) is _CACHED else None
+    if code is None or not is_users(code.co_filename):
+        return None
+    if item.cache_info().currsize and not inspect.signature(item).parameters:
+        return stages.returning, (item(),)
+    return stages.cached, (item.__wrapped__, item.cache_parameters())
+
+
+@contextlib.contextmanager
+def files_read() -> Iterator[set[str]]:
+    """The data files that Python code opens for reading in this block, as it names them, apart from libraries'."""
+    _start_watching()
+    _watching.append(read := set[str]())
+    try:
+        yield read
+    finally:
+        _watching.pop()
+        read -= {name for name in read if not _is_data(Path(name).resolve())}
+
+
+def _is_data(path: Path) -> bool:
+    system = (sys.prefix, sys.base_prefix, "/proc", "/sys", "/dev", "/etc", "/usr", str(Path(__file__).parents[1]))
+    installed = {"site-packages", "dist-packages"} & set(path.parts) or any(map(path.is_relative_to, system))
+    return path.is_file() and path.suffix not in (".py", ".pyc") and not installed
+
+
+@functools.cache
+def _start_watching() -> None:
+    def note(event: str, arguments: tuple[Any, ...]) -> None:
+        if _watching and event == "open" and not isinstance(arguments[0], int) and not arguments[2] & os.O_ACCMODE:
+            _watching[-1].add(os.fsdecode(arguments[0]))
+
+    sys.addaudithook(note)
 
 
 def _reduce_file_model(item: Any) -> tuple[Any, ...] | None:

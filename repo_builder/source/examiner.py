@@ -76,7 +76,7 @@ class Examiner:
 
 def weights_of(model: Any) -> list[Array]:
     """A torch module's float parameters, as arrays that share their memory."""
-    torch = sys.modules.get("torch")
+    torch, model = sys.modules.get("torch"), getattr(model, "wrapped_model", model)  # see ensemble.chain
     if not (torch and isinstance(model, torch.nn.Module)):
         return []
     plain = (torch.float16, torch.float32, torch.float64)

@@ -19,7 +19,7 @@ import numpy as np
 from repo_builder.errors import UsageError
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.structure import Arrays, Node, StructureError, is_torch, outline, tensors, to_array
-from repo_builder.source import calls
+from repo_builder.source import calls, strings
 from repo_builder.source.axes import Axis, resize
 from repo_builder.source.examiner import Examiner
 from repo_builder.source.forks import Lost
@@ -60,8 +60,10 @@ def with_result(
     sample = max(samples, key=lambda sample: min(2, leading.size(sample.inputs))) if leading else samples[0]
     with running(f"the model rejects {sample.title}", _ADVICE):
         value = native.call(sample.inputs)
+        others = (native.call(other.inputs) for other in samples)
+        texts = strings.data_paths(value, others, "result", lists=subject.source == "function")
     try:
-        result = outline(value, "result", native.classes)
+        result = outline(value, "result", native.classes, texts)
     except StructureError as error:
         raise UsageError(f"the model's {error}.") from error
     layout = {**native.layout, "result": result}

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import traceback
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,7 @@ from repo_builder.errors import as_known
 if TYPE_CHECKING:
     from repo_builder.domain import Reference
     from repo_builder.runtime.native import NativeModel
+    from repo_builder.runtime.structure import Arrays
     from repo_builder.source.axes import Axis
     from repo_builder.source.model_file import Subject
     from repo_builder.source.samples import Samples
@@ -26,6 +28,7 @@ class Host:
     # Set by `inspection.load`:
     subject: Subject
     samples: Samples
+    whole: Host  # itself, or its like for the model together with its pre- and post-processing
     # Set by `inspection.inspect`:
     native: NativeModel
     forkable: bool  # whether the native model works in a fork
@@ -36,6 +39,19 @@ class Host:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._pid = os.getpid()
+        self.whole = self
+        #: Turns this model's answer into the ensemble's, where there is a postprocess function.
+        self.finish: Callable[[Arrays], Arrays] | None = None
+
+    def present(self, answer: Arrays) -> Arrays:
+        """An answer as the user's verify function and metric get it: the end result, with text as str."""
+        from repo_builder.runtime.structure import from_array, tensors
+
+        if self.finish:
+            return self.whole.present(self.finish(answer))
+        texts = [node for _, node in tensors(self.native.layout["result"]) if "holder" in node]
+        as_arrays = [{**node, "holder": "O", "rank": 1} for node in texts]
+        return answer | {n["name"]: from_array(n, answer[n["name"]], as_torch=False) for n in as_arrays}
 
     def report(self, text: str = "") -> None:
         """Show progress to the user. With no text, only tell the parent that we are still working."""

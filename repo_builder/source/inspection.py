@@ -4,28 +4,43 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.domain import Case, Reference, Signature, TensorSpec
+from repo_builder.errors import UsageError
 from repo_builder.options import BuildOptions
 from repo_builder.runtime.structure import Arrays, tensors
-from repo_builder.source import first_run, probes
+from repo_builder.source import first_run, probes, text_probes
 from repo_builder.source.axes import Axis, find_axes, row_axis
 from repo_builder.source.batching import prove_batching
 from repo_builder.source.host import Host
 from repo_builder.source.model_file import InMemory, load_subject
-from repo_builder.source.samples import draw
+from repo_builder.source.samples import Sample, draw
 from repo_builder.source.study import Answered, Study, make_examiner, weight_bytes
 
 
 def load(host: Host, source: Path | InMemory, options: BuildOptions) -> None:
     """Capture the model and its samples. Nothing later calls the user's `get_model` or dataloader again."""
     host.subject = load_subject(source, options)
-    host.samples = draw(host.subject, options, host.report)
+    if host.subject.is_chain:
+        from repo_builder.ensemble import chain
+
+        chain.draw_both(host, options)
+    else:
+        host.samples = draw(host.subject, options, host.report)
+    if options.max_metric_drop is not None:
+        if "get_metric" not in host.subject.hooks:
+            raise UsageError("--max-metric-drop needs get_metric() in the model file. Add it, or state another gate.")
+        if any(sample.label is None for sample in host.samples.items):
+            raise UsageError("--max-metric-drop needs a label in every sample. Add them, or name them with --label.")
 
 
-def inspect(host: Host, options: BuildOptions, store: CaseStore) -> Reference:
+def inspect(
+    host: Host, options: BuildOptions, store: CaseStore, given: Sequence[probes.Probe] = (), *, is_chain: bool = False
+) -> Reference:
+    """`given` are further probes, whose shapes also show which axes vary."""
     subject, samples = host.subject, host.samples.items
     store.folder.mkdir(parents=True)
     native = first_run.first_call(subject, host.samples)
@@ -35,7 +50,11 @@ def inspect(host: Host, options: BuildOptions, store: CaseStore) -> Reference:
     def accepts(inputs: Arrays) -> bool:
         return list(examiner.ask(lambda item: native.call(item) is not None, [inputs])) == [True]
 
-    axes = find_axes([sample.inputs for sample in samples], scalars, accepts, options.shape, options.max_batch)
+    find = partial(find_axes, scalars=scalars, accepts=accepts, shapes=options.shape, max_batch=options.max_batch)
+    axes = find([sample.inputs for sample in samples])
+    if given:
+        seen = [sample.inputs for sample in samples] + [probe.inputs for probe in given]
+        axes = _with_those_in(find(seen, shapes=()), axes, samples)
     native = first_run.with_result(native, subject, samples, axes, examiner)
     study = Study.of_samples(host, native, examiner)
     thorough = study.thorough
@@ -43,10 +62,18 @@ def inspect(host: Host, options: BuildOptions, store: CaseStore) -> Reference:
     rows = row_axis(axes, list(samples[0].inputs))
     others = [axis for axis in axes if axis is not rows]
     tried = study.examine(
-        [*probes.value_probes(samples, axes, scalars, thorough), *probes.size_probes(samples, axes, others, thorough)]
+        [
+            *probes.value_probes(samples, axes, scalars, thorough, examiner.hints),
+            *probes.size_probes(samples, axes, others, thorough),
+            *text_probes.probes(samples),
+            *given,
+        ]
     )
     study.check_repeats(tried)
-    proof = prove_batching(study, tried, rows, scalars, options)
+    study.check_shapes(axes, tried)
+    # A stage never pads other requests to the length of a very long one.
+    mergeable = [item for item in tried if not (is_chain and item.title.endswith(text_probes.VERY_LONG))]
+    proof = prove_batching(study, mergeable, rows, scalars, options)
     extra = list(proof.merges)
     if rows and not proof.limit:
         sized = probes.size_probes(samples, axes, [rows], thorough)
@@ -59,7 +86,8 @@ def inspect(host: Host, options: BuildOptions, store: CaseStore) -> Reference:
     cases = tuple(_save(store, number, item, bool(proof.limit)) for number, item in enumerate(kept))
     if rows and proof.limit:
         axes = tuple(replace(a, low=1, typical=options.max_batch, high=proof.limit) if a is rows else a for a in axes)
-    inputs, outputs = _input_specs(samples[0].inputs, axes), _output_specs([*kept, *tried], bool(proof.limit))
+    reach = [replace(a, high=max(a.high, *(a.size(item.inputs) for item in kept))) if given else a for a in axes]
+    inputs, outputs = _input_specs(samples[0].inputs, reach), _output_specs([*kept, *tried], bool(proof.limit))
     host.native, host.axes, host.forkable = native, axes, examiner.isolated
     host.labels = {case.id: item.label for case, item in zip(cases, kept, strict=True) if item.label is not None}
     host.reference = Reference(
@@ -71,11 +99,20 @@ def inspect(host: Host, options: BuildOptions, store: CaseStore) -> Reference:
         weight_bytes=weight_bytes(host),
         random_outputs=tuple(study.random_outputs),
         has_verify="get_verify_function" in subject.hooks,
+        is_chain=is_chain,
         dropped_probes=study.dropped,
         notes=(*subject.notes, *host.samples.notes, *study.notes),
     )
     samples.clear()  # they are on disk now, and every fork would carry them
     return host.reference
+
+
+def _with_those_in(seen: Sequence[Axis], known: Sequence[Axis], samples: Sequence[Sample]) -> tuple[Axis, ...]:
+    """Add the axes that vary only beyond the samples. They are probed around the samples' sizes, like any other."""
+    members = {member for axis in known for member in axis.members}
+    sizes = {axis: axis.size(samples[0].inputs) for axis in seen if members.isdisjoint(axis.members)}
+    added = [replace(axis, typical=max(1, size), high=max(2, 2 * size)) for axis, size in sizes.items()]
+    return tuple(sorted([*known, *added], key=lambda axis: not axis.leading))
 
 
 def _save(store: CaseStore, number: int, item: Answered, batched: bool) -> Case:

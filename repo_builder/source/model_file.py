@@ -21,7 +21,7 @@ from repo_builder.source import flags
 from repo_builder.source.host import Host
 from repo_builder.source.user_code import running
 
-HOOKS = ("get_verify_function", "get_metric")
+HOOKS = ("get_verify_function", "get_metric", "get_preprocess", "get_postprocess")
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,10 @@ class Subject:
     module: ModuleType | None = None
     arguments: Mapping[str, Any] = field(default_factory=dict)  # what get_model was given
     notes: tuple[str, ...] = ()
+
+    @property
+    def is_chain(self) -> bool:
+        return "get_preprocess" in self.hooks or "get_postprocess" in self.hooks
 
 
 def load_subject(source: Path | InMemory, options: BuildOptions) -> Subject:

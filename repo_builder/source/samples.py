@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from repo_builder.errors import UsageError, brief
 from repo_builder.options import BuildOptions
 from repo_builder.runtime import structure
 from repo_builder.runtime.structure import Arrays, Node, StructureError
-from repo_builder.source import calls
+from repo_builder.source import calls, strings
 from repo_builder.source.model_file import Subject
 from repo_builder.source.user_code import running
 
@@ -41,8 +42,18 @@ def draw(subject: Subject, options: BuildOptions, pulse: Callable[[], None]) -> 
     items: list[Sample] = []
     classes: dict[str, type] = {}
     call: Node = {}
+    texts: set[str] = set()
     notes, label_at, size = [], None, 0
-    for title, sample, label in itertools.islice(_read(subject), options.max_samples + 1):
+    drawn: Iterator[tuple[str, Any, Any]] = itertools.islice(_read(subject, parameters), options.max_samples + 1)
+    head = list(itertools.islice(drawn, 1))
+    if head and strings.has_text(head[0][1]):  # only the other samples can tell whether a string is data
+        head = [copy.deepcopy(entry) for entry in itertools.chain(head, drawn)]
+
+    def arguments_of(sample: Any) -> dict[str, Any]:
+        sample = calls.without_label(sample, label_at, parameters)[0]
+        return structure.bind(binding, *calls.as_call(sample, parameters, subject.names.get("inputs", ())))
+
+    for title, sample, label in itertools.chain(head, drawn):
         if len(items) == options.max_samples or size > MAX_BYTES:
             limit = "they fill 2 GiB" if size > MAX_BYTES else "--max-samples raises that"
             notes.append(f"Only the first {len(items)} samples are used; {limit}.")
@@ -57,14 +68,20 @@ def draw(subject: Subject, options: BuildOptions, pulse: Callable[[], None]) -> 
             arguments = structure.bind(binding, args, kwargs)
             if not items:
                 binding["by_position"] = min(len(args), len(parameters.positional))
-                call = _outline_call(arguments, parameters, subject, classes)
-            inputs = structure.flatten(call, structure.with_defaults(binding, call, arguments), "")
+                others = (arguments_of(other) for _, other, _ in head[1:])
+                texts = strings.data_paths(arguments, others, "", lists=subject.source == "function")
+                call = _outline_call(arguments, parameters, subject, classes, texts)
+            arguments = structure.with_defaults(binding, call, arguments)
+            if late := [name for name in arguments if name not in call["keys"] and _is_number(name, parameters)]:
+                call = _outline_call(arguments, parameters, subject, classes, texts)
+                _fill_in_defaults(items, call, {name: parameters.defaults[name] for name in late})
+            inputs = structure.flatten(call, arguments, "")
         except (StructureError, LookupError, TypeError) as error:
             cause = error if isinstance(error, StructureError) else f"it has no item {label_at!r}"
             advice = "Make all samples alike." if items else f"The model takes {brief(str(parameters), 120)}."
             raise UsageError(f"{title} cannot be used: {cause}. {advice}") from error
         items.append(Sample(title, inputs, _as_numpy(label)))
-        size += sum(array.nbytes for array in inputs.values())
+        size += sum(sum(map(len, a.flat)) if a.dtype == object else a.nbytes for a in inputs.values())
         pulse()
     if not items:
         raise UsageError("the dataloader is empty. Have it yield at least one sample, like those in production.")
@@ -74,7 +91,7 @@ def draw(subject: Subject, options: BuildOptions, pulse: Callable[[], None]) -> 
     )
 
 
-def _read(subject: Subject) -> Iterator[tuple[str, Any, Any]]:
+def _read(subject: Subject, parameters: calls.Parameters) -> Iterator[tuple[str, Any, Any]]:
     """Each sample's title, the sample, and its label if the loader gives that separately."""
     loader = subject.loader
     if isinstance(loader, (Mapping, str)) or not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
@@ -82,14 +99,24 @@ def _read(subject: Subject) -> Iterator[tuple[str, Any, Any]]:
     with running("the dataloader failed"):
         for index, item in enumerate(loader):
             if not subject.yields_triples:
-                yield f"sample {index}", item, None
+                yield f"sample {index}", as_sample(item, parameters), None
             elif isinstance(item, (tuple, list)) and len(item) == 3:
                 ids = np.ravel(np.asarray(_as_numpy(item[0]), dtype=object))
-                yield f"sample {index} (id {brief(', '.join(map(str, ids)), 40)})", item[1], item[2]
+                yield (
+                    f"sample {index} (id {brief(', '.join(map(str, ids)), 40)})",
+                    as_sample(item[1], parameters),
+                    item[2],
+                )
             else:
                 raise UsageError(
                     "get_dataloader_fn() must return a generator function that yields (ids, inputs, labels)."
                 )
+
+
+def as_sample(item: Any, parameters: calls.Parameters) -> Any:
+    """A list of strings is one batch, not as many arguments."""
+    is_batch = isinstance(item, list) and bool(item) and all(isinstance(entry, (str, bytes)) for entry in item)
+    return (item,) if is_batch and len(parameters.required) <= 1 else item
 
 
 def _keyed_by_tensor_names(sample: Any, subject: Subject) -> bool:
@@ -97,13 +124,26 @@ def _keyed_by_tensor_names(sample: Any, subject: Subject) -> bool:
 
 
 def _outline_call(
-    arguments: dict[str, Any], parameters: calls.Parameters, subject: Subject, classes: dict[str, type]
+    arguments: dict[str, Any], parameters: calls.Parameters, subject: Subject, classes: dict[str, type], texts: set[str]
 ) -> Node:
     order = dict.fromkeys([*parameters.positional, parameters.rest, *parameters.names, *arguments])
-    call = structure.outline({name: arguments[name] for name in order if name in arguments}, "", classes)
+    call = structure.outline({name: arguments[name] for name in order if name in arguments}, "", classes, texts)
     if not calls.name_inputs(call, subject.names.get("inputs")):
         raise StructureError("it holds no tensor, array or number")
     return call
+
+
+def _is_number(name: str, parameters: calls.Parameters) -> bool:
+    return isinstance(parameters.defaults.get(name), (int, float))
+
+
+def _fill_in_defaults(items: list[Sample], call: Node, defaults: dict[str, Any]) -> None:
+    """A number that the samples so far left to its default is an input after all, so they get that value."""
+    for item in items:
+        known = dict(item.inputs)
+        item.inputs.clear()
+        for path, node in structure.tensors(call):
+            item.inputs[node["name"]] = np.array([defaults[path[0]]]) if path[0] in defaults else known[node["name"]]
 
 
 def _agree_on_dtypes(call: Node, items: list[Sample]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import queue
 import re
 import ssl
@@ -22,6 +23,9 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype, tri
 from repo_builder.errors import BuildError, UnavailableError, UsageError, brief
 from repo_builder.runtime.structure import Arrays
 from repo_builder.triton.access import Access
+
+#: An ensemble cannot reshape its tensors, so this lists those with one value per row.
+COLUMNS_PARAMETER = "build_repo.one_per_row"
 
 UPLOAD_LIMIT = (2 << 30) - (1 << 20)  # of a gRPC message, and of the JSON that Triton will parse
 
@@ -211,23 +215,37 @@ class Client:
         """Send all the requests before waiting for any."""
         prepared = [self._inputs(arrays) for arrays in requests]
         with self._errors():
-            if self.http:
-                sent = [self._client.async_infer(name, inputs, version, **self._headers) for inputs in prepared]
-                return [request.get_result() for request in sent]
-            boxes: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in prepared]
-            for inputs, box in zip(prepared, boxes, strict=True):
-                self._client.async_infer(
-                    name,
-                    inputs,
-                    lambda result, error, box=box: box.put(error or result),
-                    version,
-                    client_timeout=self.timeout,
-                    **self._headers,
-                )
-            results = [box.get() for box in boxes]
+            results = (self._http_together if self.http else self._grpc_together)(name, version, prepared)
             if error := next((result for result in results if isinstance(result, Exception)), None):
                 raise error
             return results
+
+    def _http_together(self, name: str, version: str, prepared: Sequence[Any]) -> list[Any]:
+        """Not by `async_infer`: it sleeps 10 ms after each request, so a fast model would never see two at once."""
+        from gevent.pool import Group  # type: ignore[import-untyped]
+
+        client = self._client
+
+        def send(inputs: Any) -> Any:
+            try:
+                return client.infer(name, inputs, version, **self._headers)
+            except Exception as error:  # gevent would print it
+                return error
+
+        return list(Group().map(send, prepared))
+
+    def _grpc_together(self, name: str, version: str, prepared: Sequence[Any]) -> list[Any]:
+        boxes: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in prepared]
+        for inputs, box in zip(prepared, boxes, strict=True):
+            self._client.async_infer(
+                name,
+                inputs,
+                lambda result, error, box=box: box.put(error or result),
+                version,
+                client_timeout=self.timeout,
+                **self._headers,
+            )
+        return [box.get() for box in boxes]
 
     def close(self) -> None:
         if client := self._grpc or getattr(self._local, "client", None):
@@ -269,6 +287,8 @@ class Model:
         return outputs
 
     def is_column(self, tensor: Any) -> bool:
+        if COLUMNS_PARAMETER in self.config.parameters:
+            return tensor.name in json.loads(self.config.parameters[COLUMNS_PARAMETER].string_value)
         return bool(self.config.max_batch_size and tensor.HasField("reshape") and not tensor.reshape.shape)
 
     def __call__(self, inputs: Arrays) -> Arrays:

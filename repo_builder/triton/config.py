@@ -19,9 +19,10 @@ from repo_builder.accuracy.rows import take_rows
 from repo_builder.backends import TABLE
 from repo_builder.domain import Candidate, ServingConfig, Signature, TensorSpec
 from repo_builder.runtime.onnx_session import NO_OPTIMISATION
-from repo_builder.runtime.structure import Arrays
+from repo_builder.runtime.structure import Array, Arrays
 
 LAYOUT_PARAMETER = "build_repo.layout"
+PRECISION_PARAMETER = "build_repo.precision"
 RELEASE_PARAMETER = "build_repo.release"
 
 
@@ -35,10 +36,17 @@ class _Tensor:
 
 
 def data_type(dtype: str) -> str:
-    return "TYPE_" + str(np_to_triton_dtype(np.dtype(dtype)))
+    return "TYPE_" + str(np_to_triton_dtype(np.dtype(dtype))).replace("BYTES", "STRING")
 
 
-def _tensor(spec: TensorSpec, batched: bool, file: str = "") -> _Tensor:
+def raw_bytes(array: Array) -> bytes:
+    """A tensor as Triton reads it: row-major, with each string after its length in four bytes."""
+    if array.dtype != object:
+        return array.tobytes()
+    return b"".join(len(item).to_bytes(4, "little") + item for item in array.flat)
+
+
+def tensor(spec: TensorSpec, batched: bool, file: str = "") -> _Tensor:
     """With batching, `dims` leaves out axis 0. It may not be empty, so one value per row is [1], reshaped to []."""
     dims = spec.shape[batched:]
     return _Tensor(spec.name, data_type(spec.dtype), dims or (1,), not dims, file)
@@ -48,20 +56,38 @@ def render(name: str, candidate: Candidate, signature: Signature, serving: Servi
     assert candidate.artifact
     backend, batched = TABLE[candidate.backend], serving.max_batch_size > 0
     parameters = {backend.thread_parameter: str(serving.threads)} if backend.thread_parameter else {}
+    # A plan with static shapes takes less than the model does.
+    inputs = candidate.artifact.inputs if candidate.backend == "tensorrt" else signature.inputs
+    on_gpu = candidate.artifact.device == "gpu"
     return templating.render(
         "config.pbtxt.j2",
         name=name,
         backend=backend.triton_name,
         serving=serving,
-        inputs=[_tensor(spec, batched) for spec in signature.inputs],
-        outputs=[_tensor(spec, batched) for spec in candidate.artifact.outputs],
+        merges=batched and (serving.stages is None or serving.stages.merge),
+        kind="KIND_GPU" if on_gpu else "KIND_CPU",
+        accelerators=_accelerators(candidate) if on_gpu and candidate.backend == "onnx" else {},
+        inputs=[tensor(spec, batched) for spec in inputs],
+        outputs=[tensor(spec, batched) for spec in candidate.artifact.outputs],
         graph_level=None if candidate.artifact.optimise else NO_OPTIMISATION,
         warmup=[
-            _tensor(TensorSpec(tensor, array.dtype.name, array.shape), batched, f"input_{number}")
-            for number, (tensor, array) in enumerate(warmup.items())
+            tensor(TensorSpec(input_, array.dtype.name, array.shape), batched, f"input_{number}")
+            for number, (input_, array) in enumerate(warmup.items())
         ],
-        parameters={**parameters, LAYOUT_PARAMETER: json.dumps(signature.layout, separators=(",", ":"))},
+        parameters=parameters if serving.stages else parameters | own_parameters(signature, candidate.precision),
     )
+
+
+def _accelerators(candidate: Candidate) -> dict[str, dict[str, str]]:
+    """ONNX Runtime's GPU providers, in the order that it tries them. TF32 would cost fp32 thirteen bits."""
+    assert candidate.artifact
+    cuda = {"cuda": {"use_tf32": "0"}} if candidate.precision == "fp32" else {}
+    return {"tensorrt": {"precision_mode": "FP32"}, **cuda} if candidate.artifact.accelerator else cuda
+
+
+def own_parameters(signature: Signature, precision: str) -> dict[str, str]:
+    """What `connect` and `check` need to know, and no backend reads."""
+    return {PRECISION_PARAMETER: precision, LAYOUT_PARAMETER: json.dumps(signature.layout, separators=(",", ":"))}
 
 
 def parse(text: str) -> Any:
@@ -77,7 +103,7 @@ def write_model(
     files.link_tree(candidate.artifact.folder, folder / "1")
     (folder / "warmup").mkdir()
     for number, array in enumerate(warmup.values()):  # a real sample: Triton's own random data is raw bytes
-        (folder / "warmup" / f"input_{number}").write_bytes(array.tobytes())
+        (folder / "warmup" / f"input_{number}").write_bytes(raw_bytes(array))
     text = render(folder.name, candidate, signature, serving, warmup)
     (folder / "config.pbtxt").write_text(text, encoding="ascii")
     return parse(text)

@@ -12,7 +12,6 @@ import platform
 import shutil
 import sys
 import sysconfig
-import tempfile
 import uuid
 from pathlib import Path
 from typing import IO
@@ -35,13 +34,33 @@ TRITON_VERSION = "2.51.0"
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
-def obstacle() -> str | None:
-    """Why the embedded server cannot run here, if it cannot."""
+# Triton starts this in place of the stub, with the path of a model.py first. See `old_numpy`.
+_STUB = """#!/bin/sh
+export BUILD_REPO_NO_STRINGS="this model has strings, which the embedded Triton cannot carry under NumPy 2"
+if grep -qs TYPE_STRING "${1%/*}/../config.pbtxt" || grep -qs "^LAYOUT = .*'holder'" "$1"; then
+    if said=$("${BUILD_REPO_PYTHON:-python3}" -m repo_builder.triton.old_numpy); then
+        PATH="$said:$PATH"
+    else
+        BUILD_REPO_NO_STRINGS=${said:-$BUILD_REPO_NO_STRINGS}
+    fi
+fi
+exec "$0.bin" "$@"
+"""
+
+
+def platform_obstacle() -> str | None:
     library, version = platform.libc_ver()
     if (sys.platform, platform.machine(), library) != ("linux", "x86_64", "glibc"):
         return "the embedded Triton needs Linux on x86-64, with glibc"
     if tuple(map(int, version.split(".")[:2])) < (2, 35):
         return f"the embedded Triton needs glibc 2.35 or later, and this machine has {version}"
+    return None
+
+
+def obstacle() -> str | None:
+    """Why the embedded server cannot run here, if it cannot."""
+    if reason := platform_obstacle():
+        return reason
     if _libpython() is None:
         return f"the embedded Triton needs a shared libpython{_PYTHON}.so.1.0 (Debian's libpython{_PYTHON} has it)"
     return None
@@ -73,6 +92,7 @@ class Embedded:
             *arguments,
         ]
         env = dict(os.environ, PYTHONDONTWRITEBYTECODE="1")  # the repository is not ours to write to
+        env["BUILD_REPO_PYTHON"] = sys.executable
         # The stub takes its packages from the first Python on PATH, and may ignore PYTHONPATH.
         env["PATH"] = _prepend([Path(sys.executable).parent], "PATH")
         env["LD_LIBRARY_PATH"] = _prepend([backends / "lib", content / "nvidia_pytriton.libs"], "LD_LIBRARY_PATH")
@@ -86,14 +106,18 @@ def _prepend(folders: list[Path], variable: str) -> str:
 def backend_folder(content: Path) -> Path:
     """The backends for this Python and this version of our code, made once."""
     sources = sorted(Path(runtime.__file__).parent.glob("*.py"))
-    key = hashlib.sha256(b"".join([str(_libpython()).encode(), *(file.read_bytes() for file in sources)])).hexdigest()
+    key = hashlib.sha256(
+        b"".join([f"{_libpython()}{_STUB}".encode(), *(file.read_bytes() for file in sources)])
+    ).hexdigest()
     folder = content.with_name(f"backends-{_PYTHON}-{key[:16]}")
     if folder.is_dir():
         return folder
-    with tempfile.TemporaryDirectory(dir=folder.parent) as temporary:
-        draft, server = Path(temporary, "backends"), content / "pytriton/tritonserver"
+    with wheels.drafted(folder) as draft:
+        server, stub = content / "pytriton/tritonserver", draft / "python/triton_python_backend_stub"
         shutil.copytree(server / "backends/python", draft / "python")  # copies: Triton refuses symlinks here
-        shutil.copy2(server / "python_backend_stubs" / _PYTHON / "triton_python_backend_stub", draft / "python")
+        shutil.copy2(server / "python_backend_stubs" / _PYTHON / stub.name, f"{stub}.bin")
+        stub.write_text(_STUB)
+        stub.chmod(0o755)
         (draft / "lib").mkdir()
         # The 3.13 stub asks for the wheel's own libpython, which would not match this interpreter's modules.
         bundled = [file.name for file in (content / "nvidia_pytriton.libs").glob(f"libpython3-*.{_PYTHON[2:]}.so*")]
@@ -104,9 +128,4 @@ def backend_folder(content: Path) -> Path:
             for file in sources:
                 shutil.copyfile(file, draft / backend / "triton_glue" / file.name)
             (draft / backend / "model.py").write_text(f"from triton_glue.{backend}_backend import TritonPythonModel\n")
-        try:
-            draft.rename(folder)
-        except OSError:
-            if not folder.is_dir():  # if it is there, another build has just made it
-                raise
     return folder

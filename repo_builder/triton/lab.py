@@ -19,7 +19,7 @@ from repo_builder.domain import Candidate, ServingConfig, Signature
 from repo_builder.errors import RepoBuilderError, UnavailableError, brief
 from repo_builder.runtime.structure import Arrays
 from repo_builder.triton import config, gpu, lint
-from repo_builder.triton.client import Model
+from repo_builder.triton.client import Model, RequestError
 from repo_builder.triton.server import CannotHost, Launcher, Server, equip, running
 
 _INSTANCE_OVERHEAD = 250 << 20  # a runtime and its working memory, beside the weights
@@ -108,13 +108,20 @@ class Lab:
         while self._loaded and footprint + sum(loaded.footprint for loaded in self._loaded.values()) > self._memory:
             self._unload(next(iter(self._loaded)))
         started, logged = time.monotonic(), self.log.stat().st_size
-        self.server.client.load(folder.name)
+        model = self._load_model(folder.name)
         self.load_seconds[candidate.name] = time.monotonic() - started
-        model = self.server.client.model(folder.name)
         if self.info.device == "gpu" and (fault := gpu.fall_back(model.config, self.server.logged(logged))):
             self.server.client.unload(folder.name)
             raise ServingFault("served", fault)
         return _Loaded(model, footprint)
+
+    def _load_model(self, name: str) -> Model:
+        try:
+            self.server.client.load(name)
+        except RequestError as error:
+            self.restart()  # after a failed warm-up Triton can crash later, and another candidate would be blamed
+            raise ServingFault("served", brief(str(error), 500)) from error
+        return self.server.client.model(name)
 
     def recover(self, server: Server | None = None) -> str | None:
         """If the server has died or stopped answering, say how, and have the next use start a new one."""

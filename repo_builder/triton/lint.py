@@ -75,6 +75,16 @@ def _warmup_faults(config: Any, folder: Path) -> Iterator[str]:
             yield "the warm-up does not give exactly the model's inputs"
         for name, entry in warmup.inputs.items():
             file = folder / "warmup" / entry.input_data_file
-            size = math.prod(entry.dims) * np.dtype(numpy_type(entry.data_type)).itemsize
-            if min(entry.dims, default=0) < 1 or not file.is_file() or file.stat().st_size != size:
+            dtype = np.dtype(numpy_type(entry.data_type))
+            if min(entry.dims, default=0) < 1 or not file.is_file() or _count(file, dtype) != math.prod(entry.dims):
                 yield f"the warm-up file of {name} does not hold one sample of dims {list(entry.dims)}"
+
+
+def _count(file: Path, dtype: np.dtype[Any]) -> float:
+    """How many elements a warm-up file holds."""
+    if dtype.kind != "O":
+        return file.stat().st_size / dtype.itemsize
+    content, position, strings = file.read_bytes(), 0, 0
+    while position < len(content):
+        position, strings = position + 4 + int.from_bytes(content[position : position + 4], "little"), strings + 1
+    return strings if position == len(content) else -1

@@ -89,7 +89,12 @@ class ServedModel:
     def _infer(self, inputs: Arrays) -> Arrays:
         """Rows are independent wherever there is batching, so a call with too many goes in pieces."""
         limit = self._model.config.max_batch_size
-        if not limit or rows_of(inputs) <= limit or len({len(array) for array in inputs.values()}) > 1:
+        if (
+            not limit
+            or self._layout.get("whole_calls")
+            or rows_of(inputs) <= limit
+            or len({len(array) for array in inputs.values()}) > 1
+        ):
             return self._model(inputs)
         return join(
             self._model.together([take_rows(inputs, at, at + limit) for at in range(0, rows_of(inputs), limit)])

@@ -112,7 +112,8 @@ def running(
         start = log.stat().st_size if log.exists() else 0
         with (
             log.open("ab") as file,
-            launcher.launch(repository, ports, arguments, file) as process,
+            _plainly_named(repository) as path,
+            launcher.launch(path, ports, arguments, file) as process,
             contextlib.closing(Client(f"{reach}:{ports.grpc}", timeout)) as client,
         ):
             server = Server(f"http://{reach}:{ports.http}", client.url, log, client, process, start)
@@ -123,6 +124,17 @@ def running(
         taken = re.search(r"in use|already allocated|failed to start (GRPC|HTTP)", death)  # by another program
         if not (retries and taken):
             raise UnavailableError(f"{death}. Its log is {log}.")
+
+
+@contextlib.contextmanager
+def _plainly_named(repository: Path) -> Iterator[Path]:
+    """The Python backend puts a model's path in a shell command unquoted, and waits for ever if that fails."""
+    if re.fullmatch(r"[\w@%+=:,./-]+", str(repository)):
+        yield repository
+        return
+    with tempfile.TemporaryDirectory(prefix="build-repo-") as folder:
+        (link := Path(folder, "models")).symlink_to(repository.absolute())
+        yield link
 
 
 def ask_version(launcher: Launcher) -> str:

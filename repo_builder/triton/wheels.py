@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import shutil
 import sys
+import tempfile
 import zipfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,11 +28,12 @@ class Wheel:
     version: str
     platform: str
     sha256: str
+    tag: str = ""  # tells apart the wheels of one version
 
 
 def unpacked(wheel: Wheel) -> Path:
     """The folder with the wheel's content. It appears under its final name only once checked and whole."""
-    folder = machine.cache_folder() / f"{wheel.name}-{wheel.version}"
+    folder = machine.cache_folder() / f"{wheel.name}-{wheel.version}{wheel.tag}"
     if folder.is_dir():
         return folder
     try:
@@ -42,6 +46,19 @@ def unpacked(wheel: Wheel) -> Path:
             f"cannot write to {folder.parent}: {error.strerror}. Set BUILD_REPO_CACHE to a folder with room."
         ) from error
     return folder
+
+
+@contextlib.contextmanager
+def drafted(folder: Path) -> Iterator[Path]:
+    """An empty folder to fill, which then becomes `folder`, unless another build has just made that."""
+    with tempfile.TemporaryDirectory(dir=folder.parent) as temporary:
+        (draft := Path(temporary, "draft")).mkdir()
+        yield draft
+        try:
+            draft.rename(folder)
+        except OSError:
+            if not folder.is_dir():
+                raise
 
 
 def _fetch(wheel: Wheel, folder: Path) -> None:

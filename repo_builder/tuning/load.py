@@ -20,6 +20,7 @@ from repo_builder.domain import Reference
 from repo_builder.errors import brief
 from repo_builder.runtime.structure import Arrays
 from repo_builder.triton.client import CHANNEL_OPTIONS, Model, RequestError
+from repo_builder.triton.config import raw_bytes
 
 _PHASES = {"queue": "queue", "input": "compute_input", "compute": "compute_infer", "output": "compute_output"}
 
@@ -45,7 +46,7 @@ def workload(reference: Reference, store: CaseStore) -> list[Arrays]:
         requests += (
             [take_rows(inputs, row, row + 1) for row in range(case.rows)] if reference.signature.batched else [inputs]
         )
-        size += sum(array.nbytes for array in inputs.values())
+        size += sum(len(raw_bytes(array)) for array in inputs.values())
         if len(requests) >= 512 or size > 64 << 20:
             break
     return requests
@@ -92,7 +93,7 @@ def _serialise(model: Model, inputs: Arrays) -> bytes:
     request = service_pb2.ModelInferRequest(model_name=model.name, model_version=model.version)
     for name, array in model.to_wire(inputs).items():
         request.inputs.add(name=name, datatype=np_to_triton_dtype(array.dtype), shape=array.shape)
-        request.raw_input_contents.append(array.tobytes())
+        request.raw_input_contents.append(raw_bytes(array))
     return bytes(request.SerializeToString())
 
 

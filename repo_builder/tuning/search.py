@@ -2,7 +2,7 @@
 
 1. Every candidate is timed under the plain config, and the clear losers are dropped.
 2. The rest try other splits of the cores into instances and threads.
-3. The leader tries other batch sizes and queue delays.
+3. The leader tries other settings for an ensemble's stages, and other batch sizes and queue delays.
 4. What is left of the budget goes to the close calls, interleaved.
 """
 
@@ -11,14 +11,16 @@ from __future__ import annotations
 import logging
 import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from repo_builder import machine
+from repo_builder.cache import Cache, key_of
 from repo_builder.domain import Candidate, ServingConfig, Signature
 from repo_builder.options import BuildOptions
 from repo_builder.runtime.structure import Arrays
 from repo_builder.triton.lab import Lab, ServingFault
-from repo_builder.tuning import load, race
+from repo_builder.tuning import load, race, space
 from repo_builder.tuning.race import Arm
 
 log = logging.getLogger(__name__)
@@ -26,61 +28,70 @@ _WITHIN_REACH = math.log(1.3)  # a better config seldom closes a wider gap betwe
 _ENOUGH_WINDOWS = 8
 
 
-def plain_config(signature: Signature, options: BuildOptions, cpus: int) -> ServingConfig:
-    return ServingConfig(options.max_batch if signature.batched else 0, instances=1, threads=cpus)
-
-
-def layouts(plain: ServingConfig, cpus: int, clients: int) -> Iterator[ServingConfig]:
-    """Other ways to share out the cores, likeliest first."""
-    most = min(cpus, clients)
-    for instances in dict.fromkeys([most, *(n for n in (2, 4, 8, 16) if n < most)]):
-        yield replace(plain, instances=instances, threads=cpus // instances)
-    for threads in dict.fromkeys([1, max(1, cpus // 2)]):  # a small model loses more to threading than it gains
-        yield replace(plain, threads=threads)
-
-
-def batchings(config: ServingConfig, batch_limit: int, clients: int, compute_seconds: float) -> Iterator[ServingConfig]:
-    """Other ways to form batches. The maximum may only rise."""
-    if config.max_batch_size and clients > 1:
-        delay = int(float(f"{min(20_000, max(100, compute_seconds * 1e6 / 4)):.1g}"))
-        for size in dict.fromkeys([config.max_batch_size, max(config.max_batch_size, min(batch_limit, clients))]):
-            for wait in (0, delay):
-                yield replace(config, max_batch_size=size, queue_delay_us=wait)
-
-
 class Search:
-    def __init__(self, lab: Lab, signature: Signature, requests: Sequence[Arrays], options: BuildOptions) -> None:
+    def __init__(
+        self,
+        lab: Lab,
+        signature: Signature,
+        requests: Sequence[Arrays],
+        options: BuildOptions,
+        plain: ServingConfig,
+        incumbent: tuple[str, ServingConfig] | None,
+        cache: Cache,
+    ) -> None:
         self._lab, self._signature, self._requests, self._options = lab, signature, requests, options
+        self._plain, self.incumbent, self._cache = plain, incumbent, cache
         self.arms: list[Arm] = []
         self.faults: dict[str, ServingFault] = {}  # candidates that could not even be measured
         self._started = time.monotonic()
         self._window = min(2.0, max(0.1, options.time_budget / 50))
         self._window_seconds: dict[str, float] = {}
 
-    def run(self, candidates: Sequence[Candidate], incumbent: tuple[str, ServingConfig] | None) -> None:
-        options, cpus = self._options, self._lab.info.cpus
-        plain = plain_config(self._signature, options, cpus)
+    def run(self, candidates: Sequence[Candidate], *, stages_can_merge: bool = False) -> None:
+        options, server, plain, incumbent = self._options, self._lab.info, self._plain, self.incumbent
         for candidate in sorted(candidates, key=lambda candidate: not self._lab.is_loaded(candidate, plain)):
-            self._add(candidate, plain, limit=options.time_budget / len(candidates))
-        self._round(self._near_leader(2 * _WITHIN_REACH), until=0.3)
+            self._add(candidate, space.within_limit(plain, candidate), limit=options.time_budget / len(candidates))
+        self._round(self._near_leader(_WITHIN_REACH), until=0.3)
         leaders = self._near_leader(_WITHIN_REACH)[:3]
 
-        tries = [(arm.candidate, config) for config in layouts(plain, cpus, options.clients) for arm in leaders[:2]]
+        tries = [(arm.candidate, c) for c in space.layouts(plain, server, options.clients) for arm in leaders[:2]]
         tries[2:] = [
-            (candidate, config)
-            for candidate, config in tries[2:]
-            if config.instances > 1 or candidate is leaders[0].candidate
+            (candidate, c) for candidate, c in tries[2:] if c.instances > 1 or candidate is leaders[0].candidate
         ]
-        tries += [(arm.candidate, incumbent[1]) for arm in leaders if incumbent and arm.candidate.name == incumbent[0]]
+        if incumbent and space.could_be(incumbent[1], plain, server.cpus, stages_can_merge):
+            tries[:0] = [(arm.candidate, incumbent[1]) for arm in leaders if arm.candidate.name == incumbent[0]]
         self._try(tries, until=0.55)
         self._round(self._contenders(), until=0.6)
 
         for best in self._contenders()[:1]:
+            variants = space.stagings(best.config, stages_can_merge, server.cpus, best.clients)
+            self._try([(best.candidate, config) for config in variants], until=0.8)
+        for best in self._contenders()[:1]:
             compute = best.windows[-1].server_seconds["compute"]
-            variants = batchings(best.config, self._signature.batch_limit, best.clients, compute)
+            variants = space.batchings(best.config, self._signature.batch_limit, best.clients, compute)
             self._try([(best.candidate, config) for config in variants], until=0.8)
         while self._round(self._close_calls(), until=1.0):
             pass
+        self._remember()
+
+    def _memory_key(self, candidate: Candidate) -> str:
+        assert candidate.artifact
+        return key_of("trials", candidate.artifact.key, self._lab.info, machine.cpu_name(), self._options.clients)
+
+    def _known_losers(self, candidate: Candidate) -> list[str]:
+        known = None if self._options.max_latency_ms else self._cache.fetch(self._memory_key(candidate))
+        return list(known["losers"]) if known else []
+
+    def _remember(self) -> None:
+        """Rates from another day cannot be compared with today's. What lost clearly, side by side, can be left out."""
+        for candidate in {arm.candidate.name: arm.candidate for arm in self.arms}.values():
+            own = [arm for arm in self.arms if arm.candidate.name == candidate.name]
+            best = max(own, key=lambda arm: arm.score)
+            lost = [str(a.config) for a in own if best.score - a.score > 2 * race.margin(best, a, self.spread)]
+            if self._options.max_latency_ms is None:
+                self._cache.store(
+                    self._memory_key(candidate), {"losers": sorted({*self._known_losers(candidate), *lost})}
+                )
 
     @property
     def spread(self) -> float:
@@ -127,7 +138,10 @@ class Search:
 
     def _try(self, tries: Iterable[tuple[Candidate, ServingConfig]], until: float) -> None:
         for candidate, config in tries:
-            known = any((arm.candidate.name, arm.config) == (candidate.name, config) for arm in self.arms)
+            config = space.within_limit(config, candidate)
+            known = str(config) in self._known_losers(candidate) or any(
+                (arm.candidate.name, arm.config) == (candidate.name, config) for arm in self.arms
+            )
             allowed = config.max_batch_size <= self._signature.batch_limit and self._lab.fits(candidate, config)
             if not known and allowed and not self._out_of_time(until, self._cost(candidate, config)):
                 self._add(candidate, config, limit=self._options.time_budget / 4)
@@ -162,6 +176,6 @@ class Search:
             log.debug("%s, %s: %.1f samples/s", arm.candidate.name, arm.config, arm.windows[-1].throughput)
         except ServingFault as fault:
             log.debug("%s, %s: %s", arm.candidate.name, arm.config, fault)
-            if arm.config == plain_config(self._signature, self._options, self._lab.info.cpus):
+            if arm.config == space.within_limit(self._plain, arm.candidate):
                 self.faults[arm.candidate.name] = fault
             self.arms = [other for other in self.arms if other is not arm and other.candidate.name not in self.faults]

@@ -1,0 +1,155 @@
+"""Lower a checked ONNX graph's precision, keeping in fp32 as few nodes as the gate needs."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import onnx_ir as ir
+import onnxruntime
+from onnx_ir.passes import common as passes
+
+from repo_builder.accuracy import hooks, lossy
+from repo_builder.accuracy.gate import Gate, Judge
+from repo_builder.backends import onnx_graph, onnx_half, onnx_int8, onnx_sensitivity
+from repo_builder.backends.backend import ConversionError, Export, Job, NotApplicable, Runner
+from repo_builder.backends.onnx import FILE, load_runner
+from repo_builder.domain import count
+from repo_builder.runtime.onnx_session import graph_file
+
+_MARGIN = 0.8  # of the allowed error: the samples that judge the result are not the ones that it was fitted to
+
+
+@dataclass(frozen=True)
+class _Lowering:
+    precision: str
+    source: Path
+    nodes: Sequence[str]  # those that could be lowered
+    attempt: Callable[[list[str]], Runner]  # lowers these, to be judged
+    overflowing: frozenset[str] = frozenset()
+
+
+def half(job: Job, precision: str) -> Export:
+    source = _prepared(job)
+    nodes = list(onnx_half.narrowable(ir.load(source), precision))
+    if not nodes:
+        raise NotApplicable(f"the graph has no fp32 node that can run in {precision}")
+    gate, overflowing = job.gate, set()
+    if precision == "fp16":
+        cases = [*lossy.tuning_samples(gate.reference), *(case for case in gate.reference.cases if case.is_probe)]
+        overflowing = onnx_sensitivity.overflowing(source, nodes, map(gate.store.inputs, cases))
+    attempt = partial(onnx_sensitivity.simulated, source, precision=precision)
+    lowered, export = _search(job, _Lowering(precision, source, nodes, attempt, frozenset(overflowing)))
+    model = ir.load(source)
+    onnx_half.narrow(model, set(lowered), precision)
+    onnx_graph.write(model, job.folder / FILE)
+    return export
+
+
+def int8(job: Job, *, calibrated: bool) -> Export:
+    source = _prepared(job)
+    model, samples = ir.load(source), lossy.tuning_samples(job.gate.reference)
+    everything = onnx_int8.weighted(model, (*onnx_int8.PRODUCTS, "Conv"))
+    nodes = everything if calibrated else onnx_int8.weighted(model, onnx_int8.PRODUCTS)
+    if not everything:
+        raise NotApplicable("the graph has no matrix product or convolution with fp32 weights")
+    if sum(nodes.values()) < sum(everything.values()) / 5:
+        raise NotApplicable("nearly all weights are in convolutions, which only calibrated int8 speeds up")
+    if calibrated and not samples:
+        raise NotApplicable("it needs two samples or more: some to calibrate it, and others to judge it")
+    made = job.scratch / "quantised" / FILE
+
+    def attempt(names: list[str]) -> Runner:
+        shutil.rmtree(made.parent, ignore_errors=True)
+        made.parent.mkdir()
+        if calibrated:
+            inputs = map(job.gate.store.inputs, samples)
+            onnx_int8.static(source, made, names, inputs, for_gpu=job.server.device == "gpu")
+        else:
+            onnx_int8.dynamic(source, made, names)
+        return load_runner(made, level=0)
+
+    _, export = _search(job, _Lowering("int8", source, list(nodes), attempt))
+    onnx_graph.write(passes.RemoveUnusedOpsetsPass()(ir.load(made)).model, job.folder / FILE)
+    if calibrated or not job.signature.batched:
+        return export
+    shared = "A batch shares one scale, so a request far larger than the samples blurs the others merged with it."
+    return replace(export, notes=(*export.notes, shared))
+
+
+def _prepared(job: Job) -> Path:
+    """The base graph with constants and batch norms folded, every value typed, and every node named."""
+    assert job.base
+    options, folded = onnxruntime.SessionOptions(), job.scratch / "folded.onnx"
+    levels = onnxruntime.GraphOptimizationLevel  # the basic level writes only standard operators
+    options.graph_optimization_level = levels.ORT_ENABLE_BASIC if job.base.optimise else levels.ORT_DISABLE_ALL
+    options.optimized_model_filepath, options.intra_op_num_threads = str(folded), 1
+    options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "folded.data")
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    onnxruntime.InferenceSession(str(graph_file(job.base.folder / FILE)), options, providers=["CPUExecutionProvider"])
+    model = ir.load(folded)
+    for step in (passes.RemoveUnusedOpsetsPass(), passes.ShapeInferencePass(strict_mode=False), passes.NameFixPass()):
+        model = step(model).model
+    ir.save(model, source := job.scratch / "source.onnx")
+    return source
+
+
+def _search(job: Job, lowering: _Lowering) -> tuple[list[str], Export]:
+    """The nodes to lower, which are those of the last attempt made."""
+    assert job.base
+    nodes, ratio = lowering.nodes, job.gate.options.max_fallback_ratio
+    most = min(math.floor(ratio * len(nodes) + 1e-9), len(nodes) - 1)
+    if len(lowering.overflowing) > most:
+        raise ConversionError(
+            f"{len(lowering.overflowing)} of its {count(len(nodes), 'node')} would overflow on the samples or probes, "
+            f"and --max-fallback-ratio {ratio:g} lets {most} stay in fp32. Raise that, try bf16, or, if inputs are "
+            "never far larger than the samples, pass --skip-probes scale,outlier"
+        )
+    for kept in _fallbacks(job, lowering, most):
+        lowered = [name for name in nodes if name not in kept]
+        fault = _fault(job, lowering.attempt(lowered))
+        print(f"With {len(kept)} of {len(nodes)} nodes in fp32: {fault or 'within the gate'}. Kept: {sorted(kept)}")
+        if not fault:
+            break
+    notes = [f"{len(kept)} of {count(len(nodes), 'node')} stay in fp32."] if kept else []
+    advice = "A higher --max-fallback-ratio would keep more nodes in fp32" if fault and most < len(nodes) - 1 else None
+    return lowered, Export(
+        tuple(notes), optimise=job.base.optimise, fallback_ratio=len(kept) / len(nodes), advice=advice
+    )
+
+
+def _fallbacks(job: Job, lowering: _Lowering, most: int) -> Iterator[set[str]]:
+    """Ever larger sets of nodes to keep in fp32. Each removes a known part of the error that the first leaves."""
+    forced = set(lowering.overflowing)
+    yield forced
+    if len(forced) == most:
+        return
+    samples = lossy.tuning_samples(job.gate.reference)
+    few = samples[: 16 if job.gate.reference.weight_bytes < 4 << 20 else 2]
+    rest = [name for name in lowering.nodes if name not in forced]
+    ranking = onnx_sensitivity.ranked(lowering.source, rest, lowering.precision, list(map(job.gate.store.inputs, few)))
+    removed = list(itertools.accumulate(energy for _, energy in ranking))
+    sizes = [1 + sum(part < share * removed[-1] for part in removed) for share in (0.3, 0.6, 0.85, 0.97)]
+    for size in sorted({min(size, most - len(forced)) for size in (*sizes, most)}):
+        yield forced | {name for name, _ in ranking[:size]}
+
+
+def _fault(job: Job, run: Runner) -> str | None:
+    gate = _with_margin(job.gate)
+    judge = Judge(gate, "converted")
+    answers = judge.replay(run, lossy.tuning_samples(gate.reference))
+    return judge.verdict().fault or (hooks.verify(job.host, gate, answers).fault if answers else None)
+
+
+def _with_margin(gate: Gate) -> Gate:
+    options = gate.options
+    limits = {name: getattr(options, name) for name in ("atol", "rtol", "max_l2", "max_metric_drop")}
+    floors = {name: getattr(options, name) for name in ("min_cosine", "min_top1")}
+    tighter = {name: _MARGIN * limit for name, limit in limits.items() if limit is not None}
+    tighter |= {name: 1 - _MARGIN * (1 - floor) for name, floor in floors.items() if floor is not None}
+    return replace(gate, options=replace(options, **tighter))

@@ -1,0 +1,1 @@
+"""Pre- and post-processing, served around the model as a Triton ensemble."""

@@ -1,0 +1,68 @@
+"""Write a pre- or postprocess function as a Python-backend model that needs no network and no source tree."""
+
+from __future__ import annotations
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from repo_builder import files
+from repo_builder.accuracy.cases import write_arrays
+from repo_builder.backends import python
+from repo_builder.domain import Artifact, Signature, Stage
+from repo_builder.errors import UsageError, describe
+from repo_builder.options import default_name
+from repo_builder.runtime.native import NativeModel
+from repo_builder.runtime.structure import Arrays
+from repo_builder.source import capture
+
+_TRIAL = """
+import runpy, sys
+from repo_builder.accuracy.cases import read_arrays
+runpy.run_path(sys.argv[1])["load"]()(read_arrays(sys.argv[2]))
+"""
+
+
+def write(
+    folder: Path, native: NativeModel, signature: Signature, sample: Arrays, pads_to: dict[str, list[int]] | None = None
+) -> Stage:
+    folder.mkdir(parents=True)
+    with capture.files_read() as read:
+        native(sample)
+    stored = {name: f"files/{number}-{default_name(Path(name))}" for number, name in enumerate(sorted(read))}
+    for name, copy in stored.items():
+        (folder / "files").mkdir(exist_ok=True)
+        shutil.copyfile(name, folder / copy)
+    try:
+        imported = capture.dump((native.model, native.classes), folder / "model.pkl")
+    except Exception as error:
+        raise UsageError(
+            f"the {folder.name}process function cannot be stored: {describe(error)}. Have it hold only what pickle "
+            "can store, and open connections when it is called."
+        ) from error
+
+    def finish(modules: set[str], *, without_torch: bool) -> None:
+        settings = {"pads_to": pads_to, "files": stored, "without_torch": without_torch}
+        python.write_pickled(folder, native.layout, modules, uses_torch="torch" in imported, **settings)
+
+    # Libraries such as transformers import torch whenever they find it, which costs each instance seconds and memory.
+    may_import_torch = imported & python.providers().keys() - {"numpy", "cloudpickle", "PIL", "repo_builder"}
+    finish(imported, without_torch="torch" not in imported)
+    if "torch" not in imported and may_import_torch and not _runs(folder, sample):
+        finish(imported | {"torch"}, without_torch=False)
+    return Stage(
+        signature,
+        Artifact(
+            folder, signature.inputs, signature.outputs, {"read": {name: files.sha256(Path(name)) for name in read}}
+        ),
+    )
+
+
+def _runs(folder: Path, sample: Arrays) -> bool:
+    write_arrays(given := folder.with_suffix(".npz"), sample)
+    try:
+        command = [sys.executable, "-B", "-c", _TRIAL, str(folder / "model.py"), str(given)]
+        return subprocess.run(command, capture_output=True, check=False).returncode == 0
+    finally:
+        given.unlink()

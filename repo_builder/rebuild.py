@@ -1,0 +1,36 @@
+"""Recognise a build that has nothing new to find out."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import replace
+from pathlib import Path
+
+from repo_builder import files, machine
+from repo_builder.cache import key_of
+from repo_builder.domain import BuildResult, ServerInfo
+from repo_builder.errors import RepoBuilderError
+from repo_builder.options import BuildOptions
+from repo_builder.release import history
+from repo_builder.workspace import Workspace
+
+
+def build_key(model: str | None, options: BuildOptions, server: ServerInfo) -> str | None:
+    """`model` is the fingerprint of the model, its samples and the tools."""
+    deciding = replace(options, force=False, no_cache=False, report_dir=None)
+    given = [files.sha256(file) for file in options.candidate]
+    return model and key_of(model, deciding, given, server, machine.cpu_name())
+
+
+def same_build(key: str | None, options: BuildOptions, workspace: Workspace) -> BuildResult | None:
+    """The last build, if it had this key and what it promoted is still in place, untouched."""
+    if not key or options.no_cache or options.no_promote:
+        return None
+    with contextlib.suppress(RepoBuilderError, OSError):
+        last, promoted = workspace.last_build(good=True), history.promoted(workspace)
+        stages = filter(None, (last.chain.pre, last.chain.post)) if last.chain else ()
+        read = {Path(name): digest for stage in stages for name, digest in stage.artifact.facts["read"].items()}
+        same = (last.fingerprint, last.version) == (key, promoted.manifest.version)
+        if same and all(files.sha256(file) == digest for file, digest in read.items()):
+            return replace(last, unchanged=True, options=options)
+    return None

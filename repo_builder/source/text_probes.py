@@ -1,0 +1,34 @@
+"""Probes for inputs that are strings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from repo_builder.source.probes import Probe
+from repo_builder.source.samples import Sample
+
+VERY_LONG = "very long"
+_LONG = 4000  # bytes: more than the 512 tokens at which many models end
+_TEXTS = {
+    "empty": "",
+    "only white space": " \t\n",
+    "in other scripts": "Ünïcödé 日本語の文 русский текст العربية 🙂",
+    "holding a NUL": "before\0after",
+}
+
+
+def probes(samples: Sequence[Sample]) -> Iterator[Probe]:
+    """The first sample's first row, with each of its string inputs replaced."""
+    first = samples[0]
+    one_batch = len({len(array) for array in first.inputs.values()}) == 1
+    base = {name: array[:1] if one_batch else array for name, array in first.inputs.items()}
+    for name, array in base.items():
+        if array.dtype == object and array.size:
+            own = array.flat[0] or b"a"
+            changes = {words: text.encode() for words, text in _TEXTS.items()}
+            changes |= {"doubled": own + b" " + own, VERY_LONG: b" ".join([own] * (_LONG // len(own) + 1))}
+            for words, value in changes.items():
+                changed = np.array([value] * array.size, dtype=object).reshape(array.shape)
+                yield Probe("text", f"{first.title} with {name} {words}", {**base, name: changed})

@@ -1,0 +1,65 @@
+"""The serving configs that the search may try."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from repo_builder.domain import Candidate, ServerInfo, ServingConfig, Signature
+from repo_builder.options import BuildOptions
+
+
+def plain_config(signature: Signature, options: BuildOptions, cpus: int) -> ServingConfig:
+    return ServingConfig(options.max_batch if signature.batched else 0, instances=1, threads=cpus)
+
+
+def within_limit(config: ServingConfig, candidate: Candidate) -> ServingConfig:
+    """Where the candidate cannot take batches this large, the largest that it can."""
+    built_for = candidate.artifact.facts.get("max_batch") if candidate.artifact else None
+    return (
+        replace(config, max_batch_size=min(filter(None, (config.max_batch_size, candidate.max_batch, built_for))))
+        if config.max_batch_size
+        else config
+    )
+
+
+def could_be(config: ServingConfig, plain: ServingConfig, cpus: int, stages_can_merge: bool) -> bool:
+    """Whether an earlier build's config is one that this build may promote."""
+    if config.stages and config.stages.merge and not stages_can_merge:
+        return False
+    same_kind = (config.stages is None, not config.max_batch_size) == (plain.stages is None, not plain.max_batch_size)
+    return same_kind and config.max_batch_size >= plain.max_batch_size and config.threads <= cpus
+
+
+def layouts(plain: ServingConfig, server: ServerInfo, clients: int) -> Iterator[ServingConfig]:
+    """Other ways to share out the cores or a GPU, likeliest first."""
+    cpus = server.cpus
+    if server.device == "gpu":  # a second instance copies and launches while the first computes
+        yield from (replace(plain, instances=n, threads=max(1, cpus // n)) for n in (2, 4) if n <= clients)
+        return
+    most = min(cpus, clients)
+    for instances in dict.fromkeys([most, *(n for n in (2, 4, 8, 16) if n < most)]):
+        yield replace(plain, instances=instances, threads=cpus // instances)
+    for threads in dict.fromkeys([1, max(1, cpus // 2)]):  # a small model loses more to threading than it gains
+        yield replace(plain, threads=threads)
+
+
+def batchings(config: ServingConfig, batch_limit: int, clients: int, compute_seconds: float) -> Iterator[ServingConfig]:
+    """Other ways to form batches. The maximum may only rise."""
+    if config.max_batch_size and clients > 1:
+        for size in dict.fromkeys([config.max_batch_size, max(config.max_batch_size, min(batch_limit, clients))]):
+            for wait in (0, _delay(compute_seconds)):
+                yield replace(config, max_batch_size=size, queue_delay_us=wait)
+
+
+def stagings(config: ServingConfig, can_merge: bool, cpus: int, clients: int) -> Iterator[ServingConfig]:
+    """Other settings for an ensemble's stages."""
+    if config.stages and clients > 1:
+        for delay in (2000, 0) if can_merge else ():
+            yield replace(config, stages=replace(config.stages, merge=True, queue_delay_us=delay))
+        for instances in dict.fromkeys([min(2, cpus), min(cpus // 2, clients, 8) or 1]):
+            yield replace(config, stages=replace(config.stages, instances=instances))
+
+
+def _delay(compute_seconds: float) -> int:
+    return int(float(f"{min(20_000, max(100, compute_seconds * 1e6 / 4)):.1g}"))

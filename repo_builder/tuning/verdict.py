@@ -1,0 +1,57 @@
+"""Turn a finished search into one winner, whose exact files and config have passed the whole gate last."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+
+from repo_builder.domain import Candidate, ServingConfig, count
+from repo_builder.errors import BuildError
+from repo_builder.options import BuildOptions
+from repo_builder.tuning import race
+from repo_builder.tuning.race import Arm
+from repo_builder.tuning.search import Search
+
+log = logging.getLogger(__name__)
+
+
+def confirm(
+    search: Search,
+    options: BuildOptions,
+    check: Callable[[Candidate, ServingConfig], Candidate],
+    record: Callable[[Candidate], None],
+) -> tuple[Candidate, tuple[str, ...]]:
+    """The winner, and the candidates that it tied with. If the fastest fails the gate, the next best tries."""
+    arms, failed = [arm for arm in search.arms if search.meets_bound(arm)], set[str]()
+    while arms:
+        # One whose memory ran out at the batch size that was asked for comes into question only if all did.
+        full = [arm for arm in arms if not 0 < arm.config.max_batch_size < options.max_batch]
+        arm, tied = race.choose(full or arms, search.spread, search.incumbent)
+        log.info("Checking the winner as it will be promoted: %s, %s", arm.candidate.name, arm.config)
+        record(winner := check(replace(search.measured(arm.candidate), trial=arm.trial(search.spread)), arm.config))
+        if winner.passing:
+            return winner, tuple(sorted({other.candidate.name for other in tied} - {winner.name}))
+        arms = [a for a in arms if a.candidate.name != winner.name or _is_milder(a.config, arm.config, options)]
+        if any(other.candidate.name == winner.name for other in arms):
+            record(search.measured(arm.candidate))
+        else:
+            failed.add(winner.name)
+    raise BuildError(_why_none([arm for arm in search.arms if arm.candidate.name not in failed], options))
+
+
+def _is_milder(config: ServingConfig, failed: ServingConfig, options: BuildOptions) -> bool:
+    """A fault that came with padding, or with a larger batch than was asked for, says nothing against doing without."""
+    if failed.stages and failed.stages.merge:
+        return config.stages is not None and not config.stages.merge
+    return failed.max_batch_size > options.max_batch and config.max_batch_size < failed.max_batch_size
+
+
+def _why_none(arms: list[Arm], options: BuildOptions) -> str:
+    if closest := min(arms, key=lambda arm: arm.latency_ms(99), default=None):
+        return (
+            f"no candidate meets --max-latency-ms {options.max_latency_ms:g}. The closest is "
+            f"{closest.candidate.name}, with a p99 of {closest.latency_ms(99):.3g} ms at "
+            f"{count(closest.clients, 'client')}. Raise the bound, or use faster hardware."
+        )
+    return "no candidate passed, so nothing was promoted. Each one's reason says what to try, and its log says more."
