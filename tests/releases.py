@@ -11,6 +11,7 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import onnx
 from helpers import Run, scaling_graph, wait_for, write
 from programs import free_ports
 
@@ -80,6 +81,12 @@ def _write_artifact(folder, kind, factor, output):
         torch.jit.trace(layer, torch.ones(1, 3)).save(str(folder / "model.pt"))
     elif kind == "python":
         write(folder / "model.py", TWO_FACED.replace("FACTOR", str(factor)))
+    elif kind == "onnx with data":
+        (folder / "model.onnx").mkdir()
+        (folder / "empty").touch()
+        graph = onnx.load(path := scaling_graph(folder / "model.onnx" / "model.onnx", factor))
+        graph.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(2_000_000, np.float32), "ballast"))
+        onnx.save(graph, path, save_as_external_data=True, location="weights.data")
     elif factor is None:
         (folder / "model.onnx").write_bytes(b"not a graph")
     else:
@@ -94,6 +101,7 @@ def release(
     With `steps`, two factors, it is an ensemble of those.
     """
     inputs, outputs = ((TensorSpec(tensor, "float32", (-1, 3)),) for tensor in ("x", output))
+    backend = kind.split()[0]
     signature = Signature(inputs, outputs, {}, 4, "by construction")
     trial = Trial(SERVING, 8, 100.0, (90.0, 110.0), 1.0, 2.0, (100.0,), 100, 1.0)
     with tempfile.TemporaryDirectory(dir=".") as temporary:
@@ -102,7 +110,7 @@ def release(
         def model(folder, factor):
             _write_artifact(scratch / "files" / folder, kind, factor, output)
             artifact = Artifact(scratch / "files" / folder, inputs, outputs)
-            candidate = Candidate(f"{kind}-{precision}", kind, precision, artifact=artifact, trial=trial)
+            candidate = Candidate(f"{backend}-{precision}", backend, precision, artifact=artifact, trial=trial)
             config.write_model(scratch / folder, candidate, signature, SERVING, {"x": X})
             return candidate
 

@@ -210,6 +210,12 @@ def test_a_model_over_the_upload_limit_goes_by_the_repository(server, deploy, mo
     assert (deploy("--to", "served").code, factor_served(server.client)) == (0, 3)
 
 
+def test_external_weights_and_empty_files_are_uploaded(server, deploy):
+    for factor, url in [(2, server.http_url), (3, server.grpc_url)]:
+        release(factor, kind="onnx with data")
+        assert (deploy(url=url).code, factor_served(server.client)) == (0, factor)
+
+
 def test_a_plan_for_another_gpu_names_the_way_out(deploy, monkeypatch):
     """No GPU is at hand, so the server's refusal is played back."""
 

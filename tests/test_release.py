@@ -4,11 +4,12 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from helpers import DOUBLE, ROOT, build_cli, cli, write
-from releases import release, run, workspace
+from releases import EMBEDDED, release, run, workspace
 
 from repo_builder import files
 from repo_builder.release import history, install, swap
@@ -41,11 +42,9 @@ def test_a_build_leaves_a_whole_manifest():
     assert record["trial"]["throughput"] == built.candidates["python-fp32"]["throughput"]
     assert record["server"]["version"] == built.json["server_version"]
     assert {"python", "torch", "triton-repo-builder"} <= record["tools"].keys()
-    assert cli("history").stdout.splitlines()[-1].split()[::3] == [
-        "1",
-        "python-fp32",
-        f"{record['trial']['p99_ms']:,.1f}",
-    ]
+    version, _, _, *rest = cli("history").stdout.splitlines()[-1].split()
+    figures = [f"{record['trial'][name]:,.1f}" for name in ("throughput", "p99_ms")]
+    assert [version, *rest] == ["1", "python-fp32", *figures, "promoted"]
 
 
 def test_the_same_content_makes_no_new_version_unless_the_promoted_copy_is_damaged():
@@ -53,6 +52,11 @@ def test_the_same_content_makes_no_new_version_unless_the_promoted_copy_is_damag
     write(MODEL / "notes.txt", "mine")
     assert (release(2).version, (MODEL / "notes.txt").exists()) == (2, False)
     assert [path.read_text() for path in workspace().root.glob("replaced/*/notes.txt")] == ["mine"]
+
+
+def test_a_check_on_another_image_is_recorded():
+    container = replace(EMBEDDED, kind="container", image="triton:1")
+    assert [release(2, server=server).version for server in (EMBEDDED, container, container, EMBEDDED)] == [1, 2, 2, 2]
 
 
 def test_rollbacks_walk_back_under_fresh_numbers_with_the_old_files(capfd):

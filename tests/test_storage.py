@@ -90,7 +90,7 @@ def test_a_folder_gets_an_exact_copy_and_never_a_number_twice(capfd):
 
 def test_triton_serves_from_s3_and_is_swapped_through_it(capfd, s3):
     url, store, root = s3
-    release(2)
+    release(2, kind="onnx with data")
     published = run(capfd, "deploy", "--to", url, "-v")
     assert (published.code, SECRET in published.stderr) == (0, False), published.stderr
     assert run(capfd, "deploy", "--to", url).json["unchanged"]
@@ -105,7 +105,8 @@ def test_triton_serves_from_s3_and_is_swapped_through_it(capfd, s3):
         assert outcomes.keys() == {2.0, 15.0}
         release(3, kind="python")
         assert (run(capfd, "deploy", "--to", url, "--url", grpc).code, factor_served(client)) == (1, 2)
-    left = ["README", "m/5/model.onnx", "m/config.pbtxt", "m/manifest.json", "m/warmup/v5.input_0"]
+    left = ["README", "m/5/empty", "m/5/model.onnx/model.onnx", "m/5/model.onnx/weights.data"]
+    left += ["m/config.pbtxt", "m/manifest.json", "m/warmup/v5.input_0"]
     assert [path.removeprefix(f"{root}/") for path in store.find(root)] == left
 
 

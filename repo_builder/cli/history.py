@@ -27,10 +27,12 @@ def run(parser: Parser, words: list[str], output: dict[str, Any]) -> None:
         records, current = history.listing(workspace)
     output.update(current=current, releases=[stored.plain(record) for record in records])
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for heading in ("version", "made (UTC)", "candidate", "error", "samples/s", "p99 ms", ""):
-        table.add_column(
-            heading, justify="right" if heading in ("error", "samples/s", "p99 ms") else "left", overflow="fold"
-        )
+    table.add_column("version", no_wrap=True)
+    table.add_column("made (UTC)", no_wrap=True)
+    table.add_column("candidate", overflow="fold")
+    for heading in ("samples/s", "p99 ms"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    table.add_column()
     for record in records:
         promoted = record.version == current
         remarks = [*["promoted"] * promoted, *[f"restores {record.restored_from}"] * bool(record.restored_from)]
@@ -38,7 +40,6 @@ def run(parser: Parser, words: list[str], output: dict[str, Any]) -> None:
             str(record.version),
             record.created[:16].replace("T", " "),
             record.candidate,
-            "-" if record.max_abs_error is None else f"{record.max_abs_error:.2g}",
             f"{record.trial.throughput:,.1f}",
             f"{record.trial.p99_ms:,.1f}",
             ", ".join(remarks),

@@ -27,7 +27,8 @@ from repo_builder.release.install import highest_version, keeping
 from repo_builder.release.interface import CONFIG
 
 _STORES = {"s3": ("s3", "s3"), "gs": ("gs", "gcs"), "as": ("az", "azure")}  # Triton's scheme: fsspec's, our extra
-_MODEL_FILE = re.compile(r"[0-9]+/model\.(onnx|pt|pt2|plan|py)")  # Triton serves one of these even with no config
+#: Triton serves one of these even with no config.
+_MODEL_FILE = re.compile(r"[0-9]+/(model\.onnx/)?model\.(onnx|pt|pt2|plan|py)")
 #: Triton notices a change by a later timestamp, and stores keep those in whole seconds.
 TICK = 1.1
 
@@ -167,11 +168,15 @@ class Bucket:
         self._upload(f"{name}/{CONFIG}", content[CONFIG])
         for path in held:
             self.store.cp_file(f"{self.root}/{name}/{path}.part", f"{self.root}/{name}/{path}")
+            self._verify(f"{name}/{path}", content[path])
         self._remove(name, [f"{path}.part" for path in held])
 
     def _upload(self, path: str, source: Path | bytes) -> None:
         target = f"{self.root}/{path}"
         self.store.pipe_file(target, source) if isinstance(source, bytes) else self.store.put_file(str(source), target)
+        self._verify(path, source)
+
+    def _verify(self, path: str, source: Path | bytes) -> None:
         if self._digest(path) != _digest(source):
             raise BuildError(f"{self.url}/{path} reads back differently from what was written. Try again.")
 
