@@ -345,6 +345,7 @@ def test_https_through_a_proxy(server, deploy):
         (["--url", "127.0.0.1:1", "--header", "Authorization:", "Bearer", "s3cret"], "number 1 is not a header"),
         (["--url", "127.0.0.1:1", "--header", "a: s3cret\nb: c"], "number 1 is not a header"),
         (["--url", "127.0.0.1:1", "--header", "@absent"], "cannot read the headers"),
+        (["--url", "127.0.0.1:1", "--header", "@/dev/null"], "holds no header"),
         (["--url", "127.0.0.1:1", "--ca-cert", "absent.pem"], "--ca-cert cannot be used"),
         (["--url", "http://127.0.0.1:1", "--tls"], "Write https://"),
         (["--to", "folder", "--tls"], "--tls needs --url"),

@@ -106,7 +106,11 @@ def _changing(workspace: Workspace, keep: int | None) -> Iterator[Path]:
 def _is_promoted(record: Manifest, promoted: Manifest, workspace: Workspace) -> bool:
     """A check on another image makes a new release all the same, since manifests pin the image that checked it."""
     saved = history.with_id(history.releases(workspace), record.release_id)
-    if promoted.release_id != record.release_id or saved is None or record.server.image not in (None, promoted.server.image):
+    if (
+        promoted.release_id != record.release_id
+        or saved is None
+        or record.server.image not in (None, promoted.server.image)
+    ):
         return False
     return not (saved.damage() or Release(promoted, workspace.model.parent, None).damage())
 

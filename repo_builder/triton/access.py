@@ -60,6 +60,8 @@ def parse_headers(given: Iterable[str]) -> dict[str, str]:
     headers = {}
     for number, text in enumerate(given, 1):
         lines = _lines(Path(text[1:]).expanduser()) if text.startswith("@") else {f"--header number {number}": text}
+        if not lines:
+            raise UsageError(f"{text[1:]} holds no header. Write one on each line, as 'Name: value'.")
         for where, line in lines.items():
             match = re.fullmatch(r"([\w.-]+)[ \t]*:[ \t]*([!-~][ -~]*)", line.strip(), re.ASCII)
             if not match:
