@@ -2,16 +2,21 @@
 
 import json
 import shutil
+import sys
+from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
-from helpers import DOUBLE, build_cli, scaling_graph, write
+from helpers import DOUBLE, build_cli, inspect, scaling_graph, write
 
 import repo_builder
+from repo_builder.accuracy.gate import Gate
+from repo_builder.domain import Artifact, BuildResult, Candidate, ServerInfo, ServingConfig, Trial
 from repo_builder.options import make_options
-from repo_builder.report import benchmark, operators
+from repo_builder.report import benchmark, measurements, operators, profiling
 from repo_builder.report.subjects import Subject
 from repo_builder.source.forks import Lost
 from repo_builder.triton import config, sample
@@ -101,6 +106,56 @@ def test_a_model_that_crashes_in_the_benchmark_is_promoted_with_a_note():
     run = build_cli(write("m.py", "import glob, os" + DOUBLE.replace("x * np.float32(factor)", crash)))
     assert (run.json["version"], report_of(run)["benchmarks"]) == (1, [])
     assert any("benchmark of the native model crashed" in note for note in run.json["notes"])
+
+
+# Stands in for trtexec, which needs a GPU. It writes its two files as TensorRT's sampleReporting.cpp does.
+TRTEXEC = """
+import json, os, sys
+flags = dict(word.partition("=")[::2] for word in sys.argv[1:])
+(name, file), runs = flags["--loadInputs"].split(":"), int(flags["--iterations"])
+rows = int(flags["--shapes"].removeprefix("x:").removesuffix("x3"))
+if open(flags["--loadEngine"]).read() != "a plan" or (name, os.path.getsize(file)) != ("x", 12 * rows):
+    sys.exit("[E] Error: the engine cannot be read")
+assert "--includeDataTransfers" in flags
+if "--exportTimes" in flags:
+    json.dump([{"computeMs": 0.1, "latencyMs": rows + n} for n in range(runs + 1)], open(flags["--exportTimes"], "w"))
+else:
+    layer = ', {{ "name" : "{}", "timeMs" : {}, "averageMs" : 0, "medianMs" : 0, "percentage" : 0 }}'.format
+    lines = ["[", '  { "count" : 50 }', layer("Reformat", 25), layer('{ForeignNode["a"]}', 7.5e1), "]"]
+    print(*lines, sep="\\n", file=open(flags["--exportProfile"], "w"))
+"""
+
+
+def test_a_plan_is_timed_and_profiled_by_the_servers_trtexec(monkeypatch, tmp_path):
+    write("bin/trtexec", f"#!{sys.executable}{TRTEXEC}").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=":")
+    reference, store = inspect(DOUBLE)
+    plan = write("plan/model.plan", "a plan")
+    options = make_options({"name": "m", "batch_sizes": "1,4", "warmup_runs": 2, "timed_runs": 3, "profile_ops": True})
+    winner = Candidate(
+        "tensorrt-fp32",
+        "tensorrt",
+        "fp32",
+        artifact=Artifact(plan.parent, reference.signature.inputs, ()),
+        trial=Trial(ServingConfig(4), 1, 1.0, (1, 1), 1, 1, (), 1, 1),
+    )
+    server = ServerInfo("local", "2.72.0", 2, "gpu", home=tmp_path, tensorrt="11.0.0")
+    result = BuildResult("m", tmp_path, candidates=(winner,), server_info=server, folder=tmp_path)
+    collect = partial(profiling.collect, Mock(), Gate(reference, store, options), result, has_native=False)
+
+    assert collect() == []
+    measured = measurements.load(tmp_path)
+    assert [row.latency.timings_ms for row in measured.benchmarks] == [(3, 4, 5), (6, 7, 8)]
+    (profile,) = measured.operators
+    assert [(op.name, op.ms, op.share) for op in profile.operators] == [
+        ('{ForeignNode["a"]}', 1.5, 0.75),
+        ("Reformat", 0.5, 0.25),
+    ]
+    events = json.loads((tmp_path / "profile" / profile.trace).read_text())["traceEvents"]
+    assert [(event["ts"], event["dur"]) for event in events] == [(0, 500), (500, 1500)]
+
+    plan.write_text("damaged")
+    assert ["the engine cannot be read" in note for note in collect()] == [True, True]
 
 
 @pytest.mark.parametrize("protocol", ["grpc_url", "http_url"])

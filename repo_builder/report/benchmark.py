@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -26,12 +27,12 @@ def run(host: Host, subject: Subject, gate: Gate, seconds: float, log: Path) -> 
     def work() -> Iterator[Benchmark | Lost]:
         started = time.monotonic()
         inputs = subjects.batches(gate, gate.options.batch_sizes)
-        runner = subjects.load(host, subject)
+        runner, device = subjects.load(host, subject)
         # TorchScript profiles the first call, and compiles during the second. That is part of loading it.
         warmed = 2 if subject.backend == "torchscript" and gate.options.warmup_runs is None else 0
         repeat(partial(runner, inputs[min(inputs)]), warmed, warmed)
         left = max(seconds / 2, seconds - (time.monotonic() - started))
-        yield from time_sizes(subject, runner, inputs, gate.options, left, warmed)
+        yield from time_sizes(replace(subject, device=device), runner, inputs, gate.options, left, warmed)
 
     return subjects.isolated(host, subject, work, log, gate.options.step_timeout / 2)
 

@@ -12,13 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from repo_builder import machine
 from repo_builder.accuracy.gate import Gate
 from repo_builder.backends import onnx
 from repo_builder.report import subjects
 from repo_builder.report.measurements import OperatorProfile, rank_operators
 from repo_builder.report.subjects import Subject
-from repo_builder.runtime.onnx_session import graph_file
 from repo_builder.runtime.structure import Arrays
 from repo_builder.source.forks import Lost
 from repo_builder.source.host import Host
@@ -35,7 +33,7 @@ def run(host: Host, subject: Subject, gate: Gate, trace: Path, log: Path) -> lis
         ((size, inputs),) = subjects.batches(gate, [gate.options.max_batch]).items()
         if subject.backend == "onnx" or (not subject.artifact and gate.reference.source == "onnx"):
             profiler, spent = "ONNX Runtime", _onnxruntime(host, subject, inputs, trace)
-        elif subject.artifact or "torch" in sys.modules:
+        elif subject.artifact or sys.modules.get("torch"):
             profiler, spent = "torch", _torch(host, subject, inputs, trace)
         else:
             profiler, spent = "", []
@@ -50,7 +48,8 @@ def run(host: Host, subject: Subject, gate: Gate, trace: Path, log: Path) -> lis
 def _torch(host: Host, subject: Subject, inputs: Arrays, trace: Path) -> _Spent:
     from torch.profiler import ProfilerActivity, profile
 
-    call, on_gpu = partial(subjects.load(host, subject), inputs), subject.device == "gpu"
+    runner, device = subjects.load(host, subject)
+    call, on_gpu = partial(runner, inputs), device == "gpu"
     for _ in range(WARMUP_RUNS):
         call()
     with profile(activities=[ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if on_gpu else [])]) as profiler:
@@ -65,15 +64,11 @@ def _torch(host: Host, subject: Subject, inputs: Arrays, trace: Path) -> _Spent:
 
 
 def _onnxruntime(host: Host, subject: Subject, inputs: Arrays, trace: Path) -> _Spent:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.enable_profiling, options.profile_file_prefix = True, str(trace.with_suffix(""))
-    options.intra_op_num_threads = machine.cpu_count()
-    if not (subject.artifact and subject.artifact.optimise):
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    path = graph_file(subject.artifact.folder / onnx.FILE) if subject.artifact else host.subject.model.path
-    session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+    if subject.artifact:
+        graph = subject.artifact.folder / onnx.FILE, subject.artifact.optimise, subject.device
+    else:
+        graph = host.subject.model.path, False, "cpu"
+    session, _ = subjects.onnx_session(*graph, trace)
     names = [tensor.name for tensor in session.get_inputs()]
     if not subject.artifact:  # the user's own graph: get_model() may have renamed its inputs, and scalars have no axis
         inputs = _as_the_graph_takes(host, names, inputs)

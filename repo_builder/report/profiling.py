@@ -5,14 +5,15 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import TypeVar
 
 from repo_builder.accuracy.gate import Gate
-from repo_builder.domain import BuildResult, Candidate
-from repo_builder.errors import describe
-from repo_builder.report import benchmark, measurements, operators
+from repo_builder.domain import BuildResult, Candidate, ServerInfo
+from repo_builder.errors import RepoBuilderError, describe
+from repo_builder.report import benchmark, measurements, operators, trtexec
 from repo_builder.report.measurements import NATIVE, Benchmark, Measurements, OperatorProfile
 from repo_builder.report.subjects import Subject
 from repo_builder.source.forks import Lost
@@ -27,70 +28,87 @@ _BUDGET_SHARE = 0.1
 
 def collect(worker: Worker, gate: Gate, result: BuildResult, *, has_native: bool) -> list[str]:
     """Save the measurements in the build's folder. Whatever goes wrong comes back as a note."""
-    notes: list[str] = []
+    ranked = sorted((c for c in result.candidates if c.passing and c.trial), key=lambda c: -(c.throughput or 0))
+    if not (ranked and result.folder and result.server_info):
+        return []
+    profiler = _Profiler(worker, gate, result.server_info, result.folder / measurements.FOLDER)
     try:
-        _collect(worker, gate, result, has_native, notes)
+        if result.promoted:
+            sample.remember(Workspace(result.repository, result.model))
+        profiler.folder.mkdir(exist_ok=True)
+        best = next((candidate for candidate in ranked if candidate.name == result.chosen), ranked[0])
+        native = [Subject(device=result.server_info.device)] if has_native else []
+        rows = profiler.benchmarks([*profiler.subjects([*_rivals(ranked, best), best]), *native])
+        profiles = profiler.operators([*native, *profiler.subjects([best])]) if gate.options.profile_ops else ()
+        measurements.save(result.folder, Measurements(rows, profiles))
     except Exception as error:
         log.debug("profiling failed", exc_info=True)
-        notes.append(f"The report has no benchmark table: {describe(error)}.")
-    return notes
+        profiler.notes.append(f"The report has no benchmark table: {describe(error)}.")
+    return list(dict.fromkeys(profiler.notes))
 
 
-def _collect(worker: Worker, gate: Gate, result: BuildResult, has_native: bool, notes: list[str]) -> None:
-    assert result.folder
-    if result.promoted:
-        sample.remember(Workspace(result.repository, result.model))
-    measured = sorted((c for c in result.candidates if c.passing and c.trial), key=lambda c: -(c.throughput or 0))
-    if not measured:
-        return
-    folder = result.folder / measurements.FOLDER
-    folder.mkdir(exist_ok=True)
-    best = next((candidate for candidate in measured if candidate.name == result.chosen), measured[0])
-    native = [Subject()] if has_native else []
+def _rivals(ranked: Sequence[Candidate], best: Candidate) -> list[Candidate]:
+    """Each backend's fastest at full precision, unless that is what `best` is."""
+    plain = [c for c in reversed(ranked) if c.precision == "fp32" and not _is_accelerated(c)]
+    fastest = {candidate.backend: candidate for candidate in plain}
+    return [candidate for backend, candidate in fastest.items() if backend != best.backend or best not in plain]
 
-    def attempt(what: str, subject: Subject, work: Callable[[], Iterable[T | Lost]]) -> list[T]:
-        try:
-            items = list(work())
-        except Exception as error:
-            items = [Lost(f"failed with {describe(error)}")]
-        who = "the native model" if subject.name == NATIVE else subject.name
-        notes.extend(f"{what} of {who} {item.reason.rstrip('.')}." for item in items if isinstance(item, Lost))
-        return [item for item in items if not isinstance(item, Lost)]
 
-    log.info("Timing each batch size for the report")
-    timed = [*_subjects(_fastest_of_each_kind(measured, best)), *native]
-    deadline = time.monotonic() + _BUDGET_SHARE * gate.options.time_budget
-    rows: list[Benchmark] = []
-    for done, subject in enumerate(timed):
-        share = max(0.0, deadline - time.monotonic()) / (len(timed) - done)
-        work = partial(worker.call, benchmark.run, subject, gate, share, folder / "log.txt")
-        rows += attempt("The benchmark", subject, work)
+def _speedup(row: Benchmark, rows: Iterable[Benchmark]) -> float | None:
+    """Only over the native model on the same device: the GPU's gain is not the conversion's."""
+    alike = (other for other in rows if (other.model, other.device, other.shapes) == (NATIVE, row.device, row.shapes))
+    return next((native.latency.median_ms / row.latency.median_ms for native in alike), None)
 
-    profiles: list[OperatorProfile] = []
-    if gate.options.profile_ops:
+
+def _is_accelerated(candidate: Candidate) -> bool:
+    return bool(candidate.artifact and candidate.artifact.accelerator)
+
+
+@dataclass(frozen=True)
+class _Profiler:
+    worker: Worker
+    gate: Gate
+    server: ServerInfo
+    folder: Path
+    notes: list[str] = field(default_factory=list)
+
+    def subjects(self, candidates: Iterable[Candidate]) -> list[Subject]:
+        subjects = []
+        for candidate in candidates:
+            if _is_accelerated(candidate):
+                self.notes.append(f"{candidate.name} runs only inside the server, so it was measured there alone.")
+            elif candidate.backend != "python":  # that one is the native model
+                subjects.append(Subject(candidate.name, candidate.backend, candidate.artifact, self.server.device))
+        return subjects
+
+    def benchmarks(self, subjects: Sequence[Subject]) -> tuple[Benchmark, ...]:
+        log.info("Timing each batch size for the report")
+        deadline = time.monotonic() + _BUDGET_SHARE * self.gate.options.time_budget
+        rows: list[Benchmark] = []
+        for done, subject in enumerate(subjects):
+            share = max(0.0, deadline - time.monotonic()) / (len(subjects) - done)
+            on_plan = partial(trtexec.benchmarks, subject, self.gate, self.server, self.folder)
+            in_worker = partial(self.worker.call, benchmark.run, subject, self.gate, share, self.folder / "log.txt")
+            rows += self._attempt("The benchmark", subject, on_plan if subject.backend == "tensorrt" else in_worker)
+        rows.sort(key=lambda row: (row.latency.batch_size, row.model != NATIVE))
+        return tuple(replace(row, speedup=_speedup(row, rows)) for row in rows)
+
+    def operators(self, subjects: Sequence[Subject]) -> tuple[OperatorProfile, ...]:
         log.info("Profiling the operators")
-        for subject in [*native, *_subjects([best])]:
-            trace = folder / measurements.TRACES[subject.name != NATIVE]
-            profile = partial(worker.call, operators.run, subject, gate, trace, folder / "log.txt")
-            profiles += attempt("The operator profile", subject, profile)
-    measurements.save(result.folder, Measurements(_with_speedups(rows), tuple(profiles)))
+        profiles: list[OperatorProfile] = []
+        for subject in subjects:
+            trace = self.folder / measurements.TRACES[subject.name != NATIVE]
+            on_plan = partial(trtexec.layers, subject, self.gate, self.server, trace)
+            in_worker = partial(self.worker.call, operators.run, subject, self.gate, trace, self.folder / "log.txt")
+            profiles += self._attempt("The profile", subject, on_plan if subject.backend == "tensorrt" else in_worker)
+        return tuple(profiles)
 
-
-def _fastest_of_each_kind(ranked: Sequence[Candidate], best: Candidate) -> list[Candidate]:
-    """For each backend the fastest at full precision, and the winner whatever it is."""
-    kinds = {candidate.backend: candidate for candidate in reversed(ranked) if candidate.precision == "fp32"}
-    others = [other for other in kinds.values() if (other.backend, other.precision) != (best.backend, best.precision)]
-    return [*others, best]
-
-
-def _subjects(candidates: Iterable[Candidate]) -> list[Subject]:
-    """The Python backend's candidate is the native model."""
-    return [Subject(c.name, c.backend, c.artifact) for c in candidates if c.backend != "python"]
-
-
-def _with_speedups(rows: Sequence[Benchmark]) -> tuple[Benchmark, ...]:
-    native = {row.latency.batch_size: row.latency.median_ms for row in rows if row.model == NATIVE}
-    return tuple(
-        replace(row, speedup=base / row.latency.median_ms) if (base := native.get(row.latency.batch_size)) else row
-        for row in sorted(rows, key=lambda row: (row.latency.batch_size, row.model != NATIVE))
-    )
+    def _attempt(self, what: str, subject: Subject, work: Callable[[], Iterable[T | Lost]]) -> list[T]:
+        items: list[T | Lost] = []
+        try:
+            items.extend(work())
+        except Exception as error:
+            items.append(Lost(f"failed: {error if isinstance(error, RepoBuilderError) else describe(error)}"))
+        who = "the native model" if subject.name == NATIVE else subject.name
+        self.notes.extend(f"{what} of {who} {item.reason.rstrip('.')}." for item in items if isinstance(item, Lost))
+        return [item for item in items if not isinstance(item, Lost)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,12 +19,13 @@ from repo_builder.backends.backend import Runner
 from repo_builder.domain import Artifact, Case
 from repo_builder.errors import describe
 from repo_builder.report.measurements import NATIVE
-from repo_builder.runtime.onnx_session import NO_OPTIMISATION, open_session, run_session
+from repo_builder.runtime.onnx_session import graph_file, run_session
 from repo_builder.runtime.structure import Arrays
 from repo_builder.source import forks
 from repo_builder.source.host import Host
 
 T = TypeVar("T")
+_CUDA = "CUDAExecutionProvider"
 
 
 @dataclass(frozen=True)
@@ -51,33 +52,43 @@ def batches(gate: Gate, sizes: Sequence[int]) -> dict[int, Arrays]:
     return {size: {name: array[np.arange(size) % len(array)] for name, array in rows.items()} for size in sizes}
 
 
-def load(host: Host, subject: Subject) -> Runner:
-    """The model as a function of arrays, on all the cores that we may use."""
-    if subject.backend == "onnx":
-        return session_runner(onnx_session(subject))
-    if subject.backend == "torchscript" or "torch" in sys.modules:
-        import torch
-
-        torch.set_num_threads(machine.cpu_count())
-    return _torchscript(subject) if subject.artifact else host.native
-
-
-def onnx_session(subject: Subject) -> Any:
-    assert subject.artifact
-    level = 0 if subject.artifact.optimise else NO_OPTIMISATION
-    return open_session(subject.artifact.folder / onnx.FILE, level=level, threads=machine.cpu_count())
-
-
-def session_runner(session: Any) -> Runner:
-    return partial(run_session, session, [output.name for output in session.get_outputs()])
-
-
-def _torchscript(subject: Subject) -> Runner:
+def load(host: Host, subject: Subject) -> tuple[Runner, str]:
+    """The model as a function of arrays, and its device: the subject's, unless this Python cannot use a GPU."""
+    artifact = subject.artifact
+    if artifact and subject.backend == "onnx":
+        session, device = onnx_session(artifact.folder / onnx.FILE, artifact.optimise, subject.device)
+        return partial(run_session, session, [output.name for output in session.get_outputs()]), device
+    if not (artifact or sys.modules.get("torch")):
+        return host.native, "cpu"
     import torch
 
-    artifact = subject.artifact
-    assert artifact
-    device = "cuda" if subject.device == "gpu" else "cpu"
+    torch.set_num_threads(machine.cpu_count())
+    movable = artifact or (host.forkable and isinstance(host.native.model, torch.nn.Module))
+    if not (subject.device == "gpu" and movable and torch.cuda.is_available()):
+        return _torchscript(artifact, "cpu") if artifact else host.native, "cpu"
+    if artifact:
+        return _torchscript(artifact, "cuda"), "gpu"
+    return replace(host.native, model=host.native.model.to("cuda"), device="cuda"), "gpu"  # only this fork's copy
+
+
+def onnx_session(path: Path, optimise: bool, device: str, trace: Path | None = None) -> tuple[Any, str]:
+    """A session on all the cores that we may use, and the device that it really got."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = machine.cpu_count()
+    if not optimise:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if trace:
+        options.enable_profiling, options.profile_file_prefix = True, str(trace.with_suffix(""))
+    providers = [*([_CUDA] if device == "gpu" else []), "CPUExecutionProvider"]
+    session = onnxruntime.InferenceSession(str(graph_file(path)), options, providers=providers)
+    return session, "gpu" if _CUDA in session.get_providers() else "cpu"
+
+
+def _torchscript(artifact: Artifact, device: str) -> Runner:
+    import torch
+
     module = torch.jit.load(artifact.folder / torchscript.FILE, map_location=device)
 
     def run(inputs: Arrays) -> Arrays:
