@@ -32,8 +32,8 @@ SLOW = f"""
 import time
 import numpy as np
 
-def get_model(factor: float = 2.0, name: str = {ODD!r}):
-    return lambda x: (time.sleep(0.005), x * np.float32(factor))[1], {{"inputs": ["x"], "outputs": [name]}}
+def get_model(factor: float = 2.0):
+    return lambda x: (time.sleep(0.005), x * np.float32(factor))[1], {{"inputs": ["x"], "outputs": [{ODD!r}]}}
 
 def get_dataloader():
     return [np.random.default_rng(n).standard_normal((n, 3), dtype=np.float32) for n in (1, 2, 3)]
@@ -61,7 +61,7 @@ def success(tmp_path_factory):
     assert build_cli(model, "--factor", "3", cwd=folder).code == 0
     files = [f"--candidate={scaling_graph(folder / f'{name}.onnx', k)}" for name, k in (("right", 2), ("off", 2.01))]
     flags = ["--warmup-runs=2", "--timed-runs=5", "--profile-ops", "--report-dir=out", "--max-latency-ms=60000"]
-    run = build_cli(model, *files, *flags, cwd=folder)
+    run = build_cli(model, *files, *flags, "--concurrency=1", cwd=folder)
     assert run.json["promoted"] == "onnx-file-right", run.stderr
     return Written(run)
 
@@ -177,7 +177,7 @@ def test_the_three_files_and_the_json_output_agree(request, show, build):
         shown = [None if cell == "-" else float(cell.replace(",", "").rstrip("x")) for cell in row[2:6]]
         assert shown == [figure and pytest.approx(figure, rel=0.05) for figure in figures]
         assert [row[0], row[1], row[6]] == [entry["name"], entry["status"], entry["reason"] or ""]
-        cells = [cell.strip("●■▲◆▼") for cell in body.locator("tr").first.locator("th, td").all_inner_texts()]
+        cells = body.locator("tr").first.locator("th, td").all_inner_texts()
         assert cells[:6] == ([*row[:2], row[6]] if entry["status"] == "skipped" else row[:6])
         assert (entry["reason"] or "") in body.inner_text()
 
@@ -327,7 +327,7 @@ def test_each_build_replaces_the_report_and_says_what_it_did_to_the_repository()
     assert (unwritable.run.code, unwritable.page.parent) == (0, unwritable.workspace.root / "report")
     assert any("could not be written to" in note for note in unwritable.run.json["notes"])
 
-    renamed = write("m.py", SLOW.replace('"outputs": [name]', '"outputs": ["y"]'))
+    renamed = write("m.py", SLOW.replace(repr(ODD), "'y'"))
     trial = Written(build_cli(renamed, "--no-promote", "--report-dir", "out"))
     assert trial.json["verdict"] == "python-fp32 won, and was not promoted"
     assert "output y is new" in trial.json["previous"]["breaks_clients"]

@@ -106,6 +106,7 @@ class _Scale:
         elif axis.log:
             powers = [math.log10(value) for value in values if value > 0] or [-7]
             low, high = math.floor(min(powers)), math.ceil(max(powers))
+            low -= 2 * bool(axis.limit and low >= 0)  # or 0 would look close to the limit
             step = math.ceil(max(1, high - low) / 5)
             decades = range(high, min(low, high - 1) - step, -step)
             plain = decades[-1] >= -3 and high <= 3

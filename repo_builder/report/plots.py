@@ -16,7 +16,7 @@ _MOST_SAMPLES = 250  # points in one series; report.json has them all
 _STAGES = ("exported", "optimised", "converted", "served")
 # Okabe and Ito's colours, which most colour-blind readers can tell apart. The shapes differ too.
 _COLOURS = ("#007a59", "#0072b2", "#e69f00", "#cc79a7", "#56b4e9", "#d55e00", "#6a3d9a", "#8c6d31")
-_MARKERS = {"o": "●", "s": "■", "^": "▲", "D": "◆", "v": "▼"}
+_MARKERS = {"o": "circle", "s": "square", "^": "up", "D": "diamond", "v": "down"}  # matplotlib's names, and the page's
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Style:
     marker: str = "o"
 
     @property
-    def glyph(self) -> str:
+    def shape(self) -> str:
         return _MARKERS[self.marker]
 
 
@@ -110,18 +110,23 @@ def _look(status: str) -> Literal["points", "hollow"]:
 
 
 def _speed_and_error(report: Report, style: dict[str, Style]) -> Plot:
-    failed = any(entry.status == "failed" and entry.gate_share is not None for entry in report.candidates)
-    hollow = " Hollow marks failed, on a probe or a check if left of the line. One that was never timed lies at 0."
+    """If nothing was timed, each candidate gets a row of its own."""
+    shares = [(entry, entry.gate_share) for entry in report.candidates if entry.gate_share is not None]
+    timed, rows = any(entry.trial for entry, _ in shares), range(len(shares))[::-1]
+    caption = "The worst error on the samples, over what the gate allows."
+    if any(entry.status == "failed" for entry, _ in shares):
+        caption += " Hollow marks failed; left of the line, it was on a probe or another check."
+    if timed and not all(entry.trial for entry, _ in shares):
+        caption += " What was never timed lies at 0."
     return Plot(
         "error",
-        "Speed against error",
-        "The worst error on the samples, over what the gate allows." + hollow * failed,
+        "Speed against error" if timed else "Error against the gate",
+        caption,
         Axis("share of the gate's allowance", log=True, limit=(1.0, "gate")),
-        Axis("samples a second"),
+        Axis("samples a second") if timed else Axis("", ticks=tuple((row, "") for row in rows)),
         tuple(
-            Series(entry.name, style[entry.name], ((entry.gate_share, entry.throughput or 0.0),), _look(entry.status))
-            for entry in report.candidates
-            if entry.gate_share is not None
+            Series(e.name, style[e.name], ((share, (e.throughput or 0.0) if timed else row),), _look(e.status))
+            for row, (e, share) in zip(rows, shares, strict=True)
         ),
     )
 
