@@ -256,6 +256,27 @@ def test_a_default_build_of_a_torch_model_has_a_full_table_and_a_snippet_that_ru
     assert re.findall(r"^\w+ \(.*?\)", printed, re.MULTILINE) == ["logits (1, 3)", "best (1, 1)"]
 
 
+def test_an_ensemble_of_strings_has_every_config_a_snippet_that_runs_and_a_profile():
+    text = """
+    import numpy as np
+
+    def get_model(): return lambda x: x * np.float32(2)
+    def get_preprocess(): return lambda text: np.array([[len(t), t.count("a")] for t in text], "f4")
+    def get_postprocess(): return lambda y: {"label": [f"é{row[0]:.0f}" for row in y]}
+    def get_dataloader(): return [{"text": [text]} for text in ("it's \\"ça\\"", "banana", "a b c")]
+    """
+    written = Written(build_cli(write("m.py", text)))
+    assert [name.rpartition(".")[2] for name in written.json["configs"]] == ["m", "pre", "model", "post"]
+    assert written.json["benchmarks"][0]["shapes"] == {"x": [1, 2]}
+    assert written.page.read_text().count(">BYTES<") == 2
+    with repo_builder.serve() as server, repo_builder.connect(server.grpc_url, "m") as served:
+        assert run_snippet(written.json["client_snippet"], server) == f"label (1, 1) [{'é18'.encode()}]\n"
+        assert served.profile(["one", "two"])[1]["batch_size"] == 2
+        assert served.profile()[1]["inputs"] == "saved sample"
+        shutil.rmtree(".build-repo")
+        assert served.profile()[1]["inputs"] == "zeros"
+
+
 @pytest.mark.parametrize(
     "array",
     [

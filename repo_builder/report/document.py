@@ -162,15 +162,15 @@ def _verdict(result: BuildResult) -> str:
 def _inspection(result: BuildResult) -> Inspection | None:
     if not (reference := result.reference):
         return None
-    signature = reference.signature
+    signature, probed = reference.signature, result.chain.reference if result.chain else reference
     return Inspection(
         inputs=signature.inputs,
         outputs=signature.outputs,
         batch_limit=signature.batch_limit,
         batching=signature.batching,
-        has_verify=reference.has_verify,
-        cases=tuple(CheckedCase(case.id, case.kind, case.title) for case in reference.cases),
-        dropped_probes=reference.dropped_probes,
+        has_verify=reference.has_verify or probed.has_verify,
+        cases=tuple(CheckedCase(case.id, case.kind, case.title) for case in probed.cases),
+        dropped_probes=probed.dropped_probes,
     )
 
 
