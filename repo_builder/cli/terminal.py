@@ -45,11 +45,15 @@ def paragraph(console: Console, text: str, *, label: str = "", style: str = "", 
 
 def long_command(console: Console, words: Sequence[str | Path]) -> None:
     """A command over several lines, which a shell still reads as one."""
+    parts: list[str] = []
+    for word in map(command, words):  # a flag stays with its value
+        is_value = parts and re.fullmatch(r"-[\w-]+", parts[-1]) and not word.startswith("-")
+        parts.append(f"{parts.pop()} {word}" if is_value else word)
     lines = [" "]
-    for word in map(command, words):
-        if lines[-1].strip() and len(f"{lines[-1]} {word} \\") > min(console.width, _WIDEST):
+    for part in parts:
+        if lines[-1].strip() and len(f"{lines[-1]} {part} \\") > min(console.width, _WIDEST):
             lines.append("   ")
-        lines[-1] += f" {word}"
+        lines[-1] += f" {part}"
     console.print(" \\\n".join(lines), soft_wrap=True)
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
 from repo_builder.domain import BuildResult, Candidate, ServerInfo, count
 from repo_builder.options import BuildOptions, flag
 
@@ -42,21 +40,17 @@ def scores_of(candidate: Candidate) -> dict[str, float]:
     return next((check.scores for check in reversed(candidate.checks) if check.scores), {})
 
 
-def scores(values: Mapping[str, float], options: BuildOptions | None) -> list[str]:
-    """Such as "cosine 0.99871 (--min-cosine 0.98)"."""
-    phrases = []
-    for key, value in values.items():
-        label, option = SCORES.get(key, (key, ""))
-        bound = getattr(options, option, None)
-        phrases.append(f"{label} {value:.6g}" + ("" if bound is None else f" ({flag(option)} {bound:g})"))
-    return phrases
-
-
 def precision_facts(candidate: Candidate, options: BuildOptions | None) -> str | None:
-    """What a lower precision was judged by, and how much of it is not lower after all."""
-    phrases = scores(scores_of(candidate), options)
-    if candidate.fallback_ratio is not None:
-        phrases.append(f"{percent(candidate.fallback_ratio)} of its nodes stay in fp32")
+    """The scores that a lower precision was judged by, and how much of it is not lower after all."""
+    phrases = []
+    for key, value in scores_of(candidate).items():
+        label, option = SCORES.get(key, (key, ""))
+        if (bound := getattr(options, option, None)) is not None:
+            phrases.append(f"{label} {value:.5g} ({flag(option)} {bound:g})")
+        elif key == "cosine":  # it means something for any output, where top-1 does not for an embedding
+            phrases.append(f"{label} {value:.5g}")
+    if (ratio := candidate.fallback_ratio) is not None:
+        phrases.append(f"{percent(ratio)} of its nodes stay in fp32" if ratio else "no fallback to fp32")
     return ", ".join(phrases) or None
 
 
