@@ -299,10 +299,11 @@ def test_writing_again_adds_the_sweep_and_lower_precisions_and_keeps_the_benchma
     points = tuple(SweepPoint(name, n, 100.0 * n, 1.0, 2.5) for name in ("onnx-file-right", "native") for n in (1, 4))
     scored = replace(result.winner.checks[-1], scores={"cosine": 0.995})
     lossy = replace(result.winner, precision="int8", fallback_ratio=0.125, checks=(scored,))
+    base = replace(result.winner, name="base", status="skipped", reason="not asked for", trial=None, trials=())
     changed = replace(
         result,
         options=replace(result.options, report_dir=tmp_path, min_cosine=0.98),
-        candidates=(lossy, *(c for c in result.candidates if c.name != lossy.name)),
+        candidates=(lossy, base, *(c for c in result.candidates if c.name != lossy.name)),
         sweep=Sweep(points, tmp_path / "csv", (ODD,)),
         perf_analyzer=("perf_analyzer", "-m", "m"),
         unchanged=True,
@@ -312,7 +313,7 @@ def test_writing_again_adds_the_sweep_and_lower_precisions_and_keeps_the_benchma
     jsonschema.validate(data, SCHEMA)
     assert data["benchmarks"] == success.json["benchmarks"]
     assert data["candidates"][0]["gate_share"] == pytest.approx(0.25)
-    assert page.locator("#compare svg").count() == 1
+    assert (page.locator("svg").count(), page.locator("#compare svg").count()) == (6, 1)
     assert page.locator("#compare tbody tr").count() == len(data["sweep"]["points"]) == 4
     assert ["onnx-file-right", "4", "400.0", "2.50"] in markdown_rows(markdown)
     for fact in ("cosine 0.995 (--min-cosine 0.98), 12.5% of its nodes stay in fp32", "stays promoted as version 2"):

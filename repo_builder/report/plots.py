@@ -63,7 +63,7 @@ class Plot:
 
 def styles(report: Report) -> dict[str, Style]:
     """A candidate looks the same in every plot and table."""
-    names = [entry.name for entry in report.candidates if entry.status != "skipped"]
+    names = [entry.name for entry in report.candidates if entry.status != "skipped" or entry.checks or entry.trial]
     names += [point.candidate for point in report.sweep.points] if report.sweep else []
     looks = zip(dict.fromkeys(names), itertools.cycle(_COLOURS), itertools.cycle(_MARKERS))
     return {**{name: Style(colour, marker) for name, colour, marker in looks}, NATIVE: Style("#57606a")}
