@@ -59,6 +59,9 @@ def install_triton(home):
         shutil.copy(library, home / "lib")
     for backend in ("python", "onnxruntime"):
         files.link_tree(backends / backend, home / "backends" / backend)
+    stub = "triton_python_backend_stub"  # NVIDIA's own, in place of whatever the embedded server runs
+    (home / "backends/python" / stub).unlink()
+    shutil.copy(content / "pytriton/tritonserver/python_backend_stubs" / PYTHON[6:] / stub, home / "backends/python")
     return home / "lib"
 
 

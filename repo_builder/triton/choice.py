@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from repo_builder.domain import ServerInfo
 from repo_builder.errors import UnavailableError, UsageError
 from repo_builder.options import BuildOptions
 from repo_builder.release import manifest
@@ -21,6 +21,7 @@ from repo_builder.triton.inventory import DEFAULT_HOME
 from repo_builder.triton.local import Local
 from repo_builder.triton.server import CannotHost, Launcher, equip
 
+log = logging.getLogger(__name__)
 _IMAGE_NAME = re.compile(r"[A-Za-z0-9][\w.:/@-]*", re.ASCII)
 
 
@@ -45,6 +46,8 @@ def choose_launcher(options: BuildOptions) -> Launcher:
             "the embedded Triton serves on the CPU alone. For --device gpu, use --server container with Docker or "
             "Podman, or --server local."
         )
+    if gpus:
+        log.warning("The embedded Triton leaves the GPU (%s) unused. --server container uses it.", gpus[0].name)
     return Embedded()
 
 
@@ -101,18 +104,3 @@ def _checked_on(model: Path) -> str | None:
         if (record := manifest.read(model)) and _IMAGE_NAME.fullmatch(record.server.image or ""):
             return record.server.image
     return None
-
-
-def notes(info: ServerInfo, options: BuildOptions) -> list[str]:
-    """What a result must say about the server that checked it."""
-    if info.kind != "embedded":
-        where = f"{info.image}, under {info.engine}" if info.kind == "container" else info.home
-        device = f"{info.gpu} (compute capability {info.compute_capability})" if info.gpu else "the CPU"
-        return [f"Checked on Triton {info.version} in {where}, on {device}."]
-    said = [
-        f"Checked on the embedded Triton {info.version}, not by NVIDIA's native backends: "
-        "--server container has them do it."
-    ]
-    if options.device == "auto" and (gpus := gpu.detect()):
-        said.append(f"This build is for the CPU, though there is a GPU ({gpus[0].name}): --server container uses it.")
-    return said

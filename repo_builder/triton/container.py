@@ -32,6 +32,9 @@ _FIND_HOME = f"""
 server=$(command -v tritonserver || echo {inventory.DEFAULT_HOME}/bin/tritonserver)
 set -- "$(dirname "$(dirname "$(readlink -f "$server")")")"
 """
+# A crashing Triton ends by raising SIGABRT, which process 1 ignores, so it would hang. --init needs a program that
+# Podman may lack.
+_INIT = ("sh", "-c", 'trap "kill \\$!; wait \\$!; exit" TERM INT; "$@" & wait $!', "sh")
 
 
 def survey(engine: Engine, image: Image) -> Inventory:
@@ -108,4 +111,4 @@ class Container:
         flags += [mount(repository, "/models"), "--shm-size=2g", *self._engine.gpu_flags(self._gpus)]
         server = Path(str(self._inventory.server))
         command = [str(server), "--model-repository=/models", f"--backend-directory={server.parents[1] / 'backends'}"]
-        return self._engine.start(self._image, flags, [*command, *listen_arguments(inside), *arguments], log)
+        return self._engine.start(self._image, flags, [*_INIT, *command, *listen_arguments(inside), *arguments], log)

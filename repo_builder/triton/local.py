@@ -56,7 +56,7 @@ class Local:
         command = [
             str(self._home / "bin/tritonserver"),
             f"--model-repository={repository}",
-            f"--backend-directory={self._home / 'backends'}",
+            "--backend-directory=/proc/self/cwd/backends",  # the Python backend hands this to a shell, unquoted
             f"--repoagent-directory={self._home / 'repoagents'}",
             f"--backend-config=python,shm-region-prefix-name={shared_memory}",
             *listen_arguments(ports),
@@ -66,4 +66,4 @@ class Local:
         if self._inventory.python == f"{sys.version_info.major}.{sys.version_info.minor}":
             # The Python backend takes its packages from the first Python on PATH. Ours has the model's.
             env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), env.get("PATH", os.defpath)])
-        return Guarded(command, output=log, env=env, grace=3, litter=[Path("/dev/shm", shared_memory)])
+        return Guarded(command, output=log, env=env, cwd=self._home, grace=3, litter=[Path("/dev/shm", shared_memory)])
