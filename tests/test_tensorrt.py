@@ -16,13 +16,17 @@ import pytest
 from helpers import DOUBLE, ROOT, build_cli, inspect, scaling_graph, write
 from stand_ins import on_path, require
 
+from repo_builder.accuracy.cases import CaseStore
 from repo_builder.accuracy.gate import Gate
-from repo_builder.backends import plan, tensorrt, tensorrt_tools
+from repo_builder.backends import TABLE, conversion, plan, tensorrt, tensorrt_tools
 from repo_builder.backends.backend import ConversionError, Job
 from repo_builder.backends.tensorrt_profile import has_shapes
 from repo_builder.backends.tensorrt_tools import Order
+from repo_builder.cache import Cache
 from repo_builder.domain import Artifact, Candidate, ServerInfo, ServingConfig
 from repo_builder.options import make_options
+from repo_builder.source import inspection
+from repo_builder.source.worker import Worker
 from repo_builder.triton import config, lint
 
 TEXT = """
@@ -118,6 +122,34 @@ def test_static_shapes_fix_the_inputs_and_what_follows_them(server):
 def test_static_shapes_need_samples_of_one_shape(server):
     with pytest.raises(ConversionError, match="one size on axis 1 of x, and the samples have 5 to 12"):
         convert(job_for(server, static_shapes=True))
+
+
+def test_each_precisions_graph_becomes_a_plan(server, monkeypatch):
+    """The build's own rounds, short of serving: TensorRT is strict about types, and about Q/DQ nodes."""
+    monkeypatch.setitem(TABLE, "tensorrt", replace(tensorrt.BACKEND, obstacle=lambda _: None))  # RTX counts from 1
+    rng, make = np.random.default_rng(0), onnx.helper
+    weights = {"a": (64, 128), "b": (128,), "c": (128, 64)}
+    nodes = [("MatMul", "x a", "h"), ("Add", "h b", "i"), ("Relu", "i", "j"), ("MatMul", "j c", "y")]
+    network = make.make_graph(
+        [make.make_node(operator, inputs.split(), [output], output) for operator, inputs, output in nodes],
+        "mlp",
+        *([make.make_tensor_value_info(name, 1, ["n", "length", 64])] for name in "xy"),
+        [onnx.numpy_helper.from_array(rng.standard_normal(s, np.float32) / 8, name) for name, s in weights.items()],
+    )
+    onnx.save(make.make_model(network, opset_imports=[make.make_opsetid("", 20)], ir_version=10), "mlp.onnx")
+    text = TEXT.format(lengths=(5, 9)).replace("n, 4)", "n, 64)")
+    model = write("m.py", text.replace("lambda x: np.maximum(x, 0)", repr(str(Path("mlp.onnx").absolute()))))
+    options, here = make_options({"name": "m", "backends": "tensorrt", "min_cosine": 0.99}), Path.cwd()
+    done = []
+    with Worker(options.step_timeout) as worker:
+        worker.call(inspection.load, model, options)
+        store = CaseStore(here / "cases")
+        gate = Gate(worker.call(inspection.inspect, options, store), store, options)
+        for number in range(plan.ROUNDS):
+            attempts = list(plan.plan_round(number, done, gate.reference, options, server))
+            done += worker.call(conversion.convert, attempts, gate, server, here / "made", Cache(here, None))
+    plans = {c.name: c.reason or (c.artifact.folder / "model.plan").is_file() for c in done if c.backend == "tensorrt"}
+    assert plans == {f"tensorrt-{precision}": True for precision in ("fp32", "fp16", "bf16", "int8")}, done
 
 
 def build(server, path, shapes):

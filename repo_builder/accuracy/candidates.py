@@ -18,7 +18,7 @@ def check_on_server(
 
     def run(config: ServingConfig, name: str | None) -> StageCheck:
         with lab.serving(candidate, config, name) as model:
-            cases = [case for case in gate.cases(config.max_batch_size) if _is_taken(case, candidate, gate)]
+            cases = [case for case in gate.cases(config.max_batch_size) if _is_taken(case, candidate, gate, config)]
             return check_served(gate, model, cases, config.max_batch_size, user_check)
 
     try:
@@ -32,15 +32,18 @@ def check_on_server(
             check = replace(check, fault=death)
         checked = candidate.checked(check)
     except ServingFault as error:
-        skipped = replace(candidate, status="skipped", reason=error.reason)
+        # Another backend may still start from a graph that this server cannot load. Python code has a second route.
+        artifact = None if candidate.backend == "python" else candidate.artifact
+        skipped = replace(candidate, status="skipped", reason=error.reason, artifact=artifact)
         checked = skipped if error.stage == "server" else candidate.failed(error.stage, error.reason)
     if not checked.passing:
         lab.unload(candidate)
     return checked
 
 
-def _is_taken(case: Case, candidate: Candidate, gate: Gate) -> bool:
+def _is_taken(case: Case, candidate: Candidate, gate: Gate, config: ServingConfig) -> bool:
     """A plan built with --static-shapes has a config that refuses other shapes, so probes of them cannot reach it."""
     if not (case.is_probe and gate.options.static_shapes and candidate.backend == "tensorrt" and candidate.artifact):
         return True
-    return has_shapes(case, candidate.artifact.inputs)
+    # An ensemble's cases have the shapes of its own inputs, not the plan's.
+    return bool(config.stages) or has_shapes(case, candidate.artifact.inputs)

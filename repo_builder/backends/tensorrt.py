@@ -27,8 +27,6 @@ def _build(job: Job, *, precision: str) -> Export:
     from repo_builder.backends import tensorrt_tools
 
     assert job.base
-    if reason := obstacle(job.server):
-        raise ConversionError(reason)
     graph, ceilings = graph_file(job.base.folder / "model.onnx"), batch_ceilings(job.gate)
     varying = {spec.name for spec in job.base.inputs if -1 in spec.shape}
     for max_batch in ceilings:
