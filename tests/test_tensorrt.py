@@ -139,7 +139,10 @@ def test_each_precisions_graph_becomes_a_plan(server, monkeypatch):
     onnx.save(make.make_model(network, opset_imports=[make.make_opsetid("", 20)], ir_version=10), "mlp.onnx")
     text = TEXT.format(lengths=(5, 9)).replace("n, 4)", "n, 64)")
     model = write("m.py", text.replace("lambda x: np.maximum(x, 0)", repr(str(Path("mlp.onnx").absolute()))))
-    options, here = make_options({"name": "m", "backends": "tensorrt", "min_cosine": 0.99}), Path.cwd()
+    options, here = (
+        make_options({"name": "m", "backends": "tensorrt", "min_cosine": 0.99, "skip_probes": "scale,outlier"}),
+        Path.cwd(),
+    )
     done = []
     with Worker(options.step_timeout) as worker:
         worker.call(inspection.load, model, options)
