@@ -2,6 +2,8 @@
 #   docker compose -f docker/compose.yaml run --rm build --model examples/numpy_function.py
 #   docker compose -f docker/compose.yaml up --build serve
 # For a GPU, add -f docker/compose.gpu.yaml. Paths are relative to this file's folder.
+name: build-repo
+
 services:
   build:
     profiles: [build]
