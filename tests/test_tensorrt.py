@@ -188,7 +188,7 @@ def test_a_package_of_another_version_is_refused(server):
 def test_a_build_that_runs_out_of_memory_settles_for_the_batch_that_was_asked(monkeypatch, tmp_path):
     """With no package, a trtexec on this machine builds. This one is a stand-in, short of memory."""
     monkeypatch.setattr(tensorrt_tools, "package_version", lambda: None)
-    script = """case "$*" in *--maxShapes=x:16x*) echo '[12/25] [E] Error[2]: OutOfMemory (no further information)'; exit 1;; esac
+    script = """case "$*" in *--maxShapes=x:16x*) echo '[12/25] [E] Error[2]: OutOfMemory'; exit 1;; esac
     echo "$@" >model.plan"""
     on_path(monkeypatch, "trtexec", script)
     job = job_for(replace(SERVER, home=tmp_path))

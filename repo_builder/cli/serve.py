@@ -27,20 +27,20 @@ def run(parser: Parser, words: list[str], output: dict[str, Any]) -> None:
 
     from repo_builder import api
     from repo_builder.cli import terminal
+    from repo_builder.report.words import checked_by
 
     with terminal.progress(verbose), api.serve(**settings) as server:
         models = sorted(server.client.states())
         console = terminal.console(stderr=as_json)
-        console.print(f"Serving {', '.join(models) or 'no models'} on Triton {server.client.server_version()}.")
+        console.print(f"Serving {', '.join(models) or 'no models'} on {checked_by(server.info)}.", soft_wrap=True)
         console.print(
             f"  gRPC  {server.grpc_url}\n  HTTP  {server.http_url}\n  log   {server.log}\nCtrl-C stops it.",
             soft_wrap=True,
         )
         if as_json:  # now, while the addresses are of use
-            print(
-                json.dumps({**output, "grpc_url": server.grpc_url, "http_url": server.http_url, "models": models}),
-                flush=True,
-            )
+            output.update(grpc_url=server.grpc_url, http_url=server.http_url, models=models)
+            output.update(server=server.info.kind, server_version=server.info.version)
+            print(json.dumps(output), flush=True)
             output["printed"] = True
         server.process.wait()
         raise UnavailableError(f"{server.death()}. Its log is {server.log}.")

@@ -67,7 +67,8 @@ class Container:
             raise UnavailableError(f"{reason}. {TOOLKIT_ADVICE[engine.name]}, or pass --device cpu.")
         cpus = min(machine.cpu_count(), found.cpus or machine.cpu_count())  # the engine may run in a smaller VM
         info = ServerInfo("container", "", cpus, image=name, engine=engine.name, tensorrt=found.tensorrt)
-        self.info = gpu.described(replace(info, version=found.version or ask_version(self)), gpus)
+        self.info = gpu.described(info, gpus)
+        self.info = replace(self.info, version=found.version or ask_version(self))
 
     def equip(self, backend: str, folders: Sequence[Path]) -> bool:
         """The stock image's Python backend has little but NumPy, so derive an image with what a model needs."""

@@ -45,7 +45,8 @@ class Local:
             )
         self._home, self._gpus, self._inventory = home, gpus, survey(home)
         info = ServerInfo("local", "", machine.cpu_count(), home=home, tensorrt=self._inventory.tensorrt)
-        self.info = gpu.described(replace(info, version=self._inventory.version or ask_version(self)), gpus)
+        self.info = gpu.described(info, gpus)
+        self.info = replace(self.info, version=self._inventory.version or ask_version(self))
 
     def equip(self, backend: str, folders: Sequence[Path]) -> bool:
         self._inventory.check_can_host(f"the Triton in {self._home}", backend, folders)

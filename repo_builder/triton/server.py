@@ -74,6 +74,7 @@ class Server:
     log: Path
     client: Client
     process: Guarded
+    info: ServerInfo
     log_start: int = 0  # the log may hold earlier servers' lines
 
     def logged(self, since: int = 0) -> str:
@@ -116,7 +117,7 @@ def running(
             launcher.launch(path, ports, arguments, file) as process,
             contextlib.closing(Client(f"{reach}:{ports.grpc}", timeout)) as client,
         ):
-            server = Server(f"http://{reach}:{ports.http}", client.url, log, client, process, start)
+            server = Server(f"http://{reach}:{ports.http}", client.url, log, client, process, launcher.info, start)
             death = _wait_until_up(server, timeout)
             if death is None:
                 yield server

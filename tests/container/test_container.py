@@ -6,10 +6,8 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 import sysconfig
 import threading
-import time
 import uuid
 from pathlib import Path
 
