@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 from helpers import Run, scaling_graph, wait_for, write
-from programs import free_ports
+from programs import free_ports, listens
 
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.accuracy.gate import Gate
@@ -109,7 +109,7 @@ def release(
 
         def model(folder, factor):
             _write_artifact(scratch / "files" / folder, kind, factor, output)
-            artifact = Artifact(scratch / "files" / folder, inputs, outputs)
+            artifact = Artifact(scratch / "files" / folder, inputs, outputs, device=server.device)
             candidate = Candidate(f"{backend}-{precision}", backend, precision, artifact=artifact, trial=trial)
             config.write_model(scratch / folder, candidate, signature, SERVING, {"x": X})
             return candidate
@@ -153,7 +153,7 @@ def triton_in_mode(repository, *arguments):
         repository.mkdir(exist_ok=True)
     ports, log = Ports("127.0.0.1", *free_ports(2)), Path("triton.log")
     with log.open("wb") as file, Embedded().launch(repository, ports, list(arguments), file) as process:
-        wait_for(lambda: "Started HTTPService" in log.read_text() or process.poll() is not None)
+        wait_for(lambda: (listens(ports.grpc) and listens(ports.http)) or process.poll() is not None)
         assert process.poll() is None, log.read_text()
         yield f"127.0.0.1:{ports.grpc}", f"http://127.0.0.1:{ports.http}"
 

@@ -231,6 +231,13 @@ def test_a_plan_for_another_gpu_names_the_way_out(deploy, monkeypatch):
     assert "--package" in error
 
 
+def test_a_lower_precision_is_replayed_under_its_own_gate(deploy):
+    release(2.02, native=2, precision="int8", min_cosine=0.99)
+    assert deploy().code == 0
+    release(-2, native=2, precision="int8", min_cosine=0.99)
+    assert deploy().code == 1
+
+
 def test_a_repository_without_its_history_can_only_be_published(capfd, deploy):
     release(2)
     shutil.rmtree(".build-repo")

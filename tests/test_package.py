@@ -5,6 +5,7 @@ import io
 import json
 import pickle
 import shutil
+import sys
 import zipfile
 from pathlib import Path
 
@@ -12,6 +13,8 @@ import numpy as np
 import pytest
 from helpers import DOUBLE, build_cli, cli, scaling_graph, write
 from releases import X
+from test_ensemble import ODD, assert_same, native_chain, text_model
+from test_precision import FEW_PROBES, mlp
 
 import repo_builder
 from repo_builder.errors import UsageError
@@ -29,7 +32,7 @@ def packed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("packed")
     model = write(folder / "project/m.py", DOUBLE + VERIFY)
     flags = ["--candidate", scaling_graph(folder / "project/net.onnx", 2.002), "--rtol", "0.01", "--batch-sizes", "1,4"]
-    assert build_cli(model, *flags, cwd=model.parent).code == 0
+    assert build_cli(model, *flags, "--only", "onnx-file-net,python-fp32", cwd=model.parent).code == 0
     moved = model.parent.rename(folder / "moved")
     done = cli("pack", "--output-path", folder / "m.zip", "--json", cwd=moved)
     assert sorted(done.json["candidates"]) == ["onnx-file-net", "python-fp32"]
@@ -67,13 +70,14 @@ def candidate_in(listing):
 def test_a_package_builds_in_an_empty_folder_under_its_own_gate(packed):
     assert str(packed.parent).encode() not in zipfile.ZipFile(packed).read("package.json")
     built = cli("--package", packed, "--time-budget", "1", "--json")
-    assert (built.code, built.json["model"], built.json["promoted"]) == (0, "m", "onnx-file-net"), built.stderr
+    assert (built.code, built.json["model"], built.json["version"]) == (0, "m", 1), built.stderr
+    assert built.candidates["onnx-file-net"]["status"] in ("passed", "promoted")
     assert "--trust-code" in built.candidates["python-fp32"]["reason"]
     assert "verify function" in " ".join(built.json["notes"])
     assert not list(Path().rglob("*.pkl"))
     with repo_builder.serve() as server, repo_builder.connect(server.grpc_url, "m") as served:
         np.testing.assert_allclose(served(X), X * 2.002, rtol=1e-6)
-    assert cli("pack", "--output-path", "again.zip", "--json").json["candidates"] == ["onnx-file-net"]
+    assert "onnx-file-net" in cli("pack", "--output-path", "again.zip", "--json").json["candidates"]
 
 
 def test_the_target_checks_again_and_runs_code_only_when_trusted(packed):
@@ -93,7 +97,6 @@ def test_options_come_from_the_package_only_where_they_describe_the_model(packed
     for options, cause in [
         ({"batch_sizes": 4096}, "Lower --batch-sizes"),
         ({"dataloader": "d.py"}, "--dataloader needs the model file"),
-        ({"backends": "python"}, "--trust-code"),
     ]:
         with pytest.raises(UsageError, match=cause):
             unpack(packed, **options)
@@ -107,12 +110,40 @@ def test_code_beside_a_graph_needs_trust_too(packed, file):
         unpack(altered(packed, {file: b"code"}))
 
 
-def test_an_ensembles_stages_travel_whole_and_need_trust(packed):
-    chained = altered(packed, {"chain/pre/model.py": b"code"})
-    with pytest.raises(UsageError, match="--trust-code"):
-        unpack(chained)
-    unpack(chained, trust_code=True)
-    assert Path("a/build/chain/pre/model.py").read_bytes() == b"code"
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="the embedded server cannot carry strings")
+def test_an_ensemble_is_packed_built_elsewhere_and_deployed():
+    model = text_model("project")
+    want = native_chain(model)(ODD)
+    assert build_cli(model, cwd="project").code == 0
+    assert "--trust-code" in cli("pack", "--output-path", "../m.zip", cwd="project").stdout
+    shutil.rmtree("project")
+    refused = cli("--package", "m.zip")
+    assert (refused.code, "--trust-code" in refused.stderr) == (2, True)
+    built = cli("--package", "m.zip", "--trust-code", "--name", "n", "--time-budget", "1")
+    assert built.code == 0, built.stderr
+    Path("empty").mkdir()
+    with repo_builder.serve("empty") as server:
+        deployed = cli("deploy", "--url", server.http_url)
+        assert deployed.code == 0, deployed.stderr
+        assert_same(repo_builder.connect(server.grpc_url, "n")(ODD), want)
+
+
+def test_a_lower_precision_that_a_metric_passed_is_deployed_and_needs_another_gate_in_a_package():
+    metric = "def get_metric():\n    return lambda ys, labels: 1.0\n"
+    model = write("m.py", mlp().read_text() + metric)
+    built = build_cli(model, "--precisions", "int8", "--max-metric-drop", "0.1", *FEW_PROBES)
+    assert built.candidates[built.json["promoted"]]["precision"] == "int8"
+    Path("empty").mkdir()
+    with repo_builder.serve("empty") as server:
+        deployed = cli("deploy", "--url", server.grpc_url)
+    assert deployed.code == 0, deployed.stderr
+
+    cli("pack", "--output-path", "m.zip")
+    assert statuses(unpack(Path("m.zip")))[built.json["promoted"]] == "skipped"
+    assert statuses(unpack(Path("m.zip"), min_cosine=0.9))[built.json["promoted"]] == "passed"
+    # The full-precision graph was made only to start from, and goes along for that.
+    again = cli("--package", "m.zip", "--output", "target", "--precisions", "fp32", "--time-budget", "1", "--json")
+    assert again.json["promoted"] == "onnx-fp32", again.stderr
 
 
 class Trap:

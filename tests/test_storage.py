@@ -11,7 +11,7 @@ from pathlib import Path
 import fsspec
 import pytest
 from helpers import wait_for, write
-from programs import free_ports, installed
+from programs import free_ports, installed, listens
 from releases import factor_served, release, run, steady_load, triton_in_mode, workspace
 
 from repo_builder import files
@@ -48,7 +48,7 @@ def seaweed(tmp_path_factory):
     command += [f"-{name}={port}" for name, port in ports.items()]
     env = {**os.environ, "AWS_EC2_METADATA_DISABLED": "true"}
     with (folder / "log").open("wb") as log, Guarded(command, output=log, cwd=folder, env=env):
-        wait_for(lambda: "Start Seaweed S3 API Server" in (folder / "log").read_text())
+        wait_for(lambda: listens(ports["s3.port"]), 300)
         yield f"127.0.0.1:{ports['s3.port']}"
 
 

@@ -23,11 +23,12 @@ def run(parser: Parser, words: list[str], output: dict[str, Any]) -> None:
     from repo_builder.release.package import pack
 
     path = arguments.output_path
-    packed = [candidate for candidate in pack(workspace, path).candidates if candidate.artifact]
+    result = pack(workspace, path)
+    packed = [candidate for candidate in result.candidates if candidate.artifact]
     names, size = [candidate.name for candidate in packed], path.stat().st_size
     output.update(path=str(path), bytes=size, candidates=names)
     console = terminal.console(stderr=arguments.json)
     console.print(f"Packed {', '.join(names)} into {terminal.short(path)} ({size / 1e6:,.1f} MB).", soft_wrap=True)
     console.print("It holds your samples, and the model's answers to them.", soft_wrap=True)
-    trust = ["--trust-code"] * all(candidate.backend == "python" for candidate in packed)
+    trust = ["--trust-code"] if result.chain or all(candidate.backend == "python" for candidate in packed) else []
     console.print(f"On the target: {terminal.command('build-repo', '--package', path.name, *trust)}", soft_wrap=True)

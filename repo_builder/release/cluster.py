@@ -50,7 +50,8 @@ def render(release: Release, request: Request) -> Manifests:
     if replicas > 10_000:
         raise UsageError(f"--target-throughput would take {replicas:,} replicas. Give it in samples a second.")
     uri, claim, storage_notes = _storage(request)
-    notes = (*_caveats(record, image, request, replicas), *storage_notes)
+    gpus = max(1, server.gpus) if _runs_on_a_gpu(release) else 0
+    notes = (*_caveats(record, image, request, replicas, gpus), *storage_notes)
     tag = re.search(r":([\w.-]+)$", image) if "@" not in image else None
     text = templating.render(
         f"{request.kind}.yaml.j2",
@@ -63,7 +64,7 @@ def render(release: Release, request: Request) -> Manifests:
         uri=uri,
         claim=claim,
         cpus=server.cpus,
-        gpus=max(1, server.gpus) if server.device == "gpu" else 0,
+        gpus=gpus,
         capability=(server.compute_capability or "").split(".") if record.backend == "tensorrt" else [],
         memory=f"{_memory_mib(release)}Mi",
         replicas=replicas,
@@ -73,6 +74,12 @@ def render(release: Release, request: Request) -> Manifests:
         notes=notes,
     )
     return Manifests(text, image, image == server.image, replicas, notes)
+
+
+def _runs_on_a_gpu(release: Release) -> bool:
+    """A build on a GPU machine may still promote a model that is served on its CPU."""
+    configs = [release.config(name) for name in (release.manifest.model, *release.manifest.steps)]
+    return any(group.kind == group.KIND_GPU for config in configs for group in config.instance_group)
 
 
 def _resource_name(model: str) -> str:
@@ -106,11 +113,12 @@ def _memory_mib(release: Release) -> int:
     """An estimate: the server, and each instance's weights twice over, as a load needs them."""
     record = release.manifest
     size = sum(files.size_of(release.models / name) for name in (record.model, *record.steps))
-    runtimes = record.serving.instances * (1 + len(record.steps))
+    stages = record.serving.stages
+    runtimes = record.serving.instances + (stages.instances * (len(record.steps) - 1) if stages else 0)
     return 256 * math.ceil((2048 + 512 * runtimes + 2 * record.serving.instances * size / 2**20) / 256)
 
 
-def _caveats(record: Manifest, image: str, request: Request, replicas: int) -> list[str]:
+def _caveats(record: Manifest, image: str, request: Request, replicas: int, gpus: int) -> list[str]:
     server, notes = record.server, []
     if image != server.image:
         checker = server.image or f"the {server.kind} Triton {server.version}"
@@ -121,13 +129,13 @@ def _caveats(record: Manifest, image: str, request: Request, replicas: int) -> l
     if (record.backend == "python" or record.steps) and image == DEFAULT_IMAGE:
         notes.append("The model runs Python code. Pass --image with an image that has its requirements.txt installed.")
     if request.target_throughput:
-        hardware = server.gpu if server.device == "gpu" else record.hardware.get("cpu")
+        hardware = server.gpu if gpus else record.hardware.get("cpu")
         notes.append(
             f"{count(replicas, 'replica')} for {request.target_throughput:g} samples/s, each at up to "
             f"{UTILISATION:.0%} of the {record.trial.throughput:,.1f} measured on {hardware}, "
             f"with {count(server.cpus, 'core')}."
         )
-    if server.device == "gpu":
+    if gpus:
         notes.append(
             "The autoscaler follows CPU use, which a busy GPU may not raise. Scale on Triton's queue time instead."
         )

@@ -60,10 +60,10 @@ def pack(workspace: Workspace, path: Path) -> BuildResult:
                 artifact = replace(artifact, folder=recorded / home)
             candidates.append(replace(candidate, artifact=artifact, log=None, reproduce=None))
         if not any(candidate.artifact for candidate in candidates):
-            raise UsageError("the last build has only TensorRT plans, which are tied to this GPU. Add --backends onnx.")
+            raise UsageError("the last build left no artifact that another machine can use. Build again.")
         options = BuildOptions(result.model, **{name: getattr(result.options, name) for name in _CARRIED})
         packed = replace(result, candidates=tuple(candidates), options=options, report=None, sweep=None)
-        packed = replace(packed, perf_analyzer=(), notes=())  # these, too, speak of this machine
+        packed = replace(packed, perf_analyzer=(), notes=(), fingerprint=None)  # these, too, speak of this machine
         packed = _with_paths(packed, lambda p: p.relative_to(recorded) if p.is_relative_to(recorded) else Path())
         archive.write(path, {"model": result.model, "result": stored.plain(packed)}, content)
     return packed  # type: ignore[no-any-return]
@@ -71,7 +71,7 @@ def pack(workspace: Workspace, path: Path) -> BuildResult:
 
 def _travels(candidate: Candidate) -> bool:
     """A plan runs only on the kind of GPU that built it, so the target builds its own."""
-    return candidate.passing and (candidate.backend != "tensorrt" or candidate.name.startswith("tensorrt-file-"))
+    return candidate.sound and (candidate.backend != "tensorrt" or candidate.name.startswith("tensorrt-file-"))
 
 
 def _home(candidate: Candidate) -> str:
@@ -91,27 +91,38 @@ def unpack(path: Path, folder: Path, options: BuildOptions) -> BuildResult:
     with archive.opened(path) as package:
         packed = _read_result(package, folder)
         assert packed.reference and packed.options  # noqa: PT018
-        if not options.trust_code:
-            if any(name.startswith("chain/") for name in package.names):
-                raise UsageError(f"{path} has Python stages around its model. To run their code, pass --trust-code.")
-            packed = BuildResult(
-                packed.model, folder, candidates=packed.candidates, options=packed.options, reference=packed.reference
-            )
-        assert packed.reference and packed.options  # noqa: PT018
-        options, notes = _options(packed.options, packed.reference, options)
+        if packed.chain and not options.trust_code:
+            raise UsageError(f"{path} has Python stages around its model. To run their code, pass --trust-code.")
+        references = _references(packed)
+        options, notes = _options(packed.options, references, options)
         candidates = [_offered(c, package, options, folder) for c in packed.candidates if c.artifact]
-        if not any(candidate.passing for candidate in candidates):
+        homes = [f"{_home(candidate)}/" for candidate in candidates if candidate.artifact]
+        if not homes:
             reasons = "; ".join(f"{candidate.name} {candidate.reason}" for candidate in candidates)
             raise UsageError(f"{path} has no candidate to try: {reasons or 'it is empty'}.")
-        parts = ("cases/", "chain/", *(f"{_home(candidate)}/" for candidate in candidates if candidate.passing))
+        parts = ("cases/", *["chain/"] * bool(packed.chain), *homes)
         package.extract([name for name in package.names if name.startswith(parts)], folder)
-    _check_cases(path, packed.reference, CaseStore(folder / "cases"))
     left_out = {*options.skip_probes} - {*packed.options.skip_probes}
-    cases = tuple(case for case in packed.reference.cases if not (left_out and case.kind in {*left_out, "mixed"}))
-    reference = replace(packed.reference, cases=cases, has_verify=False)
-    return replace(
-        packed, candidates=tuple(candidates), options=options, reference=reference, notes=(*reference.notes, *notes)
+
+    def usable(reference: Reference, home: Path) -> Reference:
+        _check_cases(path, reference, CaseStore(home / "cases"))
+        cases = tuple(case for case in reference.cases if not (left_out and case.kind in {*left_out, "mixed"}))
+        return replace(reference, cases=cases, has_verify=False)
+
+    return BuildResult(
+        packed.model,
+        options.output,
+        candidates=tuple(candidates),
+        notes=(*packed.reference.notes, *notes),
+        options=options,
+        reference=usable(packed.reference, folder),
+        chain=packed.chain and replace(packed.chain, reference=usable(packed.chain.reference, folder / "chain")),
     )
+
+
+def _references(result: BuildResult) -> list[Reference]:
+    """From end to end and, for an ensemble, of the model inside."""
+    return [reference for reference in (result.reference, result.chain and result.chain.reference) if reference]
 
 
 def _read_result(package: Archive, folder: Path) -> BuildResult:
@@ -124,9 +135,10 @@ def _read_result(package: Archive, folder: Path) -> BuildResult:
         result = TypeAdapter(BuildResult).validate_python(package.index.get("result"))
     except ValueError as error:
         raise refusal(package.path, f"its results cannot be read ({brief(str(error), 120)})") from None
-    if not (result.reference and result.reference.samples and result.options):
+    if not (result.reference and result.options and all(reference.samples for reference in _references(result))):
         raise refusal(package.path, "it has no samples")
-    for name in (*(case.id for case in result.reference.cases), *(c.name for c in result.candidates)):
+    cases = [case for reference in _references(result) for case in reference.cases]
+    for name in (*(case.id for case in cases), *(candidate.name for candidate in result.candidates)):
         try:
             check_name(name)  # these become file names
         except UsageError:
@@ -147,16 +159,17 @@ def _with_paths(value: Any, change: Callable[[Path], Path]) -> Any:
     return {key: _with_paths(item, change) for key, item in value.items()} if isinstance(value, dict) else value
 
 
-def _options(packed: BuildOptions, reference: Reference, given: BuildOptions) -> tuple[BuildOptions, list[str]]:
+def _options(packed: BuildOptions, references: list[Reference], given: BuildOptions) -> tuple[BuildOptions, list[str]]:
     """What the command line leaves at its default is as it was in the packed build."""
     default = BuildOptions(given.name)
     values = {name: getattr(packed, name) for name in _CARRIED if getattr(given, name) == getattr(default, name)}
     checked = make_options({**values, "name": given.name})
     options = replace(given, **{name: getattr(checked, name) for name in values if name != "max_metric_drop"})
-    limit = reference.signature.batch_limit
+    limit = min(reference.signature.batch_limit for reference in references)
     if limit and options.max_batch > max(limit, packed.max_batch):
         raise UsageError(f"the package has answers for batches of up to {limit}. Lower --batch-sizes, or pack anew.")
-    hooks = ["verify function"] * reference.has_verify + ["metric"] * (packed.max_metric_drop is not None)
+    verified = any(reference.has_verify for reference in references)
+    hooks = ["verify function"] * verified + ["metric"] * (packed.max_metric_drop is not None)
     notes = [
         f"The model's {hook} passed the packed candidates, and is not run again without its file." for hook in hooks
     ]
@@ -166,39 +179,29 @@ def _options(packed: BuildOptions, reference: Reference, given: BuildOptions) ->
 def _offered(candidate: Candidate, package: Archive, options: BuildOptions, folder: Path) -> Candidate:
     """The candidate as one that has yet to meet this machine's server, or skipped."""
     assert candidate.artifact
-    home = f"{_home(candidate)}/"
+    home, skipped = f"{_home(candidate)}/", Candidate(candidate.name, candidate.backend, candidate.precision, "skipped")
     names = [name.removeprefix(home) for name in package.names if name.startswith(home)]
-    reason = None
+    artifact = replace(candidate.artifact, folder=folder / home)
     if not options.trust_code and (candidate.backend == "python" or not all(map(_DATA_FILES.fullmatch, names))):
-        reason = "runs code from the package, which needs --trust-code"
-    elif not _asked_for(candidate, options):
-        reason = "was not asked for"
-    elif candidate.precision != "fp32" and not options.states_a_gate:
-        reason = "passed by the model's metric, which needs its file; --min-cosine or --min-top1 can judge it here"
-    if reason:
-        return Candidate(candidate.name, candidate.backend, candidate.precision, "skipped", reason=reason)
-    return replace(
-        candidate,
-        status="passed",
-        artifact=replace(candidate.artifact, folder=folder / home),
-        checks=tuple(check for check in candidate.checks if check.stage != "served"),
-        trial=None,
-        trials=(),
-    )
+        return replace(skipped, reason="runs code from the package, which needs --trust-code")
+    if candidate.precision != "fp32" and not options.states_a_gate and "metric_drop" in _scores(candidate):
+        return replace(skipped, reason="was judged by the model's metric; --min-cosine or --min-top1 can judge it here")
+    if not _asked_for(candidate, options):
+        return replace(skipped, reason="not asked for; others may start from it", artifact=artifact)
+    checks = tuple(check for check in candidate.checks if check.stage not in ("served", "ensemble"))
+    return replace(candidate, status="passed", reason=None, artifact=artifact, checks=checks, trial=None, trials=())
+
+
+def _scores(candidate: Candidate) -> set[str]:
+    return {score for check in candidate.checks for score in check.scores}
 
 
 def _asked_for(candidate: Candidate, options: BuildOptions) -> bool:
-    """What an asked-for candidate is made from counts too."""
-    backends = {name.partition("-")[0] for name in options.only} or {*options.backends} or TABLE.keys()
-    bases = {route.starts_from for name in backends & TABLE.keys() for route in TABLE[name].routes} - backends
-    if candidate.precision == "fp32" and candidate.backend in bases:
-        return True
+    if options.backends and candidate.backend not in options.backends:
+        return False
     if options.only:
         return candidate.name in options.only
-    return candidate.backend in backends and candidate.precision in {
-        "fp32",
-        *(options.precisions or [candidate.precision]),
-    }
+    return not options.precisions or candidate.precision in options.precisions
 
 
 def _check_cases(path: Path, reference: Reference, store: CaseStore) -> None:

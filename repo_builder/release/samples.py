@@ -49,9 +49,17 @@ def load(folder: Path, record: Manifest) -> Replay:
     except Exception as error:
         raise BuildError(f"the samples in {folder} are damaged ({describe(error, 100)}). Build again.") from error
     options = replace(BuildOptions(record.model, **asdict(record.gate)), max_metric_drop=None)
-    lossy = record.precision != "fp32"
-    if lossy and record.gate.max_metric_drop is not None and not options.states_a_gate:
-        # Only the metric judged it, so hold it to twice the distance from the native answers that it had then.
-        least = min((error.cosine for check in record.checks for error in check.errors), default=1.0)
-        options = replace(options, min_cosine=max(0.0, 2 * least - 1 - 1e-6))
-    return Replay(Gate(reference, store, options, lossy))
+    if record.precision != "fp32" and record.gate.max_metric_drop is not None:
+        options = _in_place_of_the_metric(options, record)
+    return Replay(Gate(reference, store, options).at(record.precision))
+
+
+def _in_place_of_the_metric(options: BuildOptions, record: Manifest) -> BuildOptions:
+    """Where only the metric judged, allow a little over twice the distance from the native answers that it passed."""
+    scores = record.checks[-1].scores if record.checks else {}
+    has_labels = any(not spec.dtype.startswith("float") for spec in record.signature.outputs)
+    if not options.states_a_gate and "cosine" in scores:
+        options = replace(options, min_cosine=max(0.0, 2 * scores["cosine"] - 1 - 1e-4))
+    if options.min_top1 is None and has_labels and "top1" in scores:
+        options = replace(options, min_top1=max(0.0, 2 * scores["top1"] - 1 - 0.02))
+    return options
