@@ -10,7 +10,8 @@ CHECKPOINT = "sentence-transformers/all-MiniLM-L6-v2"
 class Embedder(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.encoder = AutoModel.from_pretrained(CHECKPOINT, add_pooling_layer=False)
+        self.encoder = AutoModel.from_pretrained(CHECKPOINT)
+        self.encoder.pooler = None
 
     def forward(self, input_ids, attention_mask):
         tokens = self.encoder(input_ids=input_ids, attention_mask=attention_mask).last_hidden_state

@@ -10,6 +10,10 @@ from pathlib import Path
 
 import platformdirs
 
+#: torch's OpenMP threads spin for milliseconds after each operator. With anything else running on their cores, that
+#: makes a model a hundred times slower.
+BRIEF_SPINNING = {"GOMP_SPINCOUNT": "5000"}
+
 
 def cache_folder() -> Path:
     """Where downloaded programs are kept, for all of the user's projects."""

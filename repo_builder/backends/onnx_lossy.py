@@ -68,7 +68,8 @@ def int8(job: Job, *, calibrated: bool) -> Export:
         shutil.rmtree(made.parent, ignore_errors=True)
         made.parent.mkdir()
         if calibrated:
-            inputs = map(job.gate.store.inputs, samples)
+            # Ranges always fit the samples that they came from, so fallbacks are chosen on some others too.
+            inputs = map(job.gate.store.inputs, samples[: len(samples) - len(samples) // 4])
             onnx_int8.static(source, made, names, inputs, for_gpu=job.server.device == "gpu")
         else:
             onnx_int8.dynamic(source, made, names)

@@ -15,6 +15,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
+from repo_builder import machine
 from repo_builder.errors import RepoBuilderError, UsageError
 from repo_builder.options import BuildOptions
 from repo_builder.processes import Guarded, how_it_ended
@@ -62,7 +63,7 @@ class Worker:
                 output=2,
                 fds=fds,
                 # A fixed hash seed keeps set order, and so the fingerprint, the same from run to run.
-                env={"TOKENIZERS_PARALLELISM": "false", **os.environ, "PYTHONHASHSEED": "0"},
+                env={"TOKENIZERS_PARALLELISM": "false", **machine.BRIEF_SPINNING, **os.environ, "PYTHONHASHSEED": "0"},
             )
         self._connection = Connection(ours.detach())
 

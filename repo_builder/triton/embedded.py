@@ -91,7 +91,9 @@ class Embedded:
             *listen_arguments(ports),
             *arguments,
         ]
-        env = dict(os.environ, PYTHONDONTWRITEBYTECODE="1")  # the repository is not ours to write to
+        env = dict(
+            machine.BRIEF_SPINNING | os.environ, PYTHONDONTWRITEBYTECODE="1"
+        )  # the repository is not ours to write to
         env["BUILD_REPO_PYTHON"] = sys.executable
         # The stub takes its packages from the first Python on PATH, and may ignore PYTHONPATH.
         env["PATH"] = _prepend([Path(sys.executable).parent], "PATH")

@@ -1,0 +1,28 @@
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+from benchmarks import building, serving
+from repo_builder import machine
+
+PARTS = {
+    "serving": serving.models,
+    "ensemble": serving.ensemble,
+    "memory": building.memory,
+    "samples": building.samples,
+}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks")
+parser.add_argument("parts", nargs="*", help=f"some of {', '.join(PARTS)} (default: all)")
+parser.add_argument("--models", default=",".join(serving.MODELS), help="for `serving` (default: %(default)s)")
+parser.add_argument("--rounds", type=int, default=3, help="interleaved rounds (default: %(default)s)")
+arguments = parser.parse_args()
+if unknown := set(arguments.parts) - PARTS.keys() or set(arguments.models.split(",")) - serving.MODELS.keys():
+    parser.error(f"there is no {min(unknown)}")
+
+print(f"{machine.cpu_name()}, {machine.cpu_count()} cores", flush=True)
+with tempfile.TemporaryDirectory() as folder:
+    os.chdir(folder)
+    for part in arguments.parts or PARTS:
+        PARTS[part](Path(folder, part), arguments)
