@@ -239,6 +239,7 @@ class ServerInfo:
     gpus: int = 0
     compute_capability: str | None = None
     tensorrt: str | None = None  # the version that the server's backend runs
+    image_id: str | None = None  # what `image` named at the time, since a tag can move
 
 
 @dataclass(frozen=True)

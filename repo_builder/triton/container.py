@@ -67,7 +67,7 @@ class Container:
             raise UnavailableError(f"{reason}. {TOOLKIT_ADVICE[engine.name]}, or pass --device cpu.")
         cpus = min(machine.cpu_count(), found.cpus or machine.cpu_count())  # the engine may run in a smaller VM
         info = ServerInfo("container", "", cpus, image=name, engine=engine.name, tensorrt=found.tensorrt)
-        self.info = gpu.described(info, gpus)
+        self.info = gpu.described(replace(info, image_id=self._base.id), gpus)
         self.info = replace(self.info, version=found.version or ask_version(self))
 
     def equip(self, backend: str, folders: Sequence[Path]) -> bool:

@@ -113,6 +113,7 @@ def test_an_example_is_promoted_from_a_container(example, image):
     assert "Adding cloudpickle==" in example.stderr
     server = json.loads(Path(example.json["repository"], "numpy_function/manifest.json").read_text())["server"]
     assert (server["image"], server["engine"], server["version"]) == (image, "podman", "2.51.0")
+    assert server["image_id"] == podman("inspect", "--format={{.Id}}", image)
 
 
 def test_serve_takes_the_image_that_checked_and_confines_it(example, caplog):
