@@ -14,7 +14,7 @@ from helpers import ROOT, build_cli, import_file
 import repo_builder
 
 CASES = sorted(path.stem for path in (ROOT / "tests/cases").glob("*.py"))
-NO_GRAPH = {"numpy_in_forward", "numpy_two_inputs"}
+NO_GRAPH = {"numpy_two_inputs"}
 #: For the cases in `make test`: candidates that must pass (None), or fail with these words.
 VERDICTS = {
     "call_counter": {},
@@ -22,10 +22,9 @@ VERDICTS = {
     "equal_lengths": {"onnx-fp32": None, "onnx-legacy-fp32": "only axis 1 of query"},
     "long_input_branch": {"torchscript-trace-fp32": "size 101", "onnx-fp32": "size 101", "torchscript-fp32": None},
     "ordinary_classifier": {"onnx-legacy-fp32": None, "torchscript-trace-fp32": None},
-    "python_numbers": {"torchscript-fp32": None},
     "sentinel_value": {"onnx-legacy-fp32": "sentinel_value.py:", "onnx-script-fp32": None},
-    "small_types": {"torchscript-fp32": None},
     "squeezed_output": {"onnx-legacy-fp32": None, "torchscript-fp32": None},
+    "structured_branch": {"torchscript-fp32": None},
     "unused_input": {"onnx-legacy-fp32": None},
 }
 

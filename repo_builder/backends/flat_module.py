@@ -14,10 +14,12 @@ from typing import Any
 from repo_builder import templating
 from repo_builder.backends import scriptable
 from repo_builder.backends.backend import ConversionError, Job
+from repo_builder.domain import TensorSpec
 from repo_builder.runtime.structure import Node, from_array, rebuild, tensors, unbind
 from repo_builder.source.user_code import recorded_calls
 
 _RESERVED = {"self", "torch", "result", "build", "model", "Optional", "Tensor", "int", "float", "bool", "list"}
+_RESERVED |= {"Dict", "List", "Tuple", "Union", "isinstance"}
 
 
 def example_tensors(job: Job) -> tuple[Any, ...]:
@@ -38,9 +40,12 @@ def flat_module(job: Job, *, script: bool = False, model: Any = None, layout: No
         mutated = _mutated_inputs(job)
     # Tracers follow a number only as a tensor. A scripted model says for itself which it takes.
     as_numbers: Collection[str] = ()
+    returned = None
     if script or isinstance(model, torch.jit.ScriptModule):
         scriptable.restate(calls, job.scratch)
+        scriptable.compile_dataclasses(reversed(native.classes.values()))
         model = torch.jit.script(model)
+        returned = model.forward.schema.returns[0].type
         as_numbers = [a.name for a in model.forward.schema.arguments if "Tensor" not in str(a.type)]
 
     names = [spec.name for spec in job.signature.inputs]
@@ -83,7 +88,8 @@ def flat_module(job: Job, *, script: bool = False, model: Any = None, layout: No
         arguments=passed,
         rows=variables.get(layout.get("rows_from", "")),
         outputs=[
-            _output(layout["result"], *results[spec.name], spec.shape, spec.dtype) for spec in job.signature.outputs
+            _output(number, layout["result"], *results[spec.name], spec, returned if script else None)
+            for number, spec in enumerate(job.signature.outputs)
         ],
     )
     print(source)  # into the log, since the exporters' messages quote its lines
@@ -126,16 +132,41 @@ def _mutated_inputs(job: Job) -> set[str]:
     return {name for name, value in given.items() if isinstance(value, torch.Tensor) and value._version}
 
 
-def _output(result: Node, path: tuple[Any, ...], leaf: Node, shape: tuple[int, ...], dtype: str) -> dict[str, Any]:
-    """How the template reaches one output, and what it must do to give it the signature's form."""
-    access, node = "result", result
+def _member_type(container: Any, index: int) -> Any:
+    kind = container.kind() if container is not None else None
+    if kind == "TupleType":
+        return container.elements()[index]
+    return container.containedTypes()[-1] if kind in ("DictType", "ListType") else None
+
+
+def _script_kind(node: Node) -> str:
+    kind = node.get("form") or node["type"].removeprefix("named")
+    return f"{'tensor' if kind == 'torch' else kind}".title() + "Type"
+
+
+def _output(
+    number: int, result: Node, path: tuple[Any, ...], leaf: Node, spec: TensorSpec, scripted: Any
+) -> dict[str, Any]:
+    """How the template reaches one output, and what it must do to give it the signature's form.
+
+    `scripted` is the result's TorchScript type. A dict of unlike values holds a union, which must be narrowed.
+    """
+    access, node, shape = "result", result, spec.shape
+    narrowed: list[tuple[str, str, str]] = []  # a variable, its value and its type
     for key in path:
         index = node["keys"].index(key)
         access += f".{key}" if node["type"] == "dataclass" else f"[{key!a}]" if node["type"] == "dict" else f"[{index}]"
-        node = node["items"][index]
+        node, scripted = node["items"][index], _member_type(scripted, index)
+        if scripted is not None and scripted.kind() == "UnionType":
+            scripted = next((t for t in scripted.containedTypes() if t.kind() == _script_kind(node)), None)
+            if scripted is not None:
+                variable = f"_part_{number}_{len(narrowed)}"
+                narrowed.append((variable, access, scripted.annotation_str))
+                access = variable
     return {
+        "narrowed": narrowed,
         "access": access,
-        "cast": None if leaf["form"] == "torch" else dtype,
+        "cast": None if leaf["form"] == "torch" else spec.dtype,
         "scalar": leaf["rank"] == 0,
         # Counted from the end, so that they hold whether or not axis 0 was squeezed away.
         "tail": [(size, axis - len(shape)) for axis, size in enumerate(shape)][1:] if leaf.get("squeezed") else None,

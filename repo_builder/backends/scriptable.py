@@ -8,10 +8,11 @@ compiler reads is changed. The reference answers come from the model as it was w
 from __future__ import annotations
 
 import ast
+import dataclasses
 import gc
 import inspect
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
@@ -39,6 +40,19 @@ def restate(calls: Sequence[Call], folder: Path) -> None:
             path.write_text(source + "\n", encoding="utf-8")
             for owner in _functions_of(code):
                 owner.__code__ = code.replace(co_filename=str(path), co_firstlineno=1)
+
+
+def compile_dataclasses(classes: Iterable[type]) -> None:
+    """TorchScript can compile a dataclass when it is handed one, but not when it meets one in a function."""
+    import torch
+
+    for kind in classes:
+        if dataclasses.is_dataclass(kind) and kind.__module__ in sys.modules:
+            resolve = torch._jit_internal.createResolutionCallbackFromEnv(sys.modules[kind.__module__])
+            try:
+                torch.jit.script(kind, _rcb=resolve)
+            except Exception as error:  # the model may never name the class where the compiler looks
+                print(f"{kind.__name__} does not compile: {error}")
 
 
 def _functions_of(code: CodeType) -> list[FunctionType]:
