@@ -63,6 +63,7 @@ class Container:
         self._base = self._image = engine.image(name) or engine.pull(name)
         self._inventory = found = survey(engine, self._base)
         self._added: list[str] = []  # the requirements that `_image` has beyond `_base`
+        self._refusals: dict[str, CannotHost] = {}  # by derived image: a second try could wait out the limit again
         if gpus and (reason := gpu_obstacle(engine, self._base, gpus)):
             raise UnavailableError(f"{reason}. {TOOLKIT_ADVICE[engine.name]}, or pass --device cpu.")
         cpus = min(machine.cpu_count(), found.cpus or machine.cpu_count())  # the engine may run in a smaller VM
@@ -87,6 +88,8 @@ class Container:
         name = f"{DERIVED}:{hashlib.sha256((self._base.id + text).encode()).hexdigest()[:16]}"
         if image := self._engine.image(name):
             return image
+        if name in self._refusals:
+            raise self._refusals[name]
         log.info("Adding %s to %s for the Python backend, once", ", ".join(requirements), self._base.name)
         # NVIDIA's images mark their Python as managed by the system, and some hold pip to their own versions.
         install = "PIP_BREAK_SYSTEM_PACKAGES=1 PIP_CONSTRAINT= python3 -m pip install --no-cache-dir -r"
@@ -99,10 +102,11 @@ class Container:
             _, said = self._engine.run(self._base, flags, command, self._timeout, save_as=name)
         if image := self._engine.image(name):
             return image
-        raise CannotHost(
+        self._refusals[name] = CannotHost(
             f"its packages cannot be added to {self._base.name} ({last_words(said)}). "
             f"Give --image one that has {', '.join(requirements)}"
         )
+        raise self._refusals[name]
 
     def launch(self, repository: Path, ports: Ports, arguments: list[str], log: IO[bytes]) -> Guarded:
         inside = Ports("0.0.0.0", 8000, 8001, None if ports.metrics is None else 8002)

@@ -219,6 +219,8 @@ def test_a_candidate_whose_packages_cannot_be_added_is_skipped(variant):
     python = run.candidates["python-fp32"]
     assert python["status"] == "skipped"
     assert "No matching distribution found for cloudpickle" in python["reason"]
+    added = [line.partition("Adding ")[2] for line in run.stderr.splitlines() if "Adding " in line]
+    assert len(added) == len(set(added)) > 0
 
 
 def test_an_image_with_its_own_entry_point_user_and_no_version_file(variant):
