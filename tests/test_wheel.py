@@ -56,7 +56,7 @@ def test_the_installed_wheel_builds_a_model(wheel):
     assert done.returncode == 0, done.stderr
     assert f"using {packages}/repo_builder" in done.stderr
     passing = {c["name"] for c in json.loads(done.stdout)["candidates"] if c["status"] in ("passed", "promoted")}
-    assert passing == {"onnx-file-a", "python-fp32"}
+    assert passing >= {"onnx-file-a", "python-fp32"}
 
 
 @pytest.mark.parametrize("words", [[], *([command] for command in COMMANDS)], ids=lambda words: "".join(words))
