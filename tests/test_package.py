@@ -73,6 +73,7 @@ def test_a_package_builds_in_an_empty_folder_under_its_own_gate(packed):
     assert (built.code, built.json["model"], built.json["version"]) == (0, "m", 1), built.stderr
     assert built.candidates["onnx-file-net"]["status"] in ("passed", "promoted")
     assert "--trust-code" in built.candidates["python-fp32"]["reason"]
+    assert built.candidates["torchscript-fp32"]["reason"] == "is not in the package"
     assert "verify function" in " ".join(built.json["notes"])
     assert not list(Path().rglob("*.pkl"))
     with repo_builder.serve() as server, repo_builder.connect(server.grpc_url, "m") as served:

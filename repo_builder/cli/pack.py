@@ -26,9 +26,10 @@ def run(parser: Parser, words: list[str], output: dict[str, Any]) -> None:
     result = pack(workspace, path)
     packed = [candidate for candidate in result.candidates if candidate.artifact]
     names, size = [candidate.name for candidate in packed], path.stat().st_size
-    output.update(path=str(path), bytes=size, candidates=names)
+    output.update(path=str(path), bytes=size, version=result.version, candidates=names)
     console = terminal.console(stderr=arguments.json)
     console.print(f"Packed {', '.join(names)} into {terminal.short(path)} ({size / 1e6:,.1f} MB).", soft_wrap=True)
-    console.print("It holds your samples, and the model's answers to them.", soft_wrap=True)
+    build = f"the build of version {result.version}" if result.version else "a build that promoted nothing"
+    console.print(f"It holds {build}, with your samples and the model's answers to them.", soft_wrap=True)
     trust = ["--trust-code"] if result.chain or all(candidate.backend == "python" for candidate in packed) else []
     console.print(f"On the target: {terminal.command('build-repo', '--package', path.name, *trust)}", soft_wrap=True)

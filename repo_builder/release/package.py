@@ -112,7 +112,7 @@ def unpack(path: Path, folder: Path, options: BuildOptions) -> BuildResult:
     return BuildResult(
         packed.model,
         options.output,
-        candidates=tuple(candidates),
+        candidates=(*candidates, *_absent(candidates, options)),
         notes=(*packed.reference.notes, *notes),
         options=options,
         reference=usable(packed.reference, folder),
@@ -190,6 +190,16 @@ def _offered(candidate: Candidate, package: Archive, options: BuildOptions, fold
         return replace(skipped, reason="not asked for; others may start from it", artifact=artifact)
     checks = tuple(check for check in candidate.checks if check.stage not in ("served", "ensemble"))
     return replace(candidate, status="passed", reason=None, artifact=artifact, checks=checks, trial=None, trials=())
+
+
+def _absent(candidates: list[Candidate], options: BuildOptions) -> list[Candidate]:
+    """The backends that the package has nothing for, and that cannot be made from another's artifact."""
+    return [
+        Candidate(f"{name}-fp32", name, "fp32", "skipped", reason="is not in the package")
+        for name in (() if options.only else options.backends or TABLE)
+        if all(candidate.backend != name for candidate in candidates)
+        and all(route.starts_from in (None, name) for route in TABLE[name].routes)
+    ]
 
 
 def _scores(candidate: Candidate) -> set[str]:
