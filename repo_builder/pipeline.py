@@ -20,7 +20,7 @@ from repo_builder.cache import Cache
 from repo_builder.domain import BuildResult, Candidate, ServingConfig, StageConfig, count
 from repo_builder.ensemble.chain import inspect_all
 from repo_builder.ensemble.lab import gates_of, open_lab, steps_of
-from repo_builder.errors import BuildError, RepoBuilderError
+from repo_builder.errors import BuildError, RepoBuilderError, UnavailableError
 from repo_builder.options import BuildOptions
 from repo_builder.release import package, promote
 from repo_builder.release.manifest import Manifest
@@ -204,6 +204,11 @@ class _Build:
         return search
 
     def _confirm(self, search: Search, admission: Admission) -> Candidate:
+        made = [
+            candidate for candidate in self.result.candidates if candidate.status != "skipped" or candidate.artifact
+        ]
+        if made and all(candidate.status == "skipped" for candidate in made):
+            raise UnavailableError(f"no candidate could be served. {made[-1].name}: {made[-1].reason}.")
         check = partial(admission.check, name=self.options.name)
         winner, rivals = verdict.confirm(search, self.options, check, lambda candidate: self._update([candidate]))
         self.result = replace(self.result, chosen=winner.name, tied=rivals)

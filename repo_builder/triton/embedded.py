@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import os
 import platform
+import shlex
 import shutil
 import sys
 import sysconfig
@@ -85,7 +86,8 @@ class Embedded:
         command = [
             str(content / "pytriton/tritonserver/bin/tritonserver"),
             f"--model-repository={repository}",
-            f"--backend-directory={backends}",
+            # The Python backend puts this path in a shell command unquoted.
+            f"--backend-directory={backends if shlex.quote(str(backends)) == str(backends) else '/proc/self/cwd'}",
             f"--backend-config=python,shm-region-prefix-name={shared_memory}",
             "--pinned-memory-pool-byte-size=0",
             *listen_arguments(ports),
