@@ -58,12 +58,12 @@ class Bench:
             return load.measure(model, self.requests, CLIENTS, 3 * self.window, 60).throughput
 
     def sweep(self):
-        """Every config of the search space, briefly, for each candidate with at least half the winner's rate."""
+        """Every config of the search space, briefly, for each candidate within a quarter of the winner's rate."""
         winner, signature, rates = self.result.winner, self.gate.reference.signature, {}
         plain = space.plain_config(signature, self.result.options, self.lab.info.cpus)
         compute = winner.trial.server_ms["compute"] / 1000
         for number, candidate in enumerate(self.result.candidates):
-            near = candidate.passing and candidate.throughput > winner.throughput / 2
+            near = candidate.passing and _plain_rate(candidate) > 0.75 * _plain_rate(winner)
             for layout in dict.fromkeys([plain, *space.layouts(plain, self.lab.info, CLIENTS)]) if near else ():
                 for config in space.batchings(layout, signature.batch_limit, CLIENTS, compute):
                     rates[number, config] = self.analyse(candidate, config, share=0.4)
@@ -83,6 +83,11 @@ class Bench:
                 batches = [join(self.requests[at : at + size]) for at in range(0, len(self.requests), size)]
                 ways.append(partial(_rate, sessions, batches))
         return partial(max(ways, key=lambda way: way(self.window)), 3 * self.window)
+
+
+def _plain_rate(candidate):
+    """Under the config in which the build times every candidate."""
+    return candidate.trials[0].throughput
 
 
 def _rate(sessions, batches, seconds):

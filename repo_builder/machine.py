@@ -6,9 +6,11 @@ import contextlib
 import math
 import os
 import platform
+import statistics
 from pathlib import Path
 
 import platformdirs
+import psutil
 
 #: torch's OpenMP threads spin for milliseconds after each operator. With anything else running on their cores, that
 #: makes a model a hundred times slower.
@@ -27,6 +29,13 @@ def processor() -> dict[str, str]:
     except OSError:
         return {}
     return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+
+
+def busy_share() -> float:
+    """How much of the cores that we may use is in use, over a moment."""
+    shares = psutil.cpu_percent(0.2, percpu=True)
+    ours = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(shares))
+    return statistics.fmean([share for core, share in enumerate(shares) if core in ours] or shares) / 100
 
 
 def has_bf16() -> bool:

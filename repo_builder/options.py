@@ -81,7 +81,7 @@ class BuildOptions:
     objective: str = "throughput"
     max_latency_ms: float | None = None
     concurrency: int | None = None
-    time_budget: float = 30.0
+    time_budget: float = 25.0
 
     # The report
     report_dir: Path | None = None

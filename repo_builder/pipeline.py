@@ -6,12 +6,13 @@ import contextlib
 import logging
 import shutil
 import time
+import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from repo_builder import failures, rebuild, report
+from repo_builder import failures, machine, rebuild, report
 from repo_builder.accuracy import hooks, lossy
 from repo_builder.accuracy.admission import Admission
 from repo_builder.accuracy.gate import Gate
@@ -20,7 +21,7 @@ from repo_builder.cache import Cache
 from repo_builder.domain import BuildResult, Candidate, ServingConfig, StageConfig, count
 from repo_builder.ensemble.chain import inspect_all
 from repo_builder.ensemble.lab import gates_of, open_lab, steps_of
-from repo_builder.errors import BuildError, RepoBuilderError, UnavailableError
+from repo_builder.errors import BuildError, RepoBuilderError, UnavailableError, as_known
 from repo_builder.options import BuildOptions
 from repo_builder.release import package, promote
 from repo_builder.release.manifest import Manifest
@@ -71,8 +72,9 @@ def build(source: Path | InMemory | Package, options: BuildOptions) -> BuildResu
         failure = None
         try:
             run.stages()
-        except RepoBuilderError as error:
-            failure = error
+        except Exception as error:
+            failure = as_known(error)
+            failure.details = failure.details or traceback.format_exc()
         except KeyboardInterrupt:
             shutil.rmtree(folder, ignore_errors=True)
             raise
@@ -199,7 +201,10 @@ class _Build:
         search = Search(lab, gate.reference.signature, requests, self.options, plain, incumbent, self.cache)
         if passing:
             log.info("Measuring %s, for up to %g s", count(len(passing), "candidate"), self.options.time_budget)
+            before = machine.busy_share()
             search.run(passing, stages_can_merge=bool(self.result.chain and self.result.chain.can_merge))
+            if min(before, machine.busy_share()) > 0.4:
+                self._note("Other work kept this machine busy, so the speeds may mislead. --no-cache measures again.")
         self._update(search.measured(candidate) for candidate in passing)
         return search
 

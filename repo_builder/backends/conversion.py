@@ -198,6 +198,8 @@ def _summary(error: BaseException) -> str:
         error = error.__cause__
     if type(error).__name__ == "GuardOnDataDependentSymNode":
         return "the model branches on its input's values, which this exporter cannot follow"
+    if isinstance(error, OSError) and "source code" in str(error):
+        return "TorchScript cannot compile a class or function that has no source, such as a generated one"
     if "conflicts between user-specified ranges" in str(error):
         return "the exporter fixed the size of an axis that varies, as it does for a Python loop over that axis"
     return describe(error, 200)

@@ -52,5 +52,6 @@ def run(parser: Parser, words: list[str], output: dict[str, Any]) -> None:
         )
     console = terminal.console(stderr=as_json)
     console.print(table)
-    for line in (*result.sweep.notes, f"CSV files: {terminal.short(result.sweep.folder)}"):
+    places = {"CSV files": result.sweep.folder, "Report": result.report}
+    for line in (*result.sweep.notes, *(f"{what}: {terminal.short(path)}" for what, path in places.items() if path)):
         console.print(line, soft_wrap=True)

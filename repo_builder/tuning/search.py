@@ -28,6 +28,11 @@ _WITHIN_REACH = math.log(1.3)  # a better config seldom closes a wider gap betwe
 _ENOUGH_WINDOWS = 8
 
 
+def _is_small(arm: Arm) -> bool:
+    """Whether a call is so short that leaving cores idle could be faster than sharing it out."""
+    return arm.windows[-1].server_seconds["compute"] < 0.003
+
+
 class Search:
     def __init__(
         self,
@@ -56,7 +61,9 @@ class Search:
 
         tries = [(arm.candidate, c) for c in space.layouts(plain, server, options.clients) for arm in leaders[:2]]
         tries[2:] = [
-            (candidate, c) for candidate, c in tries[2:] if c.instances > 1 or candidate is leaders[0].candidate
+            (candidate, c)
+            for candidate, c in tries[2:]
+            if c.instances > 1 or (candidate is leaders[0].candidate and _is_small(leaders[0]))
         ]
         if incumbent and space.could_be(incumbent[1], plain, server.cpus, stages_can_merge):
             tries[:0] = [(arm.candidate, incumbent[1]) for arm in leaders if arm.candidate.name == incumbent[0]]
@@ -64,7 +71,9 @@ class Search:
         self._round(self._contenders(), until=0.6)
 
         for best in self._contenders()[:1]:
-            variants = space.stagings(best.config, stages_can_merge, server.cpus, best.clients)
+            variants = space.stagings(
+                best.config, stages_can_merge, server.cpus, best.clients, best.latency_ms(50) / 1000
+            )
             self._try([(best.candidate, config) for config in variants], until=0.8)
         for best in self._contenders()[:1]:
             compute = best.windows[-1].server_seconds["compute"]

@@ -52,10 +52,13 @@ def batchings(config: ServingConfig, batch_limit: int, clients: int, compute_sec
                 yield replace(config, max_batch_size=size, queue_delay_us=wait)
 
 
-def stagings(config: ServingConfig, can_merge: bool, cpus: int, clients: int) -> Iterator[ServingConfig]:
+def stagings(
+    config: ServingConfig, can_merge: bool, cpus: int, clients: int, latency: float
+) -> Iterator[ServingConfig]:
     """Other settings for an ensemble's stages."""
     if config.stages and clients > 1:
-        for delay in (2000, 0) if can_merge else ():
+        # While the model has a queue, waiting for company costs nothing.
+        for delay in dict.fromkeys([_delay(latency), _delay(latency / 10)]) if can_merge else ():
             yield replace(config, stages=replace(config.stages, merge=True, queue_delay_us=delay))
         for instances in dict.fromkeys([min(2, cpus), min(cpus // 2, clients, 8) or 1]):
             yield replace(config, stages=replace(config.stages, instances=instances))
