@@ -167,9 +167,8 @@ class _Build:
     def _prepare(self, gate: Gate) -> None:
         """Find out now, and not after the conversions, if the server cannot carry this model."""
         signature = gate.reference.signature
-        if self.launcher.info.kind == "embedded" and "object" in {
-            s.dtype for s in (*signature.inputs, *signature.outputs)
-        }:
+        has_strings = any(spec.dtype == "object" for spec in (*signature.inputs, *signature.outputs))
+        if has_strings and self.launcher.info.kind == "embedded":
             old_numpy.programs()
 
     def _convert(self, worker: Worker, gate: Gate, number: int) -> list[Candidate]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from repo_builder import files, machine
+from repo_builder.backends.conversion import candidate_hashes
 from repo_builder.cache import key_of
 from repo_builder.domain import BuildResult, ServerInfo
 from repo_builder.errors import RepoBuilderError
@@ -18,7 +19,7 @@ from repo_builder.workspace import Workspace
 def build_key(model: str | None, options: BuildOptions, server: ServerInfo) -> str | None:
     """`model` is the fingerprint of the model, its samples and the tools."""
     deciding = replace(options, force=False, no_cache=False, report_dir=None)
-    given = [files.sha256(file) for file in options.candidate]
+    given = [digest for file in options.candidate for digest in candidate_hashes(file)]
     return model and key_of(model, deciding, given, server, machine.cpu_name())
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import shutil
 import time
 import traceback
@@ -108,17 +109,22 @@ def _export(attempt: Attempt, job: Job) -> _Made:
     return _Made(export_with(job), backend.describe(job))
 
 
+def candidate_hashes(file: Path) -> list[str]:
+    """Of a --candidate file, and of any external data that it names."""
+    if file.suffix.lower() == ".onnx":
+        with contextlib.suppress(Exception):  # its conversion will say what is wrong with it
+            return [files.sha256(part) for part in capture.onnx_files(file).values()]
+    return [files.sha256(file)]
+
+
 def _key(attempt: Attempt, job: Job) -> str:
     """All that decides the files, beside the model's fingerprint."""
     options, cases = job.gate.options, job.gate.reference.cases
-    given = [job.file] if job.file else []
-    if job.file and job.file.suffix.lower() == ".onnx":
-        given = list(capture.onnx_files(job.file).values())
     gates = ("atol", "rtol", "max_l2", "min_cosine", "min_top1", "max_metric_drop", "max_fallback_ratio")
     return key_of(
         attempt.candidate.name,
         attempt.route,
-        [files.sha256(file) for file in given],
+        job.file and candidate_hashes(job.file),
         job.base and [files.hashes(job.base.folder), job.base.optimise],
         job.signature,
         [(case.id, case.shapes) for case in cases],
