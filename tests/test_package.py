@@ -144,7 +144,7 @@ def test_a_lower_precision_that_a_metric_passed_is_deployed_and_needs_another_ga
     assert statuses(unpack(Path("m.zip"), min_cosine=0.9))[built.json["promoted"]] == "passed"
     # The full-precision graph was made only to start from, and goes along for that.
     again = cli("--package", "m.zip", "--output", "target", "--precisions", "fp32", "--time-budget", "1", "--json")
-    assert again.json["promoted"] == "onnx-fp32", again.stderr
+    assert again.candidates[again.json["promoted"]]["precision"] == "fp32", again.stderr
 
 
 class Trap:

@@ -101,9 +101,7 @@ def test_compare_sweeps_the_passing_candidates_and_says_which_rows_are_missing()
     run = cli("compare", "--concurrency", "1,3", "--interval", "0.3", "--json")
     assert run.code == 0, run.stderr
     points = {(point["candidate"], point["concurrency"]): point for point in run.json["points"]}
-    assert points.keys() == {
-        (name, level) for name in ("onnx-file-fast", "onnx-unoptimised-fp32", "python-fp32") for level in (1, 3)
-    }
+    assert points.keys() == {(name, level) for name in ("onnx-file-fast", "python-fp32") for level in (1, 3)}
     with Path(run.json["folder"], "python-fp32-3.csv").open() as file:
         assert float(next(csv.DictReader(file))["Inferences/Second"]) == points["python-fp32", 3]["throughput"]
     assert "perf_analyzer" in Path(built.json["report"]).read_text()

@@ -62,7 +62,7 @@ class Tolerance:
         if not probe:
             return stated
         # An absolute tolerance is meant for values like the samples'. A probe's may be far larger.
-        growth = max(1.0, scale / self.scales[name]) if self.scales[name] else 1.0
+        growth = np.maximum(1.0, np.maximum(sizes, scale) / self.scales[name]) if self.scales[name] else 1.0
         return np.maximum(stated + (self.atol or 0.0) * (growth - 1), rounding)
 
     def is_unstable(self, name: str, want: Array, noise: float) -> bool:

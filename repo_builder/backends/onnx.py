@@ -177,6 +177,7 @@ def _all_optimised(candidates: Sequence[Candidate]) -> bool:
     return all(candidate.artifact.optimise for candidate in candidates if candidate.artifact)
 
 
+_EXPORTABLE = ("module", "torchscript", "onnx")
 _derived = partial(Route, round=2, starts_from="onnx")
 
 BACKEND = Backend(
@@ -191,7 +192,7 @@ BACKEND = Backend(
         Route("unoptimised", partial(_from_file, optimise=False), ("onnx",), round=1, wanted=_default_is_wrong),
         # Scripting keeps branches and loops, which become ONNX If and Loop.
         Route("script", partial(_legacy, script=True), ("module",), round=1, wanted=none_passed),
-        _derived("unoptimised", partial(_served_otherwise, optimise=False), wanted=_all_optimised),
+        _derived("unoptimised", partial(_served_otherwise, optimise=False), sources=_EXPORTABLE, wanted=_all_optimised),
         _derived("trt", partial(_served_otherwise, accelerator="tensorrt"), devices=("gpu",)),
         _derived("", partial(_half, precision="fp16"), precision="fp16"),
         _derived("", partial(_half, precision="bf16"), precision="bf16", devices=("gpu",)),
