@@ -17,6 +17,7 @@ parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("parts", nargs="*", help=f"some of {', '.join(PARTS)} (default: all)")
 parser.add_argument("--models", default=",".join(serving.MODELS), help="for `serving` (default: %(default)s)")
 parser.add_argument("--rounds", type=int, default=3, help="interleaved rounds (default: %(default)s)")
+parser.add_argument("--every-candidate", action="store_true", help="sweep them all, not only the winner")
 arguments = parser.parse_args()
 if unknown := set(arguments.parts) - PARTS.keys() or set(arguments.models.split(",")) - serving.MODELS.keys():
     parser.error(f"there is no {min(unknown)}")

@@ -57,19 +57,19 @@ class Bench:
         with self.lab.serving(self.result.winner, self.result.winner.trial.config) as model:
             return load.measure(model, self.requests, CLIENTS, 3 * self.window, 60).throughput
 
-    def sweep(self):
-        """Every config of the search space, briefly, for each candidate within a quarter of the winner's rate."""
+    def sweep(self, every_candidate):
+        """Every config of the search space, briefly."""
         winner, signature, rates = self.result.winner, self.gate.reference.signature, {}
         plain = space.plain_config(signature, self.result.options, self.lab.info.cpus)
         compute = winner.trial.server_ms["compute"] / 1000
-        for number, candidate in enumerate(self.result.candidates):
-            near = candidate.passing and _plain_rate(candidate) > 0.75 * _plain_rate(winner)
-            for layout in dict.fromkeys([plain, *space.layouts(plain, self.lab.info, CLIENTS)]) if near else ():
+        candidates = [c for c in self.result.candidates if c.passing] if every_candidate else [winner]
+        for number, candidate in enumerate(candidates):
+            for layout in dict.fromkeys([plain, *space.layouts(plain, self.lab.info, CLIENTS)]):
                 for config in space.batchings(layout, signature.batch_limit, CLIENTS, compute):
                     rates[number, config] = self.analyse(candidate, config, share=0.4)
-                    self.lab.unload(candidate)
+                    self.lab.restart()
         number, config = max(rates, key=rates.get)
-        return self.result.candidates[number], config, len(rates)
+        return candidates[number], config, len(rates)
 
     def in_process(self):
         """A function that times the winner's graph with no server, under its best sessions, threads and batch size."""
@@ -83,11 +83,6 @@ class Bench:
                 batches = [join(self.requests[at : at + size]) for at in range(0, len(self.requests), size)]
                 ways.append(partial(_rate, sessions, batches))
         return partial(max(ways, key=lambda way: way(self.window)), 3 * self.window)
-
-
-def _plain_rate(candidate):
-    """Under the config in which the build times every candidate."""
-    return candidate.trials[0].throughput
 
 
 def _rate(sessions, batches, seconds):
@@ -130,10 +125,10 @@ def models(folder, arguments):
         home, (model, *flags) = folder / name, MODELS[name]
         exact, cold, _ = build(home / "exact", model, *flags)
         again, loading = build(home / "exact", model, *flags)[1], _load_seconds(model, exact.options)
-        lossy = build(home / "lossy", model, *flags, "--min-cosine", "0.98")[0]
+        lossy = build(home / "lossy", model, *flags, "--min-cosine", "0.98", "--backends", "onnx")[0]
         with contextlib.ExitStack() as stack:
             bench, other = Bench(stack, home / "exact", exact), Bench(stack, home / "lossy", lossy)
-            *best, swept = bench.sweep()
+            *best, swept = bench.sweep(arguments.every_candidate)
             arms = {
                 "eager": partial(bench.analyse, bench.candidate("python"), EAGER),
                 "untuned": partial(bench.analyse, bench.candidate("onnx"), UNTUNED),

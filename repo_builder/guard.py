@@ -18,7 +18,7 @@ from pathlib import Path
 def main() -> int:
     job = json.loads(sys.argv[1])
     stop: list[int] = []
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
         signal.signal(number, lambda received, _: stop.append(received))
     try:
         child = subprocess.Popen(job["command"], stdin=subprocess.DEVNULL, pass_fds=job["fds"], start_new_session=True)
@@ -30,7 +30,7 @@ def main() -> int:
 
     while child.poll() is None and not stop and not select.select([sys.stdin], [], [], 0.05)[0]:
         pass
-    if job["grace"]:
+    if job["grace"] and signal.SIGQUIT not in stop:
         child.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             child.wait(job["grace"])

@@ -49,8 +49,10 @@ class Guarded:
     def wait(self, timeout: float | None = None) -> int:
         return self._guard.wait(timeout)
 
-    def stop(self) -> None:
+    def stop(self, *, at_once: bool = False) -> None:
         assert self._guard.stdin
+        if at_once:  # with no grace
+            self._guard.send_signal(signal.SIGQUIT)
         self._guard.stdin.close()
         self._guard.terminate()  # a fork of this process may still hold the pipe open
         self._guard.wait()

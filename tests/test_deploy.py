@@ -48,19 +48,20 @@ def becomes_ready(server):
     return wait_for(lambda: status(f"{server.http_url}/v2/health/ready") == 200)
 
 
-def test_twenty_swaps_between_onnx_and_torchscript_lose_no_request(server, deploy):
+@pytest.mark.parametrize("swaps", [4, pytest.param(20, marks=pytest.mark.slow)])
+def test_swaps_between_onnx_and_torchscript_lose_no_request(server, deploy, swaps):
     release(2)
     assert "restart" in deploy().json["notes"][0]
     release(3, kind="torchscript")
     with steady_load(server.grpc_url) as outcomes:
-        for turn in range(20):
+        for turn in range(swaps):
             verb, factor = [("deploy", 3), ("rollback", 2)][turn % 2]
             done = deploy(verb=verb, url=[server.grpc_url, server.http_url][turn // 2 % 2])
             assert (done.code, done.json["version"], done.json["checked_cases"]) == (0, turn + 2, 2), done.stderr
             assert factor_served(server.client) == factor
     assert outcomes.keys() == {2.0, 3.0}
     assert [record.version for record in history.manifests(workspace())] == [1, 2]
-    assert server.client.loaded() == {"m": 21}
+    assert server.client.loaded() == {"m": swaps + 1}
 
 
 def test_bad_releases_leave_the_old_one_serving_and_no_client_meets_them(server, deploy):

@@ -27,6 +27,7 @@ VERDICTS = {
     "structured_branch": {"torchscript-fp32": None},
     "unused_input": {"onnx-legacy-fp32": None},
 }
+EVERY_RUN = ("call_counter", "long_input_branch", "squeezed_output")
 
 
 def call(model, sample):
@@ -89,7 +90,7 @@ def judge(path, expect, holdout):
 
 
 @pytest.mark.parametrize(
-    "name", [name if name in VERDICTS else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
+    "name", [name if name in EVERY_RUN else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
 )
 def test_hard_model(name):
     path = ROOT / "tests/cases" / f"{name}.py"

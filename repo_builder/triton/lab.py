@@ -154,6 +154,8 @@ class Lab:
             self.restart()
 
     def restart(self) -> None:
+        if self._server and self.info.kind != "container":  # it has no clients, and unloading takes seconds
+            self._server.process.stop(at_once=True)
         self._stack.close()
         self._server = None
         self._loaded.clear()
