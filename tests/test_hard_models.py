@@ -15,7 +15,7 @@ import repo_builder
 
 CASES = sorted(path.stem for path in (ROOT / "tests/cases").glob("*.py"))
 NO_GRAPH = {"numpy_two_inputs"}
-#: For the cases in `make test`: candidates that must pass (None), or fail with these words.
+#: Candidates that must pass (None), or fail with these words.
 VERDICTS = {
     "call_counter": {},
     "early_break": {"onnx-script-fp32": None, "torchscript-fp32": None, "torchscript-trace-fp32": "early_break.py:"},
