@@ -224,7 +224,10 @@ def test_a_plain_function_of_strings_gets_and_returns_the_samples_types():
     import numpy as np
 
     def get_model():
+        one = np.ones(3, np.uint8)  # stored under this NumPy, and loaded under the server's
+
         def model(words, blobs, times, mode):
+            times = times * one[1]
             assert (words.dtype.kind, type(blobs), type(blobs[0]), mode) == ("U", list, bytes, "up")
             return [str(word).upper() * int(n) for word, n in zip(words, times)], [blob[::-1] for blob in blobs]
         return model
