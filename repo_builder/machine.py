@@ -55,8 +55,4 @@ def cpu_count(cgroups: Path = Path("/sys/fs/cgroup")) -> int:
 
 
 def cpu_name() -> str:
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
+    return processor().get("model name") or platform.processor() or platform.machine()

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from repo_builder.accuracy.gate import Gate
-from repo_builder.accuracy.served import UserCheck, check_served
+from repo_builder.accuracy.hooks import UserCheck
+from repo_builder.accuracy.served import check_served
 from repo_builder.backends.tensorrt_profile import has_shapes
 from repo_builder.domain import Candidate, Case, ServingConfig, StageCheck
 from repo_builder.triton.lab import Lab, ServingFault

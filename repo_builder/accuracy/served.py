@@ -12,7 +12,6 @@ from repo_builder.domain import Case, StageCheck
 from repo_builder.runtime.structure import Arrays
 from repo_builder.triton.client import RequestError
 
-__all__ = ["Served", "UserCheck", "check_served"]
 _MERGED = ", merged with other requests"
 
 

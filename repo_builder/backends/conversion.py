@@ -165,7 +165,7 @@ def _faults_at_thresholds(run: Runner, job: Job, thresholds: Sequence[int]) -> I
     gate = job.gate
     if not thresholds or "length" in gate.options.skip_probes or gate.reference.random_outputs:
         return
-    base = gate.store.inputs(gate.reference.samples[0])
+    base = gate.first_sample()
     axes = [axis for axis in job.host.axes if not (axis.leading and job.signature.batched) and axis.size(base)]
     for axis in job.host.axes:
         if axis.leading and job.signature.batched:

@@ -71,15 +71,12 @@ class _EnsembleLab(Lab):
         stages, alone = serving.stages, replace(serving, stages=None)
         for stage in filter(None, (self._chain.pre, self._chain.post)):
             self.equip("python", stage.artifact.folder)
-        if stages and name:
-            name, final = self._step_name("model", candidate, self._signature, alone, self._sample), name
-        else:
-            final = None
-        with super().serving(candidate, alone, name) as model:
-            if stages and (final or (model.name, stages) not in self._ensembles):
-                folder = self.repository / (final or f"ensemble-{next(self._count)}")
+        step = self._step_name("model", candidate, self._signature, alone, self._sample) if stages and name else name
+        with super().serving(candidate, alone, step) as model:
+            if stages and (name or (model.name, stages) not in self._ensembles):
+                folder = self.repository / (name or f"ensemble-{next(self._count)}")
                 self._write(folder, model, stages)
-                if final:
+                if name:
                     config.stamp_release(folder)
                 served = self._load_model(folder.name)  # and with it the stages that are not loaded yet
                 self._ensembles[model.name, stages] = _Ensemble(

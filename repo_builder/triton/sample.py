@@ -57,7 +57,7 @@ def saved(model: Model) -> Arrays | None:
         if release and release.samples:
             with contextlib.suppress(RepoBuilderError):
                 gate = samples.load(release.samples, release.manifest).gate
-                inputs = gate.store.inputs(gate.reference.samples[0])
+                inputs = gate.first_sample()
                 return take_rows(inputs, 0, 1) if model.config.max_batch_size else inputs
     return None
 

@@ -93,14 +93,13 @@ class Search:
 
     def _remember(self) -> None:
         """Rates from another day cannot be compared with today's. What lost clearly, side by side, can be left out."""
+        if self._options.max_latency_ms is not None:
+            return
         for candidate in {arm.candidate.name: arm.candidate for arm in self.arms}.values():
             own = [arm for arm in self.arms if arm.candidate.name == candidate.name]
             best = max(own, key=lambda arm: arm.score)
             lost = [str(a.config) for a in own if best.score - a.score > 2 * race.margin(best, a, self.spread)]
-            if self._options.max_latency_ms is None:
-                self._cache.store(
-                    self._memory_key(candidate), {"losers": sorted({*self._known_losers(candidate), *lost})}
-                )
+            self._cache.store(self._memory_key(candidate), {"losers": sorted({*self._known_losers(candidate), *lost})})
 
     @property
     def spread(self) -> float:
