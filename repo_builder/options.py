@@ -31,6 +31,7 @@ PROBES = (
     "mixed",
     "trace",
 )
+DEFAULT_BUDGET = (20.0, 150.0)  # seconds: for a quick model, and the most for a slow one
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class BuildOptions:
     objective: str = "throughput"
     max_latency_ms: float | None = None
     concurrency: int | None = None
-    time_budget: float = 25.0
+    time_budget: float | None = None  # if None, the search sets one within DEFAULT_BUDGET
 
     # The report
     report_dir: Path | None = None

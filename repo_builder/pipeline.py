@@ -36,7 +36,7 @@ from repo_builder.triton.lab import Lab
 from repo_builder.triton.server import Launcher
 from repo_builder.tuning import load, sweep, verdict
 from repo_builder.tuning.search import Search
-from repo_builder.tuning.space import plain_config
+from repo_builder.tuning.space import plain_config, within_limit
 from repo_builder.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -188,6 +188,8 @@ class _Build:
     def _check(self, candidates: list[Candidate], admission: Admission, config: ServingConfig) -> None:
         if candidates:
             log.info("Checking on Triton %s (%s)", self.launcher.info.version, self.launcher.info.kind)
+            passing = [*candidates, *(candidate for candidate in self.result.candidates if candidate.passing)]
+            admission.lab.prepare((candidate, within_limit(config, candidate)) for candidate in passing)
         for candidate in candidates:
             self._update([checked := admission.first(candidate, config)])
             log.info("  %s: %s", checked.name, checked.status)
@@ -199,9 +201,13 @@ class _Build:
         requests = load.workload(gate.reference, gate.store)
         search = Search(lab, gate.reference.signature, requests, self.options, plain, incumbent, self.cache)
         if passing:
-            log.info("Measuring %s, for up to %g s", count(len(passing), "candidate"), self.options.time_budget)
+            log.info("Measuring %s", count(len(passing), "candidate"))
             before = machine.busy_share()
             search.run(passing, stages_can_merge=bool(self.result.chain and self.result.chain.can_merge))
+            if search.cut_short:
+                self._note(
+                    "There was no time to try other serving settings. A larger --time-budget would."
+                )
             if min(before, machine.busy_share()) > 0.4:
                 self._note("Other work kept this machine busy, so the speeds may mislead. --no-cache measures again.")
         self._update(search.measured(candidate) for candidate in passing)

@@ -103,6 +103,7 @@ class Backend:
     #: What NVIDIA's backend would reject or misread in a parsed config, beyond the rules that all backends share.
     faults: Callable[[Any, Artifact], Iterable[str]] = lambda _config, _artifact: ()
     thread_parameter: str | None = None
+    instance_bytes: int = 250 << 20  # its runtime and working memory, beside the weights
     dtypes: frozenset[str] = DTYPES
     devices: tuple[str, ...] = ("cpu", "gpu")
     #: Why its routes cannot work for this server, as with a missing tool.

@@ -22,6 +22,7 @@ from repo_builder.backends.plan import Attempt
 from repo_builder.cache import Cache, key_of
 from repo_builder.domain import Artifact, Candidate, ServerInfo, StageCheck
 from repo_builder.errors import brief, describe
+from repo_builder.runtime.loading import lasting_objects
 from repo_builder.runtime.structure import Arrays
 from repo_builder.source import capture, forks
 from repo_builder.source.axes import resize
@@ -73,7 +74,8 @@ def _make(attempt: Attempt, job: Job, cache: Cache) -> Candidate:
             print("The files are from the cache.")
             made = TypeAdapter(_Made).validate_python(record)
         else:
-            made = _export(attempt, job)
+            with lasting_objects():  # the exporters' own modules, and their graphs
+                made = _export(attempt, job)
     except NotApplicable as error:
         return replace(candidate, status="skipped", reason=str(error))
     except Exception as error:

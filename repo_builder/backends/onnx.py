@@ -203,6 +203,7 @@ BACKEND = Backend(
     stages=_stages,
     faults=_faults,
     thread_parameter="intra_op_thread_count",
+    instance_bytes=100 << 20,
     suffixes=(".onnx",),
     from_file=_from_file,
 )

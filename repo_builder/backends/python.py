@@ -17,7 +17,7 @@ from repo_builder.runtime.structure import DTYPES, Node
 from repo_builder.source import capture
 from repo_builder.source.user_code import user_modules
 
-_RUNTIME_FILES = ("__init__.py", "native.py", "serving.py", "structure.py")
+_RUNTIME_FILES = ("__init__.py", "loading.py", "native.py", "serving.py", "structure.py")
 
 
 def _pickled(job: Job) -> Export:

@@ -51,7 +51,13 @@ def add_flags(parser: Parser) -> None:
     add("--objective", metavar="|".join(options.OBJECTIVES), help="latency ranks at one client (default: throughput)")
     add("--max-latency-ms", metavar="MS", help="promote only what keeps its p99 within this")
     add("--concurrency", metavar="N", help="requests in flight while measuring (default: twice the largest batch)")
-    add("--time-budget", metavar="SECONDS", help=f"for measuring and searching (default: {BuildOptions.time_budget:g})")
+    add(
+        "--time-budget",
+        metavar="SECONDS",
+        help="for measuring and searching (default: {:g}, or up to {:g} for a slow model)".format(
+            *options.DEFAULT_BUDGET
+        ),
+    )
 
     parsing.add_server_flags(parser)
 

@@ -63,9 +63,6 @@ class _EnsembleLab(Lab):
         self._ensembles: dict[tuple[str, StageConfig], Model] = {}  # by the inner model's name, which no load reuses
         self._count = itertools.count(1)
 
-    def is_loaded(self, candidate: Candidate, serving: ServingConfig) -> bool:
-        return super().is_loaded(candidate, replace(serving, stages=None))
-
     @contextlib.contextmanager
     def serving(self, candidate: Candidate, serving: ServingConfig, name: str | None = None) -> Iterator[Model]:
         stages, alone = serving.stages, replace(serving, stages=None)

@@ -57,7 +57,7 @@ class Criteria(GateSettings):
 
     objective: str = BuildOptions.objective
     max_latency_ms: float | None = None
-    time_budget: float = BuildOptions.time_budget
+    time_budget: float | None = None
 
 
 @dataclass(frozen=True)

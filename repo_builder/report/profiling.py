@@ -13,6 +13,7 @@ from typing import TypeVar
 from repo_builder.accuracy.gate import Gate
 from repo_builder.domain import BuildResult, Candidate, ServerInfo
 from repo_builder.errors import RepoBuilderError, describe
+from repo_builder.options import DEFAULT_BUDGET
 from repo_builder.report import benchmark, measurements, operators, trtexec
 from repo_builder.report.measurements import NATIVE, Benchmark, Measurements, OperatorProfile
 from repo_builder.report.subjects import Subject
@@ -83,7 +84,7 @@ class _Profiler:
 
     def benchmarks(self, subjects: Sequence[Subject]) -> tuple[Benchmark, ...]:
         log.info("Timing each batch size for the report")
-        deadline = time.monotonic() + _BUDGET_SHARE * self.gate.options.time_budget
+        deadline = time.monotonic() + _BUDGET_SHARE * (self.gate.options.time_budget or DEFAULT_BUDGET[0])
         rows: list[Benchmark] = []
         for done, subject in enumerate(subjects):
             share = max(0.0, deadline - time.monotonic()) / (len(subjects) - done)

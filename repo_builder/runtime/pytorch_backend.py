@@ -8,6 +8,7 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
+from .loading import lasting_objects
 from .serving import Responder, parameter
 from .structure import Arrays
 from .torchscript_binding import positions
@@ -15,7 +16,8 @@ from .torchscript_binding import positions
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
-        import torch  # not at the top: Triton also imports this file just to complete the config
+        with lasting_objects():
+            import torch  # not at the top: Triton also imports this file just to complete the config
 
         config = json.loads(args["model_config"])
         if threads := parameter(config, "INTRA_OP_THREAD_COUNT"):

@@ -11,6 +11,7 @@ from repo_builder.accuracy.cases import CaseStore
 from repo_builder.domain import Case, Reference, Signature, TensorSpec
 from repo_builder.errors import UsageError
 from repo_builder.options import BuildOptions
+from repo_builder.runtime.loading import lasting_objects
 from repo_builder.runtime.structure import Arrays, tensors
 from repo_builder.source import first_run, probes, text_probes
 from repo_builder.source.axes import Axis, find_axes, row_axis
@@ -23,7 +24,8 @@ from repo_builder.source.study import Answered, Study, make_examiner, weight_byt
 
 def load(host: Host, source: Path | InMemory, options: BuildOptions) -> None:
     """Capture the model and its samples. Nothing later calls the user's `get_model` or dataloader again."""
-    host.subject = load_subject(source, options)
+    with lasting_objects():
+        host.subject = load_subject(source, options)
     if host.subject.is_chain:
         from repo_builder.ensemble import chain
 

@@ -81,12 +81,14 @@ def choose(arms: Sequence[Arm], spread: float, incumbent: tuple[str, ServingConf
     # An arm that was dropped early has a wide interval, which is no evidence that it is as fast.
     tied = [arm for arm in close if close[0].score - arm.score <= margin(close[0], close[0], spread)]
 
-    def preference(arm: Arm) -> tuple[int, bool, bool, bool, float]:
+    def preference(arm: Arm) -> tuple[float, ...]:
         errors = [error.max_rel for check in arm.candidate.checks[-1:] for error in check.errors]
         digits = math.ceil(math.log10(max([*errors, 1e-4])))  # whatever meets the strict tolerance is equally right
         is_promoted = (arm.candidate.name, arm.config) == incumbent
         unoptimised = arm.candidate.artifact is not None and not arm.candidate.artifact.optimise
-        return digits, not is_promoted, arm.candidate.backend == "python", unoptimised, -arm.score
+        # A queue delay costs every request at light load, and a larger batch costs memory: each must show its worth.
+        batching = bool(arm.config.queue_delay_us), arm.config.max_batch_size
+        return digits, not is_promoted, arm.candidate.backend == "python", unoptimised, *batching, -arm.score
 
     winner = min(tied, key=preference)
     return winner, [arm for arm in tied if arm is not winner]

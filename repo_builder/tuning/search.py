@@ -8,6 +8,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import math
 import time
@@ -21,10 +22,12 @@ from repo_builder.options import BuildOptions
 from repo_builder.runtime.structure import Arrays
 from repo_builder.triton.lab import Lab, ServingFault
 from repo_builder.tuning import load, race, space
+from repo_builder.tuning.budget import Budget
 from repo_builder.tuning.race import Arm
 
 log = logging.getLogger(__name__)
 _WITHIN_REACH = math.log(1.3)  # a better config seldom closes a wider gap between two artifacts
+_WORTH_A_SECOND_LOOK = math.log(1.6)  # a single window can be that far out on a shared machine
 _ENOUGH_WINDOWS = 8
 
 
@@ -48,32 +51,19 @@ class Search:
         self._plain, self.incumbent, self._cache = plain, incumbent, cache
         self.arms: list[Arm] = []
         self.faults: dict[str, ServingFault] = {}  # candidates that could not even be measured
-        self._started = time.monotonic()
-        self._window = min(2.0, max(0.1, options.time_budget / 50))
+        self.cut_short = False  # the budget left no time for a second config
+        self._budget = Budget(options.time_budget)
         self._window_seconds: dict[str, float] = {}
 
     def run(self, candidates: Sequence[Candidate], *, stages_can_merge: bool = False) -> None:
-        options, server, plain, incumbent = self._options, self._lab.info, self._plain, self.incumbent
-        for candidate in sorted(candidates, key=lambda candidate: not self._lab.is_loaded(candidate, plain)):
-            self._add(candidate, space.within_limit(plain, candidate), limit=options.time_budget / len(candidates))
-        self._round(self._near_leader(_WITHIN_REACH), until=0.3)
-        leaders = self._near_leader(_WITHIN_REACH)[:3]
-
-        tries = [(arm.candidate, c) for c in space.layouts(plain, server, options.clients) for arm in leaders[:2]]
-        tries[2:] = [
-            (candidate, c)
-            for candidate, c in tries[2:]
-            if c.instances > 1 or (candidate is leaders[0].candidate and _is_small(leaders[0]))
-        ]
-        if incumbent and space.could_be(incumbent[1], plain, server.cpus, stages_can_merge):
-            tries[:0] = [(arm.candidate, incumbent[1]) for arm in leaders if arm.candidate.name == incumbent[0]]
-        self._try(tries, until=0.55)
+        self._screen(candidates)
+        if not self.arms:
+            return
+        self._try_layouts(stages_can_merge)
         self._round(self._contenders(), until=0.6)
-
         for best in self._contenders()[:1]:
-            variants = space.stagings(
-                best.config, stages_can_merge, server.cpus, best.clients, best.latency_ms(50) / 1000
-            )
+            latency, cpus = best.latency_ms(50) / 1000, self._lab.info.cpus
+            variants = space.stagings(best.config, stages_can_merge, cpus, best.clients, latency)
             self._try([(best.candidate, config) for config in variants], until=0.8)
         for best in self._contenders()[:1]:
             compute = best.windows[-1].server_seconds["compute"]
@@ -82,6 +72,29 @@ class Search:
         while self._round(self._close_calls(), until=1.0):
             pass
         self._remember()
+
+    def _screen(self, candidates: Sequence[Candidate]) -> None:
+        plain = self._plain
+        for candidate in sorted(candidates, key=lambda candidate: not self._lab.is_loaded(candidate, plain)):
+            self._add(candidate, space.within_limit(plain, candidate), self._budget.longest_window / len(candidates))
+        for leader in self._near_leader(0.0)[:1]:
+            name = leader.candidate.name
+            self._budget.share_out(self._lab.load_seconds[name], self._window_seconds[name])
+        if len(close := self._near_leader(_WORTH_A_SECOND_LOOK)) > 1:
+            self._round(close, until=0.2)
+
+    def _try_layouts(self, stages_can_merge: bool) -> None:
+        server, incumbent, leaders = self._lab.info, self.incumbent, self._near_leader(_WITHIN_REACH)[:3]
+        layouts = [c for c in space.layouts(self._plain, server, self._options.clients) if c != self._plain]
+        likeliest = [(arm.candidate, c) for c in layouts[:1] for arm in leaders if c.instances > 1 or _is_small(arm)]
+        promoted = []
+        if incumbent and space.could_be(incumbent[1], self._plain, server.cpus, stages_can_merge):
+            promoted = [(arm.candidate, incumbent[1]) for arm in leaders if arm.candidate.name == incumbent[0]]
+        # The leader's first other layout is where most of the gain lies, so it may take all the time that is left.
+        in_time = self._try([*promoted, *likeliest], until=0.5, vital=len(promoted) + 1)
+        self.cut_short = not in_time and len({arm.candidate.name for arm in self.arms}) == len(self.arms)
+        for best in self._contenders()[:1]:
+            self._try([(best.candidate, c) for c in layouts[1:] if c.instances > 1 or _is_small(best)], until=0.6)
 
     def _memory_key(self, candidate: Candidate) -> str:
         assert candidate.artifact
@@ -137,50 +150,61 @@ class Search:
         undecided = any(len(arm.windows) < _ENOUGH_WINDOWS for arm in rivals)
         return [leader, *rivals] if undecided or len(leader.windows) < 3 else []
 
-    def _out_of_time(self, share: float, needed: float) -> bool:
-        return time.monotonic() - self._started + needed > share * self._options.time_budget
-
     def _cost(self, candidate: Candidate, config: ServingConfig) -> float:
-        loading = 0.0 if self._lab.is_loaded(candidate, config) else self._lab.load_seconds.get(candidate.name, 0.0)
-        return loading + self._window_seconds.get(candidate.name, self._window)
+        loading = 0.0 if self._lab.is_loaded(candidate, config) else self._lab.load_seconds[candidate.name]
+        return loading + self._window_seconds[candidate.name]
 
-    def _try(self, tries: Iterable[tuple[Candidate, ServingConfig]], until: float) -> None:
-        for candidate, config in tries:
-            config = space.within_limit(config, candidate)
-            known = str(config) in self._known_losers(candidate) or any(
-                (arm.candidate.name, arm.config) == (candidate.name, config) for arm in self.arms
-            )
-            allowed = config.max_batch_size <= self._signature.batch_limit and self._lab.fits(candidate, config)
-            if not known and allowed and not self._out_of_time(until, self._cost(candidate, config)):
-                self._add(candidate, config, limit=self._options.time_budget / 4)
+    def _try(self, tries: Iterable[tuple[Candidate, ServingConfig]], until: float, vital: int = 0) -> bool:
+        """Time those that fit in this share of the budget, or for the first `vital` in all of it. True if all did."""
+        chosen: list[tuple[Candidate, ServingConfig]] = []
+        in_time = True
+        for number, (candidate, asked) in enumerate(tries):
+            config = space.within_limit(asked, candidate)
+            seen = [*chosen, *((arm.candidate, arm.config) for arm in self.arms)]
+            known = (candidate, config) in seen or str(config) in self._known_losers(candidate)
+            if known or config.max_batch_size > self._signature.batch_limit or not self._lab.fits(candidate, config):
+                continue
+            cost = sum(itertools.starmap(self._cost, [*chosen, (candidate, config)]))
+            if self._budget.allows(cost, 1.0 if number < vital else until):
+                chosen.append((candidate, config))
+            else:
+                in_time = False
+        if chosen:
+            self._lab.prepare([*chosen, *((arm.candidate, arm.config) for arm in self._contenders()[:4])])
+        for candidate, config in chosen:
+            if self._lab.is_loaded(candidate, config) or self._budget.allows(self._cost(candidate, config)):
+                self._add(candidate, config, self._budget.longest_window)
+        return in_time
 
     def _add(self, candidate: Candidate, config: ServingConfig, limit: float) -> None:
         arm = Arm(candidate, config, self._options.clients)
         self.arms.append(arm)
-        self._time(arm, limit, warm=True)
+        self._time(arm, limit)
 
     def _round(self, arms: Sequence[Arm], until: float) -> bool:
         """Time each arm once more, if all fit in the time left. The order turns, so drift favours none."""
-        if not arms or self._out_of_time(until, sum(self._cost(arm.candidate, arm.config) for arm in arms)):
+        if not arms or not self._budget.allows(sum(self._cost(arm.candidate, arm.config) for arm in arms), until):
             return False
         for arm in arms if len(arms[0].windows) % 2 else reversed(arms):
-            self._time(arm, self._options.time_budget / 4)
+            self._time(arm, self._budget.longest_window)
         return True
 
-    def _time(self, arm: Arm, limit: float, *, warm: bool = False) -> None:
-        bound = self._options.max_latency_ms
+    def _time(self, arm: Arm, limit: float) -> None:
+        bound, window = self._options.max_latency_ms, self._budget.window
         try:
             with self._lab.serving(arm.candidate, arm.config) as model:
-                started = time.monotonic()
-                arm.windows.append(load.measure(model, self._requests, arm.clients, self._window, limit))
-                self._window_seconds[arm.candidate.name] = time.monotonic() - started
-                if warm and not self._out_of_time(0.5, 0) and time.monotonic() - started < 1.5 * self._window:
-                    # A fast model's first window is its warm-up. A slow one's untimed first requests do that job.
-                    arm.windows = [load.measure(model, self._requests, arm.clients, self._window, limit)]
+                # A fast model's first, short window is its warm-up. A slow one's untimed first requests do that job.
+                for seconds in (window,) if arm.windows else (window / 3, window):
+                    started = time.monotonic()
+                    timed = load.measure(model, self._requests, arm.clients, seconds, limit)
+                    self._window_seconds[arm.candidate.name] = time.monotonic() - started
+                    if self._window_seconds[arm.candidate.name] >= window:
+                        break
+                arm.windows.append(timed)
                 # Under a latency bound, the load is part of the answer: find one that this arm can carry.
                 while bound and not self.meets_bound(arm) and arm.clients > 1 and not self._options.concurrency:
                     arm.clients = max(1, min(arm.clients - 1, int(0.9 * arm.clients * bound / arm.latency_ms(99))))
-                    arm.windows = [load.measure(model, self._requests, arm.clients, self._window, limit)]
+                    arm.windows = [load.measure(model, self._requests, arm.clients, window, limit)]
             log.debug("%s, %s: %.1f samples/s", arm.candidate.name, arm.config, arm.windows[-1].throughput)
         except ServingFault as fault:
             log.debug("%s, %s: %s", arm.candidate.name, arm.config, fault)

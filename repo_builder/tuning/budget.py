@@ -1,0 +1,34 @@
+"""The search's time: how much there is, and how much of it each step may use."""
+
+from __future__ import annotations
+
+import time
+
+from repo_builder.options import DEFAULT_BUDGET
+
+_LOADS, _WINDOWS = 3, 18  # what it takes to try the other configs and settle the close calls
+
+
+class Budget:
+    """The clock starts at once. With no `stated` seconds, the total follows from how slow the model turns out to be."""
+
+    def __init__(self, stated: float | None) -> None:
+        self._stated, self._started, self._screening = stated, time.monotonic(), 0.0
+        self._total = stated or DEFAULT_BUDGET[1]
+        #: Seconds to time a config for. A slow model takes longer, until every client has had a timed answer.
+        self.window = min(2.0, max(0.1, (stated or DEFAULT_BUDGET[0]) / 50))
+
+    @property
+    def longest_window(self) -> float:
+        return self._total / 4
+
+    def share_out(self, load: float, window: float) -> None:
+        """Every candidate has been timed once, and the leader took these seconds. Shares are of what is left now."""
+        self._screening = time.monotonic() - self._started
+        least, most = DEFAULT_BUDGET
+        self._total = self._stated or min(most, max(least, self._screening + _LOADS * load + _WINDOWS * window))
+
+    def allows(self, seconds: float, share: float = 1.0) -> bool:
+        """Whether work of this length, begun now, would end within that share."""
+        ends = time.monotonic() - self._started + seconds
+        return ends <= self._screening + share * (self._total - self._screening)
