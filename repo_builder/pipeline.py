@@ -205,9 +205,7 @@ class _Build:
             before = machine.busy_share()
             search.run(passing, stages_can_merge=bool(self.result.chain and self.result.chain.can_merge))
             if search.cut_short:
-                self._note(
-                    "There was no time to try other serving settings. A larger --time-budget would."
-                )
+                self._note("There was no time to try other serving settings. A larger --time-budget would.")
             if min(before, machine.busy_share()) > 0.4:
                 self._note("Other work kept this machine busy, so the speeds may mislead. --no-cache measures again.")
         self._update(search.measured(candidate) for candidate in passing)
