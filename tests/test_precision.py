@@ -12,9 +12,10 @@ from helpers import DOUBLE, build_cli, cli, inspect, write
 import repo_builder
 from repo_builder.accuracy import lossy
 from repo_builder.accuracy.gate import Gate
-from repo_builder.backends import onnx_graph, onnx_half, plan
+from repo_builder.backends import onnx_graph, onnx_half, onnx_smoothing, plan
 from repo_builder.domain import ServerInfo
 from repo_builder.options import make_options
+from repo_builder.runtime.onnx_session import open_session
 
 MLP = """
 import numpy as np
@@ -30,7 +31,7 @@ FEW_PROBES = ["--skip-probes", "outlier,scale"]
 
 
 def mlp(trap=None):
-    """Five layers. A trap puts a huge constant feature, or huge values, between layers 1 and 2."""
+    """Five layers. A trap puts a huge constant feature, one large feature, or huge values between layers 1 and 2."""
     rng, nodes, weights, value = np.random.default_rng(0), [], {}, "x"
     for n in range(5):
         weights[f"w{n}"] = rng.standard_normal((32, 32)) / 32**0.5
@@ -39,7 +40,10 @@ def mlp(trap=None):
         if trap is None or n != 1:
             nodes.append(onnx.helper.make_node("Tanh", [value], [value := f"a{n}"], f"tanh{n}"))
     if trap == "outlier":
-        weights["b1"][0], weights["w2"][0] = 3000, 0
+        weights["b1"][0], weights["w2"][0] = 1e6, 0
+    if trap == "uneven":
+        weights["w1"][:, 0] *= 60
+        weights["w2"][0] /= 60
     if trap == "overflow":
         weights["w1"] *= 1e5
         weights["w2"] /= 1e5
@@ -94,6 +98,41 @@ def test_int8_keeps_the_sensitive_layer_in_fp32(name, operator):
     assert operator in {node.op_type for node in graph.node}
     assert {t.name for t in graph.initializer} & {f"w{n}" for n in range(5)} == {"w2"}
     assert 0.99 < least_cosine() < 1 - 1e-6
+
+
+def test_int8_evens_out_a_large_feature_and_needs_no_fallback():
+    run = build_cli(mlp("uneven"), "--precisions", "int8", "--min-cosine", "0.99", "--max-fallback-ratio", "0")
+    assert {run.candidates[f"onnx-{name}-int8"]["status"] for name in ("dynamic", "static")} == {"passed", "promoted"}
+    assert 0.99 < least_cosine() < 1 - 1e-6
+
+
+def test_smoothing_keeps_the_answers_and_leaves_shared_weights_alone():
+    source = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 17]>
+        g (float[n, 6] x, float[n, m, 6] y, float[n, 6] dead)
+        => (float a, float b, float c, float d, float e, float f) {
+            [plain] a = MatMul(x, first)
+            [turned] b = Gemm<transB = 1>(x, second)
+            [ranked] c = MatMul(y, third)
+            [tied] d = MatMul(y, shared)
+            [also_tied] e = MatMul(x, shared)
+            [silent] f = MatMul(dead, fourth)
+        }""")
+    rng = np.random.default_rng(0)
+    for output in source.graph.output:
+        output.type.tensor_type.ClearField("shape")
+    for name in ("first", "second", "third", "fourth", "shared"):
+        source.graph.initializer.append(onnx.numpy_helper.from_array(rng.standard_normal((6, 6), "f4"), name))
+    onnx.save(source, "source.onnx")
+    sizes = np.float32([1, 0, 400, 1, 1, 1])
+    x, y = rng.standard_normal((5, 6), "f4") * sizes, rng.standard_normal((5, 2, 6), "f4") * sizes
+    inputs = {"x": x, "y": y, "dead": 0 * x}
+    awkward = {**inputs, "x": np.full_like(x, np.inf), "y": y[:, :0]}
+    names = [node.name for node in source.graph.node]
+    assert onnx_smoothing.smooth(Path("source.onnx"), Path("even.onnx"), names, [inputs, awkward]) == 3
+    before, after = (open_session(Path(name)).run(None, inputs) for name in ("source.onnx", "even.onnx"))
+    for want, got in zip(before, after, strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-3)
 
 
 def test_fp16_keeps_overflowing_nodes_in_fp32():
@@ -246,6 +285,15 @@ def test_cosine_is_by_row_and_probes_ask_only_for_no_overflow(scores, name, kind
 
     found = verdict(scores, changed, min_cosine=0.99).fault
     assert fault in found if fault else found is None
+
+
+@pytest.mark.xdist_group("scores")
+@pytest.mark.parametrize(("size", "advised"), [(1.0, False), (0.01, True)])
+def test_a_row_near_zero_that_misses_the_cosine_names_other_gates(scores, size, advised):
+    card = lossy.Scorecard(scores.reference, replace(scores.options, min_cosine=0.98))
+    want = {"logits": np.float32([[1, 2, 1]]) * size}
+    fault = card.see(scores.reference.samples[0], scores.first_sample(), {"logits": -want["logits"]}, want)
+    assert ("--min-top1 may suit" in fault) == advised
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ class Scorecard:
     """Each row counts once, by its worst showing, whether it came alone, in a batch or in merged requests."""
 
     def __init__(self, reference: Reference, options: BuildOptions) -> None:
-        self._batched, self._options = reference.signature.batched, options
+        self._batched, self._scales, self._options = reference.signature.batched, reference.scales, options
         self._held_out = {case.id for case in held_out(reference)}
         self._unseen: set[bytes] = set()  # rows of the held-out samples
         self._tuned: set[bytes] = set()
@@ -96,7 +96,10 @@ class Scorecard:
             return None
         else:
             similarity = cosine(ours, theirs)
-        return self._see_cosine(name, similarity)
+        fault = self._see_cosine(name, similarity)
+        if fault and scale_of(want) < self._scales.get(name, 0.0) / 10:
+            return f"{fault}. That row is near zero, where any error turns it, so --atol or --min-top1 may suit better"
+        return fault
 
     def _see_cosine(self, name: str, similarity: float) -> str | None:
         self._cosines.append(similarity)

@@ -16,13 +16,14 @@ from onnx_ir.passes import common as passes
 
 from repo_builder.accuracy import hooks, lossy
 from repo_builder.accuracy.gate import Gate, Judge
-from repo_builder.backends import onnx_graph, onnx_half, onnx_int8, onnx_sensitivity
+from repo_builder.backends import onnx_graph, onnx_half, onnx_int8, onnx_sensitivity, onnx_smoothing
 from repo_builder.backends.backend import ConversionError, Export, Job, NotApplicable, Runner
 from repo_builder.backends.onnx import FILE, load_runner
-from repo_builder.domain import count
+from repo_builder.domain import Case, count
 from repo_builder.runtime.onnx_session import graph_file
 
 _MARGIN = 0.8  # of the allowed error: the samples that judge the result are not the ones that it was fitted to
+_WIDE_MARGIN = 0.4  # smoothing costs far less speed than a fallback, so it is called on sooner
 
 
 @dataclass(frozen=True)
@@ -55,21 +56,24 @@ def int8(job: Job, *, calibrated: bool) -> Export:
     source = _prepared(job)
     model, samples = ir.load(source), lossy.tuning_samples(job.gate.reference)
     everything = onnx_int8.weighted(model, (*onnx_int8.PRODUCTS, "Conv"))
-    nodes = everything if calibrated else onnx_int8.weighted(model, onnx_int8.PRODUCTS)
+    products = onnx_int8.weighted(model, onnx_int8.PRODUCTS)
+    nodes, convolutional = everything if calibrated else products, sum(products.values()) < sum(everything.values()) / 5
     if not everything:
         raise NotApplicable("the graph has no matrix product or convolution with fp32 weights")
-    if sum(nodes.values()) < sum(everything.values()) / 5:
+    if convolutional and not calibrated:
         raise NotApplicable("nearly all weights are in convolutions, which only calibrated int8 speeds up")
     if calibrated and not samples:
         raise NotApplicable("it needs two samples or more: some to calibrate it, and others to judge it")
-    made = job.scratch / "quantised" / FILE
+    # Ranges always fit the samples that they came from, so what is done with them is judged on some others too.
+    fitting, made = samples[: len(samples) - len(samples) // 4], job.scratch / "quantised" / FILE
+    if samples and not convolutional:
+        source = _smoothed_if_better(job, source, list(nodes), fitting)
 
     def attempt(names: list[str]) -> Runner:
         shutil.rmtree(made.parent, ignore_errors=True)
         made.parent.mkdir()
         if calibrated:
-            # Ranges always fit the samples that they came from, so fallbacks are chosen on some others too.
-            inputs = map(job.gate.store.inputs, samples[: len(samples) - len(samples) // 4])
+            inputs = map(job.gate.store.inputs, fitting)
             onnx_int8.static(source, made, names, inputs, for_gpu=job.server.device == "gpu")
         else:
             onnx_int8.dynamic(source, made, names)
@@ -81,6 +85,22 @@ def int8(job: Job, *, calibrated: bool) -> Export:
         return export
     shared = "A batch shares one scale, so a request far larger than the samples blurs the others merged with it."
     return replace(export, notes=(*export.notes, shared))
+
+
+def _smoothed_if_better(job: Job, source: Path, nodes: Sequence[str], fitting: Sequence[Case]) -> Path:
+    """The graph with its channels evened out, if int8 comes near the gate without that, and errs less with it."""
+    store, samples = job.gate.store, lossy.tuning_samples(job.gate.reference)
+    inputs, exact = list(map(store.inputs, samples)), list(map(store.answer, samples))
+    plain, smoothed = onnx_sensitivity.simulated(source, nodes, "int8"), source.with_name("smoothed.onnx")
+    if not _fault(job, plain, _WIDE_MARGIN):
+        return source
+    before = onnx_sensitivity.error_of(plain, inputs, exact)
+    del plain  # it holds a copy of the weights
+    if not (changed := onnx_smoothing.smooth(source, smoothed, nodes, map(store.inputs, fitting))):
+        return source
+    after = onnx_sensitivity.error_of(onnx_sensitivity.simulated(smoothed, nodes, "int8"), inputs, exact)
+    print(f"Smoothing {count(changed, 'product')} takes the squared error from {before:.3g} to {after:.3g}.")
+    return smoothed if after < 0.8 * before else source
 
 
 def _prepared(job: Job) -> Path:
@@ -140,17 +160,17 @@ def _fallbacks(job: Job, lowering: _Lowering, most: int) -> Iterator[set[str]]:
         yield forced | {name for name, _ in ranking[:size]}
 
 
-def _fault(job: Job, run: Runner) -> str | None:
-    gate = _with_margin(job.gate)
+def _fault(job: Job, run: Runner, margin: float = _MARGIN) -> str | None:
+    gate = _with_margin(job.gate, margin)
     judge = Judge(gate, "converted")
     answers = judge.replay(run, lossy.tuning_samples(gate.reference))
     return judge.verdict().fault or (hooks.verify(job.host, gate, answers).fault if answers else None)
 
 
-def _with_margin(gate: Gate) -> Gate:
+def _with_margin(gate: Gate, margin: float) -> Gate:
     options = gate.options
     limits = {name: getattr(options, name) for name in ("atol", "rtol", "max_l2", "max_metric_drop")}
     floors = {name: getattr(options, name) for name in ("min_cosine", "min_top1")}
-    tighter = {name: _MARGIN * limit for name, limit in limits.items() if limit is not None}
-    tighter |= {name: 1 - _MARGIN * (1 - floor) for name, floor in floors.items() if floor is not None}
+    tighter = {name: margin * limit for name, limit in limits.items() if limit is not None}
+    tighter |= {name: 1 - margin * (1 - floor) for name, floor in floors.items() if floor is not None}
     return replace(gate, options=replace(options, **tighter))

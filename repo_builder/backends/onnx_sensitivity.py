@@ -23,7 +23,7 @@ _FP16_SAFE = 0.9 * 65504
 _MOST_GROUPS = 64
 
 
-def _runner(model: ir.Model, source: Path) -> Runner:
+def runner(model: ir.Model, source: Path) -> Runner:
     """The edited graph goes beside its source, whose weights it shares."""
     ir.save(model, path := source.with_name("edited.onnx"))
     session = open_session(path, level=NO_OPTIMISATION, threads=1)
@@ -48,7 +48,7 @@ def overflowing(source: Path, names: Collection[str], inputs: Iterable[Arrays]) 
         peak = ir.Value(name=f"peak_of_{number}", type=value.type)
         model.graph.extend([size, infinite, finite, ir.node("ReduceMax", finite.outputs, outputs=[peak])])
         model.graph.outputs.append(peak)
-    run = _runner(model, source)
+    run = runner(model, source)
     large = {
         v for item in inputs for v, peak in zip(values, run(item).values(), strict=True) if peak.max() > _FP16_SAFE
     }
@@ -67,7 +67,7 @@ def simulated(source: Path, names: Collection[str], precision: str) -> Runner:
                 node.replace_input_with(position, nodes[-1].outputs[0])
         for value in [] if precision == "int8" else [v for v in node.outputs if v.dtype == ir.DataType.FLOAT]:
             onnx_half.redirect(value, _to_half(None, precision, str(value.name)), f"{value.name}_exact")
-    return _runner(model, source)
+    return runner(model, source)
 
 
 def _to_half(value: ir.Value | None, precision: str, name: str) -> list[ir.Node]:
@@ -92,10 +92,14 @@ def ranked(source: Path, names: Sequence[str], precision: str, inputs: Sequence[
     exact = list(map(simulated(source, (), precision), inputs))
     size, found = math.ceil(len(names) / _MOST_GROUPS), []
     for group in (names[start : start + size] for start in range(0, len(names), size)):
-        answers = zip(map(simulated(source, group, precision), inputs), exact, strict=True)
-        energy = sum(_energy(got[name], want[name]) for got, want in answers for name in want)
+        energy = error_of(simulated(source, group, precision), inputs, exact)
         found += [(name, energy / len(group)) for name in group]
     return sorted(found, key=lambda entry: -entry[1])
+
+
+def error_of(run: Runner, inputs: Sequence[Arrays], exact: Sequence[Arrays]) -> float:
+    answers = zip(map(run, inputs), exact, strict=True)
+    return sum(_energy(got[name], want[name]) for got, want in answers for name in want)
 
 
 def _energy(got: Array, want: Array) -> float:

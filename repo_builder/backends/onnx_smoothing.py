@@ -1,0 +1,81 @@
+"""Even out the channels that enter a matrix product, so that int8 loses less of them.
+
+An int8 input has one scale, so a few large channels leave the others a handful of levels. Dividing those channels, and
+multiplying their rows of the weights, keeps the product as it was. This is SmoothQuant's idea (Xiao et al., 2023).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from repo_builder.backends import onnx_int8, onnx_sensitivity
+from repo_builder.runtime.structure import Array, Arrays
+
+_UNEVEN = 2  # times the usual channel's peak; evening out less would not pay for the multiplication
+
+
+def smooth(source: Path, target: Path, names: Collection[str], inputs: Iterable[Arrays]) -> int:
+    """Write an fp32 graph with the same answers and node names. Returns how many products changed, perhaps none."""
+    model = ir.load(source)
+    products: dict[str, list[ir.Node]] = {}  # by their input, which one multiplication serves for all
+    for node in model.graph:
+        if node.name in names and (value := _input_of(node)):
+            products.setdefault(str(value.name), []).append(node)
+    changed = 0
+    for name, peaks in _peaks(source, list(products), inputs).items() if products else ():
+        usual = np.median(peaks[peaks > 0]) if peaks.any() else np.inf
+        if peaks.max(initial=0) > _UNEVEN * usual:
+            # The square root shares the unevenness between the input and the weights, which are rounded too.
+            _rescale(model.graph, products[name], np.sqrt(np.maximum(peaks / usual, 1)).astype(np.float32))
+            changed += len(products[name])
+    if changed:
+        ir.save(model, target, external_data=f"{target.stem}.data")
+    return changed
+
+
+def _input_of(node: ir.Node) -> ir.Value | None:
+    """The input of a product whose channels are on the last axis, and whose matrix of weights is its own."""
+    if node.op_type not in onnx_int8.PRODUCTS or node.attributes.get_int("transA"):
+        return None
+    value, weights = node.inputs[:2]
+    if value is None or value.const_value is not None or weights is None or weights.const_value is None:
+        return None
+    is_own = len(weights.uses()) == 1 and not weights.is_graph_output()
+    return value if is_own and len(weights.const_value.shape) == 2 else None
+
+
+def _peaks(source: Path, names: Sequence[str], inputs: Iterable[Arrays]) -> dict[str, Array]:
+    """The largest finite size of each channel of these values."""
+    model = ir.load(source)
+    values = ir.convenience.create_value_mapping(model.graph)
+    model.graph.outputs.clear()
+    for number, name in enumerate(names):
+        size = ir.Value(name=f"size_of_{number}", type=ir.TensorType(ir.DataType.FLOAT))
+        model.graph.append(ir.node("Abs", [values[name]], outputs=[size]))
+        model.graph.outputs.append(size)
+    run, peaks = onnx_sensitivity.runner(model, source), dict[str, Array]()
+    for item in inputs:
+        for name, sizes in zip(names, run(item).values(), strict=True):
+            found = sizes.max(tuple(range(sizes.ndim - 1)), initial=0, where=np.isfinite(sizes))
+            peaks[name] = np.maximum(peaks.get(name, 0), found)
+    return peaks
+
+
+def _rescale(graph: ir.Graph, products: Sequence[ir.Node], factors: Array) -> None:
+    name, kind = f"{products[0].name}_smoothing", ir.TensorType(ir.DataType.FLOAT)
+    inverse = ir.Value(name=f"{name}_factors", type=kind, shape=ir.Shape(factors.shape))
+    inverse.const_value = ir.tensor(1 / factors)
+    graph.register_initializer(inverse)
+    evened = ir.Value(name=f"{name}_output", type=kind)
+    graph.insert_before(products[0], ir.node("Mul", [products[0].inputs[0], inverse], outputs=[evened], name=name))
+    for node in products:
+        weights = node.inputs[1]
+        assert weights is not None
+        assert weights.const_value is not None
+        rows = factors if node.attributes.get_int("transB") else factors[:, None]
+        weights.const_value = ir.tensor(weights.const_value.numpy() * rows, name=weights.name)
+        node.replace_input_with(0, evened)
