@@ -116,6 +116,23 @@ def test_the_fastest_candidate_is_not_promoted_if_it_answers_wrongly_when_served
     np.testing.assert_array_equal(served_answer(X), X * 2)
 
 
+def test_a_file_that_the_server_cannot_load_is_blamed_alone_among_those_loaded_with_it(monkeypatch):
+    write_model = config.write_model
+
+    def tampered(folder, candidate, *args):
+        parsed = write_model(folder, candidate, *args)
+        if candidate.name == "onnx-file-torn":
+            (folder / "1" / "model.onnx").unlink()
+            (folder / "1" / "model.onnx").write_bytes(b"torn")
+        return parsed
+
+    monkeypatch.setattr(config, "write_model", tampered)
+    files = [scaling_graph(name, 2.0) for name in ("torn.onnx", "whole.onnx")]
+    result = repo_builder.build(write("m.py", SLOW_DOUBLE), candidate=files, time_budget=1)
+    assert {c.name: c.stage for c in result.candidates if c.status == "failed"} == {"onnx-file-torn": "served"}
+    assert result.promoted == "onnx-file-whole"
+
+
 def test_a_failure_is_saved_with_a_command_that_reproduces_it():
     run = build_cli(write("m.py", DOUBLE), "--candidate", scaling_graph("off.onnx", 2.002))
     wrong = run.candidates["onnx-file-off"]

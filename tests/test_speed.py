@@ -40,6 +40,14 @@ def test_a_clear_lead_wins_and_a_tie_goes_to_the_more_accurate_then_to_what_is_p
     assert chosen(exact, old, incumbent="old") == ("old", ["exact"])
 
 
+def test_a_queue_delay_or_a_larger_batch_must_be_clearly_faster():
+    plain = arm("m", 100, 96, 104)
+    for other in (ServingConfig(8, queue_delay_us=500), ServingConfig(16)):
+        for gain, best in ((1.02, plain.config), (1.5, other)):
+            arms = [replace(arm("m", 100 * gain, 96 * gain, 104 * gain), config=other), plain]
+            assert race.choose(arms, race.spread_of(arms), None)[0].config == best
+
+
 def test_the_space_fills_the_cores_and_never_lowers_the_batch():
     plain = ServingConfig(8, 1, 8)
     layouts = list(space.layouts(plain, ServerInfo("embedded", "", 8), 16))

@@ -53,7 +53,7 @@ class Lab:
         self._loaded: dict[_Key, _Loaded] = {}  # least recently used first
         self.load_seconds: dict[str, float] = {}  # by candidate, the last time
         self._numbers = itertools.count(1)
-        self._memory = min(3 << 30, psutil.virtual_memory().available // 2)
+        self.memory = min(3 << 30, psutil.virtual_memory().available // 2)  # bytes that loaded models may take
 
     @property
     def server(self) -> Server:
@@ -111,18 +111,18 @@ class Lab:
         for candidate, serving in wanted:
             pair = candidate, replace(serving, stages=None)
             more = pairs | {(candidate.name, pair[1], None): pair}
-            if sum(itertools.starmap(self.footprint, more.values())) > self._memory:
+            if sum(itertools.starmap(self.footprint, more.values())) > self.memory:
                 break
             pairs = more
         missing = [pair for key, pair in pairs.items() if key not in self._loaded]
         if len(missing) < 2:
             return
         needed = self._in_use + sum(itertools.starmap(self.footprint, missing))
-        others = [key for key in self._loaded if key not in pairs] if needed > 2 / 3 * self._memory else []
+        others = [key for key in self._loaded if key not in pairs] if needed > 2 / 3 * self.memory else []
         with self._unloading(others):
-            if needed <= self._memory:
+            if needed <= self.memory:
                 self._load_together(missing)
-        if needed > self._memory:
+        if needed > self.memory:
             self._load_together(missing)
 
     @property
@@ -130,7 +130,7 @@ class Lab:
         return sum(loaded.footprint for loaded in self._loaded.values())
 
     def _make_room(self, footprint: int, *, for_the_last: bool) -> None:
-        excess, victims = self._in_use + footprint - self._memory, []
+        excess, victims = self._in_use + footprint - self.memory, []
         for key, loaded in self._loaded.items():
             if excess > 0:
                 victims.append(key)

@@ -34,7 +34,6 @@ class Window:
     rows: int  # these three are from the server's statistics
     executions: int
     server_seconds: dict[str, float] = field(default_factory=dict)  # per request
-    generator_load: float = 0.0  # the share of one core that sending the requests took
 
 
 def workload(reference: Reference, store: CaseStore) -> list[Arrays]:
@@ -55,7 +54,7 @@ def workload(reference: Reference, store: CaseStore) -> list[Arrays]:
 def measure(model: Model, requests: Sequence[Arrays], clients: int, seconds: float, limit: float) -> Window:
     """Keep `clients` requests in flight for `seconds`, or until each has been timed once, but not past `limit`."""
     messages = [_serialise(model, inputs) for inputs in requests]
-    before, started, processor = model.statistics(), time.perf_counter(), time.process_time()
+    before, started = model.statistics(), time.perf_counter()
     drive = _Drive(itertools.cycle(messages), clients, seconds, limit)
     pool = ThreadPoolExecutor(1)  # a thread of its own: the caller's may already run an event loop, as in Jupyter
     try:
@@ -84,7 +83,6 @@ def measure(model: Model, requests: Sequence[Arrays], clients: int, seconds: flo
         after.inference_count - before.inference_count,
         after.execution_count - before.execution_count,
         {phase: spent(name) for phase, name in _PHASES.items()},
-        (time.process_time() - processor) / elapsed,
     )
 
 

@@ -143,16 +143,22 @@ class Search:
         return [arm for arm in ranked if ranked[0].score - arm.score <= gap]
 
     def _close_calls(self) -> list[Arm]:
+        """The leader and as many of its rivals as there is time for. Alone, it is timed until luck has evened out."""
         if not self.arms:
             return []
         leader, *rivals = self._contenders()[:4]
         rivals = [arm for arm in rivals if race.margin(leader, arm, self.spread) > race.INDIFFERENCE]
+        while rivals and not self._budget.allows(self._round_cost([leader, *rivals])):
+            rivals.pop()
         undecided = any(len(arm.windows) < _ENOUGH_WINDOWS for arm in rivals)
         return [leader, *rivals] if undecided or len(leader.windows) < 3 else []
 
     def _cost(self, candidate: Candidate, config: ServingConfig) -> float:
         loading = 0.0 if self._lab.is_loaded(candidate, config) else self._lab.load_seconds[candidate.name]
         return loading + self._window_seconds[candidate.name]
+
+    def _round_cost(self, arms: Sequence[Arm]) -> float:
+        return sum(self._cost(arm.candidate, arm.config) for arm in arms)
 
     def _try(self, tries: Iterable[tuple[Candidate, ServingConfig]], until: float, vital: int = 0) -> bool:
         """Time those that fit in this share of the budget, or for the first `vital` in all of it. True if all did."""
@@ -183,7 +189,7 @@ class Search:
 
     def _round(self, arms: Sequence[Arm], until: float) -> bool:
         """Time each arm once more, if all fit in the time left. The order turns, so drift favours none."""
-        if not arms or not self._budget.allows(sum(self._cost(arm.candidate, arm.config) for arm in arms), until):
+        if not arms or not self._budget.allows(self._round_cost(arms), until):
             return False
         for arm in arms if len(arms[0].windows) % 2 else reversed(arms):
             self._time(arm, self._budget.longest_window)
