@@ -1,1 +1,1 @@
-"""The figures in docs/speed.md. Run them on an otherwise idle machine: `make bench`."""
+"""The figures in docs/benchmarks.md. Run them on an otherwise idle machine: `make bench`."""

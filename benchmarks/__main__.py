@@ -16,11 +16,12 @@ PARTS = {
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("parts", nargs="*", help=f"some of {', '.join(PARTS)} (default: all)")
 parser.add_argument("--models", default=",".join(serving.MODELS), help="for `serving` (default: %(default)s)")
-parser.add_argument("--rounds", type=int, default=3, help="interleaved rounds (default: %(default)s)")
-parser.add_argument("--every-candidate", action="store_true", help="sweep them all, not only the winner")
+parser.add_argument("--rounds", type=int, default=8, help="interleaved rounds (default: %(default)s)")
 arguments = parser.parse_args()
 if unknown := set(arguments.parts) - PARTS.keys() or set(arguments.models.split(",")) - serving.MODELS.keys():
     parser.error(f"there is no {min(unknown)}")
+if arguments.rounds < 3:
+    parser.error("an interval needs 3 rounds or more")
 
 print(f"{machine.cpu_name()}, {machine.cpu_count()} cores", flush=True)
 with tempfile.TemporaryDirectory() as folder:

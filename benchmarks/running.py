@@ -29,8 +29,9 @@ def build(folder, model, *flags, watch_memory=False):
     return Workspace(repository, "m").last_build(), seconds, peak
 
 
-def show(columns):
-    """A Markdown table from {column: {row: text}}."""
-    print("\n| | " + " | ".join(columns) + " |\n" + "|---" * (len(columns) + 1) + "|")
+def show(columns, file=sys.stdout):
+    """A Markdown table from {column: {row: cell}}."""
+    print("\n| | " + " | ".join(columns) + " |\n" + "|---" * (len(columns) + 1) + "|", file=file)
     for row in dict.fromkeys(row for cells in columns.values() for row in cells):
-        print(f"| {row} | " + " | ".join(cells.get(row, "") for cells in columns.values()) + " |", flush=True)
+        line = " | ".join(str(cells.get(row, "")) for cells in columns.values())
+        print(f"| {row} | {line} |", file=file, flush=True)
