@@ -60,7 +60,7 @@ def test_swaps_between_onnx_and_torchscript_lose_no_request(server, deploy, swap
             assert (done.code, done.json["version"], done.json["checked_cases"]) == (0, turn + 2, 2), done.stderr
             assert factor_served(server.client) == factor
     assert outcomes.keys() == {2.0, 3.0}
-    assert [record.version for record in history.manifests(workspace())] == [1, 2]
+    assert [release.manifest.version for release in history.releases(workspace())] == [1, 2]
     assert server.client.loaded() == {"m": swaps + 1}
 
 

@@ -18,7 +18,7 @@ MODEL = Path("model_repository/m")
 
 
 def lineage():
-    return [(record.version, record.restored_from) for record in history.manifests(workspace())]
+    return [(release.manifest.version, release.manifest.restored_from) for release in history.releases(workspace())]
 
 
 def content(folder):

@@ -12,7 +12,7 @@ import repo_builder
 from repo_builder import machine
 from repo_builder.accuracy import admission
 from repo_builder.domain import Artifact, Candidate, OutputError, ServerInfo, ServingConfig, StageCheck
-from repo_builder.triton import config
+from repo_builder.triton import config, perf_analyzer
 from repo_builder.tuning import race, space
 from repo_builder.tuning.load import Window
 from repo_builder.workspace import Workspace
@@ -118,6 +118,14 @@ def test_compare_sweeps_the_passing_candidates_and_says_which_rows_are_missing()
     run = cli("compare", "--concurrency", "2", "--interval", "0.3")
     assert "python-fp32 has no row for concurrency 2" in run.stdout
     assert "onnx-file-fast" in run.stdout
+
+
+def test_a_window_too_short_for_any_answer_is_lengthened():
+    result = repo_builder.build(write("m.py", SLEEPER), time_budget=1, skip_probes=QUICK[1].split(","))
+    with repo_builder.serve() as server:
+        words = [word.replace("localhost:8001", server.grpc_url) for word in result.perf_analyzer]
+        point = perf_analyzer.measure(words, "m", Path("table.csv"), 0.004, 120)
+    assert point.p50_ms >= 30
 
 
 def test_a_gpu_config_states_its_kind_and_turns_tf32_off(linear):

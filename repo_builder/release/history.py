@@ -66,11 +66,6 @@ def releases(workspace: Workspace) -> list[Release]:
     return sorted(found, key=lambda release: release.manifest.version)
 
 
-def manifests(workspace: Workspace) -> list[Manifest]:
-    """Oldest first."""
-    return [release.manifest for release in releases(workspace)]
-
-
 def promoted(workspace: Workspace) -> Release:
     """The release as it lies in the repository, if that is exactly what passed the gate."""
     record = manifest.read(workspace.model)

@@ -109,6 +109,8 @@ def measure(words: Sequence[str], label: str, table: Path, seconds: float, timeo
     rows = list(csv.DictReader(table.read_text().splitlines())) if table.exists() else []
     if not rows or not float(rows[0]["Inferences/Second"]):
         said = [line for line in log.read_text(errors="replace").splitlines() if line.strip()]
+        if any("No valid requests recorded" in line for line in said) and 6 * seconds < timeout:
+            return measure(words, label, table, 2 * seconds, timeout)  # a whole window fell between two batches
         raise BuildError(f"{PROGRAM} gave no result: {brief(' '.join(said[-2:]), 200)}")
     row = rows[0]
     p50, p99 = (float(row[f"p{percentile} latency"]) / 1000 for percentile in (50, 99))
