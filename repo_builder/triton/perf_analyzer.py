@@ -30,6 +30,8 @@ WHEEL = wheels.Wheel(
 )
 _LIBRARIES = {"libcudart.so.12": "libcudart*", "libb64.so.0d": "libb64*"}  # it needs these; the server's wheel has them
 _MOST_BYTES = 16 << 20
+# What it says when no answer reached it in a window, and when the server's statistics did not move in one.
+_EMPTY_WINDOW = ("No valid requests recorded", "failed to find the requested model version")
 
 
 def locate(fetch: bool = False) -> Path | None:
@@ -109,7 +111,7 @@ def measure(words: Sequence[str], label: str, table: Path, seconds: float, timeo
     rows = list(csv.DictReader(table.read_text().splitlines())) if table.exists() else []
     if not rows or not float(rows[0]["Inferences/Second"]):
         said = [line for line in log.read_text(errors="replace").splitlines() if line.strip()]
-        if any("No valid requests recorded" in line for line in said) and 6 * seconds < timeout:
+        if any(sign in line for line in said for sign in _EMPTY_WINDOW) and 6 * seconds < timeout:
             return measure(words, label, table, 2 * seconds, timeout)  # a whole window fell between two batches
         raise BuildError(f"{PROGRAM} gave no result: {brief(' '.join(said[-2:]), 200)}")
     row = rows[0]
