@@ -97,18 +97,23 @@ def test_the_fastest_candidate_wins_if_it_is_right():
     assert run.json["promoted"] == "onnx-file-fast"
 
 
-def test_the_fastest_candidate_is_not_promoted_if_it_answers_wrongly_when_served(monkeypatch):
-    """The same build as above, but what the server loads is 1% off. Only the served check can notice."""
+def serve_another_graph(monkeypatch, name, write_graph):
+    """Whenever this candidate is laid out for the server, its graph gives way to what `write_graph` puts there."""
     write_model = config.write_model
 
     def tampered(folder, candidate, *args):
         parsed = write_model(folder, candidate, *args)
-        if candidate.backend == "onnx":
+        if candidate.name == name:
             (folder / "1" / "model.onnx").unlink()
-            scaling_graph(folder / "1" / "model.onnx", 2.02, names=("x", "output__0"))
+            write_graph(folder / "1" / "model.onnx")
         return parsed
 
     monkeypatch.setattr(config, "write_model", tampered)
+
+
+def test_the_fastest_candidate_is_not_promoted_if_it_answers_wrongly_when_served(monkeypatch):
+    """The same build as above, but what the server loads is 1% off. Only the served check can notice."""
+    serve_another_graph(monkeypatch, "onnx-file-fast", lambda path: scaling_graph(path, 2.02, names=("x", "output__0")))
     result = repo_builder.build(write("m.py", SLOW_DOUBLE), candidate=scaling_graph("fast.onnx", 2.0), time_budget=1)
     wrong = next(candidate for candidate in result.candidates if candidate.name == "onnx-file-fast")
     assert (result.promoted, wrong.status, wrong.stage) == ("python-fp32", "failed", "served")
@@ -117,16 +122,7 @@ def test_the_fastest_candidate_is_not_promoted_if_it_answers_wrongly_when_served
 
 
 def test_a_file_that_the_server_cannot_load_is_blamed_alone_among_those_loaded_with_it(monkeypatch):
-    write_model = config.write_model
-
-    def tampered(folder, candidate, *args):
-        parsed = write_model(folder, candidate, *args)
-        if candidate.name == "onnx-file-torn":
-            (folder / "1" / "model.onnx").unlink()
-            (folder / "1" / "model.onnx").write_bytes(b"torn")
-        return parsed
-
-    monkeypatch.setattr(config, "write_model", tampered)
+    serve_another_graph(monkeypatch, "onnx-file-torn", lambda path: path.write_bytes(b"torn"))
     files = [scaling_graph(name, 2.0) for name in ("torn.onnx", "whole.onnx")]
     result = repo_builder.build(write("m.py", SLOW_DOUBLE), candidate=files, time_budget=1)
     assert {c.name: c.stage for c in result.candidates if c.status == "failed"} == {"onnx-file-torn": "served"}
