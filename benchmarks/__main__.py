@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import building, serving
-from repo_builder import machine
+from repo_builder.system import machine
 
 PARTS = {
     "serving": serving.models,

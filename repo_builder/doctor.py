@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 
-from repo_builder import machine
 from repo_builder.backends import tensorrt_tools
 from repo_builder.domain import ServerInfo, count
 from repo_builder.errors import UnavailableError
 from repo_builder.options import BuildOptions
+from repo_builder.system import machine
 from repo_builder.triton import choice, container, embedded, gpu, local, perf_analyzer
 from repo_builder.triton.engines import ENGINES, Engine
 from repo_builder.triton.gpu import Gpu

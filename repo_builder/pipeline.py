@@ -12,12 +12,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from repo_builder import failures, machine, rebuild, report
+from repo_builder import failures, rebuild, report
 from repo_builder.accuracy import hooks, lossy
 from repo_builder.accuracy.admission import Admission
 from repo_builder.accuracy.gate import Gate
 from repo_builder.backends import conversion, plan
-from repo_builder.cache import Cache
 from repo_builder.domain import BuildResult, Candidate, ServingConfig, StageConfig, count
 from repo_builder.ensemble.chain import inspect_all
 from repo_builder.ensemble.lab import gates_of, open_lab, steps_of
@@ -30,6 +29,8 @@ from repo_builder.source import inspection
 from repo_builder.source.fingerprint import fingerprint
 from repo_builder.source.model_file import InMemory
 from repo_builder.source.worker import Worker, check_source
+from repo_builder.system import machine
+from repo_builder.system.cache import Cache
 from repo_builder.triton import old_numpy
 from repo_builder.triton.choice import choose_launcher
 from repo_builder.triton.lab import Lab

@@ -6,13 +6,13 @@ import contextlib
 from dataclasses import replace
 from pathlib import Path
 
-from repo_builder import files, machine
 from repo_builder.backends.conversion import candidate_hashes
-from repo_builder.cache import key_of
 from repo_builder.domain import BuildResult, ServerInfo
 from repo_builder.errors import RepoBuilderError
 from repo_builder.options import BuildOptions
 from repo_builder.release import history
+from repo_builder.system import files, machine
+from repo_builder.system.cache import key_of
 from repo_builder.workspace import Workspace
 
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from repo_builder import stored
 from repo_builder.domain import BuildResult
 from repo_builder.errors import UsageError
+from repo_builder.system import stored
 
 RESULT_FORMAT = 1
 

@@ -19,7 +19,7 @@ import pytest
 from filelock import FileLock
 from helpers import write
 
-from repo_builder import files, machine
+from repo_builder.system import files, machine
 from repo_builder.triton import embedded, wheels
 
 STATE = machine.cache_folder() / "test-containers"

@@ -12,8 +12,8 @@ import torch
 from helpers import DOUBLE, ROOT, build_cli, cli, import_file, scaling_graph, write
 
 import repo_builder
-from repo_builder import files
 from repo_builder.release import history
+from repo_builder.system import files
 from repo_builder.triton import config
 from repo_builder.workspace import Workspace
 

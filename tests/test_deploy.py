@@ -13,9 +13,9 @@ import pytest
 from helpers import DOUBLE, scaling_graph, wait_for, write
 from releases import factor_served, release, run, status, steady_load, triton_in_mode, workspace
 
-from repo_builder import files
 from repo_builder.domain import ServerInfo
 from repo_builder.release import history, live, samples
+from repo_builder.system import files
 from repo_builder.triton import client as triton_client
 from repo_builder.triton.access import Access
 from repo_builder.triton.client import Client, RequestError

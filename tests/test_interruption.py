@@ -10,7 +10,7 @@ import psutil
 import pytest
 from helpers import BUILD_REPO, DOUBLE, build_cli, wait_for, write
 
-from repo_builder import files
+from repo_builder.system import files
 
 # The model stalls, and says so, wherever STALL_IN is in its process's command line.
 STALLING = (

@@ -20,8 +20,8 @@ from releases import factor_served, release, run, status, triton_in_mode, worksp
 
 from repo_builder.domain import ServerInfo
 from repo_builder.errors import UnavailableError
-from repo_builder.processes import Guarded
 from repo_builder.release import cluster, history
+from repo_builder.system.processes import Guarded
 from repo_builder.triton.client import Client
 from repo_builder.triton.container import DEFAULT_IMAGE
 

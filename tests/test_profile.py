@@ -19,8 +19,8 @@ from repo_builder.options import make_options
 from repo_builder.report import benchmark, measurements, operators, profiling
 from repo_builder.report.subjects import Subject
 from repo_builder.source.forks import Lost
+from repo_builder.system.latency import summarise
 from repo_builder.triton import config, sample
-from repo_builder.tuning.latency import summarise
 
 
 def report_of(run):

@@ -11,8 +11,8 @@ import pytest
 from helpers import DOUBLE, ROOT, build_cli, cli, write
 from releases import EMBEDDED, release, run, workspace
 
-from repo_builder import files
 from repo_builder.release import history, install, swap
+from repo_builder.system import files
 
 MODEL = Path("model_repository/m")
 

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from repo_builder.cache import Cache
 from repo_builder.domain import Artifact, Candidate, ServerInfo, ServingConfig
 from repo_builder.options import DEFAULT_BUDGET, make_options
+from repo_builder.system.cache import Cache
 from repo_builder.tuning import budget, load, race, search
 
 

@@ -14,11 +14,11 @@ from helpers import wait_for, write
 from programs import free_ports, installed, listens
 from releases import factor_served, release, run, steady_load, triton_in_mode, workspace
 
-from repo_builder import files
 from repo_builder.errors import BuildError, RepoBuilderError
-from repo_builder.processes import Guarded
 from repo_builder.release import bucket, history, interface, storage
 from repo_builder.release.bucket import Address, Bucket, parse_address
+from repo_builder.system import files
+from repo_builder.system.processes import Guarded
 from repo_builder.triton.client import Client
 
 pytestmark = pytest.mark.xdist_group("storage")

@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from repo_builder.accuracy.compare import cosine, scale_of
-from repo_builder.accuracy.rows import take_rows
 from repo_builder.domain import Candidate, Case, Reference, count
 from repo_builder.options import BuildOptions
+from repo_builder.runtime.rows import take_rows
 from repo_builder.runtime.structure import Array, Arrays
 
 _MOST_FOR_TUNING = 32

@@ -13,20 +13,20 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from repo_builder import files, machine, stored
+from repo_builder.accuracy.axes import resize
 from repo_builder.accuracy.compare import compare
 from repo_builder.accuracy.gate import Gate, skip_advice
 from repo_builder.backends import TABLE
 from repo_builder.backends.backend import ConversionError, Export, Job, NotApplicable, Runner
 from repo_builder.backends.plan import Attempt
-from repo_builder.cache import Cache, key_of
 from repo_builder.domain import Artifact, Candidate, ServerInfo, StageCheck
 from repo_builder.errors import brief, describe
 from repo_builder.runtime.loading import lasting_objects
 from repo_builder.runtime.structure import Arrays
 from repo_builder.source import capture, forks
-from repo_builder.source.axes import resize
 from repo_builder.source.host import Host
+from repo_builder.system import files, machine, stored
+from repo_builder.system.cache import Cache, key_of
 
 _LARGE = 400 << 20  # an exporter holds the weights several times over, so models this big convert one at a time
 

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from repo_builder import machine
 from repo_builder.backends import TABLE
 from repo_builder.backends.backend import ANY_SOURCE, Backend, Route
 from repo_builder.domain import Artifact, Candidate, Reference, ServerInfo
 from repo_builder.errors import UnavailableError, UsageError
 from repo_builder.options import BuildOptions
+from repo_builder.system import machine
 
 ROUNDS = 1 + max(route.round for backend in TABLE.values() for route in backend.routes)
 _SOURCES = {"function": "a function on NumPy arrays", "onnx": "an ONNX file", "torchscript": "a TorchScript model"}

@@ -16,11 +16,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import IO
 
-from repo_builder import machine
 from repo_builder.backends.backend import ConversionError
 from repo_builder.domain import ServerInfo
 from repo_builder.errors import brief
-from repo_builder.processes import Guarded, how_it_ended
+from repo_builder.system import machine
+from repo_builder.system.processes import Guarded, how_it_ended
 from repo_builder.triton import container, gpu, local
 from repo_builder.triton.engines import Engine, last_words, mount
 

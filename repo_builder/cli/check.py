@@ -24,10 +24,10 @@ def run(parser: Parser, words: list[str], output: dict[str, Any]) -> None:
     assert client
     output.update(model=settings.name, url=arguments.url, passed=False)
 
-    from repo_builder import stored
     from repo_builder.accuracy.remote import check_remote
     from repo_builder.cli import terminal
     from repo_builder.errors import brief
+    from repo_builder.system import stored
 
     with terminal.progress(arguments.verbose):
         report = check_remote(path, settings, client, arguments.model_version)

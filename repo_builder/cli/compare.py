@@ -30,8 +30,8 @@ def run(parser: Parser, words: list[str], output: dict[str, Any]) -> None:
     from rich import box
     from rich.table import Table
 
-    from repo_builder import stored
     from repo_builder.cli import terminal
+    from repo_builder.system import stored
     from repo_builder.tuning.sweep import compare
 
     with terminal.progress(verbose):

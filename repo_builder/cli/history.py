@@ -19,9 +19,9 @@ def run(parser: Parser, words: list[str], output: dict[str, Any]) -> None:
     from rich import box
     from rich.table import Table
 
-    from repo_builder import stored
     from repo_builder.cli import terminal
     from repo_builder.release import history
+    from repo_builder.system import stored
 
     with terminal.progress(arguments.verbose):
         records, current = history.listing(workspace)

@@ -35,9 +35,9 @@ def run(parser: Parser, words: list[str], output: dict[str, Any]) -> None:
     arguments, workspace = release_flags.parse(parser, words)
     output.update(model=workspace.name, kind=arguments.kind)
 
-    from repo_builder import stored
     from repo_builder.cli import terminal
     from repo_builder.release import cluster, history
+    from repo_builder.system import stored
 
     request = cluster.Request(
         arguments.kind, arguments.storage_uri, arguments.target_throughput, arguments.image, arguments.service_account

@@ -11,11 +11,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from repo_builder import stored
 from repo_builder.cli import terminal
 from repo_builder.domain import BuildResult, Candidate, count
 from repo_builder.errors import brief
 from repo_builder.report import words
+from repo_builder.system import stored
 
 _STYLES = {"promoted": "bold green", "passed": "green", "failed": "red", "skipped": "dim"}
 

@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from repo_builder.accuracy.cases import CaseStore
-from repo_builder.accuracy.rows import join, take_rows
 from repo_builder.domain import Chain, Reference
 from repo_builder.ensemble import stage_files
 from repo_builder.errors import UsageError
 from repo_builder.options import BuildOptions
 from repo_builder.runtime import stages, structure
 from repo_builder.runtime.native import NativeModel
+from repo_builder.runtime.rows import join, take_rows
 from repo_builder.runtime.structure import Arrays, Node
 from repo_builder.source import calls, inspection, strings, text_probes
 from repo_builder.source.batching import label_rows

@@ -7,7 +7,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-from repo_builder import files
 from repo_builder.accuracy.cases import write_arrays
 from repo_builder.backends import python
 from repo_builder.domain import Artifact, Signature, Stage
@@ -16,6 +15,7 @@ from repo_builder.options import default_name
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.structure import Arrays
 from repo_builder.source import capture
+from repo_builder.system import files
 
 _TRIAL = """
 import runpy, sys

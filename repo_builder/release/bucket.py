@@ -19,12 +19,12 @@ from typing import Any
 import fsspec
 from google.protobuf import text_format
 
-from repo_builder import files
 from repo_builder.errors import BuildError, RepoBuilderError, UnavailableError, UsageError, describe
 from repo_builder.release import interface, manifest
 from repo_builder.release.history import Content, Release
 from repo_builder.release.install import highest_version, keeping
 from repo_builder.release.interface import CONFIG
+from repo_builder.system import files
 
 _STORES = {"s3": ("s3", "s3"), "gs": ("gs", "gcs"), "as": ("az", "azure")}  # Triton's scheme: fsspec's, our extra
 #: Triton serves one of these even with no config.

@@ -13,11 +13,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from repo_builder import files
 from repo_builder.errors import BuildError, UsageError
-from repo_builder.processes import Guarded
 from repo_builder.release import manifest, swap
 from repo_builder.release.history import Content, Release
+from repo_builder.system import files
+from repo_builder.system.processes import Guarded
 
 log = logging.getLogger(__name__)
 

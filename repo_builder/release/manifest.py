@@ -8,8 +8,8 @@ import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from repo_builder import files, stored
 from repo_builder.domain import ServerInfo, ServingConfig, Signature, StageCheck, Trial
+from repo_builder.system import files, stored
 
 FILE = "manifest.json"
 FORMAT = 1

@@ -12,7 +12,6 @@ from dataclasses import dataclass, fields, replace
 from importlib import metadata
 from pathlib import Path
 
-from repo_builder import files, machine
 from repo_builder.accuracy.gate import Gate
 from repo_builder.domain import BuildResult, Candidate, StageCheck
 from repo_builder.errors import BuildError, UsageError
@@ -20,6 +19,7 @@ from repo_builder.release import history, interface, manifest, samples, swap
 from repo_builder.release.history import PENDING, Release
 from repo_builder.release.install import Folder, highest_version
 from repo_builder.release.manifest import GateSettings, Manifest
+from repo_builder.system import files, machine
 from repo_builder.triton import config
 from repo_builder.workspace import Workspace
 

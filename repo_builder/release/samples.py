@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from repo_builder import stored
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.accuracy.gate import Gate
 from repo_builder.domain import Reference, StageCheck
@@ -14,6 +13,7 @@ from repo_builder.errors import BuildError, describe
 from repo_builder.options import BuildOptions
 from repo_builder.release.manifest import Manifest
 from repo_builder.runtime.structure import Arrays
+from repo_builder.system import stored
 
 FORMAT = 1
 _FILE = "reference.json"

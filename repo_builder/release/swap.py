@@ -8,7 +8,7 @@ import os
 import sys
 from pathlib import Path
 
-from repo_builder import files
+from repo_builder.system import files
 
 
 def flush(folder: Path) -> None:

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from repo_builder import stored
 from repo_builder.report.plots import Axis, Plot
+from repo_builder.system import stored
 
 _INK, _RULE, _LIMIT = "#57606a", "#e3e7eb", "#c62828"
 _SETTINGS: dict[str, Any] = {

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from repo_builder import stored
-from repo_builder.tuning.latency import Latency
+from repo_builder.system import stored
+from repo_builder.system.latency import Latency
 
 NATIVE = "native"
 FOLDER = "profile"

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from repo_builder import templating
 from repo_builder.domain import BuildResult, count
 from repo_builder.errors import HIDDEN, brief, describe
 from repo_builder.report import drawing, plots, words
 from repo_builder.report.document import Report
+from repo_builder.system import templating
 
 log = logging.getLogger(__name__)
 _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", "@": "@&#8203;"}  # the last keeps GitHub from notifying anyone

@@ -7,11 +7,11 @@ import math
 import numpy as np
 from tritonclient.utils import np_to_triton_dtype
 
-from repo_builder import templating
 from repo_builder.accuracy.cases import CaseStore
-from repo_builder.accuracy.rows import take_rows
 from repo_builder.domain import BuildResult
+from repo_builder.runtime.rows import take_rows
 from repo_builder.runtime.structure import Array
+from repo_builder.system import templating
 
 _SPELLED_OUT = 64  # values
 

@@ -11,18 +11,18 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from repo_builder import machine
 from repo_builder.accuracy.gate import Gate
-from repo_builder.accuracy.rows import join
 from repo_builder.backends import onnx, torchscript
 from repo_builder.backends.backend import Runner
 from repo_builder.domain import Artifact, Case
 from repo_builder.errors import describe
 from repo_builder.report.measurements import NATIVE
 from repo_builder.runtime.onnx_session import graph_file, run_session
+from repo_builder.runtime.rows import join
 from repo_builder.runtime.structure import Arrays
 from repo_builder.source import forks
 from repo_builder.source.host import Host
+from repo_builder.system import machine
 
 T = TypeVar("T")
 _CUDA = "CUDAExecutionProvider"

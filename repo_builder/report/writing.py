@@ -6,9 +6,9 @@ import json
 import shutil
 from pathlib import Path
 
-from repo_builder import stored
 from repo_builder.domain import BuildResult
 from repo_builder.report import document, measurements, pages
+from repo_builder.system import stored
 from repo_builder.workspace import Workspace
 
 _FILES = ("report.json", "report.md", "report.html", *measurements.TRACES)

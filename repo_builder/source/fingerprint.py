@@ -14,11 +14,11 @@ from typing import Any
 
 import cloudpickle
 
-from repo_builder import files, templating
 from repo_builder.runtime.model_files import OnnxFunction
 from repo_builder.source import capture, first_run
 from repo_builder.source.host import Host
 from repo_builder.source.user_code import is_users, user_modules
+from repo_builder.system import files, templating
 
 
 class _Hasher(capture.Pickler):

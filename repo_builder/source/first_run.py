@@ -16,11 +16,11 @@ from typing import Any
 
 import numpy as np
 
+from repo_builder.accuracy.axes import Axis, resize
 from repo_builder.errors import UsageError
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.structure import Arrays, Node, StructureError, is_torch, outline, tensors, to_array
 from repo_builder.source import calls, strings
-from repo_builder.source.axes import Axis, resize
 from repo_builder.source.examiner import Examiner
 from repo_builder.source.forks import Lost
 from repo_builder.source.model_file import Subject

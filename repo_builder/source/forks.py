@@ -18,7 +18,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, Generic, NoReturn, TypeVar, cast
 
-from repo_builder.processes import how_it_ended
+from repo_builder.system.processes import how_it_ended
 
 T = TypeVar("T")
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from repo_builder.accuracy.axes import Axis, find_axes, row_axis
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.domain import Case, Reference, Signature, TensorSpec
 from repo_builder.errors import UsageError
@@ -14,7 +15,6 @@ from repo_builder.options import BuildOptions
 from repo_builder.runtime.loading import lasting_objects
 from repo_builder.runtime.structure import Arrays, tensors
 from repo_builder.source import first_run, probes, text_probes
-from repo_builder.source.axes import Axis, find_axes, row_axis
 from repo_builder.source.batching import prove_batching
 from repo_builder.source.host import Host
 from repo_builder.source.model_file import InMemory, load_subject

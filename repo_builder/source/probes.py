@@ -8,8 +8,8 @@ from functools import partial
 
 import numpy as np
 
+from repo_builder.accuracy.axes import Axis, parts, resize
 from repo_builder.runtime.structure import Array, Arrays
-from repo_builder.source.axes import Axis, parts, resize
 from repo_builder.source.hints import NO_HINTS, Hints
 from repo_builder.source.samples import Sample
 

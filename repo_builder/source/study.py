@@ -9,14 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
+from repo_builder.accuracy.axes import Axis
 from repo_builder.accuracy.compare import Tolerance, compare, typical_scales
-from repo_builder.accuracy.rows import rows_of
 from repo_builder.errors import BuildError
 from repo_builder.options import BuildOptions
 from repo_builder.runtime.native import NativeModel
+from repo_builder.runtime.rows import rows_of
 from repo_builder.runtime.structure import Arrays
 from repo_builder.source import first_run
-from repo_builder.source.axes import Axis
 from repo_builder.source.examiner import Examiner, weights_of
 from repo_builder.source.forks import Lost
 from repo_builder.source.hints import hints_in

@@ -15,13 +15,13 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
-from repo_builder import machine
 from repo_builder.errors import RepoBuilderError, UsageError
 from repo_builder.options import BuildOptions
-from repo_builder.processes import Guarded, how_it_ended
 from repo_builder.source.host import Host
 from repo_builder.source.model_file import InMemory
 from repo_builder.source.user_code import last_place
+from repo_builder.system import machine
+from repo_builder.system.processes import Guarded, how_it_ended
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -14,12 +14,12 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 from tritonclient.utils import np_to_triton_dtype
 
-from repo_builder import files, templating
-from repo_builder.accuracy.rows import take_rows
 from repo_builder.backends import TABLE
 from repo_builder.domain import Candidate, ServingConfig, Signature, TensorSpec
 from repo_builder.runtime.onnx_session import NO_OPTIMISATION
+from repo_builder.runtime.rows import take_rows
 from repo_builder.runtime.structure import Array, Arrays
+from repo_builder.system import files, templating
 
 LAYOUT_PARAMETER = "build_repo.layout"
 PRECISION_PARAMETER = "build_repo.precision"

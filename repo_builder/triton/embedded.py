@@ -17,10 +17,11 @@ import uuid
 from pathlib import Path
 from typing import IO
 
-from repo_builder import machine, runtime
+from repo_builder import runtime
 from repo_builder.domain import ServerInfo
 from repo_builder.errors import UnavailableError
-from repo_builder.processes import Guarded
+from repo_builder.system import machine
+from repo_builder.system.processes import Guarded
 from repo_builder.triton import wheels
 from repo_builder.triton.server import Ports, listen_arguments
 

@@ -25,7 +25,7 @@ from typing import IO
 import psutil
 
 from repo_builder.errors import UnavailableError, brief
-from repo_builder.processes import Guarded
+from repo_builder.system.processes import Guarded
 from repo_builder.triton import gpu
 from repo_builder.triton.gpu import Gpu
 

@@ -14,11 +14,11 @@ from pathlib import Path
 
 import psutil
 
-from repo_builder import files
 from repo_builder.backends import TABLE
 from repo_builder.domain import Candidate, ServingConfig, Signature
 from repo_builder.errors import RepoBuilderError, UnavailableError, brief
 from repo_builder.runtime.structure import Arrays
+from repo_builder.system import files
 from repo_builder.triton import config, gpu, lint
 from repo_builder.triton.client import Model, RequestError
 from repo_builder.triton.server import CannotHost, Launcher, Server, equip, running

@@ -11,10 +11,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
-from repo_builder import machine
 from repo_builder.domain import ServerInfo
 from repo_builder.errors import UnavailableError
-from repo_builder.processes import Guarded
+from repo_builder.system import machine
+from repo_builder.system.processes import Guarded
 from repo_builder.triton import gpu, inventory
 from repo_builder.triton.gpu import Gpu
 from repo_builder.triton.inventory import Inventory

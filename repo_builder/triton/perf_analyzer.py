@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from repo_builder import machine, stored
 from repo_builder.domain import Signature, SweepPoint
 from repo_builder.errors import BuildError, UnavailableError, brief
-from repo_builder.processes import Guarded
 from repo_builder.runtime.structure import Array, Arrays
+from repo_builder.system import machine, stored
+from repo_builder.system.processes import Guarded
 from repo_builder.triton import config, embedded, wheels
 
 PROGRAM = "perf_analyzer"

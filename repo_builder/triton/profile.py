@@ -7,12 +7,12 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from repo_builder.accuracy.rows import rows_of
 from repo_builder.errors import UsageError
+from repo_builder.runtime.rows import rows_of
 from repo_builder.runtime.structure import Arrays
+from repo_builder.system.latency import repeat, summarise
 from repo_builder.triton import sample
 from repo_builder.triton.client import Model, RequestError
-from repo_builder.tuning.latency import repeat, summarise
 
 _WARMUP, _TIMED = (1, 10, 0.25), (3, 100, 1.0)  # the least and most runs, and the seconds to aim for
 _PHASES = {"queue": "queue", "input": "compute_input", "compute": "compute_infer", "output": "compute_output"}

@@ -16,12 +16,12 @@ from typing import Any
 
 import numpy as np
 
-from repo_builder import machine
-from repo_builder.accuracy.rows import take_rows
 from repo_builder.errors import RepoBuilderError
 from repo_builder.options import BuildOptions
 from repo_builder.release import history, interface, manifest, samples
+from repo_builder.runtime.rows import take_rows
 from repo_builder.runtime.structure import Arrays
+from repo_builder.system import machine
 from repo_builder.triton.client import Model, numpy_type
 from repo_builder.workspace import Workspace
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from repo_builder.accuracy.rows import join, rows_of, take_rows
 from repo_builder.errors import UsageError
 from repo_builder.runtime import structure
+from repo_builder.runtime.rows import join, rows_of, take_rows
 from repo_builder.runtime.structure import Arrays, Node, StructureError
 from repo_builder.triton.client import Client, Model, RequestError, numpy_type
 from repo_builder.triton.config import layout_of

@@ -16,7 +16,7 @@ from typing import IO, Protocol, runtime_checkable
 
 from repo_builder.domain import ServerInfo
 from repo_builder.errors import RepoBuilderError, UnavailableError, brief
-from repo_builder.processes import Guarded, how_it_ended
+from repo_builder.system.processes import Guarded, how_it_ended
 from repo_builder.triton.client import Client
 
 LOOPBACK = "127.0.0.1"

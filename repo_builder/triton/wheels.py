@@ -14,9 +14,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from repo_builder import files, machine
 from repo_builder.errors import UnavailableError, brief
-from repo_builder.processes import Guarded
+from repo_builder.system import files, machine
+from repo_builder.system.processes import Guarded
 
 log = logging.getLogger(__name__)
 

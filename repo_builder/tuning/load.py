@@ -15,9 +15,9 @@ from tritonclient.grpc import service_pb2
 from tritonclient.utils import np_to_triton_dtype
 
 from repo_builder.accuracy.cases import CaseStore
-from repo_builder.accuracy.rows import take_rows
 from repo_builder.domain import Reference
 from repo_builder.errors import brief
+from repo_builder.runtime.rows import take_rows
 from repo_builder.runtime.structure import Arrays
 from repo_builder.triton.client import CHANNEL_OPTIONS, Model, RequestError
 from repo_builder.triton.config import raw_bytes

@@ -15,11 +15,11 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from repo_builder import machine
-from repo_builder.cache import Cache, key_of
 from repo_builder.domain import Candidate, ServingConfig, Signature
 from repo_builder.options import BuildOptions
 from repo_builder.runtime.structure import Arrays
+from repo_builder.system import machine
+from repo_builder.system.cache import Cache, key_of
 from repo_builder.triton.lab import Lab, ServingFault
 from repo_builder.tuning import load, race, space
 from repo_builder.tuning.budget import Budget

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from repo_builder.runtime.structure import Arrays
+from .structure import Arrays
 
 
 def rows_of(arrays: Arrays) -> int:

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from repo_builder import files, stored
 from repo_builder.errors import UsageError
+from repo_builder.system import files, stored
 
 FORMAT = 1
 LIMIT_VARIABLE, DEFAULT_LIMIT_MB = "BUILD_REPO_CACHE_LIMIT_MB", 4096

@@ -8,7 +8,7 @@ from typing import Any
 
 import jinja2
 
-_PACKAGE = Path(__file__).parent
+_PACKAGE = Path(__file__).parents[1]
 # The wheel carries the templates inside the package; a checkout has them beside it.
 FOLDER = _PACKAGE / "templates" if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent / "templates"
 

@@ -1,0 +1,1 @@
+"""Files, processes and clocks. Nothing here knows what a model is."""
