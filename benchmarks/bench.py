@@ -10,11 +10,11 @@ from functools import partial
 import psutil
 
 from benchmarks.rounds import fastest
-from repo_builder.ensemble.lab import gates_of, open_lab
+from repo_builder.lab.ensemble import gates_of, open_lab
 from repo_builder.runtime.onnx_session import NO_OPTIMISATION, open_session
 from repo_builder.runtime.rows import join
-from repo_builder.triton import perf_analyzer
-from repo_builder.triton.choice import choose_launcher
+from repo_builder.servers import perf_analyzer
+from repo_builder.servers.choice import choose_launcher
 from repo_builder.tuning import load, space
 
 CLIENTS = 16

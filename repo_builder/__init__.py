@@ -9,12 +9,12 @@ from repo_builder.errors import BuildError, RepoBuilderError, UnavailableError, 
 
 if TYPE_CHECKING:
     from repo_builder.api import build, serve
-    from repo_builder.triton.served import connect
+    from repo_builder.client.served import connect
 
 __all__ = ["BuildError", "RepoBuilderError", "UnavailableError", "UsageError", "build", "connect", "serve"]
 
 # Imported on first use, so that `build-repo --help` loads neither NumPy nor gRPC.
-_HOMES = {"build": "api", "serve": "api", "connect": "triton.served"}
+_HOMES = {"build": "api", "serve": "api", "connect": "client.served"}
 
 
 def __getattr__(name: str) -> Any:

@@ -12,11 +12,11 @@ from repo_builder.backends import tensorrt_tools
 from repo_builder.domain import ServerInfo, count
 from repo_builder.errors import UnavailableError
 from repo_builder.options import BuildOptions
+from repo_builder.servers import choice, container, embedded, gpu, local, perf_analyzer
+from repo_builder.servers.engines import ENGINES, Engine
+from repo_builder.servers.gpu import Gpu
+from repo_builder.servers.inventory import DEFAULT_HOME, Inventory
 from repo_builder.system import machine
-from repo_builder.triton import choice, container, embedded, gpu, local, perf_analyzer
-from repo_builder.triton.engines import ENGINES, Engine
-from repo_builder.triton.gpu import Gpu
-from repo_builder.triton.inventory import DEFAULT_HOME, Inventory
 
 _PACKAGES = ("triton-repo-builder", "torch", "onnx", "onnxruntime", "onnxscript", "numpy", "tritonclient")
 _RUNTIMES = ("onnxruntime", "onnxruntime-gpu")  # two distributions of one module

@@ -33,10 +33,10 @@ from repo_builder.domain import (
 from repo_builder.errors import RepoBuilderError
 from repo_builder.options import make_options
 from repo_builder.release import promote
+from repo_builder.servers.embedded import Embedded
+from repo_builder.servers.server import Ports
 from repo_builder.triton import config
 from repo_builder.triton.client import Client
-from repo_builder.triton.embedded import Embedded
-from repo_builder.triton.server import Ports
 from repo_builder.workspace import Workspace
 
 X = np.array([[1, 2, 3]], dtype=np.float32)

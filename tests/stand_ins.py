@@ -19,8 +19,8 @@ import pytest
 from filelock import FileLock
 from helpers import write
 
+from repo_builder.servers import embedded, wheels
 from repo_builder.system import files, machine
-from repo_builder.triton import embedded, wheels
 
 STATE = machine.cache_folder() / "test-containers"
 PYTHON = f"python{sys.version_info.major}.{sys.version_info.minor}"

@@ -15,12 +15,12 @@ from releases import factor_served, release, run, status, steady_load, triton_in
 
 from repo_builder.domain import ServerInfo
 from repo_builder.release import history, live, samples
+from repo_builder.servers.embedded import Embedded
+from repo_builder.servers.server import running
 from repo_builder.system import files
 from repo_builder.triton import client as triton_client
 from repo_builder.triton.access import Access
 from repo_builder.triton.client import Client, RequestError
-from repo_builder.triton.embedded import Embedded
-from repo_builder.triton.server import running
 
 
 @contextlib.contextmanager

@@ -12,7 +12,8 @@ import pytest
 from helpers import DOUBLE, ROOT, build_cli, cli, import_file, scaling_graph, write
 
 import repo_builder
-from repo_builder.triton import config, old_numpy
+from repo_builder.servers import old_numpy
+from repo_builder.triton import config
 from repo_builder.triton.client import Client, RequestError
 
 pytestmark = pytest.mark.skipif(sys.version_info >= (3, 13), reason="the embedded server cannot carry strings")

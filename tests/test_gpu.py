@@ -8,8 +8,8 @@ import pytest
 from helpers import build_cli, import_file, write
 
 import repo_builder
-from repo_builder.triton import choice, gpu, inventory, local
-from repo_builder.triton.container import DEFAULT_IMAGE
+from repo_builder.servers import choice, gpu, inventory, local
+from repo_builder.servers.container import DEFAULT_IMAGE
 
 pytestmark = pytest.mark.gpu
 MODEL = """

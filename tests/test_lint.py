@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from repo_builder.backends import TABLE
 from repo_builder.domain import Artifact, Candidate, ServingConfig, Signature, TensorSpec
-from repo_builder.triton import config, lint
+from repo_builder.lab import lint
+from repo_builder.triton import config
 
 INPUTS = (TensorSpec("x", "float32", (-1, -1, 3)), TensorSpec("gate", "int64", (-1,)))
 OUTPUTS = (TensorSpec("y", "float32", (-1, 2)), TensorSpec("z", "float32", (-1, -1)))

@@ -21,9 +21,9 @@ from releases import factor_served, release, run, status, triton_in_mode, worksp
 from repo_builder.domain import ServerInfo
 from repo_builder.errors import UnavailableError
 from repo_builder.release import cluster, history
+from repo_builder.servers.container import DEFAULT_IMAGE
 from repo_builder.system.processes import Guarded
 from repo_builder.triton.client import Client
-from repo_builder.triton.container import DEFAULT_IMAGE
 
 pytestmark = pytest.mark.xdist_group("manifests")
 IMAGE = "registry.example:5000/triton:26.07-py3"

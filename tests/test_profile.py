@@ -14,13 +14,14 @@ from helpers import DOUBLE, build_cli, inspect, scaling_graph, write
 
 import repo_builder
 from repo_builder.accuracy.gate import Gate
+from repo_builder.client import sample
 from repo_builder.domain import Artifact, BuildResult, Candidate, ServerInfo, ServingConfig, Trial
 from repo_builder.options import make_options
 from repo_builder.report import benchmark, measurements, operators, profiling
 from repo_builder.report.subjects import Subject
 from repo_builder.source.forks import Lost
 from repo_builder.system.latency import summarise
-from repo_builder.triton import config, sample
+from repo_builder.triton import config
 
 
 def report_of(run):

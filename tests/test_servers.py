@@ -14,9 +14,10 @@ from stand_ins import fake_gpus, on_path, program
 import repo_builder
 from repo_builder.errors import UnavailableError, UsageError
 from repo_builder.options import make_options
-from repo_builder.triton import choice, config, embedded, engines, gpu, inventory, local
-from repo_builder.triton.container import DEFAULT_IMAGE
-from repo_builder.triton.server import CannotHost
+from repo_builder.servers import choice, embedded, engines, gpu, inventory, local
+from repo_builder.servers.container import DEFAULT_IMAGE
+from repo_builder.servers.server import CannotHost
+from repo_builder.triton import config
 
 ROWS = np.arange(6, dtype=np.float32).reshape(2, 3)
 

@@ -9,10 +9,11 @@ import pytest
 from helpers import DOUBLE, build_cli, cli, scaling_graph, write
 
 import repo_builder
-from repo_builder.accuracy import admission
 from repo_builder.domain import Artifact, Candidate, OutputError, ServerInfo, ServingConfig, StageCheck
+from repo_builder.lab import admission
+from repo_builder.servers import perf_analyzer
 from repo_builder.system import machine
-from repo_builder.triton import config, perf_analyzer
+from repo_builder.triton import config
 from repo_builder.tuning import race, space
 from repo_builder.tuning.load import Window
 from repo_builder.workspace import Workspace

@@ -14,6 +14,7 @@ from repo_builder.accuracy import hooks
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.accuracy.gate import Gate
 from repo_builder.accuracy.served import check_served
+from repo_builder.client.served import find_model
 from repo_builder.domain import Case, Signature, StageCheck, TensorSpec, count
 from repo_builder.ensemble.chain import inspect_all
 from repo_builder.errors import BuildError
@@ -23,7 +24,6 @@ from repo_builder.source import inspection
 from repo_builder.source.worker import Worker, check_source
 from repo_builder.triton.client import Client, Model
 from repo_builder.triton.config import PRECISION_PARAMETER
-from repo_builder.triton.served import find_model
 
 log = logging.getLogger(__name__)
 

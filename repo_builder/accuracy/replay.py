@@ -8,12 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from repo_builder.accuracy.candidates import check_on_server
 from repo_builder.domain import Candidate, StageConfig
-from repo_builder.ensemble.lab import gates_of, open_lab
 from repo_builder.errors import UsageError
+from repo_builder.lab.candidates import check_on_server
+from repo_builder.lab.ensemble import gates_of, open_lab
 from repo_builder.options import make_options
-from repo_builder.triton.choice import choose_launcher
+from repo_builder.servers.choice import choose_launcher
 from repo_builder.tuning.space import plain_config
 from repo_builder.workspace import read_result
 

@@ -19,10 +19,10 @@ from typing import IO
 from repo_builder.backends.backend import ConversionError
 from repo_builder.domain import ServerInfo
 from repo_builder.errors import brief
+from repo_builder.servers import container, gpu, local
+from repo_builder.servers.engines import Engine, last_words, mount
 from repo_builder.system import machine
 from repo_builder.system.processes import Guarded, how_it_ended
-from repo_builder.triton import container, gpu, local
-from repo_builder.triton.engines import Engine, last_words, mount
 
 _PLAN, _TIMINGS = "model.plan", "timing.cache"
 _DISTRIBUTIONS = ("tensorrt", "tensorrt-cu13", "tensorrt-cu12")

@@ -12,8 +12,8 @@ from repo_builder.errors import UsageError
 from repo_builder.release.bucket import parse_address
 from repo_builder.release.history import Release
 from repo_builder.release.manifest import Manifest
+from repo_builder.servers.container import DEFAULT_IMAGE
 from repo_builder.system import files, templating
-from repo_builder.triton.container import DEFAULT_IMAGE
 
 #: The measured rate is a saturated server's. Replicas are sized, and scaled, to run at this share of it.
 UTILISATION = 0.7

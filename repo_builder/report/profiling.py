@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from repo_builder.accuracy.gate import Gate
+from repo_builder.client import sample
 from repo_builder.domain import BuildResult, Candidate, ServerInfo
 from repo_builder.errors import RepoBuilderError, describe
 from repo_builder.options import DEFAULT_BUDGET
@@ -19,7 +20,6 @@ from repo_builder.report.measurements import NATIVE, Benchmark, Measurements, Op
 from repo_builder.report.subjects import Subject
 from repo_builder.source.forks import Lost
 from repo_builder.source.worker import Worker
-from repo_builder.triton import sample
 from repo_builder.workspace import Workspace
 
 T = TypeVar("T")

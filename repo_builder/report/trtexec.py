@@ -19,10 +19,10 @@ from repo_builder.report import benchmark, subjects
 from repo_builder.report.measurements import Benchmark, OperatorProfile, rank_operators
 from repo_builder.report.subjects import Subject
 from repo_builder.runtime.structure import Arrays
+from repo_builder.servers import container, gpu, local
+from repo_builder.servers.engines import Engine, last_words, mount
 from repo_builder.system.latency import summarise
 from repo_builder.system.processes import Guarded, how_it_ended
-from repo_builder.triton import container, gpu, local
-from repo_builder.triton.engines import Engine, last_words, mount
 
 _RESULT = "result.json"
 

@@ -1,1 +1,1 @@
-"""Configs, clients and servers."""
+"""The wire: a client, its credentials, and the text of a config."""

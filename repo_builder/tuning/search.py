@@ -16,11 +16,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from repo_builder.domain import Candidate, ServingConfig, Signature
+from repo_builder.lab.lab import Lab, ServingFault
 from repo_builder.options import BuildOptions
 from repo_builder.runtime.structure import Arrays
 from repo_builder.system import machine
 from repo_builder.system.cache import Cache, key_of
-from repo_builder.triton.lab import Lab, ServingFault
 from repo_builder.tuning import load, race, space
 from repo_builder.tuning.budget import Budget
 from repo_builder.tuning.race import Arm

@@ -14,12 +14,12 @@ from typing import Any
 from repo_builder import report
 from repo_builder.accuracy.gate import Gate
 from repo_builder.domain import BuildResult, Candidate, ServerInfo, Sweep, SweepPoint
-from repo_builder.ensemble.lab import gates_of, open_lab
 from repo_builder.errors import BuildError, UnavailableError
+from repo_builder.lab.ensemble import gates_of, open_lab
+from repo_builder.lab.lab import ServingFault
 from repo_builder.options import make_options
-from repo_builder.triton import perf_analyzer
-from repo_builder.triton.choice import choose_launcher
-from repo_builder.triton.lab import ServingFault
+from repo_builder.servers import perf_analyzer
+from repo_builder.servers.choice import choose_launcher
 from repo_builder.tuning import load
 from repo_builder.workspace import Workspace
 

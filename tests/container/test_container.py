@@ -23,9 +23,9 @@ from repo_builder.backends import tensorrt_tools
 from repo_builder.backends.backend import ConversionError
 from repo_builder.domain import ServerInfo
 from repo_builder.options import make_options
-from repo_builder.triton import choice, engines, gpu
+from repo_builder.servers import choice, engines, gpu
+from repo_builder.servers.container import DEFAULT_IMAGE, DERIVED
 from repo_builder.triton.client import Client
-from repo_builder.triton.container import DEFAULT_IMAGE, DERIVED
 
 # One worker, since the tests count containers.
 pytestmark = [pytest.mark.container, pytest.mark.xdist_group("container")]

@@ -15,11 +15,11 @@ from rendering import CASES
 import repo_builder
 from repo_builder.cli import summary
 from repo_builder.cli.parsing import Parser
-from repo_builder.ensemble.lab import open_lab, steps_of
+from repo_builder.lab.ensemble import open_lab, steps_of
 from repo_builder.release import history
+from repo_builder.servers.embedded import Embedded
 from repo_builder.system import files, stored
 from repo_builder.triton import config
-from repo_builder.triton.embedded import Embedded
 from repo_builder.workspace import Workspace, read_result
 
 RELEASED = Path(__file__).with_name("5a611d4")

@@ -58,7 +58,7 @@ class ServedModel:
 
         With no arguments it sends a sample that the build saved or, where this machine has none, zeros.
         """
-        from repo_builder.triton.profile import profile
+        from repo_builder.client.profile import profile
 
         return profile(self._model, self._infer, self._flatten(args, kwargs)[0] if args or kwargs else None)
 

@@ -13,12 +13,12 @@ from typing import IO
 
 from repo_builder.domain import ServerInfo
 from repo_builder.errors import UnavailableError
+from repo_builder.servers import gpu, inventory
+from repo_builder.servers.gpu import Gpu
+from repo_builder.servers.inventory import Inventory
+from repo_builder.servers.server import Ports, ask_version, listen_arguments
 from repo_builder.system import machine
 from repo_builder.system.processes import Guarded
-from repo_builder.triton import gpu, inventory
-from repo_builder.triton.gpu import Gpu
-from repo_builder.triton.inventory import Inventory
-from repo_builder.triton.server import Ports, ask_version, listen_arguments
 
 
 def obstacle(home: Path) -> str | None:

@@ -15,9 +15,10 @@ from typing import Any
 from repo_builder.domain import Signature, SweepPoint
 from repo_builder.errors import BuildError, UnavailableError, brief
 from repo_builder.runtime.structure import Array, Arrays
+from repo_builder.servers import embedded, wheels
 from repo_builder.system import machine, stored
 from repo_builder.system.processes import Guarded
-from repo_builder.triton import config, embedded, wheels
+from repo_builder.triton import config
 
 PROGRAM = "perf_analyzer"
 # The last release whose binary runs on glibc before 2.38. There, pip's perf-analyzer is an empty placeholder.

@@ -17,11 +17,13 @@ import psutil
 from repo_builder.backends import TABLE
 from repo_builder.domain import Candidate, ServingConfig, Signature
 from repo_builder.errors import RepoBuilderError, UnavailableError, brief
+from repo_builder.lab import lint
 from repo_builder.runtime.structure import Arrays
+from repo_builder.servers import gpu
+from repo_builder.servers.server import CannotHost, Launcher, Server, equip, running
 from repo_builder.system import files
-from repo_builder.triton import config, gpu, lint
+from repo_builder.triton import config
 from repo_builder.triton.client import Model, RequestError
-from repo_builder.triton.server import CannotHost, Launcher, Server, equip, running
 
 _PATIENCE = 60  # seconds for loads side by side; a load on its own has the whole step timeout
 _Key = tuple[str, ServingConfig, str | None]  # the candidate's name, its config, and the name to promote it under

@@ -15,7 +15,7 @@ from importlib import metadata
 from pathlib import Path
 
 from repo_builder.errors import UnavailableError
-from repo_builder.triton import wheels
+from repo_builder.servers import wheels
 
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _SHA256 = {

@@ -12,14 +12,14 @@ from pathlib import Path
 from repo_builder.errors import UnavailableError, UsageError
 from repo_builder.options import BuildOptions
 from repo_builder.release import manifest
-from repo_builder.triton import embedded, gpu, local
-from repo_builder.triton.container import DEFAULT_IMAGE, Container
-from repo_builder.triton.embedded import Embedded
-from repo_builder.triton.engines import ENGINES, Engine
-from repo_builder.triton.gpu import Gpu
-from repo_builder.triton.inventory import DEFAULT_HOME
-from repo_builder.triton.local import Local
-from repo_builder.triton.server import CannotHost, Launcher, equip
+from repo_builder.servers import embedded, gpu, local
+from repo_builder.servers.container import DEFAULT_IMAGE, Container
+from repo_builder.servers.embedded import Embedded
+from repo_builder.servers.engines import ENGINES, Engine
+from repo_builder.servers.gpu import Gpu
+from repo_builder.servers.inventory import DEFAULT_HOME
+from repo_builder.servers.local import Local
+from repo_builder.servers.server import CannotHost, Launcher, equip
 
 log = logging.getLogger(__name__)
 _IMAGE_NAME = re.compile(r"[A-Za-z0-9][\w.:/@-]*", re.ASCII)

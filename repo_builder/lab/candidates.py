@@ -9,7 +9,7 @@ from repo_builder.accuracy.hooks import UserCheck
 from repo_builder.accuracy.served import check_served
 from repo_builder.backends.tensorrt_profile import has_shapes
 from repo_builder.domain import Candidate, Case, ServingConfig, StageCheck
-from repo_builder.triton.lab import Lab, ServingFault
+from repo_builder.lab.lab import Lab, ServingFault
 
 
 def check_on_server(

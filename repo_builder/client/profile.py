@@ -7,11 +7,11 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
+from repo_builder.client import sample
 from repo_builder.errors import UsageError
 from repo_builder.runtime.rows import rows_of
 from repo_builder.runtime.structure import Arrays
 from repo_builder.system.latency import repeat, summarise
-from repo_builder.triton import sample
 from repo_builder.triton.client import Model, RequestError
 
 _WARMUP, _TIMED = (1, 10, 0.25), (3, 100, 1.0)  # the least and most runs, and the seconds to aim for

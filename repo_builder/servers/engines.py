@@ -25,9 +25,9 @@ from typing import IO
 import psutil
 
 from repo_builder.errors import UnavailableError, brief
+from repo_builder.servers import gpu
+from repo_builder.servers.gpu import Gpu
 from repo_builder.system.processes import Guarded
-from repo_builder.triton import gpu
-from repo_builder.triton.gpu import Gpu
 
 log = logging.getLogger(__name__)
 #: On every container that we start. Its value names the machine, and the container's name the process.

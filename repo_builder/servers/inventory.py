@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from repo_builder.triton.server import CannotHost
+from repo_builder.servers.server import CannotHost
 
 DEFAULT_HOME = Path("/opt/tritonserver")
 

@@ -20,10 +20,10 @@ from typing import IO
 from repo_builder import runtime
 from repo_builder.domain import ServerInfo
 from repo_builder.errors import UnavailableError
+from repo_builder.servers import wheels
+from repo_builder.servers.server import Ports, listen_arguments
 from repo_builder.system import machine
 from repo_builder.system.processes import Guarded
-from repo_builder.triton import wheels
-from repo_builder.triton.server import Ports, listen_arguments
 
 WHEEL = wheels.Wheel(
     purpose="the Triton server",
@@ -40,7 +40,7 @@ _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _STUB = """#!/bin/sh
 export BUILD_REPO_NO_STRINGS="this model has strings, which the embedded Triton cannot carry under NumPy 2"
 if grep -qs TYPE_STRING "${1%/*}/../config.pbtxt" || grep -qs "^LAYOUT = .*'holder'" "$1"; then
-    if said=$("${BUILD_REPO_PYTHON:-python3}" -m repo_builder.triton.old_numpy); then
+    if said=$("${BUILD_REPO_PYTHON:-python3}" -m repo_builder.servers.old_numpy); then
         PATH="$said:$PATH"
     else
         BUILD_REPO_NO_STRINGS=${said:-$BUILD_REPO_NO_STRINGS}

@@ -14,13 +14,13 @@ from typing import Any
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.accuracy.gate import Gate
 from repo_builder.domain import BuildResult, Candidate, ServingConfig, Signature, StageConfig
+from repo_builder.lab.lab import Lab
 from repo_builder.runtime.structure import Arrays
+from repo_builder.servers.server import Launcher
 from repo_builder.system import files, templating
 from repo_builder.system.cache import key_of
 from repo_builder.triton import config
 from repo_builder.triton.client import COLUMNS_PARAMETER, Model
-from repo_builder.triton.lab import Lab
-from repo_builder.triton.server import Launcher
 
 
 def gates_of(result: BuildResult) -> tuple[Gate, Gate]:

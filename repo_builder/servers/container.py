@@ -13,13 +13,13 @@ from typing import IO
 
 from repo_builder.domain import ServerInfo
 from repo_builder.errors import UnavailableError
+from repo_builder.servers import gpu, inventory
+from repo_builder.servers.engines import Engine, Image, last_words, mount
+from repo_builder.servers.gpu import Gpu
+from repo_builder.servers.inventory import Inventory
+from repo_builder.servers.server import CannotHost, Ports, ask_version, listen_arguments
 from repo_builder.system import machine
 from repo_builder.system.processes import Guarded
-from repo_builder.triton import gpu, inventory
-from repo_builder.triton.engines import Engine, Image, last_words, mount
-from repo_builder.triton.gpu import Gpu
-from repo_builder.triton.inventory import Inventory
-from repo_builder.triton.server import CannotHost, Ports, ask_version, listen_arguments
 
 log = logging.getLogger(__name__)
 DEFAULT_IMAGE = "nvcr.io/nvidia/tritonserver:26.08-py3"

@@ -1,0 +1,1 @@
+"""`connect`: a served model, called like the native one."""

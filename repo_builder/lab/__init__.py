@@ -1,0 +1,1 @@
+"""The build's own Triton, and the checks that candidates pass on it."""

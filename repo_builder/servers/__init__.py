@@ -1,0 +1,1 @@
+"""Find, start and stop a Triton: embedded, local or in a container."""
