@@ -12,8 +12,8 @@ from benchmarks.bench import Bench
 from benchmarks.rounds import Ratio, interleaved
 from benchmarks.running import EXAMPLES, build, show
 from repo_builder.domain import ServingConfig
-from repo_builder.source import inspection
-from repo_builder.source.worker import Worker
+from repo_builder.inspection import inspection
+from repo_builder.worker.parent import Worker
 
 MODELS = {
     "minilm-16": [EXAMPLES / "minilm.py", "--length", "16"],

@@ -16,11 +16,11 @@ from typing import Any
 from repo_builder import pipeline
 from repo_builder.domain import BuildResult
 from repo_builder.errors import BuildError, UsageError, brief, describe
+from repo_builder.inspection.model_file import InMemory
 from repo_builder.options import BuildOptions, default_name, make_options
 from repo_builder.servers.choice import launcher_for
 from repo_builder.servers.server import LOOPBACK, Server, running
-from repo_builder.source import capture
-from repo_builder.source.model_file import InMemory
+from repo_builder.worker import capture
 
 
 def build(model: Any, samples: Iterable[Any] | None = None, **options: Any) -> BuildResult:

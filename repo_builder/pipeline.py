@@ -13,12 +13,15 @@ from functools import partial
 from pathlib import Path
 
 from repo_builder import failures, rebuild, report
-from repo_builder.accuracy import hooks, lossy
+from repo_builder.accuracy import lossy
 from repo_builder.accuracy.gate import Gate
 from repo_builder.backends import conversion, plan
 from repo_builder.domain import BuildResult, Candidate, ServingConfig, StageConfig, count
-from repo_builder.ensemble.chain import inspect_all
 from repo_builder.errors import BuildError, RepoBuilderError, UnavailableError, as_known
+from repo_builder.inspection import hooks, inspection
+from repo_builder.inspection.chain import inspect_all
+from repo_builder.inspection.fingerprint import fingerprint
+from repo_builder.inspection.model_file import InMemory
 from repo_builder.lab.admission import Admission
 from repo_builder.lab.ensemble import gates_of, open_lab, steps_of
 from repo_builder.lab.lab import Lab
@@ -29,15 +32,12 @@ from repo_builder.report import profiling
 from repo_builder.servers import old_numpy
 from repo_builder.servers.choice import choose_launcher
 from repo_builder.servers.server import Launcher
-from repo_builder.source import inspection
-from repo_builder.source.fingerprint import fingerprint
-from repo_builder.source.model_file import InMemory
-from repo_builder.source.worker import Worker, check_source
 from repo_builder.system import machine
 from repo_builder.system.cache import Cache
 from repo_builder.tuning import load, sweep, verdict
 from repo_builder.tuning.search import Search
 from repo_builder.tuning.space import plain_config, within_limit
+from repo_builder.worker.parent import Worker, check_source
 from repo_builder.workspace import Workspace
 
 log = logging.getLogger(__name__)

@@ -13,9 +13,9 @@ import numpy as np
 import onnx
 
 from repo_builder.accuracy.cases import CaseStore
+from repo_builder.inspection import inspection
 from repo_builder.options import make_options
-from repo_builder.source import inspection
-from repo_builder.source.worker import Worker
+from repo_builder.worker.parent import Worker
 
 ROOT = Path(__file__).parents[1]
 BUILD_REPO = str(Path(sys.executable).with_name("build-repo"))

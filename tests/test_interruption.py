@@ -25,7 +25,7 @@ def stall():
         time.sleep(600)
 """
 )
-WORKER, SERVER = "repo_builder.source.host", "triton_python_backend_stub"
+WORKER, SERVER = "repo_builder.worker.host", "triton_python_backend_stub"
 
 
 @pytest.fixture(scope="module")

@@ -19,9 +19,9 @@ from repo_builder.domain import Artifact, BuildResult, Candidate, ServerInfo, Se
 from repo_builder.options import make_options
 from repo_builder.report import benchmark, measurements, operators, profiling
 from repo_builder.report.subjects import Subject
-from repo_builder.source.forks import Lost
 from repo_builder.system.latency import summarise
 from repo_builder.triton import config
+from repo_builder.worker.forks import Lost
 
 
 def report_of(run):

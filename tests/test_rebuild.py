@@ -8,11 +8,11 @@ import pytest
 from helpers import DOUBLE, build_cli, scaling_graph, write
 
 import repo_builder
+from repo_builder.inspection import inspection
+from repo_builder.inspection.fingerprint import fingerprint
 from repo_builder.options import make_options
-from repo_builder.source import inspection
-from repo_builder.source.fingerprint import fingerprint
-from repo_builder.source.worker import Worker
 from repo_builder.system.cache import LIMIT_VARIABLE, Cache
+from repo_builder.worker.parent import Worker
 
 MODEL = """
 import os

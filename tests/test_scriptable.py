@@ -5,7 +5,7 @@ import torch
 from helpers import import_file, write
 
 from repo_builder.backends import scriptable
-from repo_builder.source.user_code import recorded_calls
+from repo_builder.worker.user_code import recorded_calls
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 

@@ -11,8 +11,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
+from repo_builder.inspection import calls
 from repo_builder.runtime import structure
-from repo_builder.source import calls
 
 
 class Pair(typing.NamedTuple):

@@ -23,12 +23,12 @@ from repo_builder.backends.backend import ConversionError, Job
 from repo_builder.backends.tensorrt_profile import has_shapes
 from repo_builder.backends.tensorrt_tools import Order
 from repo_builder.domain import Artifact, Candidate, ServerInfo, ServingConfig
+from repo_builder.inspection import inspection
 from repo_builder.lab import lint
 from repo_builder.options import make_options
-from repo_builder.source import inspection
-from repo_builder.source.worker import Worker
 from repo_builder.system.cache import Cache
 from repo_builder.triton import config
+from repo_builder.worker.parent import Worker
 
 TEXT = """
 import numpy as np

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from repo_builder.accuracy.gate import Gate, Judge
-from repo_builder.accuracy.hooks import UserCheck
 from repo_builder.domain import Case, StageCheck
+from repo_builder.inspection.hooks import UserCheck
 from repo_builder.runtime.structure import Arrays
 from repo_builder.triton.client import RequestError
 

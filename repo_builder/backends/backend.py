@@ -10,7 +10,7 @@ from typing import Any
 from repo_builder.accuracy.gate import Gate
 from repo_builder.domain import Artifact, Candidate, Case, ServerInfo, Signature
 from repo_builder.runtime.structure import DTYPES, Arrays
-from repo_builder.source.host import Host
+from repo_builder.worker.host import Host
 
 Runner = Callable[[Arrays], Arrays]
 ANY_SOURCE = ("module", "function", "torchscript", "onnx")

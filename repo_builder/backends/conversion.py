@@ -23,10 +23,10 @@ from repo_builder.domain import Artifact, Candidate, ServerInfo, StageCheck
 from repo_builder.errors import brief, describe
 from repo_builder.runtime.loading import lasting_objects
 from repo_builder.runtime.structure import Arrays
-from repo_builder.source import capture, forks
-from repo_builder.source.host import Host
 from repo_builder.system import files, machine, stored
 from repo_builder.system.cache import Cache, key_of
+from repo_builder.worker import capture, forks
+from repo_builder.worker.host import Host
 
 _LARGE = 400 << 20  # an exporter holds the weights several times over, so models this big convert one at a time
 

@@ -15,8 +15,8 @@ from repo_builder.backends import scriptable
 from repo_builder.backends.backend import ConversionError, Job
 from repo_builder.domain import TensorSpec
 from repo_builder.runtime.structure import Node, from_array, rebuild, tensors, unbind
-from repo_builder.source.user_code import recorded_calls
 from repo_builder.system import templating
+from repo_builder.worker.user_code import recorded_calls
 
 _RESERVED = {"self", "torch", "result", "build", "model", "Optional", "Tensor", "int", "float", "bool", "list"}
 _RESERVED |= {"Dict", "List", "Tuple", "Union", "isinstance"}

@@ -14,12 +14,13 @@ import onnx_ir as ir
 import onnxruntime
 from onnx_ir.passes import common as passes
 
-from repo_builder.accuracy import hooks, lossy
+from repo_builder.accuracy import lossy
 from repo_builder.accuracy.gate import Gate, Judge
 from repo_builder.backends import onnx_graph, onnx_half, onnx_int8, onnx_sensitivity, onnx_smoothing
 from repo_builder.backends.backend import ConversionError, Export, Job, NotApplicable, Runner
 from repo_builder.backends.onnx import FILE, load_runner
 from repo_builder.domain import Case, count
+from repo_builder.inspection import hooks
 from repo_builder.runtime.onnx_session import graph_file
 
 _MARGIN = 0.8  # of the allowed error: the samples that judge the result are not the ones that it was fitted to

@@ -14,9 +14,9 @@ from typing import Any
 from repo_builder import runtime
 from repo_builder.backends.backend import Backend, ConversionError, Export, Job, Route, as_signed, none_passed
 from repo_builder.runtime.structure import DTYPES, Node
-from repo_builder.source import capture
-from repo_builder.source.user_code import user_modules
 from repo_builder.system import templating
+from repo_builder.worker import capture
+from repo_builder.worker.user_code import user_modules
 
 _RUNTIME_FILES = ("__init__.py", "loading.py", "native.py", "serving.py", "structure.py")
 

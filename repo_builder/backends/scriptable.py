@@ -18,7 +18,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from repo_builder.runtime.structure import is_torch
-from repo_builder.source.user_code import Call, definition
+from repo_builder.worker.user_code import Call, definition
 
 
 def restate(calls: Sequence[Call], folder: Path) -> None:

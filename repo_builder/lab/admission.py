@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass, replace
 
 from repo_builder.accuracy.gate import Gate
-from repo_builder.accuracy.hooks import UserCheck
 from repo_builder.domain import Candidate, ServingConfig
+from repo_builder.inspection.hooks import UserCheck
 from repo_builder.lab.candidates import check_on_server
 from repo_builder.lab.lab import Lab
 from repo_builder.tuning.space import within_limit

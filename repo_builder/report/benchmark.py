@@ -15,9 +15,9 @@ from repo_builder.report import subjects
 from repo_builder.report.measurements import Benchmark
 from repo_builder.report.subjects import Subject
 from repo_builder.runtime.structure import Arrays
-from repo_builder.source.forks import Lost
-from repo_builder.source.host import Host
 from repo_builder.system.latency import repeat, summarise
+from repo_builder.worker.forks import Lost
+from repo_builder.worker.host import Host
 
 WARMUP_RUNS, TIMED_RUNS = 10, 100  # the most, unless the user states a number
 _PATIENCE = 2.0  # seconds that a slow model may spend past its share, to get a figure at every batch size

@@ -18,8 +18,8 @@ from repo_builder.report import subjects
 from repo_builder.report.measurements import OperatorProfile, rank_operators
 from repo_builder.report.subjects import Subject
 from repo_builder.runtime.structure import Arrays
-from repo_builder.source.forks import Lost
-from repo_builder.source.host import Host
+from repo_builder.worker.forks import Lost
+from repo_builder.worker.host import Host
 
 WARMUP_RUNS, RUNS = 3, 5
 

@@ -18,8 +18,8 @@ from repo_builder.options import DEFAULT_BUDGET
 from repo_builder.report import benchmark, measurements, operators, trtexec
 from repo_builder.report.measurements import NATIVE, Benchmark, Measurements, OperatorProfile
 from repo_builder.report.subjects import Subject
-from repo_builder.source.forks import Lost
-from repo_builder.source.worker import Worker
+from repo_builder.worker.forks import Lost
+from repo_builder.worker.parent import Worker
 from repo_builder.workspace import Workspace
 
 T = TypeVar("T")

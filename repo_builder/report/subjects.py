@@ -20,9 +20,9 @@ from repo_builder.report.measurements import NATIVE
 from repo_builder.runtime.onnx_session import graph_file, run_session
 from repo_builder.runtime.rows import join
 from repo_builder.runtime.structure import Arrays
-from repo_builder.source import forks
-from repo_builder.source.host import Host
 from repo_builder.system import machine
+from repo_builder.worker import forks
+from repo_builder.worker.host import Host
 
 T = TypeVar("T")
 _CUDA = "CUDAExecutionProvider"

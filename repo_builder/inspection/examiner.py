@@ -15,10 +15,10 @@ import psutil
 
 from repo_builder.accuracy.compare import distance
 from repo_builder.errors import describe
+from repo_builder.inspection.hints import NO_HINTS, Hints
 from repo_builder.runtime.structure import Array, Arrays
-from repo_builder.source import forks
-from repo_builder.source.forks import Lost
-from repo_builder.source.hints import NO_HINTS, Hints
+from repo_builder.worker import forks
+from repo_builder.worker.forks import Lost
 
 T = TypeVar("T")
 

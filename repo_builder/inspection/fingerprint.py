@@ -14,11 +14,12 @@ from typing import Any
 
 import cloudpickle
 
+from repo_builder.inspection import first_run
 from repo_builder.runtime.model_files import OnnxFunction
-from repo_builder.source import capture, first_run
-from repo_builder.source.host import Host
-from repo_builder.source.user_code import is_users, user_modules
 from repo_builder.system import files, templating
+from repo_builder.worker import capture
+from repo_builder.worker.host import Host
+from repo_builder.worker.user_code import is_users, user_modules
 
 
 class _Hasher(capture.Pickler):

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from repo_builder.source.probes import Probe
-from repo_builder.source.samples import Sample
+from repo_builder.inspection.probes import Probe
+from repo_builder.inspection.samples import Sample
 
 VERY_LONG = "very long"
 _LONG = 4000  # bytes: more than the 512 tokens at which many models end

@@ -18,7 +18,7 @@ from typing import Any
 import cloudpickle
 
 from repo_builder.runtime import model_files, onnx_session, stages
-from repo_builder.source.user_code import is_users, user_modules
+from repo_builder.worker.user_code import is_users, user_modules
 
 _CACHED = type(functools.cache(len))
 _watching: list[set[str]] = []

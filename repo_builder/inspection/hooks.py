@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from repo_builder.accuracy import lossy
 from repo_builder.accuracy.gate import Gate
 from repo_builder.runtime.structure import Arrays
-from repo_builder.source.host import Host
-from repo_builder.source.user_code import blame
+from repo_builder.worker.host import Host
+from repo_builder.worker.user_code import blame
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,15 @@ from repo_builder.accuracy.axes import Axis, find_axes, row_axis
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.domain import Case, Reference, Signature, TensorSpec
 from repo_builder.errors import UsageError
+from repo_builder.inspection import first_run, probes, text_probes
+from repo_builder.inspection.batching import prove_batching
+from repo_builder.inspection.model_file import InMemory, load_subject
+from repo_builder.inspection.samples import Sample, draw
+from repo_builder.inspection.study import Answered, Study, make_examiner, weight_bytes
 from repo_builder.options import BuildOptions
 from repo_builder.runtime.loading import lasting_objects
 from repo_builder.runtime.structure import Arrays, tensors
-from repo_builder.source import first_run, probes, text_probes
-from repo_builder.source.batching import prove_batching
-from repo_builder.source.host import Host
-from repo_builder.source.model_file import InMemory, load_subject
-from repo_builder.source.samples import Sample, draw
-from repo_builder.source.study import Answered, Study, make_examiner, weight_bytes
+from repo_builder.worker.host import Host
 
 
 def load(host: Host, source: Path | InMemory, options: BuildOptions) -> None:
@@ -27,7 +27,7 @@ def load(host: Host, source: Path | InMemory, options: BuildOptions) -> None:
     with lasting_objects():
         host.subject = load_subject(source, options)
     if host.subject.is_chain:
-        from repo_builder.ensemble import chain
+        from repo_builder.inspection import chain
 
         chain.draw_both(host, options)
     else:

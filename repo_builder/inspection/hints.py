@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from repo_builder.source.user_code import Call, definition
+from repo_builder.worker.user_code import Call, definition
 
 _MOST = 8  # values of each sort
 _TESTS_NAN = {"isnan", "isfinite", "nan_to_num", "nanmean", "nanmedian", "nansum", "nanmax", "nanmin", "nanstd"}

@@ -14,8 +14,8 @@ from repo_builder.errors import UsageError, describe
 from repo_builder.options import default_name
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.structure import Arrays
-from repo_builder.source import capture
 from repo_builder.system import files
+from repo_builder.worker import capture
 
 _TRIAL = """
 import runpy, sys

@@ -18,10 +18,10 @@ from repo_builder.errors import as_known
 if TYPE_CHECKING:
     from repo_builder.accuracy.axes import Axis
     from repo_builder.domain import Reference
+    from repo_builder.inspection.model_file import Subject
+    from repo_builder.inspection.samples import Samples
     from repo_builder.runtime.native import NativeModel
     from repo_builder.runtime.structure import Arrays
-    from repo_builder.source.model_file import Subject
-    from repo_builder.source.samples import Samples
 
 
 class Host:

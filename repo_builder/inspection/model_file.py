@@ -15,11 +15,11 @@ from types import ModuleType
 from typing import Any
 
 from repo_builder.errors import UsageError
+from repo_builder.inspection import flags
 from repo_builder.options import BuildOptions
 from repo_builder.runtime.model_files import OnnxFunction
-from repo_builder.source import flags
-from repo_builder.source.host import Host
-from repo_builder.source.user_code import running
+from repo_builder.worker.host import Host
+from repo_builder.worker.user_code import running
 
 HOOKS = ("get_verify_function", "get_metric", "get_preprocess", "get_postprocess")
 

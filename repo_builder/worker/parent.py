@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 from repo_builder.errors import RepoBuilderError, UsageError
+from repo_builder.inspection.model_file import InMemory
 from repo_builder.options import BuildOptions
-from repo_builder.source.host import Host
-from repo_builder.source.model_file import InMemory
-from repo_builder.source.user_code import last_place
 from repo_builder.system import machine
 from repo_builder.system.processes import Guarded, how_it_ended
+from repo_builder.worker.host import Host
+from repo_builder.worker.user_code import last_place
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -33,7 +33,7 @@ _START = (
     "import sys; sys.path[:] = [p for p in sys.path if p] + [sys.argv[2]]; "
     "import faulthandler, os, signal; stack = int(sys.argv[3]); faulthandler.enable(stack, all_threads=False); "
     "faulthandler.register(signal.SIGUSR2, stack, all_threads=False); os.write(stack, b'%d ' % os.getpid()); "
-    "from repo_builder.source.host import main; main(int(sys.argv[1]))"
+    "from repo_builder.worker.host import main; main(int(sys.argv[1]))"
 )
 
 

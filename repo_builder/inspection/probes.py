@@ -9,9 +9,9 @@ from functools import partial
 import numpy as np
 
 from repo_builder.accuracy.axes import Axis, parts, resize
+from repo_builder.inspection.hints import NO_HINTS, Hints
+from repo_builder.inspection.samples import Sample
 from repo_builder.runtime.structure import Array, Arrays
-from repo_builder.source.hints import NO_HINTS, Hints
-from repo_builder.source.samples import Sample
 
 Change = tuple[str, str, Callable[[Array], Array]]  # the probe's kind, what it does in words, and the doing
 

@@ -15,19 +15,18 @@ from typing import Any
 
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.domain import Chain, Reference
-from repo_builder.ensemble import stage_files
 from repo_builder.errors import UsageError
+from repo_builder.inspection import calls, inspection, stage_files, strings, text_probes
+from repo_builder.inspection.batching import label_rows
+from repo_builder.inspection.probes import Probe
+from repo_builder.inspection.samples import Sample, as_sample, draw
 from repo_builder.options import BuildOptions
 from repo_builder.runtime import stages, structure
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.rows import join, take_rows
 from repo_builder.runtime.structure import Arrays, Node
-from repo_builder.source import calls, inspection, strings, text_probes
-from repo_builder.source.batching import label_rows
-from repo_builder.source.host import Host
-from repo_builder.source.probes import Probe
-from repo_builder.source.samples import Sample, as_sample, draw
-from repo_builder.source.user_code import running
+from repo_builder.worker.host import Host
+from repo_builder.worker.user_code import running
 
 
 def draw_both(host: Host, options: BuildOptions) -> None:

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from repo_builder.errors import UsageError
+from repo_builder.inspection.model_file import Subject
 from repo_builder.runtime.structure import Node, tensors
-from repo_builder.source.model_file import Subject
 
 _LABEL_LIKE = ("label", "labels", "target", "targets", "y", "label_ids")
 

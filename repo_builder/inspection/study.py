@@ -12,18 +12,18 @@ import numpy as np
 from repo_builder.accuracy.axes import Axis
 from repo_builder.accuracy.compare import Tolerance, compare, typical_scales
 from repo_builder.errors import BuildError
+from repo_builder.inspection import first_run
+from repo_builder.inspection.examiner import Examiner, weights_of
+from repo_builder.inspection.hints import hints_in
+from repo_builder.inspection.probes import Probe
+from repo_builder.inspection.samples import Sample
 from repo_builder.options import BuildOptions
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.rows import rows_of
 from repo_builder.runtime.structure import Arrays
-from repo_builder.source import first_run
-from repo_builder.source.examiner import Examiner, weights_of
-from repo_builder.source.forks import Lost
-from repo_builder.source.hints import hints_in
-from repo_builder.source.host import Host
-from repo_builder.source.probes import Probe
-from repo_builder.source.samples import Sample
-from repo_builder.source.user_code import recorded_calls
+from repo_builder.worker.forks import Lost
+from repo_builder.worker.host import Host
+from repo_builder.worker.user_code import recorded_calls
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,11 @@ import numpy as np
 from repo_builder.accuracy.axes import Axis
 from repo_builder.accuracy.compare import Tolerance, compare
 from repo_builder.domain import count
+from repo_builder.inspection.study import Answered, Study
 from repo_builder.options import BuildOptions
 from repo_builder.runtime.rows import join, take_rows
 from repo_builder.runtime.structure import Arrays, tensors
-from repo_builder.source.forks import Lost
-from repo_builder.source.study import Answered, Study
+from repo_builder.worker.forks import Lost
 
 
 @dataclass(frozen=True)

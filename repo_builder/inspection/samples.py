@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from repo_builder.errors import UsageError, brief
+from repo_builder.inspection import calls, strings
+from repo_builder.inspection.model_file import Subject
 from repo_builder.options import BuildOptions
 from repo_builder.runtime import structure
 from repo_builder.runtime.structure import Arrays, Node, StructureError
-from repo_builder.source import calls, strings
-from repo_builder.source.model_file import Subject
-from repo_builder.source.user_code import running
+from repo_builder.worker.user_code import running
 
 MAX_BYTES = 2 << 30  # samples are held in memory while the model is inspected
 

@@ -18,14 +18,14 @@ import numpy as np
 
 from repo_builder.accuracy.axes import Axis, resize
 from repo_builder.errors import UsageError
+from repo_builder.inspection import calls, strings
+from repo_builder.inspection.examiner import Examiner
+from repo_builder.inspection.model_file import Subject
+from repo_builder.inspection.samples import Sample, Samples
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.structure import Arrays, Node, StructureError, is_torch, outline, tensors, to_array
-from repo_builder.source import calls, strings
-from repo_builder.source.examiner import Examiner
-from repo_builder.source.forks import Lost
-from repo_builder.source.model_file import Subject
-from repo_builder.source.samples import Sample, Samples
-from repo_builder.source.user_code import running
+from repo_builder.worker.forks import Lost
+from repo_builder.worker.user_code import running
 
 _ADVICE = "Make the samples match what the model takes."
 

@@ -1,1 +1,0 @@
-"""Pre- and post-processing, served around the model as a Triton ensemble."""

@@ -1,0 +1,1 @@
+"""The process in which all of the user's code runs."""
