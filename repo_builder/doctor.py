@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 
-from repo_builder.backends import tensorrt_tools
+from repo_builder.backends.tensorrt import tools
 from repo_builder.domain import ServerInfo, count
 from repo_builder.errors import UnavailableError
 from repo_builder.options import BuildOptions
@@ -132,11 +132,11 @@ def _tensorrt(kind: str, found: Inventory | None, gpus: Sequence[Gpu], options: 
     if not found:
         return Finding("TensorRT", False, "it comes with the server, which is not here yet", "See the lines above.")
     home = (options.triton_dir or DEFAULT_HOME) if kind == "local" else None
-    reason = tensorrt_tools.obstacle(ServerInfo(kind, "", 1, home=home, tensorrt=found.tensorrt))
+    reason = tools.obstacle(ServerInfo(kind, "", 1, home=home, tensorrt=found.tensorrt))
     if reason or not (home or found.trtexec):
         detail, _, fix = (reason or "the image has no trtexec").partition(". ")
         return Finding("TensorRT", False, detail, f"{fix or 'Use a full -py3 image of NVIDIA Triton'}.")
-    builder = "the tensorrt package" if home and tensorrt_tools.package_version() is not None else found.trtexec
+    builder = "the tensorrt package" if home and tools.package_version() is not None else found.trtexec
     return Finding("TensorRT", True, f"{found.tensorrt}; plans are built by {builder}")
 
 

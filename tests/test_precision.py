@@ -12,7 +12,8 @@ from helpers import DOUBLE, build_cli, cli, inspect, write
 import repo_builder
 from repo_builder.accuracy import lossy
 from repo_builder.accuracy.gate import Gate
-from repo_builder.backends import onnx_graph, onnx_half, onnx_smoothing, plan
+from repo_builder.backends import plan
+from repo_builder.backends.onnx import graphs, half, smoothing
 from repo_builder.domain import ServerInfo
 from repo_builder.options import make_options
 from repo_builder.runtime.onnx_session import open_session
@@ -129,7 +130,7 @@ def test_smoothing_keeps_the_answers_and_leaves_shared_weights_alone():
     inputs = {"x": x, "y": y, "dead": 0 * x}
     awkward = {**inputs, "x": np.full_like(x, np.inf), "y": y[:, :0]}
     names = [node.name for node in source.graph.node]
-    assert onnx_smoothing.smooth(Path("source.onnx"), Path("even.onnx"), names, [inputs, awkward]) == 3
+    assert smoothing.smooth(Path("source.onnx"), Path("even.onnx"), names, [inputs, awkward]) == 3
     before, after = (open_session(Path(name)).run(None, inputs) for name in ("source.onnx", "even.onnx"))
     for want, got in zip(before, after, strict=True):
         np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-3)
@@ -158,9 +159,9 @@ def test_fp16_keeps_the_first_layer_in_fp32_for_the_probes_sake():
 def test_the_bf16_rewrite_is_a_valid_graph_with_the_same_ends():
     mlp()
     onnx.save(onnx.shape_inference.infer_shapes(onnx.load("net.onnx")), "typed.onnx")
-    model = onnx_graph.load(Path("typed.onnx"))
-    onnx_half.narrow(model, onnx_half.narrowable(model, "bf16"), "bf16")
-    onnx_graph.write(model, Path("narrow.onnx"))
+    model = graphs.load(Path("typed.onnx"))
+    half.narrow(model, half.narrowable(model, "bf16"), "bf16")
+    graphs.write(model, Path("narrow.onnx"))
     before, after = onnx.load("net.onnx"), onnx.load("narrow.onnx")
     onnx.checker.check_model(after, full_check=True)
     assert (list(after.graph.input), list(after.graph.output)) == (list(before.graph.input), list(before.graph.output))

@@ -18,10 +18,11 @@ from stand_ins import on_path, require
 
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.accuracy.gate import Gate
-from repo_builder.backends import TABLE, conversion, plan, tensorrt, tensorrt_tools
+from repo_builder.backends import TABLE, conversion, plan, tensorrt
 from repo_builder.backends.backend import ConversionError, Job
-from repo_builder.backends.tensorrt_profile import has_shapes
-from repo_builder.backends.tensorrt_tools import Order
+from repo_builder.backends.tensorrt import tools
+from repo_builder.backends.tensorrt.shapes import has_shapes
+from repo_builder.backends.tensorrt.tools import Order
 from repo_builder.domain import Artifact, Candidate, ServerInfo, ServingConfig
 from repo_builder.inspection import inspection
 from repo_builder.lab import lint
@@ -100,7 +101,7 @@ def test_a_dynamic_model_gets_a_real_plan(server):
     assert (job.folder / "model.plan").stat().st_size > 1000
     assert artifact.facts == {"max_batch": 16, "tensorrt": server.tensorrt, "compute_capability": "8.9"}
     assert "sizes 1 to 24 on axis 1 of x" in export.notes[1]
-    assert tensorrt_tools.timing_cache(server).stat().st_size
+    assert tools.timing_cache(server).stat().st_size
     for case in job.gate.reference.cases:
         assert np.all(np.array(x.min_shape) <= case.shapes[0])
         assert np.all(np.array(x.max_shape) >= case.shapes[0])
@@ -157,7 +158,7 @@ def test_each_precisions_graph_becomes_a_plan(server, monkeypatch):
 
 
 def build(server, path, shapes):
-    tensorrt_tools.build(Order(path, shapes, tf32=False), server, Path.cwd(), Path("model.plan"), reuse_timings=True)
+    tools.build(Order(path, shapes, tf32=False), server, Path.cwd(), Path("model.plan"), reuse_timings=True)
 
 
 @pytest.mark.parametrize(
@@ -175,7 +176,7 @@ def test_the_builders_own_error_is_the_reason(server, operator, bounds, words):
 
 
 def test_a_damaged_timing_cache_is_replaced_and_a_fixed_graph_needs_no_profile(server):
-    cache = write(tensorrt_tools.timing_cache(server), "not timings")
+    cache = write(tools.timing_cache(server), "not timings")
     build(server, scaling_graph("g.onnx", 2, batch=4), {})
     assert Path("model.plan").stat().st_size > 1000
     assert cache.read_bytes() != b"not timings"
@@ -188,7 +189,7 @@ def test_a_package_of_another_version_is_refused(server):
 
 def test_a_build_that_runs_out_of_memory_settles_for_the_batch_that_was_asked(monkeypatch, tmp_path):
     """With no package, a trtexec on this machine builds. This one is a stand-in, short of memory."""
-    monkeypatch.setattr(tensorrt_tools, "package_version", lambda: None)
+    monkeypatch.setattr(tools, "package_version", lambda: None)
     script = """case "$*" in *--maxShapes=x:16x*) echo '[12/25] [E] Error[2]: OutOfMemory'; exit 1;; esac
     echo "$@" >model.plan"""
     on_path(monkeypatch, "trtexec", script)
@@ -199,7 +200,7 @@ def test_a_build_that_runs_out_of_memory_settles_for_the_batch_that_was_asked(mo
 
 def test_trtexec_gets_only_flags_that_10_and_11_both_parse():
     shapes = {"ids": ((1, 1), (8, 16), (16, 64)), "a:0": ((1,), (8,), (16,))}
-    assert tensorrt_tools.trtexec_arguments(Order(Path(), shapes, tf32=False), "/g/m.onnx", "/out") == [
+    assert tools.trtexec_arguments(Order(Path(), shapes, tf32=False), "/g/m.onnx", "/out") == [
         "--onnx=/g/m.onnx",
         "--saveEngine=/out/model.plan",
         "--timingCacheFile=/out/timing.cache",
@@ -210,9 +211,9 @@ def test_trtexec_gets_only_flags_that_10_and_11_both_parse():
         "--optShapes=ids:8x16,a:0:8",
         "--maxShapes=ids:16x64,a:0:16",
     ]
-    assert tensorrt_tools.trtexec_arguments(Order(Path(), {}, tf32=True), "m.onnx", ".")[-1] == "--skipInference"
+    assert tools.trtexec_arguments(Order(Path(), {}, tf32=True), "m.onnx", ".")[-1] == "--skipInference"
     with pytest.raises(ConversionError, match="without a comma"):
-        tensorrt_tools.trtexec_arguments(Order(Path(), {"a,b": shapes["a:0"]}, tf32=True), "m.onnx", ".")
+        tools.trtexec_arguments(Order(Path(), {"a,b": shapes["a:0"]}, tf32=True), "m.onnx", ".")
 
 
 @pytest.mark.parametrize(
@@ -220,7 +221,7 @@ def test_trtexec_gets_only_flags_that_10_and_11_both_parse():
     [(None, "10.5.0", "no TensorRT backend"), ("8.6.3", "8.6.3", "need 10 or later"), ("10.5.0", "11.1.0", "refuse")],
 )
 def test_a_server_that_no_plan_would_load_on_is_refused_up_front(monkeypatch, version, package, words):
-    monkeypatch.setattr(tensorrt_tools, "package_version", lambda: package)
+    monkeypatch.setattr(tools, "package_version", lambda: package)
     with pytest.raises(Exception, match=words) as raised:
         plan.check_request(
             make_options({"name": "m", "backends": "tensorrt"}), replace(SERVER, home=Path(), tensorrt=version)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from repo_builder.accuracy.gate import Gate
 from repo_builder.accuracy.served import check_served
-from repo_builder.backends.tensorrt_profile import has_shapes
+from repo_builder.backends.tensorrt.shapes import has_shapes
 from repo_builder.domain import Candidate, Case, ServingConfig, StageCheck
 from repo_builder.inspection.hooks import UserCheck
 from repo_builder.lab.lab import Lab, ServingFault

@@ -19,8 +19,8 @@ from helpers import BUILD_REPO, DOUBLE, ROOT, build_cli, cli, scaling_graph, wai
 from stand_ins import fake_gpus, podman, require
 
 import repo_builder
-from repo_builder.backends import tensorrt_tools
 from repo_builder.backends.backend import ConversionError
+from repo_builder.backends.tensorrt import tools
 from repo_builder.domain import ServerInfo
 from repo_builder.options import make_options
 from repo_builder.servers import choice, engines, gpu
@@ -265,12 +265,12 @@ cp "$graph" "$plan" && echo timed >>"$cache"
 """
     monkeypatch.setenv("BUILD_REPO_CACHE", str(tmp_path / "cache"))
     with_trtexec = variant("COPY trtexec /usr/src/tensorrt/bin/", trtexec=trtexec)
-    order = tensorrt_tools.Order(scaling_graph("a: b.onnx", 2), {"x": ((1, 3), (4, 3), (8, 3))}, tf32=False)
+    order = tools.Order(scaling_graph("a: b.onnx", 2), {"x": ((1, 3), (4, 3), (8, 3))}, tf32=False)
 
     def build(name, version):
         server = ServerInfo("container", "2.71.0", 2, "gpu", name, "podman", gpu="L4", tensorrt=version)
-        tensorrt_tools.build(order, server, tmp_path, tmp_path / "model.plan", reuse_timings=True)
-        return tensorrt_tools.timing_cache(server).read_text()
+        tools.build(order, server, tmp_path, tmp_path / "model.plan", reuse_timings=True)
+        return tools.timing_cache(server).read_text()
 
     assert [build(with_trtexec, "11.1.0") for _ in range(2)] == ["timed\n", "timed\ntimed\n"]
     assert (tmp_path / "model.plan").read_bytes() == order.onnx.read_bytes()

@@ -126,7 +126,7 @@ def _start(order: Order, server: ServerInfo, out: Path, log: IO[bytes]) -> Guard
         given |= {"plan": out / _PLAN, "timing_cache": out / _TIMINGS}
         # Run directly, the script would have its folder on the path, where tensorrt.py hides the package.
         start = "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')"
-        script = Path(__file__).with_name("tensorrt_builder.py")
+        script = Path(__file__).with_name("builder.py")
         command = [sys.executable, "-c", start, str(script), json.dumps(given, default=str)]
     return Guarded(command, output=log, cwd=out, env=dict(os.environ, CUDA_VISIBLE_DEVICES=gpu.visible(gpus)))
 

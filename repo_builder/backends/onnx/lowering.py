@@ -16,9 +16,8 @@ from onnx_ir.passes import common as passes
 
 from repo_builder.accuracy import lossy
 from repo_builder.accuracy.gate import Gate, Judge
-from repo_builder.backends import onnx_graph, onnx_half, onnx_int8, onnx_sensitivity, onnx_smoothing
 from repo_builder.backends.backend import ConversionError, Export, Job, NotApplicable, Runner
-from repo_builder.backends.onnx import FILE, load_runner
+from repo_builder.backends.onnx import FILE, graphs, half, int8, load_runner, sensitivity, smoothing
 from repo_builder.domain import Case, count
 from repo_builder.inspection import hooks
 from repo_builder.runtime.onnx_session import graph_file
@@ -36,28 +35,28 @@ class _Lowering:
     overflowing: frozenset[str] = frozenset()
 
 
-def half(job: Job, precision: str) -> Export:
+def to_half(job: Job, precision: str) -> Export:
     source = _prepared(job)
-    nodes = list(onnx_half.narrowable(ir.load(source), precision))
+    nodes = list(half.narrowable(ir.load(source), precision))
     if not nodes:
         raise NotApplicable(f"the graph has no fp32 node that can run in {precision}")
     gate, overflowing = job.gate, set()
     if precision == "fp16":
         cases = [*lossy.tuning_samples(gate.reference), *(case for case in gate.reference.cases if case.is_probe)]
-        overflowing = onnx_sensitivity.overflowing(source, nodes, map(gate.store.inputs, cases))
-    attempt = partial(onnx_sensitivity.simulated, source, precision=precision)
+        overflowing = sensitivity.overflowing(source, nodes, map(gate.store.inputs, cases))
+    attempt = partial(sensitivity.simulated, source, precision=precision)
     lowered, export = _search(job, _Lowering(precision, source, nodes, attempt, frozenset(overflowing)))
     model = ir.load(source)
-    onnx_half.narrow(model, set(lowered), precision)
-    onnx_graph.write(model, job.folder / FILE)
+    half.narrow(model, set(lowered), precision)
+    graphs.write(model, job.folder / FILE)
     return export
 
 
-def int8(job: Job, *, calibrated: bool) -> Export:
+def to_int8(job: Job, *, calibrated: bool) -> Export:
     source = _prepared(job)
     model, samples = ir.load(source), lossy.tuning_samples(job.gate.reference)
-    everything = onnx_int8.weighted(model, (*onnx_int8.PRODUCTS, "Conv"))
-    products = onnx_int8.weighted(model, onnx_int8.PRODUCTS)
+    everything = int8.weighted(model, (*int8.PRODUCTS, "Conv"))
+    products = int8.weighted(model, int8.PRODUCTS)
     nodes, convolutional = everything if calibrated else products, sum(products.values()) < sum(everything.values()) / 5
     if not everything:
         raise NotApplicable("the graph has no matrix product or convolution with fp32 weights")
@@ -75,13 +74,13 @@ def int8(job: Job, *, calibrated: bool) -> Export:
         made.parent.mkdir()
         if calibrated:
             inputs = map(job.gate.store.inputs, fitting)
-            onnx_int8.static(source, made, names, inputs, for_gpu=job.server.device == "gpu")
+            int8.static(source, made, names, inputs, for_gpu=job.server.device == "gpu")
         else:
-            onnx_int8.dynamic(source, made, names)
+            int8.dynamic(source, made, names)
         return load_runner(made, level=0)
 
     _, export = _search(job, _Lowering("int8", source, list(nodes), attempt))
-    onnx_graph.write(passes.RemoveUnusedOpsetsPass()(ir.load(made)).model, job.folder / FILE)
+    graphs.write(passes.RemoveUnusedOpsetsPass()(ir.load(made)).model, job.folder / FILE)
     if calibrated or not job.signature.batched:
         return export
     shared = "A batch shares one scale, so a request far larger than the samples blurs the others merged with it."
@@ -92,14 +91,14 @@ def _smoothed_if_better(job: Job, source: Path, nodes: Sequence[str], fitting: S
     """The graph with its channels evened out, if int8 comes near the gate without that, and errs less with it."""
     store, samples = job.gate.store, lossy.tuning_samples(job.gate.reference)
     inputs, exact = list(map(store.inputs, samples)), list(map(store.answer, samples))
-    plain, smoothed = onnx_sensitivity.simulated(source, nodes, "int8"), source.with_name("smoothed.onnx")
+    plain, smoothed = sensitivity.simulated(source, nodes, "int8"), source.with_name("smoothed.onnx")
     if not _fault(job, plain, _WIDE_MARGIN):
         return source
-    before = onnx_sensitivity.error_of(plain, inputs, exact)
+    before = sensitivity.error_of(plain, inputs, exact)
     del plain  # it holds a copy of the weights
-    if not (changed := onnx_smoothing.smooth(source, smoothed, nodes, map(store.inputs, fitting))):
+    if not (changed := smoothing.smooth(source, smoothed, nodes, map(store.inputs, fitting))):
         return source
-    after = onnx_sensitivity.error_of(onnx_sensitivity.simulated(smoothed, nodes, "int8"), inputs, exact)
+    after = sensitivity.error_of(sensitivity.simulated(smoothed, nodes, "int8"), inputs, exact)
     print(f"Smoothing {count(changed, 'product')} takes the squared error from {before:.3g} to {after:.3g}.")
     return smoothed if after < 0.8 * before else source
 
@@ -154,7 +153,7 @@ def _fallbacks(job: Job, lowering: _Lowering, most: int) -> Iterator[set[str]]:
     samples = lossy.tuning_samples(job.gate.reference)
     few = samples[: 16 if job.gate.reference.weight_bytes < 4 << 20 else 2]
     rest = [name for name in lowering.nodes if name not in forced]
-    ranking = onnx_sensitivity.ranked(lowering.source, rest, lowering.precision, list(map(job.gate.store.inputs, few)))
+    ranking = sensitivity.ranked(lowering.source, rest, lowering.precision, list(map(job.gate.store.inputs, few)))
     removed = list(itertools.accumulate(energy for _, energy in ranking))
     sizes = [1 + sum(part < share * removed[-1] for part in removed) for share in (0.3, 0.6, 0.85, 0.97)]
     for size in sorted({min(size, most - len(forced)) for size in (*sizes, most)}):

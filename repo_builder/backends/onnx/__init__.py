@@ -24,7 +24,7 @@ MAX_IR, MAX_OPSET = 10, 21  # what ONNX Runtime 1.19, in Triton 24.10, can load
 def _dynamo(job: Job, *, optimise: bool = True) -> Export:
     import torch
 
-    from repo_builder.backends import onnx_graph
+    from repo_builder.backends.onnx import graphs
 
     torch.backends.mha.set_fastpath_enabled(False)  # the fused attention kernels have no ONNX form
     shapes = [dict.fromkeys(_varying(spec), torch.export.Dim.DYNAMIC) for spec in job.signature.inputs]
@@ -45,14 +45,14 @@ def _dynamo(job: Job, *, optimise: bool = True) -> Export:
     }
     limits = sorted({int(limit) for bounds in ranges for limit in bounds if 2 < limit < 2**31})
     notes = [f"The exporter narrowed a varying axis at size {limit}." for limit in limits]
-    notes += onnx_graph.save(program.model, job, job.folder / FILE)
+    notes += graphs.save(program.model, job, job.folder / FILE)
     return Export(tuple(notes), thresholds=tuple(limits), optimise=optimise)
 
 
 def _legacy(job: Job, *, script: bool = False) -> Export:
     import torch
 
-    from repo_builder.backends import onnx_graph
+    from repo_builder.backends.onnx import graphs
 
     if "dynamic_axes" not in inspect.signature(torch.onnx.export).parameters:
         raise NotImplementedError("this torch has no legacy ONNX exporter")
@@ -81,18 +81,18 @@ def _legacy(job: Job, *, script: bool = False) -> Export:
             with tracing.watching(wrapper) as findings:
                 export()
             found = findings.export()
-    notes = onnx_graph.save(onnx_graph.load(job.scratch / FILE), job, job.folder / FILE, input_names=list(inputs))
+    notes = graphs.save(graphs.load(job.scratch / FILE), job, job.folder / FILE, input_names=list(inputs))
     return replace(found, notes=(*found.notes, *notes))
 
 
 def _from_file(job: Job, *, optimise: bool = True) -> Export:
-    from repo_builder.backends import onnx_graph
+    from repo_builder.backends.onnx import graphs
 
-    model = onnx_graph.load(job.file or job.host.subject.model.path)
+    model = graphs.load(job.file or job.host.subject.model.path)
     if model.opset_imports.get("", 0) > MAX_OPSET:
-        model = onnx_graph.with_opset(model, MAX_OPSET)
-    onnx_graph.match_tensors(model, job.signature)
-    return Export(tuple(onnx_graph.save(model, job, job.folder / FILE)), optimise=optimise)
+        model = graphs.with_opset(model, MAX_OPSET)
+    graphs.match_tensors(model, job.signature)
+    return Export(tuple(graphs.save(model, job, job.folder / FILE)), optimise=optimise)
 
 
 def _served_otherwise(job: Job, **settings: Any) -> Export:
@@ -104,15 +104,15 @@ def _served_otherwise(job: Job, **settings: Any) -> Export:
 
 
 def _half(job: Job, precision: str) -> Export:
-    from repo_builder.backends import onnx_lossy
+    from repo_builder.backends.onnx import lowering
 
-    return onnx_lossy.half(job, precision)
+    return lowering.to_half(job, precision)
 
 
 def _int8(job: Job, *, calibrated: bool) -> Export:
-    from repo_builder.backends import onnx_lossy
+    from repo_builder.backends.onnx import lowering
 
-    return onnx_lossy.int8(job, calibrated=calibrated)
+    return lowering.to_int8(job, calibrated=calibrated)
 
 
 def _varying(spec: TensorSpec) -> list[int]:

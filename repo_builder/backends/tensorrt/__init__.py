@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from repo_builder.backends.backend import Backend, ConversionError, Export, Job, Route, as_signed
-from repo_builder.backends.tensorrt_profile import batch_ceilings, outputs_for, profiled_inputs
+from repo_builder.backends.tensorrt.shapes import batch_ceilings, outputs_for, profiled_inputs
 from repo_builder.domain import Artifact, ServerInfo, TensorSpec
 from repo_builder.options import PRECISIONS
 from repo_builder.runtime.onnx_session import graph_file
@@ -18,13 +18,13 @@ _BUILT_FOR = "max_batch"  # a file in the job's scratch folder
 
 
 def obstacle(server: ServerInfo) -> str | None:
-    from repo_builder.backends import tensorrt_tools  # it imports the servers, which import the table of backends
+    from repo_builder.backends.tensorrt import tools
 
-    return tensorrt_tools.obstacle(server)
+    return tools.obstacle(server)
 
 
 def _build(job: Job, *, precision: str) -> Export:
-    from repo_builder.backends import tensorrt_tools
+    from repo_builder.backends.tensorrt import tools
 
     assert job.base
     graph, ceilings = graph_file(job.base.folder / "model.onnx"), batch_ceilings(job.gate)
@@ -33,12 +33,12 @@ def _build(job: Job, *, precision: str) -> Export:
         inputs = profiled_inputs(job.gate, max_batch)
         shapes = {s.name: (s.min_shape, s.opt_shape, s.max_shape) for s in inputs if s.name in varying}
         # TF32 keeps 10 bits of each product's inputs, which a full-precision candidate's tolerance does not allow.
-        order = tensorrt_tools.Order(graph, shapes, tf32=precision != "fp32")
+        order = tools.Order(graph, shapes, tf32=precision != "fp32")
         try:
             reuse = not job.gate.options.no_cache
-            tensorrt_tools.build(order, job.server, job.scratch, job.folder / FILE, reuse_timings=reuse)
+            tools.build(order, job.server, job.scratch, job.folder / FILE, reuse_timings=reuse)
             break
-        except tensorrt_tools.OutOfMemory as error:
+        except tools.OutOfMemory as error:
             if max_batch == ceilings[-1]:
                 raise ConversionError(f"the GPU's memory ran out: lower --batch-sizes or --shape. {error}") from None
     (job.scratch / _BUILT_FOR).write_text(str(max_batch))

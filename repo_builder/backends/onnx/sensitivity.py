@@ -14,8 +14,8 @@ import numpy as np
 import onnx_ir as ir
 
 from repo_builder.accuracy.compare import scale_of
-from repo_builder.backends import onnx_half
 from repo_builder.backends.backend import Runner
+from repo_builder.backends.onnx import half
 from repo_builder.runtime.onnx_session import NO_OPTIMISATION, open_session, run_session
 from repo_builder.runtime.structure import Array, Arrays
 
@@ -66,13 +66,13 @@ def simulated(source: Path, names: Collection[str], precision: str) -> Runner:
                 model.graph.insert_before(node, nodes)
                 node.replace_input_with(position, nodes[-1].outputs[0])
         for value in [] if precision == "int8" else [v for v in node.outputs if v.dtype == ir.DataType.FLOAT]:
-            onnx_half.redirect(value, _to_half(None, precision, str(value.name)), f"{value.name}_exact")
+            half.redirect(value, _to_half(None, precision, str(value.name)), f"{value.name}_exact")
     return runner(model, source)
 
 
 def _to_half(value: ir.Value | None, precision: str, name: str) -> list[ir.Node]:
-    down = onnx_half.cast(value, onnx_half.TYPES[precision], f"{name}_narrow")
-    return [down, onnx_half.cast(down.outputs[0], ir.DataType.FLOAT, name)]
+    down = half.cast(value, half.TYPES[precision], f"{name}_narrow")
+    return [down, half.cast(down.outputs[0], ir.DataType.FLOAT, name)]
 
 
 def _to_int8(value: ir.Value, user: ir.Node) -> list[ir.Node]:

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from repo_builder.backends import onnx_int8, onnx_sensitivity
+from repo_builder.backends.onnx import int8, sensitivity
 from repo_builder.runtime.structure import Array, Arrays
 
 _UNEVEN = 2  # times the usual channel's peak; evening out less would not pay for the multiplication
@@ -39,7 +39,7 @@ def smooth(source: Path, target: Path, names: Collection[str], inputs: Iterable[
 
 def _input_of(node: ir.Node) -> ir.Value | None:
     """The input of a product whose channels are on the last axis, and whose matrix of weights is its own."""
-    if node.op_type not in onnx_int8.PRODUCTS or node.attributes.get_int("transA"):
+    if node.op_type not in int8.PRODUCTS or node.attributes.get_int("transA"):
         return None
     value, weights = node.inputs[:2]
     if value is None or value.const_value is not None or weights is None or weights.const_value is None:
@@ -57,7 +57,7 @@ def _peaks(source: Path, names: Sequence[str], inputs: Iterable[Arrays]) -> dict
         size = ir.Value(name=f"size_of_{number}", type=ir.TensorType(ir.DataType.FLOAT))
         model.graph.append(ir.node("Abs", [values[name]], outputs=[size]))
         model.graph.outputs.append(size)
-    run, peaks = onnx_sensitivity.runner(model, source), dict[str, Array]()
+    run, peaks = sensitivity.runner(model, source), dict[str, Array]()
     for item in inputs:
         for name, sizes in zip(names, run(item).values(), strict=True):
             found = sizes.max(tuple(range(sizes.ndim - 1)), initial=0, where=np.isfinite(sizes))
