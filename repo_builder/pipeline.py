@@ -15,7 +15,7 @@ from pathlib import Path
 from repo_builder import failures, rebuild, report
 from repo_builder.accuracy import lossy
 from repo_builder.accuracy.gate import Gate
-from repo_builder.backends import conversion, plan
+from repo_builder.conversion import making, plan
 from repo_builder.domain import BuildResult, Candidate, ServingConfig, StageConfig, count
 from repo_builder.errors import BuildError, RepoBuilderError, UnavailableError, as_known
 from repo_builder.inspection import hooks, inspection
@@ -182,7 +182,7 @@ class _Build:
         if not attempts:
             return []
         log.info("Converting" if number == 0 else "Trying more routes")
-        made = worker.call(conversion.convert, attempts, gate, server, self.folder / "candidates", self.cache)
+        made = worker.call(making.convert, attempts, gate, server, self.folder / "candidates", self.cache)
         self._update(made)
         return [candidate for candidate in made if candidate.passing]
 

@@ -6,7 +6,7 @@ import contextlib
 from dataclasses import replace
 from pathlib import Path
 
-from repo_builder.backends.conversion import candidate_hashes
+from repo_builder.conversion.making import candidate_hashes
 from repo_builder.domain import BuildResult, ServerInfo
 from repo_builder.errors import RepoBuilderError
 from repo_builder.options import BuildOptions

@@ -12,8 +12,8 @@ from helpers import DOUBLE, build_cli, cli, inspect, write
 import repo_builder
 from repo_builder.accuracy import lossy
 from repo_builder.accuracy.gate import Gate
-from repo_builder.backends import plan
 from repo_builder.backends.onnx import graphs, half, smoothing
+from repo_builder.conversion import plan
 from repo_builder.domain import ServerInfo
 from repo_builder.options import make_options
 from repo_builder.runtime.onnx_session import open_session

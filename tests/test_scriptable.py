@@ -4,7 +4,7 @@ import pytest
 import torch
 from helpers import import_file, write
 
-from repo_builder.backends import scriptable
+from repo_builder.sources.torch import scriptable
 from repo_builder.worker.user_code import recorded_calls
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")

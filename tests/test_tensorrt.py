@@ -18,13 +18,14 @@ from stand_ins import on_path, require
 
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.accuracy.gate import Gate
-from repo_builder.backends import TABLE, conversion, plan, tensorrt
-from repo_builder.backends.backend import ConversionError, Job
+from repo_builder.backends import TABLE, tensorrt
 from repo_builder.backends.tensorrt import tools
 from repo_builder.backends.tensorrt.shapes import has_shapes
 from repo_builder.backends.tensorrt.tools import Order
+from repo_builder.conversion import making, plan
 from repo_builder.domain import Artifact, Candidate, ServerInfo, ServingConfig
 from repo_builder.inspection import inspection
+from repo_builder.interfaces import ConversionError, Job
 from repo_builder.lab import lint
 from repo_builder.options import make_options
 from repo_builder.system.cache import Cache
@@ -152,7 +153,7 @@ def test_each_precisions_graph_becomes_a_plan(server, monkeypatch):
         gate = Gate(worker.call(inspection.inspect, options, store), store, options)
         for number in range(plan.ROUNDS):
             attempts = list(plan.plan_round(number, done, gate.reference, options, server))
-            done += worker.call(conversion.convert, attempts, gate, server, here / "made", Cache(here, None))
+            done += worker.call(making.convert, attempts, gate, server, here / "made", Cache(here, None))
     plans = {c.name: c.reason or (c.artifact.folder / "model.plan").is_file() for c in done if c.backend == "tensorrt"}
     assert plans == {f"tensorrt-{precision}": True for precision in ("fp32", "fp16", "bf16", "int8")}, done
 

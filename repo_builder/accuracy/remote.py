@@ -12,12 +12,12 @@ from typing import Any
 
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.accuracy.gate import Gate
-from repo_builder.accuracy.served import check_served
 from repo_builder.client.served import find_model
 from repo_builder.domain import Case, Signature, StageCheck, TensorSpec, count
 from repo_builder.errors import BuildError
 from repo_builder.inspection import hooks, inspection
 from repo_builder.inspection.chain import inspect_all
+from repo_builder.kinds.served import check_served
 from repo_builder.options import BuildOptions
 from repo_builder.runtime.structure import Arrays
 from repo_builder.triton.client import Client, Model

@@ -4,7 +4,7 @@ The parent process reads the table, so these files import torch and ONNX only in
 """
 
 from repo_builder.backends import onnx, python, tensorrt, torchscript
-from repo_builder.backends.backend import Backend
+from repo_builder.interfaces import Backend
 
 TABLE: dict[str, Backend] = {
     backend.name: backend for backend in (onnx.BACKEND, torchscript.BACKEND, tensorrt.BACKEND, python.BACKEND)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from repo_builder import runtime
-from repo_builder.backends.backend import Backend, ConversionError, Export, Job, Route, as_signed, none_passed
+from repo_builder.interfaces import Backend, ConversionError, Export, Job, Route, as_signed, none_passed
 from repo_builder.runtime.structure import DTYPES, Node
 from repo_builder.system import templating
 from repo_builder.worker import capture

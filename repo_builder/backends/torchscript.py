@@ -8,14 +8,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from repo_builder.backends import tracing
-from repo_builder.backends.backend import Backend, ConversionError, Export, Job, Route, Runner
-from repo_builder.backends.flat_module import example_tensors, flat_module
 from repo_builder.domain import Artifact, Candidate
 from repo_builder.inspection.calls import script_parameters
+from repo_builder.interfaces import Backend, ConversionError, Export, Job, Route, Runner
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.structure import DTYPES, Arrays, Node, outline, tensors
 from repo_builder.runtime.torchscript_binding import positions
+from repo_builder.sources.torch import tracing
+from repo_builder.sources.torch.flat_module import example_tensors, flat_module
 
 FILE = "model.pt"
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from repo_builder.accuracy.gate import Gate
-from repo_builder.accuracy.served import check_served
 from repo_builder.backends.tensorrt.shapes import has_shapes
 from repo_builder.domain import Candidate, Case, ServingConfig, StageCheck
 from repo_builder.inspection.hooks import UserCheck
+from repo_builder.kinds.served import check_served
 from repo_builder.lab.lab import Lab, ServingFault
 
 

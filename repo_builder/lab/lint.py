@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from tritonclient.grpc import model_config_pb2
 
-from repo_builder.backends.backend import Backend
 from repo_builder.domain import Artifact, TensorSpec
+from repo_builder.interfaces import Backend
 from repo_builder.triton.client import numpy_type
 from repo_builder.triton.config import data_type
 

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from repo_builder.accuracy.gate import Gate
-from repo_builder.backends.backend import Runner
+from repo_builder.interfaces import Runner
 from repo_builder.options import BuildOptions
 from repo_builder.report import subjects
 from repo_builder.report.measurements import Benchmark

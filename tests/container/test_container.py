@@ -19,9 +19,9 @@ from helpers import BUILD_REPO, DOUBLE, ROOT, build_cli, cli, scaling_graph, wai
 from stand_ins import fake_gpus, podman, require
 
 import repo_builder
-from repo_builder.backends.backend import ConversionError
 from repo_builder.backends.tensorrt import tools
 from repo_builder.domain import ServerInfo
+from repo_builder.interfaces import ConversionError
 from repo_builder.options import make_options
 from repo_builder.servers import choice, engines, gpu
 from repo_builder.servers.container import DEFAULT_IMAGE, DERIVED

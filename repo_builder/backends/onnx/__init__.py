@@ -9,11 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from repo_builder.backends import tracing
-from repo_builder.backends.backend import Backend, Export, Job, Route, Runner, none_passed
-from repo_builder.backends.flat_module import example_tensors, flat_module
 from repo_builder.domain import Artifact, Candidate, TensorSpec
+from repo_builder.interfaces import Backend, Export, Job, Route, Runner, none_passed
 from repo_builder.runtime.onnx_session import NO_OPTIMISATION, graph_file, numpy_dtype, open_session, run_session
+from repo_builder.sources.torch import tracing
+from repo_builder.sources.torch.flat_module import example_tensors, flat_module
 from repo_builder.system import files
 
 FILE = "model.onnx"

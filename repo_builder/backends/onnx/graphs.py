@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from repo_builder.backends.backend import ConversionError, Job
 from repo_builder.backends.onnx import FILE, MAX_IR
 from repo_builder.domain import Signature, TensorSpec
+from repo_builder.interfaces import ConversionError, Job
 from repo_builder.runtime.onnx_session import graph_file
 from repo_builder.runtime.structure import tensors
 

@@ -16,10 +16,10 @@ from onnx_ir.passes import common as passes
 
 from repo_builder.accuracy import lossy
 from repo_builder.accuracy.gate import Gate, Judge
-from repo_builder.backends.backend import ConversionError, Export, Job, NotApplicable, Runner
 from repo_builder.backends.onnx import FILE, graphs, half, int8, load_runner, sensitivity, smoothing
 from repo_builder.domain import Case, count
 from repo_builder.inspection import hooks
+from repo_builder.interfaces import ConversionError, Export, Job, NotApplicable, Runner
 from repo_builder.runtime.onnx_session import graph_file
 
 _MARGIN = 0.8  # of the allowed error: the samples that judge the result are not the ones that it was fitted to

@@ -14,8 +14,8 @@ import numpy as np
 import onnx_ir as ir
 
 from repo_builder.accuracy.compare import scale_of
-from repo_builder.backends.backend import Runner
 from repo_builder.backends.onnx import half
+from repo_builder.interfaces import Runner
 from repo_builder.runtime.onnx_session import NO_OPTIMISATION, open_session, run_session
 from repo_builder.runtime.structure import Array, Arrays
 

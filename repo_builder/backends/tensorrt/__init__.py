@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from repo_builder.backends.backend import Backend, ConversionError, Export, Job, Route, as_signed
 from repo_builder.backends.tensorrt.shapes import batch_ceilings, outputs_for, profiled_inputs
 from repo_builder.domain import Artifact, ServerInfo, TensorSpec
+from repo_builder.interfaces import Backend, ConversionError, Export, Job, Route, as_signed
 from repo_builder.options import PRECISIONS
 from repo_builder.runtime.onnx_session import graph_file
 

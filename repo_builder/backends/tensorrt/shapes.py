@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from repo_builder.accuracy.gate import Gate
-from repo_builder.backends.backend import ConversionError
 from repo_builder.domain import Case, TensorSpec
+from repo_builder.interfaces import ConversionError
 
 
 def batch_ceilings(gate: Gate) -> list[int]:

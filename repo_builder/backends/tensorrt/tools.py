@@ -16,9 +16,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import IO
 
-from repo_builder.backends.backend import ConversionError
 from repo_builder.domain import ServerInfo
 from repo_builder.errors import brief
+from repo_builder.interfaces import ConversionError
 from repo_builder.servers import container, gpu, local
 from repo_builder.servers.engines import Engine, last_words, mount
 from repo_builder.system import machine

@@ -11,10 +11,10 @@ import types
 from collections.abc import Collection
 from typing import Any
 
-from repo_builder.backends import scriptable
-from repo_builder.backends.backend import ConversionError, Job
 from repo_builder.domain import TensorSpec
+from repo_builder.interfaces import ConversionError, Job
 from repo_builder.runtime.structure import Node, from_array, rebuild, tensors, unbind
+from repo_builder.sources.torch import scriptable
 from repo_builder.system import templating
 from repo_builder.worker.user_code import recorded_calls
 

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from repo_builder.backends.backend import Export
+from repo_builder.interfaces import Export
 
 _METHODS = ("__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "equal", "allclose")
 _FUNCTIONS = ("equal", "allclose", "is_nonzero")

@@ -17,10 +17,10 @@ from repo_builder.accuracy.axes import resize
 from repo_builder.accuracy.compare import compare
 from repo_builder.accuracy.gate import Gate, skip_advice
 from repo_builder.backends import TABLE
-from repo_builder.backends.backend import ConversionError, Export, Job, NotApplicable, Runner
-from repo_builder.backends.plan import Attempt
+from repo_builder.conversion.plan import Attempt
 from repo_builder.domain import Artifact, Candidate, ServerInfo, StageCheck
 from repo_builder.errors import brief, describe
+from repo_builder.interfaces import ConversionError, Export, Job, NotApplicable, Runner
 from repo_builder.runtime.loading import lasting_objects
 from repo_builder.runtime.structure import Arrays
 from repo_builder.system import files, machine, stored

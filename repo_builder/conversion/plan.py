@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from repo_builder.backends import TABLE
-from repo_builder.backends.backend import ANY_SOURCE, Backend, Route
 from repo_builder.domain import Artifact, Candidate, Reference, ServerInfo
 from repo_builder.errors import UnavailableError, UsageError
+from repo_builder.interfaces import ANY_SOURCE, Backend, Route
 from repo_builder.options import BuildOptions
 from repo_builder.system import machine
 
