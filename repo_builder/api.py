@@ -13,7 +13,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from repo_builder import pipeline
+from repo_builder.commands import build as building
 from repo_builder.domain import BuildResult
 from repo_builder.errors import BuildError, UsageError, brief, describe
 from repo_builder.inspection.model_file import InMemory
@@ -35,10 +35,10 @@ def build(model: Any, samples: Iterable[Any] | None = None, **options: Any) -> B
         {**options, "name": options.get("name") or (default_name(Path(model)) if is_path else "model")}
     )
     if samples is not None:
-        return pipeline.build(_in_memory(model, samples, settings), settings)
+        return building.build(_in_memory(model, samples, settings), settings)
     if not is_path:
         raise UsageError("a model in memory needs samples. Call build(model, samples, name=...).")
-    return pipeline.build(Path(model).expanduser().absolute(), settings)
+    return building.build(Path(model).expanduser().absolute(), settings)
 
 
 def _in_memory(model: Any, samples: Iterable[Any], options: BuildOptions) -> InMemory:

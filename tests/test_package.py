@@ -17,9 +17,9 @@ from test_ensemble import ODD, assert_same, native_chain, text_model
 from test_precision import FEW_PROBES, mlp
 
 import repo_builder
+from repo_builder.commands import archive, package
 from repo_builder.errors import UsageError
 from repo_builder.options import make_options
-from repo_builder.release import archive, package
 
 pytestmark = pytest.mark.xdist_group("package")
 GRAPH = "candidates/onnx-file-net/files/model.onnx"

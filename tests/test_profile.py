@@ -15,10 +15,10 @@ from helpers import DOUBLE, build_cli, inspect, scaling_graph, write
 import repo_builder
 from repo_builder.accuracy.gate import Gate
 from repo_builder.client import sample
-from repo_builder.domain import Artifact, BuildResult, Candidate, ServerInfo, ServingConfig, Trial
+from repo_builder.domain import Artifact, BuildResult, Candidate, ServerInfo, ServingConfig, Trial, measurements
 from repo_builder.options import make_options
-from repo_builder.report import benchmark, measurements, operators, profiling
-from repo_builder.report.subjects import Subject
+from repo_builder.profiling import benchmark, collection, operators
+from repo_builder.profiling.subjects import Subject
 from repo_builder.system.latency import summarise
 from repo_builder.triton import config
 from repo_builder.worker.forks import Lost
@@ -142,7 +142,7 @@ def test_a_plan_is_timed_and_profiled_by_the_servers_trtexec(monkeypatch, tmp_pa
     )
     server = ServerInfo("local", "2.72.0", 2, "gpu", home=tmp_path, tensorrt="11.0.0")
     result = BuildResult("m", tmp_path, candidates=(winner,), server_info=server, folder=tmp_path)
-    collect = partial(profiling.collect, Mock(), Gate(reference, store, options), result, has_native=False)
+    collect = partial(collection.collect, Mock(), Gate(reference, store, options), result, has_native=False)
 
     assert collect() == []
     measured = measurements.load(tmp_path)

@@ -362,7 +362,7 @@ def test_each_build_replaces_the_report_and_says_what_it_did_to_the_repository()
 
 
 def test_a_profiler_that_breaks_costs_only_a_note(monkeypatch):
-    monkeypatch.setattr("repo_builder.report.measurements.save", lambda *_: 1 / 0)
+    monkeypatch.setattr("repo_builder.domain.measurements.save", lambda *_: 1 / 0)
     result = repo_builder.build(write("m.py", DOUBLE), time_budget=1)
     assert result.version == 1
     assert any("no benchmark table: ZeroDivisionError" in note for note in result.notes)

@@ -73,13 +73,13 @@ def run(parser: Parser, words: list[str], output: dict[str, Any]) -> None:
     arguments, path, settings = parsing.model_options(parser, words, "package")
     output["model"] = settings.name
 
-    from repo_builder import pipeline
     from repo_builder.cli import summary, terminal
+    from repo_builder.commands import build
 
     result = None
     try:
         with terminal.progress(arguments.verbose):
-            result = pipeline.build(pipeline.Package(path) if arguments.package else path, settings)
+            result = build.build(build.Package(path) if arguments.package else path, settings)
     except RepoBuilderError as error:
         result = error.result
         raise

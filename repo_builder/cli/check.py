@@ -24,8 +24,8 @@ def run(parser: Parser, words: list[str], output: dict[str, Any]) -> None:
     assert client
     output.update(model=settings.name, url=arguments.url, passed=False)
 
-    from repo_builder.accuracy.remote import check_remote
     from repo_builder.cli import terminal
+    from repo_builder.commands.check import check_remote
     from repo_builder.errors import brief
     from repo_builder.system import stored
 

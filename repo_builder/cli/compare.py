@@ -31,8 +31,8 @@ def run(parser: Parser, words: list[str], output: dict[str, Any]) -> None:
     from rich.table import Table
 
     from repo_builder.cli import terminal
+    from repo_builder.commands.compare import compare
     from repo_builder.system import stored
-    from repo_builder.tuning.sweep import compare
 
     with terminal.progress(verbose):
         result = compare(workspace, levels, seconds, values)

@@ -22,8 +22,8 @@ def run(parser: Parser, words: list[str], output: dict[str, Any]) -> None:
     from rich.table import Table
     from rich.text import Text
 
-    from repo_builder import doctor
     from repo_builder.cli import terminal
+    from repo_builder.commands import doctor
     from repo_builder.system import stored
 
     diagnosis = doctor.diagnose(options)

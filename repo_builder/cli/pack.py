@@ -20,7 +20,7 @@ def run(parser: Parser, words: list[str], output: dict[str, Any]) -> None:
     output["model"] = workspace.name
 
     from repo_builder.cli import terminal
-    from repo_builder.release.package import pack
+    from repo_builder.commands.package import pack
 
     path = arguments.output_path
     result = pack(workspace, path)

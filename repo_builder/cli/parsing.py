@@ -105,7 +105,7 @@ def model_options(parser: Parser, words: list[str], *others: str) -> tuple[argpa
     if package and rest:
         parser.error(f"unknown arguments: {' '.join(rest)}")
     if package and not arguments.name:
-        from repo_builder.release.package import model_name
+        from repo_builder.commands.package import model_name
 
         arguments.name = model_name(path)
     values = {key: value for key, value in vars(arguments).items() if key not in ("model", "json", "verbose", *others)}

@@ -20,8 +20,8 @@ def run(parser: Parser, words: list[str], output: dict[str, Any]) -> None:
     values = vars(parser.parse_args(words))
     folder, as_json, verbose = values.pop("candidate"), values.pop("json"), values.pop("verbose")
 
-    from repo_builder.accuracy.replay import replay
     from repo_builder.cli import terminal
+    from repo_builder.commands.replay import replay
 
     with terminal.progress(verbose):
         candidate, saved = replay(folder.absolute(), values)

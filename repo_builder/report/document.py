@@ -6,11 +6,21 @@ import shlex
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-from repo_builder.domain import BuildResult, Candidate, ServerInfo, StageCheck, Status, Sweep, TensorSpec, Trial
+from repo_builder.domain import (
+    BuildResult,
+    Candidate,
+    ServerInfo,
+    StageCheck,
+    Status,
+    Sweep,
+    TensorSpec,
+    Trial,
+    measurements,
+)
+from repo_builder.domain.measurements import Benchmark, OperatorProfile
 from repo_builder.options import BuildOptions
 from repo_builder.release.manifest import GateSettings
-from repo_builder.report import measurements, releases, snippet, words
-from repo_builder.report.measurements import Benchmark, OperatorProfile
+from repo_builder.report import releases, snippet, words
 from repo_builder.report.releases import Previous
 from repo_builder.system import machine
 from repo_builder.workspace import Workspace

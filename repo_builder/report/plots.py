@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from repo_builder.domain import OutputError
+from repo_builder.domain.measurements import NATIVE
 from repo_builder.report.document import Report
-from repo_builder.report.measurements import NATIVE
 
 Point = tuple[float, float]
 _MOST_SAMPLES = 250  # points in one series; report.json has them all

@@ -6,8 +6,8 @@ import json
 import shutil
 from pathlib import Path
 
-from repo_builder.domain import BuildResult
-from repo_builder.report import document, measurements, pages
+from repo_builder.domain import BuildResult, measurements
+from repo_builder.report import document, pages
 from repo_builder.system import stored
 from repo_builder.workspace import Workspace
 

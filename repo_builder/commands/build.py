@@ -12,9 +12,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from repo_builder import failures, rebuild, report
+from repo_builder import report
 from repo_builder.accuracy import lossy
 from repo_builder.accuracy.gate import Gate
+from repo_builder.commands import compare, failures, package, rebuild
 from repo_builder.conversion import making, plan
 from repo_builder.domain import BuildResult, Candidate, ServingConfig, StageConfig, count
 from repo_builder.errors import BuildError, RepoBuilderError, UnavailableError, as_known
@@ -26,15 +27,15 @@ from repo_builder.lab.admission import Admission
 from repo_builder.lab.ensemble import gates_of, open_lab, steps_of
 from repo_builder.lab.lab import Lab
 from repo_builder.options import BuildOptions
-from repo_builder.release import package, promote
+from repo_builder.profiling import collection
+from repo_builder.release import promote
 from repo_builder.release.manifest import Manifest
-from repo_builder.report import profiling
 from repo_builder.servers import old_numpy
 from repo_builder.servers.choice import choose_launcher
 from repo_builder.servers.server import Launcher
 from repo_builder.system import machine
 from repo_builder.system.cache import Cache
-from repo_builder.tuning import load, sweep, verdict
+from repo_builder.tuning import load, verdict
 from repo_builder.tuning.search import Search
 from repo_builder.tuning.space import plain_config, within_limit
 from repo_builder.worker.parent import Worker, check_source
@@ -233,7 +234,7 @@ class _Build:
             self._note(f"{winner.name} would have been promoted; --no-promote left the repository as it was.")
             return
         steps = steps_of(checked)
-        command = sweep.command_for(self.workspace, gate, winner.trial.clients, self.launcher.info)
+        command = compare.command_for(self.workspace, gate, winner.trial.clients, self.launcher.info)
         promotion = promote.promote(checked, steps, winner, self.result, gate, self.workspace)
         self._update([replace(winner, status="promoted")])
         self.result = replace(
@@ -256,7 +257,7 @@ class _Build:
     def _profile(self, worker: Worker, gate: Gate, kind: type[BaseException] | None, *_: object) -> None:
         """Once the server has stopped. A build that missed its latency bound needs the profile most."""
         if kind in (None, BuildError):
-            self._note(*profiling.collect(worker, gate, self.result, has_native=not isinstance(self.source, Package)))
+            self._note(*collection.collect(worker, gate, self.result, has_native=not isinstance(self.source, Package)))
 
     def _update(self, candidates: Iterable[Candidate]) -> None:
         by_name = {candidate.name: candidate for candidate in (*self.result.candidates, *candidates)}

@@ -14,9 +14,9 @@ import numpy as np
 from repo_builder.accuracy.gate import Gate
 from repo_builder.backends import onnx, torchscript
 from repo_builder.domain import Artifact, Case
+from repo_builder.domain.measurements import NATIVE
 from repo_builder.errors import describe
 from repo_builder.interfaces import Runner
-from repo_builder.report.measurements import NATIVE
 from repo_builder.runtime.onnx_session import graph_file, run_session
 from repo_builder.runtime.rows import join
 from repo_builder.runtime.structure import Arrays

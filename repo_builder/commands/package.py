@@ -13,11 +13,11 @@ from pydantic import TypeAdapter
 
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.backends import TABLE
+from repo_builder.commands import archive
+from repo_builder.commands.archive import Archive, refusal
 from repo_builder.domain import BuildResult, Candidate, Reference
 from repo_builder.errors import UsageError, brief, describe
 from repo_builder.options import BuildOptions, check_name, flag, make_options
-from repo_builder.release import archive
-from repo_builder.release.archive import Archive, refusal
 from repo_builder.system import files, stored
 from repo_builder.workspace import Workspace
 

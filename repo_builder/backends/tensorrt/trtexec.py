@@ -14,10 +14,10 @@ from typing import IO
 from repo_builder.accuracy.gate import Gate
 from repo_builder.backends import tensorrt
 from repo_builder.domain import Artifact, ServerInfo
+from repo_builder.domain.measurements import Benchmark, OperatorProfile, rank_operators
 from repo_builder.errors import BuildError
-from repo_builder.report import benchmark, subjects
-from repo_builder.report.measurements import Benchmark, OperatorProfile, rank_operators
-from repo_builder.report.subjects import Subject
+from repo_builder.profiling import benchmark, subjects
+from repo_builder.profiling.subjects import Subject
 from repo_builder.runtime.structure import Arrays
 from repo_builder.servers import container, gpu, local
 from repo_builder.servers.engines import Engine, last_words, mount

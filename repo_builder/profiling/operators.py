@@ -14,9 +14,9 @@ import numpy as np
 
 from repo_builder.accuracy.gate import Gate
 from repo_builder.backends import onnx
-from repo_builder.report import subjects
-from repo_builder.report.measurements import OperatorProfile, rank_operators
-from repo_builder.report.subjects import Subject
+from repo_builder.domain.measurements import OperatorProfile, rank_operators
+from repo_builder.profiling import subjects
+from repo_builder.profiling.subjects import Subject
 from repo_builder.runtime.structure import Arrays
 from repo_builder.worker.forks import Lost
 from repo_builder.worker.host import Host

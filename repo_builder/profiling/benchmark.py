@@ -9,11 +9,11 @@ from functools import partial
 from pathlib import Path
 
 from repo_builder.accuracy.gate import Gate
+from repo_builder.domain.measurements import Benchmark
 from repo_builder.interfaces import Runner
 from repo_builder.options import BuildOptions
-from repo_builder.report import subjects
-from repo_builder.report.measurements import Benchmark
-from repo_builder.report.subjects import Subject
+from repo_builder.profiling import subjects
+from repo_builder.profiling.subjects import Subject
 from repo_builder.runtime.structure import Arrays
 from repo_builder.system.latency import repeat, summarise
 from repo_builder.worker.forks import Lost

@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import TypeVar
 
 from repo_builder.accuracy.gate import Gate
+from repo_builder.backends.tensorrt import trtexec
 from repo_builder.client import sample
-from repo_builder.domain import BuildResult, Candidate, ServerInfo
+from repo_builder.domain import BuildResult, Candidate, ServerInfo, measurements
+from repo_builder.domain.measurements import NATIVE, Benchmark, Measurements, OperatorProfile
 from repo_builder.errors import RepoBuilderError, describe
 from repo_builder.options import DEFAULT_BUDGET
-from repo_builder.report import benchmark, measurements, operators, trtexec
-from repo_builder.report.measurements import NATIVE, Benchmark, Measurements, OperatorProfile
-from repo_builder.report.subjects import Subject
+from repo_builder.profiling import benchmark, operators
+from repo_builder.profiling.subjects import Subject
 from repo_builder.worker.forks import Lost
 from repo_builder.worker.parent import Worker
 from repo_builder.workspace import Workspace

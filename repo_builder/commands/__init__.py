@@ -1,0 +1,1 @@
+"""One file for each use case. Only here are the stages joined."""

@@ -1,0 +1,1 @@
+"""The report's benchmark table and operator profiles, measured with no server."""
