@@ -17,7 +17,9 @@ from repo_builder.commands import build as building
 from repo_builder.domain import BuildResult
 from repo_builder.errors import BuildError, UsageError, brief, describe
 from repo_builder.inspection.model_file import InMemory
-from repo_builder.options import BuildOptions, default_name, make_options
+from repo_builder.options import BuildOptions, make_options
+from repo_builder.options.flags import from_keywords, reclaim
+from repo_builder.options.values import default_name
 from repo_builder.servers.choice import launcher_for
 from repo_builder.servers.server import LOOPBACK, Server, running
 from repo_builder.worker import capture
@@ -31,10 +33,10 @@ def build(model: Any, samples: Iterable[Any] | None = None, **options: Any) -> B
     `RepoBuilderError` whose `result` lists the candidates.
     """
     is_path = isinstance(model, (str, os.PathLike))
-    settings = make_options(
-        {**options, "name": options.get("name") or (default_name(Path(model)) if is_path else "model")}
-    )
+    name = options.get("name") or (default_name(Path(model)) if is_path else "model")
+    settings = make_options({"name": name}, from_keywords({**options, "name": None}))
     if samples is not None:
+        settings = reclaim(settings)
         return building.build(_in_memory(model, samples, settings), settings)
     if not is_path:
         raise UsageError("a model in memory needs samples. Call build(model, samples, name=...).")

@@ -134,7 +134,7 @@ def test_a_local_triton_that_cannot_start_shows_why(tmp_path):
 def test_an_engine_on_another_machine_is_never_asked(monkeypatch):
     on_path(monkeypatch, "docker", 'echo "$1" >>asked')
     monkeypatch.setenv("DOCKER_HOST", "ssh://builder.invalid")
-    assert "another machine" in engines.Engine("docker").obstacle()
+    assert "another machine" in engines.Engine("docker").obstacle().reason
     assert set(Path("asked").read_text().split()) <= {"context"}
 
 

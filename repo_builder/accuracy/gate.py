@@ -22,6 +22,7 @@ class Gate:
     store: CaseStore
     options: BuildOptions
     lossy: bool = False  # judge by the gates that the user stated for lower precisions
+    advises: bool = True  # name the tolerance that would accept a near miss
 
     @property
     def tolerance(self) -> Tolerance:
@@ -133,10 +134,9 @@ class Judge:
         if case.kind == "sample" and got.shape == want.shape:
             self._record(case, name, result, tolerance.scale(name, want))
         if result.fault and (not result.comparable or self._gate.holds_to_tolerance(want)):
-            loosen = (
-                result.comparable and want.dtype.kind == "f" and result.max_abs < 0.05 * tolerance.scale(name, want)
-            )
-            self.fail(case, result.fault, how, f"--atol {2 * result.max_abs:.1g}" if loosen else None)
+            advises = self._gate.advises and result.comparable and want.dtype.kind == "f"
+            near = advises and result.max_abs < 0.05 * tolerance.scale(name, want)
+            self.fail(case, result.fault, how, f"--atol {2 * result.max_abs:.1g}" if near else None)
         elif max_l2 is not None and case.kind == "sample" and result.l2 > max_l2:
             self.fail(case, f"the L2 error of {name} is {result.l2:.2g}, over --max-l2 {max_l2:g}", how)
         return result.comparable

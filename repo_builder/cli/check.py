@@ -8,18 +8,18 @@ from typing import Any
 from repo_builder.cli import parsing, release_flags
 from repo_builder.cli.parsing import Parser
 from repo_builder.errors import BuildError
+from repo_builder.options import GateOptions
 
 
 def add_flags(parser: Parser) -> None:
     parser.usage = "build-repo check --model FILE --url HOST:PORT [flags]"
     parser.add_argument("--model-version", metavar="N", default="", help="(default: the one that the server picks)")
     release_flags.add_connection(parser, required=True)
-    parsing.add_model_flags(parser)
-    parsing.add_gate_flags(parser)
+    parsing.add_build_flags(parser, GateOptions)
 
 
 def run(parser: Parser, words: list[str], output: dict[str, Any]) -> None:
-    arguments, path, settings = parsing.model_options(parser, words, "model_version", *release_flags.CONNECTION)
+    arguments, path, settings = parsing.model_options(parser, words)
     client = release_flags.client(arguments, settings.step_timeout)
     assert client
     output.update(model=settings.name, url=arguments.url, passed=False)

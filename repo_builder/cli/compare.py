@@ -5,9 +5,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from repo_builder import options
 from repo_builder.cli import parsing, release_flags
 from repo_builder.cli.parsing import Parser
+from repo_builder.options.values import above_zero, checked, whole_numbers
 
 
 def add_flags(parser: Parser) -> None:
@@ -24,8 +24,8 @@ def run(parser: Parser, words: list[str], output: dict[str, Any]) -> None:
     values = {key: value for key, value in vars(arguments).items() if key not in ("repository", "name")}
     as_json, verbose = values.pop("json"), values.pop("verbose")
     stated = values.pop("concurrency")
-    levels = () if stated is None else options.checked("concurrency", stated, options.whole_numbers)
-    seconds = options.checked("interval", values.pop("interval"), options.seconds)
+    levels = () if stated is None else checked("concurrency", stated, whole_numbers)
+    seconds = checked("interval", values.pop("interval"), above_zero)
 
     from rich import box
     from rich.table import Table

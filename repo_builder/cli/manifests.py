@@ -3,21 +3,11 @@ promoted release. Publish it first, with `build-repo deploy --to`."""
 
 from __future__ import annotations
 
-import argparse
-import math
 from typing import Any
 
 from repo_builder.cli import release_flags
 from repo_builder.cli.parsing import Parser
-
-
-def _rate(text: str) -> float:
-    try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"expected samples a second, as a number above 0, not {text!r}")
+from repo_builder.options.values import above_zero, path
 
 
 def add_flags(parser: Parser) -> None:
@@ -25,10 +15,10 @@ def add_flags(parser: Parser) -> None:
     add = parser.add_argument
     add("--kind", choices=("kserve", "kubernetes"), type=str.lower, required=True)
     add("--storage-uri", metavar="URI", required=True, help="the published repository: s3://, gs://, as:// or pvc://")
-    add("--target-throughput", metavar="N", type=_rate, help="samples a second to size the replicas for")
+    release_flags.add_number(parser, "target_throughput", above_zero, "samples a second to size the replicas for")
     add("--image", help="(default: the one that checked the release, else NVIDIA's)")
     add("--service-account", metavar="NAME", help="one that may read the store")
-    add("--output-path", metavar="FILE", type=release_flags.path, help="(default: standard output)")
+    add("--output-path", metavar="FILE", type=path, help="(default: standard output)")
 
 
 def run(parser: Parser, words: list[str], output: dict[str, Any]) -> None:

@@ -8,11 +8,12 @@ from typing import Any
 
 from repo_builder.cli import release_flags
 from repo_builder.cli.parsing import Parser
+from repo_builder.options import values
 
 
 def add_flags(parser: Parser) -> None:
     release_flags.add_model(parser)
-    parser.add_argument("--output-path", metavar="FILE", type=release_flags.path, required=True, help="a ZIP file")
+    parser.add_argument("--output-path", metavar="FILE", type=values.path, required=True, help="a ZIP file")
 
 
 def run(parser: Parser, words: list[str], output: dict[str, Any]) -> None:

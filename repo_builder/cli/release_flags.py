@@ -3,30 +3,25 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from repo_builder import options
 from repo_builder.cli.parsing import Parser
 from repo_builder.errors import UsageError
 from repo_builder.options import BuildOptions
+from repo_builder.options.values import check_name, checked, flag, path
 
 if TYPE_CHECKING:
     from repo_builder.release.deploy import Deployment
     from repo_builder.triton.client import Client
     from repo_builder.workspace import Workspace
 
-CONNECTION = ("url", "tls", "ca_cert", "client_cert", "client_key", "header")
+_CONNECTION = ("url", "tls", "ca_cert", "client_cert", "client_key", "header")
 
 
-def path(text: str) -> Path:
-    return Path(text).expanduser().absolute()
-
-
-def positive(text: str) -> int:
-    if not (text.isascii() and text.strip().isdigit() and int(text) > 0):
-        raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, not {text!r}")
-    return int(text)
+def add_number(parser: Parser, name: str, convert: Callable[[Any], Any], text: str) -> None:
+    parser.add_argument(flag(name), metavar="N", type=partial(checked, name, convert=convert), help=text)
 
 
 def add_model(parser: Parser) -> None:
@@ -75,7 +70,7 @@ def parse(parser: Parser, words: list[str]) -> tuple[argparse.Namespace, Workspa
     from repo_builder.workspace import Workspace
 
     name = arguments.name or history.only_model(arguments.repository)
-    return arguments, Workspace(arguments.repository, options.check_name(name))
+    return arguments, Workspace(arguments.repository, check_name(name))
 
 
 def client(arguments: argparse.Namespace, timeout: float = BuildOptions.step_timeout) -> Client | None:
@@ -83,7 +78,7 @@ def client(arguments: argparse.Namespace, timeout: float = BuildOptions.step_tim
     from repo_builder.triton.client import Client
 
     if arguments.url is None:
-        if stray := [options.flag(name) for name in CONNECTION if getattr(arguments, name)]:
+        if stray := [flag(name) for name in _CONNECTION if getattr(arguments, name)]:
             raise UsageError(f"{stray[0]} needs --url.")
         return None
     headers = parse_headers(arguments.header or ())

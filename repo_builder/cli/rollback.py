@@ -9,14 +9,14 @@ from typing import Any
 
 from repo_builder.cli import release_flags
 from repo_builder.cli.parsing import Parser
+from repo_builder.options.values import positive
 
 
 def add_flags(parser: Parser) -> None:
     parser.usage = "build-repo rollback [REPO] --name N [--to-version N] [--url HOST:PORT] [flags]"
     release_flags.add_model(parser)
-    add = parser.add_argument
-    add("--to-version", metavar="N", type=release_flags.positive, help="as history lists it (default: the previous)")
-    add("--keep", metavar="N", type=release_flags.positive, help="then keep only the newest N releases")
+    release_flags.add_number(parser, "to_version", positive, "as history lists it (default: the previous)")
+    release_flags.add_number(parser, "keep", positive, "then keep only the newest N releases")
     release_flags.add_destinations(parser)
 
 

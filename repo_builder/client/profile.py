@@ -12,10 +12,9 @@ from repo_builder.errors import UsageError
 from repo_builder.runtime.rows import rows_of
 from repo_builder.runtime.structure import Arrays
 from repo_builder.system.latency import repeat, summarise
-from repo_builder.triton.client import Model, RequestError
+from repo_builder.triton.client import Model, RequestError, seconds_by_phase
 
 _WARMUP, _TIMED = (1, 10, 0.25), (3, 100, 1.0)  # the least and most runs, and the seconds to aim for
-_PHASES = {"queue": "queue", "input": "compute_input", "compute": "compute_infer", "output": "compute_output"}
 
 
 def profile(model: Model, infer: Callable[[Arrays], Arrays], inputs: Arrays | None) -> tuple[float, dict[str, Any]]:
@@ -34,7 +33,7 @@ def profile(model: Model, infer: Callable[[Arrays], Arrays], inputs: Arrays | No
         "inputs": source,
         "shapes": {name: array.shape for name, array in inputs.items()},
         **asdict(latency),
-        "server_ms": _server_ms(before, after) if before and after else {},
+        "server_ms": {k: 1e3 * v for k, v in seconds_by_phase(before, after).items()} if before and after else {},
     }
 
 
@@ -58,11 +57,3 @@ def _statistics(model: Model) -> Any:
         return model.statistics()
     except RequestError:
         return None
-
-
-def _server_ms(before: Any, after: Any) -> dict[str, float]:
-    spent = {}
-    for phase, name in _PHASES.items():
-        old, new = getattr(before.inference_stats, name), getattr(after.inference_stats, name)
-        spent[phase] = (new.ns - old.ns) / max(1, new.count - old.count) / 1e6
-    return spent

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import json
 import shutil
 import uuid
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from repo_builder.errors import UnavailableError, UsageError, brief
+from repo_builder.system import files
 
 FORMAT = 1
 INDEX = "package.json"
@@ -36,7 +36,7 @@ def write(path: Path, index: Mapping[str, Any], content: Mapping[str, Path]) -> 
         with zipfile.ZipFile(draft, "w") as archive:
             for name, file in content.items():
                 with file.open("rb") as source, archive.open(zipfile.ZipInfo(name), "w", force_zip64=True) as target:
-                    hashes[name] = _copy(source, target)
+                    hashes[name] = files.digest(source, target)
             archive.writestr(zipfile.ZipInfo(INDEX), json.dumps({"format_version": FORMAT, **index, "files": hashes}))
         draft.replace(path)
     finally:
@@ -71,7 +71,7 @@ class Archive:
                     targets[name].parent.mkdir(parents=True, exist_ok=True)
                     target = stack.enter_context(targets[name].open("xb"))  # a plain file, whatever the entry says
                 with _readable(self.path):
-                    digest = _copy(stack.enter_context(self._zip.open(name)), target)
+                    digest = files.digest(stack.enter_context(self._zip.open(name)), target)
             if digest != expected:
                 raise refusal(self.path, f"{brief(name, 100)} does not match its hash")
 
@@ -126,12 +126,3 @@ def _readable(path: Path) -> Iterator[None]:
         yield
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError) as error:
         raise refusal(path, f"it is truncated, damaged or something else ({brief(str(error), 100)})") from None
-
-
-def _copy(source: Any, target: Any | None) -> str:
-    digest = hashlib.sha256()
-    while block := source.read(1 << 20):
-        digest.update(block)
-        if target:
-            target.write(block)
-    return digest.hexdigest()

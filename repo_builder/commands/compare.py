@@ -38,7 +38,7 @@ def compare(
         built_on.update(image=result.server_info.image, triton_dir=result.server_info.home)  # type: ignore[arg-type]
     else:
         del built_on["server"]
-    launcher = choose_launcher(make_options({**built_on, **stated, "name": result.model}))
+    launcher = choose_launcher(make_options(built_on, stated, {"name": result.model}))
     program = perf_analyzer.locate(fetch=True)
     assert program
     candidates = sorted((c for c in result.candidates if c.passing and c.trial), key=lambda c: -(c.throughput or 0))

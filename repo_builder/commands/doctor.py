@@ -81,18 +81,10 @@ def _summary(found: Inventory) -> str:
 
 
 def _engine(engine: Engine) -> Finding:
-    if not (reason := engine.obstacle()):
-        images = [name for name in engine.images() if "triton" in name or name.startswith(container.DERIVED)]
-        return Finding(engine.name, True, f"{engine.version()}; images: {', '.join(images) or 'none of Triton'}")
-    if "not installed" in reason:
-        fix = "Install Docker or Podman: one is enough."
-    elif "another machine" in reason:
-        fix = "Point it at this machine, or run build-repo on that one."
-    elif engine.name == "podman":
-        fix = "See what `podman info` says."
-    else:
-        fix = "Join the docker group, and log in again." if "denied" in reason else "Start Docker, or use Podman."
-    return Finding(engine.name, False, reason, fix)
+    if obstacle := engine.obstacle():
+        return Finding(engine.name, False, *obstacle)
+    images = [name for name in engine.images() if "triton" in name or name.startswith(container.DERIVED)]
+    return Finding(engine.name, True, f"{engine.version()}; images: {', '.join(images) or 'none of Triton'}")
 
 
 def _image(name: str, holder: Engine | None) -> tuple[Finding, Inventory | None]:

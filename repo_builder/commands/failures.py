@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import shlex
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 
 from repo_builder.domain import Candidate
-from repo_builder.options import BuildOptions, flag
+from repo_builder.options import BuildOptions
+from repo_builder.options.flags import as_words
 
 
 def explained(candidate: Candidate, source: object, options: BuildOptions, folder: Path) -> Candidate:
@@ -22,7 +23,7 @@ def explained(candidate: Candidate, source: object, options: BuildOptions, folde
         command = shlex.join(["build-repo", "replay", str(log.parent)])
     elif isinstance(source, Path):
         again = replace(options, only=(candidate.name,), no_promote=True)
-        command = shlex.join(["build-repo", "--model", str(source), *_flags(again), *options.model_argv])
+        command = shlex.join(["build-repo", "--model", str(source), *as_words(again)])
     if candidate.stage in ("served", "ensemble"):
         lines.append(f"The server's log: {folder / 'triton.log'}")
     if command:
@@ -31,21 +32,3 @@ def explained(candidate: Candidate, source: object, options: BuildOptions, folde
     with log.open("a", encoding="utf-8") as file:
         file.write("\n" + "\n".join(lines) + "\n")
     return replace(candidate, log=log, reproduce=command)
-
-
-def _flags(options: BuildOptions) -> list[str]:
-    words = []
-    for option in fields(options):
-        value = getattr(options, option.name)
-        if value == option.default or option.name in ("model_argv", "model_args"):
-            continue
-        if value is True:
-            words.append(flag(option.name))
-        else:
-            values = (
-                value
-                if option.name in ("shape", "candidate")
-                else [",".join(map(str, value)) if isinstance(value, tuple) else value]
-            )
-            words += [f"{flag(option.name)}={item}" for item in values]
-    return [*words, *(f"{flag(name)}={value}" for name, value in options.model_args.items())]

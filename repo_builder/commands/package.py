@@ -17,16 +17,12 @@ from repo_builder.commands import archive
 from repo_builder.commands.archive import Archive, refusal
 from repo_builder.domain import BuildResult, Candidate, Reference
 from repo_builder.errors import UsageError, brief, describe
-from repo_builder.options import BuildOptions, check_name, flag, make_options
+from repo_builder.options import OPTIONS, BuildOptions, make_options
+from repo_builder.options.values import check_name, flag
 from repo_builder.system import files, stored
 from repo_builder.workspace import Workspace
 
-#: The options that describe the model and its gate. No other comes out of a package: they name images and paths.
-_CARRIED = (
-    *("batch_sizes", "shape", "static_shapes", "skip_probes", "precisions", "max_fallback_ratio"),
-    *("atol", "rtol", "max_l2", "min_cosine", "min_top1", "max_metric_drop"),
-)
-_NEED_THE_SOURCE = ("dataloader", "label", "shape", "candidate", "max_metric_drop")
+_CARRIED = [name for name, option in OPTIONS.items() if option.packed]
 #: All that a candidate may hold without --trust-code. Triton runs a library or a model.py that it finds beside these.
 _DATA_FILES = re.compile(r"model\.(onnx|pt|plan)|model\.onnx/(model\.onnx|[\w.-]+\.data)")
 
@@ -85,8 +81,8 @@ def model_name(path: Path) -> str:
 
 def unpack(path: Path, folder: Path, options: BuildOptions) -> BuildResult:
     """The packed build with its files in `folder`, its candidates yet to be served, and its options under ours."""
-    for name in _NEED_THE_SOURCE:
-        if getattr(options, name) not in (None, ()):
+    for name, option in OPTIONS.items():
+        if option.needs_model and getattr(options, name) not in (None, ()):
             raise UsageError(f"{flag(name)} needs the model file, so it does not go with --package. Leave it out.")
     with archive.opened(path) as package:
         packed = _read_result(package, folder)

@@ -9,7 +9,7 @@ from pathlib import Path
 from repo_builder.conversion.making import candidate_hashes
 from repo_builder.domain import BuildResult, ServerInfo
 from repo_builder.errors import RepoBuilderError
-from repo_builder.options import BuildOptions
+from repo_builder.options import OPTIONS, BuildOptions, ModelArguments
 from repo_builder.release import history
 from repo_builder.system import files, machine
 from repo_builder.system.cache import key_of
@@ -18,9 +18,9 @@ from repo_builder.workspace import Workspace
 
 def build_key(model: str | None, options: BuildOptions, server: ServerInfo) -> str | None:
     """`model` is the fingerprint of the model, its samples and the tools."""
-    deciding = replace(options, force=False, no_cache=False, report_dir=None)
+    deciding = {name: getattr(options, name) for name, option in OPTIONS.items() if option.keyed}
     given = [digest for file in options.candidate for digest in candidate_hashes(file)]
-    return model and key_of(model, deciding, given, server, machine.cpu_name())
+    return model and key_of(model, deciding, repr(options.part(ModelArguments)), given, server, machine.cpu_name())
 
 
 def same_build(key: str | None, options: BuildOptions, workspace: Workspace) -> BuildResult | None:

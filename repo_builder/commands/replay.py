@@ -34,8 +34,7 @@ def replay(folder: Path, server_flags: Mapping[str, Any]) -> tuple[Candidate, Pa
     result = replace(result, folder=build)
     gate = gates_of(result)[failed.stage == "ensemble"].at(candidate.precision)
     case = next(case for case in gate.reference.cases if case.id == failed.failed_case)
-    chosen = make_options({**server_flags, "name": result.model})
-    stated = {name: getattr(chosen, name) for name, value in server_flags.items() if value is not None}
+    stated = make_options(server_flags, {"name": result.model}).given
     options = replace(gate.options, **stated, batch_sizes=(max(case.rows, gate.options.max_batch),))
     gate = replace(gate, reference=replace(gate.reference, cases=(case,)), options=options)
     fresh = replace(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import difflib
 import enum
 import inspect
@@ -11,18 +10,14 @@ import types
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from repo_builder.errors import UsageError
-from repo_builder.options import BuildOptions, flag
+from repo_builder.options import BuildOptions
+from repo_builder.options.flags import RESERVED, Parser, contested
+from repo_builder.options.values import flag
 
-_TAKEN = {option.name for option in dataclasses.fields(BuildOptions)} | {"model", "json", "verbose", "help"}
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}. Add --help to list the model file's flags.")
 
 
 class _Numbers(argparse.Action):
@@ -35,9 +30,10 @@ class _Numbers(argparse.Action):
             raise argparse.ArgumentError(self, f"invalid {self.const.__name__} values: {' '.join(words)!r}") from None
 
 
-def make_parser(functions: Sequence[Callable[..., Any]], updates: Sequence[Callable[..., Any]]) -> _Parser:
+def make_parser(functions: Sequence[Callable[..., Any]], updates: Sequence[Callable[..., Any]]) -> Parser:
     """`updates` are the files' `update_argparser` functions. What they define is not derived again."""
-    parser = _Parser(usage=argparse.SUPPRESS, add_help=False, allow_abbrev=False, conflict_handler="resolve")
+    advice = "Add --help to list the model file's flags."
+    parser = Parser(advice, usage=argparse.SUPPRESS, add_help=False, conflict_handler="resolve")
     group = parser.add_argument_group("the model file's own flags")
     for update in updates:
         update(parser)
@@ -47,7 +43,7 @@ def make_parser(functions: Sequence[Callable[..., Any]], updates: Sequence[Calla
             required = parameter.default is parameter.empty
             if name in defined:
                 defined[name].required |= required and defined[name].default is argparse.SUPPRESS
-            elif name not in _TAKEN:
+            elif name not in RESERVED:
                 default = "required" if required else f"default: {parameter.default!r}".replace("%", "%%")
                 defined[name] = group.add_argument(
                     *dict.fromkeys([flag(name), f"--{name}"]),
@@ -56,7 +52,7 @@ def make_parser(functions: Sequence[Callable[..., Any]], updates: Sequence[Calla
                     help=f"passed to {function.__name__}() ({default})",
                     **_conversion(_annotation(function, parameter)),
                 )
-                if defined[name].type is boolean and f"no_{name}" not in _TAKEN:
+                if defined[name].type is boolean and f"no_{name}" not in RESERVED:
                     group.add_argument(flag(f"no_{name}"), dest=name, action="store_false", default=argparse.SUPPRESS)
     return parser
 
@@ -69,14 +65,12 @@ def parse(
         action.required &= action.dest not in options.model_args
     parsed, unknown = parser.parse_known_args(options.model_argv)
     values = {**vars(parsed), **options.model_args}
-    takes_any = [
-        any(p.kind is p.VAR_KEYWORD for p in inspect.signature(function).parameters.values()) for function in functions
-    ]
+    takes_any = list(map(_takes_any, functions))
     if not any(takes_any):
         known = {name for function in functions for name in _parameters(function)}
         unknown += [name for name in options.model_args if name not in known]
     if unknown and not options.ignore_unknown_parameters:
-        flags = [*parser._option_string_actions, *map(flag, _TAKEN)]
+        flags = [*parser._option_string_actions, *map(flag, RESERVED)]
         close = difflib.get_close_matches(flag(unknown[0].lstrip("-").partition("=")[0]), flags, 1, 0.8)
         hint = f"did you mean {close[0]}?" if close else "--ignore-unknown-parameters would skip them"
         parser.error(f"unknown arguments: {' '.join(unknown)} ({hint})")
@@ -85,13 +79,26 @@ def parse(
     arguments = []
     for function, everything in zip(functions, takes_any, strict=True):
         parameters = _parameters(function)
-        for name in sorted((parameters.keys() & _TAKEN) - values.keys()):
+        for name in sorted((parameters.keys() & RESERVED) - values.keys()):
             clash = f"{flag(name)} is build-repo's own flag, so it cannot set `{name}` in {function.__name__}()"
             if parameters[name].default is inspect.Parameter.empty:
                 raise UsageError(f"{clash}. Rename that parameter, or give it a default.")
             notes.append(f"{clash}, which keeps its default.")
         arguments.append({name: value for name, value in values.items() if everything or name in parameters})
     return arguments, notes
+
+
+def declared(
+    parser: argparse.ArgumentParser, functions: Sequence[Callable[..., Any]], options: BuildOptions
+) -> set[str]:
+    """The contested options that these functions would have been given before we had an option of that name."""
+    named = {name for function in functions for name in _parameters(function)}
+    keywords = options.model_args if any(map(_takes_any, functions)) else named
+    return {name for name in contested(options) if name in keywords or flag(name) in parser._option_string_actions}
+
+
+def _takes_any(function: Callable[..., Any]) -> bool:
+    return any(p.kind is p.VAR_KEYWORD for p in inspect.signature(function).parameters.values())
 
 
 def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:

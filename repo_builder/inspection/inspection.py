@@ -73,8 +73,7 @@ def inspect(
     )
     study.check_repeats(tried)
     study.check_shapes(axes, tried)
-    # A stage never pads other requests to the length of a very long one.
-    mergeable = [item for item in tried if not (is_chain and item.title.endswith(text_probes.VERY_LONG))]
+    mergeable = [item for item in tried if not (is_chain and item.outsized)]
     proof = prove_batching(study, mergeable, rows, scalars, options)
     extra = list(proof.merges)
     if rows and not proof.limit:

@@ -21,6 +21,7 @@ class Probe:
     kind: str
     title: str
     inputs: Arrays
+    outsized: bool = False  # a stage would never pad other requests to its length
 
 
 def value_probes(

@@ -11,7 +11,7 @@ from repo_builder.accuracy.cases import write_arrays
 from repo_builder.backends import python
 from repo_builder.domain import Artifact, Signature, Stage
 from repo_builder.errors import UsageError, describe
-from repo_builder.options import default_name
+from repo_builder.options.values import default_name
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.structure import Arrays
 from repo_builder.system import files

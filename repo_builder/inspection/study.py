@@ -36,6 +36,7 @@ class Answered:
     answer: Arrays
     noise: dict[str, float] = field(default_factory=dict)
     label: object = None
+    outsized: bool = False
 
     @property
     def rows(self) -> int:
@@ -172,7 +173,7 @@ class Study:
                     "the native model lets it through, and runtimes differ on where that spreads"
                 )
             else:
-                answered.append(Answered(probe.kind, probe.title, probe.inputs, answer))
+                answered.append(Answered(probe.kind, probe.title, probe.inputs, answer, outsized=probe.outsized))
         return self.stable(self.with_noise(answered))
 
     def check_shapes(self, axes: Sequence[Axis], tried: Sequence[Answered]) -> None:

@@ -9,7 +9,6 @@ import numpy as np
 from repo_builder.inspection.probes import Probe
 from repo_builder.inspection.samples import Sample
 
-VERY_LONG = "very long"
 _LONG = 4000  # bytes: more than the 512 tokens at which many models end
 _TEXTS = {
     "empty": "",
@@ -28,7 +27,7 @@ def probes(samples: Sequence[Sample]) -> Iterator[Probe]:
         if array.dtype == object and array.size:
             own = array.flat[0] or b"a"
             changes = {words: text.encode() for words, text in _TEXTS.items()}
-            changes |= {"doubled": own + b" " + own, VERY_LONG: b" ".join([own] * (_LONG // len(own) + 1))}
+            changes |= {"doubled": own + b" " + own, "very long": b" ".join([own] * (_LONG // len(own) + 1))}
             for words, value in changes.items():
                 changed = np.array([value] * array.size, dtype=object).reshape(array.shape)
-                yield Probe("text", f"{first.title} with {name} {words}", {**base, name: changed})
+                yield Probe("text", f"{first.title} with {name} {words}", {**base, name: changed}, words == "very long")

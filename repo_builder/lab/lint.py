@@ -7,12 +7,14 @@ repository could pass there and be refused, or silently misread, by NVIDIA's ima
 from __future__ import annotations
 
 import math
+import struct
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tritonclient.grpc import model_config_pb2
+from tritonclient.utils import deserialize_bytes_tensor
 
 from repo_builder.domain import Artifact, TensorSpec
 from repo_builder.interfaces import Backend
@@ -84,7 +86,7 @@ def _count(file: Path, dtype: np.dtype[Any]) -> float:
     """How many elements a warm-up file holds."""
     if dtype.kind != "O":
         return file.stat().st_size / dtype.itemsize
-    content, position, strings = file.read_bytes(), 0, 0
-    while position < len(content):
-        position, strings = position + 4 + int.from_bytes(content[position : position + 4], "little"), strings + 1
-    return strings if position == len(content) else -1
+    try:
+        return len(deserialize_bytes_tensor(file.read_bytes()))
+    except struct.error:
+        return -1

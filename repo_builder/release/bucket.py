@@ -181,11 +181,8 @@ class Bucket:
             raise BuildError(f"{self.url}/{path} reads back differently from what was written. Try again.")
 
     def _digest(self, path: str) -> str:
-        digest = hashlib.sha256()
         with _explained(self.url), self.store.open(f"{self.root}/{path}", "rb") as file:
-            while block := file.read(32 << 20):
-                digest.update(block)
-        return digest.hexdigest()
+            return files.digest(file)
 
     def _matches(self, model: str, content: Content) -> bool:
         return content.keys() <= set(self._paths(model)) and all(

@@ -183,8 +183,7 @@ class _Swap:
         check = replay(self.client.model(name, str(version)))
         if check.fault:
             self.client.server_version()  # a server that went away is not a wrong model
-            fault = re.sub(r"\. --atol \S+ would accept it$", "", check.fault)  # advice for a build
-            raise BuildError(f"{self.release} answers wrongly on {self.client.url}: {fault}.")
+            raise BuildError(f"{self.release} answers wrongly on {self.client.url}: {check.fault}.")
         log.info("  %s pass", count(check.cases, "saved case"))
         return check
 

@@ -2,30 +2,16 @@
 
 from __future__ import annotations
 
-import json
 import re
-import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from repo_builder.domain import ServerInfo, ServingConfig, Signature, StageCheck, Trial
+from repo_builder.options import GateOptions
 from repo_builder.system import files, stored
 
 FILE = "manifest.json"
 FORMAT = 1
-
-
-@dataclass(frozen=True)
-class GateSettings:
-    """The gate that a release passed, as the build options of these names. All unset is the strict tolerance."""
-
-    atol: float | None = None
-    rtol: float | None = None
-    max_l2: float | None = None
-    min_cosine: float | None = None
-    min_top1: float | None = None
-    max_metric_drop: float | None = None
-    skip_probes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -39,7 +25,7 @@ class Manifest:
     precision: str
     serving: ServingConfig
     signature: Signature
-    gate: GateSettings
+    gate: GateOptions  # that it passed
     checks: tuple[StageCheck, ...]  # each with only the worst errors of each output
     trial: Trial  # its speed
     speedup: float | None  # over the native code on the Python backend
@@ -72,22 +58,12 @@ class Manifest:
 
 
 def encode(manifest: Manifest) -> bytes:
-    return (json.dumps({"format_version": FORMAT, **stored.plain(manifest)}, indent=1) + "\n").encode()
-
-
-def decode(data: bytes) -> Manifest:
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, FILE).write_bytes(data)
-        return stored.load(Path(folder, FILE), Manifest, FORMAT)
+    return stored.dumps(manifest, FORMAT).encode()
 
 
 def read(folder: Path) -> Manifest | None:
     """None for a folder that we did not write."""
     return stored.load(folder / FILE, Manifest, FORMAT) if (folder / FILE).is_file() else None
-
-
-def is_intact(folder: Path, manifest: Manifest) -> bool:
-    return not difference(folder, manifest.files)
 
 
 def difference(folder: Path, expected: dict[str, str]) -> str | None:

@@ -8,17 +8,18 @@ import platform
 import shutil
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 
 from repo_builder.accuracy.gate import Gate
 from repo_builder.domain import BuildResult, Candidate, StageCheck
 from repo_builder.errors import BuildError, UsageError
+from repo_builder.options import GateOptions
 from repo_builder.release import history, interface, manifest, samples, swap
 from repo_builder.release.history import PENDING, Release
 from repo_builder.release.install import Folder, highest_version
-from repo_builder.release.manifest import GateSettings, Manifest
+from repo_builder.release.manifest import Manifest
 from repo_builder.system import files, machine
 from repo_builder.triton import config
 from repo_builder.workspace import Workspace
@@ -183,7 +184,7 @@ def _describe(checked: Path, steps: Sequence[Path], winner: Candidate, result: B
         precision=winner.precision,
         serving=winner.trial.config,
         signature=gate.reference.signature,
-        gate=GateSettings(**{field.name: getattr(gate.options, field.name) for field in fields(GateSettings)}),
+        gate=gate.options.part(GateOptions),
         checks=tuple(map(_worst_only, winner.checks)),
         trial=winner.trial,
         speedup=result.speedup(winner),

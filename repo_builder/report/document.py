@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 
 from repo_builder.domain import (
@@ -18,8 +18,7 @@ from repo_builder.domain import (
     measurements,
 )
 from repo_builder.domain.measurements import Benchmark, OperatorProfile
-from repo_builder.options import BuildOptions
-from repo_builder.release.manifest import GateSettings
+from repo_builder.options import BuildOptions, GateOptions
 from repo_builder.report import releases, snippet, words
 from repo_builder.report.releases import Previous
 from repo_builder.system import machine
@@ -61,8 +60,8 @@ class Entry:
     checks: tuple[StageCheck, ...]
 
 
-@dataclass(frozen=True)
-class Criteria(GateSettings):
+@dataclass(frozen=True, kw_only=True)
+class Criteria(GateOptions):
     """What the user asked of the winner. Each field is a flag."""
 
     objective: str = BuildOptions.objective
@@ -148,7 +147,7 @@ def make(result: BuildResult, workspace: Workspace) -> Report:
         server_info=result.server_info,
         server_caveat=words.server_caveat(result),
         processor=machine.cpu_name(),
-        criteria=Criteria(**{field.name: getattr(options, field.name) for field in fields(Criteria)}),
+        criteria=options.part(Criteria),
         inspection=_inspection(result),
         candidates=tuple(_entry(candidate, result, options) for candidate in words.ranked(result)),
         benchmarks=measured.benchmarks,

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from repo_builder.domain import BuildResult, Candidate, ServerInfo, count
-from repo_builder.options import BuildOptions, flag
+from repo_builder.options import BuildOptions
+from repo_builder.options.values import flag
 
 _STATUSES = ("promoted", "passed", "failed", "skipped")
 #: Each score of a lower precision: what to call it, and the option that bounds it.

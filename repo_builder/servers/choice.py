@@ -39,7 +39,7 @@ def choose_launcher(options: BuildOptions) -> Launcher:
         image = options.image or DEFAULT_IMAGE
         if engine := holder_of(image) or working_engine():
             return Container(engine, image, gpus, options.step_timeout)
-        reasons = ", and ".join(str(engine.obstacle()) for engine in ENGINES)
+        reasons = ", and ".join(obstacle.reason for engine in ENGINES if (obstacle := engine.obstacle()))
         raise UnavailableError(f"no container can run: {reasons}. Set up one of them, or choose another --server.")
     if options.device == "gpu":
         raise UnavailableError(

@@ -20,7 +20,7 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import psutil
 
@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 LABEL = "build-repo.host"
 _NAME = re.compile(r"build-repo-(\d+)-(\d+)-[0-9a-f]{8}")
 _PATIENCE = 120.0  # for a command that only asks something
+_WAKE = {"docker": "Start Docker, or use Podman.", "podman": "See what `podman info` says."}
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,11 @@ class Image:
     name: str
     id: str
     entrypoint: tuple[str, ...]
+
+
+class Obstacle(NamedTuple):
+    reason: str
+    fix: str
 
 
 @dataclass(frozen=True)
@@ -56,29 +62,32 @@ class Engine:
         except (OSError, subprocess.TimeoutExpired) as error:
             return subprocess.CompletedProcess(command, 127, "", str(error))
 
-    def absence(self) -> str | None:
+    def absence(self) -> Obstacle | None:
         """Why this engine is not on this machine, as far as can be told without waking it."""
         if not shutil.which(self.name):
-            return f"{self.name} is not installed"
+            return Obstacle(f"{self.name} is not installed", "Install Docker or Podman: one is enough.")
         if self.name == "podman":
             address = os.environ.get("CONTAINER_HOST", "")
         else:
             asked = self._ask("context", "inspect", "--format", "{{.Endpoints.docker.Host}}")
             if not (address := os.environ.get("DOCKER_HOST") or asked.stdout.strip()):  # as from Podman's alias
-                return "docker names no daemon"
+                return Obstacle("docker names no daemon", _WAKE[self.name])
         if address.startswith("unix://"):
-            there = Path(address.removeprefix("unix://"))
-            return None if os.path.lexists(there) else f"{self.name} has no daemon at {there}"
+            there, fix = Path(address.removeprefix("unix://")), _WAKE[self.name]
+            return None if os.path.lexists(there) else Obstacle(f"{self.name} has no daemon at {there}", fix)
         if address and not re.match(r"\w+://(\w+@)?(localhost|127\.0\.0\.1)\b", address):
-            return f"{self.name} runs on another machine, which cannot mount this one's folders"
+            reason = f"{self.name} runs on another machine, which cannot mount this one's folders"
+            return Obstacle(reason, "Point it at this machine, or run build-repo on that one.")
         return None
 
-    def obstacle(self) -> str | None:
+    def obstacle(self) -> Obstacle | None:
         """Why this engine cannot run containers, if it cannot."""
-        if reason := self.absence():
-            return reason
+        if absence := self.absence():
+            return absence
         asked = self._ask("ps", "--quiet")
-        return f"{self.name} does not work: {last_words(asked.stderr)}" if asked.returncode else None
+        denied = self.name == "docker" and "denied" in asked.stderr
+        fix = "Join the docker group, and log in again." if denied else _WAKE[self.name]
+        return Obstacle(f"{self.name} does not work: {last_words(asked.stderr)}", fix) if asked.returncode else None
 
     def version(self) -> str:
         found = re.search(r"\d+\.\d+[\w.]*", self._ask("--version").stdout)

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
 
 from repo_builder.servers.server import CannotHost
 
@@ -77,4 +81,6 @@ def parse(text: str) -> Inventory:
 def pin(requirement: str) -> str:
     """One spelling for `name==version`. A local tag such as +cpu satisfies a pin without it, so it goes."""
     name, equals, version = requirement.partition("==")
-    return re.sub(r"[-_.]+", "-", name.strip().lower()) + equals + version.partition("+")[0].strip()
+    with contextlib.suppress(InvalidVersion):
+        version = Version(version).public
+    return canonicalize_name(name.strip()) + equals + version

@@ -6,14 +6,22 @@ import hashlib
 import os
 import shutil
 from pathlib import Path
+from typing import IO
 
 
 def sha256(path: Path) -> str:
-    digest = hashlib.sha256()
     with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
+        return digest(file)
+
+
+def digest(source: IO[bytes], copy_to: IO[bytes] | None = None) -> str:
+    """The SHA-256 of a stream. `hashlib.file_digest` is not in Python 3.10, and makes no copy."""
+    hasher = hashlib.sha256()
+    while block := source.read(1 << 20):
+        hasher.update(block)
+        if copy_to:
+            copy_to.write(block)
+    return hasher.hexdigest()
 
 
 def files_in(folder: Path) -> list[Path]:

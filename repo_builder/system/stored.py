@@ -35,14 +35,19 @@ def write_atomically(path: Path, text: str) -> None:
         draft.unlink(missing_ok=True)
 
 
+def dumps(value: Any, format_version: int) -> str:
+    return json.dumps({"format_version": format_version, **plain(value)}, indent=1) + "\n"
+
+
 def save(path: Path, value: Any, format_version: int) -> None:
-    write_atomically(path, json.dumps({"format_version": format_version, **plain(value)}, indent=1) + "\n")
+    write_atomically(path, dumps(value, format_version))
 
 
-def load(path: Path, kind: type[T], format_version: int) -> T:
-    """Read what `save` wrote. `format_version` is the newest that the caller understands."""
+def load(source: Path | bytes, kind: type[T], format_version: int) -> T:
+    """Read what `save` or `dumps` wrote. `format_version` is the newest that the caller understands."""
+    path = source if isinstance(source, Path) else "the file"
     try:
-        data = json.loads(path.read_text(encoding="utf-8-sig"))
+        data = json.loads(source.read_bytes() if isinstance(source, Path) else source)
         if data["format_version"] > format_version:
             raise UsageError(f"{path} was written by a newer build-repo. Upgrade build-repo to open it.")
         value: T = _adapter(kind).validate_python(data)

@@ -43,6 +43,13 @@ def numpy_type(data_type: int) -> Any:
     return triton_to_np_dtype("BYTES" if name == "STRING" else name)
 
 
+def seconds_by_phase(before: Any, after: Any) -> dict[str, float]:
+    """The mean time that a request spent in each phase, between two readings of a model's statistics."""
+    phases = {"queue": "queue", "input": "compute_input", "compute": "compute_infer", "output": "compute_output"}
+    readings = {phase: [getattr(s.inference_stats, name) for s in (before, after)] for phase, name in phases.items()}
+    return {phase: (new.ns - old.ns) / max(1, new.count - old.count) / 1e9 for phase, (old, new) in readings.items()}
+
+
 class Client:
     """`url` is a gRPC address, or HTTP if it starts with http:// or https://."""
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
-from tritonclient.utils import np_to_triton_dtype
+from tritonclient.utils import np_to_triton_dtype, serialize_byte_tensor
 
 from repo_builder.backends import TABLE
 from repo_builder.domain import Candidate, ServingConfig, Signature, TensorSpec
@@ -41,9 +41,7 @@ def data_type(dtype: str) -> str:
 
 def raw_bytes(array: Array) -> bytes:
     """A tensor as Triton reads it: row-major, with each string after its length in four bytes."""
-    if array.dtype != object:
-        return array.tobytes()
-    return b"".join(len(item).to_bytes(4, "little") + item for item in array.flat)
+    return bytes(serialize_byte_tensor(array).item()) if array.dtype == object and array.size else array.tobytes()
 
 
 def tensor(spec: TensorSpec, batched: bool, file: str = "") -> _Tensor:

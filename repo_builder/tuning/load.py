@@ -19,10 +19,8 @@ from repo_builder.domain import Reference
 from repo_builder.errors import brief
 from repo_builder.runtime.rows import take_rows
 from repo_builder.runtime.structure import Arrays
-from repo_builder.triton.client import CHANNEL_OPTIONS, Model, RequestError
+from repo_builder.triton.client import CHANNEL_OPTIONS, Model, RequestError, seconds_by_phase
 from repo_builder.triton.config import raw_bytes
-
-_PHASES = {"queue": "queue", "input": "compute_input", "compute": "compute_infer", "output": "compute_output"}
 
 
 @dataclass(frozen=True)
@@ -73,16 +71,12 @@ def measure(model: Model, requests: Sequence[Arrays], clients: int, seconds: flo
     else:
         throughput, timed = len(drive.all_latencies) / elapsed, [drive.all_latencies]
 
-    def spent(field: str) -> float:
-        new, old = getattr(after.inference_stats, field), getattr(before.inference_stats, field)
-        return float((new.ns - old.ns) / max(1, new.count - old.count) / 1e9)
-
     return Window(
         throughput,
         [latency for cycles in timed for latency in cycles],
         after.inference_count - before.inference_count,
         after.execution_count - before.execution_count,
-        {phase: spent(name) for phase, name in _PHASES.items()},
+        seconds_by_phase(before, after),
     )
 
 

@@ -15,7 +15,7 @@ import onnxruntime
 from onnx_ir.passes import common as passes
 
 from repo_builder.accuracy import lossy
-from repo_builder.accuracy.gate import Gate, Judge
+from repo_builder.accuracy.gate import Judge
 from repo_builder.backends.onnx import FILE, graphs, half, int8, load_runner, sensitivity, smoothing
 from repo_builder.domain import Case, count
 from repo_builder.inspection import hooks
@@ -161,16 +161,7 @@ def _fallbacks(job: Job, lowering: _Lowering, most: int) -> Iterator[set[str]]:
 
 
 def _fault(job: Job, run: Runner, margin: float = _MARGIN) -> str | None:
-    gate = _with_margin(job.gate, margin)
+    gate = replace(job.gate, options=replace(job.gate.options, **job.gate.options.limits(margin)))
     judge = Judge(gate, "converted")
     answers = judge.replay(run, lossy.tuning_samples(gate.reference))
     return judge.verdict().fault or (hooks.verify(job.host, gate, answers).fault if answers else None)
-
-
-def _with_margin(gate: Gate, margin: float) -> Gate:
-    options = gate.options
-    limits = {name: getattr(options, name) for name in ("atol", "rtol", "max_l2", "max_metric_drop")}
-    floors = {name: getattr(options, name) for name in ("min_cosine", "min_top1")}
-    tighter = {name: margin * limit for name, limit in limits.items() if limit is not None}
-    tighter |= {name: 1 - margin * (1 - floor) for name, floor in floors.items() if floor is not None}
-    return replace(gate, options=replace(options, **tighter))

@@ -1,0 +1,263 @@
+"""What the user asked for. Each option is declared once, here, as a field named like its flag.
+
+Its flag, check, place in a package, part in the cache's keys and reproducing command all follow from that.
+`--help` reads this file, so it imports nothing heavy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import MISSING, dataclass, field, fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+from repo_builder.options.values import (
+    above_zero,
+    amount,
+    check_name,
+    checked,
+    choice,
+    number,
+    path,
+    positive,
+    several,
+    share,
+    whole_numbers,
+)
+from repo_builder.tables import BACKENDS
+
+G = TypeVar("G")
+PRECISIONS = ("fp32", "fp16", "bf16", "int8")
+PROBES = (
+    *("length", "scale", "negate", "zero", "outlier", "offset"),
+    *("integer", "mask", "scalar", "text", "mixed", "trace"),
+)
+DEFAULT_BUDGET = (20.0, 150.0)  # seconds: for a quick model, and the most for a slow one
+
+
+@dataclass(frozen=True)
+class Option:
+    parse: Callable[[Any], Any]
+    metavar: str | None  # None for a switch
+    help: str
+    repeated: bool = False  # its flag is given once for each value
+    packed: bool = False  # a package carries it. Only for what describes the model or its gate: never a path or image.
+    needs_model: bool = False  # it cannot be stated for a package
+    keyed: bool = True  # a change to it makes a rebuild start afresh
+    strictest: float | None = None  # for a limit of the gate: the value that allows no error
+
+
+def option(default: Any, parse: Callable[[Any], Any], metavar: str | None, text: str, **facts: Any) -> Any:
+    """A field that is an option. `text` may quote the default as {}."""
+    declared = Option(parse, metavar, text.format(default), **facts)
+    return field(default=default, kw_only=default is not MISSING, metadata={"option": declared})
+
+
+def switch(text: str, **facts: Any) -> Any:
+    return option(False, bool, None, text, **facts)
+
+
+def one_of(*choices: str, text: str = "") -> Any:
+    return option(choices[0], choice(choices), "|".join(choices), f"{text} (default: {{}})".lstrip())
+
+
+def limit(strictest: float, text: str, **facts: Any) -> Any:
+    return option(None, share if strictest else amount, "X", text, strictest=strictest, packed=True, **facts)
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """the model"""
+
+    name: str = option(MISSING, check_name, "N", "the model's name in Triton (default: the file's stem)")
+    dataloader: Path | None = option(None, path, "FILE", "take the samples from this file instead", needs_model=True)
+    label: str | None = option(
+        None, str, "INDEX_OR_KEY", "which item of a sample is its label, or 'none'", needs_model=True
+    )
+    max_samples: int = option(200, positive, "N", "stop the dataloader after this many (default: {})")
+    batch_sizes: tuple[int, ...] = option(
+        (1, 2, 4, 8), whole_numbers, "1,2,4,8", "the largest is always accepted by what is promoted", packed=True
+    )
+    shape: tuple[str, ...] = option(
+        (),
+        several(str, commas=False),
+        "NAME:MIN:OPT:MAX",
+        "an input's range, as in x:1:16:64",
+        repeated=True,
+        packed=True,
+        needs_model=True,
+    )
+    step_timeout: float = option(
+        900.0, above_zero, "SECONDS", "limit for loading, and for each conversion (default: {:g})"
+    )
+    ignore_unknown_parameters: bool = switch("skip flags that the model file does not take")
+
+    @property
+    def max_batch(self) -> int:
+        return max(self.batch_sizes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RepositoryOptions:
+    """the repository"""
+
+    output: Path = option(Path("model_repository"), path, "REPO", "where to promote to (default: {})")
+    force: bool = switch("replace a model folder that build-repo did not write", keyed=False)
+    no_promote: bool = switch("do everything but change the repository")
+    keep: int | None = option(None, positive, "N", "keep only the newest N releases (default: all)")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CandidateOptions:
+    """candidates"""
+
+    backends: tuple[str, ...] = option(
+        (), several(choice(BACKENDS)), "LIST", f"some of {','.join(BACKENDS)} (default: all that can run)"
+    )
+    precisions: tuple[str, ...] = option(
+        (),
+        several(choice(PRECISIONS)),
+        "LIST",
+        f"some of {','.join(PRECISIONS)} (default: all that the gate allows)",
+        packed=True,
+    )
+    candidate: tuple[Path, ...] = option(
+        (),
+        several(path, commas=False),
+        "FILE",
+        "add an ONNX, TorchScript or plan file",
+        repeated=True,
+        needs_model=True,
+    )
+    only: tuple[str, ...] = option((), several(str), "NAMES", "build just these candidates")
+    max_fallback_ratio: float = option(
+        0.3, share, "X", "share of a lower precision's nodes that may stay in fp32 (default: {})", packed=True
+    )
+    static_shapes: bool = switch("build TensorRT plans for the samples' shapes alone", packed=True)
+    trust_code: bool = switch("with --package: also try its Python-backend candidate, which runs its code")
+    no_cache: bool = switch("convert and measure again, even what has not changed", keyed=False)
+
+
+# A release's manifest stores this group. An older build-repo would check a release without a new field, so one takes
+# a new format version.
+@dataclass(frozen=True, kw_only=True)
+class GateOptions:
+    """the accuracy gate (default: within 1e-4 of each output's scale)"""
+
+    atol: float | None = limit(0, "allow atol + rtol * |expected| instead")
+    rtol: float | None = limit(0, "without --atol, relative to the output's scale")
+    max_l2: float | None = limit(0, "also bound each sample's L2 error, at every stage")
+    min_cosine: float | None = limit(1, "for lower precisions: each sample's least cosine similarity")
+    min_top1: float | None = limit(1, "for lower precisions: the least share of unchanged top-1 answers")
+    max_metric_drop: float | None = limit(0, "for lower precisions: how far get_metric() may fall", needs_model=True)
+    skip_probes: tuple[str, ...] = option(
+        (), several(choice(PROBES)), "KINDS", f"leave out some of: {', '.join(PROBES)}", packed=True
+    )
+
+    @property
+    def states_a_gate(self) -> bool:
+        """Whether the user has said how much error a lossy candidate may have."""
+        stated = (self.atol, self.rtol, self.min_cosine, self.min_top1, self.max_metric_drop)
+        return any(value is not None for value in stated)
+
+    def limits(self, margin: float = 1.0) -> dict[str, Any]:
+        """The limits that are stated, each allowing only this share of its error."""
+        ends = {name: facts.strictest for name, facts in options_of(GateOptions).items() if facts.strictest is not None}
+        return {n: end + margin * (value - end) for n, end in ends.items() if (value := getattr(self, n)) is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeedOptions:
+    """speed"""
+
+    objective: str = one_of("throughput", "latency", text="latency ranks at one client")
+    max_latency_ms: float | None = option(None, above_zero, "MS", "promote only what keeps its p99 within this")
+    concurrency: int | None = option(
+        None, positive, "N", "requests in flight while measuring (default: twice the largest batch)"
+    )
+    time_budget: float | None = option(
+        None,
+        above_zero,
+        "SECONDS",
+        "for measuring and searching (default: {:g}, or up to {:g} for a slow model)".format(*DEFAULT_BUDGET),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    """the server"""
+
+    server: str = one_of("auto", "container", "local", "embedded", text="which Triton to run")
+    image: str | None = option(None, str, "IMAGE", "for --server container (default: a pinned NVIDIA tag)")
+    triton_dir: Path | None = option(None, path, "DIR", "for --server local (default: /opt/tritonserver)")
+    device: str = one_of("auto", "cpu", "gpu")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportOptions:
+    """the report"""
+
+    report_dir: Path | None = option(
+        None, path, "DIR", "where report.html, .md and .json go (default: under .build-repo/)", keyed=False
+    )
+    profile_ops: bool = switch("add the costliest operators, and a trace for Perfetto")
+    warmup_runs: int | None = option(None, number(int, 0), "N", "untimed runs for each row of the benchmark table")
+    timed_runs: int | None = option(None, positive, "N", "timed runs for each row of the benchmark table")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelArguments:
+    """Parameters of the model file's own functions: as typed on the command line, and as Python values."""
+
+    model_argv: tuple[str, ...] = ()
+    model_args: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildOptions(
+    ModelArguments,
+    ReportOptions,
+    ServerOptions,
+    SpeedOptions,
+    GateOptions,
+    CandidateOptions,
+    RepositoryOptions,
+    ModelOptions,
+):
+    """Every option, in one flat set, as it is stored. A function that needs one group asks for that."""
+
+    #: The options that were given, even if at their defaults. It is not stored.
+    stated: frozenset[str] = field(default=frozenset(), compare=False, repr=False, metadata={"exclude": True})
+
+    @property
+    def clients(self) -> int:
+        """How many requests are kept in flight while measuring."""
+        return self.concurrency or (1 if self.objective == "latency" else 2 * self.max_batch)
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.stated}
+
+    def part(self, group: type[G]) -> G:
+        """Just the fields of this dataclass."""
+        return group(**{name: getattr(self, name) for name in vars(group)["__dataclass_fields__"]})
+
+
+def options_of(group: Any) -> dict[str, Option]:
+    return {item.name: item.metadata["option"] for item in fields(group) if "option" in item.metadata}
+
+
+OPTIONS = options_of(BuildOptions)
+
+
+def make_options(*layers: Mapping[str, Any]) -> BuildOptions:
+    """Check and convert options. Later layers win, None states nothing, and unknown names go to the model file."""
+    known = {*OPTIONS, "model_argv", "model_args"}
+    values = {
+        name: value for layer in layers for name, value in layer.items() if value is not None or name not in known
+    }
+    ours = {name: checked(name, value, OPTIONS[name].parse) for name, value in values.items() if name in OPTIONS}
+    theirs = {**values.get("model_args", {}), **{name: value for name, value in values.items() if name not in known}}
+    return BuildOptions(
+        **ours, model_argv=tuple(values.get("model_argv", ())), model_args=theirs, stated=frozenset(ours)
+    )

@@ -1,0 +1,40 @@
+"""Every source and backend, by name. Their modules are imported on use, so `--help` can list them."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterator, Mapping
+from typing import TypeVar
+
+T = TypeVar("T")
+
+#: A model is offered to these from the last to the first, so the most general ones stand at the top.
+SOURCES = {
+    "function": "repo_builder.sources.function",
+    "module": "repo_builder.sources.torch.module",
+    "torchscript": "repo_builder.sources.torch.scripted",
+    "onnx": "repo_builder.sources.onnx_file",
+}
+#: Roughly from the quickest to load to the slowest.
+BACKENDS = {
+    "onnx": "repo_builder.backends.onnx",
+    "torchscript": "repo_builder.backends.torchscript",
+    "tensorrt": "repo_builder.backends.tensorrt",
+    "python": "repo_builder.backends.python",
+}
+
+
+class Table(Mapping[str, T]):
+    """The value that each of these modules has under the name `attribute`."""
+
+    def __init__(self, modules: Mapping[str, str], attribute: str) -> None:
+        self._modules, self._attribute = modules, attribute
+
+    def __getitem__(self, name: str) -> T:
+        return getattr(importlib.import_module(self._modules[name]), self._attribute)  # type: ignore[no-any-return]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._modules)
+
+    def __len__(self) -> int:
+        return len(self._modules)
