@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test-tools test test-container test-gpu test-slow bench lint clean
+.PHONY: install demo test-tools test test-unit test-container test-gpu test-slow bench lint clean
 
 install: $(INSTALLED)
 
@@ -22,8 +22,11 @@ test-tools: install
 test: test-tools
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
+test-unit: install
+	$(BIN)/pytest -m unit
+
 test-container: install
-	bash tests/container/setup.sh
+	bash tests/servers/container/setup.sh
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m container
 
 test-gpu: install
@@ -39,6 +42,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 clean:
 	rm -rf .venv .build-repo dist

@@ -10,7 +10,9 @@ from functools import partial
 import psutil
 
 from benchmarks.rounds import fastest
-from repo_builder.lab.ensemble import gates_of, open_lab
+from repo_builder import kinds
+from repo_builder.accuracy.gate import gates_of
+from repo_builder.lab.lab import Lab
 from repo_builder.runtime.onnx_session import NO_OPTIMISATION, open_session
 from repo_builder.runtime.rows import join
 from repo_builder.servers import perf_analyzer
@@ -25,8 +27,8 @@ class Bench:
 
     def __init__(self, stack, folder, result):
         self.result, self.folder, (_, self.gate) = result, folder, gates_of(result)
-        self.requests = load.workload(self.gate.reference, self.gate.store)
-        self.lab = stack.enter_context(open_lab(choose_launcher(result.options), folder, result))
+        self.requests = kinds.workload(self.gate)
+        self.lab = stack.enter_context(Lab(choose_launcher(result.options), folder, result))
         self.lab.memory = psutil.virtual_memory().available // 3
         self.program = perf_analyzer.locate(fetch=True)
         # perf_analyzer counts the answers in three such windows, so short ones would miss the last batches.

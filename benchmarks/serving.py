@@ -12,7 +12,7 @@ from benchmarks.bench import Bench
 from benchmarks.rounds import Ratio, interleaved
 from benchmarks.running import EXAMPLES, build, show
 from repo_builder.domain import ServingConfig
-from repo_builder.inspection import inspection
+from repo_builder.inspection import loading
 from repo_builder.worker.parent import Worker
 
 MODELS = {
@@ -34,7 +34,7 @@ RATIOS = [
 def _load_seconds(model, options):
     started = time.monotonic()
     with Worker(options.step_timeout) as worker:
-        worker.call(inspection.load, model, options)
+        worker.hold(loading.load, model, options)
     return time.monotonic() - started
 
 

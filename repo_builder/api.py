@@ -5,23 +5,21 @@ from __future__ import annotations
 import contextlib
 import copy
 import os
-import re
 import sys
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from repo_builder.commands import build as building
+from repo_builder.commands import serve as serving
 from repo_builder.domain import BuildResult
-from repo_builder.errors import BuildError, UsageError, brief, describe
+from repo_builder.errors import UsageError, describe
 from repo_builder.inspection.model_file import InMemory
 from repo_builder.options import BuildOptions, make_options
 from repo_builder.options.flags import from_keywords, reclaim
 from repo_builder.options.values import default_name
-from repo_builder.servers.choice import launcher_for
-from repo_builder.servers.server import LOOPBACK, Server, running
+from repo_builder.servers.server import LOOPBACK, Server
 from repo_builder.worker import capture
 
 
@@ -77,32 +75,6 @@ def serve(
     settings = make_options({**options, "name": "serve", "output": repository})
     if settings.model_args:
         raise UsageError(f"serve() has no option {min(settings.model_args)!r}. See build-repo serve --help.")
-    if not settings.output.is_dir():
-        raise UsageError(f"{repository} is not a folder. Build a model into it first, with build-repo --model.")
-    if (settings.output / "config.pbtxt").exists():
-        raise UsageError(f"{repository} is one model, not a repository. Serve the folder that holds it.")
-    launcher = launcher_for(settings.output, settings)
-    descriptor, log = tempfile.mkstemp(prefix="triton-", suffix=".log")
-    os.close(descriptor)
-    ports: dict[str, Any] = {"http_port": http_port, "grpc_port": grpc_port, "metrics_port": metrics_port}
-    with running(launcher, settings.output, Path(log), arguments=["--load-model=*"], host=host, **ports) as server:
-        for name, fault in server.client.states().items():
-            if fault:
-                raise BuildError(
-                    f"Triton cannot load {name}: {_load_fault(name, fault, Path(log))}. "
-                    f"Mend or remove it. The log is {log}."
-                )
-        try:
-            yield server
-        finally:
-            if not server.death():  # a dead server's log is still wanted
-                Path(log).unlink()
-
-
-def _load_fault(name: str, stated: str, log: Path) -> str:
-    """A model whose config cannot be read has no state on the server. Only the log says why."""
-    text = log.read_text(errors="replace")
-    if typo := re.search(rf"ModelConfig: (\d+):\d+: (.*)\n.*'{re.escape(name)}': failed to read text proto", text):
-        return brief(f"config.pbtxt:{typo[1]}: {typo[2].rstrip('.')}")
-    lines = [line for line in text.splitlines() if line.startswith("E") and name in line]
-    return brief(re.sub(r"^E\d{4} .*?\] ", "", lines[0]) if stated == "not loaded" and lines else stated)
+    ports = {"http_port": http_port, "grpc_port": grpc_port, "metrics_port": metrics_port}
+    with serving.serve(repository, settings, host=host, **ports) as server:
+        yield server

@@ -1,19 +1,21 @@
-"""What a backend states about itself."""
+"""What a source, a backend and a kind state about themselves. A source offers forms, and a backend takes one."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, Protocol
 
-from repo_builder.accuracy.gate import Gate
-from repo_builder.domain import Artifact, Candidate, Case, ServerInfo, Signature
-from repo_builder.runtime.structure import DTYPES, Arrays
-from repo_builder.worker.host import Host
+from repo_builder.accuracy.axes import Axis
+from repo_builder.accuracy.gate import Gate, Judge, UserCheck
+from repo_builder.domain import Artifact, Candidate, Case, ServerInfo, ServingConfig, Settings, Signature
+from repo_builder.domain.measurements import Spent
+from repo_builder.runtime.native import NativeModel
+from repo_builder.runtime.structure import DTYPES, Array, Arrays
 
 Runner = Callable[[Arrays], Arrays]
-ANY_SOURCE = ("module", "function", "torchscript", "onnx")
 
 
 class ConversionError(Exception):
@@ -25,10 +27,65 @@ class NotApplicable(ConversionError):
 
 
 @dataclass(frozen=True)
-class Job:
-    """What a route works from. It runs in a fork of the worker, so it may change the model freely."""
+class Parameters:
+    """What the model's call accepts."""
 
-    host: Host
+    positional: list[str]
+    names: list[str]  # all that can be named, in order
+    required: list[str]
+    rest: str | None = None  # the name of *args
+    any_keyword: bool = False
+    defaults: dict[str, Any] = field(default_factory=dict)  # those that JSON can hold
+
+    def __str__(self) -> str:
+        return f"({', '.join([*self.names, *([f'*{self.rest}'] if self.rest else [])])})"
+
+    def accepts(self, key: Any) -> bool:
+        return isinstance(key, str) and (self.any_keyword or key in self.names)
+
+
+@dataclass(frozen=True)
+class Weights:
+    size: int | None = None  # in bytes; None if they cannot be seen
+    arrays: Sequence[Array] = ()  # those that the test of rounding noise may disturb, in place
+
+
+@dataclass(frozen=True)
+class Subject:
+    """The model to build, ready to call, and all else that its file gave."""
+
+    model: Any
+    source: Source
+    loader: Iterable[Any]
+    yields_triples: bool = False  # of (ids, inputs, labels)
+    names: Mapping[str, list[str]] = field(default_factory=dict)
+    hooks: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # what get_metric() and its like returned
+    module: ModuleType | None = None
+    arguments: Mapping[str, Any] = field(default_factory=dict)  # what get_model was given
+    notes: tuple[str, ...] = ()
+
+    @property
+    def weights(self) -> Weights:
+        return self.source.weights(self.model)
+
+
+@dataclass(frozen=True)
+class Network:
+    """An inspected model, as the worker holds it."""
+
+    subject: Subject
+    native: NativeModel
+    axes: tuple[Axis, ...]
+    forkable: bool  # whether it works in a fork
+    labels: dict[str, object]  # by case id
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a route works from. It runs in a fork of the worker wherever the model survives one."""
+
+    network: Network  # None in a build from a package, where only derived routes run
+    user_check: UserCheck
     gate: Gate
     server: ServerInfo
     folder: Path  # where to write the version folder's content
@@ -55,9 +112,11 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Export:
-    """What the exporter said while it worked."""
+class Exported:
+    """What a route made, and what the exporter said while it worked."""
 
+    #: The model in its form, for the backend to adopt. A derived route writes its own files, and leaves this None.
+    content: Any = None
     notes: tuple[str, ...] = ()
     #: Why the artifact may be wrong on inputs that no probe tries: a decision on the data became a constant.
     frozen_decision: str | None = None
@@ -70,49 +129,117 @@ class Export:
 
 
 @dataclass(frozen=True)
-class Route:
-    """One way to make a backend's artifact. Each gives one candidate."""
+class Recipe:
+    """A "callable" that the server makes anew, by calling get_model() in this module."""
 
-    label: str  # "" for the backend's default route
-    export: Callable[[Job], Export]
-    sources: tuple[str, ...] = ANY_SOURCE
+    module: ModuleType
+    arguments: Mapping[str, Any]
+    weights: Path | None  # a torch state dict to load into it
+
+
+@dataclass(frozen=True)
+class Route:
+    """One way to make a candidate: a source's export, or a backend's derivation from a checked artifact."""
+
+    label: str  # "" for the default route
+    make: Callable[[Job], Exported]
     precision: str = "fp32"
     #: Routes run in rounds. A later one can be a fallback, or start from an earlier one's artifact.
     round: int = 0
-    #: Given this backend's candidates so far, whether to try this route.
+    #: Given the backend's candidates so far, whether to try this route.
     wanted: Callable[[Sequence[Candidate]], bool] = lambda _: True
     #: The backend whose fastest sound artifact this route starts from: its own backend's in fp32, or another's in
     #: the route's precision.
     starts_from: str | None = None
     devices: tuple[str, ...] = ("cpu", "gpu")
+    needs_export: bool = False  # for a derived route that is not worth trying on a --candidate file or a package
 
 
 def none_passed(candidates: Sequence[Candidate]) -> bool:
     return not any(candidate.sound for candidate in candidates)
 
 
+def default_is_wrong(candidates: Sequence[Candidate]) -> bool:
+    """Both an exporter's optimiser and the runtime's can change an answer, or break a graph."""
+    stages = {candidate.stage for candidate in candidates if candidate.name == f"{candidate.backend}-fp32"}
+    return none_passed(candidates) and not stages.isdisjoint(("exported", "optimised", "served"))
+
+
+@dataclass(frozen=True)
+class Source:
+    """What a model can be given as. The parent reads these, so import a framework only inside a function."""
+
+    name: str
+    noun: str  # for messages
+    #: The callable model, or None if `given` is not of this source. It is a file's Path, a name or any object.
+    open: Callable[[Any], Any]
+    parameters: Callable[[Any], Parameters]
+    #: By form: "onnx" is an onnx_ir model and "torchscript" a ScriptModule, each with the signature's tensors in
+    #: order, and "callable" is a NativeModel or a Recipe.
+    exports: Mapping[str, tuple[Route, ...]]
+    weights: Callable[[Any], Weights] = lambda _: Weights()
+    tensors: str = "numpy"  # or "torch": what the model is called with
+    text_lists: bool = False  # whether a list of strings is data even if no sample changes it
+    #: By form, how to read a --candidate file, which may stand for a model of any source.
+    from_file: Mapping[str, Callable[[Job], Exported]] = field(default_factory=dict)
+    profile: Callable[[Network, Arrays, Path], Spent] | None = None  # by default, torch's profiler
+
+
 @dataclass(frozen=True)
 class Backend:
+    """One of Triton's backends. The parent reads these, so import a framework only inside a function."""
+
     name: str
     triton_name: str
-    routes: tuple[Route, ...]
+    takes: str  # a form
+    #: Writes an export's content into the job's folder.
+    adopt: Callable[[Job, Any], object]
+    derived: tuple[Route, ...] = ()
     #: Reads what the artifact says about its own tensors.
-    describe: Callable[[Job], Artifact]
-    #: The stages at which the artifact is run before it is served, in order, each with a way to load it.
-    stages: Callable[[Artifact], Sequence[tuple[str, Callable[[], Runner]]]] = lambda _: ()
+    describe: Callable[[Job], Artifact] = lambda job: Artifact(job.folder, job.signature.inputs, job.signature.outputs)
+    #: What decides its files beside the model, the route and the gate.
+    key: Callable[[Job], object] = lambda _: None
+    settings: Callable[[Artifact, str, ServingConfig], Settings] = lambda _artifact, _precision, _serving: Settings()
     #: What NVIDIA's backend would reject or misread in a parsed config, beyond the rules that all backends share.
     faults: Callable[[Any, Artifact], Iterable[str]] = lambda _config, _artifact: ()
-    thread_parameter: str | None = None
+    #: Runs the artifact with no server, on this many threads. Also gives the device that it really got.
+    load: Callable[[Artifact, int], tuple[Runner, str]] | None = None
+    #: The stages at which it is loaded and checked before it is served, in order, and whether each is optimised.
+    stages: Callable[[Artifact], Mapping[str, bool]] = lambda _: {}
+    first_calls: int = 0  # that are slow enough to count as part of loading it
+    #: For an artifact that only the server's tools can run: the milliseconds of this many runs.
+    time: Callable[[Artifact, Arrays, int, ServerInfo, Path], list[float]] | None = None
+    #: Profiles it, and writes a trace to the path. By default, torch's profiler around `load`.
+    profile: Callable[[Artifact, Arrays, ServerInfo, Path], Spent] | None = None
     instance_bytes: int = 250 << 20  # its runtime and working memory, beside the weights
     dtypes: frozenset[str] = DTYPES
     devices: tuple[str, ...] = ("cpu", "gpu")
     #: Why its routes cannot work for this server, as with a missing tool.
     obstacle: Callable[[ServerInfo], str | None] = lambda _: None
-    #: File endings that --candidate accepts, and the route that takes such a file.
-    suffixes: tuple[str, ...] = ()
-    from_file: Callable[[Job], Export] | None = None
+    suffixes: tuple[str, ...] = ()  # of the files that --candidate accepts
+    parts: Callable[[Path], Iterable[Path]] = lambda file: [file]  # such a file, with those that it names
+    #: A pattern for all that it may hold in an untrusted package. Triton runs a library or model.py beside these.
+    data_files: str = ""
+    runs_code: bool = False  # the user's own
+    portable: bool = True  # False if an artifact is locked to the hardware that built it
+    converts_alone: bool = False  # other conversions would disturb it
 
 
-def as_signed(job: Job) -> Artifact:
-    """Describe an artifact that has no account of its own tensors."""
-    return Artifact(job.folder, job.signature.inputs, job.signature.outputs)
+class Served(Protocol):
+    def __call__(self, inputs: Arrays) -> Arrays: ...
+    def together(self, requests: Sequence[Arrays]) -> list[Arrays]: ...
+    def statistics(self) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Kind:
+    """How a model is talked to."""
+
+    name: str
+    #: The config's scheduling blocks, each with its fields.
+    scheduling: Callable[[ServingConfig], Mapping[str, Mapping[str, int]]]
+    #: The requests that a client would make of one sample.
+    requests: Callable[[Arrays], list[Arrays]]
+    send: Callable[[Served, Arrays], Arrays] = lambda model, inputs: model(inputs)
+    #: Judges cases among other requests, given the largest batch. Whether they were merged; None if none could be.
+    in_company: Callable[[Judge, Served, Sequence[Case], int], bool | None] = lambda *_: None

@@ -18,6 +18,11 @@ from repo_builder.runtime.structure import Array, Arrays
 class CaseStore:
     folder: Path
 
+    @classmethod
+    def of(cls, build: Path, *, inner: bool = False) -> CaseStore:
+        """In a build's folder: the cases from end to end, or those of the model inside a chain."""
+        return cls(build / ("chain/cases" if inner else "cases"))
+
     def save(self, case: Case, inputs: Arrays, answer: Arrays) -> None:
         write_arrays(self.inputs_file(case), inputs)
         write_arrays(self.folder / f"{case.id}.answer.npz", answer)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from repo_builder.accuracy import lossy
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.accuracy.compare import Comparison, Tolerance, compare
-from repo_builder.domain import Case, OutputError, Reference, StageCheck
+from repo_builder.domain import BuildResult, Case, OutputError, Reference, StageCheck
 from repo_builder.errors import describe
 from repo_builder.options import BuildOptions
 from repo_builder.runtime.structure import Array, Arrays
@@ -62,6 +62,24 @@ class Gate:
         return judge.verdict()
 
 
+def gates_of(result: BuildResult) -> tuple[Gate, Gate]:
+    """A build's gate for the model itself, and its gate from end to end. Without stages they are the same."""
+    assert result.reference and result.folder and result.options  # noqa: PT018
+    whole = Gate(result.reference, CaseStore.of(result.folder), result.options)
+    inner = result.chain and Gate(result.chain.reference, CaseStore.of(result.folder, inner=True), result.options)
+    return inner or whole, whole
+
+
+@dataclass(frozen=True)
+class Opinion:
+    fault: str | None = None
+    scores: dict[str, float] = field(default_factory=dict)
+
+
+#: What the user's own checks make of these answers to the samples, given by case id.
+UserCheck = Callable[[Gate, dict[str, Arrays]], Opinion]
+
+
 def skip_advice(kinds: Collection[str]) -> str:
     # A mixed batch is left out along with the probes in it.
     return f"--skip-probes {','.join(kind for kind in kinds if kind != 'mixed') or 'mixed'} would accept it"
@@ -70,8 +88,9 @@ def skip_advice(kinds: Collection[str]) -> str:
 class Judge:
     """Collects one stage's answers, and keeps the first fault."""
 
-    def __init__(self, gate: Gate, stage: str) -> None:
-        self._gate, self._stage = gate, stage
+    def __init__(self, gate: Gate, stage: str, user_check: UserCheck | None = None) -> None:
+        self.gate, self._stage, self._user_check = gate, stage, user_check
+        self._answers: dict[str, Arrays] = {}  # the latest to each sample, if the user's functions will want them
         self._errors: dict[tuple[str, str], OutputError] = {}
         self._seen: dict[str, Case] = {}
         self.fault: str | None = None
@@ -80,45 +99,51 @@ class Judge:
         self._card = lossy.Scorecard(gate.reference, gate.options) if gate.lossy else None
         self.scores: dict[str, float] = {}
 
-    def replay(self, run: Callable[[Arrays], Arrays], cases: Iterable[Case]) -> dict[str, Arrays]:
-        """Judge each case alone, and return the answers to the samples, if the user's functions will want them.
+    def replay(self, run: Callable[[Arrays], Arrays], cases: Iterable[Case]) -> None:
+        """Judge each case alone.
 
         After a wrong answer the samples go on, for their figures. After a failed probe the other kinds go on too,
         so that the verdict can name every kind that fails.
         """
-        answers = {}
         for case in cases:
             if self.fault and case.kind != "sample" and (not self._failed_kinds or case.kind in self._failed_kinds):
                 continue
             try:
-                answer = run(self._gate.store.inputs(case))
+                answer = run(self.gate.store.inputs(case))
             except Exception as error:
                 self.fail(case, f"it raised {describe(error, 200)}")
                 if self._stage == "served":  # each further try could wait out a time limit
                     break
                 continue
             self.see(case, answer)
-            if case.kind == "sample" and self._gate.asks_user:
-                answers[case.id] = answer
-        return answers
 
     def see(self, case: Case, answer: Arrays, how: str = "") -> None:
         self._seen[case.id] = case
+        if case.kind == "sample" and self.gate.asks_user:
+            self._answers[case.id] = answer
         comparable = {}
-        for name, want in self._gate.store.answer(case).items():
+        for name, want in self.gate.store.answer(case).items():
             if name not in answer:
                 self.fail(case, f"{name} is missing", how)
-            elif name in self._gate.reference.random_outputs:
+            elif name in self.gate.reference.random_outputs:
                 self._see_form(case, name, answer[name], want, how)
-            elif self._gate.lossy and case.is_probe:
+            elif self.gate.lossy and case.is_probe:
                 if fault := lossy.overflow(name, answer[name], want):
                     self.fail(case, fault, how)
             elif self._see_values(case, name, answer[name], want, how):
                 comparable[name] = want
         if self._card and comparable:
             got = {name: answer[name] for name in comparable}
-            if fault := self._card.see(case, self._gate.store.inputs(case), got, comparable):
+            if fault := self._card.see(case, self.gate.store.inputs(case), got, comparable):
                 self.fail(case, fault, how)
+
+    def ask_user(self, how: str = "") -> None:
+        if self._user_check and self._answers and not self.fault:
+            opinion = self._user_check(self.gate, self._answers)
+            for name, score in opinion.scores.items():
+                self.scores[name] = max(score, self.scores.get(name, score))
+            if opinion.fault:
+                self.fail(None, opinion.fault + how)
 
     def _see_form(self, case: Case, name: str, got: Array, want: Array, how: str) -> None:
         random_shape = case.noise.get(name, 0.0) >= 1e300 and want.dtype.kind == "f"
@@ -127,14 +152,14 @@ class Judge:
 
     def _see_values(self, case: Case, name: str, got: Array, want: Array, how: str) -> bool:
         """Returns whether the two can be compared at all."""
-        tolerance, max_l2 = self._gate.tolerance, self._gate.options.max_l2
+        tolerance, max_l2 = self.gate.tolerance, self.gate.options.max_l2
         result = compare(
             name, got, want, tolerance.allowance(name, want, case.noise.get(name, 0.0), probe=case.is_probe)
         )
         if case.kind == "sample" and got.shape == want.shape:
             self._record(case, name, result, tolerance.scale(name, want))
-        if result.fault and (not result.comparable or self._gate.holds_to_tolerance(want)):
-            advises = self._gate.advises and result.comparable and want.dtype.kind == "f"
+        if result.fault and (not result.comparable or self.gate.holds_to_tolerance(want)):
+            advises = self.gate.advises and result.comparable and want.dtype.kind == "f"
             near = advises and result.max_abs < 0.05 * tolerance.scale(name, want)
             self.fail(case, result.fault, how, f"--atol {2 * result.max_abs:.1g}" if near else None)
         elif max_l2 is not None and case.kind == "sample" and result.l2 > max_l2:

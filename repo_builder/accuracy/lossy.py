@@ -10,7 +10,7 @@ import numpy as np
 
 from repo_builder.accuracy.compare import cosine, scale_of
 from repo_builder.domain import Candidate, Case, Reference, count
-from repo_builder.options import BuildOptions
+from repo_builder.options import GateOptions
 from repo_builder.runtime.rows import take_rows
 from repo_builder.runtime.structure import Array, Arrays
 
@@ -30,11 +30,10 @@ def held_out(reference: Reference) -> list[Case]:
     return [case for case in reference.samples if case.id not in used]
 
 
-def notes(candidates: Sequence[Candidate], reference: Reference, options: BuildOptions) -> Iterator[str]:
-    """What the user should know of the lower precisions in this build."""
-    if not (options.states_a_gate or options.precisions or options.only):
-        if any(candidate.backend == "onnx" and candidate.sound for candidate in candidates):
-            yield "Lower precisions are often faster. To try them, state a gate, such as --min-cosine 0.99."
+def notes(candidates: Sequence[Candidate], reference: Reference, options: GateOptions, unasked: bool) -> Iterator[str]:
+    """What the user should know of the lower precisions in this build. `unasked` ones could have been made."""
+    if unasked:
+        yield "Lower precisions are often faster. To try them, state a gate, such as --min-cosine 0.99."
     elif any(candidate.passing and candidate.precision != "fp32" for candidate in candidates):
         rows = sum(case.rows for case in held_out(reference))
         if rows < _ENOUGH_ROWS:
@@ -55,7 +54,7 @@ def overflow(name: str, got: Array, want: Array) -> str | None:
 class Scorecard:
     """Each row counts once, by its worst showing, whether it came alone, in a batch or in merged requests."""
 
-    def __init__(self, reference: Reference, options: BuildOptions) -> None:
+    def __init__(self, reference: Reference, options: GateOptions) -> None:
         self._batched, self._scales, self._options = reference.signature.batched, reference.scales, options
         self._held_out = {case.id for case in held_out(reference)}
         self._unseen: set[bytes] = set()  # rows of the held-out samples

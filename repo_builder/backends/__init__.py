@@ -1,11 +1,6 @@
-"""One file per backend, and the table that lists them.
+"""Triton's backends. Each one's module has a `BACKEND`, and a line in `tables.BACKENDS`."""
 
-The parent process reads the table, so these files import torch and ONNX only inside the functions that workers run.
-"""
-
-from repo_builder.backends import onnx, python, tensorrt, torchscript
+from repo_builder import tables
 from repo_builder.interfaces import Backend
 
-TABLE: dict[str, Backend] = {
-    backend.name: backend for backend in (onnx.BACKEND, torchscript.BACKEND, tensorrt.BACKEND, python.BACKEND)
-}
+BACKENDS = tables.Table[Backend](tables.BACKENDS, "BACKEND")

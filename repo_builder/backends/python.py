@@ -12,7 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from repo_builder import runtime
-from repo_builder.interfaces import Backend, ConversionError, Export, Job, Route, as_signed, none_passed
+from repo_builder.domain import Settings
+from repo_builder.interfaces import Backend, ConversionError, Job, Recipe
+from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.structure import DTYPES, Node
 from repo_builder.system import templating
 from repo_builder.worker import capture
@@ -21,12 +23,12 @@ from repo_builder.worker.user_code import user_modules
 _RUNTIME_FILES = ("__init__.py", "loading.py", "native.py", "serving.py", "structure.py")
 
 
-def _pickled(job: Job) -> Export:
-    """The very object that gave the reference answers, with the user's classes and functions inside the pickle."""
-    native = job.host.native
-    imported = capture.dump((native.model, native.classes), job.folder / "model.pkl")
-    write_pickled(job.folder, job.signature.layout, imported, uses_torch="torch" in imported)
-    return Export()
+def _adopt(job: Job, content: NativeModel | Recipe) -> None:
+    if isinstance(content, Recipe):
+        return _write_recipe(job, content)
+    # The very object that gave the reference answers, with the user's classes and functions inside the pickle.
+    imported = capture.dump((content.model, content.classes), job.folder / "model.pkl")
+    return write_pickled(job.folder, job.signature.layout, imported, uses_torch="torch" in imported)
 
 
 def write_pickled(folder: Path, layout: Node, imported: Iterable[str], **values: Any) -> None:
@@ -34,36 +36,23 @@ def write_pickled(folder: Path, layout: Node, imported: Iterable[str], **values:
     _write(folder, layout, imported, route="pickle", python=tuple(sys.version_info[:2]), **values)
 
 
-def _from_source(job: Job) -> Export:
-    """For a model that cannot be pickled, or a server on another Python: call get_model() there, and load weights."""
-    subject = job.host.subject
-    if subject.module is None:
-        raise ConversionError("a model in memory has no file to load it from")
-    arguments = {name: str(value) if isinstance(value, Path) else value for name, value in subject.arguments.items()}
+def _write_recipe(job: Job, recipe: Recipe) -> None:
+    arguments = {name: str(value) if isinstance(value, Path) else value for name, value in recipe.arguments.items()}
     try:
         ast.literal_eval(ascii(arguments))
     except (ValueError, SyntaxError):
         raise ConversionError("get_model()'s arguments are not plain values that can be written down") from None
-    if subject.source == "module":
-        sys.modules["torch"].save(subject.model.state_dict(), job.folder / "weights.pt")
-    trees = [ast.parse(Path(str(module.__file__)).read_bytes()) for module in [subject.module, *user_modules()]]
+    if recipe.weights:
+        recipe.weights.rename(job.folder / "weights.pt")
+    trees = [ast.parse(Path(str(module.__file__)).read_bytes()) for module in [recipe.module, *user_modules()]]
     statements = [node for tree in trees for node in ast.walk(tree)]
     imported = {alias.name for node in statements if isinstance(node, ast.Import) for alias in node.names}
     imported |= {node.module or "" for node in statements if isinstance(node, ast.ImportFrom) and not node.level}
-    file = Path(str(subject.module.__file__))
+    name, file = recipe.module.__name__, f"{recipe.module.__name__}.py"
     (job.folder / "code").mkdir()
-    shutil.copyfile(file, job.folder / "code" / f"{subject.module.__name__}.py")
-    _write(
-        job.folder,
-        job.signature.layout,
-        imported,
-        route="source",
-        module=subject.module.__name__,
-        file=f"{subject.module.__name__}.py",
-        arguments=arguments,
-        has_weights=subject.source == "module",
-    )
-    return Export()
+    shutil.copyfile(str(recipe.module.__file__), job.folder / "code" / file)
+    values = {"module": name, "file": file, "arguments": arguments, "has_weights": bool(recipe.weights)}
+    _write(job.folder, job.signature.layout, imported, route="source", **values)
 
 
 def _write(folder: Path, layout: Node, imported: Iterable[str], **values: Any) -> None:
@@ -97,11 +86,9 @@ def requirements(modules: Iterable[str]) -> str:
 BACKEND = Backend(
     name="python",
     triton_name="python",
-    routes=(
-        Route("", _pickled),
-        Route("source", _from_source, ("module", "function"), round=1, wanted=none_passed),
-    ),
-    describe=as_signed,
+    takes="callable",
+    adopt=_adopt,
+    settings=lambda _artifact, _precision, serving: Settings({"INTRA_OP_THREAD_COUNT": str(serving.threads)}),
     dtypes=DTYPES | {"object"},
-    thread_parameter="INTRA_OP_THREAD_COUNT",
+    runs_code=True,
 )

@@ -32,6 +32,7 @@ def run(parser: Parser, words: list[str], output: dict[str, Any]) -> None:
 
     from repo_builder.cli import terminal
     from repo_builder.commands.compare import compare
+    from repo_builder.domain import is_native
     from repo_builder.system import stored
 
     with terminal.progress(verbose):
@@ -39,7 +40,7 @@ def run(parser: Parser, words: list[str], output: dict[str, Any]) -> None:
     assert result.sweep
     output.update(model=result.model, server=result.server, **stored.plain(result.sweep))
 
-    python = {candidate.name for candidate in result.candidates if candidate.backend == "python"}
+    python = {candidate.name for candidate in result.candidates if is_native(candidate.backend)}
     native = {point.concurrency: point.throughput for point in result.sweep.points if point.candidate in python}
     table = Table("candidate", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for heading in ("clients", "samples/s", "p50 ms", "p99 ms", "speed-up"):

@@ -20,6 +20,7 @@ def run(parser: Parser, words: list[str], output: dict[str, Any]) -> None:
     arguments, workspace = release_flags.parse(parser, words)
     output["model"] = workspace.name
 
+    from repo_builder.backends import BACKENDS
     from repo_builder.cli import terminal
     from repo_builder.commands.package import pack
 
@@ -32,5 +33,5 @@ def run(parser: Parser, words: list[str], output: dict[str, Any]) -> None:
     console.print(f"Packed {', '.join(names)} into {terminal.short(path)} ({size / 1e6:,.1f} MB).", soft_wrap=True)
     build = f"the build of version {result.version}" if result.version else "a build that promoted nothing"
     console.print(f"It holds {build}, with your samples and the model's answers to them.", soft_wrap=True)
-    trust = ["--trust-code"] if result.chain or all(candidate.backend == "python" for candidate in packed) else []
+    trust = ["--trust-code"] if result.chain or all(BACKENDS[c.backend].runs_code for c in packed) else []
     console.print(f"On the target: {terminal.command('build-repo', '--package', path.name, *trust)}", soft_wrap=True)

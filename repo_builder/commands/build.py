@@ -11,20 +11,22 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import cast
 
-from repo_builder import report
+from repo_builder import kinds, report
 from repo_builder.accuracy import lossy
-from repo_builder.accuracy.gate import Gate
-from repo_builder.commands import compare, failures, package, rebuild
+from repo_builder.accuracy.gate import Gate, gates_of
+from repo_builder.client import sample
+from repo_builder.commands import compare, failures, model, package, rebuild
 from repo_builder.conversion import making, plan
 from repo_builder.domain import BuildResult, Candidate, ServingConfig, StageConfig, count
 from repo_builder.errors import BuildError, RepoBuilderError, UnavailableError, as_known
-from repo_builder.inspection import hooks, inspection
-from repo_builder.inspection.chain import inspect_all
+from repo_builder.inspection import loading
 from repo_builder.inspection.fingerprint import fingerprint
-from repo_builder.inspection.model_file import InMemory
+from repo_builder.inspection.model_file import InMemory, check_source
+from repo_builder.interfaces import Job, Network
 from repo_builder.lab.admission import Admission
-from repo_builder.lab.ensemble import gates_of, open_lab, steps_of
+from repo_builder.lab.folders import steps_of
 from repo_builder.lab.lab import Lab
 from repo_builder.options import BuildOptions
 from repo_builder.profiling import collection
@@ -35,10 +37,11 @@ from repo_builder.servers.choice import choose_launcher
 from repo_builder.servers.server import Launcher
 from repo_builder.system import machine
 from repo_builder.system.cache import Cache
-from repo_builder.tuning import load, verdict
+from repo_builder.tuning import verdict
 from repo_builder.tuning.search import Search
-from repo_builder.tuning.space import plain_config, within_limit
-from repo_builder.worker.parent import Worker, check_source
+from repo_builder.tuning.space import plain_config
+from repo_builder.worker.host import Handle
+from repo_builder.worker.parent import Worker
 from repo_builder.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -56,9 +59,15 @@ def build(source: Path | InMemory | Package, options: BuildOptions) -> BuildResu
     started = time.monotonic()
     if not isinstance(source, Package):
         check_source(source, options)
+    Workspace(options.output, options.name).check_writable()
+    with Worker(options.step_timeout) as worker:
+        return _build(worker, source, options, started)
+
+
+def _build(worker: Worker, source: Path | InMemory | Package, options: BuildOptions, started: float) -> BuildResult:
     workspace = Workspace(options.output, options.name)
-    workspace.check_writable()
     try:
+        options, notes = model.settle(worker, source, options) if isinstance(source, Path) else (options, [])
         promoted = promote.current(workspace, options.force or options.no_promote)
         launcher = choose_launcher(options)
         plan.check_request(options, launcher.info)
@@ -70,10 +79,11 @@ def build(source: Path | InMemory | Package, options: BuildOptions) -> BuildResu
     with workspace.new_build() as folder:
         result = BuildResult(options.name, options.output, server_info=launcher.info, options=options, folder=folder)
         cache = Cache(workspace.root.parent / ".cache", None, readable=not options.no_cache)
-        run = _Build(source, options, workspace, launcher, promoted, folder, result, cache)
+        run = _Build(source, options, workspace, launcher, promoted, folder, replace(result, notes=tuple(notes)), cache)
         failure = None
         try:
-            run.stages()
+            with worker:  # it must have stopped before its folder can go
+                run.stages(worker)
         except Exception as error:
             failure = as_known(error)
             failure.details = failure.details or traceback.format_exc()
@@ -107,57 +117,50 @@ class _Build:
     result: BuildResult  # so far
     cache: Cache
 
-    def stages(self) -> None:
-        with Worker(self.options.step_timeout) as worker, contextlib.ExitStack() as afterwards:
-            if isinstance(self.source, Package):
-                self._unpack(self.source)
-            elif same := self._load(worker, self.source):
-                self.result = same
+    def stages(self, worker: Worker) -> None:
+        held = model.Held(worker)
+        if isinstance(self.source, Package):
+            self._unpack(self.source)
+        else:
+            log.info("Loading the model and its samples")
+            loaded = worker.hold(loading.load, self.source, self.options)
+            if self._is_unchanged(worker.call(fingerprint, loaded.there)):
                 return
-            else:
-                self._inspect(worker)
-            gate, whole = gates_of(self.result)
-            self._prepare(whole)
-            afterwards.push(partial(self._profile, worker, gate))
-            with open_lab(self.launcher, self.folder, self.result) as lab:
-                admission = Admission(lab, gate, whole, worker.bind(hooks.verify))
-                plain = plain_config(gate.reference.signature, self.options, lab.info.cpus)
-                plain = replace(plain, stages=StageConfig() if self.result.chain else None)
-                self._check([candidate for candidate in self.result.candidates if candidate.passing], admission, plain)
-                for number in range(plan.ROUNDS):
-                    self._check(self._convert(worker, gate, number), admission, plain)
-                winner = self._confirm(self._measure(lab, whole, plain), admission)
-                self._promote(winner, lab.repository / self.options.name, whole)
+            held = self._inspect(worker, loaded)
+        gate, whole = gates_of(self.result)
+        self._prepare(whole)
+        with contextlib.ExitStack() as stack:
+            stack.push(partial(self._profile, held, gate))
+            lab = stack.enter_context(Lab(self.launcher, self.folder, self.result))
+            admission = Admission(lab, gate, whole, held.ask_user)
+            plain = plain_config(gate.reference.signature, self.options, lab.info.cpus)
+            plain = replace(plain, stages=StageConfig() if self.result.chain else None)
+            self._check([candidate for candidate in self.result.candidates if candidate.passing], admission, plain)
+            for number in range(plan.rounds()):
+                self._check(self._convert(held, gate, number), admission, plain)
+            winner = self._confirm(self._measure(lab, whole, plain), admission)
+            self._promote(winner, lab.repository / self.options.name, whole)
 
     def _unpack(self, source: Package) -> None:
         log.info("Opening the package")
         packed = package.unpack(source.path, self.folder, self.options)
         assert packed.options
         self.options = packed.options
-        self.result = replace(
-            self.result,
-            options=self.options,
-            reference=packed.reference,
-            chain=packed.chain,
-            candidates=packed.candidates,
-        )
+        self.result = replace(self.result, options=self.options, reference=packed.reference, chain=packed.chain)
+        self._update(packed.candidates)
         self._note(*packed.notes)
 
-    def _load(self, worker: Worker, source: Path | InMemory) -> BuildResult | None:
-        """Returns the last build's result, if nothing has changed since."""
-        log.info("Loading the model and its samples")
-        worker.call(inspection.load, source, self.options)
-        self.cache = replace(self.cache, scope=worker.call(fingerprint))
-        self.result = replace(
-            self.result, fingerprint=rebuild.build_key(self.cache.scope, self.options, self.launcher.info)
-        )
-        if same := rebuild.same_build(self.result.fingerprint, self.options, self.workspace):
+    def _is_unchanged(self, scope: str | None) -> bool:
+        """If nothing has changed since the last build, its result becomes this one's."""
+        self.cache, key = replace(self.cache, scope=scope), rebuild.build_key(scope, self.options, self.launcher.info)
+        if same := rebuild.same_build(key, self.options, self.workspace):
             log.info("Nothing has changed since version %s was built. --no-cache builds it again.", same.version)
-        return same
+        self.result = same or replace(self.result, fingerprint=key)
+        return bool(same)
 
-    def _inspect(self, worker: Worker) -> None:
+    def _inspect(self, worker: Worker, loaded: Handle[loading.Loaded]) -> model.Held:
         log.info("Inspecting the native model")
-        reference, chain = worker.call(inspect_all, self.options, self.folder)
+        held, reference, chain = model.inspect(worker, loaded, self.options, self.folder)
         self.result = replace(self.result, reference=reference, chain=chain)
         self._note(*reference.notes)
         if not reference.signature.batched:
@@ -165,6 +168,7 @@ class _Build:
         own = chain.reference if chain else reference
         probes = count(sum(case.is_probe for case in own.cases), "probe")
         log.info("  %s, %s (%d more dropped)", count(len(own.samples), "sample"), probes, len(own.dropped_probes))
+        return held
 
     def _prepare(self, gate: Gate) -> None:
         """Find out now, and not after the conversions, if the server cannot carry this model."""
@@ -173,8 +177,8 @@ class _Build:
         if has_strings and self.launcher.info.kind == "embedded":
             old_numpy.programs()
 
-    def _convert(self, worker: Worker, gate: Gate, number: int) -> list[Candidate]:
-        server, has_model = self.launcher.info, not isinstance(self.source, Package)
+    def _convert(self, held: model.Held, gate: Gate, number: int) -> list[Candidate]:
+        server, has_model = self.launcher.info, held.network is not None
         attempts = list(
             plan.plan_round(number, self.result.candidates, gate.reference, self.options, server, has_model=has_model)
         )
@@ -183,7 +187,8 @@ class _Build:
         if not attempts:
             return []
         log.info("Converting" if number == 0 else "Trying more routes")
-        made = worker.call(making.convert, attempts, gate, server, self.folder / "candidates", self.cache)
+        job = Job(cast(Network, held.network), held.user_check, gate, server, self.folder / "candidates", self.folder)
+        made = held.worker.call(making.convert, job, attempts, self.cache)
         self._update(made)
         return [candidate for candidate in made if candidate.passing]
 
@@ -191,17 +196,17 @@ class _Build:
         if candidates:
             log.info("Checking on Triton %s (%s)", self.launcher.info.version, self.launcher.info.kind)
             passing = [*candidates, *(candidate for candidate in self.result.candidates if candidate.passing)]
-            admission.lab.prepare((candidate, within_limit(config, candidate)) for candidate in passing)
+            admission.lab.prepare((candidate, candidate.within_limit(config)) for candidate in passing)
         for candidate in candidates:
             self._update([checked := admission.first(candidate, config)])
             log.info("  %s: %s", checked.name, checked.status)
 
     def _measure(self, lab: Lab, gate: Gate, plain: ServingConfig) -> Search:
-        self._note(*lossy.notes(self.result.candidates, gate.reference, self.options))
+        unasked = plan.could_be_lower(self.result.candidates, self.options)
+        self._note(*lossy.notes(self.result.candidates, gate.reference, self.options, unasked))
         passing = [candidate for candidate in self.result.candidates if candidate.passing]
         incumbent = (self.promoted.candidate, self.promoted.serving) if self.promoted else None
-        requests = load.workload(gate.reference, gate.store)
-        search = Search(lab, gate.reference.signature, requests, self.options, plain, incumbent, self.cache)
+        search = Search(lab, gate.reference.signature, kinds.workload(gate), self.options, plain, incumbent, self.cache)
         if passing:
             log.info("Measuring %s", count(len(passing), "candidate"))
             before = machine.busy_share()
@@ -245,6 +250,7 @@ class _Build:
             perf_analyzer=command,
         )
         self._note(*promotion.notes)
+        sample.remember(self.workspace)
         homes = [
             self.workspace.model / str(promotion.version),
             *(self.workspace.model.with_name(s.name) / "1" for s in steps),
@@ -254,10 +260,10 @@ class _Build:
                 f"The Python backend runs your own code, so the server needs the packages in {' and '.join(needs)}."
             )
 
-    def _profile(self, worker: Worker, gate: Gate, kind: type[BaseException] | None, *_: object) -> None:
+    def _profile(self, held: model.Held, gate: Gate, kind: type[BaseException] | None, *_: object) -> None:
         """Once the server has stopped. A build that missed its latency bound needs the profile most."""
         if kind in (None, BuildError):
-            self._note(*collection.collect(worker, gate, self.result, has_native=not isinstance(self.source, Package)))
+            self._note(*collection.collect(held.worker, held.network, gate, self.result))
 
     def _update(self, candidates: Iterable[Candidate]) -> None:
         by_name = {candidate.name: candidate for candidate in (*self.result.candidates, *candidates)}

@@ -13,16 +13,17 @@ from typing import Any
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.accuracy.gate import Gate
 from repo_builder.client.served import find_model
+from repo_builder.commands.model import inspect, settle
 from repo_builder.domain import Case, Signature, StageCheck, TensorSpec, count
 from repo_builder.errors import BuildError
-from repo_builder.inspection import hooks, inspection
-from repo_builder.inspection.chain import inspect_all
-from repo_builder.kinds.served import check_served
+from repo_builder.inspection.loading import load
+from repo_builder.inspection.model_file import check_source
+from repo_builder.kinds import check_served
 from repo_builder.options import BuildOptions
 from repo_builder.runtime.structure import Arrays
 from repo_builder.triton.client import Client, Model
 from repo_builder.triton.config import PRECISION_PARAMETER
-from repo_builder.worker.parent import Worker, check_source
+from repo_builder.worker.parent import Worker
 
 log = logging.getLogger(__name__)
 
@@ -41,16 +42,16 @@ def check_remote(path: Path, options: BuildOptions, client: Client, version: str
     max_batch = model.config.max_batch_size
     if max_batch:  # what is served decides which batch sizes must be right
         options = replace(options, batch_sizes=(*(size for size in options.batch_sizes if size < max_batch), max_batch))
+    options = replace(options, concurrency=1)
     with tempfile.TemporaryDirectory() as folder, Worker(options.step_timeout) as worker:
         log.info("Inspecting the native model")
-        worker.call(inspection.load, path, options)
-        store = CaseStore(Path(folder, "cases"))
-        reference, _ = worker.call(inspect_all, replace(options, concurrency=1), Path(folder))
+        options, notes = settle(worker, path, options)
+        held, reference, _ = inspect(worker, worker.hold(load, path, options), options, Path(folder))
+        store = CaseStore.of(Path(folder))
         gate, signature = Gate(reference, store, options, lossy=_is_lossy(model, options)), reference.signature
-        inner = _batching_step(model)
-        adapted = _Adapted(model, signature, inner or model)
+        adapted = _Adapted(replace(model, batcher=(inner := _batching_step(model))), signature)
         cases = [case for case in reference.cases if case.kind == "sample" or adapted.admits(case)]
-        notes = [*reference.notes, *adapted.notes]
+        notes += [*reference.notes, *adapted.notes]
         if left_out := len(reference.cases) - len(cases):
             notes.append(
                 f"The served config does not admit the shapes of {count(left_out, 'probe')}, which were left out."
@@ -62,7 +63,7 @@ def check_remote(path: Path, options: BuildOptions, client: Client, version: str
             fault = f"the server merges requests, which is unsafe because {signature.batching}. Set max_batch_size: 0"
             check = StageCheck("served", 0, fault=fault)
         else:
-            check = check_served(gate, adapted, cases, merges, worker.bind(hooks.verify))
+            check = check_served(gate, adapted, cases, merges, held.ask_user)
         if check.merged is False and not check.fault:
             notes.append("The server merged none of the concurrent requests, so merging was not checked.")
         saved = None
@@ -81,17 +82,17 @@ def _is_lossy(model: Model, options: BuildOptions) -> bool:
     return any(limit is not None for limit in (options.min_cosine, options.min_top1, options.max_metric_drop))
 
 
-def _batching_step(model: Model) -> Model | None:
+def _batching_step(model: Model) -> str | None:
     """An ensemble merges nothing itself, so its steps' statistics are the ones that tell."""
     steps = (model.client.model(step.model_name) for step in model.config.ensemble_scheduling.step)
-    return next((step for step in steps if step.config.HasField("dynamic_batching")), None)
+    return next((step.name for step in steps if step.config.HasField("dynamic_batching")), None)
 
 
 class _Adapted:
     """The served model, under the signature's names and ranks."""
 
-    def __init__(self, model: Model, signature: Signature, batcher: Model) -> None:
-        self._model, self._signature, self._batcher = model, signature, batcher
+    def __init__(self, model: Model, signature: Signature) -> None:
+        self._model, self._signature = model, signature
         self.notes: list[str] = []
         self._inputs = self._pair("inputs", signature.inputs, model.config.input)
         self._outputs = self._pair("outputs", signature.outputs, model.config.output)
@@ -139,4 +140,4 @@ class _Adapted:
         return [self._receive(answer) for answer in self._model.together([self._send(inputs) for inputs in requests])]
 
     def statistics(self) -> Any:
-        return self._batcher.statistics()
+        return self._model.statistics()

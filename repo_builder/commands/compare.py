@@ -11,16 +11,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from repo_builder import report
-from repo_builder.accuracy.gate import Gate
+from repo_builder import kinds, report
+from repo_builder.accuracy.gate import Gate, gates_of
 from repo_builder.domain import BuildResult, Candidate, ServerInfo, Sweep, SweepPoint
 from repo_builder.errors import BuildError, UnavailableError
-from repo_builder.lab.ensemble import gates_of, open_lab
-from repo_builder.lab.lab import ServingFault
+from repo_builder.lab.lab import Lab, ServingFault
 from repo_builder.options import make_options
 from repo_builder.servers import perf_analyzer
 from repo_builder.servers.choice import choose_launcher
-from repo_builder.tuning import load
 from repo_builder.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -48,10 +46,10 @@ def compare(
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     data = folder / "input-data.json"
-    perf_analyzer.write_input_data(data, load.workload(gate.reference, gate.store), gate.reference.signature)
+    perf_analyzer.write_input_data(data, kinds.workload(gate), gate.reference.signature)
     points: list[SweepPoint] = []
     notes = []
-    with tempfile.TemporaryDirectory(dir=folder) as scratch, open_lab(launcher, Path(scratch), result) as lab:
+    with tempfile.TemporaryDirectory(dir=folder) as scratch, Lab(launcher, Path(scratch), result) as lab:
         for number, clients in enumerate(levels):  # interleaved, so that drift in the machine favours none
             for candidate in candidates[:: -1 if number % 2 else 1]:
                 assert candidate.trial
@@ -76,7 +74,7 @@ def compare(
 def command_for(workspace: Workspace, gate: Gate, clients: int, server: ServerInfo) -> tuple[str, ...]:
     """Write the samples for perf_analyzer, and return its command line for the model under `build-repo serve`."""
     data, program = workspace.root / "perf_analyzer-input.json", None
-    perf_analyzer.write_input_data(data, load.workload(gate.reference, gate.store), gate.reference.signature)
+    perf_analyzer.write_input_data(data, kinds.workload(gate), gate.reference.signature)
     with contextlib.suppress(UnavailableError):  # it needs the embedded server's libraries
         program = perf_analyzer.locate(fetch=server.kind == "embedded")
     if program is None or str(program) == shutil.which(perf_analyzer.PROGRAM):

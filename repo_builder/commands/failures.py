@@ -6,6 +6,7 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
+from repo_builder.accuracy.cases import CaseStore
 from repo_builder.domain import Candidate
 from repo_builder.options import BuildOptions
 from repo_builder.options.flags import as_words
@@ -19,7 +20,7 @@ def explained(candidate: Candidate, source: object, options: BuildOptions, folde
     command = None
     if case := next((check.failed_case for check in candidate.checks if check.failed_case), None):
         inner = candidate.stage != "ensemble" and (folder / "chain").is_dir()
-        lines.append(f"The failing input: {folder / ('chain/cases' if inner else 'cases') / case}.inputs.npz")
+        lines.append(f"The failing input: {CaseStore.of(folder, inner=inner).folder / case}.inputs.npz")
         command = shlex.join(["build-repo", "replay", str(log.parent)])
     elif isinstance(source, Path):
         again = replace(options, only=(candidate.name,), no_promote=True)

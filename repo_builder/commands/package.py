@@ -12,19 +12,18 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from repo_builder.accuracy.cases import CaseStore
-from repo_builder.backends import TABLE
+from repo_builder.backends import BACKENDS
 from repo_builder.commands import archive
 from repo_builder.commands.archive import Archive, refusal
 from repo_builder.domain import BuildResult, Candidate, Reference
 from repo_builder.errors import UsageError, brief, describe
 from repo_builder.options import OPTIONS, BuildOptions, make_options
 from repo_builder.options.values import check_name, flag
+from repo_builder.sources import SOURCES
 from repo_builder.system import files, stored
 from repo_builder.workspace import Workspace
 
 _CARRIED = [name for name, option in OPTIONS.items() if option.packed]
-#: All that a candidate may hold without --trust-code. Triton runs a library or a model.py that it finds beside these.
-_DATA_FILES = re.compile(r"model\.(onnx|pt|plan)|model\.onnx/(model\.onnx|[\w.-]+\.data)")
 
 
 def pack(workspace: Workspace, path: Path) -> BuildResult:
@@ -66,8 +65,8 @@ def pack(workspace: Workspace, path: Path) -> BuildResult:
 
 
 def _travels(candidate: Candidate) -> bool:
-    """A plan runs only on the kind of GPU that built it, so the target builds its own."""
-    return candidate.sound and (candidate.backend != "tensorrt" or candidate.name.startswith("tensorrt-file-"))
+    """The target builds its own of what runs only on the hardware that built it."""
+    return candidate.sound and (BACKENDS[candidate.backend].portable or candidate.from_file)
 
 
 def _home(candidate: Candidate) -> str:
@@ -100,8 +99,8 @@ def unpack(path: Path, folder: Path, options: BuildOptions) -> BuildResult:
         package.extract([name for name in package.names if name.startswith(parts)], folder)
     left_out = {*options.skip_probes} - {*packed.options.skip_probes}
 
-    def usable(reference: Reference, home: Path) -> Reference:
-        _check_cases(path, reference, CaseStore(home / "cases"))
+    def usable(reference: Reference, *, inner: bool = False) -> Reference:
+        _check_cases(path, reference, CaseStore.of(folder, inner=inner))
         cases = tuple(case for case in reference.cases if not (left_out and case.kind in {*left_out, "mixed"}))
         return replace(reference, cases=cases, has_verify=False)
 
@@ -111,8 +110,8 @@ def unpack(path: Path, folder: Path, options: BuildOptions) -> BuildResult:
         candidates=(*candidates, *_absent(candidates, options)),
         notes=(*packed.reference.notes, *notes),
         options=options,
-        reference=usable(packed.reference, folder),
-        chain=packed.chain and replace(packed.chain, reference=usable(packed.chain.reference, folder / "chain")),
+        reference=usable(packed.reference),
+        chain=packed.chain and replace(packed.chain, reference=usable(packed.chain.reference, inner=True)),
     )
 
 
@@ -139,8 +138,10 @@ def _read_result(package: Archive, folder: Path) -> BuildResult:
             check_name(name)  # these become file names
         except UsageError:
             raise refusal(package.path, f"the path {brief(name, 100)!r} leaves its folder") from None
-    if unknown := {candidate.backend for candidate in result.candidates if candidate.artifact} - TABLE.keys():
+    if unknown := {candidate.backend for candidate in result.candidates if candidate.artifact} - BACKENDS.keys():
         raise refusal(package.path, f"it has the unknown backend {brief(min(unknown), 40)!r}")
+    if unknown := {reference.source for reference in _references(result)} - SOURCES.keys():
+        raise refusal(package.path, f"it has the unknown source {brief(min(unknown), 40)!r}")
     return _with_paths(result, relocate)  # type: ignore[no-any-return]
 
 
@@ -178,7 +179,8 @@ def _offered(candidate: Candidate, package: Archive, options: BuildOptions, fold
     home, skipped = f"{_home(candidate)}/", Candidate(candidate.name, candidate.backend, candidate.precision, "skipped")
     names = [name.removeprefix(home) for name in package.names if name.startswith(home)]
     artifact = replace(candidate.artifact, folder=folder / home)
-    if not options.trust_code and (candidate.backend == "python" or not all(map(_DATA_FILES.fullmatch, names))):
+    backend = BACKENDS[candidate.backend]
+    if not options.trust_code and (backend.runs_code or not all(re.fullmatch(backend.data_files, n) for n in names)):
         return replace(skipped, reason="runs code from the package, which needs --trust-code")
     if candidate.precision != "fp32" and not options.states_a_gate and "metric_drop" in _scores(candidate):
         return replace(skipped, reason="was judged by the model's metric; --min-cosine or --min-top1 can judge it here")
@@ -192,9 +194,9 @@ def _absent(candidates: list[Candidate], options: BuildOptions) -> list[Candidat
     """The backends that the package has nothing for, and that cannot be made from another's artifact."""
     return [
         Candidate(f"{name}-fp32", name, "fp32", "skipped", reason="is not in the package")
-        for name in (() if options.only else options.backends or TABLE)
+        for name in (() if options.only else options.backends or BACKENDS)
         if all(candidate.backend != name for candidate in candidates)
-        and all(route.starts_from in (None, name) for route in TABLE[name].routes)
+        and all(route.starts_from in (None, name) for route in BACKENDS[name].derived)
     ]
 
 

@@ -8,10 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from repo_builder.accuracy.gate import Opinion, gates_of
 from repo_builder.domain import Candidate, StageConfig
 from repo_builder.errors import UsageError
-from repo_builder.lab.candidates import check_on_server
-from repo_builder.lab.ensemble import gates_of, open_lab
+from repo_builder.lab.admission import check_on_server
+from repo_builder.lab.lab import Lab
 from repo_builder.options import make_options
 from repo_builder.servers.choice import choose_launcher
 from repo_builder.tuning.space import plain_config
@@ -44,7 +45,7 @@ def replay(folder: Path, server_flags: Mapping[str, Any]) -> tuple[Candidate, Pa
         checks=(),
         artifact=replace(candidate.artifact, folder=folder / "files"),
     )
-    with tempfile.TemporaryDirectory() as scratch, open_lab(choose_launcher(options), Path(scratch), result) as lab:
+    with tempfile.TemporaryDirectory() as scratch, Lab(choose_launcher(options), Path(scratch), result) as lab:
         config = plain_config(gate.reference.signature, options, lab.info.cpus)
         config = replace(config, stages=StageConfig() if failed.stage == "ensemble" else None)
-        return check_on_server(lab, gate, lambda *_: None, fresh, config), gate.store.inputs_file(case)
+        return check_on_server(lab, gate, lambda *_: Opinion(), fresh, config), gate.store.inputs_file(case)

@@ -16,53 +16,50 @@ from pydantic import TypeAdapter
 from repo_builder.accuracy.axes import resize
 from repo_builder.accuracy.compare import compare
 from repo_builder.accuracy.gate import Gate, skip_advice
-from repo_builder.backends import TABLE
-from repo_builder.conversion.plan import Attempt
-from repo_builder.domain import Artifact, Candidate, ServerInfo, StageCheck
+from repo_builder.backends import BACKENDS
+from repo_builder.conversion.plan import Attempt, backend_for, routes_of
+from repo_builder.domain import Artifact, Candidate, StageCheck
 from repo_builder.errors import brief, describe
-from repo_builder.interfaces import ConversionError, Export, Job, NotApplicable, Runner
+from repo_builder.interfaces import ConversionError, Exported, Job, NotApplicable, Runner
 from repo_builder.runtime.loading import lasting_objects
 from repo_builder.runtime.structure import Arrays
+from repo_builder.sources import SOURCES
 from repo_builder.system import files, machine, stored
 from repo_builder.system.cache import Cache, key_of
-from repo_builder.worker import capture, forks
-from repo_builder.worker.host import Host
+from repo_builder.worker.forks import Lost, Task, isolated
+from repo_builder.worker.host import report
 
 _LARGE = 400 << 20  # an exporter holds the weights several times over, so models this big convert one at a time
 
 
 @dataclass(frozen=True)
 class _Made:
-    export: Export
+    export: Exported
     artifact: Artifact
 
 
-def convert(
-    host: Host, attempts: Sequence[Attempt], gate: Gate, server: ServerInfo, folder: Path, cache: Cache
-) -> list[Candidate]:
-    """Each attempt's candidate, with its files and log in a folder of its name."""
-    jobs = []
+def convert(shared: Job, attempts: Sequence[Attempt], cache: Cache) -> list[Candidate]:
+    """Each attempt's candidate, with its files and log in a folder of its name within `shared.folder`."""
+    tasks, gate = [], shared.gate
     for attempt in attempts:
-        home = folder / attempt.candidate.name
-        precision = attempt.candidate.precision
-        job = Job(
-            host, gate.at(precision), server, home / "files", home / "scratch", attempt.base, attempt.file, precision
-        )
+        home, precision = shared.folder / attempt.candidate.name, attempt.candidate.precision
+        job = replace(shared, folder=home / "files", scratch=home / "scratch", base=attempt.base, file=attempt.file)
+        job = replace(job, gate=gate.at(precision), precision=precision)
         shutil.rmtree(home, ignore_errors=True)
         job.folder.mkdir(parents=True)
         job.scratch.mkdir()
-        jobs.append((partial(_make, attempt, job, cache), home / "log.txt"))
-    on_gpu = any(attempt.candidate.backend == "tensorrt" for attempt in attempts)  # it picks kernels by timing them
-    width = 1 if on_gpu or gate.reference.weight_bytes > _LARGE else min(4, machine.cpu_count())
+        forks = attempt.derived or job.network.forkable
+        tasks.append(Task(partial(map, _make, [attempt], [job], [cache]), home / "log.txt", forks))
+    alone = gate.reference.weight_bytes > _LARGE or any(BACKENDS[a.candidate.backend].converts_alone for a in attempts)
     made = {}
-    for index, result in forks.pool(jobs, timeout=gate.options.step_timeout, width=width, pulse=host.report):
-        log = jobs[index][1]
-        if isinstance(result, forks.Lost):
-            advice = ". --step-timeout raises the limit" if "hung" in result.reason else ""
+    for index, result in isolated(tasks, gate.options.step_timeout, width=1 if alone else min(4, machine.cpu_count())):
+        log = tasks[index].log
+        if isinstance(result, Lost):
+            advice = ". --step-timeout raises the limit" if result.hung else ""
             result = attempts[index].candidate.failed("convert", f"the conversion {result.reason}{advice}")
         shutil.rmtree(log.with_name("scratch"), ignore_errors=True)
         made[index] = replace(result, log=log)
-        host.report(f"  {result.name}: {'converted' if result.sound else result.status}")
+        report(f"  {result.name}: {'converted' if result.sound else result.status}")
     return [made[index] for index in sorted(made)]
 
 
@@ -105,24 +102,28 @@ def _make(attempt: Attempt, job: Job, cache: Cache) -> Candidate:
 
 
 def _export(attempt: Attempt, job: Job) -> _Made:
-    backend = TABLE[attempt.candidate.backend]
-    export_with = backend.from_file if attempt.route is None else backend.routes[attempt.route].export
-    assert export_with
-    return _Made(export_with(job), backend.describe(job))
+    backend = BACKENDS[attempt.candidate.backend]
+    if attempt.route is None:
+        readers = (source.from_file[backend.takes] for source in SOURCES.values() if backend.takes in source.from_file)
+        exported = next(readers, lambda _: Exported(job.file))(job)
+    else:
+        exported = routes_of(backend, SOURCES[job.gate.reference.source])[attempt.route].make(job)
+    if not attempt.derived:
+        backend.adopt(job, exported.content)
+    exported = replace(exported, content=None)  # one copy of the weights at a time
+    return _Made(exported, backend.describe(job))
 
 
 def candidate_hashes(file: Path) -> list[str]:
     """Of a --candidate file, and of any external data that it names."""
-    if file.suffix.lower() == ".onnx":
-        with contextlib.suppress(Exception):  # its conversion will say what is wrong with it
-            return [files.sha256(part) for part in capture.onnx_files(file).values()]
+    with contextlib.suppress(Exception):  # its conversion will say what is wrong with it
+        return [files.sha256(part) for part in backend_for(file).parts(file)]
     return [files.sha256(file)]
 
 
 def _key(attempt: Attempt, job: Job) -> str:
     """All that decides the files, beside the model's fingerprint."""
     options, cases = job.gate.options, job.gate.reference.cases
-    gates = ("atol", "rtol", "max_l2", "min_cosine", "min_top1", "max_metric_drop", "max_fallback_ratio")
     return key_of(
         attempt.candidate.name,
         attempt.route,
@@ -130,21 +131,23 @@ def _key(attempt: Attempt, job: Job) -> str:
         job.base and [files.hashes(job.base.folder), job.base.optimise],
         job.signature,
         [(case.id, case.shapes) for case in cases],
-        [getattr(options, name) for name in gates] if job.gate.lossy else None,
-        (job.server, options.static_shapes, options.batch_sizes) if job.server.device == "gpu" else None,
+        (options.limits(), options.max_fallback_ratio) if job.gate.lossy else None,
+        BACKENDS[attempt.candidate.backend].key(job),
     )
 
 
-def _check(candidate: Candidate, artifact: Artifact, job: Job, export: Export) -> Candidate:
+def _check(candidate: Candidate, artifact: Artifact, job: Job, export: Exported) -> Candidate:
     """The last stage runs every case. Earlier ones run the samples, and whichever case failed, to place the blame."""
     gate, checks = job.gate, list[StageCheck]()
     cases = gate.cases(gate.options.max_batch)
-    stages = TABLE[candidate.backend].stages(artifact)
+    backend = BACKENDS[candidate.backend]
+    stages = list(backend.stages(artifact).items())
     if job.base:  # the stages before this one were checked on what it started from
-        stages = [("converted", load) for _, load in stages[-1:]]
-    for stage, load in reversed(stages):
+        stages = [("converted", optimise) for _, optimise in stages[-1:]]
+    for stage, optimise in reversed(stages):
+        assert backend.load
         try:
-            run = load()
+            run, _ = backend.load(replace(artifact, optimise=optimise), 1)
         except Exception as error:
             traceback.print_exc()
             return candidate.failed(stage, f"it does not load: {_summary(error)}")
@@ -168,8 +171,8 @@ def _faults_at_thresholds(run: Runner, job: Job, thresholds: Sequence[int]) -> I
     if not thresholds or "length" in gate.options.skip_probes or gate.reference.random_outputs:
         return
     base = gate.first_sample()
-    axes = [axis for axis in job.host.axes if not (axis.leading and job.signature.batched) and axis.size(base)]
-    for axis in job.host.axes:
+    axes = [axis for axis in job.network.axes if not (axis.leading and job.signature.batched) and axis.size(base)]
+    for axis in job.network.axes:
         if axis.leading and job.signature.batched:
             base = resize(base, axis, 1)
     for axis in axes:
@@ -177,7 +180,7 @@ def _faults_at_thresholds(run: Runner, job: Job, thresholds: Sequence[int]) -> I
         for size in sorted({n + step for n in thresholds for step in (-1, 0, 1) if axis.low < n + step <= reach})[:12]:
             inputs = resize(base, axis, size)
             try:
-                want, got = job.host.native(inputs), run(inputs)
+                want, got = job.network.native(inputs), run(inputs)
             except Exception:  # an error out here is not a wrong answer
                 continue
             for name in want:  # no noise was measured, so allow the most that noise ever may

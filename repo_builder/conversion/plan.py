@@ -7,15 +7,27 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from repo_builder.backends import TABLE
+from repo_builder.backends import BACKENDS
 from repo_builder.domain import Artifact, Candidate, Reference, ServerInfo
 from repo_builder.errors import UnavailableError, UsageError
-from repo_builder.interfaces import ANY_SOURCE, Backend, Route
+from repo_builder.interfaces import Backend, Route, Source
 from repo_builder.options import BuildOptions
+from repo_builder.sources import SOURCES
 from repo_builder.system import machine
 
-ROUNDS = 1 + max(route.round for backend in TABLE.values() for route in backend.routes)
-_SOURCES = {"function": "a function on NumPy arrays", "onnx": "an ONNX file", "torchscript": "a TorchScript model"}
+
+def routes_of(backend: Backend, source: Source) -> tuple[Route, ...]:
+    exports = source.exports.get(backend.takes, ())
+    return *(route for route in backend.derived if exports or not route.needs_export), *exports
+
+
+def _every_route() -> list[tuple[Backend, Route]]:
+    """Options are checked before the model is loaded, so against what any source could offer."""
+    return [(b, route) for b in BACKENDS.values() for source in SOURCES.values() for route in routes_of(b, source)]
+
+
+def rounds() -> int:
+    return 1 + max(route.round for _, route in _every_route())
 
 
 @dataclass(frozen=True)
@@ -23,9 +35,10 @@ class Attempt:
     """A candidate to be made. It names its route, since functions do not cross to the worker."""
 
     candidate: Candidate
-    route: int | None = None  # an index into the backend's routes; None for a --candidate file
+    route: int | None = None  # an index into `routes_of`; None for a --candidate file
     base: Artifact | None = None
     file: Path | None = None
+    derived: bool = False  # by one of the backend's own routes, and so without the model
     only_a_base: bool = False  # for other candidates to start from; it is not served
 
 
@@ -35,8 +48,8 @@ def candidate_name(backend: Backend, route: Route) -> str:
 
 def check_request(options: BuildOptions, server: ServerInfo) -> None:
     """Refuse what cannot be done before any time is spent."""
-    asked = {*options.backends, *(_backend_for(file).name for file in options.candidate)}
-    for backend in (TABLE[name] for name in sorted(asked)):
+    asked = {*options.backends, *(backend_for(file).name for file in options.candidate)}
+    for backend in (BACKENDS[name] for name in sorted(asked)):
         if server.device not in backend.devices and options.backends == (backend.name,):
             raise UnavailableError(
                 f"{backend.name} needs an NVIDIA GPU, and this build has none. Choose other --backends."
@@ -46,7 +59,7 @@ def check_request(options: BuildOptions, server: ServerInfo) -> None:
     for file in options.candidate:
         if not file.is_file():
             raise UsageError(f"--candidate {file} does not exist. Check the path.")
-    names = {candidate_name(backend, route) for backend in TABLE.values() for route in backend.routes}
+    names = {candidate_name(backend, route) for backend, route in _every_route()}
     names |= {attempt.candidate.name for attempt in _files(options)}
     if unknown := set(options.only) - names:
         raise UsageError(f"--only {min(unknown)} is not a candidate. Choose from: {', '.join(sorted(names))}.")
@@ -66,12 +79,19 @@ def precisions(options: BuildOptions, server: ServerInfo) -> tuple[str, ...]:
     return "fp32", *(["bf16"] if machine.has_bf16() else []), "int8"
 
 
+def could_be_lower(candidates: Sequence[Candidate], options: BuildOptions) -> bool:
+    """Whether lower precisions were never considered, though a candidate's own backend could derive one."""
+    routes = [route for candidate in candidates if candidate.sound for route in BACKENDS[candidate.backend].derived]
+    sound = {candidate.backend for candidate in candidates if candidate.sound}
+    considered = options.states_a_gate or options.precisions or options.only
+    return not considered and any(route.precision != "fp32" and route.starts_from in sound for route in routes)
+
+
 def _asked(options: BuildOptions, server: ServerInfo) -> list[tuple[Backend, Route]]:
     """The routes that may be promoted."""
     return [
         (backend, route)
-        for backend in TABLE.values()
-        for route in backend.routes
+        for backend, route in _every_route()
         if server.device in backend.devices and server.device in route.devices
         if not options.backends or backend.name in options.backends
         if (
@@ -92,44 +112,46 @@ def plan_round(
     has_model: bool = True,
 ) -> Iterator[Attempt]:
     """This round's attempts. One whose candidate is already `skipped` is only there to be listed."""
-    asked = _asked(options, server)
+    asked, source = _asked(options, server), SOURCES[reference.source]
     taken = {candidate.name for candidate in done if candidate.status != "skipped" or candidate.artifact}
-    for backend in TABLE.values():
+    for backend in BACKENDS.values():
         obstacle = _obstacle(backend, reference, server) or backend.obstacle(server)
-        usable = [route for route in backend.routes if reference.source in route.sources]
+        usable = routes_of(backend, source)
         own = [candidate for candidate in done if candidate.backend == backend.name]
         listed = not options.only and (not options.backends or backend.name in options.backends)
-        if listed and not own and number == (0 if obstacle else ROUNDS - 1) and not _fastest_for(backend, usable, done):
-            reason = obstacle or _no_route(usable, reference, precisions(options, server))
+        if (
+            listed
+            and not own
+            and number == (0 if obstacle else rounds() - 1)
+            and not _fastest_for(backend, usable, done)
+        ):
+            reason = obstacle or _no_route(usable, source, precisions(options, server))
             yield Attempt(Candidate(f"{backend.name}-fp32", backend.name, "fp32", "skipped", reason=reason))
         for route in () if obstacle else usable:
             name, is_asked = candidate_name(backend, route), (backend, route) in asked
-            if route.round != number or name in taken or not (has_model or _needs_no_model(route)):
+            derived = route in backend.derived
+            if route.round != number or name in taken or not (has_model or (derived and not route.needs_export)):
                 continue
             if not (is_asked or _is_base(backend, route, asked, server)):
                 continue
             base = _fastest_for(backend, [route], done)
             if (name in options.only or route.wanted(own)) and (base or not route.starts_from):
                 candidate = Candidate(name, backend.name, route.precision)
-                yield Attempt(candidate, backend.routes.index(route), base, only_a_base=not is_asked)
+                yield Attempt(candidate, usable.index(route), base, None, derived, only_a_base=not is_asked)
     for attempt in _files(options) if number == 0 else ():
         candidate = attempt.candidate
-        if obstacle := _obstacle(TABLE[candidate.backend], reference, server):
+        if obstacle := _obstacle(BACKENDS[candidate.backend], reference, server):
             yield Attempt(Candidate(candidate.name, candidate.backend, "fp32", "skipped", reason=obstacle))
         elif has_model and (not options.only or candidate.name in options.only):
             yield attempt
 
 
-def _no_route(usable: Sequence[Route], reference: Reference, wanted: Sequence[str]) -> str:
+def _no_route(usable: Sequence[Route], source: Source, wanted: Sequence[str]) -> str:
     if usable and not any(route.precision in wanted for route in usable):
         return f"it has no {' or '.join(wanted)} form, and --precisions allows no other"
-    if reference.source == "module" or any(not route.starts_from for route in usable):
+    if any(not route.starts_from or BACKENDS[route.starts_from].takes in source.exports for route in usable):
         return "no graph that it could start from passed"
-    return f"{_SOURCES[reference.source]} cannot be converted to it"
-
-
-def _needs_no_model(route: Route) -> bool:
-    return route.starts_from is not None and route.sources == ANY_SOURCE
+    return f"{source.noun} cannot be converted to it"
 
 
 def _is_base(backend: Backend, route: Route, asked: Sequence[tuple[Backend, Route]], server: ServerInfo) -> bool:
@@ -159,16 +181,16 @@ def _obstacle(backend: Backend, reference: Reference, server: ServerInfo) -> str
 def _files(options: BuildOptions) -> Iterator[Attempt]:
     taken: set[str] = set()
     for file in options.candidate:
-        backend = _backend_for(file).name
+        backend = backend_for(file).name
         name = f"{backend}-file-{re.sub(r'[^A-Za-z0-9_.-]', '_', file.stem)[:40]}"
         name += f"-{len(taken)}" if name in taken else ""
         taken.add(name)
         yield Attempt(Candidate(name, backend, "fp32"), file=file)
 
 
-def _backend_for(file: Path) -> Backend:
-    for backend in TABLE.values():
+def backend_for(file: Path) -> Backend:
+    for backend in BACKENDS.values():
         if file.suffix.lower() in backend.suffixes:
             return backend
-    endings = ", ".join(suffix for backend in TABLE.values() for suffix in backend.suffixes)
+    endings = ", ".join(suffix for backend in BACKENDS.values() for suffix in backend.suffixes)
     raise UsageError(f"--candidate {file.name} is of no known kind. Its name must end in one of {endings}.")

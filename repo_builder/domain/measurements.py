@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +25,15 @@ class Benchmark:
     shapes: dict[str, tuple[int, ...]]
     latency: Latency
     speedup: float | None = None  # the native model's median time over this one's
+
+
+@dataclass(frozen=True)
+class Spent:
+    """What a profiler saw."""
+
+    profiler: str
+    runs: int
+    entries: list[tuple[str, int, float]]  # names, calls and milliseconds over all the runs; a name may come again
 
 
 @dataclass(frozen=True)
@@ -53,18 +61,15 @@ class Measurements:
     operators: tuple[OperatorProfile, ...] = ()
 
 
-def rank_operators(
-    model: str, profiler: str, batch_size: int, runs: int, spent: Iterable[tuple[str, int, float]], trace: Path
-) -> OperatorProfile:
-    """`spent` has names, calls and milliseconds over all the runs. A name may come many times."""
-    calls, times = Counter[str](), dict[str, float]()
-    for name, number, ms in spent:
+def rank_operators(model: str, batch_size: int, spent: Spent, trace: Path) -> OperatorProfile:
+    calls, times, runs = Counter[str](), dict[str, float](), spent.runs
+    for name, number, ms in spent.entries:
         calls[name] += number
         times[name] = times.get(name, 0.0) + ms
     total = sum(times.values())
     costliest = sorted(times, key=times.__getitem__, reverse=True)[:_SHOWN_OPERATORS]
     operators = tuple(Operator(n, calls[n] / runs, times[n] / runs, times[n] / (total or 1)) for n in costliest)
-    return OperatorProfile(model, profiler, batch_size, runs, total / runs, operators, trace.name)
+    return OperatorProfile(model, spent.profiler, batch_size, runs, total / runs, operators, trace.name)
 
 
 def save(build: Path, measurements: Measurements) -> None:

@@ -2,71 +2,14 @@
 
 from __future__ import annotations
 
-import inspect
-import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from repo_builder.errors import UsageError
-from repo_builder.inspection.model_file import Subject
+from repo_builder.interfaces import Parameters
 from repo_builder.runtime.structure import Node, tensors
 
 _LABEL_LIKE = ("label", "labels", "target", "targets", "y", "label_ids")
-
-
-@dataclass(frozen=True)
-class Parameters:
-    """What the model's call accepts."""
-
-    positional: list[str]
-    names: list[str]  # all that can be named, in order
-    required: list[str]
-    rest: str | None = None  # the name of *args
-    any_keyword: bool = False
-    defaults: dict[str, Any] = field(default_factory=dict)  # those that JSON can hold
-
-    def __str__(self) -> str:
-        return f"({', '.join([*self.names, *([f'*{self.rest}'] if self.rest else [])])})"
-
-    def accepts(self, key: Any) -> bool:
-        return isinstance(key, str) and (self.any_keyword or key in self.names)
-
-
-def parameters_of(subject: Subject) -> Parameters:
-    model = subject.model
-    if subject.source == "onnx":
-        names = [tensor.name for tensor in model.session.get_inputs()]
-        return Parameters(names, names, names)
-    if subject.source == "torchscript":
-        return script_parameters(model)
-    try:
-        found = inspect.signature(model.forward if subject.source == "module" else model).parameters.values()
-    except (TypeError, ValueError):
-        return Parameters([], [], [], "args", any_keyword=True)
-    named = [p for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    return Parameters(
-        positional=[p.name for p in named if p.kind is not p.KEYWORD_ONLY],
-        names=[p.name for p in named],
-        required=[p.name for p in named if p.default is p.empty],
-        rest=next((p.name for p in found if p.kind is p.VAR_POSITIONAL), None),
-        any_keyword=any(p.kind is p.VAR_KEYWORD for p in found),
-        defaults={p.name: p.default for p in named if _is_plain(p.default)},
-    )
-
-
-def script_parameters(module: Any) -> Parameters:
-    arguments = module.forward.schema.arguments[1:]
-    return Parameters(
-        positional=[a.name for a in arguments if not a.kwarg_only],
-        names=[a.name for a in arguments],
-        required=[a.name for a in arguments if not a.has_default_value()],
-        defaults={a.name: a.default_value for a in arguments if _is_plain(a.default_value)},
-    )
-
-
-def _is_plain(value: Any) -> bool:
-    return type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value))
 
 
 def find_label(sample: Any, parameters: Parameters, stated: str | None) -> tuple[int | str | None, str | None]:

@@ -1,7 +1,4 @@
-"""Inspect a model with pre- or post-processing: first the model on preprocessed samples, then the whole chain.
-
-These functions run in the worker. `host` holds the model, and `host.whole` the chain, as a plain function.
-"""
+"""Inspect a model with pre- or post-processing: first the model on preprocessed samples, then the whole chain."""
 
 from __future__ import annotations
 
@@ -9,83 +6,41 @@ import contextlib
 import copy
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.domain import Chain, Reference
 from repo_builder.errors import UsageError
-from repo_builder.inspection import calls, inspection, stage_files, strings, text_probes
-from repo_builder.inspection.batching import label_rows
+from repo_builder.inspection import calls, stage_files, strings, text_probes
+from repo_builder.inspection.inspection import inspect
+from repo_builder.inspection.loading import Loaded, preprocessed
 from repo_builder.inspection.probes import Probe
-from repo_builder.inspection.samples import Sample, as_sample, draw
+from repo_builder.inspection.samples import Sample, as_sample
+from repo_builder.interfaces import Network
 from repo_builder.options import BuildOptions
 from repo_builder.runtime import stages, structure
 from repo_builder.runtime.native import NativeModel
-from repo_builder.runtime.rows import join, take_rows
+from repo_builder.runtime.rows import join, shared_rows, take_rows
 from repo_builder.runtime.structure import Arrays, Node
-from repo_builder.worker.host import Host
-from repo_builder.worker.user_code import running
+from repo_builder.sources import function
 
 
-def draw_both(host: Host, options: BuildOptions) -> None:
-    subject, whole = host.subject, copy.copy(host)
-    host.whole = whole.whole = whole
-    if "get_preprocess" not in subject.hooks:
-        whole.subject, whole.samples = subject, draw(subject, options, host.report)
-        host.samples = whole.samples
-        return
-    whole.subject = replace(subject, model=subject.hooks["get_preprocess"], source="function", names={})
-    raw = draw(whole.subject, options, host.report)
-    for _, node in structure.tensors(raw.layout["call"]):
-        node["form"] = "numpy" if node["form"] == "torch" else node["form"]
-    pre = NativeModel(stages.Before(whole.subject.model), raw.layout, raw.classes)
-    items = [piece for item in raw.items for piece in _pieces(pre, item, options.max_batch)]
-    whole.samples = replace(raw, items=items)
-
-    loader = ((0, _preprocessed(pre, item), item.label) for item in items)
-    inner = replace(subject, loader=loader, yields_triples=True)
-    drawn = draw(inner, replace(options, max_samples=len(items)), host.report)
-    titled = [replace(own, title=item.title) for own, item in zip(drawn.items, items, strict=False)]
-    del items[len(titled) :]
-    host.samples = replace(drawn, items=titled)
-
-
-def _preprocessed(pre: NativeModel, sample: Sample) -> Any:
-    with running(f"the preprocess function rejects {sample.title}", "Make the samples match what it takes."):
-        return pre.call(sample.inputs)
-
-
-def _pieces(pre: NativeModel, sample: Sample, size: int) -> Iterator[Sample]:
-    """A sample with more rows than one request may have becomes several, if preprocessing keeps its rows apart."""
-    rows = _rows(sample.inputs)
-    if rows and rows > size:
-        result = _preprocessed(pre, sample)
-        with contextlib.suppress(structure.StructureError):
-            tree = structure.outline(result, "", {}, strings.data_paths(result, (), "", lists=True))
-            if all(n["rank"] and len(value) == rows for n, value, _ in structure.leaves(tree, result, "")):
-                for start in range(0, rows, size):
-                    stop = min(rows, start + size)
-                    title = f"rows {start} to {stop - 1} of {sample.title}"
-                    yield Sample(
-                        title, take_rows(sample.inputs, start, stop), label_rows(sample.label, rows, start, stop)
-                    )
-                return
-    yield sample
-
-
-def _rows(*sides: Arrays) -> int | None:
-    sizes = {len(array) for arrays in sides for array in arrays.values()}
-    return sizes.pop() if len(sizes) == 1 else None
+@dataclass(frozen=True)
+class Inspected:
+    network: Network
+    whole: Network  # the model with its pre- and post-processing, as one function; or `network` itself
+    reference: Reference  # from end to end
+    chain: Chain | None = None
+    finish: NativeModel | None = None  # turns the network's answer into the whole's, if there is a postprocess
 
 
 class _Whole:
     """The native chain, as one function."""
 
-    def __init__(self, host: Host, pre: NativeModel | None, post: NativeModel | None) -> None:
-        self.wrapped_model = host.native.model  # its weights are where rounding noise comes from
-        self._model, self._pre, self._post = host.native, pre, post
+    def __init__(self, model: NativeModel, pre: NativeModel | None, post: NativeModel | None) -> None:
+        self._model, self._pre, self._post = model, pre, post
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         layout = self._model.layout
@@ -103,29 +58,31 @@ class _Whole:
         return structure.rebuild(layout["result"], leaf, self._model.classes)
 
 
-def inspect_all(host: Host, options: BuildOptions, folder: Path) -> tuple[Reference, Chain | None]:
-    """The end-to-end reference, with its cases in `folder`/cases, and the rest, with its files in `folder`/chain."""
-    whole, hooks = host.whole, host.subject.hooks
-    store, inner_store = CaseStore(folder / "cases"), CaseStore(folder / "chain" / "cases")
-    if whole is host:
-        return inspection.inspect(host, options, store), None
-    pre = _preprocessor(host) if "get_preprocess" in hooks else None
-    keeps_rows = all(_rows(a.inputs, b.inputs) for a, b in zip(whole.samples.items, host.samples.items, strict=True))
-    inner = inspection.inspect(host, options, inner_store, list(_other_shapes(pre, whole.samples.items)) if pre else ())
+def inspect_all(loaded: Loaded, options: BuildOptions, folder: Path) -> Inspected:
+    """The cases from end to end go in `folder`/cases, and all else of a chain in `folder`/chain."""
+    subject, raw, hooks = loaded.subject, loaded.raw, loaded.subject.hooks
+    store, inner_store = CaseStore.of(folder), CaseStore.of(folder, inner=True)
+    if "get_preprocess" not in hooks and "get_postprocess" not in hooks:
+        network, reference = inspect(subject, raw, options, store)
+        return Inspected(network, network, reference)
+    pre = _preprocessor(loaded) if "get_preprocess" in hooks else None
+    keeps_rows = all(shared_rows(a.inputs, b.inputs) for a, b in zip(raw.items, loaded.samples.items, strict=True))
+    others = list(_other_shapes(pre, raw.items)) if pre else ()
+    network, inner = inspect(subject, loaded.samples, options, inner_store, others)
     if not pre:
-        items = [Sample(c.title, inner_store.inputs(c), host.labels.get(c.id)) for c in inner.samples]
-        whole.samples = replace(whole.samples, items=items, layout=_without_result(host.native.layout), notes=())
-    post = _postprocessor(host, hooks["get_postprocess"]) if "get_postprocess" in hooks else None
+        items = [Sample(c.title, inner_store.inputs(c), network.labels.get(c.id)) for c in inner.samples]
+        raw = replace(raw, items=items, layout=_without_result(network.native.layout), notes=())
+    post = _postprocessor(network.native, hooks["get_postprocess"]) if "get_postprocess" in hooks else None
     names = {} if post else {"outputs": [spec.name for spec in inner.signature.outputs]}
-    whole.subject = replace(whole.subject, model=_Whole(host, pre, post), source="function", names=names, notes=())
-    outer = inspection.inspect(whole, replace(options, shape=() if pre else options.shape), store, is_chain=True)
-    if post:
-        host.finish = post = replace(post, layout={**post.layout, "result": whole.native.layout["result"]})
+    source = replace(function.SOURCE, weights=lambda _: replace(subject.weights, size=None))  # for rounding noise
+    joined = replace(subject, model=_Whole(network.native, pre, post), source=source, names=names, notes=())
+    whole, outer = inspect(joined, raw, replace(options, shape=() if pre else options.shape), store, is_chain=True)
+    post = post and replace(post, layout={**post.layout, "result": whole.native.layout["result"]})
 
     has_scalar = any(
         not node["rank"] for side in ("call", "result") for _, node in structure.tensors(outer.signature.layout[side])
     )
-    keeps_rows &= not has_scalar and all(_rows(store.inputs(case), store.answer(case)) for case in outer.samples)
+    keeps_rows &= not has_scalar and all(shared_rows(store.inputs(case), store.answer(case)) for case in outer.samples)
     can_merge = keeps_rows and inner.signature.batched and outer.signature.batched
     if not inner.signature.batched:
         outer = _unbatched(outer, inner.signature.batching)
@@ -146,10 +103,10 @@ def inspect_all(host: Host, options: BuildOptions, folder: Path) -> tuple[Refere
         for n, spec in enumerate(inner.signature.inputs)
         if -1 in spec.shape[1:]
     }
-    raw, answer = store.inputs(outer.samples[0]), inner_store.answer(inner.samples[0])
-    before = stage("pre", pre, outer.signature.inputs, inner.signature.inputs, raw, pads_to=pads_to)
+    request, answer = store.inputs(outer.samples[0]), inner_store.answer(inner.samples[0])
+    before = stage("pre", pre, outer.signature.inputs, inner.signature.inputs, request, pads_to=pads_to)
     after = stage("post", post, inner.signature.outputs, outer.signature.outputs, answer)
-    return outer, Chain(inner, before, after, can_merge)
+    return Inspected(network, whole, outer, Chain(inner, before, after, can_merge), post)
 
 
 def _without_result(layout: Node) -> Node:
@@ -163,18 +120,18 @@ class _Slot:
         self.node = node
 
 
-def _preprocessor(host: Host) -> NativeModel:
+def _preprocessor(loaded: Loaded) -> NativeModel:
     """The preprocess function, from the ensemble's inputs to the model's."""
-    raw, layout = host.whole.samples, host.samples.layout
-    pre = NativeModel(stages.Before(host.subject.hooks["get_preprocess"]), copy.deepcopy(raw.layout), dict(raw.classes))
-    result = _preprocessed(pre, raw.items[0])
-    others = (_preprocessed(pre, item) for item in raw.items)
-    texts = strings.data_paths(result, others, "", lists=host.subject.source == "function")
+    subject, raw, layout = loaded.subject, loaded.raw, loaded.samples.layout
+    pre = NativeModel(stages.Before(subject.hooks["get_preprocess"]), copy.deepcopy(raw.layout), dict(raw.classes))
+    result = preprocessed(pre, raw.items[0])
+    others = (preprocessed(pre, item) for item in raw.items)
+    texts = strings.data_paths(result, others, "", lists=subject.source.text_lists)
     tree = structure.outline(result, "", {}, texts)
-    parameters = calls.parameters_of(host.subject)
+    parameters = subject.source.parameters(subject.model)
     sample = as_sample(structure.rebuild(tree, _Slot, {}), parameters)
     arguments = structure.bind(
-        layout["parameters"], *calls.as_call(sample, parameters, host.subject.names.get("inputs", ()))
+        layout["parameters"], *calls.as_call(sample, parameters, subject.names.get("inputs", ()))
     )
     for node, slot, path in structure.leaves(layout["call"], arguments, ""):
         if not isinstance(slot, _Slot):
@@ -186,8 +143,8 @@ def _preprocessor(host: Host) -> NativeModel:
 def _other_shapes(pre: NativeModel, samples: Sequence[Sample]) -> Iterator[Probe]:
     """What the model will get from other requests than the samples: odd strings, single rows, and padded batches."""
     raw = list(text_probes.probes(samples))
-    if _rows(samples[0].inputs):
-        rows = (take_rows(s.inputs, row, row + 1) for s in samples for row in range(_rows(s.inputs) or 0))
+    if shared_rows(samples[0].inputs):
+        rows = (take_rows(s.inputs, row, row + 1) for s in samples for row in range(shared_rows(s.inputs) or 0))
         singles = list(itertools.islice(rows, 4))
         raw += [Probe("length", f"row {number} of the samples", row) for number, row in enumerate(singles)]
         with contextlib.suppress(ValueError):
@@ -197,15 +154,14 @@ def _other_shapes(pre: NativeModel, samples: Sequence[Sample]) -> Iterator[Probe
             yield replace(probe, title=f"{probe.title}, preprocessed", inputs=pre(probe.inputs))
 
 
-def _postprocessor(host: Host, function: Callable[..., Any]) -> NativeModel:
+def _postprocessor(model: NativeModel, postprocess: Callable[..., Any]) -> NativeModel:
     """The postprocess function on the model's outputs. Its result is outlined later, with the whole chain's."""
-    tree = copy.deepcopy(host.native.layout["result"])
-    for _, node in structure.tensors(tree):
-        node["form"] = "numpy" if node["form"] == "torch" else node["form"]
+    tree = copy.deepcopy(model.layout["result"])
+    structure.without_torch(tree)
     keys = None
     if tree["type"] == "dict":
         tree.pop("class", None)  # or the stage would import the model's library to rebuild it
-        parameters = calls.parameters_of(replace(host.subject, model=function, source="function"))
+        parameters = function.parameters(postprocess)
         keys = [key for key in tree["keys"] if parameters.accepts(key)]
         if not keys and len(parameters.required) == 1:
             keys = None
@@ -215,12 +171,12 @@ def _postprocessor(host: Host, function: Callable[..., Any]) -> NativeModel:
                 f"the postprocess function takes {min(missing)}, but the model returns {given}. "
                 "Name its parameters after those."
             )
-    used = {key: kind for key, kind in host.native.classes.items() if repr(key) in repr(tree)}
+    used = {key: kind for key, kind in model.classes.items() if repr(key) in repr(tree)}
     layout = {
         "parameters": {"positional": ["result"], "rest": None, "by_position": 1},
         "call": {"type": "dict", "keys": ["result"], "items": [tree]},
     }
-    return NativeModel(stages.After(function, keys), layout, used)
+    return NativeModel(stages.After(postprocess, keys), layout, used)
 
 
 def _unbatched(reference: Reference, reason: str) -> Reference:
@@ -243,7 +199,7 @@ def _batched(outer: Reference, inner: Reference, store: CaseStore) -> Reference:
         batch_limit=inner.signature.batch_limit,
         batching=inner.signature.batching,
     )
-    rows = {case.id: _rows(store.inputs(case), store.answer(case)) for case in outer.cases}
+    rows = {case.id: shared_rows(store.inputs(case), store.answer(case)) for case in outer.cases}
     cases = tuple(replace(case, rows=size) for case in outer.cases if (size := rows[case.id]))
     note = f"The stages take each request alone, with no padding to merge them, because {outer.signature.batching}."
     return replace(outer, signature=signature, cases=cases, notes=(*outer.notes, note))

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import resource
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import psutil
@@ -16,21 +16,20 @@ import psutil
 from repo_builder.accuracy.compare import distance
 from repo_builder.errors import describe
 from repo_builder.inspection.hints import NO_HINTS, Hints
+from repo_builder.interfaces import Subject
 from repo_builder.runtime.structure import Array, Arrays
-from repo_builder.worker import forks
-from repo_builder.worker.forks import Lost
+from repo_builder.worker.forks import Lost, Task, isolated
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Examiner:
-    model: Any
+    subject: Subject
     timeout: float  # for one call
     log: Path
-    pulse: Callable[[], None]
     #: False for a model that does not work after a fork, as with JAX or TensorFlow inside a function.
-    isolated: bool = True
+    forks: bool = True
     hints: Hints = NO_HINTS
 
     def ask(
@@ -39,9 +38,9 @@ class Examiner:
         """Yield `question(i)` for each input, or why there is no answer. A seed turns on the rounding noise."""
 
         def work(start: int) -> Iterator[T | Lost]:
-            if self.isolated:
+            if self.forks:
                 _limit_memory()
-            weights = weights_of(self.model) if seed is not None else []
+            weights = self.subject.weights.arrays if seed is not None else []
             for array in weights:
                 _flip_low_bits(array, seed or 0)
             try:
@@ -53,14 +52,14 @@ class Examiner:
                         answer = Lost(describe(error, 160))
                     yield answer
             finally:
-                for array in [] if self.isolated else weights:
+                for array in [] if self.forks else weights:
                     _flip_low_bits(array, seed or 0)
 
-        first = self.timeout + (0 if seed is None else 30)  # time to change the weights
-        results = forks.stream(work, len(inputs), timeout=self.timeout, first_timeout=first, log=self.log)
-        for result in results if self.isolated else work(0):
-            self.pulse()
-            yield result
+        done, lead = 0, 0 if seed is None else 30  # time to change the weights
+        while done < len(inputs):  # a fork that is lost costs one input, and the next goes on from there
+            for _, result in isolated([Task(partial(work, done), self.log, self.forks)], self.timeout, lead=lead):
+                if (done := done + 1) <= len(inputs):
+                    yield result
 
     def noise(
         self, native: Callable[[Arrays], Arrays], inputs: Sequence[Arrays], answers: Sequence[Arrays], draws: int
@@ -72,19 +71,6 @@ class Examiner:
                 for name, want in answer.items():
                     moved[name] = max(moved[name], np.inf if isinstance(other, Lost) else distance(other[name], want))
         return noise
-
-
-def weights_of(model: Any) -> list[Array]:
-    """A torch module's float parameters, as arrays that share their memory."""
-    torch, model = sys.modules.get("torch"), getattr(model, "wrapped_model", model)  # see ensemble.chain
-    if not (torch and isinstance(model, torch.nn.Module)):
-        return []
-    plain = (torch.float16, torch.float32, torch.float64)
-    return [
-        p.detach().numpy()
-        for p in model.parameters()
-        if p.dtype in plain and type(p.data) is torch.Tensor and p.layout == torch.strided and p.is_contiguous()
-    ]
 
 
 def _jittered(inputs: Arrays, seed: int, hints: Hints) -> Arrays:

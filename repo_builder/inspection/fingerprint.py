@@ -15,10 +15,11 @@ from typing import Any
 import cloudpickle
 
 from repo_builder.inspection import first_run
+from repo_builder.inspection.loading import Loaded
 from repo_builder.runtime.model_files import OnnxFunction
+from repo_builder.runtime.onnx_session import onnx_files
 from repo_builder.system import files, templating
 from repo_builder.worker import capture
-from repo_builder.worker.host import Host
 from repo_builder.worker.user_code import is_users, user_modules
 
 
@@ -35,16 +36,16 @@ class _Hasher(capture.Pickler):
             content = item.detach().contiguous().reshape(-1).view(torch.uint8).numpy()
             return str, (f"{item.dtype}{item.shape}{hashlib.sha256(content).hexdigest()}",), vars(item) or None
         if isinstance(item, OnnxFunction):
-            return str, ([files.sha256(file) for file in capture.onnx_files(item.path).values()],)
+            return str, ([files.sha256(file) for file in onnx_files(item.path).values()],)
         reduced = super().reducer_override(item)
         if isinstance(item, type) and isinstance(reduced, tuple) and len(reduced) > 2:  # by value, with a random id
             return str, (item.__qualname__,), (item.__bases__, reduced[2])
         return reduced
 
 
-def fingerprint(host: Host) -> str | None:
+def fingerprint(loaded: Loaded) -> str | None:
     """None for a model that cannot be pickled, and so cannot be known to be the same."""
-    subject, samples = host.subject, host.samples
+    subject, samples = loaded.subject, loaded.samples
     # A model may read files or settings while it runs, so its answers count too.
     with capture.files_read() as read:
         native = first_run.first_call(subject, samples)
@@ -57,8 +58,7 @@ def fingerprint(host: Host) -> str | None:
         for module in user_modules():
             cloudpickle.register_pickle_by_value(module)
         hasher.dump((subject.model, dict(subject.names), subject.hooks, subject.arguments, answers))
-        for part in (host, *([host.whole] if host.whole is not host else [])):
-            hasher.dump((part.samples.layout, part.samples.items))
+        hasher.dump([(drawn.layout, drawn.items) for drawn in (samples, loaded.raw)])
         sources = {*_user_sources(), *map(Path, read), *_own_sources()}
         hasher.dump(([files.sha256(path) for path in sorted(sources)], sys.version, sorted(_installed())))
     except Exception:

@@ -20,8 +20,8 @@ from repo_builder.accuracy.axes import Axis, resize
 from repo_builder.errors import UsageError
 from repo_builder.inspection import calls, strings
 from repo_builder.inspection.examiner import Examiner
-from repo_builder.inspection.model_file import Subject
 from repo_builder.inspection.samples import Sample, Samples
+from repo_builder.interfaces import Subject
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.structure import Arrays, Node, StructureError, is_torch, outline, tensors, to_array
 from repo_builder.worker.forks import Lost
@@ -31,12 +31,12 @@ _ADVICE = "Make the samples match what the model takes."
 
 
 def first_call(subject: Subject, samples: Samples) -> NativeModel:
-    """A module gets tensors and a function gets arrays. If that fails, it gets them as the samples have them."""
+    """A model gets the kind of tensor that its source names. If that fails, it gets them as the samples have them."""
     as_given = NativeModel(subject.model, copy.deepcopy(samples.layout), dict(samples.classes))
     preferred = replace(as_given, layout=copy.deepcopy(samples.layout))
     for _, node in tensors(preferred.layout["call"]):
         if node["form"] in ("torch", "numpy"):
-            node["form"] = "torch" if subject.source in ("module", "torchscript") else "numpy"
+            node["form"] = subject.source.tensors
     first = samples.items[0]
     with running(f"the model rejects {first.title}", _ADVICE):
         try:
@@ -61,7 +61,7 @@ def with_result(
     with running(f"the model rejects {sample.title}", _ADVICE):
         value = native.call(sample.inputs)
         others = (native.call(other.inputs) for other in samples)
-        texts = strings.data_paths(value, others, "result", lists=subject.source == "function")
+        texts = strings.data_paths(value, others, "result", lists=subject.source.text_lists)
     try:
         result = outline(value, "result", native.classes, texts)
     except StructureError as error:

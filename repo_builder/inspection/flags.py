@@ -88,9 +88,7 @@ def parse(
     return arguments, notes
 
 
-def declared(
-    parser: argparse.ArgumentParser, functions: Sequence[Callable[..., Any]], options: BuildOptions
-) -> set[str]:
+def declared(parser: Parser, functions: Sequence[Callable[..., Any]], options: BuildOptions) -> set[str]:
     """The contested options that these functions would have been given before we had an option of that name."""
     named = {name for function in functions for name in _parameters(function)}
     keywords = options.model_args if any(map(_takes_any, functions)) else named

@@ -3,35 +3,33 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from repo_builder.accuracy import lossy
-from repo_builder.accuracy.gate import Gate
-from repo_builder.runtime.structure import Arrays
-from repo_builder.worker.host import Host
+from repo_builder.accuracy.gate import Gate, Opinion
+from repo_builder.inspection.chain import Inspected
+from repo_builder.runtime.structure import Arrays, from_array, tensors
 from repo_builder.worker.user_code import blame
 
 
-@dataclass(frozen=True)
-class Opinion:
-    fault: str | None = None
-    scores: dict[str, float] = field(default_factory=dict)
-
-
-#: What the user's own checks make of these answers to the samples, given by case id.
-UserCheck = Callable[[Gate, dict[str, Arrays]], Opinion | None]
-
-
-def verify(host: Host, gate: Gate, answers: dict[str, Arrays]) -> Opinion:
-    if gate.reference.is_chain:
-        host = host.whole
-    if not hasattr(host, "subject"):
+def verify(inspected: Inspected | None, gate: Gate, answers: dict[str, Arrays]) -> Opinion:
+    if not inspected:
         return Opinion("your verify function or metric judges this model, and a package does not carry it")
+    network = inspected.whole if gate.reference.is_chain else inspected.network
+    finish, hooks = None if gate.reference.is_chain else inspected.finish, network.subject.hooks
+    result = (inspected.whole if finish else network).native.layout["result"]
+    texts = {node["name"]: {**node, "holder": "O", "rank": 1} for _, node in tensors(result) if "holder" in node}
+
+    def present(answer: Arrays) -> Arrays:
+        """As the user's functions get it: the end result, with text as str."""
+        answer = finish(answer) if finish else answer
+        return answer | {name: from_array(node, answer[name], as_torch=False) for name, node in texts.items()}
+
     cases = [case for case in gate.reference.samples if case.id in answers]
-    served = {case.id: host.present(answers[case.id]) for case in cases}
-    expected = {case.id: host.present(gate.store.answer(case)) for case in cases}
-    if gate.reference.has_verify and (fault := _verified(host, list(served.values()), list(expected.values()))):
+    served = {case.id: present(answers[case.id]) for case in cases}
+    expected = {case.id: present(gate.store.answer(case)) for case in cases}
+    if gate.reference.has_verify and (fault := _verified(hooks, list(served.values()), list(expected.values()))):
         return Opinion(fault)
     if not gate.uses_metric:
         return Opinion()
@@ -39,7 +37,7 @@ def verify(host: Host, gate: Gate, answers: dict[str, Arrays]) -> Opinion:
     ids = [case.id for case in lossy.held_out(gate.reference) if case.id in answers] or list(served)
     try:
         native, ours = (
-            float(host.subject.hooks["get_metric"]([side[id_] for id_ in ids], [host.labels[id_] for id_ in ids]))
+            float(hooks["get_metric"]([side[id_] for id_ in ids], [network.labels[id_] for id_ in ids]))
             for side in (expected, served)
         )
     except Exception as error:
@@ -51,9 +49,9 @@ def verify(host: Host, gate: Gate, answers: dict[str, Arrays]) -> Opinion:
     return Opinion(fault if round(native - ours, 12) > limit else None, {"metric_drop": native - ours})
 
 
-def _verified(host: Host, served: list[Arrays], expected: list[Arrays]) -> str | None:
+def _verified(hooks: Mapping[str, Callable[..., Any]], served: list[Arrays], expected: list[Arrays]) -> str | None:
     try:
-        verdict = host.subject.hooks["get_verify_function"](served, expected)
+        verdict = hooks["get_verify_function"](served, expected)
         if verdict is None:
             return "your verify function returned None; it must return True or False"
         return None if verdict else "your verify function returned False"

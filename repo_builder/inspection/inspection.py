@@ -5,48 +5,32 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from repo_builder.accuracy.axes import Axis, find_axes, row_axis
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.domain import Case, Reference, Signature, TensorSpec
-from repo_builder.errors import UsageError
 from repo_builder.inspection import first_run, probes, text_probes
 from repo_builder.inspection.batching import prove_batching
-from repo_builder.inspection.model_file import InMemory, load_subject
-from repo_builder.inspection.samples import Sample, draw
-from repo_builder.inspection.study import Answered, Study, make_examiner, weight_bytes
+from repo_builder.inspection.samples import Sample, Samples
+from repo_builder.inspection.study import Answered, Study, make_examiner
+from repo_builder.interfaces import Network, Subject
 from repo_builder.options import BuildOptions
-from repo_builder.runtime.loading import lasting_objects
 from repo_builder.runtime.structure import Arrays, tensors
-from repo_builder.worker.host import Host
-
-
-def load(host: Host, source: Path | InMemory, options: BuildOptions) -> None:
-    """Capture the model and its samples. Nothing later calls the user's `get_model` or dataloader again."""
-    with lasting_objects():
-        host.subject = load_subject(source, options)
-    if host.subject.is_chain:
-        from repo_builder.inspection import chain
-
-        chain.draw_both(host, options)
-    else:
-        host.samples = draw(host.subject, options, host.report)
-    if options.max_metric_drop is not None:
-        if "get_metric" not in host.subject.hooks:
-            raise UsageError("--max-metric-drop needs get_metric() in the model file. Add it, or state another gate.")
-        if any(sample.label is None for sample in host.samples.items):
-            raise UsageError("--max-metric-drop needs a label in every sample. Add them, or name them with --label.")
 
 
 def inspect(
-    host: Host, options: BuildOptions, store: CaseStore, given: Sequence[probes.Probe] = (), *, is_chain: bool = False
-) -> Reference:
+    subject: Subject,
+    drawn: Samples,
+    options: BuildOptions,
+    store: CaseStore,
+    given: Sequence[probes.Probe] = (),
+    *,
+    is_chain: bool = False,
+) -> tuple[Network, Reference]:
     """`given` are further probes, whose shapes also show which axes vary."""
-    subject, samples = host.subject, host.samples.items
     store.folder.mkdir(parents=True)
-    native = first_run.first_call(subject, host.samples)
-    examiner = make_examiner(host, native, store.folder / "probes.log", options)
+    samples, native = drawn.items, first_run.first_call(subject, drawn)
+    examiner = make_examiner(subject, samples, native, store.folder / "probes.log", options)
     scalars = {node["name"] for _, node in tensors(native.layout["call"]) if node["rank"] == 0}
 
     def accepts(inputs: Arrays) -> bool:
@@ -58,7 +42,7 @@ def inspect(
         seen = [sample.inputs for sample in samples] + [probe.inputs for probe in given]
         axes = _with_those_in(find(seen, shapes=()), axes, samples)
     native = first_run.with_result(native, subject, samples, axes, examiner)
-    study = Study.of_samples(host, native, examiner)
+    study = Study.of_samples(samples, native, examiner)
     thorough = study.thorough
 
     rows = row_axis(axes, list(samples[0].inputs))
@@ -89,23 +73,22 @@ def inspect(
         axes = tuple(replace(a, low=1, typical=options.max_batch, high=proof.limit) if a is rows else a for a in axes)
     reach = [replace(a, high=max(a.high, *(a.size(item.inputs) for item in kept))) if given else a for a in axes]
     inputs, outputs = _input_specs(samples[0].inputs, reach), _output_specs([*kept, *tried], bool(proof.limit))
-    host.native, host.axes, host.forkable = native, axes, examiner.isolated
-    host.labels = {case.id: item.label for case, item in zip(cases, kept, strict=True) if item.label is not None}
-    host.reference = Reference(
-        source=subject.source,
+    labels = {case.id: item.label for case, item in zip(cases, kept, strict=True) if item.label is not None}
+    reference = Reference(
+        source=subject.source.name,
         signature=Signature(inputs, outputs, native.layout, proof.limit, proof.words),
         cases=cases,
         scales=study.tolerance.scales,
         coarsest_float=study.tolerance.coarsest_float,
-        weight_bytes=weight_bytes(host),
+        weight_bytes=subject.weights.size or 0,
         random_outputs=tuple(study.random_outputs),
         has_verify="get_verify_function" in subject.hooks,
         is_chain=is_chain,
         dropped_probes=study.dropped,
-        notes=(*subject.notes, *host.samples.notes, *study.notes),
+        notes=(*subject.notes, *drawn.notes, *study.notes),
     )
     samples.clear()  # they are on disk now, and every fork would carry them
-    return host.reference
+    return Network(subject, native, axes, examiner.forks, labels), reference
 
 
 def _with_those_in(seen: Sequence[Axis], known: Sequence[Axis], samples: Sequence[Sample]) -> tuple[Axis, ...]:

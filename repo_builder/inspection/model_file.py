@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import argparse
+import functools
 import importlib.machinery
 import importlib.util
 import os
 import pickle
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from repo_builder.errors import UsageError
 from repo_builder.inspection import flags
+from repo_builder.interfaces import Source, Subject
 from repo_builder.options import BuildOptions
-from repo_builder.runtime.model_files import OnnxFunction
-from repo_builder.worker.host import Host
+from repo_builder.options.flags import Parser
+from repo_builder.sources import SOURCES
 from repo_builder.worker.user_code import running
 
 HOOKS = ("get_verify_function", "get_metric", "get_preprocess", "get_postprocess")
@@ -32,23 +33,16 @@ class InMemory:
     search_path: tuple[str, ...]
 
 
-@dataclass(frozen=True)
-class Subject:
-    """The model to build, ready to call."""
-
-    model: Any
-    source: str  # "module", "function", "torchscript" or "onnx"
-    loader: Iterable[Any]
-    yields_triples: bool = False  # of (ids, inputs, labels)
-    names: Mapping[str, list[str]] = field(default_factory=dict)
-    hooks: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # what each of HOOKS returned
-    module: ModuleType | None = None
-    arguments: Mapping[str, Any] = field(default_factory=dict)  # what get_model was given
-    notes: tuple[str, ...] = ()
-
-    @property
-    def is_chain(self) -> bool:
-        return "get_preprocess" in self.hooks or "get_postprocess" in self.hooks
+def check_source(source: Path | InMemory, options: BuildOptions) -> None:
+    for flag, path in (("--model", source), ("--dataloader", options.dataloader)):
+        if isinstance(path, Path) and not path.is_file():
+            raise UsageError(
+                f"{path} {'is a folder' if path.is_dir() else 'does not exist'}. Give {flag} a Python file."
+            )
+    if isinstance(source, Path) and source.suffix.lower() in (".onnx", ".pt", ".pth", ".plan", ".safetensors"):
+        raise UsageError(
+            f"--model takes a Python file, not {source.name}. Write one whose get_model() returns that model."
+        )
 
 
 def load_subject(source: Path | InMemory, options: BuildOptions) -> Subject:
@@ -80,16 +74,22 @@ def load_subject(source: Path | InMemory, options: BuildOptions) -> Subject:
     return Subject(model, kind, loader, triples, names, hooks, modules[0], model_arguments, tuple(notes))
 
 
-def flag_help(_: Host, path: Path, dataloader: Path | None) -> str:
+def flag_help(path: Path, dataloader: Path | None) -> str:
     modules, *functions = _open(path, dataloader)
     return _parser(modules, functions).format_help()
 
 
-def _parser(modules: list[ModuleType], functions: list[Callable[..., Any]]) -> argparse.ArgumentParser:
+def declared_options(path: Path, options: BuildOptions) -> set[str]:
+    modules, *functions = _open(path, options.dataloader)
+    return flags.declared(_parser(modules, functions), functions, options)
+
+
+def _parser(modules: list[ModuleType], functions: list[Callable[..., Any]]) -> Parser:
     with running("the model file's flags could not be set up"):
         return flags.make_parser(functions, [m.update_argparser for m in modules if hasattr(m, "update_argparser")])
 
 
+@functools.cache  # a file may be asked for its flags before it is loaded
 def _open(path: Path, dataloader: Path | None) -> tuple[list[ModuleType], Callable[..., Any], Callable[..., Any]]:
     sys.argv = [str(path)]
     modules = [_import_file(file) for file in dict.fromkeys([path, dataloader or path])]
@@ -130,8 +130,8 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def _prepare(given: Any, folder: Path) -> tuple[Any, str, dict[str, list[str]]]:
-    """The callable model, the kind of source it is, and the tensor names that came with it."""
+def _prepare(given: Any, folder: Path) -> tuple[Any, Source, dict[str, list[str]]]:
+    """The callable model, its source, and the tensor names that came with it."""
     names = {}
     if isinstance(given, tuple) and len(given) == 2 and isinstance(given[1], Mapping):
         given, raw = given
@@ -139,33 +139,13 @@ def _prepare(given: Any, folder: Path) -> tuple[Any, str, dict[str, list[str]]]:
             raise UsageError(f'get_model() returned names under {min(odd)!r}. Use "inputs" and "outputs".')
         names = {side: [items] if isinstance(items, str) else list(items) for side, items in raw.items()}
     if isinstance(given, (str, os.PathLike)):
-        given = load_file(next((p for p in (Path(given), folder / given) if p.exists()), Path(given)).absolute())
-    if isinstance(given, OnnxFunction):
-        return given, "onnx", names
-    torch = sys.modules.get("torch")
-    if torch and isinstance(given, torch.nn.Module):
-        given.cpu().eval()
-        config = getattr(given, "config", None)
-        if type(config).__module__.startswith("transformers.") and getattr(config, "use_cache", False):
-            config.use_cache = False  # type: ignore[union-attr]  # a key-value cache is an object, not a tensor
-        return given, "torchscript" if isinstance(given, torch.jit.ScriptModule) else "module", names
-    if not callable(given) or isinstance(given, type):
-        raise UsageError(
-            f"the model is {'a class' if isinstance(given, type) else type(given).__name__}, which cannot be served. "
-            "Return a torch module, a function on NumPy arrays, or the path of an ONNX or TorchScript file."
-        )
-    return given, "function", names
-
-
-def load_file(path: Path) -> Any:
-    if not path.is_file():
-        raise UsageError(f"{path} does not exist. Give the path of an ONNX or TorchScript file.")
-    if path.suffix.lower() == ".onnx":
-        with running(f"ONNX Runtime cannot load {path.name}", "Export it again."):
-            function = OnnxFunction(path)
-            _ = function.session
-        return function
-    import torch
-
-    with running(f"{path.name} is not a TorchScript file", "For a checkpoint, load it in get_model() and return that."):
-        return torch.jit.load(path, map_location="cpu")
+        given = next((p.absolute() for p in (Path(given), folder / given) if p.is_file()), os.fspath(given))
+    for name in reversed(list(SOURCES)):
+        if (model := SOURCES[name].open(given)) is not None:
+            return model, SOURCES[name], names
+    if isinstance(given, str):
+        raise UsageError(f"{Path(given).absolute()} does not exist. Give the path of an ONNX or TorchScript file.")
+    raise UsageError(
+        f"the model is {'a class' if isinstance(given, type) else type(given).__name__}, which cannot be served. "
+        "Return a torch module, a function on NumPy arrays, or the path of an ONNX or TorchScript file."
+    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +12,11 @@ import numpy as np
 
 from repo_builder.errors import UsageError, brief
 from repo_builder.inspection import calls, strings
-from repo_builder.inspection.model_file import Subject
-from repo_builder.options import BuildOptions
+from repo_builder.interfaces import Parameters, Subject
+from repo_builder.options import ModelOptions
 from repo_builder.runtime import structure
 from repo_builder.runtime.structure import Arrays, Node, StructureError
+from repo_builder.worker.host import report
 from repo_builder.worker.user_code import running
 
 MAX_BYTES = 2 << 30  # samples are held in memory while the model is inspected
@@ -36,8 +37,8 @@ class Samples:
     notes: tuple[str, ...]
 
 
-def draw(subject: Subject, options: BuildOptions, pulse: Callable[[], None]) -> Samples:
-    parameters = calls.parameters_of(subject)
+def draw(subject: Subject, options: ModelOptions) -> Samples:
+    parameters = subject.source.parameters(subject.model)
     binding: Node = {"positional": parameters.positional, "rest": parameters.rest, "defaults": parameters.defaults}
     items: list[Sample] = []
     classes: dict[str, type] = {}
@@ -69,7 +70,7 @@ def draw(subject: Subject, options: BuildOptions, pulse: Callable[[], None]) -> 
             if not items:
                 binding["by_position"] = min(len(args), len(parameters.positional))
                 others = (arguments_of(other) for _, other, _ in head[1:])
-                texts = strings.data_paths(arguments, others, "", lists=subject.source == "function")
+                texts = strings.data_paths(arguments, others, "", lists=subject.source.text_lists)
                 call = _outline_call(arguments, parameters, subject, classes, texts)
             arguments = structure.with_defaults(binding, call, arguments)
             if late := [name for name in arguments if name not in call["keys"] and _is_number(name, parameters)]:
@@ -82,7 +83,7 @@ def draw(subject: Subject, options: BuildOptions, pulse: Callable[[], None]) -> 
             raise UsageError(f"{title} cannot be used: {cause}. {advice}") from error
         items.append(Sample(title, inputs, _as_numpy(label)))
         size += sum(sum(map(len, a.flat)) if a.dtype == object else a.nbytes for a in inputs.values())
-        pulse()
+        report()
     if not items:
         raise UsageError("the dataloader is empty. Have it yield at least one sample, like those in production.")
     _agree_on_dtypes(call, items)
@@ -91,7 +92,7 @@ def draw(subject: Subject, options: BuildOptions, pulse: Callable[[], None]) -> 
     )
 
 
-def _read(subject: Subject, parameters: calls.Parameters) -> Iterator[tuple[str, Any, Any]]:
+def _read(subject: Subject, parameters: Parameters) -> Iterator[tuple[str, Any, Any]]:
     """Each sample's title, the sample, and its label if the loader gives that separately."""
     loader = subject.loader
     if isinstance(loader, (Mapping, str)) or not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
@@ -113,7 +114,7 @@ def _read(subject: Subject, parameters: calls.Parameters) -> Iterator[tuple[str,
                 )
 
 
-def as_sample(item: Any, parameters: calls.Parameters) -> Any:
+def as_sample(item: Any, parameters: Parameters) -> Any:
     """A list of strings is one batch, not as many arguments."""
     is_batch = isinstance(item, list) and bool(item) and all(isinstance(entry, (str, bytes)) for entry in item)
     return (item,) if is_batch and len(parameters.required) <= 1 else item
@@ -124,7 +125,7 @@ def _keyed_by_tensor_names(sample: Any, subject: Subject) -> bool:
 
 
 def _outline_call(
-    arguments: dict[str, Any], parameters: calls.Parameters, subject: Subject, classes: dict[str, type], texts: set[str]
+    arguments: dict[str, Any], parameters: Parameters, subject: Subject, classes: dict[str, type], texts: set[str]
 ) -> Node:
     order = dict.fromkeys([*parameters.positional, parameters.rest, *parameters.names, *arguments])
     call = structure.outline({name: arguments[name] for name in order if name in arguments}, "", classes, texts)
@@ -133,7 +134,7 @@ def _outline_call(
     return call
 
 
-def _is_number(name: str, parameters: calls.Parameters) -> bool:
+def _is_number(name: str, parameters: Parameters) -> bool:
     return isinstance(parameters.defaults.get(name), (int, float))
 
 

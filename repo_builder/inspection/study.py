@@ -13,16 +13,17 @@ from repo_builder.accuracy.axes import Axis
 from repo_builder.accuracy.compare import Tolerance, compare, typical_scales
 from repo_builder.errors import BuildError
 from repo_builder.inspection import first_run
-from repo_builder.inspection.examiner import Examiner, weights_of
+from repo_builder.inspection.examiner import Examiner
 from repo_builder.inspection.hints import hints_in
 from repo_builder.inspection.probes import Probe
 from repo_builder.inspection.samples import Sample
-from repo_builder.options import BuildOptions
+from repo_builder.interfaces import Subject
+from repo_builder.options import ModelOptions
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.rows import rows_of
 from repo_builder.runtime.structure import Arrays
 from repo_builder.worker.forks import Lost
-from repo_builder.worker.host import Host
+from repo_builder.worker.host import report
 from repo_builder.worker.user_code import recorded_calls
 
 
@@ -43,24 +44,21 @@ class Answered:
         return rows_of(self.inputs)
 
 
-def make_examiner(host: Host, native: NativeModel, log: Path, options: BuildOptions) -> Examiner:
-    first = host.samples.items[0].inputs
+def make_examiner(
+    subject: Subject, samples: Sequence[Sample], native: NativeModel, log: Path, options: ModelOptions
+) -> Examiner:
+    first = samples[0].inputs
     with recorded_calls() as calls:
         native.call(first)
     started = time.monotonic()
     native.call(first)
     seconds = time.monotonic() - started
-    sizes = [max(array.size for array in sample.inputs.values()) for sample in host.samples.items]
+    sizes = [max(array.size for array in sample.inputs.values()) for sample in samples]
     growth = 4 * options.max_batch * max(sizes) / max(1, sizes[0])  # the largest probe over the first sample
-    examiner = Examiner(native.model, min(options.step_timeout / 2, 3 + 10 * seconds * growth), log, host.report)
+    examiner = Examiner(subject, min(options.step_timeout / 2, 3 + 10 * seconds * growth), log)
     trial = replace(examiner, timeout=min(examiner.timeout, 10 + 20 * seconds))
     (answer,) = trial.ask(lambda item: native.call(item) is None, [first])
-    return replace(examiner, isolated=not isinstance(answer, Lost), hints=hints_in(calls))
-
-
-def weight_bytes(host: Host) -> int:
-    model = host.subject.model
-    return int(model.path.stat().st_size) if host.subject.source == "onnx" else sum(w.nbytes for w in weights_of(model))
+    return replace(examiner, forks=not isinstance(answer, Lost), hints=hints_in(calls))
 
 
 def _is_finite(arrays: Arrays) -> bool:
@@ -71,7 +69,6 @@ def _is_finite(arrays: Arrays) -> bool:
 class Study:
     """The native model's answers so far, and the means to get more."""
 
-    host: Host
     native: NativeModel
     examiner: Examiner
     tolerance: Tolerance
@@ -83,24 +80,24 @@ class Study:
     notes: list[str] = field(default_factory=list)
 
     @classmethod
-    def of_samples(cls, host: Host, native: NativeModel, examiner: Examiner) -> Study:
-        items = host.samples.items
+    def of_samples(cls, items: Sequence[Sample], native: NativeModel, examiner: Examiner) -> Study:
         answers: list[Arrays] = []
         quickest = float("inf")
         for sample in items:
             started = time.monotonic()
             answers.append(first_run.answer(native, sample, answers[0] if answers else None))
             quickest = min(quickest, time.monotonic() - started)
-            host.report()
-        arrays = [*items[0].inputs.values(), *answers[0].values(), *weights_of(native.model)]
+            report()
+        weights = examiner.subject.weights
+        arrays = [*items[0].inputs.values(), *answers[0].values(), *weights.arrays]
         floats = [array.dtype for array in arrays if array.dtype.kind == "f"]
         tolerance = Tolerance(
             typical_scales(answers), min(floats, key=lambda d: d.itemsize, default=np.dtype("f4")).name
         )
         elements = max(sum(array.size for array in sample.inputs.values()) for sample in items)
-        # A function's weights cannot be seen, so only its speed tells that it is large.
-        small = quickest < 0.2 if host.subject.source == "function" else weight_bytes(host) < 4 << 20
-        study = cls(host, native, examiner, tolerance, thorough=small and elements < 20_000)
+        # Where the weights cannot be seen, only its speed tells that a model is large.
+        small = quickest < 0.2 if weights.size is None else weights.size < 4 << 20
+        study = cls(native, examiner, tolerance, thorough=small and elements < 20_000)
         study.samples = [
             Answered("sample", s.title, s.inputs, a, label=s.label) for s, a in zip(items, answers, strict=True)
         ]
@@ -112,7 +109,7 @@ class Study:
         for item in reversed(items):
             again = first_run.answer(self.native, Sample(item.title, item.inputs), item.answer)
             self._require_same(item, again)
-            self.host.report()
+            report()
 
     def check_repeats(self, tried: Sequence[Answered]) -> None:
         """Randomness and state can stay hidden until an unusual input wakes them, or until many calls have passed."""
@@ -142,7 +139,7 @@ class Study:
                 problem = (
                     f"the model disagrees with itself: {cause or first_run.why_it_varies(self.native, item.inputs)}"
                 )
-                if "get_verify_function" not in self.host.subject.hooks:
+                if "get_verify_function" not in self.examiner.subject.hooks:
                     raise BuildError(
                         f"{problem}. On a later run of {item.title}, {fault}. Make the model deterministic, or add "
                         "get_verify_function() to the model file to say which answers are acceptable."

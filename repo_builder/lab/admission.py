@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass, replace
 
-from repo_builder.accuracy.gate import Gate
-from repo_builder.domain import Candidate, ServingConfig
-from repo_builder.inspection.hooks import UserCheck
-from repo_builder.lab.candidates import check_on_server
-from repo_builder.lab.lab import Lab
-from repo_builder.tuning.space import within_limit
+from repo_builder.accuracy.gate import Gate, UserCheck
+from repo_builder.backends import BACKENDS
+from repo_builder.domain import Candidate, ServingConfig, StageCheck
+from repo_builder.kinds import check_served
+from repo_builder.lab.lab import Lab, ServingFault
+from repo_builder.sources import SOURCES
 
 # How PyTorch, ONNX Runtime, TensorRT and CUDA's libraries each say it.
 _OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|failed to allocate memory|_ALLOC_FAILED", re.IGNORECASE)
@@ -26,12 +26,12 @@ class Admission:
     def first(self, candidate: Candidate, plain: ServingConfig) -> Candidate:
         """Under the plain config. Where a GPU's memory runs out, the candidate's largest batch is halved."""
         assert candidate.artifact
-        # Only a torch module can be moved to a GPU by the Python backend.
-        movable = candidate.backend != "python" or self.inner.reference.source in ("module", "torchscript")
+        # Of the user's own code, only a torch module can be moved to a GPU.
+        movable = not BACKENDS[candidate.backend].runs_code or SOURCES[self.inner.reference.source].tensors == "torch"
         artifact = replace(candidate.artifact, device=self.lab.info.device if movable else "cpu")
         candidate = replace(candidate, artifact=artifact)
         while True:
-            config = within_limit(plain, candidate)
+            config = candidate.within_limit(plain)
             checked = self.check(candidate, config)
             ran_out = artifact.device == "gpu" and _OUT_OF_MEMORY.search(checked.reason or "")
             if not (ran_out and config.max_batch_size > 1):
@@ -54,3 +54,37 @@ class Admission:
         if not chained.checks:  # it did not load
             return replace(chained, checks=candidate.checks)
         return candidate.checked(replace(chained.checks[0], stage="ensemble"))
+
+
+def check_on_server(
+    lab: Lab, gate: Gate, user_check: UserCheck, candidate: Candidate, config: ServingConfig, name: str | None = None
+) -> Candidate:
+    """With `name`, the model is served under it, and its folder in the lab's repository can be promoted as it is."""
+    assert candidate.artifact
+    backend = BACKENDS[candidate.backend]
+    # No probe can reach an artifact whose config refuses its shapes. An ensemble's cases have other shapes.
+    taken = () if config.stages else backend.settings(candidate.artifact, candidate.precision, config).inputs
+    cases = [case for case in gate.cases(config.max_batch_size) if not (taken and case.is_probe) or case.fits(taken)]
+
+    def run(config: ServingConfig, name: str | None) -> StageCheck:
+        with lab.serving(candidate, config, name) as model:
+            return check_served(gate, model, cases, config.max_batch_size, user_check)
+
+    try:
+        check = run(config, name)
+        if check.merged is False and not check.fault:
+            # A very fast model answers before a second request arrives. Under load it will merge, so make it.
+            waiting = run(replace(config, instances=1, queue_delay_us=20_000), None)
+            fault = waiting.fault or (None if waiting.merged else "the server's statistics show no merged requests")
+            check = replace(waiting, fault=fault) if fault else replace(check, merged=True)
+        if check.fault and (death := lab.recover()):
+            check = replace(check, fault=death)
+        checked = candidate.checked(check)
+    except ServingFault as error:
+        # Another backend may still start from a graph that this server cannot load. Python code has a second route.
+        artifact = None if backend.runs_code else candidate.artifact
+        skipped = replace(candidate, status="skipped", reason=error.reason, artifact=artifact)
+        checked = skipped if error.stage == "server" else candidate.failed(error.stage, error.reason)
+    if not checked.passing:
+        lab.unload(candidate)
+    return checked

@@ -14,15 +14,23 @@ from pathlib import Path
 
 import psutil
 
-from repo_builder.backends import TABLE
-from repo_builder.domain import Candidate, ServingConfig, Signature
+from repo_builder.accuracy.gate import gates_of
+from repo_builder.backends import BACKENDS
+from repo_builder.domain import (
+    NATIVE_BACKEND,
+    BuildResult,
+    Candidate,
+    ServingConfig,
+    StageConfig,
+    Step,
+    graph_of,
+)
 from repo_builder.errors import RepoBuilderError, UnavailableError, brief
 from repo_builder.lab import lint
-from repo_builder.runtime.structure import Arrays
+from repo_builder.lab.folders import ModelFolder, stamp_release, write_ensemble
 from repo_builder.servers import gpu
 from repo_builder.servers.server import CannotHost, Launcher, Server, equip, running
 from repo_builder.system import files
-from repo_builder.triton import config
 from repo_builder.triton.client import Model, RequestError
 
 _PATIENCE = 60  # seconds for loads side by side; a load on its own has the whole step timeout
@@ -46,10 +54,14 @@ class _Loaded:
 class Lab:
     """Starts its server on first use, and again after a candidate has killed it."""
 
-    def __init__(self, launcher: Launcher, folder: Path, signature: Signature, sample: Arrays, timeout: float) -> None:
-        self.info = launcher.info
+    def __init__(self, launcher: Launcher, folder: Path, result: BuildResult) -> None:
+        inner, whole = gates_of(result)
+        self.info, self._name, self._graph = launcher.info, result.model, graph_of(whole.reference, result.chain)
         self.repository, self.log = folder / "trials", folder / "triton.log"
-        self._launcher, self._signature, self._sample, self._timeout = launcher, signature, sample, timeout
+        self._launcher, self._timeout = launcher, whole.options.step_timeout
+        answer = inner.store.answer(inner.reference.samples[0])
+        self._samples = {"pre": whole.first_sample(), "model": inner.first_sample(), "post": answer}  # by step
+        self._ensembles: dict[tuple[str, StageConfig], Model] = {}  # by the inner model's name, which no load reuses
         self._stack = contextlib.ExitStack()
         self._server: Server | None = None
         self._loaded: dict[_Key, _Loaded] = {}  # least recently used first
@@ -70,7 +82,9 @@ class Lab:
 
     def footprint(self, candidate: Candidate, serving: ServingConfig) -> int:
         assert candidate.artifact
-        return serving.instances * (files.size_of(candidate.artifact.folder) + TABLE[candidate.backend].instance_bytes)
+        return serving.instances * (
+            files.size_of(candidate.artifact.folder) + BACKENDS[candidate.backend].instance_bytes
+        )
 
     def fits(self, candidate: Candidate, serving: ServingConfig) -> bool:
         """Whether trying this many instances would leave the machine enough memory."""
@@ -79,27 +93,58 @@ class Lab:
     def is_loaded(self, candidate: Candidate, serving: ServingConfig) -> bool:
         return (candidate.name, replace(serving, stages=None), None) in self._loaded
 
-    def equip(self, backend: str, folder: Path) -> None:
+    def _equip(self, backend: str, folder: Path) -> None:
         """Get the server ready for a version folder. If it cannot be, that is a `ServingFault` of stage "server"."""
         try:
-            if equip(self._launcher, backend, [folder]):
+            if equip(self._launcher, BACKENDS[backend].triton_name, [folder]):
                 self.restart()
         except CannotHost as error:
             raise ServingFault("server", str(error)) from error
 
     @contextlib.contextmanager
     def serving(self, candidate: Candidate, serving: ServingConfig, name: str | None = None) -> Iterator[Model]:
-        """The candidate, loaded under this config. Whatever goes wrong with it in the block is a `ServingFault`."""
+        """The candidate under this config: within the whole graph, if the config has `stages`.
+
+        With `name`, it is laid out as it would be promoted. Whatever goes wrong in the block is a `ServingFault`.
+        """
         assert candidate.artifact
-        self.equip(TABLE[candidate.backend].triton_name, candidate.artifact.folder)
-        if (key := (candidate.name, serving, name)) not in self._loaded:
-            self._make_room(self.footprint(candidate, serving), for_the_last=name is not None)
+        stages, alone, own = serving.stages, replace(serving, stages=None), name
+        for artifact in filter(None, (step.artifact for step in self._graph.steps)):
+            self._equip(NATIVE_BACKEND, artifact.folder)
+        self._equip(candidate.backend, candidate.artifact.folder)
+        if stages and name:
+            own = self._folder(candidate, alone).step_name(self._name, self._graph.searched.name)
+        if (key := (candidate.name, alone, own)) not in self._loaded:
+            self._make_room(self.footprint(candidate, alone), for_the_last=name is not None)
         server = self.server
         try:
-            self._loaded[key] = self._loaded.pop(key) if key in self._loaded else self._load(candidate, serving, name)
-            yield self._loaded[key].model
+            self._loaded[key] = self._loaded.pop(key) if key in self._loaded else self._load(candidate, alone, own)
+            model = self._loaded[key].model
+            yield self._around(model, candidate.precision, stages, name) if stages else model
         except RepoBuilderError as error:
             raise ServingFault("served", self.recover(server) or brief(str(error))) from error
+
+    def _folder(self, candidate: Candidate, serving: ServingConfig) -> ModelFolder:
+        step = self._graph.searched
+        return ModelFolder(candidate, step.signature, serving, self._samples[step.name])
+
+    def _around(self, model: Model, precision: str, stages: StageConfig, name: str | None) -> Model:
+        """The ensemble that has `model` as its searched step."""
+        if name or (model.name, stages) not in self._ensembles:
+            folder = self.repository / (name or f"ensemble-{next(self._numbers)}")
+            names = [self._write_stage(step, stages) if step.artifact else model.name for step in self._graph.steps]
+            write_ensemble(folder, self._graph, names, model.config.max_batch_size, precision)
+            if name:
+                stamp_release(folder)
+            served = self._load_model(folder.name)  # and with it the stages that are not loaded yet
+            self._ensembles[model.name, stages] = replace(served, batcher=model.name)
+        return self._ensembles[model.name, stages]
+
+    def _write_stage(self, step: Step, stages: StageConfig) -> str:
+        stage = ModelFolder.of_stage(step, stages, self._samples[step.name], first=step is self._graph.steps[0])
+        if not (folder := self.repository / stage.step_name(self._name, step.name)).exists():
+            stage.write(folder)
+        return folder.name
 
     def prepare(self, wanted: Iterable[tuple[Candidate, ServingConfig]]) -> None:
         """Save time on what will be served next, most wanted first. Any fault is left for `serving` to find.
@@ -142,12 +187,11 @@ class Lab:
     def _write_trial(self, candidate: Candidate, serving: ServingConfig, name: str | None = None) -> str:
         assert candidate.artifact
         folder = self.repository / (name or f"trial-{next(self._numbers)}-{candidate.name}")
-        shutil.rmtree(folder, ignore_errors=True)
-        parsed = config.write_model(folder, candidate, self._signature, serving, self._sample)
-        if faults := lint.faults(parsed, folder, TABLE[candidate.backend], candidate.artifact):
+        parsed = self._folder(candidate, serving).write(folder)
+        if faults := lint.faults(parsed, folder, BACKENDS[candidate.backend], candidate.artifact):
             raise ServingFault("config", faults[0])
         if name:
-            config.stamp_release(folder)
+            stamp_release(folder)
         return folder.name
 
     def _load(self, candidate: Candidate, serving: ServingConfig, name: str | None) -> _Loaded:
@@ -155,7 +199,8 @@ class Lab:
         started, logged = time.monotonic(), self.log.stat().st_size
         model = self._load_model(name)
         self.load_seconds[candidate.name] = time.monotonic() - started
-        if self.info.device == "gpu" and (fault := gpu.fall_back(model.config, self.server.logged(logged))):
+        runs_code = BACKENDS[candidate.backend].runs_code
+        if self.info.device == "gpu" and (fault := gpu.fall_back(model.config, self.server.logged(logged), runs_code)):
             self.server.client.unload(name)
             raise ServingFault("served", fault)
         return _Loaded(model, self.footprint(candidate, serving))
@@ -171,7 +216,9 @@ class Lab:
         pool, loads = ThreadPoolExecutor(self.info.cpus), {}
         try:
             # The slowest first: torch takes far longer to import than ONNX Runtime, and the user's code adds to that.
-            for candidate, serving in sorted(pairs, key=lambda pair: list(TABLE).index(pair[0].backend), reverse=True):
+            for candidate, serving in sorted(
+                pairs, key=lambda pair: list(BACKENDS).index(pair[0].backend), reverse=True
+            ):
                 with contextlib.suppress(ServingFault):
                     loads[pool.submit(load, self._write_trial(candidate, serving))] = candidate, serving
             done, pending = wait(loads, _PATIENCE, FIRST_EXCEPTION)

@@ -4,41 +4,53 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
-from repo_builder.accuracy.gate import Gate
 from repo_builder.domain.measurements import Benchmark
 from repo_builder.interfaces import Runner
-from repo_builder.options import BuildOptions
-from repo_builder.profiling import subjects
-from repo_builder.profiling.subjects import Subject
+from repo_builder.options import ReportOptions
+from repo_builder.profiling.subjects import Profiled, batches
 from repo_builder.runtime.structure import Arrays
 from repo_builder.system.latency import repeat, summarise
 from repo_builder.worker.forks import Lost
-from repo_builder.worker.host import Host
 
 WARMUP_RUNS, TIMED_RUNS = 10, 100  # the most, unless the user states a number
 _PATIENCE = 2.0  # seconds that a slow model may spend past its share, to get a figure at every batch size
 
 
-def run(host: Host, subject: Subject, gate: Gate, seconds: float, log: Path) -> list[Benchmark | Lost]:
-    def work() -> Iterator[Benchmark | Lost]:
+def run(subject: Profiled, seconds: float) -> list[Benchmark | Lost]:
+    options, backend = subject.gate.options, subject.backend
+
+    def in_process() -> Iterator[Benchmark | Lost]:
         started = time.monotonic()
-        inputs = subjects.batches(gate, gate.options.batch_sizes)
-        runner, device = subjects.load(host, subject)
-        # TorchScript profiles the first call, and compiles during the second. That is part of loading it.
-        warmed = 2 if subject.backend == "torchscript" and gate.options.warmup_runs is None else 0
+        inputs, (runner, device) = batches(subject.gate, options.batch_sizes), subject.load()
+        warmed = backend.first_calls if backend and options.warmup_runs is None else 0
         repeat(partial(runner, inputs[min(inputs)]), warmed, warmed)
         left = max(seconds / 2, seconds - (time.monotonic() - started))
-        yield from time_sizes(replace(subject, device=device), runner, inputs, gate.options, left, warmed)
+        yield from time_sizes(partial(Benchmark, subject.name, device), runner, inputs, options, left, warmed)
 
-    return subjects.isolated(host, subject, work, log, gate.options.step_timeout / 2)
+    def with_its_tool() -> Iterator[Benchmark]:
+        assert backend and backend.time  # noqa: PT018
+        warmup = WARMUP_RUNS if options.warmup_runs is None else options.warmup_runs
+        runs = warmup + (options.timed_runs or TIMED_RUNS)
+        for size, inputs in batches(subject.gate, options.batch_sizes).items():
+            timings = backend.time(subject.artifact, inputs, runs, subject.server, subject.folder)[warmup:]
+            yield Benchmark(subject.name, subject.server.device, _shapes(inputs), summarise(size, warmup, timings))
+
+    return subject.run(with_its_tool if backend and backend.time else in_process)
+
+
+def _shapes(inputs: Arrays) -> dict[str, tuple[int, ...]]:
+    return {name: array.shape for name, array in inputs.items()}
 
 
 def time_sizes(
-    subject: Subject, runner: Runner, batches: dict[int, Arrays], options: BuildOptions, seconds: float, warmed: int = 0
+    row: Callable[..., Benchmark],
+    runner: Runner,
+    batches: dict[int, Arrays],
+    options: ReportOptions,
+    seconds: float,
+    warmed: int,
 ) -> Iterator[Benchmark | Lost]:
     """Larger batches get more of the time, so that each size gets about as many runs. `warmed` are behind us."""
     deadline, row_seconds = time.monotonic() + seconds, 0.0
@@ -53,8 +65,7 @@ def time_sizes(
         affordable = 3 if 3 * min(warmup, default=0.0) / 1e3 < share + _PATIENCE / len(batches) else 1
         timings = _runs(call, options.timed_runs, affordable, TIMED_RUNS, share - sum(warmup) / 1e3)
         row_seconds = min(timings) / 1e3 / size
-        shapes = {name: array.shape for name, array in inputs.items()}
-        yield Benchmark(subject.name, subject.device, shapes, summarise(size, warmed + len(warmup), timings))
+        yield row(_shapes(inputs), summarise(size, warmed + len(warmup), timings))
         warmed = 0
 
 

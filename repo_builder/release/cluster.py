@@ -7,6 +7,7 @@ import math
 import re
 from dataclasses import dataclass
 
+from repo_builder.backends import BACKENDS
 from repo_builder.domain import count
 from repo_builder.errors import UsageError
 from repo_builder.release.bucket import parse_address
@@ -52,6 +53,7 @@ def render(release: Release, request: Request) -> Manifests:
     uri, claim, storage_notes = _storage(request)
     gpus = max(1, server.gpus) if _runs_on_a_gpu(release) else 0
     notes = (*_caveats(record, image, request, replicas, gpus), *storage_notes)
+    locked = record.backend in BACKENDS and not BACKENDS[record.backend].portable
     tag = re.search(r":([\w.-]+)$", image) if "@" not in image else None
     text = templating.render(
         f"{request.kind}.yaml.j2",
@@ -65,7 +67,7 @@ def render(release: Release, request: Request) -> Manifests:
         claim=claim,
         cpus=server.cpus,
         gpus=gpus,
-        capability=(server.compute_capability or "").split(".") if record.backend == "tensorrt" else [],
+        capability=(server.compute_capability or "").split(".") if locked else [],
         memory=f"{_memory_mib(release)}Mi",
         replicas=replicas,
         max_replicas=max(2 * replicas, 4),
@@ -126,7 +128,7 @@ def _caveats(record: Manifest, image: str, request: Request, replicas: int, gpus
             f"The image is unchecked: the release passed its gate on {checker}. "
             f"To check it, build with --server container --image {image}."
         )
-    if (record.backend == "python" or record.steps) and image == DEFAULT_IMAGE:
+    if record.runs_code and image == DEFAULT_IMAGE:
         notes.append("The model runs Python code. Pass --image with an image that has its requirements.txt installed.")
     if request.target_throughput:
         hardware = server.gpu if gpus else record.hardware.get("cpu")

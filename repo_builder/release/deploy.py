@@ -275,7 +275,7 @@ class _Swap:
                 f"{built.tensorrt}, and a plan runs on no other. Run build-repo pack here, and build-repo --package "
                 "on that server's kind of GPU with its --image."
             )
-        elif record.backend == "python" or record.steps:
+        elif record.runs_code:
             way = "The server needs this Python version, and the packages in the model's requirements.txt."
         else:
             way = f"It was checked on Triton {record.server.version}; build it again with that server's --image."

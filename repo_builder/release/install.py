@@ -115,9 +115,8 @@ class Folder:
     def _keep_if_not_ours(self, model: Path) -> None:
         """Hand edits and foreign models exist nowhere else, so save them before they are replaced."""
         with contextlib.suppress(UsageError):
-            if not model.exists() or (
-                (record := manifest.read(model)) and not manifest.difference(model, record.files)
-            ):
+            record = manifest.read(model)
+            if not model.exists() or (record and not manifest.difference(model, record.files)):
                 return
         if model.is_file() or any(model.iterdir()):
             with keeping(model, self.scratch) as kept:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 from google.protobuf import text_format
@@ -13,11 +14,12 @@ from repo_builder.triton.config import RELEASE_PARAMETER
 CONFIG = "config.pbtxt"
 
 
-def parse(data: bytes | None) -> Any | None:
-    try:
-        return text_format.Parse(data, model_config_pb2.ModelConfig()) if data else None
-    except (text_format.ParseError, ValueError):
-        return None
+def parse(data: bytes | None, *, newer_fields: bool = False) -> Any | None:
+    """`newer_fields` skips those that we do not know, so the result must not be written back."""
+    with contextlib.suppress(text_format.ParseError, ValueError):
+        if data:
+            return text_format.Parse(data, model_config_pb2.ModelConfig(), allow_unknown_field=newer_fields)
+    return None
 
 
 def steps(config: Any | None) -> set[str]:

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from repo_builder.backends import BACKENDS
 from repo_builder.domain import ServerInfo, ServingConfig, Signature, StageCheck, Trial
 from repo_builder.options import GateOptions
 from repo_builder.system import files, stored
@@ -46,6 +47,10 @@ class Manifest:
     @property
     def max_abs_error(self) -> float | None:
         return max((error.max_abs for error in self.checks[-1].errors), default=None) if self.checks else None
+
+    @property
+    def runs_code(self) -> bool:
+        return bool(self.steps) or (self.backend in BACKENDS and BACKENDS[self.backend].runs_code)
 
     def path_as(self, path: str, version: int) -> str:
         """Where one of `files` goes when the release is given another version number."""

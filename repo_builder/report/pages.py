@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from repo_builder.domain import BuildResult, count
+from repo_builder.domain import BuildResult, count, is_native
 from repo_builder.errors import HIDDEN, brief, describe
 from repo_builder.report import drawing, plots, words
 from repo_builder.report.document import Report
@@ -48,6 +48,7 @@ def _shared(report: Report, result: BuildResult) -> dict[str, Any]:
         "winner": report.winner,
         "words": words,
         "count": count,
+        "is_native": is_native,
         "facts": {c.name: words.precision_facts(c, result.options) for c in result.candidates},
     }
 

@@ -20,7 +20,7 @@ def client(result: BuildResult) -> str | None:
     """It sends the smallest sample, since a model may well refuse zeros."""
     if not (result.reference and result.folder):
         return None
-    store, batched = CaseStore(result.folder / "cases"), bool(result.max_batch_size)
+    store, batched = CaseStore.of(result.folder), bool(result.max_batch_size)
     case = min(result.reference.samples, key=lambda c: sum(math.prod(shape[batched:]) or 1e18 for shape in c.shapes))
     if not store.inputs_file(case).is_file():
         return None

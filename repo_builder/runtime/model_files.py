@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from .onnx_session import NO_OPTIMISATION, open_session, run_session
+from .onnx_session import NO_OPTIMISATION, open_session, runner_of
 
 
 class OnnxFunction:
@@ -28,8 +28,7 @@ class OnnxFunction:
         import numpy as np
 
         inputs = {**{i.name: value for i, value in zip(self.session.get_inputs(), args, strict=False)}, **kwargs}
-        names = [output.name for output in self.session.get_outputs()]
-        return run_session(self.session, names, {name: np.asarray(value) for name, value in inputs.items()})
+        return runner_of(self.session)({name: np.asarray(value) for name, value in inputs.items()})
 
 
 def onnx_from_files(files: dict[str, bytes]) -> OnnxFunction:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 #: `optimization { graph { level } }` in a config. Any other level turns all optimisations on.
 GRAPH_LEVELS = {-1: "ORT_ENABLE_BASIC", 1: "ORT_ENABLE_EXTENDED", 2: "ORT_DISABLE_ALL"}
 NO_OPTIMISATION = 2
+CUDA = "CUDAExecutionProvider"
 
 
 def graph_file(path: Path) -> Path:
@@ -15,9 +17,17 @@ def graph_file(path: Path) -> Path:
     return path / "model.onnx" if path.is_dir() else path
 
 
-def open_session(
-    path: Path, *, level: int = 0, threads: int = 0, inter_threads: int = 0, parallel: bool = False
-) -> Any:
+def onnx_files(path: Path) -> dict[str, Path]:
+    """An ONNX file, and then its external data files, by their relative names."""
+    import onnx_ir as ir
+
+    weights = [value.const_value for graph in ir.load(path).graphs() for value in graph.initializers.values()]
+    names = [path.name, *sorted({str(t.location) for t in weights if isinstance(t, ir.ExternalTensor)})]
+    return {name: path.parent / name for name in names}
+
+
+def open_session(path: Path, *, level: int = 0, threads: int = 0, gpu: bool = False, **settings: Any) -> Any:
+    """`settings` are further attributes of ONNX Runtime's SessionOptions."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -25,15 +35,17 @@ def open_session(
         onnxruntime.GraphOptimizationLevel, GRAPH_LEVELS.get(level, "ORT_ENABLE_ALL")
     )
     options.intra_op_num_threads = threads
-    options.inter_op_num_threads = inter_threads
     options.log_severity_level = 3
-    if parallel:
-        options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
-    return onnxruntime.InferenceSession(str(graph_file(path)), options, providers=["CPUExecutionProvider"])
+    for name, value in settings.items():
+        setattr(options, name, value)
+    providers = [*[CUDA] * gpu, "CPUExecutionProvider"]
+    return onnxruntime.InferenceSession(str(graph_file(path)), options, providers=providers)
 
 
-def run_session(session: Any, names: list[str], inputs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip(names, session.run(names, inputs), strict=True))
+def runner_of(session: Any, names: Sequence[str] = ()) -> Callable[[dict[str, Any]], dict[str, Any]]:
+    """The session as a function of named arrays. It gives these outputs, or all."""
+    names = names or [output.name for output in session.get_outputs()]
+    return lambda inputs: dict(zip(names, session.run(names, inputs), strict=True))
 
 
 def numpy_dtype(onnx_type: str) -> str:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import json
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+import onnxruntime
 import triton_python_backend_utils as pb_utils
 
-from .onnx_session import NO_OPTIMISATION, numpy_dtype, open_session, run_session
+from .onnx_session import NO_OPTIMISATION, numpy_dtype, open_session, runner_of
 from .serving import Responder, parameter
 
 
@@ -36,15 +36,15 @@ class TritonPythonModel:
         return model_config
 
     def initialize(self, args: dict[str, str]) -> None:
-        config = json.loads(args["model_config"])
+        config, modes = json.loads(args["model_config"]), onnxruntime.ExecutionMode
         session = open_session(
             _model_path(config),
             level=config.get("optimization", {}).get("graph", {}).get("level", 0),
             threads=parameter(config, "intra_op_thread_count"),
-            inter_threads=parameter(config, "inter_op_thread_count"),
-            parallel=parameter(config, "execution_mode") == 1,
+            inter_op_num_threads=parameter(config, "inter_op_thread_count"),
+            execution_mode=modes.ORT_PARALLEL if parameter(config, "execution_mode") == 1 else modes.ORT_SEQUENTIAL,
         )
-        self._respond = Responder(config, partial(run_session, session, [out["name"] for out in config["output"]]))
+        self._respond = Responder(config, runner_of(session, [out["name"] for out in config["output"]]))
 
     def execute(self, requests: list[Any]) -> list[Any]:
         return self._respond(requests)

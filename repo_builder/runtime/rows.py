@@ -13,6 +13,12 @@ def rows_of(arrays: Arrays) -> int:
     return len(next(iter(arrays.values())))
 
 
+def shared_rows(*sides: Arrays) -> int | None:
+    """The size of axis 0, if it is the same in all these arrays."""
+    sizes = {len(array) for arrays in sides for array in arrays.values()}
+    return sizes.pop() if len(sizes) == 1 else None
+
+
 def join(parts: Sequence[Arrays]) -> Arrays:
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 

@@ -115,6 +115,12 @@ def tensors(node: Node, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any,
         yield from tensors(item, (*path, key))
 
 
+def without_torch(tree: Node) -> None:
+    """Have the tree's torch tensors rebuilt as NumPy arrays."""
+    for _, node in tensors(tree):
+        node["form"] = "numpy" if node["form"] == "torch" else node["form"]
+
+
 def leaves(node: Node, value: Any, path: str) -> Iterator[tuple[Node, Any, str]]:
     """Pair each tensor node with its part of `value`, and the path to that part."""
     if node["type"] == "constant":

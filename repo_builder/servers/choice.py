@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import re
 from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
 
 from repo_builder.errors import UnavailableError, UsageError
-from repo_builder.options import BuildOptions
-from repo_builder.release import manifest
+from repo_builder.options import BuildOptions, ServerOptions
 from repo_builder.servers import embedded, gpu, local
 from repo_builder.servers.container import DEFAULT_IMAGE, Container
 from repo_builder.servers.embedded import Embedded
@@ -19,10 +15,10 @@ from repo_builder.servers.engines import ENGINES, Engine
 from repo_builder.servers.gpu import Gpu
 from repo_builder.servers.inventory import DEFAULT_HOME
 from repo_builder.servers.local import Local
-from repo_builder.servers.server import CannotHost, Launcher, equip
+from repo_builder.servers.server import Launcher
 
 log = logging.getLogger(__name__)
-_IMAGE_NAME = re.compile(r"[A-Za-z0-9][\w.:/@-]*", re.ASCII)
+IMAGE_NAME = re.compile(r"[A-Za-z0-9][\w.:/@-]*", re.ASCII)
 
 
 def choose_launcher(options: BuildOptions) -> Launcher:
@@ -51,9 +47,9 @@ def choose_launcher(options: BuildOptions) -> Launcher:
     return Embedded()
 
 
-def choose_kind(options: BuildOptions, gpus: Sequence[Gpu]) -> str:
+def choose_kind(options: ServerOptions, gpus: Sequence[Gpu]) -> str:
     """Settle `auto`. Naming an image or a folder asks for that kind of server."""
-    if options.image is not None and not _IMAGE_NAME.fullmatch(options.image):
+    if options.image is not None and not IMAGE_NAME.fullmatch(options.image):
         raise UsageError(f"--image {options.image!r} is not an image's name. Write one like {DEFAULT_IMAGE}.")
     kind = options.server
     for flag, value, implied in (
@@ -78,29 +74,3 @@ def holder_of(image: str) -> Engine | None:
 
 def working_engine() -> Engine | None:
     return next((engine for engine in ENGINES if not engine.obstacle()), None)
-
-
-def launcher_for(repository: Path, options: BuildOptions) -> Launcher:
-    """A server that is ready for a repository's models: unless told otherwise, the image that checked them."""
-    models = sorted(folder for folder in repository.iterdir() if (folder / "config.pbtxt").is_file())
-    if options.server in ("auto", "container") and not options.image and not options.triton_dir:
-        images = set(filter(None, map(_checked_on, models)))
-        if len(images) == 1 and holder_of(image := images.pop()):  # a file's word alone never starts a download
-            options = replace(options, image=image)
-    launcher = choose_launcher(options)
-    for model in models:
-        config = (model / "config.pbtxt").read_text("utf-8-sig", "replace")
-        if re.search(r"""^[^#\n]*\bbackend\s*:\s*["']python["']""", config, re.MULTILINE):
-            versions = [folder for folder in model.iterdir() if folder.name.isdecimal()]
-            try:
-                equip(launcher, "python", sorted(versions, key=lambda folder: int(folder.name))[-1:])
-            except CannotHost as error:
-                raise UnavailableError(f"{model.name} cannot be served: {error}. Or choose another --server.") from None
-    return launcher
-
-
-def _checked_on(model: Path) -> str | None:
-    with contextlib.suppress(UsageError):  # Triton serves a model whose manifest is damaged
-        if (record := manifest.read(model)) and _IMAGE_NAME.fullmatch(record.server.image or ""):
-            return record.server.image
-    return None

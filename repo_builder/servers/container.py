@@ -74,7 +74,7 @@ class Container:
     def equip(self, backend: str, folders: Sequence[Path]) -> bool:
         """The stock image's Python backend has little but NumPy, so derive an image with what a model needs."""
         self._inventory.check_can_host(self._base.name, backend, folders)
-        files = [file for folder in folders if (file := folder / "requirements.txt").is_file() and backend == "python"]
+        files = [file for folder in folders if (file := folder / "requirements.txt").is_file()]
         lines = [line.strip() for file in files for line in file.read_text("utf-8-sig", "replace").splitlines()]
         wanted = {line for line in lines if line and not line.startswith("#")}
         if all(line in self._added or inventory.pin(line) in self._inventory.packages for line in wanted):

@@ -128,7 +128,7 @@ def backend_folder(content: Path) -> Path:
         bundled = [file.name for file in (content / "nvidia_pytriton.libs").glob(f"libpython3-*.{_PYTHON[2:]}.so*")]
         for name in (f"libpython{_PYTHON}.so.1.0", *bundled):
             (draft / "lib" / name).symlink_to(str(_libpython()))
-        for backend in ("onnxruntime", "pytorch"):
+        for backend in (f.stem.removesuffix("_backend") for f in sources if f.stem.endswith("_backend")):
             (draft / backend / "triton_glue").mkdir(parents=True)
             for file in sources:
                 shutil.copyfile(file, draft / backend / "triton_glue" / file.name)

@@ -71,11 +71,10 @@ def described(info: ServerInfo, gpus: Sequence[Gpu]) -> ServerInfo:
     return replace(info, device="gpu", gpu=gpus[0].name, gpus=len(gpus), compute_capability=gpus[0].compute_capability)
 
 
-def fall_back(config: Any, log: str) -> str | None:
+def fall_back(config: Any, log: str, runs_code: bool) -> str | None:
     """Why a model of a GPU build is not running where it should, from its served config and the log of its load."""
     kinds = {group.kind for group in config.instance_group}
-    # On the Python backend the model's own code chooses the device.
-    if config.backend != "python" and model_config_pb2.ModelInstanceGroup.KIND_CPU in kinds:
+    if not runs_code and model_config_pb2.ModelInstanceGroup.KIND_CPU in kinds:  # code chooses its own device
         return "Triton put it on the CPU, and this build is for the GPU"
     if found := _FALL_BACK.search(log):
         line = log[found.start() :].splitlines()[0]

@@ -278,6 +278,7 @@ class Model:
     name: str
     version: str
     config: Any
+    batcher: str | None = None  # for an ensemble, which counts each request as one execution: the step that batches
 
     def to_wire(self, inputs: Arrays) -> Arrays:
         columns = {tensor.name for tensor in self.config.input if self.is_column(tensor)}
@@ -306,4 +307,4 @@ class Model:
         return [self._from_wire(result) for result in results]
 
     def statistics(self) -> Any:
-        return self.client.statistics(self.name, self.version)
+        return self.client.statistics(*((self.batcher,) if self.batcher else (self.name, self.version)))

@@ -14,10 +14,7 @@ import grpc
 from tritonclient.grpc import service_pb2
 from tritonclient.utils import np_to_triton_dtype
 
-from repo_builder.accuracy.cases import CaseStore
-from repo_builder.domain import Reference
 from repo_builder.errors import brief
-from repo_builder.runtime.rows import take_rows
 from repo_builder.runtime.structure import Arrays
 from repo_builder.triton.client import CHANNEL_OPTIONS, Model, RequestError, seconds_by_phase
 from repo_builder.triton.config import raw_bytes
@@ -32,21 +29,6 @@ class Window:
     rows: int  # these three are from the server's statistics
     executions: int
     server_seconds: dict[str, float] = field(default_factory=dict)  # per request
-
-
-def workload(reference: Reference, store: CaseStore) -> list[Arrays]:
-    """The user's samples as requests: one row each if the model is batched, as perf_analyzer sends them."""
-    requests: list[Arrays] = []
-    size = 0
-    for case in reference.samples:
-        inputs = store.inputs(case)
-        requests += (
-            [take_rows(inputs, row, row + 1) for row in range(case.rows)] if reference.signature.batched else [inputs]
-        )
-        size += sum(len(raw_bytes(array)) for array in inputs.values())
-        if len(requests) >= 512 or size > 64 << 20:
-            break
-    return requests
 
 
 def measure(model: Model, requests: Sequence[Arrays], clients: int, seconds: float, limit: float) -> Window:

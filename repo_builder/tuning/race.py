@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from repo_builder.domain import Candidate, ServingConfig, Trial
+from repo_builder.domain import Candidate, ServingConfig, Trial, is_native
 from repo_builder.tuning.load import Window
 
 _PRIOR_SPREAD, _PRIOR_WEIGHT = 0.06, 3  # assumed noise of one window, until enough have been timed to know
@@ -88,7 +88,7 @@ def choose(arms: Sequence[Arm], spread: float, incumbent: tuple[str, ServingConf
         unoptimised = arm.candidate.artifact is not None and not arm.candidate.artifact.optimise
         # A queue delay costs every request at light load, and a larger batch costs memory: each must show its worth.
         batching = bool(arm.config.queue_delay_us), arm.config.max_batch_size
-        return digits, not is_promoted, arm.candidate.backend == "python", unoptimised, *batching, -arm.score
+        return digits, not is_promoted, is_native(arm.candidate.backend), unoptimised, *batching, -arm.score
 
     winner = min(tied, key=preference)
     return winner, [arm for arm in tied if arm is not winner]

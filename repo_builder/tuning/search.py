@@ -76,7 +76,7 @@ class Search:
     def _screen(self, candidates: Sequence[Candidate]) -> None:
         plain = self._plain
         for candidate in sorted(candidates, key=lambda candidate: not self._lab.is_loaded(candidate, plain)):
-            self._add(candidate, space.within_limit(plain, candidate), self._budget.longest_window / len(candidates))
+            self._add(candidate, candidate.within_limit(plain), self._budget.longest_window / len(candidates))
         for leader in self._near_leader(0.0)[:1]:
             name = leader.candidate.name
             self._budget.share_out(self._lab.load_seconds[name], self._window_seconds[name])
@@ -165,7 +165,7 @@ class Search:
         chosen: list[tuple[Candidate, ServingConfig]] = []
         in_time = True
         for number, (candidate, asked) in enumerate(tries):
-            config = space.within_limit(asked, candidate)
+            config = candidate.within_limit(asked)
             seen = [*chosen, *((arm.candidate, arm.config) for arm in self.arms)]
             known = (candidate, config) in seen or str(config) in self._known_losers(candidate)
             if known or config.max_batch_size > self._signature.batch_limit or not self._lab.fits(candidate, config):
@@ -214,6 +214,6 @@ class Search:
             log.debug("%s, %s: %.1f samples/s", arm.candidate.name, arm.config, arm.windows[-1].throughput)
         except ServingFault as fault:
             log.debug("%s, %s: %s", arm.candidate.name, arm.config, fault)
-            if arm.config == space.within_limit(self._plain, arm.candidate):
+            if arm.config == arm.candidate.within_limit(self._plain):
                 self.faults[arm.candidate.name] = fault
             self.arms = [other for other in self.arms if other is not arm and other.candidate.name not in self.faults]

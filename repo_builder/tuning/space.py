@@ -5,22 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from repo_builder.domain import Candidate, ServerInfo, ServingConfig, Signature
+from repo_builder.domain import ServerInfo, ServingConfig, Signature
 from repo_builder.options import BuildOptions
 
 
 def plain_config(signature: Signature, options: BuildOptions, cpus: int) -> ServingConfig:
     return ServingConfig(options.max_batch if signature.batched else 0, instances=1, threads=cpus)
-
-
-def within_limit(config: ServingConfig, candidate: Candidate) -> ServingConfig:
-    """Where the candidate cannot take batches this large, the largest that it can."""
-    built_for = candidate.artifact.facts.get("max_batch") if candidate.artifact else None
-    return (
-        replace(config, max_batch_size=min(filter(None, (config.max_batch_size, candidate.max_batch, built_for))))
-        if config.max_batch_size
-        else config
-    )
 
 
 def could_be(config: ServingConfig, plain: ServingConfig, cpus: int, stages_can_merge: bool) -> bool:

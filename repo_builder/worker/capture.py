@@ -17,6 +17,7 @@ from typing import Any
 
 import cloudpickle
 
+from repo_builder import runtime
 from repo_builder.runtime import model_files, onnx_session, stages
 from repo_builder.worker.user_code import is_users, user_modules
 
@@ -48,7 +49,7 @@ def dump(value: Any, path: Path) -> set[str]:
             imported.update(name.partition(".")[0] for name in _modules_behind(item))
             return super().reducer_override(item)
 
-    for module in (*user_modules(), model_files, onnx_session, stages):
+    for module in (*user_modules(), runtime):  # stock Triton can import neither
         cloudpickle.register_pickle_by_value(module)
     if torch := sys.modules.get("torch"):  # torch.save streams the weights, where pickle would copy them all first
         torch.save(value, path, types.SimpleNamespace(Pickler=Noting, __name__="cloudpickle"), pickle.HIGHEST_PROTOCOL)
@@ -111,14 +112,6 @@ def _reduce_file_model(item: Any) -> tuple[Any, ...] | None:
         torch.jit.save(item, content)
         return model_files.torchscript_from_bytes, (content.getvalue(),)
     if isinstance(item, model_files.OnnxFunction):
-        return model_files.onnx_from_files, ({name: file.read_bytes() for name, file in onnx_files(item.path).items()},)
+        files = onnx_session.onnx_files(item.path)
+        return model_files.onnx_from_files, ({name: file.read_bytes() for name, file in files.items()},)
     return None
-
-
-def onnx_files(path: Path) -> dict[str, Path]:
-    """An ONNX file, and then its external data files, by their relative names."""
-    import onnx_ir as ir
-
-    weights = [value.const_value for graph in ir.load(path).graphs() for value in graph.initializers.values()]
-    names = [path.name, *sorted({str(t.location) for t in weights if isinstance(t, ir.ExternalTensor)})]
-    return {name: path.parent / name for name in names}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
 import multiprocessing
 import os
@@ -13,12 +14,13 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any, Generic, NoReturn, TypeVar, cast
+from typing import Any, Generic, NoReturn, TypeVar
 
+from repo_builder.errors import RepoBuilderError, describe
 from repo_builder.system.processes import how_it_ended
+from repo_builder.worker.host import report
 
 T = TypeVar("T")
 
@@ -28,31 +30,81 @@ class Lost:
     """Stands in for a result that did not come."""
 
     reason: str
+    hung: bool = False
 
 
-class Fork(Generic[T]):
-    """A child process that sends back each item of `work()`, and prints to `log`."""
+@dataclass(frozen=True)
+class Task(Generic[T]):
+    work: Callable[[], Iterable[T]]
+    log: Path  # for what it prints
+    forks: bool = True  # False if it runs a model that does not work after a fork, as JAX and TensorFlow do not
 
-    def __init__(self, work: Callable[[], Iterable[T]], log: Path) -> None:
+
+def isolated(
+    tasks: Sequence[Task[T]], timeout: float, *, lead: float = 0, width: int = 1
+) -> Iterator[tuple[int, T | Lost]]:
+    """Yield each task's index with each item of its work, running `width` at a time.
+
+    The last item of a task that stops short says why. An item may take `timeout` seconds, and the first `lead` more.
+    """
+    waiting, running = [(i, task) for i, task in enumerate(tasks) if task.forks], dict[int, _Fork]()
+    try:
+        while waiting or running:
+            while waiting and len(running) < width:
+                index, task = waiting.pop(0)
+                running[index] = _Fork(task, timeout + lead)
+            ready = wait([fork.connection for fork in running.values()], timeout=min(1.0, timeout / 4))
+            report()
+            for index, fork in list(running.items()):
+                if fork.connection in ready or time.monotonic() > fork.deadline:
+                    yield from ((index, item) for item in fork.receive(timeout))
+                    if fork.connection.closed:
+                        del running[index]
+    finally:
+        for fork in running.values():
+            fork.end()
+    for index, task in ((i, task) for i, task in enumerate(tasks) if not task.forks):
+        with task.log.open("a") as log, contextlib.redirect_stdout(log), contextlib.redirect_stderr(log):
+            for item in _guarded(task):
+                report()
+                yield index, item
+
+
+def _guarded(task: Task[T]) -> Iterator[T | Lost]:
+    try:
+        yield from task.work()
+    except Exception as error:
+        traceback.print_exc()
+        yield Lost(f"failed: {error}" if isinstance(error, RepoBuilderError) else f"raised {describe(error, 200)}")
+
+
+class _Fork:
+    """A child process that sends back each item of a task in a list of one, and then an empty list."""
+
+    def __init__(self, task: Task[Any], timeout: float) -> None:
         self.connection, theirs = multiprocessing.Pipe(duplex=False)
-        self.started = time.monotonic()
+        self._started, self.deadline = time.monotonic(), time.monotonic() + timeout
         sys.stdout.flush()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # Python 3.12 warns of any fork with threads
             self._pid = os.fork()
         if not self._pid:
-            _child(work, log, theirs)
+            _child(task, theirs)
         theirs.close()
 
-    def receive(self, timeout: float) -> T | Lost:
-        """The next item. After a `Lost`, the child is gone."""
-        if not self.connection.poll(timeout):
+    def receive(self, timeout: float) -> list[Any]:
+        """What has come by now. The child is ended once it is done, dead or late."""
+        if not self.connection.poll():
             self.end()
-            return Lost(f"hung, and was stopped after {time.monotonic() - self.started:.0f} s")
+            return [Lost(f"hung, and was stopped after {time.monotonic() - self._started:.0f} s", hung=True)]
         try:
-            return cast(T, self.connection.recv())
+            items: list[Any] = self.connection.recv()
         except (EOFError, OSError):
-            return Lost(f"crashed: its process {how_it_ended(self.end())}")
+            return [Lost(f"crashed: its process {how_it_ended(self.end())}")]
+        self.deadline = time.monotonic() + timeout
+        if not items:
+            self.end()
+        return items
 
     def end(self) -> int:
         if self.connection.closed:
@@ -62,17 +114,18 @@ class Fork(Generic[T]):
         return os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
 
 
-def _child(work: Callable[[], Iterable[Any]], log: Path, connection: Any) -> NoReturn:
+def _child(task: Task[Any], connection: Any) -> NoReturn:
     def run() -> None:
         try:
-            for item in work():
-                connection.send(item)
+            for item in _guarded(task):
+                connection.send([item])
+            connection.send([])
             os._exit(0)
         except BaseException:
             traceback.print_exc()
 
     try:
-        output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        output = os.open(task.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         os.dup2(output, 1)
         os.dup2(output, 2)
         faulthandler.enable(2)
@@ -84,41 +137,3 @@ def _child(work: Callable[[], Iterable[Any]], log: Path, connection: Any) -> NoR
         thread.join()
     finally:
         os._exit(1)
-
-
-def stream(
-    work: Callable[[int], Iterable[T]], count: int, *, timeout: float, first_timeout: float, log: Path
-) -> Iterator[T | Lost]:
-    """Yield `count` results. `work(i)` yields those from the i-th on, and starts afresh after each that is lost."""
-    done = 0
-    while done < count:
-        fork, limit = Fork(partial(work, done), log), first_timeout
-        try:
-            while done < count and not fork.connection.closed:
-                yield fork.receive(limit)
-                done, limit = done + 1, timeout
-        finally:
-            fork.end()
-
-
-def pool(
-    jobs: Sequence[tuple[Callable[[], T], Path]], *, timeout: float, width: int, pulse: Callable[[], None]
-) -> Iterator[tuple[int, T | Lost]]:
-    """Run each (job, log) in a fork of its own, `width` at a time. Yield (index, result) as they finish."""
-    waiting = list(enumerate(jobs))
-    running: dict[int, Fork[T]] = {}
-    while waiting or running:
-        while waiting and len(running) < width:
-            index, (job, log) = waiting.pop(0)
-            running[index] = Fork(partial(_once, job), log)
-        ready = wait([fork.connection for fork in running.values()], timeout=min(1.0, timeout / 4))
-        pulse()
-        for index, fork in list(running.items()):
-            if fork.connection in ready or time.monotonic() - fork.started > timeout:
-                result = running.pop(index).receive(0)
-                fork.end()
-                yield index, result
-
-
-def _once(job: Callable[[], T]) -> Iterator[T]:
-    yield job()

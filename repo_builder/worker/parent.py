@@ -11,16 +11,15 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar, cast
 
 from repo_builder.errors import RepoBuilderError, UsageError
-from repo_builder.inspection.model_file import InMemory
-from repo_builder.options import BuildOptions
 from repo_builder.system import machine
 from repo_builder.system.processes import Guarded, how_it_ended
-from repo_builder.worker.host import Host
+from repo_builder.worker.host import Handle, keep
 from repo_builder.worker.user_code import last_place
 
 P = ParamSpec("P")
@@ -37,20 +36,8 @@ _START = (
 )
 
 
-def check_source(source: Path | InMemory, options: BuildOptions) -> None:
-    for flag, path in (("--model", source), ("--dataloader", options.dataloader)):
-        if isinstance(path, Path) and not path.is_file():
-            raise UsageError(
-                f"{path} {'is a folder' if path.is_dir() else 'does not exist'}. Give {flag} a Python file."
-            )
-    if isinstance(source, Path) and source.suffix.lower() in (".onnx", ".pt", ".pth", ".plan", ".safetensors"):
-        raise UsageError(
-            f"--model takes a Python file, not {source.name}. Write one whose get_model() returns that model."
-        )
-
-
 class Worker:
-    """Runs functions on the one `Host` that holds the loaded model. What they print goes to standard error."""
+    """Runs functions in one other process, which can hold their results. What they print goes to standard error."""
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
@@ -67,10 +54,10 @@ class Worker:
             )
         self._connection = Connection(ours.detach())
 
-    def call(self, function: Callable[Concatenate[Host, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Run `function(host, ...)` in the worker. The time limit starts again whenever it reports progress."""
+    def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run a function in the worker. The time limit starts again whenever it reports progress."""
         try:
-            self._connection.send((function, args, kwargs))
+            self._connection.send(partial(function, *args, **kwargs))
             while self._connection.poll(self._timeout):
                 kind, value = self._connection.recv()
                 if kind == "result":
@@ -99,8 +86,9 @@ class Worker:
         place = last_place(self._written())
         return f", at {place}" if place else ""
 
-    def bind(self, function: Callable[Concatenate[Host, P], T]) -> Callable[P, T]:
-        return lambda *args, **kwargs: self.call(function, *args, **kwargs)
+    def hold(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> Handle[T]:
+        """Like `call`, but the result stays in the worker."""
+        return Handle(self.call(keep, partial(function, *args, **kwargs)))
 
     def close(self) -> None:
         self._process.stop()

@@ -10,16 +10,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 from releases import run
-from rendering import CASES
+from rendering import CASES, SAMPLE
 
 import repo_builder
 from repo_builder.cli import summary
 from repo_builder.cli.parsing import Parser
-from repo_builder.lab.ensemble import open_lab, steps_of
+from repo_builder.lab.folders import ModelFolder, steps_of
+from repo_builder.lab.lab import Lab
 from repo_builder.release import history
 from repo_builder.servers.embedded import Embedded
 from repo_builder.system import files, stored
-from repo_builder.triton import config
 from repo_builder.workspace import Workspace, read_result
 
 RELEASED = Path(__file__).with_name("5a611d4")
@@ -66,7 +66,7 @@ def test_every_flag_is_still_there_and_read_the_same_way(command):
 @pytest.mark.parametrize("case", CASES)
 def test_a_config_is_rendered_to_the_byte(case):
     """A release's id hashes this text, so any other byte would make an unchanged model a new release."""
-    assert config.render("m", *CASES[case]) == (RELEASED / "configs" / f"{case}.pbtxt").read_text()
+    assert ModelFolder(*CASES[case]).config_text("m", SAMPLE) == (RELEASED / "configs" / f"{case}.pbtxt").read_text()
 
 
 def test_a_result_opens_whole_and_prints_as_it_did():
@@ -124,7 +124,7 @@ def test_the_same_ensemble_is_laid_out_as_the_same_release():
     (build / "result.json").write_text(recorded.replace("/srv/project", str(Path.cwd())))
     result, record = read_result(build), history.promoted(workspace).manifest
     with (
-        open_lab(Embedded(), Path("lab").absolute(), result) as lab,
+        Lab(Embedded(), Path("lab").absolute(), result) as lab,
         lab.serving(result.winner, record.serving, "words"),
     ):
         assert files.hashes(lab.repository / "words") == record.files

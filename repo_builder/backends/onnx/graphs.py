@@ -2,27 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from repo_builder.backends.onnx import FILE, MAX_IR
+from repo_builder.backends.onnx import FILE, MAX_IR, MAX_OPSET
 from repo_builder.domain import Signature, TensorSpec
-from repo_builder.interfaces import ConversionError, Job
-from repo_builder.runtime.onnx_session import graph_file
+from repo_builder.interfaces import ConversionError
 from repo_builder.runtime.structure import tensors
 
 _EXTERNAL_FROM = 400 << 20  # protobuf ends at 2 GiB, and well before that a single file doubles the memory to load
 
 
-def load(path: Path) -> ir.Model:
-    return ir.load(graph_file(path))
-
-
-def with_opset(model: ir.Model, opset: int) -> ir.Model:
+def _with_opset(model: ir.Model, opset: int) -> ir.Model:
     try:
         return ir.from_proto(
             onnx.version_converter.convert_version(ir.to_proto(ir.external_data.load_to_model(model)), opset)
@@ -33,21 +28,8 @@ def with_opset(model: ir.Model, opset: int) -> ir.Model:
         ) from error
 
 
-def match_tensors(model: ir.Model, signature: Signature) -> None:
-    """Put a ready-made graph's tensors in the signature's order and ranks: by name if they share them, else as is."""
-    graph = model.graph
-    for side, values, specs in (
-        ("inputs", graph.inputs, signature.inputs),
-        ("outputs", graph.outputs, signature.outputs),
-    ):
-        listed = {value.name: value for value in values if side == "outputs" or not value.is_initializer()}
-        named = all(spec.name in listed for spec in specs)
-        if len(listed) != len(specs) and (side == "inputs" or not named):
-            raise ConversionError(f"the file has {side} {list(listed)}, and the model {[spec.name for spec in specs]}")
-        ordered = [listed[spec.name] for spec in specs] if named else list(listed.values())
-        values.clear()
-        values.extend(ordered)
-
+def _carry_scalars(graph: ir.Graph) -> None:
+    """Triton has no tensor of rank 0, so such an input comes as shape [1]."""
     for position, value in enumerate(list(graph.inputs)):
         if value.shape is not None and value.shape.rank() == 0:
             carried = ir.Value(name=f"{value.name}_1d", type=value.type, shape=ir.Shape([1]))
@@ -76,22 +58,15 @@ def _reshape(value: ir.Value, shape: list[int]) -> list[ir.Node]:
     return [constant, reshape]
 
 
-def save(model: ir.Model, job: Job, path: Path, input_names: Sequence[str] | None = None) -> list[str]:
-    """Name and shape the graph's tensors as the signature does, and write it. Returns notes for the user.
-
-    The graph's tensors are in the signature's order. `input_names` tells its inputs apart if some were pruned.
-    """
-    graph, signature, notes = model.graph, job.signature, []
-    if input_names is not None:
-        kept = {value.name: value for value in graph.inputs}
-        graph.inputs.clear()
-        for name, spec in zip(input_names, signature.inputs, strict=True):
-            if name not in kept:
-                notes.append(f"The exporter pruned the input {spec.name}; it was put back, and is ignored.")
-            graph.inputs.append(kept.get(name) or ir.Value(name=name, type=_type(spec)))
+def save(model: ir.Model, signature: Signature, path: Path) -> None:
+    """Name and shape the graph's tensors as the signature does, and write it. They are in the signature's order."""
+    if model.opset_imports.get("", 0) > MAX_OPSET:
+        model = _with_opset(model, MAX_OPSET)
+    graph = model.graph
     if (len(graph.inputs), len(graph.outputs)) != (len(signature.inputs), len(signature.outputs)):
         raise ConversionError(f"the exported graph has {len(graph.inputs)} inputs and {len(graph.outputs)} outputs")
 
+    _carry_scalars(graph)
     _restore_ranks(graph, signature)
     declared = [value.shape for value in graph.inputs]
     for position, value in enumerate(list(graph.outputs)):
@@ -121,7 +96,6 @@ def save(model: ir.Model, job: Job, path: Path, input_names: Sequence[str] | Non
     for value, spec in zip(graph.outputs, signature.outputs, strict=True):
         _declare(value, spec, signature.batched)
     write(model, path)
-    return notes
 
 
 def write(model: ir.Model, path: Path) -> None:
@@ -146,12 +120,8 @@ def _values(graph: ir.Graph) -> Iterator[ir.Value]:
             yield from node.outputs
 
 
-def _type(spec: TensorSpec) -> ir.TensorType:
-    return ir.TensorType(ir.DataType.from_numpy(np.dtype(spec.dtype)))
-
-
 def _declare(value: ir.Value, spec: TensorSpec, batched: bool) -> None:
     value.name = spec.name
-    value.type = value.type or _type(spec)
+    value.type = value.type or ir.TensorType(ir.DataType.from_numpy(np.dtype(spec.dtype)))
     symbols = ["batch" if batched and axis == 0 else f"{spec.name}_{axis}" for axis in range(len(spec.shape))]
     value.shape = ir.Shape([size if size >= 0 else symbol for size, symbol in zip(spec.shape, symbols, strict=True)])

@@ -16,11 +16,10 @@ from onnx_ir.passes import common as passes
 
 from repo_builder.accuracy import lossy
 from repo_builder.accuracy.gate import Judge
-from repo_builder.backends.onnx import FILE, graphs, half, int8, load_runner, sensitivity, smoothing
+from repo_builder.backends.onnx import FILE, graphs, half, int8, sensitivity, smoothing
 from repo_builder.domain import Case, count
-from repo_builder.inspection import hooks
-from repo_builder.interfaces import ConversionError, Export, Job, NotApplicable, Runner
-from repo_builder.runtime.onnx_session import graph_file
+from repo_builder.interfaces import ConversionError, Exported, Job, NotApplicable, Runner
+from repo_builder.runtime.onnx_session import graph_file, open_session, runner_of
 
 _MARGIN = 0.8  # of the allowed error: the samples that judge the result are not the ones that it was fitted to
 _WIDE_MARGIN = 0.4  # smoothing costs far less speed than a fallback, so it is called on sooner
@@ -35,7 +34,7 @@ class _Lowering:
     overflowing: frozenset[str] = frozenset()
 
 
-def to_half(job: Job, precision: str) -> Export:
+def to_half(job: Job, precision: str) -> Exported:
     source = _prepared(job)
     nodes = list(half.narrowable(ir.load(source), precision))
     if not nodes:
@@ -52,7 +51,7 @@ def to_half(job: Job, precision: str) -> Export:
     return export
 
 
-def to_int8(job: Job, *, calibrated: bool) -> Export:
+def to_int8(job: Job, *, calibrated: bool) -> Exported:
     source = _prepared(job)
     model, samples = ir.load(source), lossy.tuning_samples(job.gate.reference)
     everything = int8.weighted(model, (*int8.PRODUCTS, "Conv"))
@@ -77,7 +76,7 @@ def to_int8(job: Job, *, calibrated: bool) -> Export:
             int8.static(source, made, names, inputs, for_gpu=job.server.device == "gpu")
         else:
             int8.dynamic(source, made, names)
-        return load_runner(made, level=0)
+        return runner_of(open_session(made, threads=1))
 
     _, export = _search(job, _Lowering("int8", source, list(nodes), attempt))
     graphs.write(passes.RemoveUnusedOpsetsPass()(ir.load(made)).model, job.folder / FILE)
@@ -120,7 +119,7 @@ def _prepared(job: Job) -> Path:
     return source
 
 
-def _search(job: Job, lowering: _Lowering) -> tuple[list[str], Export]:
+def _search(job: Job, lowering: _Lowering) -> tuple[list[str], Exported]:
     """The nodes to lower, which are those of the last attempt made."""
     assert job.base
     nodes, ratio = lowering.nodes, job.gate.options.max_fallback_ratio
@@ -139,9 +138,8 @@ def _search(job: Job, lowering: _Lowering) -> tuple[list[str], Export]:
             break
     notes = [f"{len(kept)} of {count(len(nodes), 'node')} stay in fp32."] if kept else []
     advice = "A higher --max-fallback-ratio would keep more nodes in fp32" if fault and most < len(nodes) - 1 else None
-    return lowered, Export(
-        tuple(notes), optimise=job.base.optimise, fallback_ratio=len(kept) / len(nodes), advice=advice
-    )
+    share = len(kept) / len(nodes)
+    return lowered, Exported(None, tuple(notes), optimise=job.base.optimise, fallback_ratio=share, advice=advice)
 
 
 def _fallbacks(job: Job, lowering: _Lowering, most: int) -> Iterator[set[str]]:
@@ -162,6 +160,7 @@ def _fallbacks(job: Job, lowering: _Lowering, most: int) -> Iterator[set[str]]:
 
 def _fault(job: Job, run: Runner, margin: float = _MARGIN) -> str | None:
     gate = replace(job.gate, options=replace(job.gate.options, **job.gate.options.limits(margin)))
-    judge = Judge(gate, "converted")
-    answers = judge.replay(run, lossy.tuning_samples(gate.reference))
-    return judge.verdict().fault or (hooks.verify(job.host, gate, answers).fault if answers else None)
+    judge = Judge(gate, "converted", job.user_check)
+    judge.replay(run, lossy.tuning_samples(gate.reference))
+    judge.ask_user()
+    return judge.verdict().fault

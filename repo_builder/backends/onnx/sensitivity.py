@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable, Sequence
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +15,7 @@ import onnx_ir as ir
 from repo_builder.accuracy.compare import scale_of
 from repo_builder.backends.onnx import half
 from repo_builder.interfaces import Runner
-from repo_builder.runtime.onnx_session import NO_OPTIMISATION, open_session, run_session
+from repo_builder.runtime.onnx_session import NO_OPTIMISATION, open_session, runner_of
 from repo_builder.runtime.structure import Array, Arrays
 
 _FP16_SAFE = 0.9 * 65504
@@ -26,8 +25,7 @@ _MOST_GROUPS = 64
 def runner(model: ir.Model, source: Path) -> Runner:
     """The edited graph goes beside its source, whose weights it shares."""
     ir.save(model, path := source.with_name("edited.onnx"))
-    session = open_session(path, level=NO_OPTIMISATION, threads=1)
-    return partial(run_session, session, [output.name for output in session.get_outputs()])
+    return runner_of(open_session(path, level=NO_OPTIMISATION, threads=1))
 
 
 def overflowing(source: Path, names: Collection[str], inputs: Iterable[Arrays]) -> set[str]:

@@ -7,25 +7,17 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
+from repo_builder.backends.tensorrt import tools, trtexec
 from repo_builder.backends.tensorrt.shapes import batch_ceilings, outputs_for, profiled_inputs
-from repo_builder.domain import Artifact, ServerInfo, TensorSpec
-from repo_builder.interfaces import Backend, ConversionError, Export, Job, Route, as_signed
+from repo_builder.domain import Artifact, Settings, TensorSpec
+from repo_builder.interfaces import Backend, ConversionError, Exported, Job, Route
 from repo_builder.options import PRECISIONS
 from repo_builder.runtime.onnx_session import graph_file
 
-FILE = "model.plan"
 _BUILT_FOR = "max_batch"  # a file in the job's scratch folder
 
 
-def obstacle(server: ServerInfo) -> str | None:
-    from repo_builder.backends.tensorrt import tools
-
-    return tools.obstacle(server)
-
-
-def _build(job: Job, *, precision: str) -> Export:
-    from repo_builder.backends.tensorrt import tools
-
+def _build(job: Job, *, precision: str) -> Exported:
     assert job.base
     graph, ceilings = graph_file(job.base.folder / "model.onnx"), batch_ceilings(job.gate)
     varying = {spec.name for spec in job.base.inputs if -1 in spec.shape}
@@ -36,7 +28,7 @@ def _build(job: Job, *, precision: str) -> Export:
         order = tools.Order(graph, shapes, tf32=precision != "fp32")
         try:
             reuse = not job.gate.options.no_cache
-            tools.build(order, job.server, job.scratch, job.folder / FILE, reuse_timings=reuse)
+            tools.build(order, job.server, job.scratch, job.folder / tools.PLAN, reuse_timings=reuse)
             break
         except tools.OutOfMemory as error:
             if max_batch == ceilings[-1]:
@@ -45,7 +37,7 @@ def _build(job: Job, *, precision: str) -> Export:
     lock = (
         f"The plan loads only on TensorRT {job.server.tensorrt}, at compute capability {job.server.compute_capability}."
     )
-    return Export((lock, *_limits(inputs, job.signature.batched)))
+    return Exported(None, (lock, *_limits(inputs, job.signature.batched)))
 
 
 def _limits(inputs: Sequence[TensorSpec], batched: bool) -> Iterator[str]:
@@ -56,16 +48,10 @@ def _limits(inputs: Sequence[TensorSpec], batched: bool) -> Iterator[str]:
             yield f"The plan takes sizes {low} to {high} on axis {axis} of {spec.name}; --shape sets that range."
 
 
-def _from_file(job: Job) -> Export:
-    assert job.file
-    shutil.copyfile(job.file, job.folder / FILE)
-    return Export()
-
-
 def _describe(job: Job) -> Artifact:
     """Only the server can read a plan that came as a file, and it refuses one that does not fit the config."""
     if job.file:
-        return as_signed(job)
+        return Artifact(job.folder, job.signature.inputs, job.signature.outputs)
     max_batch = int((job.scratch / _BUILT_FOR).read_text())
     inputs = profiled_inputs(job.gate, max_batch)
     facts = {
@@ -86,15 +72,23 @@ def _faults(config: Any, artifact: Artifact) -> Iterator[str]:
 BACKEND = Backend(
     name="tensorrt",
     triton_name="tensorrt",
-    routes=tuple(
+    takes="plan",  # no source offers it, so it is always a --candidate file's path
+    adopt=lambda job, file: shutil.copyfile(file, job.folder / tools.PLAN),
+    derived=tuple(
         Route("", partial(_build, precision=precision), precision=precision, round=3, starts_from="onnx")
         for precision in PRECISIONS
     ),
     describe=_describe,
+    key=lambda job: (job.server, job.gate.options.static_shapes, job.gate.options.batch_sizes),
+    settings=lambda artifact, _precision, _serving: Settings(inputs=artifact.inputs),
     faults=_faults,
-    obstacle=obstacle,
+    time=trtexec.time,
+    profile=trtexec.layers,
+    obstacle=tools.obstacle,
     dtypes=frozenset(["bool", "float16", "float32", "int8", "int32", "int64", "uint8"]),
     devices=("gpu",),
     suffixes=(".plan", ".engine", ".trt"),
-    from_file=_from_file,
+    data_files=r"model\.plan",
+    portable=False,
+    converts_alone=True,  # it picks kernels by timing them
 )

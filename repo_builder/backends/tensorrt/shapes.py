@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from repo_builder.accuracy.gate import Gate
-from repo_builder.domain import Case, TensorSpec
+from repo_builder.domain import TensorSpec
 from repo_builder.interfaces import ConversionError
 
 
@@ -52,18 +52,13 @@ def _only_size(spec: TensorSpec, axis: int, sizes: Sequence[int]) -> int:
     return sizes[0]
 
 
-def has_shapes(case: Case, inputs: Sequence[TensorSpec]) -> bool:
-    pairs = zip(inputs, case.shapes, strict=True)
-    return all(dim in (-1, size) for spec, shape in pairs for dim, size in zip(spec.shape, shape, strict=True))
-
-
 def outputs_for(gate: Gate, inputs: Sequence[TensorSpec]) -> tuple[TensorSpec, ...]:
     """Fixed inputs fix the output axes that follow them, and Triton holds a config to every size that a plan fixes."""
     signature = gate.reference.signature
     if [spec.shape for spec in inputs] == [spec.shape for spec in signature.inputs]:
         return signature.outputs
     seen: dict[tuple[str, int], set[int]] = {}
-    for case in (case for case in gate.reference.cases if has_shapes(case, inputs)):
+    for case in (case for case in gate.reference.cases if case.fits(inputs)):
         for name, array in gate.store.answer(case).items():
             for axis in range(signature.batched, array.ndim):
                 seen.setdefault((name, axis), set()).add(array.shape[axis])

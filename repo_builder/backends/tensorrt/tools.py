@@ -24,7 +24,7 @@ from repo_builder.servers.engines import Engine, last_words, mount
 from repo_builder.system import machine
 from repo_builder.system.processes import Guarded, how_it_ended
 
-_PLAN, _TIMINGS = "model.plan", "timing.cache"
+PLAN, _TIMINGS = "model.plan", "timing.cache"
 _DISTRIBUTIONS = ("tensorrt", "tensorrt-cu13", "tensorrt-cu12")
 
 
@@ -67,7 +67,7 @@ def obstacle(server: ServerInfo) -> str | None:
 
 def trtexec_arguments(order: Order, onnx: str, out: str) -> list[str]:
     """Only flags that TensorRT 10 and 11 both take. Precision comes from the graph, as 11 has no flags for it."""
-    words = [f"--onnx={onnx}", f"--saveEngine={out}/{_PLAN}", f"--timingCacheFile={out}/{_TIMINGS}"]
+    words = [f"--onnx={onnx}", f"--saveEngine={out}/{PLAN}", f"--timingCacheFile={out}/{_TIMINGS}"]
     words += ["--stronglyTyped", "--skipInference", *([] if order.tf32 else ["--noTF32"])]
     if odd := [name for name in order.shapes if re.search("[,'*]", name)]:
         raise ConversionError(f"trtexec cannot be given the input {odd[0]!r}. Name it without a comma, quote or star")
@@ -92,11 +92,11 @@ def build(order: Order, server: ServerInfo, scratch: Path, target: Path, *, reus
         finally:
             log.seek(0)
             print(said := log.read().decode(errors="replace"), flush=True)
-    if code or not (out / _PLAN).is_file():
+    if code or not (out / PLAN).is_file():
         raise _failure(said, code)
     if (built := re.search(r"TensorRT version: (\d+\.\d+\.\d+)", said)) and built[1] != server.tensorrt:
         raise ConversionError(f"trtexec is {built[1]}, and the server's {server.tensorrt} would refuse its plans")
-    shutil.copyfile(out / _PLAN, target)  # not a move: a rootful engine's files belong to root
+    shutil.copyfile(out / PLAN, target)  # not a move: a rootful engine's files belong to root
     with contextlib.suppress(OSError):  # the cache only saves time
         kept.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(out / _TIMINGS, kept.with_name(out.name))
@@ -123,7 +123,7 @@ def _start(order: Order, server: ServerInfo, out: Path, log: IO[bytes]) -> Guard
         command = [trtexec, *trtexec_arguments(order, str(order.onnx), str(out))]
     else:
         given = {"onnx": order.onnx, "shapes": order.shapes, "tf32": order.tf32, "version": server.tensorrt}
-        given |= {"plan": out / _PLAN, "timing_cache": out / _TIMINGS}
+        given |= {"plan": out / PLAN, "timing_cache": out / _TIMINGS}
         # Run directly, the script would have its folder on the path, where tensorrt.py hides the package.
         start = "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')"
         script = Path(__file__).with_name("builder.py")

@@ -5,44 +5,30 @@ from __future__ import annotations
 import json
 import os
 import re
-import subprocess
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from repo_builder.accuracy.gate import Gate
-from repo_builder.backends import tensorrt
+from repo_builder.backends.tensorrt.tools import PLAN
 from repo_builder.domain import Artifact, ServerInfo
-from repo_builder.domain.measurements import Benchmark, OperatorProfile, rank_operators
+from repo_builder.domain.measurements import Spent
 from repo_builder.errors import BuildError
-from repo_builder.profiling import benchmark, subjects
-from repo_builder.profiling.subjects import Subject
 from repo_builder.runtime.structure import Arrays
 from repo_builder.servers import container, gpu, local
 from repo_builder.servers.engines import Engine, last_words, mount
-from repo_builder.system.latency import summarise
 from repo_builder.system.processes import Guarded, how_it_ended
 
 _RESULT = "result.json"
 
 
-def benchmarks(subject: Subject, gate: Gate, server: ServerInfo, scratch: Path) -> Iterator[Benchmark]:
-    """trtexec's own warm-up is a time and not a count, so ours is the first of its runs."""
-    options = gate.options
-    warmup = benchmark.WARMUP_RUNS if options.warmup_runs is None else options.warmup_runs
-    runs = warmup + (options.timed_runs or benchmark.TIMED_RUNS)
-    for size, inputs in subjects.batches(gate, options.batch_sizes).items():
-        flags = ["--warmUp=0", f"--iterations={runs}"]
-        times = json.loads(_run(subject, inputs, flags, "--exportTimes", server, scratch, options.step_timeout))
-        latency = summarise(size, warmup, [entry["latencyMs"] for entry in times[warmup:runs]])
-        yield Benchmark(subject.name, "gpu", {name: array.shape for name, array in inputs.items()}, latency)
+def time(plan: Artifact, inputs: Arrays, runs: int, server: ServerInfo, scratch: Path) -> list[float]:
+    """trtexec's own warm-up is a time and not a count, so it gets none."""
+    times = json.loads(_run(plan, inputs, ["--warmUp=0", f"--iterations={runs}"], "--exportTimes", server, scratch))
+    return [entry["latencyMs"] for entry in times[:runs]]
 
 
-def layers(subject: Subject, gate: Gate, server: ServerInfo, trace: Path) -> Iterator[OperatorProfile]:
-    ((size, inputs),) = subjects.batches(gate, [gate.options.max_batch]).items()
-    flags = [f"--iterations={benchmark.TIMED_RUNS}"]
-    text = _run(subject, inputs, flags, "--exportProfile", server, trace.parent, gate.options.step_timeout)
+def layers(plan: Artifact, inputs: Arrays, server: ServerInfo, trace: Path) -> Spent:
+    text = _run(plan, inputs, ["--iterations=100"], "--exportProfile", server, trace.parent)
     # It looks like JSON, but the layers' names are not escaped.
     runs = int(re.findall(r'"count" : (\d+)', text)[0])
     spent = [(name, runs, float(ms)) for name, ms in re.findall(r'"name" : "(.*)", "timeMs" : ([^,]+),', text)]
@@ -51,15 +37,12 @@ def layers(subject: Subject, gate: Gate, server: ServerInfo, trace: Path) -> Ite
         events.append({"name": name, "ph": "X", "pid": 1, "tid": 1, "ts": start, "dur": 1e3 * ms / runs})
         start += 1e3 * ms / runs
     trace.write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
-    yield rank_operators(subject.name, "trtexec", size, runs, spent, trace)
+    return Spent("trtexec", runs, spent)
 
 
-def _run(
-    subject: Subject, inputs: Arrays, flags: list[str], export: str, server: ServerInfo, scratch: Path, timeout: float
-) -> str:
+def _run(plan: Artifact, inputs: Arrays, flags: list[str], export: str, server: ServerInfo, scratch: Path) -> str:
     """The text of the file that the `export` flag writes."""
-    assert subject.artifact
-    varying = [spec.name for spec in subject.artifact.inputs if -1 in spec.shape]
+    varying = [spec.name for spec in plan.inputs if -1 in spec.shape]
     words = [*flags, "--duration=0", f"{export}={_RESULT}"]
     words.append("--loadInputs=" + ",".join(f"{name}:input_{number}" for number, name in enumerate(inputs)))
     if varying:
@@ -70,11 +53,8 @@ def _run(
         folder = Path(name).absolute()
         for number, array in enumerate(inputs.values()):
             (folder / f"input_{number}").write_bytes(array.tobytes())
-        with _start(server, subject.artifact, folder, words, log) as process:
-            try:
-                code = process.wait(timeout)
-            except subprocess.TimeoutExpired:
-                raise BuildError(f"trtexec did not end within --step-timeout {timeout:g}") from None
+        with _start(server, plan, folder, words, log) as process:
+            code = process.wait()
         if code or not (folder / _RESULT).is_file():
             log.seek(0)
             raise BuildError(f"trtexec {how_it_ended(code)}: {last_words(log.read().decode(errors='replace'))}")
@@ -87,9 +67,9 @@ def _start(server: ServerInfo, plan: Artifact, folder: Path, words: list[str], l
         if (image := engine.image(server.image)) and (trtexec := container.survey(engine, image).trtexec):
             flags = [mount(plan.folder, "/plan"), mount(folder, "/out", writable=True), "--workdir=/out", "--user=0"]
             flags += ["--network=none", *engine.gpu_flags(gpu.detect())]
-            return engine.start(image, flags, [trtexec, f"--loadEngine=/plan/{tensorrt.FILE}", *words], log)
+            return engine.start(image, flags, [trtexec, f"--loadEngine=/plan/{PLAN}", *words], log)
     elif server.home and (trtexec := local.survey(server.home).trtexec):
-        command = [trtexec, f"--loadEngine={plan.folder.absolute() / tensorrt.FILE}", *words]
+        command = [trtexec, f"--loadEngine={plan.folder.absolute() / PLAN}", *words]
         devices = gpu.visible(gpu.detect())
         return Guarded(command, output=log, cwd=folder, env=dict(os.environ, CUDA_VISIBLE_DEVICES=devices))
     raise BuildError("the server has no trtexec")

@@ -32,7 +32,7 @@ def flat_module(job: Job, *, script: bool = False, model: Any = None, layout: No
     """The wrapper around the native model, or around another `model` with its own `layout`."""
     import torch
 
-    native = job.host.native
+    native = job.network.native
     model, layout = native.model if model is None else model, layout or native.layout
     if any(node["form"] == "numpy" for _, node in tensors(layout["call"])):
         raise ConversionError("the model takes NumPy arrays, so there is no torch graph to export")
@@ -119,7 +119,7 @@ def _mutated_inputs(job: Job) -> set[str]:
     """The inputs that the model writes to. An artifact gets copies of those, as its inputs are not its own."""
     import torch
 
-    native, example = job.host.native, job.example()
+    native, example = job.network.native, job.example()
     given = {}
 
     def leaf(node: Node) -> Any:

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from repo_builder.interfaces import Export
+from repo_builder.interfaces import Exported
 
 _METHODS = ("__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "equal", "allclose")
 _FUNCTIONS = ("equal", "allclose", "is_nonzero")
@@ -38,10 +38,10 @@ class Findings:
     sized: list[str] = field(default_factory=list)
     thresholds: set[int] = field(default_factory=set)
 
-    def export(self) -> Export:
+    def exported(self) -> Exported:
         notes = [f"The trace depends on an input's size at {place}." for place in dict.fromkeys(self.sized)]
         frozen = f"the trace froze a decision on the input's values, at {self.frozen[0]}" if self.frozen else None
-        return Export(tuple(notes), frozen, tuple(sorted(self.thresholds)))
+        return Exported(None, tuple(notes), frozen, tuple(sorted(self.thresholds)))
 
 
 @contextlib.contextmanager

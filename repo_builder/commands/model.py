@@ -1,0 +1,48 @@
+"""The user's model in the worker, for the commands that run it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
+from pathlib import Path
+
+from repo_builder.accuracy.gate import Gate, Opinion, UserCheck
+from repo_builder.domain import Chain, Reference
+from repo_builder.inspection import hooks
+from repo_builder.inspection.chain import inspect_all
+from repo_builder.inspection.loading import Loaded
+from repo_builder.inspection.model_file import declared_options
+from repo_builder.interfaces import Network
+from repo_builder.options import BuildOptions, flags
+from repo_builder.options.values import flag
+from repo_builder.runtime.structure import Arrays
+from repo_builder.worker.host import Handle
+from repo_builder.worker.parent import Worker
+
+
+def settle(worker: Worker, path: Path, options: BuildOptions) -> tuple[BuildOptions, list[str]]:
+    """Give each contested option to the model file if it declares that name, and say so. The rest are ours."""
+    theirs = worker.call(declared_options, path, options) if flags.contested(options) else set()
+    note = "{} goes to the model file, which declares it. {} sets build-repo's own."
+    return flags.reclaim(options, theirs), [note.format(flag(n), flag(flags.PREFIX + n)) for n in sorted(theirs)]
+
+
+@dataclass(frozen=True)
+class Held:
+    """Handles to what inspection left in the worker. A build from a package has no model there."""
+
+    worker: Worker
+    network: Network | None = None
+    user_check: UserCheck = partial(hooks.verify, None)  # noqa: RUF009
+
+    def ask_user(self, gate: Gate, answers: dict[str, Arrays]) -> Opinion:
+        return self.worker.call(self.user_check, gate, answers)
+
+
+def inspect(
+    worker: Worker, loaded: Handle[Loaded], options: BuildOptions, folder: Path
+) -> tuple[Held, Reference, Chain | None]:
+    inspected = worker.hold(inspect_all, loaded.there, options, folder).there
+    held = Held(worker, worker.hold(attrgetter("network"), inspected).there, partial(hooks.verify, inspected))
+    return held, *worker.call(attrgetter("reference", "chain"), inspected)

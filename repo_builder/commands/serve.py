@@ -1,0 +1,77 @@
+"""Serve every model in a repository."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from repo_builder.backends import BACKENDS
+from repo_builder.errors import BuildError, UnavailableError, UsageError, brief
+from repo_builder.options import BuildOptions
+from repo_builder.release import interface, manifest
+from repo_builder.servers.choice import IMAGE_NAME, choose_launcher, holder_of
+from repo_builder.servers.server import CannotHost, Launcher, Server, equip, running
+
+
+@contextlib.contextmanager
+def serve(repository: str | os.PathLike[str], options: BuildOptions, **ports: Any) -> Iterator[Server]:
+    if not options.output.is_dir():
+        raise UsageError(f"{repository} is not a folder. Build a model into it first, with build-repo --model.")
+    if (options.output / "config.pbtxt").exists():
+        raise UsageError(f"{repository} is one model, not a repository. Serve the folder that holds it.")
+    launcher = _launcher_for(options.output, options)
+    descriptor, log = tempfile.mkstemp(prefix="triton-", suffix=".log")
+    os.close(descriptor)
+    with running(launcher, options.output, Path(log), arguments=["--load-model=*"], **ports) as server:
+        for name, fault in server.client.states().items():
+            if fault:
+                raise BuildError(
+                    f"Triton cannot load {name}: {_load_fault(name, fault, Path(log))}. "
+                    f"Mend or remove it. The log is {log}."
+                )
+        try:
+            yield server
+        finally:
+            if not server.death():  # a dead server's log is still wanted
+                Path(log).unlink()
+
+
+def _launcher_for(repository: Path, options: BuildOptions) -> Launcher:
+    """A server that is ready for a repository's models: unless told otherwise, the image that checked them."""
+    models = sorted(folder for folder in repository.iterdir() if (folder / "config.pbtxt").is_file())
+    if options.server in ("auto", "container") and not options.image and not options.triton_dir:
+        images = set(filter(None, map(_checked_on, models)))
+        if len(images) == 1 and holder_of(image := images.pop()):  # a file's word alone never starts a download
+            options = replace(options, image=image)
+    launcher = choose_launcher(options)
+    for model in models:
+        config = interface.parse((model / interface.CONFIG).read_bytes(), newer_fields=True)
+        if config and any(backend.runs_code and backend.triton_name == config.backend for backend in BACKENDS.values()):
+            versions = [folder for folder in model.iterdir() if folder.name.isdecimal()]
+            try:
+                equip(launcher, config.backend, sorted(versions, key=lambda folder: int(folder.name))[-1:])
+            except CannotHost as error:
+                raise UnavailableError(f"{model.name} cannot be served: {error}. Or choose another --server.") from None
+    return launcher
+
+
+def _checked_on(model: Path) -> str | None:
+    with contextlib.suppress(UsageError):  # Triton serves a model whose manifest is damaged
+        if (record := manifest.read(model)) and IMAGE_NAME.fullmatch(record.server.image or ""):
+            return record.server.image
+    return None
+
+
+def _load_fault(name: str, stated: str, log: Path) -> str:
+    """A model whose config cannot be read has no state on the server. Only the log says why."""
+    text = log.read_text(errors="replace")
+    if typo := re.search(rf"ModelConfig: (\d+):\d+: (.*)\n.*'{re.escape(name)}': failed to read text proto", text):
+        return brief(f"config.pbtxt:{typo[1]}: {typo[2].rstrip('.')}")
+    lines = [line for line in text.splitlines() if line.startswith("E") and name in line]
+    return brief(re.sub(r"^E\d{4} .*?\] ", "", lines[0]) if stated == "not loaded" and lines else stated)

@@ -1,0 +1,184 @@
+"""A way to serve the model: its files, its settings, and how it fared."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from repo_builder.domain.signature import TensorSpec
+
+Status = Literal["promoted", "passed", "failed", "skipped"]
+NATIVE_BACKEND = "python"
+
+
+def is_native(backend: str) -> bool:
+    """Whether this backend serves the user's own code, against which every speed-up is stated."""
+    return backend == NATIVE_BACKEND
+
+
+@dataclass(frozen=True)
+class OutputError:
+    """How far one output of one case is from the native answer, over the positions where both are finite."""
+
+    case: str
+    output: str
+    max_abs: float
+    max_rel: float  # max_abs over the output's scale
+    l2: float
+    cosine: float
+    allowed: float | None  # the absolute error that the tolerance allows at the worst position
+
+
+@dataclass(frozen=True)
+class StageCheck:
+    """The gate's verdict on one stage: "exported", "optimised", "converted", "served" or "ensemble"."""
+
+    stage: str
+    cases: int
+    errors: tuple[OutputError, ...] = ()  # for every sample and output
+    worst_sample: str | None = None
+    fault: str | None = None
+    failed_case: str | None = None
+    #: Served stage of a batched model: whether the server's statistics show that requests were merged.
+    merged: bool | None = None
+    #: For a lower precision: the least "cosine", the "top1" agreement and the "metric_drop" that it was judged by.
+    scores: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """A converted model, and what it says about itself."""
+
+    folder: Path  # holds what goes into a version folder
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    #: Backend-specific facts that the config check needs, such as an ONNX file's opset.
+    facts: dict[str, Any] = field(default_factory=dict)
+    optimise: bool = True  # whether the runtime may rewrite the graph
+    accelerator: str | None = None  # ONNX Runtime's, on a GPU
+    device: str = "cpu"  # where it is served
+    key: str = ""  # of all that decided its files
+    seconds: float = 0.0  # to answer a few samples in process: enough to choose between two exports
+
+
+@dataclass(frozen=True)
+class StageConfig:
+    """The serving settings of an ensemble's pre- and post-processing."""
+
+    instances: int = 1
+    merge: bool = False  # whether a stage runs several requests as one batch, which pads them to one length
+    queue_delay_us: int = 0
+
+    def __str__(self) -> str:
+        delay = f" for {self.queue_delay_us} us" if self.queue_delay_us else ""
+        return f"stages with {count(self.instances, 'instance')}" + (f", merging requests{delay}" if self.merge else "")
+
+
+@dataclass(frozen=True)
+class ServingConfig:
+    """The serving settings that the search chooses."""
+
+    max_batch_size: int
+    instances: int = 1
+    threads: int = 1
+    queue_delay_us: int = 0
+    stages: StageConfig | None = None
+
+    def __str__(self) -> str:
+        batching = f"max batch {self.max_batch_size}" if self.max_batch_size else "no batching"
+        delay = f", queue delay {self.queue_delay_us} us" if self.queue_delay_us else ""
+        stages = f"; {self.stages}" if self.stages else ""
+        return f"{count(self.instances, 'instance')} of {count(self.threads, 'thread')}, {batching}{delay}{stages}"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a backend puts in a model's config."""
+
+    parameters: dict[str, str] = field(default_factory=dict)
+    accelerators: dict[str, dict[str, str]] = field(default_factory=dict)  # for a GPU, in the order to try them
+    graph_level: int | None = None
+    inputs: tuple[TensorSpec, ...] = ()  # where the artifact takes less than the model does
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One candidate measured under one config."""
+
+    config: ServingConfig
+    clients: int
+    throughput: float  # samples a second
+    interval: tuple[float, float]  # about 95%, for the throughput
+    p50_ms: float
+    p99_ms: float
+    windows: tuple[float, ...]  # the throughput in each timed window
+    requests: int
+    mean_batch: float  # rows per execution, from the server's statistics
+    #: Mean time per request in "queue", "input", "compute" and "output", from the server's statistics.
+    server_ms: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One way to serve the model, and how it fared. A failed candidate is a value, not an exception."""
+
+    name: str
+    backend: str
+    precision: str
+    status: Status = "passed"
+    stage: str | None = None  # where it failed
+    reason: str | None = None
+    log: Path | None = None
+    reproduce: str | None = None  # a command that shows the failure again
+    notes: tuple[str, ...] = ()
+    fallback_ratio: float | None = None  # for a lower precision: the share of its nodes that stayed in fp32
+    max_batch: int | None = None  # if it cannot take as many rows as the model can
+    artifact: Artifact | None = None
+    checks: tuple[StageCheck, ...] = ()
+    trial: Trial | None = None  # under its best config
+    trials: tuple[Trial, ...] = ()
+
+    @property
+    def passing(self) -> bool:
+        return self.status in ("passed", "promoted")
+
+    @property
+    def from_file(self) -> bool:
+        return self.name.startswith(f"{self.backend}-file-")
+
+    @property
+    def sound(self) -> bool:
+        """Whether other candidates may start from it. One that was made only for that is listed as skipped."""
+        return self.artifact is not None and self.status != "failed"
+
+    @property
+    def max_abs_error(self) -> float | None:
+        """The worst error on the samples, at the last stage that was checked."""
+        return max((error.max_abs for error in self.checks[-1].errors), default=None) if self.checks else None
+
+    @property
+    def throughput(self) -> float | None:
+        return self.trial.throughput if self.trial else None
+
+    @property
+    def p99_ms(self) -> float | None:
+        return self.trial.p99_ms if self.trial else None
+
+    def within_limit(self, config: ServingConfig) -> ServingConfig:
+        """Where it cannot take batches this large, the largest that it can."""
+        built_for = self.artifact.facts.get("max_batch") if self.artifact else None
+        limits = filter(None, (config.max_batch_size, self.max_batch, built_for))
+        return replace(config, max_batch_size=min(limits)) if config.max_batch_size else config
+
+    def failed(self, stage: str, reason: str) -> Candidate:
+        return replace(self, status="failed", stage=stage, reason=reason)
+
+    def checked(self, check: StageCheck) -> Candidate:
+        """Record a stage's verdict in place of any earlier one for that stage."""
+        candidate = replace(self, checks=(*(old for old in self.checks if old.stage != check.stage), check))
+        return candidate.failed(check.stage, check.fault) if check.fault else candidate
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"

@@ -1,0 +1,90 @@
+"""What a build found out, as `build()` returns it and result.json stores it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from repo_builder.domain.candidate import Candidate, is_native
+from repo_builder.domain.graph import Chain
+from repo_builder.domain.signature import Reference
+from repo_builder.options import BuildOptions
+
+
+@dataclass(frozen=True)
+class ServerInfo:
+    """Which Triton did the checking."""
+
+    kind: str  # "embedded", "local" or "container"
+    version: str
+    cpus: int
+    device: str = "cpu"
+    image: str | None = None  # for a container
+    engine: str | None = None  # "docker" or "podman"
+    home: Path | None = None  # a local Triton's folder
+    gpu: str | None = None  # the first GPU's name
+    gpus: int = 0
+    compute_capability: str | None = None
+    tensorrt: str | None = None  # the version that the server's backend runs
+    image_id: str | None = None  # what `image` named at the time, since a tag can move
+
+
+@dataclass(frozen=True)
+class SweepPoint:
+    """One candidate at one concurrency, as perf_analyzer measured it."""
+
+    candidate: str
+    concurrency: int
+    throughput: float
+    p50_ms: float
+    p99_ms: float
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """What `build-repo compare` found."""
+
+    points: tuple[SweepPoint, ...]
+    folder: Path  # holds perf_analyzer's CSV files
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class BuildResult:
+    """Everything that a build found out."""
+
+    model: str
+    repository: Path
+    version: int | None = None
+    promoted: str | None = None
+    chosen: str | None = None  # the winner, even if --no-promote kept it out of the repository
+    tied: tuple[str, ...] = ()  # the other candidates whose speed could not be told from its
+    max_batch_size: int | None = None
+    unchanged: bool = False  # the version that was promoted already is the winner again
+    seconds: float = 0.0
+    error: str | None = None
+    candidates: tuple[Candidate, ...] = ()
+    notes: tuple[str, ...] = ()
+    server_info: ServerInfo | None = None
+    options: BuildOptions | None = None
+    reference: Reference | None = None
+    chain: Chain | None = None  # for a model with pre- or post-processing
+    fingerprint: str | None = None  # of all that decides the result; None if the model cannot be hashed
+    #: perf_analyzer's command line for the promoted model, once `build-repo serve` runs.
+    perf_analyzer: tuple[str, ...] = ()
+    sweep: Sweep | None = None  # once `build-repo compare` has run
+    report: Path | None = None  # report.html
+    folder: Path | None = None  # this build's logs, cases and artifacts
+
+    @property
+    def server(self) -> str | None:
+        return self.server_info.kind if self.server_info else None
+
+    @property
+    def winner(self) -> Candidate | None:
+        return next((candidate for candidate in self.candidates if candidate.status == "promoted"), None)
+
+    def speedup(self, candidate: Candidate) -> float | None:
+        """Throughput over that of the native code on Triton's Python backend."""
+        native = next((c.throughput for c in self.candidates if is_native(c.backend) and c.throughput), None)
+        return candidate.throughput / native if native and candidate.throughput else None

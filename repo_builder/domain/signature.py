@@ -1,0 +1,81 @@
+"""What is known of the native model: its tensors, and the inputs that it was asked about."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A tensor as every artifact takes or returns it. A scalar is carried with shape (1,)."""
+
+    name: str
+    dtype: str  # NumPy's name for it
+    shape: tuple[int, ...]  # batch axis included; -1 where the size varies
+    #: For inputs: the smallest and largest sizes that were probed, and the typical ones.
+    min_shape: tuple[int, ...] = ()
+    opt_shape: tuple[int, ...] = ()
+    max_shape: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The model as a flat function of named tensors."""
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    #: How those tensors map to the native call and result: see `runtime.structure`.
+    layout: dict[str, Any]
+    #: The largest batch for which rows were shown not to affect each other; 0 if the model must not be batched.
+    batch_limit: int
+    #: The evidence for batching, or the reason against it.
+    batching: str
+
+    @property
+    def batched(self) -> bool:
+        return self.batch_limit > 0
+
+
+@dataclass(frozen=True)
+class Case:
+    """One input with the native model's answer. The arrays themselves are in a `CaseStore`."""
+
+    id: str
+    kind: str  # "sample", "batch" (samples merged), "mixed" (probes merged), or one of options.PROBES
+    title: str
+    rows: int  # 1 for a model that is not batched
+    shapes: tuple[tuple[int, ...], ...]  # of the inputs
+    #: Per output, how far the native answer moved when its inputs and weights were rounded differently.
+    noise: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def is_probe(self) -> bool:
+        return self.kind not in ("sample", "batch")
+
+    def fits(self, inputs: Sequence[TensorSpec]) -> bool:
+        pairs = zip(inputs, self.shapes, strict=True)
+        return all(dim in (-1, size) for spec, shape in pairs for dim, size in zip(spec.shape, shape, strict=True))
+
+
+@dataclass(frozen=True)
+class Reference:
+    """What inspection learned: all that later stages know of the native model."""
+
+    source: str  # its name in tables.SOURCES
+    signature: Signature
+    cases: tuple[Case, ...]
+    scales: dict[str, float]  # each float output's typical magnitude on the samples
+    coarsest_float: str  # the least precise float type among the weights, inputs and outputs
+    weight_bytes: int
+    #: Outputs on which the model disagrees with itself; only the user's verify function can judge their values.
+    random_outputs: tuple[str, ...] = ()
+    has_verify: bool = False
+    is_chain: bool = False  # of the model together with its pre- and post-processing
+    dropped_probes: dict[str, str] = field(default_factory=dict)  # title -> why
+    notes: tuple[str, ...] = ()
+
+    @property
+    def samples(self) -> tuple[Case, ...]:
+        return tuple(case for case in self.cases if case.kind == "sample")

@@ -1,0 +1,81 @@
+"""Capture the model and its samples. Nothing later calls the user's `get_model` or dataloader again."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from repo_builder.errors import UsageError
+from repo_builder.inspection import strings
+from repo_builder.inspection.batching import label_rows
+from repo_builder.inspection.model_file import InMemory, load_subject
+from repo_builder.inspection.samples import Sample, Samples, draw
+from repo_builder.interfaces import Subject
+from repo_builder.options import BuildOptions
+from repo_builder.runtime import stages, structure
+from repo_builder.runtime.loading import lasting_objects
+from repo_builder.runtime.native import NativeModel
+from repo_builder.runtime.rows import shared_rows, take_rows
+from repo_builder.sources import function
+from repo_builder.worker.user_code import running
+
+
+@dataclass(frozen=True)
+class Loaded:
+    subject: Subject
+    samples: Samples  # as the model takes them
+    raw: Samples  # as the service takes them: the same, unless there is a preprocess function
+
+
+def load(source: Path | InMemory, options: BuildOptions) -> Loaded:
+    with lasting_objects():
+        subject = load_subject(source, options)
+    if "get_preprocess" in subject.hooks:
+        loaded = _draw_both(subject, options)
+    else:
+        loaded = Loaded(subject, samples := draw(subject, options), samples)
+    if options.max_metric_drop is not None:
+        if "get_metric" not in subject.hooks:
+            raise UsageError("--max-metric-drop needs get_metric() in the model file. Add it, or state another gate.")
+        if any(sample.label is None for sample in loaded.samples.items):
+            raise UsageError("--max-metric-drop needs a label in every sample. Add them, or name them with --label.")
+    return loaded
+
+
+def _draw_both(subject: Subject, options: BuildOptions) -> Loaded:
+    preprocess = subject.hooks["get_preprocess"]
+    raw = draw(replace(subject, model=preprocess, source=function.SOURCE, names={}), options)
+    structure.without_torch(raw.layout["call"])
+    pre = NativeModel(stages.Before(preprocess), raw.layout, raw.classes)
+    items = [piece for item in raw.items for piece in _pieces(pre, item, options.max_batch)]
+
+    loader = ((0, preprocessed(pre, item), item.label) for item in items)
+    drawn = draw(replace(subject, loader=loader, yields_triples=True), replace(options, max_samples=len(items)))
+    titled = [replace(own, title=item.title) for own, item in zip(drawn.items, items, strict=False)]
+    return Loaded(subject, replace(drawn, items=titled), replace(raw, items=items[: len(titled)]))
+
+
+def preprocessed(pre: NativeModel, sample: Sample) -> Any:
+    with running(f"the preprocess function rejects {sample.title}", "Make the samples match what it takes."):
+        return pre.call(sample.inputs)
+
+
+def _pieces(pre: NativeModel, sample: Sample, size: int) -> Iterator[Sample]:
+    """A sample with more rows than one request may have becomes several, if preprocessing keeps its rows apart."""
+    rows = shared_rows(sample.inputs)
+    if rows and rows > size:
+        result = preprocessed(pre, sample)
+        with contextlib.suppress(structure.StructureError):
+            tree = structure.outline(result, "", {}, strings.data_paths(result, (), "", lists=True))
+            if all(n["rank"] and len(value) == rows for n, value, _ in structure.leaves(tree, result, "")):
+                for start in range(0, rows, size):
+                    stop = min(rows, start + size)
+                    title = f"rows {start} to {stop - 1} of {sample.title}"
+                    yield Sample(
+                        title, take_rows(sample.inputs, start, stop), label_rows(sample.label, rows, start, stop)
+                    )
+                return
+    yield sample

@@ -1,0 +1,77 @@
+"""A model whose rows do not affect each other, so that Triton may merge its requests."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from repo_builder.accuracy.gate import Judge
+from repo_builder.domain import Case, ServingConfig
+from repo_builder.interfaces import Kind, Served
+from repo_builder.runtime.rows import rows_of, take_rows
+from repo_builder.triton.client import RequestError
+
+_MERGED = ", merged with other requests"
+
+
+def _scheduling(serving: ServingConfig) -> dict[str, dict[str, int]]:
+    delay = {"max_queue_delay_microseconds": serving.queue_delay_us} if serving.queue_delay_us else {}
+    return {"dynamic_batching": delay} if serving.stages is None or serving.stages.merge else {}
+
+
+def _in_company(judge: Judge, model: Served, cases: Sequence[Case], max_batch: int) -> bool | None:
+    merged = _check_merged(judge, model, cases, max_batch)
+    if merged and judge.gate.lossy and not judge.fault:
+        # Dynamic quantisation scales a batch as a whole, so every sample is judged in company too.
+        samples = [case for case in cases if case.kind == "sample"]
+        for start in range(0, len(samples), 64):
+            _burst(judge, model, samples[start : start + 64])
+        judge.ask_user(_MERGED)
+    return merged
+
+
+def _burst(judge: Judge, model: Served, cases: Sequence[Case]) -> bool:
+    try:
+        answers = model.together([judge.gate.store.inputs(case) for case in cases])
+    except RequestError as error:
+        judge.fail(None, f"requests that pass alone fail when sent together: {error}")
+        return False
+    for case, answer in zip(cases, answers, strict=True):
+        judge.see(case, answer, _MERGED)
+    return True
+
+
+def _check_merged(judge: Judge, model: Served, cases: Sequence[Case], max_batch: int) -> bool | None:
+    """Send bursts of small requests with equal shapes, until the statistics show fewer executions than requests."""
+    groups: dict[Any, list[Case]] = {}
+    for case in cases:
+        if case.rows <= max_batch // 2:
+            apart = judge.gate.lossy and case.is_probe  # a lower precision is judged among the samples
+            groups.setdefault((apart, *(shape[1:] for shape in case.shapes)), []).append(case)
+    chosen = sorted(groups.values(), key=len, reverse=True)[:3]
+    if not chosen:
+        return None
+    merged = False
+    for size in (2 * max_batch, 64, 256):
+        for group in chosen:
+            # From both ends of the list in turn: samples come first in it, and probes last.
+            mixed = [case for pair in zip(group, reversed(group), strict=True) for case in pair][: len(group)]
+            burst = list(itertools.islice(itertools.cycle(mixed), max(min(size, 256), min(len(mixed), 32))))
+            before = model.statistics()
+            if not _burst(judge, model, burst):
+                return merged
+            after = model.statistics()
+            served = after.inference_stats.success.count - before.inference_stats.success.count
+            merged |= after.execution_count - before.execution_count < served
+        if merged or judge.fault:
+            break
+    return merged
+
+
+KIND = Kind(
+    name="batched",
+    scheduling=_scheduling,
+    requests=lambda inputs: [take_rows(inputs, row, row + 1) for row in range(rows_of(inputs))],  # as perf_analyzer
+    in_company=_in_company,
+)

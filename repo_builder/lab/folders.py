@@ -1,0 +1,86 @@
+"""Lay out a model's folder as Triton reads it: config.pbtxt, the warm-up files and the version folder."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from repo_builder import kinds
+from repo_builder.backends import BACKENDS
+from repo_builder.domain import NATIVE_BACKEND, Candidate, Graph, ServingConfig, Signature, StageConfig, Step
+from repo_builder.runtime.rows import take_rows
+from repo_builder.runtime.structure import Arrays
+from repo_builder.system import files
+from repo_builder.system.cache import key_of
+from repo_builder.triton import config
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    candidate: Candidate
+    signature: Signature
+    serving: ServingConfig
+    sample: Arrays  # to warm it up with, since Triton's own random data is raw bytes
+
+    @classmethod
+    def of_stage(cls, step: Step, stages: StageConfig, sample: Arrays, *, first: bool) -> ModelFolder:
+        """Only the first step waits for company. A later one gets its requests a batch at a time."""
+        serving = ServingConfig(step.signature.batch_limit, stages.instances, 1, stages.queue_delay_us * first, stages)
+        return cls(
+            Candidate(step.name, NATIVE_BACKEND, "fp32", artifact=step.artifact), step.signature, serving, sample
+        )
+
+    def config_text(self, name: str, warmup: Arrays) -> str:
+        artifact, precision, serving = self.candidate.artifact, self.candidate.precision, self.serving
+        assert artifact
+        backend, scheduling = BACKENDS[self.candidate.backend], kinds.of(self.signature).scheduling(serving)
+        settings = backend.settings(artifact, precision, serving)
+        ours = {} if serving.stages else config.own_parameters(self.signature, precision)
+        inputs = settings.inputs or self.signature.inputs
+        settings = replace(settings, parameters=settings.parameters | ours, inputs=inputs)
+        return config.render(name, backend.triton_name, artifact, serving, settings, scheduling, warmup)
+
+    def step_name(self, ensemble: str, role: str) -> str:
+        """One config governs all of a model's versions, so a changed step is a new model, under a name of its own."""
+        assert self.candidate.artifact
+        warmup = [config.raw_bytes(array) for array in self.sample.values()]
+        content = key_of(files.hashes(self.candidate.artifact.folder), self.config_text(role, self.sample), warmup)
+        return f"{ensemble}.{content[:8]}.{role}"
+
+    def write(self, folder: Path) -> Any:
+        """Write the model that `folder` names, as version 1, and return its config as Triton will read it."""
+        assert self.candidate.artifact
+        warmup = take_rows(self.sample, 0, 1) if self.serving.max_batch_size else self.sample
+        shutil.rmtree(folder, ignore_errors=True)
+        files.link_tree(self.candidate.artifact.folder, folder / "1")
+        (folder / "warmup").mkdir()
+        for number, array in enumerate(warmup.values()):
+            (folder / "warmup" / f"input_{number}").write_bytes(config.raw_bytes(array))
+        (folder / "config.pbtxt").write_text(text := self.config_text(folder.name, warmup), encoding="ascii")
+        return config.parse(text)
+
+
+def write_ensemble(folder: Path, graph: Graph, models: Sequence[str], max_batch_size: int, precision: str) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    (folder / "1").mkdir(parents=True)
+    (folder / "1" / "steps.json").write_text(json.dumps(models))  # Git, object stores and uploads lose an empty folder
+    text = config.render_ensemble(folder.name, graph, models, max_batch_size, precision)
+    (folder / "config.pbtxt").write_text(text, encoding="ascii")
+
+
+def stamp_release(folder: Path) -> None:
+    """Add an id of the model's files and config to that config, so a server can be asked which release it has."""
+    digest = hashlib.sha256(json.dumps(files.hashes(folder)).encode()).hexdigest()[:16]
+    with (folder / "config.pbtxt").open("a", encoding="ascii") as file:
+        file.write(f'parameters {{ key: "{config.RELEASE_PARAMETER}" value {{ string_value: "{digest}" }} }}\n')
+
+
+def steps_of(folder: Path) -> list[Path]:
+    """The folders of the models that the model in `folder` calls."""
+    parsed = config.parse((folder / "config.pbtxt").read_text(encoding="ascii"))
+    return [folder.with_name(step.model_name) for step in parsed.ensemble_scheduling.step]

@@ -1,0 +1,55 @@
+"""Any callable on NumPy arrays. The other sources share its "callable" form."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from repo_builder.interfaces import ConversionError, Exported, Job, Parameters, Recipe, Route, Source, none_passed
+
+AS_IT_IS = Route("", lambda job: Exported(job.network.native))
+
+
+def from_its_file(save_weights: Callable[[Job], Path | None] = lambda _: None) -> Route:
+    """For a model that cannot be pickled, or a server on another Python: call get_model() there."""
+
+    def make(job: Job) -> Exported:
+        subject = job.network.subject
+        if subject.module is None:
+            raise ConversionError("a model in memory has no file to load it from")
+        return Exported(Recipe(subject.module, subject.arguments, save_weights(job)))
+
+    return Route("source", make, round=1, wanted=none_passed)
+
+
+def parameters(function: Any) -> Parameters:
+    try:
+        found = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return Parameters([], [], [], "args", any_keyword=True)
+    named = [p for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return Parameters(
+        positional=[p.name for p in named if p.kind is not p.KEYWORD_ONLY],
+        names=[p.name for p in named],
+        required=[p.name for p in named if p.default is p.empty],
+        rest=next((p.name for p in found if p.kind is p.VAR_POSITIONAL), None),
+        any_keyword=any(p.kind is p.VAR_KEYWORD for p in found),
+        defaults={p.name: p.default for p in named if is_plain(p.default)},
+    )
+
+
+def is_plain(value: Any) -> bool:
+    return type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value))
+
+
+SOURCE = Source(
+    name="function",
+    noun="a function on NumPy arrays",
+    open=lambda given: given if callable(given) and not isinstance(given, type) else None,
+    parameters=parameters,
+    exports={"callable": (AS_IT_IS, from_its_file())},
+    text_lists=True,
+)

@@ -1,0 +1,239 @@
+"""The TensorRT routes, up to the finished plan.
+
+TensorRT itself needs a GPU. TensorRT-RTX has the same builder API and needs none, so it stands in for the `tensorrt`
+package here: the parser, the profile checks and the plans are real, though Triton could not load them.
+"""
+
+import importlib.util
+import os
+from dataclasses import replace
+from importlib import metadata
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from helpers import DOUBLE, ROOT, build_cli, inspect, scaling_graph, write
+from stand_ins import on_path, require
+
+from repo_builder.accuracy.cases import CaseStore
+from repo_builder.accuracy.gate import Gate
+from repo_builder.backends import tensorrt
+from repo_builder.backends.tensorrt import tools
+from repo_builder.backends.tensorrt.tools import Order
+from repo_builder.commands import model as commands
+from repo_builder.conversion import making, plan
+from repo_builder.domain import Artifact, Candidate, ServerInfo, ServingConfig
+from repo_builder.inspection import loading
+from repo_builder.interfaces import ConversionError, Job
+from repo_builder.lab import lint
+from repo_builder.lab.folders import ModelFolder
+from repo_builder.options import make_options
+from repo_builder.system.cache import Cache
+from repo_builder.worker.parent import Worker
+
+TEXT = """
+import numpy as np
+
+def get_model():
+    return lambda x: np.maximum(x, 0)
+
+def get_dataloader():
+    return [np.random.default_rng(n).standard_normal((2, n, 4), dtype=np.float32) for n in {lengths}]
+"""
+SERVER = ServerInfo("local", "2.51.0", 2, "gpu", gpu="NVIDIA L4", compute_capability="8.9", tensorrt="10.5.0")
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(monkeypatch, tmp_path, request):
+    if "whole_build" not in request.node.name:
+        monkeypatch.setenv("BUILD_REPO_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def server(monkeypatch, tmp_path):
+    """A local server whose TensorRT is the stand-in's version."""
+    require(importlib.util.find_spec("tensorrt_rtx_bindings"), "needs the tensorrt-rtx-cu13 packages of the dev extra")
+    write("site/tensorrt.py", "from tensorrt_rtx_bindings import *\nfrom tensorrt_rtx_bindings import __version__\n")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}/site{os.pathsep}{ROOT}")
+    return replace(SERVER, home=tmp_path, tensorrt=metadata.version("tensorrt-rtx-cu13-bindings").rpartition(".")[0])
+
+
+def graph(path, operator="Relu", domain=""):
+    x, y = (onnx.helper.make_tensor_value_info(name, 1, ["batch", "length", 4]) for name in ("x", "output__0"))
+    node = onnx.helper.make_node(operator, ["x"], ["output__0"], domain=domain)
+    opsets = [onnx.helper.make_opsetid(name, 1 if name else 20) for name in {"", domain}]
+    Path(path).parent.mkdir(exist_ok=True)
+    onnx.save(
+        onnx.helper.make_model(onnx.helper.make_graph([node], "g", [x], [y]), opset_imports=opsets, ir_version=10), path
+    )
+    return Path(path).absolute()
+
+
+def job_for(server, lengths=(5, 9, 12), **options):
+    """As for a package: there is no model, only a graph."""
+    reference, store = inspect(TEXT.format(lengths=lengths), **options)
+    base = Artifact(graph("base/model.onnx").parent, reference.signature.inputs, reference.signature.outputs)
+    folders = [Path(name).absolute() for name in ("files", "scratch")]
+    for folder in folders:
+        folder.mkdir()
+    return Job(None, None, Gate(reference, store, make_options({"name": "m", **options})), server, *folders, base)
+
+
+def convert(job):
+    export = tensorrt.BACKEND.derived[0].make(job)
+    return export, tensorrt.BACKEND.describe(job)
+
+
+def faults(job, artifact, max_batch):
+    candidate, gate = Candidate("tensorrt-fp32", "tensorrt", "fp32", artifact=artifact), job.gate
+    sample, folder = gate.store.inputs(gate.reference.samples[0]), Path(f"m{max_batch}")
+    parsed = ModelFolder(candidate, job.signature, ServingConfig(max_batch), sample).write(folder)
+    parsed.instance_group[0].kind = parsed.instance_group[0].KIND_GPU
+    return lint.faults(parsed, folder, tensorrt.BACKEND, artifact)
+
+
+def test_a_dynamic_model_gets_a_real_plan(server):
+    job = job_for(server)
+    export, artifact = convert(job)
+    (x,) = artifact.inputs
+    assert (x.shape, x.min_shape, x.opt_shape, x.max_shape) == ((-1, -1, 4), (1, 1, 4), (8, 9, 4), (16, 24, 4))
+    assert (job.folder / "model.plan").stat().st_size > 1000
+    assert artifact.facts == {"max_batch": 16, "tensorrt": server.tensorrt, "compute_capability": "8.9"}
+    assert "sizes 1 to 24 on axis 1 of x" in export.notes[1]
+    assert tools.timing_cache(server).stat().st_size
+    for case in job.gate.reference.cases:
+        assert np.all(np.array(x.min_shape) <= case.shapes[0])
+        assert np.all(np.array(x.max_shape) >= case.shapes[0])
+    assert faults(job, artifact, 16) == []
+    assert faults(job, artifact, 17) == ["max_batch_size is 17, and the plan was built for batches of up to 16"]
+
+
+def test_static_shapes_fix_the_inputs_and_what_follows_them(server):
+    job = job_for(server, (6, 6), static_shapes=True, shape=["x:1x4:6x4:32x4"])
+    _, artifact = convert(job)
+    (x,), (y,) = artifact.inputs, artifact.outputs
+    assert (x.shape, x.min_shape, x.max_shape, y.shape) == ((-1, 6, 4), (1, 6, 4), (8, 6, 4), (-1, 6, 4))
+    assert {case.kind for case in job.gate.reference.cases if not case.fits(artifact.inputs)} <= {
+        "length",
+        "mixed",
+    }
+    assert faults(job, artifact, 8) == []
+
+
+def test_static_shapes_need_samples_of_one_shape(server):
+    with pytest.raises(ConversionError, match="one size on axis 1 of x, and the samples have 5 to 12"):
+        convert(job_for(server, static_shapes=True))
+
+
+def test_each_precisions_graph_becomes_a_plan(server, monkeypatch):
+    """The build's own rounds, short of serving: TensorRT is strict about types, and about Q/DQ nodes."""
+    monkeypatch.setattr(tensorrt, "BACKEND", replace(tensorrt.BACKEND, obstacle=lambda _: None))  # RTX counts from 1
+    rng, make = np.random.default_rng(0), onnx.helper
+    weights = {"a": (64, 128), "b": (128,), "c": (128, 64)}
+    nodes = [("MatMul", "x a", "h"), ("Add", "h b", "i"), ("Relu", "i", "j"), ("MatMul", "j c", "y")]
+    network = make.make_graph(
+        [make.make_node(operator, inputs.split(), [output], output) for operator, inputs, output in nodes],
+        "mlp",
+        *([make.make_tensor_value_info(name, 1, ["n", "length", 64])] for name in "xy"),
+        [onnx.numpy_helper.from_array(rng.standard_normal(s, np.float32) / 8, name) for name, s in weights.items()],
+    )
+    onnx.save(make.make_model(network, opset_imports=[make.make_opsetid("", 20)], ir_version=10), "mlp.onnx")
+    text = TEXT.format(lengths=(5, 9)).replace("n, 4)", "n, 64)")
+    model = write("m.py", text.replace("lambda x: np.maximum(x, 0)", repr(str(Path("mlp.onnx").absolute()))))
+    options, here = (
+        make_options({"name": "m", "backends": "tensorrt", "min_cosine": 0.99, "skip_probes": "scale,outlier"}),
+        Path.cwd(),
+    )
+    done = []
+    with Worker(options.step_timeout) as worker:
+        held, reference, _ = commands.inspect(worker, worker.hold(loading.load, model, options), options, here)
+        gate = Gate(reference, CaseStore.of(here), options)
+        job = Job(held.network, held.user_check, gate, server, here / "made", here)
+        for number in range(plan.rounds()):
+            attempts = list(plan.plan_round(number, done, gate.reference, options, server))
+            done += worker.call(making.convert, job, attempts, Cache(here, None))
+    plans = {c.name: c.reason or (c.artifact.folder / "model.plan").is_file() for c in done if c.backend == "tensorrt"}
+    assert plans == {f"tensorrt-{precision}": True for precision in ("fp32", "fp16", "bf16", "int8")}, done
+
+
+def build(server, path, shapes):
+    tools.build(Order(path, shapes, tf32=False), server, Path.cwd(), Path("model.plan"), reuse_timings=True)
+
+
+@pytest.mark.parametrize(
+    ("operator", "bounds", "words"),
+    [
+        (("Relu",), ((1, 1, 5), (2, 2, 5), (4, 4, 5)), "(?i)dimension.*profile|profile.*dimension"),
+        (("Relu",), ((9, 1, 4), (2, 2, 4), (4, 4, 4)), "(?i)profile|min"),
+        (("Unheard", "ours"), ((1, 1, 4), (2, 2, 4), (4, 4, 4)), "(?i)plugin|Unheard"),
+    ],
+)
+def test_the_builders_own_error_is_the_reason(server, operator, bounds, words):
+    with pytest.raises(ConversionError, match=words):
+        build(server, graph("g.onnx", *operator), {"x": bounds})
+    assert not Path("model.plan").exists()
+
+
+def test_a_damaged_timing_cache_is_replaced_and_a_fixed_graph_needs_no_profile(server):
+    cache = write(tools.timing_cache(server), "not timings")
+    build(server, scaling_graph("g.onnx", 2, batch=4), {})
+    assert Path("model.plan").stat().st_size > 1000
+    assert cache.read_bytes() != b"not timings"
+
+
+def test_a_package_of_another_version_is_refused(server):
+    with pytest.raises(ConversionError, match=rf"package is {server.tensorrt}.* server runs 10\.5\.0"):
+        build(replace(server, tensorrt="10.5.0"), graph("g.onnx"), {})
+
+
+def test_a_build_that_runs_out_of_memory_settles_for_the_batch_that_was_asked(monkeypatch, tmp_path):
+    """With no package, a trtexec on this machine builds. This one is a stand-in, short of memory."""
+    monkeypatch.setattr(tools, "package_version", lambda: None)
+    script = """case "$*" in *--maxShapes=x:16x*) echo '[12/25] [E] Error[2]: OutOfMemory'; exit 1;; esac
+    echo "$@" >model.plan"""
+    on_path(monkeypatch, "trtexec", script)
+    job = job_for(replace(SERVER, home=tmp_path))
+    assert convert(job)[1].facts["max_batch"] == 8
+    assert (job.folder / "model.plan").read_text().endswith("--optShapes=x:8x9x4 --maxShapes=x:8x24x4\n")
+
+
+def test_trtexec_gets_only_flags_that_10_and_11_both_parse():
+    shapes = {"ids": ((1, 1), (8, 16), (16, 64)), "a:0": ((1,), (8,), (16,))}
+    assert tools.trtexec_arguments(Order(Path(), shapes, tf32=False), "/g/m.onnx", "/out") == [
+        "--onnx=/g/m.onnx",
+        "--saveEngine=/out/model.plan",
+        "--timingCacheFile=/out/timing.cache",
+        "--stronglyTyped",
+        "--skipInference",
+        "--noTF32",
+        "--minShapes=ids:1x1,a:0:1",
+        "--optShapes=ids:8x16,a:0:8",
+        "--maxShapes=ids:16x64,a:0:16",
+    ]
+    assert tools.trtexec_arguments(Order(Path(), {}, tf32=True), "m.onnx", ".")[-1] == "--skipInference"
+    with pytest.raises(ConversionError, match="without a comma"):
+        tools.trtexec_arguments(Order(Path(), {"a,b": shapes["a:0"]}, tf32=True), "m.onnx", ".")
+
+
+@pytest.mark.parametrize(
+    ("version", "package", "words"),
+    [(None, "10.5.0", "no TensorRT backend"), ("8.6.3", "8.6.3", "need 10 or later"), ("10.5.0", "11.1.0", "refuse")],
+)
+def test_a_server_that_no_plan_would_load_on_is_refused_up_front(monkeypatch, version, package, words):
+    monkeypatch.setattr(tools, "package_version", lambda: package)
+    with pytest.raises(Exception, match=words) as raised:
+        plan.check_request(
+            make_options({"name": "m", "backends": "tensorrt"}), replace(SERVER, home=Path(), tensorrt=version)
+        )
+    assert raised.value.exit_code == 3
+
+
+def test_a_whole_build_without_a_gpu_skips_tensorrt_or_exits_3(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    model = write("m.py", DOUBLE)
+    run = build_cli(model, "--server=embedded", "--candidate", write("mine.plan", "a plan"))
+    for name in ("tensorrt-fp32", "tensorrt-file-mine"):
+        assert (run.candidates[name]["status"], run.candidates[name]["reason"]) == ("skipped", "needs an NVIDIA GPU")
+    assert build_cli(model, "--server=embedded", "--backends=tensorrt").code == 3

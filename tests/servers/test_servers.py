@@ -1,0 +1,240 @@
+"""Choosing a server, the local one, finding GPUs, and `doctor`. Containers are in container/."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import stand_ins
+from helpers import DOUBLE, ROOT, build_cli, cli, scaling_graph, write
+from stand_ins import fake_gpus, on_path, program
+
+import repo_builder
+from repo_builder.backends import BACKENDS
+from repo_builder.errors import UnavailableError, UsageError
+from repo_builder.options import make_options
+from repo_builder.servers import choice, embedded, engines, gpu, inventory, local
+from repo_builder.servers.container import DEFAULT_IMAGE
+from repo_builder.servers.server import CannotHost
+from repo_builder.triton import config
+
+ROWS = np.arange(6, dtype=np.float32).reshape(2, 3)
+
+
+@pytest.fixture(autouse=True)
+def _no_engine_and_no_gpu(monkeypatch, tmp_path):
+    for name in ("DOCKER_HOST", "CONTAINER_HOST"):
+        monkeypatch.setenv(name, f"unix://{tmp_path}/no-daemon.sock")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    folder = tmp_path / "my triton"
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(stand_ins.install_triton(folder)))
+    return folder
+
+
+def launcher(**options):
+    return choice.choose_launcher(make_options({"name": "m", **options}))
+
+
+def test_a_local_triton_checks_and_serves(home):
+    """This one has no file with its version, and no ONNX Runtime backend."""
+    (home / "backends/onnxruntime").rename(home / "elsewhere")
+    flags = ["--triton-dir", home, "--candidate", scaling_graph("twice.onnx", 2), "--output", "my $repo's; models/here"]
+    run = build_cli(write("m.py", DOUBLE), *flags)
+    assert run.code == 0, run.stderr
+    assert (run.json["server"], run.json["server_version"], run.json["promoted"]) == ("local", "2.51.0", "python-fp32")
+    skipped = run.candidates["onnx-file-twice"]
+    assert (skipped["status"], skipped["reason"]) == ("skipped", f"the Triton in {home} has no onnxruntime backend")
+    with repo_builder.serve(run.json["repository"], server="local", triton_dir=home) as server:
+        np.testing.assert_array_equal(repo_builder.connect(server.grpc_url, "m")(ROWS), 2 * ROWS)
+
+
+def test_the_embedded_python_backend_works_in_a_folder_with_a_space():
+    run = build_cli(write("m.py", DOUBLE), "--output", "my models/here", "--step-timeout=120")
+    assert (run.json["server"], run.json["promoted"]) == ("embedded", "python-fp32"), run.stderr
+
+
+def test_a_server_on_another_python_takes_the_source_route(home):
+    stub = home / "backends/python/triton_python_backend_stub"
+    stub.rename(f"{stub}.real")
+    program(stub, f'# as if linked to libpython3.6.so\nPATH={Path(sys.executable).parent}:$PATH exec "$0.real" "$@"')
+    run = build_cli(write("m.py", DOUBLE), "--triton-dir", home)
+    assert run.json["promoted"] == "python-source-fp32", run.stderr
+    assert run.candidates["python-fp32"]["status"] == "skipped"
+    assert "runs Python 3.6" in run.candidates["python-fp32"]["reason"]
+
+
+def test_auto_prefers_a_local_triton_and_finds_its_gpus(home, monkeypatch):
+    assert launcher().info.kind == "embedded"
+    monkeypatch.setattr(choice, "DEFAULT_HOME", home)
+    write(home / "TRITON_VERSION", "2.99.0\n")
+    fake_gpus(monkeypatch)
+    info = launcher().info
+    assert (info.kind, info.version, info.home) == ("local", "2.99.0", home)
+    assert (info.device, info.gpu, info.gpus, info.compute_capability) == ("gpu", "NVIDIA L4", 2, "8.9")
+    assert launcher(device="cpu").info.device == "cpu"
+
+
+def test_a_gpu_build_on_a_server_without_one_promotes_nothing(home, monkeypatch):
+    """The driver lists a GPU, and Triton finds none."""
+    fake_gpus(monkeypatch)
+    flags = ["--triton-dir", home, "--candidate", scaling_graph("g.onnx", 2), "--only=onnx-file-g"]
+    run = build_cli(write("m.py", DOUBLE), *flags)
+    assert (run.code, run.json["promoted"]) == (1, None), run.stderr
+    assert "GPU" in run.candidates["onnx-file-g"]["reason"]
+
+
+def test_auto_takes_a_container_where_the_embedded_server_cannot_run(monkeypatch):
+    options = make_options({"name": "m"})
+    monkeypatch.setattr(embedded, "obstacle", lambda: "this is a Mac")
+    assert choice.choose_kind(options, []) == "embedded"  # whose error then says what is missing
+    on_path(monkeypatch, "podman", 'test "$1" = ps')
+    monkeypatch.delenv("CONTAINER_HOST")
+    assert choice.choose_kind(options, []) == "container"
+
+
+def test_an_unused_gpu_is_not_passed_over_in_silence(monkeypatch, caplog):
+    fake_gpus(monkeypatch)
+    assert launcher().info.device == "cpu"
+    assert "leaves the GPU (NVIDIA L4) unused" in caplog.text
+    with pytest.raises(UnavailableError, match="serves on the CPU alone"):
+        launcher(device="gpu")
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "words"),
+    [
+        ({"device": "gpu"}, UnavailableError, "needs an NVIDIA GPU"),
+        ({"server": "container"}, UnavailableError, "no container can run: docker .*, and podman "),
+        ({"triton_dir": "."}, UnavailableError, "holds no bin/tritonserver"),
+        ({"server": "embedded", "image": "a"}, UsageError, "--image is for --server container"),
+        ({"triton_dir": ".", "image": "a"}, UsageError, "--triton-dir is for --server local"),
+        ({"image": "--help"}, UsageError, "not an image's name"),
+        ({"image": ""}, UsageError, "not an image's name"),
+    ],
+)
+def test_what_cannot_be_had_is_refused(options, kind, words):
+    with pytest.raises(kind, match=words):
+        launcher(**options)
+
+
+def test_a_local_triton_that_cannot_start_shows_why(tmp_path):
+    program(
+        "t/bin/tritonserver", "echo 'tritonserver: error while loading shared libraries: libdcgm.so.4' >&2; exit 127"
+    )
+    Path("t/backends").mkdir()
+    with pytest.raises(UnavailableError, match=r"exited with status 127: .*libdcgm\.so\.4"):
+        launcher(triton_dir="t")
+
+
+def test_an_engine_on_another_machine_is_never_asked(monkeypatch):
+    on_path(monkeypatch, "docker", 'echo "$1" >>asked')
+    monkeypatch.setenv("DOCKER_HOST", "ssh://builder.invalid")
+    assert "another machine" in engines.Engine("docker").obstacle().reason
+    assert set(Path("asked").read_text().split()) <= {"context"}
+
+
+@pytest.mark.parametrize(
+    ("setting", "uuids"),
+    [
+        (None, "GPU-aaaa,GPU-bbbb"),
+        ("", ""),
+        ("-1", ""),
+        ("2,0", "GPU-cccc"),
+        ("1, 0", "GPU-bbbb,GPU-aaaa"),
+        ("GPU-bb", "GPU-bbbb"),
+        ("0,7,1", "GPU-aaaa"),
+        ("MIG-1234", "MIG-1234"),
+    ],
+)
+def test_gpus_follow_cuda_visible_devices(monkeypatch, setting, uuids):
+    fake_gpus(monkeypatch)
+    if setting is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", setting)
+    assert gpu.visible(gpu.detect()) == uuids
+
+
+def test_a_broken_driver_is_no_gpu(monkeypatch):
+    fake_gpus(monkeypatch, "NVIDIA-SMI has failed because it could not communicate with the NVIDIA driver.")
+    assert gpu.detect() == []
+
+
+def test_each_engine_passes_gpus_its_own_way():
+    gpus = gpu.parse(stand_ins.GPUS)[:1]
+    docker, podman = (engine.gpu_flags(gpus) for engine in engines.ENGINES)
+    assert docker == ["--gpus=all", "--env=CUDA_VISIBLE_DEVICES=GPU-aaaa"]
+    assert podman == ["--device=nvidia.com/gpu=all", "--env=CUDA_VISIBLE_DEVICES=GPU-aaaa"]
+
+
+@pytest.mark.parametrize(
+    ("backend", "kind", "log", "fault"),
+    [
+        ("onnx", "GPU", "[W:onnxruntime] Some nodes were not assigned to the preferred providers", None),
+        ("onnx", "CPU", "", "put it on the CPU"),
+        ("python", "CPU", "", None),
+        ("onnx", "GPU", "[W:onnxruntime] Failed to create CUDAExecutionProvider. Require", "CUDAExecution"),
+        ("onnx", "GPU", "[TensorRT EP] No graph will run on TensorRT execution provider", "No graph will"),
+    ],
+)
+def test_a_fall_back_from_the_gpu_is_a_fault(backend, kind, log, fault):
+    found = gpu.fall_back(config.parse(f"instance_group {{ kind: KIND_{kind} }}"), log, BACKENDS[backend].runs_code)
+    assert found is None if fault is None else fault in found
+
+
+def test_the_servers_tensorrt_is_the_library_that_its_backend_loads(monkeypatch, tmp_path):
+    program("t/bin/tritonserver", "")
+    write("t/backends/tensorrt/libtriton_tensorrt.so", "")
+    link = tmp_path / "libnvinfer.so.10"
+    link.symlink_to(write("libnvinfer.so.10.5.0", ""))
+    monkeypatch.setenv("TRT_VERSION", "10.9.0.34")
+    assert local.survey(tmp_path / "t").tensorrt == "10.9.0"
+    on_path(monkeypatch, "ldd", f"echo '\tlibnvinfer.so.10 => {link} (0x00007f)'")
+    assert local.survey(tmp_path / "t").tensorrt == "10.5.0"
+
+
+def test_an_inventory_is_read_past_the_banner():
+    found = inventory.parse(
+        "== Triton ==\nfact version=\nfact backend=python\nfact package=Typing_Extensions==4.1+cpu\n"
+    )
+    assert (found.version, found.packages) == (None, {"typing-extensions==4.1"})
+    with pytest.raises(CannotHost, match="the image has no pytorch backend"):
+        found.check_can_host("the image", "pytorch", [])
+
+
+def test_doctor_gives_a_fix_for_each_gap():
+    run = cli("doctor", "--json")
+    findings = {finding["topic"]: finding for finding in run.json["findings"]}
+    assert (run.code, run.json["server"], run.json["device"]) == (0, "embedded", "cpu")
+    assert {"docker", "podman", "image", "GPU", "TensorRT", "perf_analyzer", "local Triton"} <= findings.keys()
+    assert not any(findings[topic]["ok"] for topic in ("docker", "podman", "image", "GPU", "TensorRT"))
+    assert all(bool(finding["fix"]) != finding["ok"] for finding in findings.values())
+    assert run.json["versions"]["numpy"] == np.__version__
+    assert "A build would use the embedded server, on the CPU." in run.stderr
+
+
+def test_doctor_exits_3_for_a_server_that_cannot_start():
+    run = cli("doctor", "--server=container")
+    assert run.code == 3
+    assert "podman" in run.stdout
+
+
+def test_doctor_finds_a_tensorrt_package_that_the_server_would_refuse(home, monkeypatch, tmp_path):
+    fake_gpus(monkeypatch)
+    (home / "backends/tensorrt").mkdir()
+    monkeypatch.setenv("TRT_VERSION", "10.5.0.18")
+    write("site/tensorrt-11.1.0.106.dist-info/METADATA", "Name: tensorrt\nVersion: 11.1.0.106\n")
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}/site{os.pathsep}{ROOT}")
+    report = json.loads(cli("doctor", "--json", "--triton-dir", home).stdout)
+    (finding,) = (finding for finding in report["findings"] if finding["topic"] == "TensorRT")
+    assert (report["server"], report["device"], finding["ok"]) == ("local", "gpu", False)
+    assert finding["fix"] == "Run pip install 'tensorrt==10.5.0.*'."
+
+
+def test_the_docker_files_name_the_default_image():
+    named = {word for file in (ROOT / "docker").iterdir() for word in file.read_text().split() if "nvcr.io" in word}
+    assert {word[word.index("nvcr.io") :].rstrip("}") for word in named} == {DEFAULT_IMAGE}

@@ -1,0 +1,131 @@
+"""What several test files need: running the command, and small model files."""
+
+import importlib.util
+import json
+import subprocess
+import sys
+import textwrap
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from repo_builder.accuracy.cases import CaseStore
+from repo_builder.commands import model
+from repo_builder.inspection import loading
+from repo_builder.options import make_options
+from repo_builder.worker.parent import Worker
+
+ROOT = Path(__file__).parents[2]
+BUILD_REPO = str(Path(sys.executable).with_name("build-repo"))
+
+LINEAR = """
+import torch
+from layers import head
+
+print("chatter from the model file")
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = head()
+
+    def forward(self, x, gate):
+        logits = self.head(x) * gate[:, None]
+        return {"logits": logits, "best": logits.amax(-1)}
+
+def get_model():
+    torch.manual_seed(0)
+    return Model()
+
+def get_dataloader():
+    rng = torch.Generator().manual_seed(1)
+    return [(torch.randn(n, 4, generator=rng), torch.rand(n, generator=rng)) for n in (2, 3, 20)]
+"""
+
+# No torch, so a whole build takes a few seconds.
+DOUBLE = """
+import numpy as np
+
+def get_model(factor: float = 2.0):
+    return lambda x: x * np.float32(factor)
+
+def get_dataloader():
+    rng = np.random.default_rng(0)
+    return [rng.standard_normal((n, 3), dtype=np.float32) for n in (1, 2, 3)]
+"""
+
+
+@dataclass
+class Run:
+    code: int
+    stdout: str
+    stderr: str
+    model: Path | None = None
+
+    @property
+    def json(self):
+        return json.loads(self.stdout)
+
+    @property
+    def candidates(self):
+        return {candidate["name"]: candidate for candidate in self.json["candidates"]}
+
+
+def write(path, text):
+    path = Path(path).absolute()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(textwrap.dedent(text), encoding="utf-8")
+    return path
+
+
+def cli(*words, **options):
+    done = subprocess.run([BUILD_REPO, *map(str, words)], capture_output=True, text=True, timeout=1200, **options)
+    return Run(done.returncode, done.stdout, done.stderr)
+
+
+def build_cli(model, *words, **options):
+    run = cli("--model", model, "--json", "--time-budget", "1", *words, **options)
+    run.model = Path(model)
+    return run
+
+
+def inspect(text, **options):
+    """Only the first stage, on a model file with this text."""
+    path, settings = write("m.py", text), make_options({"name": "m", **options})
+    folder = Path(f"build-{time.monotonic_ns()}").absolute()
+    with Worker(settings.step_timeout) as worker:
+        _, reference, _ = model.inspect(worker, worker.hold(loading.load, path, settings), settings, folder)
+    return reference, CaseStore.of(folder)
+
+
+def import_file(path):
+    spec = importlib.util.spec_from_file_location(f"imported_{Path(path).stem}", path)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(Path(path).parent))
+    try:
+        spec.loader.exec_module(module)
+    finally:
+        sys.path.pop(0)
+    return module
+
+
+def scaling_graph(path, factor, *, names=("x", "y"), batch="n", opset=17):
+    """An ONNX file for y = x * factor, on rows of three."""
+    x, y = (onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [batch, 3]) for name in names)
+    weight = onnx.numpy_helper.from_array(np.array(factor, dtype=np.float32), "factor")
+    graph = onnx.helper.make_graph(
+        [onnx.helper.make_node("Mul", [x.name, "factor"], [y.name])], "g", [x], [y], [weight]
+    )
+    onnx.save(onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", opset)], ir_version=11), path)
+    return Path(path).absolute()
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+    return value
