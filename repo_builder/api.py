@@ -1,7 +1,5 @@
 """The Python interface: `build` and `serve`."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import os
@@ -46,12 +44,9 @@ def _in_memory(model: Any, samples: Iterable[Any], options: BuildOptions) -> InM
         raise UsageError(f"build() has no option {min(options.model_args)!r}. See build-repo --help for the options.")
     try:
         # Drawn here, since a generator cannot be pickled. One more than is used, so the build can say it cut them.
-        drawn = (
-            samples
-            if isinstance(samples, Mapping)
-            else [copy.deepcopy(s) for s in islice(samples, options.max_samples + 1)]
-        )
-        return InMemory(capture.dumps((model, drawn)), tuple(str(Path(entry).absolute()) for entry in sys.path))
+        if not isinstance(samples, Mapping):
+            samples = [copy.deepcopy(sample) for sample in islice(samples, options.max_samples + 1)]
+        return InMemory(capture.dumps((model, samples)), tuple(str(Path(entry).absolute()) for entry in sys.path))
     except Exception as error:
         raise UsageError(
             f"the model and samples cannot be passed to a worker: {describe(error)}. Use a model file."

@@ -1,7 +1,5 @@
 """The frameworks' own profilers, which sources and backends share. Both write Chrome's trace format, for Perfetto."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable
 from pathlib import Path

@@ -1,10 +1,8 @@
 """Every source and backend, by name. Their modules are imported on use, so `--help` can list them."""
 
-from __future__ import annotations
-
 import importlib
-from collections.abc import Iterator, Mapping
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -38,3 +36,9 @@ class Table(Mapping[str, T]):
 
     def __len__(self) -> int:
         return len(self._modules)
+
+
+def later(place: str, **settings: Any) -> Callable[..., Any]:
+    """The function at "module:name", imported when it is called. Its module may import a framework at the top."""
+    module, _, name = place.partition(":")
+    return lambda *args: getattr(importlib.import_module(module), name)(*args, **settings)

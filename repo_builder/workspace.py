@@ -1,7 +1,5 @@
 """The folder beside a repository that holds one model's builds, logs and releases."""
 
-from __future__ import annotations
-
 import contextlib
 import shutil
 import tempfile

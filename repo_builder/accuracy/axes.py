@@ -1,7 +1,5 @@
 """Find the input axes whose size can change, and make inputs of other sizes."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import statistics

@@ -1,7 +1,5 @@
 """Compare an answer with the native one, and say where and by how much they differ."""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Judge a lower precision by the gates that the user stated: cosine similarity and top-1 agreement."""
 
-from __future__ import annotations
-
 import hashlib
 import random
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """The native code itself, on Triton's `python` backend."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import shutil

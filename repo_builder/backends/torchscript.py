@@ -1,7 +1,5 @@
 """TorchScript, for Triton's `pytorch` backend."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any

@@ -1,23 +1,13 @@
 """Convert a model to ONNX, TorchScript and TensorRT, check each on a real Triton
 against the native model, and promote the fastest that answers correctly."""
 
-from __future__ import annotations
-
-import sys
 from importlib import metadata
-from typing import Any
 
 from repo_builder.cli import parsing
+from repo_builder.cli.output import Output
 from repo_builder.cli.parsing import COMMANDS, Parser
 from repo_builder.errors import RepoBuilderError
-from repo_builder.options import (
-    CandidateOptions,
-    GateOptions,
-    ReportOptions,
-    RepositoryOptions,
-    ServerOptions,
-    SpeedOptions,
-)
+from repo_builder.options import GROUPS
 
 
 def add_flags(parser: Parser) -> None:
@@ -25,14 +15,13 @@ def add_flags(parser: Parser) -> None:
     parser.epilog = "other commands:\n" + "\n".join(f"  {name:10} {summary}" for name, summary in COMMANDS.items())
     parser.epilog += "\n\nWith --model, --help also lists the model file's own flags."
     package = {"--package": "in place of --model: check, measure and promote what `build-repo pack` saved"}
-    groups = RepositoryOptions, CandidateOptions, GateOptions, SpeedOptions, ServerOptions, ReportOptions
-    parsing.add_build_flags(parser, *groups, more=package)
+    parsing.add_build_flags(parser, *GROUPS[1:], more=package)
 
 
-def run(parser: Parser, words: list[str], output: dict[str, Any]) -> None:
+def run(parser: Parser, words: list[str], output: Output) -> None:
     if set(words) - {"--json", "-v", "--verbose"} == {"--version"}:  # beside --model, it is the model file's flag
         output["version"] = metadata.version("triton-repo-builder")
-        print(f"build-repo {output['version']}", file=sys.stderr if "--json" in words else None)
+        output.say(f"build-repo {output['version']}")
         return
     output.update(model=None, version=None, promoted=None, max_batch_size=None, server=None, seconds=0.0, candidates=[])
     arguments, path, settings = parsing.model_options(parser, words)
@@ -43,12 +32,11 @@ def run(parser: Parser, words: list[str], output: dict[str, Any]) -> None:
 
     result = None
     try:
-        with terminal.progress(arguments.verbose):
-            result = build.build(build.Package(path) if arguments.package else path, settings)
+        result = build.build(build.Package(path) if arguments.package else path, settings)
     except RepoBuilderError as error:
         result = error.result
         raise
     finally:
         if result:
             output.update(summary.as_json(result))
-            summary.show(result, terminal.console(stderr=arguments.json))
+            summary.show(result, terminal.console(stderr=output.as_json))

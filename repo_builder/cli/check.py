@@ -1,13 +1,10 @@
 """Check a model on any running Triton against the native model: samples, batch
 sizes, probes and merged requests."""
 
-from __future__ import annotations
-
-from typing import Any
-
 from repo_builder.cli import parsing, release_flags
+from repo_builder.cli.output import Output, short
 from repo_builder.cli.parsing import Parser
-from repo_builder.errors import BuildError
+from repo_builder.errors import BuildError, brief
 from repo_builder.options import GateOptions
 
 
@@ -18,34 +15,25 @@ def add_flags(parser: Parser) -> None:
     parsing.add_build_flags(parser, GateOptions)
 
 
-def run(parser: Parser, words: list[str], output: dict[str, Any]) -> None:
+def run(parser: Parser, words: list[str], output: Output) -> None:
     arguments, path, settings = parsing.model_options(parser, words)
     client = release_flags.client(arguments, settings.step_timeout)
     assert client
     output.update(model=settings.name, url=arguments.url, passed=False)
 
-    from repo_builder.cli import terminal
     from repo_builder.commands.check import check_remote
-    from repo_builder.errors import brief
     from repo_builder.system import stored
 
-    with terminal.progress(arguments.verbose):
-        report = check_remote(path, settings, client, arguments.model_version)
-    check = report.check
+    report = check_remote(path, settings, client, arguments.model_version)
+    check, saved = report.check, report.failing_input
     error = max((error.max_abs for error in check.errors), default=None)
     output.update(stored.plain(check), passed=not check.fault, max_abs_error=error, notes=list(report.notes))
-    output.update(
-        server_version=report.server_version, failing_input=report.failing_input and str(report.failing_input)
-    )
-    console = terminal.console(stderr=arguments.json)
-    for note in report.notes:
-        console.print(brief(note, 600), soft_wrap=True)
+    output.update(server_version=report.server_version, failing_input=saved and str(saved))
+    output.say(*(brief(note, 600) for note in report.notes))
     if check.fault:
-        saved = f" The input is saved in {terminal.short(report.failing_input)}." if report.failing_input else ""
-        raise BuildError(f"{settings.name} at {arguments.url} fails: {check.fault}.{saved}")
+        where = f" The input is saved in {short(saved)}." if saved else ""
+        raise BuildError(f"{settings.name} at {arguments.url} fails: {check.fault}.{where}")
     merged = ", merged requests included" if check.merged else ""
-    console.print(
-        f"{settings.name} at {arguments.url} passes {check.cases} cases{merged}.", style="bold green", soft_wrap=True
-    )
+    output.say(f"{settings.name} at {arguments.url} passes {check.cases} cases{merged}.", style="bold green")
     if error is not None:
-        console.print(f"  largest error on the samples: {error:.2g} ({check.worst_sample})", soft_wrap=True)
+        output.say(f"  largest error on the samples: {error:.2g} ({check.worst_sample})")

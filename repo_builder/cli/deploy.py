@@ -2,11 +2,8 @@
 publish it to a folder or an object store (--to), or both, so that it survives
 a restart. If it does not load or answers wrongly, the old one keeps serving."""
 
-from __future__ import annotations
-
-from typing import Any
-
 from repo_builder.cli import release_flags
+from repo_builder.cli.output import Output
 from repo_builder.cli.parsing import Parser
 
 
@@ -16,15 +13,13 @@ def add_flags(parser: Parser) -> None:
     release_flags.add_destinations(parser)
 
 
-def run(parser: Parser, words: list[str], output: dict[str, Any]) -> None:
+def run(parser: Parser, words: list[str], output: Output) -> None:
     arguments, workspace = release_flags.parse(parser, words)
     if arguments.url is None and arguments.to is None:
         parser.error("give --url, --to or both")
     output.update(model=workspace.name, version=None)
 
-    from repo_builder.cli import terminal
     from repo_builder.release.deploy import deploy
 
-    with terminal.progress(arguments.verbose):
-        deployment = deploy(workspace, release_flags.client(arguments), arguments.to, arguments.force)
+    deployment = deploy(workspace, release_flags.client(arguments), arguments.to, arguments.force)
     release_flags.show(deployment, arguments, output)

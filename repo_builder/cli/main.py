@@ -1,7 +1,5 @@
 """The entry point: pick the command, and turn every ending into an exit code and a short message."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import json
@@ -10,8 +8,8 @@ import signal
 import sys
 import traceback
 from collections.abc import Sequence
-from typing import Any
 
+from repo_builder.cli.output import Output, progress
 from repo_builder.cli.parsing import COMMANDS, Command, Parser
 from repo_builder.errors import as_known
 
@@ -23,16 +21,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     name = words.pop(0) if words and words[0] in COMMANDS else "build"
     command: Command = importlib.import_module(f"repo_builder.cli.{name}")
+    output = Output(schema_version=SCHEMA_VERSION, error=None)
     # Read before parsing, since they also govern how a parsing error is reported.
-    as_json, verbose = "--json" in words, bool({"-v", "--verbose"} & set(words))
+    output.as_json, verbose = "--json" in words, bool({"-v", "--verbose"} & set(words))
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores SIGHUP
             signal.signal(number, _interrupt)
 
-    output: dict[str, Any] = {"schema_version": SCHEMA_VERSION, "error": None}
     try:
-        parser = Parser.of(name, command)
-        command.run(parser, words, output)
+        with progress(verbose):
+            command.run(Parser.of(name, command), words, output)
         code = 0
     except KeyboardInterrupt:
         code, output["error"] = INTERRUPTED, "interrupted"
@@ -47,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     with contextlib.suppress(OSError):  # the terminal may be gone
         if output["error"]:
             print(f"build-repo: {output['error']}", file=sys.stderr)
-        if as_json and not output.pop("printed", False):
+        if output.as_json and not output.printed:
             print(json.dumps(output, allow_nan=False))
     return code
 

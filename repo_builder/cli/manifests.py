@@ -1,11 +1,8 @@
 """Write a KServe InferenceService, or a Deployment, Service and autoscaler, for the
 promoted release. Publish it first, with `build-repo deploy --to`."""
 
-from __future__ import annotations
-
-from typing import Any
-
 from repo_builder.cli import release_flags
+from repo_builder.cli.output import Output, command
 from repo_builder.cli.parsing import Parser
 from repo_builder.options.values import above_zero, path
 
@@ -21,11 +18,10 @@ def add_flags(parser: Parser) -> None:
     add("--output-path", metavar="FILE", type=path, help="(default: standard output)")
 
 
-def run(parser: Parser, words: list[str], output: dict[str, Any]) -> None:
+def run(parser: Parser, words: list[str], output: Output) -> None:
     arguments, workspace = release_flags.parse(parser, words)
     output.update(model=workspace.name, kind=arguments.kind)
 
-    from repo_builder.cli import terminal
     from repo_builder.release import cluster, history
     from repo_builder.system import stored
 
@@ -36,12 +32,10 @@ def run(parser: Parser, words: list[str], output: dict[str, Any]) -> None:
     made = cluster.render(release, request)
     output.update(version=release.manifest.version, image=made.image, image_checked=made.image_checked)
     output.update(replicas=made.replicas, notes=list(made.notes), yaml=made.text)
-    console = terminal.console(stderr=True)
     if arguments.output_path:
         arguments.output_path.parent.mkdir(parents=True, exist_ok=True)
         stored.write_atomically(arguments.output_path, made.text)
-        console.print(f"Next: {terminal.command('kubectl', 'apply', '-f', arguments.output_path)}", soft_wrap=True)
+        output.say(f"Next: {command('kubectl', 'apply', '-f', arguments.output_path)}", stderr=True)
     elif not arguments.json:
         print(made.text, end="")
-    for note in made.notes:
-        console.print(note, soft_wrap=True)
+    output.say(*made.notes, stderr=True)

@@ -2,11 +2,8 @@
 reference answers and results. `build-repo --package FILE` checks, measures and
 promotes from it on another machine, without the model's source."""
 
-from __future__ import annotations
-
-from typing import Any
-
 from repo_builder.cli import release_flags
+from repo_builder.cli.output import Output, command, short
 from repo_builder.cli.parsing import Parser
 from repo_builder.options import values
 
@@ -16,12 +13,11 @@ def add_flags(parser: Parser) -> None:
     parser.add_argument("--output-path", metavar="FILE", type=values.path, required=True, help="a ZIP file")
 
 
-def run(parser: Parser, words: list[str], output: dict[str, Any]) -> None:
+def run(parser: Parser, words: list[str], output: Output) -> None:
     arguments, workspace = release_flags.parse(parser, words)
     output["model"] = workspace.name
 
     from repo_builder.backends import BACKENDS
-    from repo_builder.cli import terminal
     from repo_builder.commands.package import pack
 
     path = arguments.output_path
@@ -29,9 +25,8 @@ def run(parser: Parser, words: list[str], output: dict[str, Any]) -> None:
     packed = [candidate for candidate in result.candidates if candidate.artifact]
     names, size = [candidate.name for candidate in packed], path.stat().st_size
     output.update(path=str(path), bytes=size, version=result.version, candidates=names)
-    console = terminal.console(stderr=arguments.json)
-    console.print(f"Packed {', '.join(names)} into {terminal.short(path)} ({size / 1e6:,.1f} MB).", soft_wrap=True)
+    output.say(f"Packed {', '.join(names)} into {short(path)} ({size / 1e6:,.1f} MB).")
     build = f"the build of version {result.version}" if result.version else "a build that promoted nothing"
-    console.print(f"It holds {build}, with your samples and the model's answers to them.", soft_wrap=True)
+    output.say(f"It holds {build}, with your samples and the model's answers to them.")
     trust = ["--trust-code"] if result.chain or all(BACKENDS[c.backend].runs_code for c in packed) else []
-    console.print(f"On the target: {terminal.command('build-repo', '--package', path.name, *trust)}", soft_wrap=True)
+    output.say(f"On the target: {command('build-repo', '--package', path.name, *trust)}")

@@ -8,8 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
-from repo_builder.options import OPTIONS, BuildOptions, ModelOptions, ServerOptions, flags, make_options, values
+from repo_builder.cli.output import Output
+from repo_builder.options import BuildOptions, ModelOptions, ServerOptions, flags, make_options, options_of, values
 
+DEFAULT = "(default: %(default)s)"
 #: Each is a module in this package. With none of these as its first word, the command is `build`.
 COMMANDS = {
     "serve": "serve a repository until stopped",
@@ -28,8 +30,7 @@ COMMANDS = {
 class Command(Protocol):
     def add_flags(self, parser: Parser) -> None: ...
 
-    def run(self, parser: Parser, words: list[str], output: dict[str, Any]) -> None:
-        """Do the work. `output` is what --json prints, even if this raises."""
+    def run(self, parser: Parser, words: list[str], output: Output) -> None: ...
 
 
 class Parser(flags.Parser):
@@ -61,6 +62,11 @@ def add_server_flags(parser: Parser) -> None:
     flags.add_group(parser, ServerOptions)
 
 
+def stated(arguments: argparse.Namespace, group: type = ServerOptions) -> dict[str, Any]:
+    """This group's options among the arguments."""
+    return {name: value for name in options_of(group) if (value := getattr(arguments, name, None)) is not None}
+
+
 def model_options(parser: Parser, words: list[str]) -> tuple[argparse.Namespace, Path, BuildOptions]:
     """Parse a command that takes a model file. Unknown flags are that file's."""
     parser.more_help = lambda: _print_model_help(words)  # type: ignore[attr-defined]
@@ -68,7 +74,7 @@ def model_options(parser: Parser, words: list[str]) -> tuple[argparse.Namespace,
     package = getattr(arguments, "package", None)
     if bool(arguments.model) == bool(package):
         parser.error("give --model or --package, not both" if package else "--model FILE is required")
-    path, ours = values.path(package or arguments.model), {k: v for k, v in vars(arguments).items() if k in OPTIONS}
+    path, ours = values.path(package or arguments.model), stated(arguments, BuildOptions)
     settings = make_options(ours, {"name": arguments.name or values.default_name(path), "model_argv": rest})
     if package:
         from repo_builder.commands.package import model_name
@@ -90,7 +96,5 @@ def _print_model_help(words: list[str]) -> None:
 
         check_source(found.model, BuildOptions("help", dataloader=found.dataloader))
         with Worker(BuildOptions.step_timeout) as worker:
-            print(
-                "\n"
-                + (worker.call(flag_help, found.model, found.dataloader) or "The model file has no flags of its own.")
-            )
+            listed = worker.call(flag_help, found.model, found.dataloader)
+        print(f"\n{listed or 'The model file has no flags of its own.'}")

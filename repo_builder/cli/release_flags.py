@@ -7,7 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from repo_builder.cli.parsing import Parser
+from repo_builder.cli.output import Output
+from repo_builder.cli.parsing import DEFAULT, Parser
 from repo_builder.errors import UsageError
 from repo_builder.options import BuildOptions
 from repo_builder.options.values import check_name, checked, flag, path
@@ -25,14 +26,7 @@ def add_number(parser: Parser, name: str, convert: Callable[[Any], Any], text: s
 
 
 def add_model(parser: Parser) -> None:
-    parser.add_argument(
-        "repository",
-        metavar="REPO",
-        nargs="?",
-        type=path,
-        default=str(BuildOptions.output),
-        help="(default: %(default)s)",
-    )
+    parser.add_argument("repository", metavar="REPO", nargs="?", type=path, default="model_repository", help=DEFAULT)
     parser.add_argument("--name", metavar="N", help="the model (default: the only one that was built there)")
 
 
@@ -47,12 +41,9 @@ def add_connection(parser: Parser, *, required: bool = False) -> None:
 
 
 def add_destinations(parser: Parser) -> None:
-    parser.add_argument(
-        "--to", metavar="DIR_OR_URL", help="a repository to publish to: a folder, s3://, gs:// or as://"
-    )
-    parser.add_argument(
-        "--force", action="store_true", help="replace a model that is not ours, has no copy here, or has other tensors"
-    )
+    add = parser.add_argument
+    add("--to", metavar="DIR_OR_URL", help="a repository to publish to: a folder, s3://, gs:// or as://")
+    add("--force", action="store_true", help="replace a model that is not ours, has no copy here, or has other tensors")
     add_connection(parser)
 
 
@@ -86,32 +77,17 @@ def client(arguments: argparse.Namespace, timeout: float = BuildOptions.step_tim
     return Client(arguments.url, timeout, access)
 
 
-def show(deployment: Deployment, arguments: argparse.Namespace, output: dict[str, Any]) -> None:
-    from repo_builder.cli import terminal
+def show(deployment: Deployment, arguments: argparse.Namespace, output: Output) -> None:
     from repo_builder.domain import count
 
     record, check = deployment.release, deployment.check
-    output.update(
-        release=record.version,
-        release_id=record.release_id,
-        candidate=record.candidate,
-        version=deployment.version,
-        unchanged=deployment.unchanged,
-        url=arguments.url,
-        to=arguments.to,
-        checked_cases=check.cases if check else 0,
-        notes=list(deployment.notes),
-    )
+    output.update(release=record.version, release_id=record.release_id, candidate=record.candidate)
+    output.update(version=deployment.version, unchanged=deployment.unchanged, url=arguments.url, to=arguments.to)
+    output.update(checked_cases=check.cases if check else 0, notes=list(deployment.notes))
     where = f"{arguments.url} serves" if arguments.url else f"{arguments.to} has"
     already = " Nothing needed to change." if deployment.unchanged else ""
-    console = terminal.console(stderr=arguments.json)
-    console.print(
-        f"{where} release {record.version} of {record.model} ({record.candidate}) "
-        f"as version {deployment.version}.{already}",
-        style="bold",
-        soft_wrap=True,
-    )
+    what = f"release {record.version} of {record.model} ({record.candidate})"
+    output.say(f"{where} {what} as version {deployment.version}.{already}", style="bold")
     if check:
-        console.print(f"  It answers {count(check.cases, 'saved case')} as the native model did.", soft_wrap=True)
-    for note in deployment.notes:
-        console.print(note, soft_wrap=True)
+        output.say(f"  It answers {count(check.cases, 'saved case')} as the native model did.")
+    output.say(*deployment.notes)

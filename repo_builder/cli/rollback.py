@@ -3,11 +3,8 @@
 By default this changes the repository. With --url or --to it changes that
 server or store instead, going back from the release that it has."""
 
-from __future__ import annotations
-
-from typing import Any
-
 from repo_builder.cli import release_flags
+from repo_builder.cli.output import Output, short
 from repo_builder.cli.parsing import Parser
 from repo_builder.options.values import positive
 
@@ -20,36 +17,28 @@ def add_flags(parser: Parser) -> None:
     release_flags.add_destinations(parser)
 
 
-def run(parser: Parser, words: list[str], output: dict[str, Any]) -> None:
+def run(parser: Parser, words: list[str], output: Output) -> None:
     arguments, workspace = release_flags.parse(parser, words)
     output.update(model=workspace.name, version=None)
     client = release_flags.client(arguments)
     if (arguments.to or "").isdigit():
         parser.error(f"--to names a repository. Write --to-version {arguments.to}, or ./{arguments.to} for a folder")
 
-    from repo_builder.cli import terminal
     from repo_builder.release import deploy, promote
 
     if client or arguments.to is not None:
         if arguments.keep:
             parser.error("--keep does not go with --url or --to, which make no release")
-        with terminal.progress(arguments.verbose):
-            deployment = deploy.roll_back(workspace, client, arguments.to, arguments.to_version, arguments.force)
+        deployment = deploy.roll_back(workspace, client, arguments.to, arguments.to_version, arguments.force)
         release_flags.show(deployment, arguments, output)
         return
 
-    with terminal.progress(arguments.verbose):
-        done = promote.rollback(workspace, arguments.to_version, arguments.force, arguments.keep)
+    done = promote.rollback(workspace, arguments.to_version, arguments.force, arguments.keep)
     record = done.manifest
     output.update(release=record.restored_from or record.version, release_id=record.release_id)
     output.update(candidate=record.candidate, version=record.version, unchanged=done.unchanged, notes=list(done.notes))
-    where = terminal.short(workspace.repository / workspace.name)
-    console = terminal.console(stderr=arguments.json)
+    where = short(workspace.repository / workspace.name)
     verb = "already has" if done.unchanged else "has"
-    console.print(
-        f"{where} {verb} release {output['release']} ({record.candidate}) as version {record.version}.",
-        style="bold",
-        soft_wrap=True,
-    )
-    for note in done.notes:
-        console.print(note, soft_wrap=True)
+    what = f"release {output['release']} ({record.candidate})"
+    output.say(f"{where} {verb} {what} as version {record.version}.", style="bold")
+    output.say(*done.notes)

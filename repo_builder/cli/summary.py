@@ -1,17 +1,15 @@
 """A build's result, for the terminal and for --json."""
 
-from __future__ import annotations
-
 import shlex
 from pathlib import Path
 from typing import Any
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from repo_builder.cli import terminal
+from repo_builder.cli.output import command, short
 from repo_builder.domain import BuildResult, Candidate, count
 from repo_builder.errors import brief
 from repo_builder.report import words
@@ -21,18 +19,12 @@ _STYLES = {"promoted": "bold green", "passed": "green", "failed": "red", "skippe
 
 
 def as_json(result: BuildResult) -> dict[str, Any]:
+    plain = ("model", "version", "promoted", "chosen", "unchanged", "max_batch_size", "server", "error")
     return {
-        "model": result.model,
-        "version": result.version,
-        "promoted": result.promoted,
-        "chosen": result.chosen,
-        "unchanged": result.unchanged,
-        "max_batch_size": result.max_batch_size,
-        "server": result.server,
+        **{name: getattr(result, name) for name in plain},
         "server_version": result.server_info.version if result.server_info else None,
         "server_caveat": words.server_caveat(result),
         "seconds": round(result.seconds, 1),
-        "error": result.error,
         "repository": str(result.repository),
         "report": str(result.report) if result.report else None,
         "perf_analyzer": shlex.join(result.perf_analyzer) or None,
@@ -72,22 +64,19 @@ def show(result: BuildResult, console: Console) -> None:
         console.print()
     _show_verdict(result, console)
     if result.folder and any(candidate.status == "failed" for candidate in candidates):
-        console.print(f"Logs: {terminal.short(result.folder / 'candidates')}/*/log.txt", soft_wrap=True)
+        console.print(f"Logs: {short(result.folder / 'candidates')}/*/log.txt", soft_wrap=True)
     if result.report:
-        console.print(f"Report: {terminal.short(result.report)}", soft_wrap=True)
+        console.print(f"Report: {short(result.report)}", soft_wrap=True)
     if result.promoted:
         if result.perf_analyzer:
             console.print("To measure it while it is served:")
             terminal.long_command(console, [Path(w) if Path(w).is_absolute() else w for w in result.perf_analyzer])
-        console.print(f"Next: {terminal.command('build-repo', 'serve', result.repository)}", soft_wrap=True)
+        console.print(f"Next: {command('build-repo', 'serve', result.repository)}", soft_wrap=True)
 
 
 def _table(candidates: list[Candidate], result: BuildResult) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    table.add_column("candidate", overflow="fold")
-    table.add_column("status", no_wrap=True)
-    for heading in ("error", "samples/s", "p99 ms", "speed-up"):
-        table.add_column(heading, justify="right", no_wrap=True)
+    columns = Column("candidate", overflow="fold"), Column("status", no_wrap=True)
+    table = terminal.table(*columns, figures=("error", "samples/s", "p99 ms", "speed-up"), collapse_padding=True)
     for candidate in candidates:
         table.add_row(
             candidate.name,
@@ -107,7 +96,7 @@ def _remark(candidate: Candidate, result: BuildResult) -> str:
 
 def _show_verdict(result: BuildResult, console: Console) -> None:
     if (winner := result.winner) and winner.trial:
-        where = terminal.short(result.repository / result.model)
+        where = short(result.repository / result.model)
         if result.unchanged:
             verdict = f"Unchanged: {winner.name} stays in {where} as version {result.version}."
         else:

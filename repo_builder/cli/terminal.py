@@ -1,20 +1,17 @@
-"""Consoles and progress. Text from the user's model is never read as markup."""
+"""Consoles, tables and paragraphs. Text from the user's model is never read as markup."""
 
-from __future__ import annotations
-
-import contextlib
-import logging
 import re
-import shlex
 import textwrap
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from rich import box
 from rich.console import Console
+from rich.table import Column, Table
 from rich.text import Text
 
+from repo_builder.cli.output import command
 from repo_builder.errors import HIDDEN
 
 _WIDEST = 120  # longer lines of prose are hard to read, however wide the terminal
@@ -57,35 +54,12 @@ def long_command(console: Console, words: Sequence[str | Path]) -> None:
     console.print(" \\\n".join(lines), soft_wrap=True)
 
 
-def short(path: Path) -> str:
-    """A path as the user would type it from here."""
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+def show_progress(seconds: float, message: str, *, warning: bool) -> None:
+    style, stderr = "yellow" if warning else "dim" if message.startswith(" ") else "", console(stderr=True)
+    stderr.print(Text.assemble((f"{seconds:4.0f}s ", "dim"), stderr.render_str(message, style=style)), soft_wrap=True)
 
 
-def command(*words: str | Path) -> str:
-    return shlex.join(short(word) if isinstance(word, Path) else word for word in words)
-
-
-class _Progress(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        self._console, self._started = console(stderr=True), time.monotonic()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        message = record.getMessage()
-        style = "yellow" if record.levelno > logging.INFO else "dim" if message.startswith(" ") else ""
-        elapsed = f"{time.monotonic() - self._started:4.0f}s "
-        line = Text.assemble((elapsed, "dim"), self._console.render_str(message, style=style))
-        self._console.print(line, soft_wrap=True)
-
-
-@contextlib.contextmanager
-def progress(verbose: bool) -> Iterator[None]:
-    """Show the package's log on standard error, each line after the seconds so far."""
-    logger, handler = logging.getLogger("repo_builder"), _Progress()
-    logger.setLevel(logging.DEBUG if verbose else logging.INFO)
-    logger.addHandler(handler)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
+def table(*columns: str | Column, figures: Sequence[str], **settings: Any) -> Table:
+    """`figures` head the columns after these, which are set to the right."""
+    right = (Column(heading, justify="right", no_wrap=True) for heading in figures)
+    return Table(*columns, *right, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, **settings)

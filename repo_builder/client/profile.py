@@ -1,7 +1,5 @@
 """`served.profile`: time a served model from the client, and ask Triton where the time went."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial

@@ -4,8 +4,6 @@ Triton has no way to hand a client a model's files, and a sample in the config w
 build leaves a pointer from the release's id to its repository, in the user's cache.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 import os

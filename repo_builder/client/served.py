@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
 from repo_builder.errors import UsageError
 from repo_builder.runtime import structure
-from repo_builder.runtime.rows import join, rows_of, take_rows
+from repo_builder.runtime.rows import join, shared_rows, take_rows
 from repo_builder.runtime.structure import Arrays, Node, StructureError
 from repo_builder.triton.client import Client, Model, RequestError, numpy_type
 from repo_builder.triton.config import layout_of
@@ -30,7 +31,7 @@ def find_model(client: Client, name: str, version: str = "") -> Model:
         raise UsageError(f"{client.url} does not serve {name} ({error}). Its models: {ready}.") from error
 
 
-class ServedModel:
+class ServedModel(AbstractContextManager["ServedModel"]):
     """Called like the native model, from any number of threads. Tensors in give tensors out; arrays give arrays."""
 
     def __init__(self, model: Model) -> None:
@@ -89,22 +90,12 @@ class ServedModel:
     def _infer(self, inputs: Arrays) -> Arrays:
         """Rows are independent wherever there is batching, so a call with too many goes in pieces."""
         limit = self._model.config.max_batch_size
-        if (
-            not limit
-            or self._layout.get("whole_calls")
-            or rows_of(inputs) <= limit
-            or len({len(array) for array in inputs.values()}) > 1
-        ):
+        if not limit or self._layout.get("whole_calls") or (rows := shared_rows(inputs) or 0) <= limit:
             return self._model(inputs)
-        return join(
-            self._model.together([take_rows(inputs, at, at + limit) for at in range(0, rows_of(inputs), limit)])
-        )
+        return join(self._model.together([take_rows(inputs, at, at + limit) for at in range(0, rows, limit)]))
 
     def close(self) -> None:
         self._model.client.close()
-
-    def __enter__(self) -> ServedModel:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -115,22 +106,10 @@ def _plain_layout(model: Model) -> Node:
 
     def tree(tensors: Any) -> Node:
         batched = model.config.max_batch_size > 0
-        items = [
-            {
-                "type": "tensor",
-                "name": t.name,
-                "form": "torch",
-                "rank": 1 if model.is_column(t) else len(t.dims) + batched,
-            }
-            for t in tensors
-        ]
-        return {"type": "dict", "keys": [tensor.name for tensor in tensors], "items": items}
+        ranks = {t.name: 1 if model.is_column(t) else len(t.dims) + batched for t in tensors}
+        items = [{"type": "tensor", "name": name, "form": "torch", "rank": rank} for name, rank in ranks.items()]
+        return {"type": "dict", "keys": list(ranks), "items": items}
 
-    call = tree(model.config.input)
+    call, result = tree(model.config.input), tree(model.config.output)
     parameters: Node = {"positional": call["keys"], "rest": None, "defaults": {}}
-    return {
-        "version": structure.LAYOUT_VERSION,
-        "parameters": parameters,
-        "call": call,
-        "result": tree(model.config.output),
-    }
+    return {"version": structure.LAYOUT_VERSION, "parameters": parameters, "call": call, "result": result}

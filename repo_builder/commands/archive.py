@@ -1,7 +1,5 @@
 """A package's container: a ZIP file with an index of hashes. It may come from anyone, so nothing in it is trusted."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import shutil

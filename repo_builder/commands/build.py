@@ -1,7 +1,5 @@
 """The stages, in order: inspect, convert, serve and check, measure, promote."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import shutil
@@ -242,13 +240,8 @@ class _Build:
         command = compare.command_for(self.workspace, gate, winner.trial.clients, self.launcher.info)
         promotion = promote.promote(checked, steps, winner, self.result, gate, self.workspace)
         self._update([replace(winner, status="promoted")])
-        self.result = replace(
-            self.result,
-            version=promotion.version,
-            promoted=winner.name,
-            unchanged=promotion.unchanged,
-            perf_analyzer=command,
-        )
+        self.result = replace(self.result, version=promotion.version, unchanged=promotion.unchanged)
+        self.result = replace(self.result, promoted=winner.name, perf_analyzer=command)
         self._note(*promotion.notes)
         sample.remember(self.workspace)
         homes = [

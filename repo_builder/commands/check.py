@@ -1,7 +1,5 @@
 """Run the gate against a model on somebody's running Triton, whoever wrote its config."""
 
-from __future__ import annotations
-
 import logging
 import shutil
 import tempfile

@@ -1,7 +1,5 @@
 """`build-repo compare`: the last build's passing candidates under perf_analyzer, at rising concurrency."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import shutil
@@ -31,12 +29,11 @@ def compare(
     result = workspace.last_build(good=True)
     assert result.options and result.server_info and result.folder  # noqa: PT018
     built_on = {"server": result.server, "device": result.server_info.device}
-    stated = {name: value for name, value in server_flags.items() if value is not None}
-    if stated.keys().isdisjoint({"server", "image", "triton_dir"}):
+    if server_flags.keys().isdisjoint({"server", "image", "triton_dir"}):
         built_on.update(image=result.server_info.image, triton_dir=result.server_info.home)  # type: ignore[arg-type]
     else:
         del built_on["server"]
-    launcher = choose_launcher(make_options(built_on, stated, {"name": result.model}))
+    launcher = choose_launcher(make_options(built_on, server_flags, {"name": result.model}))
     program = perf_analyzer.locate(fetch=True)
     assert program
     candidates = sorted((c for c in result.candidates if c.passing and c.trial), key=lambda c: -(c.throughput or 0))

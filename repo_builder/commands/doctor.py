@@ -1,7 +1,5 @@
 """What this machine can build and serve, and the fix for each gap. Nothing is downloaded or changed."""
 
-from __future__ import annotations
-
 import contextlib
 import platform
 from collections.abc import Iterator, Sequence

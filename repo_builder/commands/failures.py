@@ -1,7 +1,5 @@
 """Give each failed candidate a log that tells the whole story, and a command that shows the failure again."""
 
-from __future__ import annotations
-
 import shlex
 from dataclasses import replace
 from pathlib import Path

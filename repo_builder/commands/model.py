@@ -1,7 +1,5 @@
 """The user's model in the worker, for the commands that run it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter

@@ -1,7 +1,5 @@
 """Packages: a build's artifacts, cases and results in one file, to be checked, measured and promoted elsewhere."""
 
-from __future__ import annotations
-
 import re
 import zipfile
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Recognise a build that has nothing new to find out."""
 
-from __future__ import annotations
-
 import contextlib
 from dataclasses import replace
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Show a recorded failure again from the build's saved files. No model file is needed."""
 
-from __future__ import annotations
-
 import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
@@ -38,13 +36,8 @@ def replay(folder: Path, server_flags: Mapping[str, Any]) -> tuple[Candidate, Pa
     stated = make_options(server_flags, {"name": result.model}).given
     options = replace(gate.options, **stated, batch_sizes=(max(case.rows, gate.options.max_batch),))
     gate = replace(gate, reference=replace(gate.reference, cases=(case,)), options=options)
-    fresh = replace(
-        candidate,
-        status="passed",
-        reason=None,
-        checks=(),
-        artifact=replace(candidate.artifact, folder=folder / "files"),
-    )
+    artifact = replace(candidate.artifact, folder=folder / "files")
+    fresh = replace(candidate, status="passed", reason=None, checks=(), artifact=artifact)
     with tempfile.TemporaryDirectory() as scratch, Lab(choose_launcher(options), Path(scratch), result) as lab:
         config = plain_config(gate.reference.signature, options, lab.info.cpus)
         config = replace(config, stages=StageConfig() if failed.stage == "ensemble" else None)

@@ -1,7 +1,5 @@
 """Serve every model in a repository."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re
@@ -16,7 +14,7 @@ from repo_builder.errors import BuildError, UnavailableError, UsageError, brief
 from repo_builder.options import BuildOptions
 from repo_builder.release import interface, manifest
 from repo_builder.servers.choice import IMAGE_NAME, choose_launcher, holder_of
-from repo_builder.servers.server import CannotHost, Launcher, Server, equip, running
+from repo_builder.servers.server import CannotHost, Launcher, Server, running
 
 
 @contextlib.contextmanager
@@ -55,7 +53,7 @@ def _launcher_for(repository: Path, options: BuildOptions) -> Launcher:
         if config and any(backend.runs_code and backend.triton_name == config.backend for backend in BACKENDS.values()):
             versions = [folder for folder in model.iterdir() if folder.name.isdecimal()]
             try:
-                equip(launcher, config.backend, sorted(versions, key=lambda folder: int(folder.name))[-1:])
+                launcher.equip(config.backend, sorted(versions, key=lambda folder: int(folder.name))[-1:])
             except CannotHost as error:
                 raise UnavailableError(f"{model.name} cannot be served: {error}. Or choose another --server.") from None
     return launcher

@@ -1,7 +1,5 @@
 """Run the routes, each in a fork of the worker, and check what they make before any server sees it."""
 
-from __future__ import annotations
-
 import contextlib
 import shutil
 import time

@@ -1,7 +1,5 @@
 """Decide which routes to try, round by round."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -89,16 +87,13 @@ def could_be_lower(candidates: Sequence[Candidate], options: BuildOptions) -> bo
 
 def _asked(options: BuildOptions, server: ServerInfo) -> list[tuple[Backend, Route]]:
     """The routes that may be promoted."""
+    wanted = precisions(options, server)
     return [
         (backend, route)
         for backend, route in _every_route()
         if server.device in backend.devices and server.device in route.devices
         if not options.backends or backend.name in options.backends
-        if (
-            candidate_name(backend, route) in options.only
-            if options.only
-            else route.precision in precisions(options, server)
-        )
+        if (candidate_name(backend, route) in options.only if options.only else route.precision in wanted)
     ]
 
 

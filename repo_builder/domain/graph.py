@@ -1,7 +1,5 @@
 """A service as Triton runs it: steps that hand each other named tensors."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from repo_builder.domain.candidate import Artifact

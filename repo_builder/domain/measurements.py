@@ -1,7 +1,5 @@
 """What the profiler measured. It is kept in the build's folder, so that the report can be written again."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,7 +1,5 @@
 """What a build found out, as `build()` returns it and result.json stores it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
 

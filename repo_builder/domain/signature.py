@@ -1,7 +1,5 @@
 """What is known of the native model: its tensors, and the inputs that it was asked about."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """Prove, on the native model, that merging requests changes no answer."""
 
-from __future__ import annotations
-
 import itertools
 import random
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Work out how a sample is passed to the model, and what its tensors are called."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

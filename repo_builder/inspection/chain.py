@@ -1,7 +1,5 @@
 """Inspect a model with pre- or post-processing: first the model on preprocessed samples, then the whole chain."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import itertools

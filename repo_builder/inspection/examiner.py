@@ -1,7 +1,5 @@
 """Ask the native model about inputs that it may reject, crash on or never finish, and measure its rounding noise."""
 
-from __future__ import annotations
-
 import contextlib
 import resource
 from collections.abc import Callable, Iterator, Sequence

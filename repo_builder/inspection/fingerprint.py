@@ -1,7 +1,5 @@
 """Hash all that decides a model's artifacts: its weights, code, samples and tools. It runs in the worker."""
 
-from __future__ import annotations
-
 import ast
 import hashlib
 import importlib.util

@@ -1,7 +1,5 @@
 """Run the native model on the user's samples: learn how to call it, what it returns, and whether it repeats itself."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import inspect

@@ -1,7 +1,5 @@
 """Turn the parameters of a model file's functions into command-line flags."""
 
-from __future__ import annotations
-
 import argparse
 import difflib
 import enum

@@ -1,7 +1,5 @@
 """Read the user's code for input values that it treats specially, and that no generic probe would hit."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import math

@@ -1,7 +1,5 @@
 """Run the user's verify function and metric. These functions run in the worker."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """The first stage: everything that can be learned from the native model, saved as a `Reference` and its cases."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial

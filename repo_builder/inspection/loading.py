@@ -1,7 +1,5 @@
 """Capture the model and its samples. Nothing later calls the user's `get_model` or dataloader again."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Load the user's model file, or the objects that stand in for one."""
 
-from __future__ import annotations
-
 import functools
 import importlib.machinery
 import importlib.util

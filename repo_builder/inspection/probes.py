@@ -1,7 +1,5 @@
 """Derive inputs from the user's samples that production may send and the samples do not show."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial

@@ -1,7 +1,5 @@
 """Draw the user's samples, once, as flat named arrays."""
 
-from __future__ import annotations
-
 import copy
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
@@ -103,11 +101,8 @@ def _read(subject: Subject, parameters: Parameters) -> Iterator[tuple[str, Any, 
                 yield f"sample {index}", as_sample(item, parameters), None
             elif isinstance(item, (tuple, list)) and len(item) == 3:
                 ids = np.ravel(np.asarray(_as_numpy(item[0]), dtype=object))
-                yield (
-                    f"sample {index} (id {brief(', '.join(map(str, ids)), 40)})",
-                    as_sample(item[1], parameters),
-                    item[2],
-                )
+                named = brief(", ".join(map(str, ids)), 40)
+                yield f"sample {index} (id {named})", as_sample(item[1], parameters), item[2]
             else:
                 raise UsageError(
                     "get_dataloader_fn() must return a generator function that yields (ids, inputs, labels)."

@@ -1,7 +1,5 @@
 """Write a pre- or postprocess function as a Python-backend model that needs no network and no source tree."""
 
-from __future__ import annotations
-
 import shutil
 import subprocess
 import sys
@@ -51,12 +49,8 @@ def write(
     finish(imported, without_torch="torch" not in imported)
     if "torch" not in imported and may_import_torch and not _runs(folder, sample):
         finish(imported | {"torch"}, without_torch=False)
-    return Stage(
-        signature,
-        Artifact(
-            folder, signature.inputs, signature.outputs, {"read": {name: files.sha256(Path(name)) for name in read}}
-        ),
-    )
+    facts = {"read": {name: files.sha256(Path(name)) for name in read}}
+    return Stage(signature, Artifact(folder, signature.inputs, signature.outputs, facts))
 
 
 def _runs(folder: Path, sample: Arrays) -> bool:

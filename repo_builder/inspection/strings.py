@@ -1,7 +1,5 @@
 """Tell strings that are data, which are served, from strings that are settings, which stay as the samples have them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Probes for inputs that are strings."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """How a model is talked to: by the gate's last stage, and by the load that times it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 

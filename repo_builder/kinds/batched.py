@@ -1,7 +1,5 @@
 """A model whose rows do not affect each other, so that Triton may merge its requests."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from typing import Any

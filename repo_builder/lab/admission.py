@@ -1,7 +1,5 @@
 """All that a candidate must pass on the build's server: its own gate and, within an ensemble, the end-to-end one."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass, replace
 

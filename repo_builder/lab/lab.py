@@ -1,7 +1,5 @@
 """The build's own Triton, on which candidates are loaded under different configs."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import shutil
@@ -16,20 +14,13 @@ import psutil
 
 from repo_builder.accuracy.gate import gates_of
 from repo_builder.backends import BACKENDS
-from repo_builder.domain import (
-    NATIVE_BACKEND,
-    BuildResult,
-    Candidate,
-    ServingConfig,
-    StageConfig,
-    Step,
-    graph_of,
-)
+from repo_builder.domain import NATIVE_BACKEND, BuildResult, Candidate, ServingConfig, StageConfig
+from repo_builder.domain.graph import Step, graph_of
 from repo_builder.errors import RepoBuilderError, UnavailableError, brief
 from repo_builder.lab import lint
 from repo_builder.lab.folders import ModelFolder, stamp_release, write_ensemble
 from repo_builder.servers import gpu
-from repo_builder.servers.server import CannotHost, Launcher, Server, equip, running
+from repo_builder.servers.server import CannotHost, Launcher, Server, running
 from repo_builder.system import files
 from repo_builder.triton.client import Model, RequestError
 
@@ -51,7 +42,7 @@ class _Loaded:
     footprint: int
 
 
-class Lab:
+class Lab(contextlib.AbstractContextManager["Lab"]):
     """Starts its server on first use, and again after a candidate has killed it."""
 
     def __init__(self, launcher: Launcher, folder: Path, result: BuildResult) -> None:
@@ -96,7 +87,7 @@ class Lab:
     def _equip(self, backend: str, folder: Path) -> None:
         """Get the server ready for a version folder. If it cannot be, that is a `ServingFault` of stage "server"."""
         try:
-            if equip(self._launcher, BACKENDS[backend].triton_name, [folder]):
+            if self._launcher.equip(BACKENDS[backend].triton_name, [folder]):
                 self.restart()
         except CannotHost as error:
             raise ServingFault("server", str(error)) from error
@@ -287,9 +278,6 @@ class Lab:
         self._stack.close()
         self._server = None
         self._loaded.clear()
-
-    def __enter__(self) -> Lab:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.restart()

@@ -4,8 +4,6 @@ The embedded server's backends are Python models, which get none of the native b
 repository could pass there and be refused, or silently misread, by NVIDIA's image.
 """
 
-from __future__ import annotations
-
 import math
 import struct
 from collections.abc import Iterator, Sequence

@@ -4,26 +4,13 @@ Its flag, check, place in a package, part in the cache's keys and reproducing co
 `--help` reads this file, so it imports nothing heavy.
 """
 
-from __future__ import annotations
-
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
-from repo_builder.options.values import (
-    above_zero,
-    amount,
-    check_name,
-    checked,
-    choice,
-    number,
-    path,
-    positive,
-    several,
-    share,
-    whole_numbers,
-)
+from repo_builder.options import values
+from repo_builder.options.values import above_zero, choice, number, path, positive, several, share
 from repo_builder.tables import BACKENDS
 
 G = TypeVar("G")
@@ -33,6 +20,7 @@ PROBES = (
     *("integer", "mask", "scalar", "text", "mixed", "trace"),
 )
 DEFAULT_BUDGET = (20.0, 150.0)  # seconds: for a quick model, and the most for a slow one
+_BUDGET = "{:g}, or up to {:g} for a slow model".format(*DEFAULT_BUDGET)
 
 
 @dataclass(frozen=True)
@@ -61,32 +49,32 @@ def one_of(*choices: str, text: str = "") -> Any:
     return option(choices[0], choice(choices), "|".join(choices), f"{text} (default: {{}})".lstrip())
 
 
+def some_of(choices: Collection[str], metavar: str, text: str, **facts: Any) -> Any:
+    return option((), several(choice(choices)), metavar, text.format(", ".join(choices)), **facts)
+
+
+def repeated(parse: Callable[[Any], Any], metavar: str, text: str, **facts: Any) -> Any:
+    return option((), several(parse, commas=False), metavar, text, repeated=True, needs_model=True, **facts)
+
+
 def limit(strictest: float, text: str, **facts: Any) -> Any:
-    return option(None, share if strictest else amount, "X", text, strictest=strictest, packed=True, **facts)
+    return option(None, share if strictest else values.amount, "X", text, strictest=strictest, packed=True, **facts)
 
 
 @dataclass(frozen=True)
 class ModelOptions:
     """the model"""
 
-    name: str = option(MISSING, check_name, "N", "the model's name in Triton (default: the file's stem)")
+    name: str = option(MISSING, values.check_name, "N", "the model's name in Triton (default: the file's stem)")
     dataloader: Path | None = option(None, path, "FILE", "take the samples from this file instead", needs_model=True)
     label: str | None = option(
         None, str, "INDEX_OR_KEY", "which item of a sample is its label, or 'none'", needs_model=True
     )
     max_samples: int = option(200, positive, "N", "stop the dataloader after this many (default: {})")
     batch_sizes: tuple[int, ...] = option(
-        (1, 2, 4, 8), whole_numbers, "1,2,4,8", "the largest is always accepted by what is promoted", packed=True
+        (1, 2, 4, 8), values.whole_numbers, "1,2,4,8", "the largest is always accepted by what is promoted", packed=True
     )
-    shape: tuple[str, ...] = option(
-        (),
-        several(str, commas=False),
-        "NAME:MIN:OPT:MAX",
-        "an input's range, as in x:1:16:64",
-        repeated=True,
-        packed=True,
-        needs_model=True,
-    )
+    shape: tuple[str, ...] = repeated(str, "NAME:MIN:OPT:MAX", "an input's range, as in x:1:16:64", packed=True)
     step_timeout: float = option(
         900.0, above_zero, "SECONDS", "limit for loading, and for each conversion (default: {:g})"
     )
@@ -111,24 +99,11 @@ class RepositoryOptions:
 class CandidateOptions:
     """candidates"""
 
-    backends: tuple[str, ...] = option(
-        (), several(choice(BACKENDS)), "LIST", f"some of {','.join(BACKENDS)} (default: all that can run)"
+    backends: tuple[str, ...] = some_of(BACKENDS, "LIST", "some of {} (default: all that can run)")
+    precisions: tuple[str, ...] = some_of(
+        PRECISIONS, "LIST", "some of {} (default: all that the gate allows)", packed=True
     )
-    precisions: tuple[str, ...] = option(
-        (),
-        several(choice(PRECISIONS)),
-        "LIST",
-        f"some of {','.join(PRECISIONS)} (default: all that the gate allows)",
-        packed=True,
-    )
-    candidate: tuple[Path, ...] = option(
-        (),
-        several(path, commas=False),
-        "FILE",
-        "add an ONNX, TorchScript or plan file",
-        repeated=True,
-        needs_model=True,
-    )
+    candidate: tuple[Path, ...] = repeated(path, "FILE", "add an ONNX, TorchScript or plan file")
     only: tuple[str, ...] = option((), several(str), "NAMES", "build just these candidates")
     max_fallback_ratio: float = option(
         0.3, share, "X", "share of a lower precision's nodes that may stay in fp32 (default: {})", packed=True
@@ -150,9 +125,7 @@ class GateOptions:
     min_cosine: float | None = limit(1, "for lower precisions: each sample's least cosine similarity")
     min_top1: float | None = limit(1, "for lower precisions: the least share of unchanged top-1 answers")
     max_metric_drop: float | None = limit(0, "for lower precisions: how far get_metric() may fall", needs_model=True)
-    skip_probes: tuple[str, ...] = option(
-        (), several(choice(PROBES)), "KINDS", f"leave out some of: {', '.join(PROBES)}", packed=True
-    )
+    skip_probes: tuple[str, ...] = some_of(PROBES, "KINDS", "leave out some of: {}", packed=True)
 
     @property
     def states_a_gate(self) -> bool:
@@ -175,12 +148,7 @@ class SpeedOptions:
     concurrency: int | None = option(
         None, positive, "N", "requests in flight while measuring (default: twice the largest batch)"
     )
-    time_budget: float | None = option(
-        None,
-        above_zero,
-        "SECONDS",
-        "for measuring and searching (default: {:g}, or up to {:g} for a slow model)".format(*DEFAULT_BUDGET),
-    )
+    time_budget: float | None = option(None, above_zero, "SECONDS", f"for measuring and searching (default: {_BUDGET})")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -248,16 +216,14 @@ def options_of(group: Any) -> dict[str, Option]:
 
 
 OPTIONS = options_of(BuildOptions)
+GROUPS = BuildOptions.__bases__[:0:-1]  # those that have flags, in the order of --help
 
 
 def make_options(*layers: Mapping[str, Any]) -> BuildOptions:
     """Check and convert options. Later layers win, None states nothing, and unknown names go to the model file."""
     known = {*OPTIONS, "model_argv", "model_args"}
-    values = {
-        name: value for layer in layers for name, value in layer.items() if value is not None or name not in known
-    }
-    ours = {name: checked(name, value, OPTIONS[name].parse) for name, value in values.items() if name in OPTIONS}
-    theirs = {**values.get("model_args", {}), **{name: value for name, value in values.items() if name not in known}}
-    return BuildOptions(
-        **ours, model_argv=tuple(values.get("model_argv", ())), model_args=theirs, stated=frozenset(ours)
-    )
+    stated = {name: v for layer in layers for name, v in layer.items() if v is not None or name not in known}
+    ours = {name: values.checked(name, v, OPTIONS[name].parse) for name, v in stated.items() if name in OPTIONS}
+    theirs = {**stated.get("model_args", {}), **{name: v for name, v in stated.items() if name not in known}}
+    argv = tuple(stated.get("model_argv", ()))
+    return BuildOptions(**ours, model_argv=argv, model_args=theirs, stated=frozenset(ours))

@@ -5,8 +5,6 @@ a later option is parsed at first only as `--build.NAME`. Its plain flag waits a
 file has been asked.
 """
 
-from __future__ import annotations
-
 import argparse
 from collections.abc import Collection, Mapping
 from typing import Any, NoReturn
@@ -85,11 +83,8 @@ def reclaim(options: BuildOptions, declared: Collection[str] = ()) -> BuildOptio
     parsed, rest = parser.parse_known_args(options.model_argv)
     keywords = dict(options.model_args)
     ours = {name: keywords.pop(name) for name in names & keywords.keys()}
-    return (
-        make_options(vars(parsed), ours, options.given, {"model_argv": rest, "model_args": keywords})
-        if names
-        else options
-    )
+    theirs = {"model_argv": rest, "model_args": keywords}
+    return make_options(vars(parsed), ours, options.given, theirs) if names else options
 
 
 def as_words(options: BuildOptions) -> list[str]:

@@ -1,7 +1,5 @@
 """Read an option's value, as typed or as given from Python. A converter raises ValueError with what it expected."""
 
-from __future__ import annotations
-
 import math
 import re
 import unicodedata

@@ -1,7 +1,5 @@
 """The benchmark table: one model at each batch size, timed in the worker with no server in the way."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Iterator
 from functools import partial

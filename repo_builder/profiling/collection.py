@@ -1,7 +1,5 @@
 """Measure what the report shows beyond the search: the benchmark table, and the operators."""
 
-from __future__ import annotations
-
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence

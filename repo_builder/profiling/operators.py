@@ -1,7 +1,5 @@
 """--profile-ops: the costliest operators, at the largest batch size."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator
 from functools import partial

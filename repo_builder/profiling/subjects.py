@@ -1,7 +1,5 @@
 """The models that the profiler runs in the worker, and the inputs that it gives them."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace

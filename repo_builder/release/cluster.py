@@ -1,7 +1,5 @@
 """Kubernetes and KServe manifests for a release."""
 
-from __future__ import annotations
-
 import hashlib
 import math
 import re

@@ -1,7 +1,5 @@
 """Take a release to a store, a running Triton or both, and put back what was there if it does not hold."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import re
@@ -94,11 +92,8 @@ class _Swap:
         return self.release.manifest.model
 
     def run(self, force: bool) -> Deployment:
-        record, old, trial = (
-            self.release.manifest,
-            self.old,
-            f"{self.name}.trial-{self.release.manifest.release_id[:8]}",
-        )
+        record, old = self.release.manifest, self.old
+        trial = f"{self.name}.trial-{record.release_id[:8]}"
         if self.release.samples is None:
             raise UsageError(
                 f"the saved samples of {self.release} are not here, so no server's answers can be checked. Bring the "

@@ -1,7 +1,5 @@
 """Put a release into a repository on disk, so that a reader or a crash finds the old one or the new one, whole."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import re

@@ -1,7 +1,5 @@
 """Read a config that anyone may have written: its release, its steps, and the tensors that clients rely on."""
 
-from __future__ import annotations
-
 import contextlib
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Model control on a running Triton, with its traps."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Make the next release, from a checked model folder or an earlier release, and swap it into the repository."""
 
-from __future__ import annotations
-
 import contextlib
 import datetime
 import platform

@@ -1,7 +1,5 @@
 """The reference samples that are saved with a release, to check it wherever it is loaded later."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path

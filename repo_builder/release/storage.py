@@ -1,7 +1,5 @@
 """Publish a release to a repository that servers read: a folder or an object store."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import logging

@@ -1,7 +1,5 @@
 """Replace one folder with another so that a reader, or a crash, finds one or the other, whole."""
 
-from __future__ import annotations
-
 import ctypes
 import errno
 import os

@@ -1,19 +1,19 @@
 """report.html, report.md and report.json: what a build decided, and the evidence."""
 
-from __future__ import annotations
-
+import json
 import logging
+import shutil
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from repo_builder.domain import BuildResult
+from repo_builder.domain import BuildResult, measurements
 from repo_builder.errors import describe
-
-if TYPE_CHECKING:
-    from repo_builder.workspace import Workspace
+from repo_builder.report import document, pages
+from repo_builder.system import stored
+from repo_builder.workspace import Workspace
 
 log = logging.getLogger(__name__)
+_FILES = ("report.json", "report.md", "report.html", *measurements.TRACES)
 
 
 def added_to(result: BuildResult, workspace: Workspace) -> BuildResult:
@@ -21,9 +21,7 @@ def added_to(result: BuildResult, workspace: Workspace) -> BuildResult:
     stated = result.options.report_dir if result.options else None
     for folder in dict.fromkeys([stated or workspace.root / "report", workspace.root / "report"]):
         try:
-            from repo_builder.report import writing
-
-            return replace(result, report=writing.write(result, workspace, folder))
+            return replace(result, report=_write(result, workspace, folder))
         except Exception as error:
             log.debug("writing the report failed", exc_info=True)
             note = f"The report could not be written to {folder}: {describe(error)}."
@@ -31,9 +29,17 @@ def added_to(result: BuildResult, workspace: Workspace) -> BuildResult:
     return replace(result, report=None)
 
 
-def write(result: BuildResult, workspace: Workspace) -> Path | None:
-    """Write the report of a recorded build again. The path of report.html, or None after a warning."""
-    written = added_to(result, workspace)
-    for note in written.notes[len(result.notes) :]:
-        log.warning("%s", note)
-    return written.report
+def _write(result: BuildResult, workspace: Workspace, folder: Path) -> Path:
+    """Replace the last report, and touch nothing else: the folder may be the user's own."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with workspace.lock():
+        for name in _FILES:  # first, so that no file of an earlier build can pass for this one's
+            (folder / name).unlink(missing_ok=True)
+        report = document.make(result, workspace)
+        stored.write_atomically(folder / "report.json", json.dumps(stored.plain(report), indent=1) + "\n")
+        stored.write_atomically(folder / "report.md", pages.markdown(report, result))
+        stored.write_atomically(folder / "report.html", pages.html(report, result, folder))
+        for profile in report.operator_profiles:
+            assert result.folder
+            shutil.copyfile(result.folder / measurements.FOLDER / profile.trace, folder / profile.trace)
+    return folder / "report.html"

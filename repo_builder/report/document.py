@@ -1,23 +1,11 @@
 """The content of report.json. The HTML and the Markdown are rendered from the same object."""
 
-from __future__ import annotations
-
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from repo_builder.domain import (
-    BuildResult,
-    Candidate,
-    ServerInfo,
-    StageCheck,
-    Status,
-    Sweep,
-    TensorSpec,
-    Trial,
-    measurements,
-)
-from repo_builder.domain.measurements import Benchmark, OperatorProfile
+from repo_builder.domain import BuildResult, Candidate, ServerInfo, StageCheck, Status, Sweep, TensorSpec, Trial
+from repo_builder.domain.measurements import Benchmark, OperatorProfile, load
 from repo_builder.options import BuildOptions, GateOptions
 from repo_builder.report import releases, snippet, words
 from repo_builder.report.releases import Previous
@@ -29,6 +17,10 @@ _LOG_BYTES = 6000
 _AS_THEY_ARE = (
     *("name", "backend", "precision", "status", "stage", "reason", "notes", "log", "reproduce", "max_abs_error"),
     *("fallback_ratio", "throughput", "p99_ms", "trial", "trials", "checks"),
+)
+_OF_THE_RESULT = (
+    *("model", "version", "promoted", "chosen", "tied", "unchanged", "max_batch_size", "error", "notes", "server"),
+    *("server_info", "sweep"),
 )
 _BEYOND = 1e12  # stands for any error where the gate allows none
 
@@ -127,24 +119,14 @@ class Report:
 
 
 def make(result: BuildResult, workspace: Workspace) -> Report:
-    options, measured = result.options or BuildOptions(result.model), measurements.load(result.folder)
+    options, measured = result.options or BuildOptions(result.model), load(result.folder)
     configs, previous = releases.configs_and_previous(result, workspace)
     return Report(
+        **{name: getattr(result, name) for name in _OF_THE_RESULT},
         schema_version=SCHEMA_VERSION,
-        model=result.model,
         repository=result.repository.absolute(),
         verdict=_verdict(result),
-        version=result.version,
-        promoted=result.promoted,
-        chosen=result.chosen,
-        tied=result.tied,
-        unchanged=result.unchanged,
-        max_batch_size=result.max_batch_size,
         seconds=round(result.seconds, 1),
-        error=result.error,
-        notes=result.notes,
-        server=result.server,
-        server_info=result.server_info,
         server_caveat=words.server_caveat(result),
         processor=machine.cpu_name(),
         criteria=options.part(Criteria),
@@ -156,7 +138,6 @@ def make(result: BuildResult, workspace: Workspace) -> Report:
         client_snippet=snippet.client(result) if result.promoted else None,
         perf_analyzer=shlex.join(result.perf_analyzer) or None,
         previous=previous,
-        sweep=result.sweep,
     )
 
 

@@ -1,7 +1,5 @@
 """Draw a plot as SVG that can sit inside a page. No text from the user's model comes through here."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import io

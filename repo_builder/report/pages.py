@@ -1,7 +1,5 @@
 """report.html and report.md. Text from the user's model stays text in both."""
 
-from __future__ import annotations
-
 import logging
 import os
 import re

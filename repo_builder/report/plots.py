@@ -1,7 +1,5 @@
 """Which plots a report has, as plain data. `drawing` turns them into SVG."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What the report takes from the release history: the final configs, and the change from the release before."""
 
-from __future__ import annotations
-
 import difflib
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """A client for the promoted model that needs only tritonclient."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

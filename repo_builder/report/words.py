@@ -1,7 +1,5 @@
 """The wording and rounding that the terminal and the report share, so that they cannot disagree."""
 
-from __future__ import annotations
-
 from repo_builder.domain import BuildResult, Candidate, ServerInfo, count
 from repo_builder.options import BuildOptions
 from repo_builder.options.values import flag

@@ -1,7 +1,5 @@
 """Choose the Triton that checks and serves."""
 
-from __future__ import annotations
-
 import logging
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Triton in a container, under Docker or Podman."""
 
-from __future__ import annotations
-
 import hashlib
 import logging
 import socket

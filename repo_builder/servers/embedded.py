@@ -4,8 +4,6 @@ The wheel ships only the Python backend. Triton lets a Python file stand in for 
 `pytorch` models are served from an unchanged repository, under the real scheduler.
 """
 
-from __future__ import annotations
-
 import hashlib
 import os
 import platform
@@ -14,6 +12,7 @@ import shutil
 import sys
 import sysconfig
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
@@ -80,6 +79,9 @@ class Embedded:
             raise UnavailableError(f"{reason}. Run build-repo on a machine or in a container that has it.")
         self.info = ServerInfo("embedded", TRITON_VERSION, machine.cpu_count())
 
+    def equip(self, backend: str, folders: Sequence[Path]) -> bool:
+        return False
+
     def launch(self, repository: Path, ports: Ports, arguments: list[str], log: IO[bytes]) -> Guarded:
         content = wheels.unpacked(WHEEL)
         backends = backend_folder(content)
@@ -94,9 +96,7 @@ class Embedded:
             *listen_arguments(ports),
             *arguments,
         ]
-        env = dict(
-            machine.BRIEF_SPINNING | os.environ, PYTHONDONTWRITEBYTECODE="1"
-        )  # the repository is not ours to write to
+        env = dict(machine.BRIEF_SPINNING | os.environ, PYTHONDONTWRITEBYTECODE="1")  # the repository is not ours
         env["BUILD_REPO_PYTHON"] = sys.executable
         # The stub takes its packages from the first Python on PATH, and may ignore PYTHONPATH.
         env["PATH"] = _prepend([Path(sys.executable).parent], "PATH")

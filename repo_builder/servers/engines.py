@@ -1,7 +1,5 @@
 """Docker and Podman, through their command lines: images, and containers that cannot outlive us."""
 
-from __future__ import annotations
-
 import contextlib
 import csv
 import hashlib

@@ -1,7 +1,5 @@
 """Find this machine's NVIDIA GPUs, and notice a model that was meant for one and runs elsewhere."""
 
-from __future__ import annotations
-
 import os
 import re
 import subprocess

@@ -1,7 +1,5 @@
 """What an installed Triton holds. One shell script finds out, on this machine or inside an image."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """A Triton that is installed on this machine with its native backends, as inside NVIDIA's image."""
 
-from __future__ import annotations
-
 import os
 import subprocess
 import sys

@@ -5,8 +5,6 @@ file of ours runs, from the first Python on PATH. So those models get a bare vir
 NumPy 1.26, with the user's packages behind it. `embedded` runs this module to learn that environment's `bin`.
 """
 
-from __future__ import annotations
-
 import hashlib
 import site
 import sys

@@ -1,7 +1,5 @@
 """NVIDIA's perf_analyzer: find or fetch it, give it the user's samples, and read what it measured."""
 
-from __future__ import annotations
-
 import base64
 import csv
 import json
@@ -96,14 +94,7 @@ def measure(words: Sequence[str], label: str, table: Path, seconds: float, timeo
     """
     table.unlink(missing_ok=True)
     log = table.with_suffix(".log")
-    timing = [
-        "--measurement-interval",
-        str(round(seconds * 1000)),
-        "--stability-percentage",
-        "999",
-        "--max-trials",
-        "6",
-    ]
+    timing = ["--measurement-interval", f"{seconds * 1000:.0f}", "--stability-percentage", "999", "--max-trials", "6"]
     with log.open("wb") as output, Guarded([*words, *timing, "-f", table], output=output) as process:
         try:
             process.wait(timeout)

@@ -1,7 +1,5 @@
 """What every kind of Triton server has in common: how it is asked for, waited for and stopped."""
 
-from __future__ import annotations
-
 import contextlib
 import http.client
 import os
@@ -12,7 +10,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Protocol, runtime_checkable
+from typing import IO, Protocol
 
 from repo_builder.domain import ServerInfo
 from repo_builder.errors import RepoBuilderError, UnavailableError, brief
@@ -42,19 +40,12 @@ class Launcher(Protocol):
     def launch(self, repository: Path, ports: Ports, arguments: list[str], log: IO[bytes]) -> Guarded:
         """Start tritonserver on `repository`, reachable at `ports`, with these further arguments."""
 
+    def equip(self, backend: str, folders: Sequence[Path]) -> bool:
+        """Get ready for a model with these version folders, or raise `CannotHost`. True if that takes a new launch."""
+
 
 class CannotHost(Exception):
     """A server lacks what a model needs, through no fault of the model."""
-
-
-@runtime_checkable
-class _Equippable(Protocol):
-    def equip(self, backend: str, folders: Sequence[Path]) -> bool: ...
-
-
-def equip(launcher: Launcher, backend: str, folders: Sequence[Path]) -> bool:
-    """Get ready for a model with these version folders, or raise `CannotHost`. True if that takes a new launch."""
-    return isinstance(launcher, _Equippable) and launcher.equip(backend, folders)
 
 
 def listen_arguments(ports: Ports) -> list[str]:

@@ -1,7 +1,5 @@
 """Fetch a pinned wheel into the user's cache, for the programs inside it. It is never installed."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import shutil

@@ -1,7 +1,5 @@
 """Any callable on NumPy arrays. The other sources share its "callable" form."""
 
-from __future__ import annotations
-
 import inspect
 import math
 from collections.abc import Callable

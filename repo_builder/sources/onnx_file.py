@@ -1,7 +1,5 @@
 """An ONNX file, as the model or as a --candidate."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,19 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from repo_builder import profilers
+from repo_builder import interfaces, profilers
 from repo_builder.domain.measurements import Spent
-from repo_builder.interfaces import (
-    ConversionError,
-    Exported,
-    Job,
-    Network,
-    Parameters,
-    Route,
-    Source,
-    Weights,
-    default_is_wrong,
-)
+from repo_builder.interfaces import ConversionError, Exported, Job, Network, Parameters, Route, Source, Weights
 from repo_builder.runtime.model_files import OnnxFunction
 from repo_builder.runtime.onnx_session import NO_OPTIMISATION
 from repo_builder.runtime.structure import Arrays
@@ -67,7 +55,7 @@ def _profile(network: Network, inputs: Arrays, trace: Path) -> Spent:
     return profilers.with_onnxruntime(model.path, given, trace, level=NO_OPTIMISATION)
 
 
-_UNOPTIMISED = Route("unoptimised", partial(_export, optimise=False), round=1, wanted=default_is_wrong)
+_UNOPTIMISED = Route("unoptimised", partial(_export, optimise=False), round=1, wanted=interfaces.default_is_wrong)
 SOURCE = Source(
     name="onnx",
     noun="an ONNX file",

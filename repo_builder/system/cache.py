@@ -1,7 +1,5 @@
 """What earlier builds made, by a key of all that decided it. Entries are checked against their hashes when read."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import json

@@ -1,7 +1,5 @@
 """Hashing, linking and sizing folders."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import shutil

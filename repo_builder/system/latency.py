@@ -1,7 +1,5 @@
 """Time one call at a time, and sum the timings up."""
 
-from __future__ import annotations
-
 import statistics
 import time
 from collections.abc import Callable, Sequence

@@ -1,17 +1,16 @@
 """Child processes that cannot outlive us."""
 
-from __future__ import annotations
-
 import json
 import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO
 
 
-class Guarded:
+class Guarded(AbstractContextManager["Guarded"]):
     """A command run under `guard.py`. Leaving the `with` block ends it, and so does our own death."""
 
     def __init__(
@@ -56,9 +55,6 @@ class Guarded:
         self._guard.stdin.close()
         self._guard.terminate()  # a fork of this process may still hold the pipe open
         self._guard.wait()
-
-    def __enter__(self) -> Guarded:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.stop()

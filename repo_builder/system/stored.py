@@ -1,7 +1,5 @@
 """Frozen types to and from versioned JSON files."""
 
-from __future__ import annotations
-
 import json
 import os
 import uuid

@@ -1,7 +1,5 @@
 """The Jinja2 environment for everything under templates/."""
 
-from __future__ import annotations
-
 from functools import cache
 from pathlib import Path
 from typing import Any

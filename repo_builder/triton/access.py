@@ -1,7 +1,5 @@
 """How to get through to a protected Triton: TLS and auth headers. No message here repeats a header."""
 
-from __future__ import annotations
-
 import codecs
 import re
 import ssl

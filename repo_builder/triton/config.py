@@ -1,7 +1,5 @@
 """The text of a config.pbtxt."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace

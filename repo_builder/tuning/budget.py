@@ -1,7 +1,5 @@
 """The search's time: how much there is, and how much of it each step may use."""
 
-from __future__ import annotations
-
 import time
 
 from repo_builder.options import DEFAULT_BUDGET

@@ -1,7 +1,5 @@
 """Keep a served model under a steady load, and time it."""
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 import time

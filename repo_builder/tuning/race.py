@@ -1,7 +1,5 @@
 """Tell rivals apart on a noisy machine: pure statistics on their timed windows."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections.abc import Sequence

@@ -6,8 +6,6 @@
 4. What is left of the budget goes to the close calls, interleaved.
 """
 
-from __future__ import annotations
-
 import itertools
 import logging
 import math

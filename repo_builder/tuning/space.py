@@ -1,7 +1,5 @@
 """The serving configs that the search may try."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 

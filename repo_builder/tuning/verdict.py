@@ -1,7 +1,5 @@
 """Turn a finished search into one winner, whose exact files and config have passed the whole gate last."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable
 from dataclasses import replace

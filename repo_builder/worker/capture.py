@@ -1,7 +1,5 @@
 """Pickle a model so that it loads without the user's source tree, and without repo_builder."""
 
-from __future__ import annotations
-
 import contextlib
 import dis
 import functools

@@ -1,7 +1,5 @@
 """Run work in forks of the worker, so that a crash or a hang costs only that piece of work."""
 
-from __future__ import annotations
-
 import contextlib
 import faulthandler
 import multiprocessing

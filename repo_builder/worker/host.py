@@ -4,8 +4,6 @@ A model is loaded once. Risky work runs in forks of this process, so each job se
 imports nothing twice, and can crash or hang at no cost to the others.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import traceback

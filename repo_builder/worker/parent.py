@@ -1,7 +1,5 @@
 """The parent's end of the worker process, in which all of the user's code runs."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 import os
@@ -36,7 +34,7 @@ _START = (
 )
 
 
-class Worker:
+class Worker(contextlib.AbstractContextManager["Worker"]):
     """Runs functions in one other process, which can hold their results. What they print goes to standard error."""
 
     def __init__(self, timeout: float) -> None:
@@ -94,9 +92,6 @@ class Worker:
         self._process.stop()
         self._connection.close()
         self._stack.close()
-
-    def __enter__(self) -> Worker:
-        return self
 
     def __exit__(self, *_: Any) -> None:
         self.close()

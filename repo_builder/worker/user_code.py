@@ -1,7 +1,5 @@
 """Tell the user's own code from libraries, and blame failures on the right line of it."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import functools

@@ -201,7 +201,7 @@ def test_a_build_that_runs_out_of_memory_settles_for_the_batch_that_was_asked(mo
 
 def test_trtexec_gets_only_flags_that_10_and_11_both_parse():
     shapes = {"ids": ((1, 1), (8, 16), (16, 64)), "a:0": ((1,), (8,), (16,))}
-    assert tools.trtexec_arguments(Order(Path(), shapes, tf32=False), "/g/m.onnx", "/out") == [
+    assert tools.trtexec_arguments(Order(Path("m.onnx"), shapes, tf32=False), "/g", "/out") == [
         "--onnx=/g/m.onnx",
         "--saveEngine=/out/model.plan",
         "--timingCacheFile=/out/timing.cache",

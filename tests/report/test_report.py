@@ -308,7 +308,7 @@ def test_writing_again_adds_the_sweep_and_lower_precisions_and_keeps_the_benchma
         perf_analyzer=("perf_analyzer", "-m", "m"),
         unchanged=True,
     )
-    page, markdown = show(report.write(changed, success.workspace)), Path("report.md").read_text()
+    page, markdown = show(report.added_to(changed, success.workspace).report), Path("report.md").read_text()
     data = json.loads(Path("report.json").read_text())
     jsonschema.validate(data, SCHEMA)
     assert data["benchmarks"] == success.json["benchmarks"]
@@ -328,7 +328,7 @@ def test_writing_an_unchanged_report_draws_nothing(success):
         "import sys; from pathlib import Path; from repo_builder import report; "
         "from repo_builder.workspace import Workspace; from dataclasses import replace; "
         "w = Workspace(Path(sys.argv[1]), 'm'); r = w.last_build(); "
-        "report.write(replace(r, unchanged=True, options=replace(r.options, report_dir=Path.cwd())), w); "
+        "report.added_to(replace(r, unchanged=True, options=replace(r.options, report_dir=Path.cwd())), w); "
         "print({'matplotlib', 'torch', 'onnxruntime'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code, success.workspace.repository], text=True) == "set()\n"
@@ -339,8 +339,8 @@ def test_writing_an_unchanged_report_draws_nothing(success):
 def test_a_report_without_plots_is_still_written(success, monkeypatch, tmp_path):
     monkeypatch.setattr(drawing, "svg", lambda *_: 1 / 0)
     result = success.workspace.last_build()
-    page = report.write(replace(result, options=replace(result.options, report_dir=tmp_path)), success.workspace)
-    assert "The plots could not be drawn: ZeroDivisionError" in page.read_text()
+    written = report.added_to(replace(result, options=replace(result.options, report_dir=tmp_path)), success.workspace)
+    assert "The plots could not be drawn: ZeroDivisionError" in written.report.read_text()
 
 
 def test_each_build_replaces_the_report_and_says_what_it_did_to_the_repository():

@@ -1,7 +1,5 @@
 """ONNX, for Triton's `onnxruntime` backend."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,26 +10,14 @@ from repo_builder import profilers
 from repo_builder.domain import Artifact, Candidate, ServerInfo, ServingConfig, Settings, TensorSpec
 from repo_builder.domain.measurements import Spent
 from repo_builder.interfaces import Backend, Exported, Job, Route, Runner
-from repo_builder.runtime.onnx_session import (
-    CUDA,
-    NO_OPTIMISATION,
-    graph_file,
-    numpy_dtype,
-    onnx_files,
-    open_session,
-    runner_of,
-)
+from repo_builder.runtime import onnx_session
+from repo_builder.runtime.onnx_session import CUDA, NO_OPTIMISATION, graph_file, open_session, runner_of
 from repo_builder.runtime.structure import Arrays
 from repo_builder.system import files
+from repo_builder.tables import later
 
 FILE = "model.onnx"
 MAX_IR, MAX_OPSET = 10, 21  # what ONNX Runtime 1.19, in Triton 24.10, can load
-
-
-def _adopt(job: Job, model: Any) -> None:
-    from repo_builder.backends.onnx import graphs
-
-    graphs.save(model, job.signature, job.folder / FILE)
 
 
 def _served_otherwise(job: Job, **settings: Any) -> Exported:
@@ -42,27 +28,13 @@ def _served_otherwise(job: Job, **settings: Any) -> Exported:
     return replace(Exported(optimise=job.base.optimise), **settings)
 
 
-def _half(job: Job, precision: str) -> Exported:
-    from repo_builder.backends.onnx import lowering
-
-    return lowering.to_half(job, precision)
-
-
-def _int8(job: Job, *, calibrated: bool) -> Exported:
-    from repo_builder.backends.onnx import lowering
-
-    return lowering.to_int8(job, calibrated=calibrated)
-
-
 def _describe(job: Job) -> Artifact:
     """NVIDIA's backend holds a config to the shapes that ONNX Runtime infers, so those are what we report."""
     import onnx
 
     def specs(tensors: Sequence[Any]) -> tuple[TensorSpec, ...]:
-        return tuple(
-            TensorSpec(t.name, numpy_dtype(t.type), tuple(size if isinstance(size, int) else -1 for size in t.shape))
-            for t in tensors
-        )
+        shapes = ((t, tuple(size if isinstance(size, int) else -1 for size in t.shape)) for t in tensors)
+        return tuple(TensorSpec(t.name, onnx_session.numpy_dtype(t.type), shape) for t, shape in shapes)
 
     model = onnx.load(graph_file(job.folder / FILE), load_external_data=False)
     facts = {
@@ -122,20 +94,21 @@ def _all_optimised(candidates: Sequence[Candidate]) -> bool:
     return all(candidate.artifact.optimise for candidate in candidates if candidate.artifact)
 
 
+_half, _int8 = (partial(later, f"{__name__}.lowering:{name}") for name in ("to_half", "to_int8"))
 _derived = partial(Route, round=2, starts_from="onnx")
 
 BACKEND = Backend(
     name="onnx",
     triton_name="onnxruntime",
     takes="onnx",
-    adopt=_adopt,
+    adopt=later(f"{__name__}.graphs:save"),
     derived=(
         _derived("unoptimised", partial(_served_otherwise, optimise=False), wanted=_all_optimised, needs_export=True),
         _derived("trt", partial(_served_otherwise, accelerator="tensorrt"), devices=("gpu",)),
-        _derived("", partial(_half, precision="fp16"), precision="fp16"),
-        _derived("", partial(_half, precision="bf16"), precision="bf16", devices=("gpu",)),
-        _derived("dynamic", partial(_int8, calibrated=False), precision="int8", devices=("cpu",)),
-        _derived("static", partial(_int8, calibrated=True), precision="int8"),
+        _derived("", _half(precision="fp16"), precision="fp16"),
+        _derived("", _half(precision="bf16"), precision="bf16", devices=("gpu",)),
+        _derived("dynamic", _int8(calibrated=False), precision="int8", devices=("cpu",)),
+        _derived("static", _int8(calibrated=True), precision="int8"),
     ),
     describe=_describe,
     key=lambda job: job.server.device,  # int8 is laid out differently for a GPU
@@ -146,6 +119,6 @@ BACKEND = Backend(
     profile=_profile,
     instance_bytes=100 << 20,
     suffixes=(".onnx",),
-    parts=lambda file: onnx_files(file).values(),
+    parts=lambda file: onnx_session.onnx_files(file).values(),
     data_files=r"model\.onnx(/(model\.onnx|[\w.-]+\.data))?",
 )

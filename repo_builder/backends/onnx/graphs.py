@@ -1,7 +1,5 @@
 """Make an ONNX graph's inputs and outputs exactly the signature's, and write it as Triton wants it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,7 +9,7 @@ import onnx_ir as ir
 
 from repo_builder.backends.onnx import FILE, MAX_IR, MAX_OPSET
 from repo_builder.domain import Signature, TensorSpec
-from repo_builder.interfaces import ConversionError
+from repo_builder.interfaces import ConversionError, Job
 from repo_builder.runtime.structure import tensors
 
 _EXTERNAL_FROM = 400 << 20  # protobuf ends at 2 GiB, and well before that a single file doubles the memory to load
@@ -58,11 +56,11 @@ def _reshape(value: ir.Value, shape: list[int]) -> list[ir.Node]:
     return [constant, reshape]
 
 
-def save(model: ir.Model, signature: Signature, path: Path) -> None:
+def save(job: Job, model: ir.Model) -> None:
     """Name and shape the graph's tensors as the signature does, and write it. They are in the signature's order."""
     if model.opset_imports.get("", 0) > MAX_OPSET:
         model = _with_opset(model, MAX_OPSET)
-    graph = model.graph
+    graph, signature = model.graph, job.signature
     if (len(graph.inputs), len(graph.outputs)) != (len(signature.inputs), len(signature.outputs)):
         raise ConversionError(f"the exported graph has {len(graph.inputs)} inputs and {len(graph.outputs)} outputs")
 
@@ -83,19 +81,14 @@ def save(model: ir.Model, signature: Signature, path: Path) -> None:
         for value in node.outputs:
             value.shape = None
     for value, spec, shape in zip(graph.inputs, signature.inputs, declared, strict=True):
-        fixed = [
-            axis
-            for axis, size in enumerate(shape or ())
-            if isinstance(size, int) and spec.shape[axis : axis + 1] == (-1,)
-        ]
-        if fixed:
-            raise ConversionError(
-                f"the graph fixes axis {fixed[0]} of {spec.name}, on which the model takes other sizes"
-            )
+        for axis, size in enumerate(shape or ()):
+            if isinstance(size, int) and spec.shape[axis : axis + 1] == (-1,):
+                what = f"axis {axis} of {spec.name}"
+                raise ConversionError(f"the graph fixes {what}, on which the model takes other sizes")
         _declare(value, spec, signature.batched)
     for value, spec in zip(graph.outputs, signature.outputs, strict=True):
         _declare(value, spec, signature.batched)
-    write(model, path)
+    write(model, job.folder / FILE)
 
 
 def write(model: ir.Model, path: Path) -> None:

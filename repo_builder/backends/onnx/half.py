@@ -1,7 +1,5 @@
 """Rewrite a graph so that chosen nodes compute in fp16 or bf16. Its inputs and outputs keep their types."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Quantise chosen nodes of a graph to int8, with ONNX Runtime's quantiser."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Lower a checked ONNX graph's precision, keeping in fp32 as few nodes as the gate needs."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import shutil

@@ -3,8 +3,6 @@
 ONNX Runtime's CPU kernels compute fp16 in fp32 and have no bf16, so the real graph would show little of either.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path

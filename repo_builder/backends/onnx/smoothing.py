@@ -4,8 +4,6 @@ An int8 input has one scale, so a few large channels leave the others a handful 
 multiplying their rows of the weights, keeps the product as it was. This is SmoothQuant's idea (Xiao et al., 2023).
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 

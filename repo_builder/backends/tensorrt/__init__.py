@@ -1,7 +1,5 @@
 """TensorRT plans, for Triton's `tensorrt` backend. Each is built from the checked ONNX graph of its precision."""
 
-from __future__ import annotations
-
 import shutil
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -53,12 +51,8 @@ def _describe(job: Job) -> Artifact:
     if job.file:
         return Artifact(job.folder, job.signature.inputs, job.signature.outputs)
     max_batch = int((job.scratch / _BUILT_FOR).read_text())
-    inputs = profiled_inputs(job.gate, max_batch)
-    facts = {
-        "max_batch": max_batch,
-        "tensorrt": job.server.tensorrt,
-        "compute_capability": job.server.compute_capability,
-    }
+    inputs, server = profiled_inputs(job.gate, max_batch), job.server
+    facts = {"max_batch": max_batch, "tensorrt": server.tensorrt, "compute_capability": server.compute_capability}
     return Artifact(job.folder, inputs, outputs_for(job.gate, inputs), facts)
 
 

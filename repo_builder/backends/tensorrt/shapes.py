@@ -1,7 +1,5 @@
 """The shapes that a TensorRT plan is built for."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Run the TensorRT builder that matches the server, since a plan is locked to its version and its GPU."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib.util
 import json
@@ -10,8 +8,9 @@ import re
 import shutil
 import sys
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import IO
@@ -65,9 +64,9 @@ def obstacle(server: ServerInfo) -> str | None:
     return None
 
 
-def trtexec_arguments(order: Order, onnx: str, out: str) -> list[str]:
+def trtexec_arguments(order: Order, folder: str, out: str) -> list[str]:
     """Only flags that TensorRT 10 and 11 both take. Precision comes from the graph, as 11 has no flags for it."""
-    words = [f"--onnx={onnx}", f"--saveEngine={out}/{PLAN}", f"--timingCacheFile={out}/{_TIMINGS}"]
+    words = [f"--onnx={folder}/{order.onnx.name}", f"--saveEngine={out}/{PLAN}", f"--timingCacheFile={out}/{_TIMINGS}"]
     words += ["--stronglyTyped", "--skipInference", *([] if order.tf32 else ["--noTF32"])]
     if odd := [name for name in order.shapes if re.search("[,'*]", name)]:
         raise ConversionError(f"trtexec cannot be given the input {odd[0]!r}. Name it without a comma, quote or star")
@@ -108,27 +107,33 @@ def timing_cache(server: ServerInfo) -> Path:
     return machine.cache_folder() / "tensorrt" / re.sub(r"[^\w.]+", "-", f"{server.tensorrt} {server.gpu}.cache")
 
 
-def _start(order: Order, server: ServerInfo, out: Path, log: IO[bytes]) -> Guarded:
-    gpus = gpu.detect()
+def start_trtexec(
+    server: ServerInfo, given: Path, out: Path, words: Callable[[str, str], list[str]], log: IO[bytes]
+) -> Guarded:
+    """Run the server's own trtexec in `out`. `words` gets both folders as trtexec will see them."""
     if server.engine and server.image:
         engine = Engine(server.engine)
-        image = engine.image(server.image)
-        if not image or not (trtexec := container.survey(engine, image).trtexec):
+        if not (image := engine.image(server.image)) or not (trtexec := container.survey(engine, image).trtexec):
             raise ConversionError(f"{server.image} has no trtexec. Give --image one of NVIDIA's full -py3 images")
         # As the container's root, who under a rootless engine is the user that owns these folders.
-        flags = [mount(order.onnx.parent, "/graph"), mount(out, "/out", writable=True), "--user=0", "--network=none"]
-        command = [trtexec, *trtexec_arguments(order, f"/graph/{order.onnx.name}", "/out")]
-        return engine.start(image, [*flags, *engine.gpu_flags(gpus)], command, log)
-    if server.home and package_version() is None and (trtexec := local.survey(server.home).trtexec):
-        command = [trtexec, *trtexec_arguments(order, str(order.onnx), str(out))]
-    else:
-        given = {"onnx": order.onnx, "shapes": order.shapes, "tf32": order.tf32, "version": server.tensorrt}
-        given |= {"plan": out / PLAN, "timing_cache": out / _TIMINGS}
-        # Run directly, the script would have its folder on the path, where tensorrt.py hides the package.
-        start = "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')"
-        script = Path(__file__).with_name("builder.py")
-        command = [sys.executable, "-c", start, str(script), json.dumps(given, default=str)]
-    return Guarded(command, output=log, cwd=out, env=dict(os.environ, CUDA_VISIBLE_DEVICES=gpu.visible(gpus)))
+        flags = [mount(given, "/given"), mount(out, "/out", writable=True), "--workdir=/out", "--user=0"]
+        flags += ["--network=none", *engine.gpu_flags(gpu.detect())]
+        return engine.start(image, flags, [trtexec, *words("/given", "/out")], log)
+    if not (server.home and (trtexec := local.survey(server.home).trtexec)):
+        raise ConversionError("the server has no trtexec")
+    return _on_the_gpus([trtexec, *words(str(given.absolute()), str(out))], out, log)
+
+
+def _start(order: Order, server: ServerInfo, out: Path, log: IO[bytes]) -> Guarded:
+    if server.image or (server.home and package_version() is None and local.survey(server.home).trtexec):
+        return start_trtexec(server, order.onnx.parent, out, partial(trtexec_arguments, order), log)
+    given = {"onnx": order.onnx, "shapes": order.shapes, "tf32": order.tf32, "version": server.tensorrt}
+    text = json.dumps(given | {"plan": out / PLAN, "timing_cache": out / _TIMINGS}, default=str)
+    return _on_the_gpus([sys.executable, str(Path(__file__).with_name("builder.py")), text], out, log)
+
+
+def _on_the_gpus(command: list[str], out: Path, log: IO[bytes]) -> Guarded:
+    return Guarded(command, output=log, cwd=out, env=dict(os.environ, CUDA_VISIBLE_DEVICES=gpu.visible(gpu.detect())))
 
 
 def _failure(said: str, code: int) -> ConversionError:

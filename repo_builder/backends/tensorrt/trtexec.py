@@ -1,22 +1,17 @@
 """Time and profile a TensorRT plan with the server's own trtexec, the only TensorRT that is sure to load it."""
 
-from __future__ import annotations
-
 import json
-import os
 import re
 import tempfile
 from pathlib import Path
-from typing import IO
 
-from repo_builder.backends.tensorrt.tools import PLAN
+from repo_builder.backends.tensorrt.tools import PLAN, start_trtexec
 from repo_builder.domain import Artifact, ServerInfo
 from repo_builder.domain.measurements import Spent
 from repo_builder.errors import BuildError
 from repo_builder.runtime.structure import Arrays
-from repo_builder.servers import container, gpu, local
-from repo_builder.servers.engines import Engine, last_words, mount
-from repo_builder.system.processes import Guarded, how_it_ended
+from repo_builder.servers.engines import last_words
+from repo_builder.system.processes import how_it_ended
 
 _RESULT = "result.json"
 
@@ -53,23 +48,11 @@ def _run(plan: Artifact, inputs: Arrays, flags: list[str], export: str, server: 
         folder = Path(name).absolute()
         for number, array in enumerate(inputs.values()):
             (folder / f"input_{number}").write_bytes(array.tobytes())
-        with _start(server, plan, folder, words, log) as process:
-            code = process.wait()
+        with start_trtexec(
+            server, plan.folder, folder, lambda at, _: [f"--loadEngine={at}/{PLAN}", *words], log
+        ) as run:
+            code = run.wait()
         if code or not (folder / _RESULT).is_file():
             log.seek(0)
             raise BuildError(f"trtexec {how_it_ended(code)}: {last_words(log.read().decode(errors='replace'))}")
         return (folder / _RESULT).read_text(encoding="utf-8", errors="replace")
-
-
-def _start(server: ServerInfo, plan: Artifact, folder: Path, words: list[str], log: IO[bytes]) -> Guarded:
-    if server.engine and server.image:
-        engine = Engine(server.engine)
-        if (image := engine.image(server.image)) and (trtexec := container.survey(engine, image).trtexec):
-            flags = [mount(plan.folder, "/plan"), mount(folder, "/out", writable=True), "--workdir=/out", "--user=0"]
-            flags += ["--network=none", *engine.gpu_flags(gpu.detect())]
-            return engine.start(image, flags, [trtexec, f"--loadEngine=/plan/{PLAN}", *words], log)
-    elif server.home and (trtexec := local.survey(server.home).trtexec):
-        command = [trtexec, f"--loadEngine={plan.folder.absolute() / PLAN}", *words]
-        devices = gpu.visible(gpu.detect())
-        return Guarded(command, output=log, cwd=folder, env=dict(os.environ, CUDA_VISIBLE_DEVICES=devices))
-    raise BuildError("the server has no trtexec")

@@ -3,13 +3,13 @@
 The wrapper is generated source, not a closure, because `torch.jit.script` compiles source.
 """
 
-from __future__ import annotations
-
 import keyword
 import sys
 import types
 from collections.abc import Collection
 from typing import Any
+
+import torch
 
 from repo_builder.domain import TensorSpec
 from repo_builder.interfaces import ConversionError, Job
@@ -23,15 +23,11 @@ _RESERVED |= {"Dict", "List", "Tuple", "Union", "isinstance"}
 
 
 def example_tensors(job: Job) -> tuple[Any, ...]:
-    import torch
-
     return tuple(torch.from_numpy(array) for array in job.example().values())
 
 
 def flat_module(job: Job, *, script: bool = False, model: Any = None, layout: Node | None = None) -> Any:
     """The wrapper around the native model, or around another `model` with its own `layout`."""
-    import torch
-
     native = job.network.native
     model, layout = native.model if model is None else model, layout or native.layout
     if any(node["form"] == "numpy" for _, node in tensors(layout["call"])):
@@ -117,8 +113,6 @@ def _maker(node: Node, classes: dict[str, type]) -> Any:
 
 def _mutated_inputs(job: Job) -> set[str]:
     """The inputs that the model writes to. An artifact gets copies of those, as its inputs are not its own."""
-    import torch
-
     native, example = job.network.native, job.example()
     given = {}
 

@@ -1,14 +1,14 @@
 """A torch module."""
 
-from __future__ import annotations
-
 import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from repo_builder.interfaces import Job, Source, Weights
+from repo_builder.domain import Candidate
+from repo_builder.interfaces import Exported, Job, Route, Source, Weights, default_is_wrong, none_passed
 from repo_builder.sources import function
-from repo_builder.sources.torch import to_onnx, to_torchscript
+from repo_builder.tables import later
 
 
 def _open(given: Any) -> Any:
@@ -40,14 +40,36 @@ def _save_weights(job: Job) -> Path:
     return path
 
 
+def _trace_is_sound(candidates: Sequence[Candidate]) -> bool:
+    return any(c.name == f"{c.backend}-trace-fp32" and c.sound for c in candidates)
+
+
+def to_onnx(exporter: str, **settings: bool) -> Callable[[Job], Exported]:
+    return later(f"{__package__}.to_onnx:{exporter}", **settings)
+
+
+def to_torchscript(exporter: str) -> Callable[[Job], Exported]:
+    return later(f"{__package__}.to_torchscript:{exporter}")
+
+
 SOURCE = Source(
     name="module",
     noun="a torch module",
     open=_open,
     parameters=lambda model: function.parameters(model.forward),
     exports={
-        "onnx": to_onnx.ROUTES,
-        "torchscript": to_torchscript.ROUTES,
+        "onnx": (
+            Route("", to_onnx("dynamo")),
+            Route("legacy", to_onnx("legacy")),
+            Route("unoptimised", to_onnx("dynamo", optimise=False), round=1, wanted=default_is_wrong),
+            # Scripting keeps branches and loops, which become ONNX If and Loop.
+            Route("script", to_onnx("legacy", script=True), round=1, wanted=none_passed),
+        ),
+        "torchscript": (
+            Route("", to_torchscript("scripted")),
+            Route("trace", to_torchscript("traced")),
+            Route("", to_torchscript("in_bf16"), "bf16", round=2, wanted=_trace_is_sound, starts_from="torchscript"),
+        ),
         "callable": (function.AS_IT_IS, function.from_its_file(_save_weights)),
     },
     weights=_weights,

@@ -5,8 +5,6 @@ and `break` and `continue` in a loop over layers, which is how early exits are w
 compiler reads is changed. The reference answers come from the model as it was written.
 """
 
-from __future__ import annotations
-
 import ast
 import dataclasses
 import gc
@@ -16,6 +14,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
+
+import torch
 
 from repo_builder.runtime.structure import is_torch
 from repo_builder.worker.user_code import Call, definition
@@ -44,8 +44,6 @@ def restate(calls: Sequence[Call], folder: Path) -> None:
 
 def compile_dataclasses(classes: Iterable[type]) -> None:
     """TorchScript can compile a dataclass when it is handed one, but not when it meets one in a function."""
-    import torch
-
     for kind in classes:
         if dataclasses.is_dataclass(kind) and kind.__module__ in sys.modules:
             resolve = torch._jit_internal.createResolutionCallbackFromEnv(sys.modules[kind.__module__])
@@ -153,7 +151,7 @@ class _Unbreak(ast.NodeTransformer):
         for name in sorted(assigned & later - earlier):
             kind = self._call.variables.get(name)
             ahead.append(f"{name} = {kind() if kind in (bool, int, float) else '_torch_.empty(0)'}")
-            self._call.globals["_torch_"] = sys.modules["torch"]
+            self._call.globals["_torch_"] = torch
         for target in ast.walk(loop.target):
             if isinstance(target, ast.Name) and target.id in later:
                 start.append(f"{target.id} = _next_{target.id}")

@@ -1,38 +1,29 @@
 """A torch model in the "onnx" form, by each of torch's exporters."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
+import onnx_ir as ir
+import torch
 
 from repo_builder.domain import TensorSpec
-from repo_builder.interfaces import Exported, Job, Route, default_is_wrong, none_passed
+from repo_builder.interfaces import Exported, Job
 from repo_builder.sources.torch import tracing
 from repo_builder.sources.torch.flat_module import example_tensors, flat_module
 
 OPSET = 20  # the newest that the legacy exporter and TensorRT 10.5 both know
 
 
-def _dynamo(job: Job, *, optimise: bool = True) -> Exported:
-    import torch
-
+def dynamo(job: Job, *, optimise: bool = True) -> Exported:
     torch.backends.mha.set_fastpath_enabled(False)  # the fused attention kernels have no ONNX form
     shapes = [dict.fromkeys(_varying(spec), torch.export.Dim.DYNAMIC) for spec in job.signature.inputs]
+    settings: dict[str, Any] = {"dynamic_shapes": shapes, "opset_version": OPSET, "optimize": optimise}
     with torch.no_grad():
-        program = torch.onnx.export(
-            flat_module(job),
-            example_tensors(job),
-            dynamo=True,
-            dynamic_shapes=shapes,
-            opset_version=OPSET,
-            optimize=optimise,
-        )
-    assert program is not None
-    assert program.exported_program is not None
+        program: Any = torch.onnx.export(flat_module(job), example_tensors(job), dynamo=True, **settings)
     # The exporter narrows an axis without a word when the code branches on its size.
     ranges = {
         (r.lower, r.upper) for s, r in program.exported_program.range_constraints.items() if str(s).startswith("s")
@@ -42,10 +33,7 @@ def _dynamo(job: Job, *, optimise: bool = True) -> Exported:
     return Exported(program.model, tuple(notes), thresholds=tuple(limits), optimise=optimise)
 
 
-def _legacy(job: Job, *, script: bool = False) -> Exported:
-    import onnx_ir as ir
-    import torch
-
+def legacy(job: Job, *, script: bool = False) -> Exported:
     if "dynamic_axes" not in inspect.signature(torch.onnx.export).parameters:
         raise NotImplementedError("this torch has no legacy ONNX exporter")
     torch.backends.mha.set_fastpath_enabled(False)
@@ -69,12 +57,3 @@ def _legacy(job: Job, *, script: bool = False) -> Exported:
 
 def _varying(spec: TensorSpec) -> list[int]:
     return [axis for axis, size in enumerate(spec.shape) if size < 0]
-
-
-scripted = partial(_legacy, script=True)  # it keeps branches and loops, which become ONNX If and Loop
-ROUTES = (
-    Route("", _dynamo),
-    Route("legacy", _legacy),
-    Route("unoptimised", partial(_dynamo, optimise=False), round=1, wanted=default_is_wrong),
-    Route("script", scripted, round=1, wanted=none_passed),
-)

@@ -1,35 +1,33 @@
 """A torch model in the "torchscript" form."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
+import copy
 from dataclasses import replace
 from typing import Any
 
-from repo_builder.domain import Candidate
-from repo_builder.interfaces import Exported, Job, Route
+import torch
+
+from repo_builder.interfaces import ConversionError, Exported, Job
+from repo_builder.runtime.native import NativeModel
+from repo_builder.runtime.structure import Node, outline, tensors
 from repo_builder.sources.torch import tracing
 from repo_builder.sources.torch.flat_module import example_tensors, flat_module
+from repo_builder.sources.torch.scripted import parameters
 
 
 def scripted(job: Job) -> Exported:
     return Exported(flat_module(job, script=True))
 
 
-def _trace(job: Job) -> Exported:
-    import torch
-
+def traced(job: Job) -> Exported:
     wrapper = flat_module(job)
     with torch.no_grad(), tracing.watching(wrapper) as findings:
-        traced = torch.jit.trace(wrapper, example_tensors(job), check_trace=False, strict=False)
-    _follow_the_inputs_device(traced)
-    return replace(findings.exported(), content=traced)
+        module = torch.jit.trace(wrapper, example_tensors(job), check_trace=False, strict=False)
+    _follow_the_inputs_device(module)
+    return replace(findings.exported(), content=module)
 
 
 def _follow_the_inputs_device(traced: Any) -> None:
     """A trace turns `device=x.device` into a constant. Make each such constant the device of the first input."""
-    import torch
-
     graph = traced.graph
     torch._C._jit_pass_inline(graph)
     constants = [node for node in graph.findAllNodes("prim::Constant") if str(node.output().type()) == "Device"]
@@ -42,31 +40,45 @@ def _follow_the_inputs_device(traced: Any) -> None:
             node.destroy()
 
 
-def _bf16(job: Job) -> Exported:
+def in_bf16(job: Job) -> Exported:
     """Autocast keeps the operators that are known to be sensitive in fp32. The trace records its casts."""
-    import torch
-
     wrapper = flat_module(job)
     dtypes = [getattr(torch, spec.dtype) for spec in job.signature.outputs]
     forward = wrapper.forward
 
-    def in_bf16(*tensors: Any) -> tuple[Any, ...]:
+    def autocast(*tensors: Any) -> tuple[Any, ...]:
         with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
             return tuple(output.to(dtype) for output, dtype in zip(forward(*tensors), dtypes, strict=True))
 
-    wrapper.forward = in_bf16
+    wrapper.forward = autocast
     with torch.no_grad():
-        traced = torch.jit.trace(wrapper, example_tensors(job), check_trace=False, strict=False)
-    _follow_the_inputs_device(traced)
-    return Exported(torch.jit.freeze(traced))  # freezing casts the weights once
+        module = torch.jit.trace(wrapper, example_tensors(job), check_trace=False, strict=False)
+    _follow_the_inputs_device(module)
+    return Exported(torch.jit.freeze(module))  # freezing casts the weights once
 
 
-def _trace_is_sound(candidates: Sequence[Candidate]) -> bool:
-    return any(c.name == f"{c.backend}-trace-fp32" and c.sound for c in candidates)
+def from_file(job: Job) -> Exported:
+    """The file may take the native call, or the flat tensors in order. Its outputs pair by key, else in order."""
+    model = torch.jit.load(job.file, map_location="cpu").eval()
+    layout = copy.deepcopy(job.signature.layout)
+    if not set(layout["call"]["keys"]) <= set(parameters(model).names):
+        layout.update(_flat_call([node for _, node in tensors(layout["call"])], parameters(model).positional))
+    result = outline(NativeModel(model, layout, job.network.native.classes).call(job.example()), "result", {})
+    theirs, ours = dict(tensors(result)), dict(tensors(layout["result"]))
+    if not ours.keys() <= theirs.keys() and len(ours) != len(theirs):
+        raise ConversionError(f"the file returns {len(theirs)} tensors, and the model {len(ours)}")
+    for node in theirs.values():
+        node["name"] = ""
+    for position, (path, node) in enumerate(ours.items()):
+        match = theirs[path] if ours.keys() <= theirs.keys() else list(theirs.values())[position]
+        match.update(name=node["name"], squeezed=node.get("squeezed"))
+    return Exported(flat_module(job, script=True, model=model, layout={**layout, "result": result}))
 
 
-ROUTES = (
-    Route("", scripted),
-    Route("trace", _trace),
-    Route("", _bf16, "bf16", round=2, wanted=_trace_is_sound, starts_from="torchscript"),
-)
+def _flat_call(leaves: list[Node], names: list[str]) -> Node:
+    if len(names) < len(leaves):
+        raise ConversionError(f"the file takes {len(names)} arguments, and the model {len(leaves)} tensors")
+    return {
+        "parameters": {"positional": names, "rest": None, "by_position": len(leaves)},
+        "call": {"type": "dict", "keys": names[: len(leaves)], "items": leaves},
+    }

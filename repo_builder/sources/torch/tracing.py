@@ -8,8 +8,6 @@ such places alike. Here the tracer's graph tells them apart:
 - one that only feeds an assertion or a warning changes no answer.
 """
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import functools
@@ -20,6 +18,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from unittest import mock
+
+import torch
 
 from repo_builder.interfaces import Exported
 
@@ -47,8 +47,6 @@ class Findings:
 @contextlib.contextmanager
 def watching(wrapper: Any) -> Iterator[Findings]:
     """Trace `wrapper` inside this block."""
-    import torch
-
     findings = Findings()
 
     def note_inputs(_: Any, tensors: tuple[Any, ...]) -> None:
@@ -76,8 +74,6 @@ def watching(wrapper: Any) -> Iterator[Findings]:
 
 
 def _value_of(tensor: Any) -> Any:
-    import torch
-
     return torch._C._get_value_trace(tensor)  # type: ignore[attr-defined]
 
 
