@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test-tools test test-unit test-container test-gpu test-slow bench lint clean
+.PHONY: install demo test-tools test test-unit test-container test-gpu test-slow bench docs lint clean
 
 install: $(INSTALLED)
 
@@ -37,6 +37,9 @@ bench: install
 
 test-slow: install
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m slow
+
+docs: install
+	$(BIN)/python scripts/command_reference.py >docs/commands.md
 
 lint: install
 	$(BIN)/ruff check .

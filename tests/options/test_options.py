@@ -1,0 +1,56 @@
+"""What follows from an option's one declaration."""
+
+import json
+from dataclasses import fields
+
+import pytest
+from helpers import ROOT
+
+from repo_builder.cli import build, parsing
+from repo_builder.options import OPTIONS, BuildOptions, GateOptions, flags, make_options
+from repo_builder.release import manifest
+
+pytestmark = pytest.mark.unit
+
+
+def parsed(*words):
+    return parsing.model_options(parsing.Parser.of("build", build), ["--model", "m.py", *words])[2]
+
+
+def test_later_layers_win_and_what_was_stated_is_remembered_even_at_its_default():
+    options = make_options({"name": "m", "atol": 1, "keep": 2}, {"atol": "0.5", "keep": None, "batch_sizes": "1,2,4,8"})
+    assert options.given == {"name": "m", "atol": 0.5, "keep": 2, "batch_sizes": BuildOptions.batch_sizes}
+
+
+def test_the_reproducing_command_gives_the_same_options():
+    words = "--backends onnx,python --shape x:1:2:3 --shape y:1:2:3 --force --min-cosine .9 --device cpu --own 3"
+    options = parsed(*words.split(), "--output", "a b", "--candidate", "a,b.onnx")
+    assert parsed(*flags.as_words(options)) == options
+    assert (options.shape, options.model_argv) == (("x:1:2:3", "y:1:2:3"), ("--own", "3"))
+
+
+def test_any_option_may_be_spelt_with_the_prefix():
+    assert parsed("--build.max-samples", "3", "--build.force") == parsed("--max-samples=3", "--force")
+    assert make_options({"name": "m"}, flags.from_keywords({"build.keep": 2})).keep == 2
+
+
+def test_no_flag_has_been_taken_from_model_files_since_the_first_release():
+    released = json.loads((ROOT / "tests/released/5a611d4/flags.json").read_text())
+    assert set(released["taken_from_model_files"]) == flags.RESERVED
+
+
+def test_a_package_carries_no_path_and_nothing_that_chooses_what_runs():
+    packed = {name for name, option in OPTIONS.items() if option.packed}
+    gate = {field.name for field in fields(GateOptions)}
+    assert packed == gate | {"batch_sizes", "shape", "precisions", "max_fallback_ratio", "static_shapes"}
+
+
+def test_a_new_limit_of_the_gate_takes_a_new_manifest_format():
+    """An older build-repo drops the keys that it does not know, and would check a release without that limit."""
+    limits = {1: "atol rtol max_l2 min_cosine min_top1 max_metric_drop skip_probes"}
+    assert [field.name for field in fields(GateOptions)] == limits[manifest.FORMAT].split()
+
+
+def test_a_margin_tightens_each_limit_towards_its_exact_end():
+    limits = GateOptions(atol=0.1, min_cosine=0.9, max_metric_drop=0.02).limits(0.5)
+    assert limits == pytest.approx({"atol": 0.05, "min_cosine": 0.95, "max_metric_drop": 0.01})

@@ -1,0 +1,40 @@
+"""Stock Triton has no repo_builder. The embedded one can import it, and so would hide a pickle that names it."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from helpers import scaling_graph, write
+
+DUMP = """
+import functools, pathlib, torch
+from repo_builder.runtime import model_files, stages
+from repo_builder.runtime.structure import Fields
+from repo_builder.worker import capture
+
+@functools.cache
+def table(): return 2
+
+models = {
+    "onnx": model_files.OnnxFunction(pathlib.Path("net.onnx")),
+    "before": stages.Before(lambda x: {"y": x * table()}),
+    "after": stages.After(lambda x: Fields(y=x * 2), None),
+    "scripted": torch.jit.script(torch.nn.ReLU()),
+}
+for name, model in models.items():
+    capture.dump(model, pathlib.Path(f"{name}.pkl"))
+"""
+LOAD = """
+import pickle, sys, numpy as np, torch
+sys.modules["repo_builder"] = None
+for name in ("onnx", "before", "after"):
+    print(pickle.load(open(f"{name}.pkl", "rb"))(np.float32([[1, 2, 3]]))["y"].tolist())
+print(pickle.load(open("scripted.pkl", "rb"))(torch.tensor([-1, 1])).tolist())
+"""
+
+
+def test_every_kind_of_pickle_runs_without_the_package():
+    scaling_graph("net.onnx", 2.0)
+    subprocess.run([sys.executable, write("dump.py", DUMP)], check=True)
+    Path("net.onnx").unlink()
+    assert subprocess.check_output([sys.executable, "-c", LOAD], text=True) == "[[2.0, 4.0, 6.0]]\n" * 3 + "[0, 1]\n"
