@@ -50,7 +50,7 @@ def one_of(*choices: str, text: str = "") -> Any:
 
 
 def some_of(choices: Collection[str], metavar: str, text: str, **facts: Any) -> Any:
-    return option((), several(choice(choices)), metavar, text.format(", ".join(choices)), **facts)
+    return option((), several(choice(choices)), metavar, text.format(",".join(choices)), **facts)
 
 
 def repeated(parse: Callable[[Any], Any], metavar: str, text: str, **facts: Any) -> Any:
@@ -125,7 +125,7 @@ class GateOptions:
     min_cosine: float | None = limit(1, "for lower precisions: each sample's least cosine similarity")
     min_top1: float | None = limit(1, "for lower precisions: the least share of unchanged top-1 answers")
     max_metric_drop: float | None = limit(0, "for lower precisions: how far get_metric() may fall", needs_model=True)
-    skip_probes: tuple[str, ...] = some_of(PROBES, "KINDS", "leave out some of: {}", packed=True)
+    skip_probes: tuple[str, ...] = some_of(PROBES, "KINDS", f"leave out some of: {', '.join(PROBES)}", packed=True)
 
     @property
     def states_a_gate(self) -> bool:
