@@ -62,8 +62,8 @@ def test_a_plain_name_goes_to_whoever_declares_it():
     ours, as_keyword, as_flag = [3, {}, []], [1, {"gain": 3}, []], [1, {}, ["--gain=3"]]
     assert found == {
         "parameter": [as_keyword, as_flag],
-        "update_argparser": [ours, as_flag],  # no function takes the keyword
-        "kwargs": [as_keyword, ours],  # and here there is no such flag
+        "update_argparser": [as_keyword, as_flag],
+        "kwargs": [as_keyword, ours],  # it takes any keyword, but has no such flag
         "nothing": [ours, ours],
         "in memory": ours,
     }

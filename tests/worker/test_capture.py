@@ -29,7 +29,7 @@ import pickle, sys, numpy as np, torch
 sys.modules["repo_builder"] = None
 for name in ("onnx", "before", "after"):
     print(pickle.load(open(f"{name}.pkl", "rb"))(np.float32([[1, 2, 3]]))["y"].tolist())
-print(pickle.load(open("scripted.pkl", "rb"))(torch.tensor([-1, 1])).tolist())
+print(torch.load("scripted.pkl", weights_only=False)(torch.tensor([-1, 1])).tolist())
 """
 
 

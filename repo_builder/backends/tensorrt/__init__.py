@@ -5,17 +5,20 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from repo_builder.backends.tensorrt import tools, trtexec
 from repo_builder.backends.tensorrt.shapes import batch_ceilings, outputs_for, profiled_inputs
 from repo_builder.domain import Artifact, Settings, TensorSpec
 from repo_builder.interfaces import Backend, ConversionError, Exported, Job, Route
 from repo_builder.options import PRECISIONS
 from repo_builder.runtime.onnx_session import graph_file
+from repo_builder.tables import later
 
+PLAN = "model.plan"
 _BUILT_FOR = "max_batch"  # a file in the job's scratch folder
 
 
 def _build(job: Job, *, precision: str) -> Exported:
+    from repo_builder.backends.tensorrt import tools  # it brings gRPC, which the worker must not have
+
     assert job.base
     graph, ceilings = graph_file(job.base.folder / "model.onnx"), batch_ceilings(job.gate)
     varying = {spec.name for spec in job.base.inputs if -1 in spec.shape}
@@ -26,7 +29,7 @@ def _build(job: Job, *, precision: str) -> Exported:
         order = tools.Order(graph, shapes, tf32=precision != "fp32")
         try:
             reuse = not job.gate.options.no_cache
-            tools.build(order, job.server, job.scratch, job.folder / tools.PLAN, reuse_timings=reuse)
+            tools.build(order, job.server, job.scratch, job.folder / PLAN, reuse_timings=reuse)
             break
         except tools.OutOfMemory as error:
             if max_batch == ceilings[-1]:
@@ -67,7 +70,7 @@ BACKEND = Backend(
     name="tensorrt",
     triton_name="tensorrt",
     takes="plan",  # no source offers it, so it is always a --candidate file's path
-    adopt=lambda job, file: shutil.copyfile(file, job.folder / tools.PLAN),
+    adopt=lambda job, file: shutil.copyfile(file, job.folder / PLAN),
     derived=tuple(
         Route("", partial(_build, precision=precision), precision=precision, round=3, starts_from="onnx")
         for precision in PRECISIONS
@@ -76,9 +79,9 @@ BACKEND = Backend(
     key=lambda job: (job.server, job.gate.options.static_shapes, job.gate.options.batch_sizes),
     settings=lambda artifact, _precision, _serving: Settings(inputs=artifact.inputs),
     faults=_faults,
-    time=trtexec.time,
-    profile=trtexec.layers,
-    obstacle=tools.obstacle,
+    time=later(f"{__name__}.trtexec:time"),
+    profile=later(f"{__name__}.trtexec:layers"),
+    obstacle=later(f"{__name__}.tools:obstacle"),
     dtypes=frozenset(["bool", "float16", "float32", "int8", "int32", "int64", "uint8"]),
     devices=("gpu",),
     suffixes=(".plan", ".engine", ".trt"),

@@ -15,6 +15,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import IO
 
+from repo_builder.backends.tensorrt import PLAN
 from repo_builder.domain import ServerInfo
 from repo_builder.errors import brief
 from repo_builder.interfaces import ConversionError
@@ -23,7 +24,7 @@ from repo_builder.servers.engines import Engine, last_words, mount
 from repo_builder.system import machine
 from repo_builder.system.processes import Guarded, how_it_ended
 
-PLAN, _TIMINGS = "model.plan", "timing.cache"
+_TIMINGS = "timing.cache"
 _DISTRIBUTIONS = ("tensorrt", "tensorrt-cu13", "tensorrt-cu12")
 
 

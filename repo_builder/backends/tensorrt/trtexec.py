@@ -5,7 +5,8 @@ import re
 import tempfile
 from pathlib import Path
 
-from repo_builder.backends.tensorrt.tools import PLAN, start_trtexec
+from repo_builder.backends.tensorrt import PLAN
+from repo_builder.backends.tensorrt.tools import start_trtexec
 from repo_builder.domain import Artifact, ServerInfo
 from repo_builder.domain.measurements import Spent
 from repo_builder.errors import BuildError
