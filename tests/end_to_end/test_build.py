@@ -313,8 +313,34 @@ def test_a_model_that_cannot_be_pickled_is_served_from_its_source():
 
 
 def test_the_numpy_example_builds_and_the_terminal_shows_the_verdict():
-    run = cli("--model", ROOT / "examples/numpy_function.py", "--time-budget", "1")
+    run = cli("--model", ROOT / "examples/numpy_function.py", "--time-budget", "1", afresh=True)
     assert run.code == 0, run.stderr
     assert re.search(r"python-fp32 +promoted +0 +[\d,.]+ +[\d.]+ +1\.00x", run.stdout)
     assert run.stdout.endswith("Next: build-repo serve model_repository\n")
     assert "\x1b" not in run.stdout + run.stderr
+
+
+def test_a_model_that_does_not_survive_a_fork_is_converted_and_no_route_disturbs_the_next():
+    text = """
+    import os, torch
+
+    LOADED_IN = os.getpid()
+
+    class Model(torch.nn.Module):
+        def forward(self, x, *, gain=2.0):
+            if not torch.jit.is_scripting():
+                self.refuse_a_fork()
+            if (x == -7777).any():
+                return x
+            return x * gain
+
+        @torch.jit.unused
+        def refuse_a_fork(self) -> None:
+            assert os.getpid() == LOADED_IN
+
+    def get_model(): return Model()
+    def get_dataloader(): return [torch.randn(2, 3)]
+    """
+    run = build_cli(write("m.py", text), "--only", "torchscript-fp32,torchscript-trace-fp32")
+    assert run.json["promoted"] == "torchscript-fp32", run.stderr
+    assert "at m.py:10 (`if (x == -7777).any():`)" in run.candidates["torchscript-trace-fp32"]["reason"]

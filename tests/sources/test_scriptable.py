@@ -1,5 +1,7 @@
 """Restated functions compile with TorchScript, and take the same paths as the originals."""
 
+import inspect
+
 import pytest
 import torch
 from helpers import import_file, write
@@ -68,8 +70,10 @@ def test_what_torchscript_refuses_compiles_once_restated(name, tmp_path):
 
     with recorded_calls() as calls:
         model(torch.ones(1, 4))
-    scriptable.restate(calls, tmp_path)
-    scripted = torch.jit.script(model)
+    before = model.forward, calls[0].code
+    with scriptable.restated(calls, tmp_path):
+        scripted = torch.jit.script(model)
+    assert (model.forward, inspect.unwrap(model.forward).__code__) == before
     for spread in torch.linspace(0.1, 6, 60):
         x = spread * torch.randn(1, 4)
         with torch.no_grad():

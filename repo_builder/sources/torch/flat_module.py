@@ -38,9 +38,9 @@ def flat_module(job: Job, *, script: bool = False, model: Any = None, layout: No
     as_numbers: Collection[str] = ()
     returned = None
     if script or isinstance(model, torch.jit.ScriptModule):
-        scriptable.restate(calls, job.scratch)
-        scriptable.compile_dataclasses(reversed(native.classes.values()))
-        model = torch.jit.script(model)
+        with scriptable.restated(calls, job.scratch):  # a model that cannot fork has its other routes in this process
+            scriptable.compile_dataclasses(reversed(native.classes.values()))
+            model = torch.jit.script(model)
         returned = model.forward.schema.returns[0].type
         as_numbers = [a.name for a in model.forward.schema.arguments if "Tensor" not in str(a.type)]
 

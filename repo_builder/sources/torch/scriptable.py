@@ -6,6 +6,7 @@ compiler reads is changed. The reference answers come from the model as it was w
 """
 
 import ast
+import contextlib
 import dataclasses
 import gc
 import inspect
@@ -21,14 +22,15 @@ from repo_builder.runtime.structure import is_torch
 from repo_builder.worker.user_code import Call, definition
 
 
-def restate(calls: Sequence[Call], folder: Path) -> None:
-    """Point each function that was called, and needs it, at a restated source in `folder`. Call this in a fork."""
+def restated(calls: Sequence[Call], folder: Path) -> contextlib.ExitStack:
+    """For one block, point each function that was called, and needs it, at a restated source in `folder`."""
+    undo = contextlib.ExitStack()
     for number, code in enumerate(dict.fromkeys(call.code for call in calls)):
         function = definition(code)
         if not isinstance(function, ast.FunctionDef):
             continue
         before, own = ast.unparse(function), [call for call in calls if call.code is code]
-        _unwrap(own[0])
+        _unwrap(own[0], undo)
         if "# type: (" not in inspect.getsource(code):  # such a comment states the types, and a tree loses it
             _free_defaults(function.args)
             _annotate(function, own)
@@ -39,7 +41,9 @@ def restate(calls: Sequence[Call], folder: Path) -> None:
             path = folder / f"restated_{number}.py"
             path.write_text(source + "\n", encoding="utf-8")
             for owner in _functions_of(code):
+                undo.callback(setattr, owner, "__code__", code)
                 owner.__code__ = code.replace(co_filename=str(path), co_firstlineno=1)
+    return undo
 
 
 def compile_dataclasses(classes: Iterable[type]) -> None:
@@ -54,14 +58,16 @@ def compile_dataclasses(classes: Iterable[type]) -> None:
 
 
 def _functions_of(code: CodeType) -> list[FunctionType]:
+    gc.unfreeze()  # loading froze the model's functions, and the collector does not search what is frozen
     return [owner for owner in gc.get_referrers(code) if isinstance(owner, FunctionType) and owner.__code__ is code]
 
 
-def _unwrap(call: Call) -> None:
+def _unwrap(call: Call, undo: contextlib.ExitStack) -> None:
     """Take `@torch.no_grad()` off a method: the compiler would look its globals up in torch's module."""
     for owner in type(next(iter(call.arguments.values()), None)).__mro__:
         method = vars(owner).get(call.code.co_name)
         if isinstance(method, FunctionType) and method.__globals__["__name__"] == "torch.utils._contextlib":
+            undo.callback(setattr, owner, call.code.co_name, method)
             setattr(owner, call.code.co_name, vars(method)["__wrapped__"])
 
 
