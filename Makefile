@@ -19,8 +19,10 @@ demo: install
 test-tools: install
 	for script in tests/setup/*.sh; do test ! -f $$script || bash $$script || exit; done
 
+# More tests at once than cores, since they often wait for Triton. Bytecode first, in case Python is told to write none.
 test: test-tools
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(BIN)/python -m compileall -q repo_builder
+	$(BIN)/pytest --numprocesses 4 --dist loadgroup
 
 test-unit: install
 	$(BIN)/pytest -m unit

@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from helpers import LINEAR, build_cli, write
+from helpers import LINEAR, SEARCH, build_cli, write
 from hypothesis import settings
 
 import repo_builder
@@ -12,6 +12,7 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     """Keep `--server auto` on the embedded Triton, whatever engines and GPUs this machine has."""
+    os.environ["OPENBLAS_THREAD_TIMEOUT"] = "4"  # or each of thousands of imports of NumPy spins for 0.1 s
     if config.option.markexpr != "gpu":
         nowhere = f"unix://{config.rootpath}/no-daemon.sock"
         os.environ.update(DOCKER_HOST=nowhere, CONTAINER_HOST=nowhere, CUDA_VISIBLE_DEVICES="")
@@ -28,7 +29,7 @@ def linear(tmp_path_factory):
     folder = tmp_path_factory.mktemp("linear") / "modèles à tester"
     write(folder / "layers.py", "import torch\n\ndef head():\n    return torch.nn.Linear(4, 3)\n")
     model = write(folder / "linear.py", LINEAR)
-    return build_cli(model, "--output", folder / "model repository", cwd=folder.parent)
+    return build_cli(model, SEARCH, "--output", folder / "model repository", cwd=folder.parent, afresh=True)
 
 
 @pytest.fixture(scope="session")

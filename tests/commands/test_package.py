@@ -68,7 +68,7 @@ def candidate_in(listing):
 
 def test_a_package_builds_in_an_empty_folder_under_its_own_gate(packed):
     assert str(packed.parent).encode() not in zipfile.ZipFile(packed).read("package.json")
-    built = cli("--package", packed, "--time-budget", "1", "--json")
+    built = cli("--package", packed, "--time-budget=0.2", "--json")
     assert (built.code, built.json["model"], built.json["version"]) == (0, "m", 1), built.stderr
     assert built.candidates["onnx-file-net"]["status"] in ("passed", "promoted")
     assert "--trust-code" in built.candidates["python-fp32"]["reason"]
@@ -82,7 +82,7 @@ def test_a_package_builds_in_an_empty_folder_under_its_own_gate(packed):
 
 def test_the_target_checks_again_and_runs_code_only_when_trusted(packed):
     wrong = altered(packed, {GRAPH: scaling_graph("x.onnx", 3, names=("x", "output__0")).read_bytes()})
-    built = cli("--package", wrong, "--trust-code", "--name", "n", "--time-budget", "1", "--json")
+    built = cli("--package", wrong, "--trust-code", "--name", "n", "--time-budget=0.2", "--json")
     assert (built.json["promoted"], built.candidates["onnx-file-net"]["stage"]) == ("python-fp32", "served")
     assert Path("model_repository/n/1/model.pkl").exists()
 
@@ -119,7 +119,7 @@ def test_an_ensemble_is_packed_built_elsewhere_and_deployed():
     shutil.rmtree("project")
     refused = cli("--package", "m.zip")
     assert (refused.code, "--trust-code" in refused.stderr) == (2, True)
-    built = cli("--package", "m.zip", "--trust-code", "--name", "n", "--time-budget", "1")
+    built = cli("--package", "m.zip", "--trust-code", "--name", "n", "--time-budget=0.2")
     assert built.code == 0, built.stderr
     Path("empty").mkdir()
     with repo_builder.serve("empty") as server:
@@ -142,7 +142,7 @@ def test_a_lower_precision_that_a_metric_passed_is_deployed_and_needs_another_ga
     assert statuses(unpack(Path("m.zip")))[built.json["promoted"]] == "skipped"
     assert statuses(unpack(Path("m.zip"), min_cosine=0.9))[built.json["promoted"]] == "passed"
     # The full-precision graph was made only to start from, and goes along for that.
-    again = cli("--package", "m.zip", "--output", "target", "--precisions", "fp32", "--time-budget", "1", "--json")
+    again = cli("--package", "m.zip", "--output", "target", "--precisions", "fp32", "--time-budget=0.2", "--json")
     assert again.candidates[again.json["promoted"]]["precision"] == "fp32", again.stderr
 
 

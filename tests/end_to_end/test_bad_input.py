@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from helpers import DOUBLE, build_cli, inspect, write
 
-from repo_builder import UsageError
+from repo_builder import UsageError, build
 
 MODEL = "import numpy as np\ndef get_model(): return lambda x: x @ np.ones((3, 2), 'f4')\n"  # lines 1 and 2
 
@@ -101,6 +101,6 @@ def test_the_message_names_the_cause(fault):
 def test_a_model_that_hangs_is_stopped_and_its_line_is_named():
     text = "import os, time\nopen('pid', 'w').write(str(os.getpid()))\ntime.sleep(1000)\n"
     with pytest.raises(UsageError, match=r"no progress for 10 s.*m\.py:3.*--step-timeout"):
-        inspect(text, step_timeout=10)
+        build(write("m.py", text), step_timeout=10)
     with pytest.raises(ProcessLookupError):
         os.kill(int(Path("pid").read_text()), 0)

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import DOUBLE, ROOT, build_cli, cli, import_file, scaling_graph, write
+from helpers import DOUBLE, ROOT, SEARCH, build_cli, cli, import_file, scaling_graph, write
 
 import repo_builder
 from repo_builder.lab.folders import ModelFolder
@@ -94,7 +94,7 @@ def test_connect_explains_a_wrong_address_or_name(linear, linear_server):
 
 
 def test_the_fastest_candidate_wins_if_it_is_right():
-    run = build_cli(write("m.py", SLOW_DOUBLE), "--candidate", scaling_graph("fast.onnx", 2.0))
+    run = build_cli(write("m.py", SLOW_DOUBLE), SEARCH, "--candidate", scaling_graph("fast.onnx", 2.0))
     assert run.json["promoted"] == "onnx-file-fast"
 
 
@@ -115,7 +115,7 @@ def serve_another_graph(monkeypatch, name, write_graph):
 def test_the_fastest_candidate_is_not_promoted_if_it_answers_wrongly_when_served(monkeypatch):
     """The same build as above, but what the server loads is 1% off. Only the served check can notice."""
     serve_another_graph(monkeypatch, "onnx-file-fast", lambda path: scaling_graph(path, 2.02, names=("x", "output__0")))
-    result = repo_builder.build(write("m.py", SLOW_DOUBLE), candidate=scaling_graph("fast.onnx", 2.0), time_budget=1)
+    result = repo_builder.build(write("m.py", SLOW_DOUBLE), candidate=scaling_graph("fast.onnx", 2.0), time_budget=0.2)
     wrong = next(candidate for candidate in result.candidates if candidate.name == "onnx-file-fast")
     assert (result.promoted, wrong.status, wrong.stage) == ("python-fp32", "failed", "served")
     assert "off by" in wrong.reason
@@ -270,7 +270,7 @@ def test_a_closure_in_memory_with_samples_from_an_endless_generator():
             yield np.random.default_rng().standard_normal((2, 3)).astype(np.float32)
 
     result = repo_builder.build(
-        lambda x: x @ weights, samples(), name="m", batch_sizes=[1, 4], max_samples=5, time_budget=1
+        lambda x: x @ weights, samples(), name="m", batch_sizes=[1, 4], max_samples=5, time_budget=0.2
     )
     assert (result.version, len(result.reference.samples)) == (1, 5)
     np.testing.assert_allclose(served_answer(X), X @ weights, rtol=1e-5, atol=1e-6)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import DOUBLE, ROOT, build_cli, cli, import_file, scaling_graph, write
+from helpers import DOUBLE, ROOT, SEARCH, build_cli, cli, import_file, scaling_graph, write
 from models import ODD, TEXT, assert_same, native_chain, text_model
 
 import repo_builder
@@ -30,7 +30,7 @@ def configs(repository):
 def text(tmp_path_factory):
     """Built with merging stages, and served after the source tree and the build folder have gone."""
     folder = tmp_path_factory.mktemp("text")
-    run = build_cli(text_model(folder / "src"), "--output", folder / "models", cwd=folder)
+    run = build_cli(text_model(folder / "src"), SEARCH, "--output", folder / "models", cwd=folder)
     assert run.code == 0, run.stderr
     pre = next((folder / "models").glob("*.pre")) / "config.pbtxt"
     if "dynamic_batching" not in pre.read_text():  # the search's choice depends on the machine
@@ -110,7 +110,7 @@ def test_stages_do_not_pad_where_that_changes_an_answer(setting):
     model = text_model()
     if setting == "per_token":
         write(model, TEXT.replace('"score": logits.max(-1)', '"score": logits'))
-    run = build_cli(model, f"--{setting.replace('_', '-')}")
+    run = build_cli(model, SEARCH, f"--{setting.replace('_', '-')}")
     assert run.code == 0, run.stderr
     assert any("take each request alone" in note for note in run.json["notes"])
     found = configs(Path("model_repository"))

@@ -51,7 +51,7 @@ def test_the_installed_wheel_builds_a_model(wheel):
         return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=1200)
 
     model = write("m.py", DOUBLE + "import repo_builder\nprint('using', repo_builder.__file__)\n")
-    flags = ["--candidate", scaling_graph("a.onnx", 2.0), "--time-budget", "1", "--json"]
+    flags = ["--candidate", scaling_graph("a.onnx", 2.0), "--time-budget=0.2", "--json"]
     done = run(home / "bin/build-repo", "--model", model, *flags)
     assert done.returncode == 0, done.stderr
     assert f"using {packages}/repo_builder" in done.stderr

@@ -28,6 +28,7 @@ def triton(*arguments, repository="served"):
     Path(repository).mkdir(exist_ok=True)
     with running(Embedded(), Path(repository).absolute(), Path("triton.log"), arguments=list(arguments)) as server:
         yield server
+        server.process.stop(at_once=True)  # unloading takes seconds
 
 
 @pytest.fixture
@@ -53,7 +54,7 @@ def test_swaps_between_onnx_and_torchscript_lose_no_request(server, deploy, swap
     release(2)
     assert "restart" in deploy().json["notes"][0]
     release(3, kind="torchscript")
-    with steady_load(server.grpc_url) as outcomes:
+    with steady_load(server.grpc_url, pause=0.005) as outcomes:
         for turn in range(swaps):
             verb, factor = [("deploy", 3), ("rollback", 2)][turn % 2]
             done = deploy(verb=verb, url=[server.grpc_url, server.http_url][turn // 2 % 2])

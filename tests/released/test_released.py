@@ -134,7 +134,7 @@ def test_the_same_ensemble_is_laid_out_as_the_same_release():
 @in_the_project
 def test_a_package_is_built_from_as_the_next_release(capfd):
     shutil.rmtree("model_repository/words")
-    built = run(capfd, "--package", RELEASED / "scale.zip", "--backends", "onnx", "--time-budget", 1)
+    built = run(capfd, "--package", RELEASED / "scale.zip", "--backends", "onnx", "--time-budget=0.2")
     assert (built.json["promoted"], built.json["version"]) == ("onnx-fp32", 5), built.stderr
     assert json.loads(Path("model_repository/scale/manifest.json").read_text())["gate"]["rtol"] == 0.001
     assert run(capfd, "deploy", "--to", "out").code == 0
@@ -144,7 +144,7 @@ def test_a_package_is_built_from_as_the_next_release(capfd):
 
 @with_pickles
 def test_an_ensembles_package_is_built_from(capfd):
-    built = run(capfd, "--package", RELEASED / "words.zip", "--trust-code", "--time-budget", 1)
+    built = run(capfd, "--package", RELEASED / "words.zip", "--trust-code", "--time-budget=0.2")
     assert (built.code, built.json["promoted"]) == (0, "python-fp32"), built.stderr
     assert [path.suffix for path in sorted(Path("model_repository").glob("words.*"), key=lambda p: p.suffix)] == [
         ".model",

@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlsplit
 import jsonschema
 import numpy as np
 import pytest
-from helpers import DOUBLE, ROOT, build_cli, scaling_graph, write
+from helpers import DOUBLE, ROOT, SEARCH, build_cli, scaling_graph, write
 from hypothesis import example, given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
@@ -61,7 +61,7 @@ def success(tmp_path_factory):
     assert build_cli(model, "--factor", "3", cwd=folder).code == 0
     files = [f"--candidate={scaling_graph(folder / f'{name}.onnx', k)}" for name, k in (("right", 2), ("off", 2.01))]
     flags = ["--warmup-runs=2", "--timed-runs=5", "--profile-ops", "--report-dir=out", "--max-latency-ms=60000"]
-    run = build_cli(model, *files, *flags, "--concurrency=1", cwd=folder)
+    run = build_cli(model, *files, *flags, SEARCH, "--concurrency=1", cwd=folder)
     assert run.json["promoted"] == "onnx-file-right", run.stderr
     return Written(run)
 
@@ -363,7 +363,7 @@ def test_each_build_replaces_the_report_and_says_what_it_did_to_the_repository()
 
 def test_a_profiler_that_breaks_costs_only_a_note(monkeypatch):
     monkeypatch.setattr("repo_builder.domain.measurements.save", lambda *_: 1 / 0)
-    result = repo_builder.build(write("m.py", DOUBLE), time_budget=1)
+    result = repo_builder.build(write("m.py", DOUBLE), time_budget=0.2)
     assert result.version == 1
     assert any("no benchmark table: ZeroDivisionError" in note for note in result.notes)
     assert "ZeroDivisionError" in result.report.read_text()

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import subprocess
 import sys
 import textwrap
@@ -9,17 +10,17 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import forked
 import numpy as np
 import onnx
 
 from repo_builder.accuracy.cases import CaseStore
-from repo_builder.commands import model
-from repo_builder.inspection import loading
 from repo_builder.options import make_options
-from repo_builder.worker.parent import Worker
 
 ROOT = Path(__file__).parents[2]
 BUILD_REPO = str(Path(sys.executable).with_name("build-repo"))
+SEARCH = "--time-budget=1"
+_PYTHONPATH = os.environ.get("PYTHONPATH")
 
 LINEAR = """
 import torch
@@ -81,13 +82,18 @@ def write(path, text):
     return path
 
 
-def cli(*words, **options):
-    done = subprocess.run([BUILD_REPO, *map(str, words)], capture_output=True, text=True, timeout=1200, **options)
+def cli(*words, cwd=".", afresh=False):
+    """The command, in a process of its own. `afresh` starts the installed program, as does a test's own PYTHONPATH."""
+    words = list(map(str, words))
+    if not afresh and os.environ.get("PYTHONPATH") == _PYTHONPATH:
+        return Run(*forked.command(words, Path(cwd).absolute(), 1200))
+    done = subprocess.run([BUILD_REPO, *words], capture_output=True, text=True, timeout=1200, cwd=cwd)
     return Run(done.returncode, done.stdout, done.stderr)
 
 
 def build_cli(model, *words, **options):
-    run = cli("--model", model, "--json", "--time-budget", "1", *words, **options)
+    """Its budget is for timing each candidate once. Add SEARCH to have other configs tried too."""
+    run = cli("--model", model, "--json", "--time-budget", "0.2", *words, **options)
     run.model = Path(model)
     return run
 
@@ -96,9 +102,7 @@ def inspect(text, **options):
     """Only the first stage, on a model file with this text."""
     path, settings = write("m.py", text), make_options({"name": "m", **options})
     folder = Path(f"build-{time.monotonic_ns()}").absolute()
-    with Worker(settings.step_timeout) as worker:
-        _, reference, _ = model.inspect(worker, worker.hold(loading.load, path, settings), settings, folder)
-    return reference, CaseStore.of(folder)
+    return forked.inspection(path, settings, folder), CaseStore.of(folder)
 
 
 def import_file(path):

@@ -172,7 +172,7 @@ def status(url):
 
 
 @contextlib.contextmanager
-def steady_load(url, name="m"):
+def steady_load(url, name="m", pause=0.015):
     """Counts the outcomes of requests from three clients: the factor that an answer has, or an error's text."""
     outcomes, done = [], threading.Event()
 
@@ -184,7 +184,7 @@ def steady_load(url, name="m"):
                     outcomes.append(float(y[0, 0]) if np.array_equal(y, X * y[0, 0]) else json.dumps(y.tolist()))
                 except RepoBuilderError as error:
                     outcomes.append(str(error))
-                if done.wait(0.005):
+                if done.wait(pause):
                     return
 
     threads, counts = [threading.Thread(target=ask) for _ in range(3)], Counter()

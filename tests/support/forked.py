@@ -1,0 +1,84 @@
+"""Run our code in a fork of a process that has made its imports, which are a third of a small build's work.
+
+All that a command then starts is new: its worker, its Triton and their imports.
+"""
+
+import functools
+import importlib
+import multiprocessing
+import os
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import forkserver
+from pathlib import Path
+from unittest import mock
+
+from repo_builder.cli.main import main
+from repo_builder.inspection import chain, loading
+from repo_builder.report import drawing, plots
+from repo_builder.runtime.loading import lasting_objects
+from repo_builder.system import templating
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload([__name__])
+
+
+def _warm_up():
+    for module in ("api", "cli.summary", "cli.terminal", "commands.check", "backends.onnx", "backends.python"):
+        importlib.import_module(f"repo_builder.{module}")
+    for template in templating._environment().list_templates(["j2"]):
+        templating._environment().get_template(template)
+    series = plots.Series("a", plots.Style("red"), ((1, 1),))
+    drawing.svg(plots.Plot("k", "", "", plots.Axis("x"), plots.Axis("y"), (series,)), None)
+
+
+if "multiprocessing.forkserver" in sys.orig_argv[-1]:
+    with lasting_objects():
+        _warm_up()
+
+
+@functools.cache
+def _start_server():
+    with mock.patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parent)):  # it preloads without our sys.path
+        forkserver.ensure_running()
+
+
+def _move_to(cwd, environment):
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(environment)
+    multiprocessing.set_start_method(None, force=True)
+
+
+def _command(words, cwd, environment, outputs):
+    _move_to(cwd, environment)
+    for number, path in enumerate(outputs, 1):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), number)
+    sys.exit(main(words))
+
+
+def command(words, cwd, timeout):
+    """The exit code, standard output and standard error of `build-repo` with these words."""
+    _start_server()
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = [Path(folder, name) for name in ("stdout", "stderr")]
+        process = _CONTEXT.Process(target=_command, args=(words, cwd, dict(os.environ), outputs))
+        process.start()
+        try:
+            process.join(timeout)
+            assert process.exitcode is not None, f"build-repo took over {timeout} s"
+        finally:
+            process.kill()
+        return process.exitcode, *(path.read_text() for path in outputs)
+
+
+def _inspection(path, options, folder):
+    return chain.inspect_all(loading.load(path, options), options, folder).reference
+
+
+def inspection(path, options, folder):
+    """What a build's worker would learn from this model file."""
+    _start_server()
+    with ProcessPoolExecutor(1, _CONTEXT, _move_to, (Path.cwd(), dict(os.environ))) as pool:
+        return pool.submit(_inspection, path, options, folder).result()
