@@ -22,7 +22,7 @@ test-tools: install
 # More tests at once than cores, since they often wait for Triton. Bytecode first, in case Python is told to write none.
 test: test-tools
 	$(BIN)/python -m compileall -q repo_builder
-	$(BIN)/pytest --numprocesses 4 --dist loadgroup
+	$(BIN)/pytest --numprocesses 3 --dist loadgroup
 
 test-unit: install
 	$(BIN)/pytest -m unit

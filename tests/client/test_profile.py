@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import DOUBLE, build_cli, scaling_graph, write
+from helpers import DOUBLE, build_cli, scaling_graph, serve, write
 
 import repo_builder
 from repo_builder.client import sample
@@ -30,7 +30,7 @@ def test_profile_finds_the_sample_of_a_model_that_refuses_zeros(monkeypatch, tmp
     picky = DOUBLE.replace("x * np.float32(factor)", "x if x.any(1).all() else 1 / 0")
     assert build_cli(write("m.py", picky)).code == 0
     shutil.copytree("model_repository", "elsewhere")
-    with repo_builder.serve("elsewhere") as server, repo_builder.connect(server.grpc_url, "m") as served:
+    with serve("elsewhere") as server, repo_builder.connect(server.grpc_url, "m") as served:
         monkeypatch.setenv("BUILD_REPO_CACHE", str(tmp_path / "another user's"))
         assert served.profile()[1]["inputs"] == "saved sample"
         shutil.rmtree(".build-repo")
@@ -43,7 +43,7 @@ def test_profile_sends_zeros_to_a_model_that_we_did_not_build():
     scaling_graph("repository/theirs/1/model.onnx", 2.0)
     tensor = '{{ name: "{}" data_type: TYPE_FP32 dims: [-1, 3] }}'.format
     write("repository/theirs/config.pbtxt", f'backend: "onnxruntime" input {tensor("x")} output {tensor("y")}')
-    with repo_builder.serve("repository") as server:
+    with serve("repository") as server:
         latency, details = repo_builder.connect(server.http_url, "theirs").profile()
     assert latency > 0
     assert (details["inputs"], details["shapes"]) == ("zeros", {"x": (1, 3)})

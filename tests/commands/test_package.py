@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import DOUBLE, build_cli, cli, scaling_graph, write
+from helpers import DOUBLE, build_cli, cli, scaling_graph, serve, write
 from models import FEW_PROBES, ODD, assert_same, mlp, native_chain, text_model
 from releases import X
 
@@ -75,7 +75,7 @@ def test_a_package_builds_in_an_empty_folder_under_its_own_gate(packed):
     assert built.candidates["torchscript-fp32"]["reason"] == "is not in the package"
     assert "verify function" in " ".join(built.json["notes"])
     assert not list(Path().rglob("*.pkl"))
-    with repo_builder.serve() as server, repo_builder.connect(server.grpc_url, "m") as served:
+    with serve() as server, repo_builder.connect(server.grpc_url, "m") as served:
         np.testing.assert_allclose(served(X), X * 2.002, rtol=1e-6)
     assert "onnx-file-net" in cli("pack", "--output-path", "again.zip", "--json").json["candidates"]
 
@@ -122,7 +122,7 @@ def test_an_ensemble_is_packed_built_elsewhere_and_deployed():
     built = cli("--package", "m.zip", "--trust-code", "--name", "n", "--time-budget=0.2")
     assert built.code == 0, built.stderr
     Path("empty").mkdir()
-    with repo_builder.serve("empty") as server:
+    with serve("empty") as server:
         deployed = cli("deploy", "--url", server.http_url)
         assert deployed.code == 0, deployed.stderr
         assert_same(repo_builder.connect(server.grpc_url, "n")(ODD), want)
@@ -134,7 +134,7 @@ def test_a_lower_precision_that_a_metric_passed_is_deployed_and_needs_another_ga
     built = build_cli(model, "--precisions", "int8", "--max-metric-drop", "0.1", *FEW_PROBES)
     assert built.candidates[built.json["promoted"]]["precision"] == "int8"
     Path("empty").mkdir()
-    with repo_builder.serve("empty") as server:
+    with serve("empty") as server:
         deployed = cli("deploy", "--url", server.grpc_url)
     assert deployed.code == 0, deployed.stderr
 

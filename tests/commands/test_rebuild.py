@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import numpy as np
-from helpers import DOUBLE, build_cli, scaling_graph, write
+from helpers import DOUBLE, build_cli, scaling_graph, serve, write
 
 import repo_builder
 
@@ -27,5 +27,5 @@ def test_an_unchanged_rebuild_does_nothing_and_a_changed_one_reuses_only_what_st
     assert converted
     scaling_graph("net.onnx", 3.0)
     assert build("--atol", "0.1") == (version + 1, True, False)
-    with repo_builder.serve() as server:
+    with serve() as server:
         assert repo_builder.connect(server.grpc_url, "m")(np.ones((1, 3), np.float32))["y"].tolist() == [[3, 3, 3]]

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import DOUBLE, ROOT, SEARCH, build_cli, cli, import_file, scaling_graph, write
+from helpers import DOUBLE, ROOT, SEARCH, build_cli, cli, import_file, scaling_graph, serve, write
 
 import repo_builder
 from repo_builder.lab.folders import ModelFolder
@@ -25,7 +25,7 @@ X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
 
 def served_answer(*args, name="m", repository="model_repository"):
-    with repo_builder.serve(repository) as server, repo_builder.connect(server.grpc_url, name) as served:
+    with serve(repository) as server, repo_builder.connect(server.grpc_url, name) as served:
         return served(*args)
 
 

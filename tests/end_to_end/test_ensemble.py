@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import DOUBLE, ROOT, SEARCH, build_cli, cli, import_file, scaling_graph, write
+from helpers import DOUBLE, ROOT, SEARCH, build_cli, cli, import_file, scaling_graph, serve, write
 from models import ODD, TEXT, assert_same, native_chain, text_model
 
 import repo_builder
@@ -36,7 +36,7 @@ def text(tmp_path_factory):
     if "dynamic_batching" not in pre.read_text():  # the search's choice depends on the machine
         pre.write_text(pre.read_text() + "dynamic_batching { max_queue_delay_microseconds: 50000 }\n")
     shutil.move(folder / "src", folder / "elsewhere")
-    with repo_builder.serve(folder / "models") as server:
+    with serve(folder / "models") as server:
         yield run, server, folder
 
 
@@ -116,7 +116,7 @@ def test_stages_do_not_pad_where_that_changes_an_answer(setting):
     found = configs(Path("model_repository"))
     assert (found["pre"].HasField("dynamic_batching"), found["model"].HasField("dynamic_batching")) == (False, True)
     native, calls = native_chain(model, **{setting: True}), [["a"], ["a longer one"], ["a", "in a batch"]] * 8
-    with repo_builder.serve() as server, ThreadPoolExecutor(8) as pool:
+    with serve() as server, ThreadPoolExecutor(8) as pool:
         for call, answer in zip(calls, pool.map(repo_builder.connect(server.grpc_url, "m"), calls), strict=True):
             assert_same(answer, native(call))
 
@@ -162,7 +162,7 @@ def test_either_stage_alone_and_stages_that_change_the_rows(hooks, argument, exp
     )
     assert run.code == 0, run.stderr
     assert (run.json["max_batch_size"] > 0) == ("letters" not in expected)
-    with repo_builder.serve() as server:
+    with serve() as server:
         answer = repo_builder.connect(server.grpc_url, "m")(argument)
     assert {name: np.asarray(value).tolist() for name, value in answer.items()} == expected
 
@@ -185,7 +185,7 @@ def test_a_plain_function_of_strings_gets_and_returns_the_samples_types():
     """
     run = build_cli(write("m.py", text))
     assert run.json["max_batch_size"] >= 8, run.stderr
-    with repo_builder.serve() as server:
+    with serve() as server:
         answer = repo_builder.connect(server.grpc_url, "m")(np.array(["é"]), [b"\x00\x80\x01"], np.uint8([3]), "up")
     assert answer == (["ÉÉÉ"], [b"\x01\x80\x00"])
 
@@ -221,7 +221,7 @@ def test_the_examples_match_their_native_chains(name):
     module = import_file(run.model)
     pre, model, post = module.get_preprocess(), module.get_model(), module.get_postprocess()
     calls = [[item] for item in (*ODD, "word " * 2000)] if name == "sentiment" else [[module.synthetic_jpeg(20)]]
-    with repo_builder.serve() as server, torch.no_grad():
+    with serve() as server, torch.no_grad():
         served = repo_builder.connect(server.grpc_url, name)
         for call in calls:
             want = post(model(**{key: torch.tensor(value) for key, value in pre(call).items()}).logits.numpy())

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, build_cli, import_file
+from helpers import ROOT, build_cli, import_file, serve
 
 import repo_builder
 
@@ -80,7 +80,7 @@ def judge(path, expect, holdout):
     if isinstance(native, torch.nn.Module):
         native.eval()
     with (
-        repo_builder.serve() as server,
+        serve() as server,
         repo_builder.connect(server.grpc_url, path.stem) as served,
         ThreadPoolExecutor(8) as pool,
     ):

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from helpers import build_cli, cli, write
+from helpers import build_cli, cli, serve, write
 from models import FEW_PROBES, MLP, mlp
 
 import repo_builder
@@ -19,7 +19,7 @@ def promoted_graph():
 def least_cosine():
     x = np.random.default_rng(9).standard_normal((64, 32), dtype=np.float32)
     (want,) = onnxruntime.InferenceSession("net.onnx", providers=["CPUExecutionProvider"]).run(None, {"x": x})
-    with repo_builder.serve() as server:
+    with serve() as server:
         (got,) = repo_builder.connect(server.grpc_url, "m")(x).values()
     assert got.dtype == np.float32
     return ((got * want).sum(1) / np.linalg.norm(got, axis=1) / np.linalg.norm(want, axis=1)).min()

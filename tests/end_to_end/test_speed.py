@@ -4,7 +4,7 @@ import csv
 import subprocess
 from pathlib import Path
 
-from helpers import DOUBLE, SEARCH, build_cli, cli, scaling_graph, write
+from helpers import DOUBLE, SEARCH, build_cli, cli, scaling_graph, serve, write
 
 import repo_builder
 from repo_builder.servers import perf_analyzer
@@ -40,7 +40,7 @@ def test_the_printed_perf_analyzer_command_runs_on_every_kind_of_input():
         return [(np.ones((2, n), "f2"), np.int64([1, 2]), np.ones((2, 2), bool), [b"\\xff\\0", b""]) for n in (3, 5)]
     """
     result = repo_builder.build(write("m.py", text), time_budget=0.2)
-    with repo_builder.serve() as server:
+    with serve() as server:
         words = [word.replace("localhost:8001", server.grpc_url) for word in result.perf_analyzer]
         done = subprocess.run([*words, "--request-count", "32"], capture_output=True, text=True, timeout=300)
         statistics = server.client.statistics("m").inference_stats
@@ -71,7 +71,7 @@ def test_compare_sweeps_the_passing_candidates_and_says_which_rows_are_missing()
 
 def test_a_window_too_short_for_any_answer_is_lengthened():
     result = repo_builder.build(write("m.py", SLEEPER), time_budget=0.2, skip_probes=QUICK[1].split(","))
-    with repo_builder.serve() as server:
+    with serve() as server:
         words = [word.replace("localhost:8001", server.grpc_url) for word in result.perf_analyzer]
         point = perf_analyzer.measure(words, "m", Path("table.csv"), 0.004, 120)
     assert point.p50_ms >= 30

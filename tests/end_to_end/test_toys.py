@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import numpy as np
-from helpers import DOUBLE, ROOT, build_cli, cli, write
+from helpers import DOUBLE, ROOT, build_cli, cli, serve, write
 
 import repo_builder
 
@@ -21,7 +21,7 @@ def test_a_toy_source_is_promoted_through_a_toy_backend(monkeypatch):
     assert "horner in fp32" in Path("model_repository/m/config.pbtxt").read_text()
 
     # Without the toys, as an older build-repo would meet a newer one's work.
-    with repo_builder.serve() as server, repo_builder.connect(server.grpc_url, "m") as served:
+    with serve() as server, repo_builder.connect(server.grpc_url, "m") as served:
         assert served(np.float32([[0, 1, 2]])).tolist() == [[1, 3, 9]]
     assert cli("manifests", "--kind", "kserve", "--storage-uri", "s3://bucket").code == 0
     assert "unknown backend 'horner'" in cli("--package", "m.zip").stderr

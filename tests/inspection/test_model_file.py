@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import DOUBLE, build_cli, cli, inspect, write
+from helpers import DOUBLE, build_cli, cli, inspect, serve, write
 
 import repo_builder
 from repo_builder import UsageError
@@ -288,7 +288,7 @@ def test_one_call_with_every_structure_is_served_as_the_native_model_takes_it():
     x = np.arange(20.0).reshape(4, 5).T
     span = collections.namedtuple("Mine", "start stop")(0, 3)
     named = {"unused": np.int8(0), "scale": 3, "flip": True, "bias": None, "zero_d": np.array(0.25)}
-    with repo_builder.serve() as server, repo_builder.connect(server.grpc_url, "m") as served:
+    with serve() as server, repo_builder.connect(server.grpc_url, "m") as served:
         result = served({"x": x, "span": span, "rest": ({"a": [np.ones(5)]},), "named": named})
     np.testing.assert_array_equal(result.total, -(3 * x[:, :3].sum(1) + 1.25), strict=True)
     assert (result.span.stop, result.missing) == (3, None)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import serve
 from releases import run
 from rendering import CASES, SAMPLE
 
@@ -92,7 +93,7 @@ def test_the_history_opens_whole_and_rolls_back(capfd):
 @in_the_project
 @with_pickles
 def test_the_repository_is_served_and_its_releases_are_deployed(capfd):
-    with repo_builder.serve() as server:
+    with serve() as server:
         assert factor_of(server) == 5
         with repo_builder.connect(server.http_url, "words") as served:
             assert served(["banana", "fig"]) == {"label": ["12/6", "6/0"]}
@@ -138,7 +139,7 @@ def test_a_package_is_built_from_as_the_next_release(capfd):
     assert (built.json["promoted"], built.json["version"]) == ("onnx-fp32", 5), built.stderr
     assert json.loads(Path("model_repository/scale/manifest.json").read_text())["gate"]["rtol"] == 0.001
     assert run(capfd, "deploy", "--to", "out").code == 0
-    with repo_builder.serve("out") as server:
+    with serve("out") as server:
         assert factor_of(server) == 5
 
 

@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlsplit
 import jsonschema
 import numpy as np
 import pytest
-from helpers import DOUBLE, ROOT, SEARCH, build_cli, scaling_graph, write
+from helpers import DOUBLE, ROOT, SEARCH, build_cli, scaling_graph, serve, write
 from hypothesis import example, given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
@@ -241,7 +241,7 @@ def run_snippet(text, server):
 def test_the_snippet_on_the_page_runs_against_a_real_server(success, show):
     text = show(success.page).locator("#snippet").text_content()
     assert text == success.json["client_snippet"]
-    with repo_builder.serve(success.workspace.repository) as server:
+    with serve(success.workspace.repository) as server:
         printed = run_snippet(text, server)
     assert printed == f"{ODD} (1, 3) {2 * np.random.default_rng(1).standard_normal(3, dtype=np.float32)}\n"
 
@@ -269,7 +269,7 @@ def test_an_ensemble_of_strings_has_every_config_a_snippet_that_runs_and_a_profi
     assert [name.rpartition(".")[2] for name in written.json["configs"]] == ["m", "pre", "model", "post"]
     assert written.json["benchmarks"][0]["shapes"] == {"x": [1, 2]}
     assert written.page.read_text().count(">BYTES<") == 2
-    with repo_builder.serve() as server, repo_builder.connect(server.grpc_url, "m") as served:
+    with serve() as server, repo_builder.connect(server.grpc_url, "m") as served:
         assert run_snippet(written.json["client_snippet"], server) == f"label (1, 1) [{'é18'.encode()}]\n"
         assert served.profile(["one", "two"])[1]["batch_size"] == 2
         assert served.profile()[1]["inputs"] == "saved sample"

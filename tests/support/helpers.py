@@ -1,5 +1,6 @@
 """What several test files need: running the command, and small model files."""
 
+import contextlib
 import importlib.util
 import json
 import os
@@ -14,6 +15,7 @@ import forked
 import numpy as np
 import onnx
 
+import repo_builder
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.options import make_options
 
@@ -96,6 +98,15 @@ def build_cli(model, *words, **options):
     run = cli("--model", model, "--json", "--time-budget", "0.2", *words, **options)
     run.model = Path(model)
     return run
+
+
+@contextlib.contextmanager
+def serve(*args, **options):
+    """`repo_builder.serve`, without the seconds that Triton takes to unload at the end."""
+    with repo_builder.serve(*args, **options) as server:
+        yield server
+        server.process.stop(at_once=True)
+    server.log.unlink()
 
 
 def inspect(text, **options):
