@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import DOUBLE, build_cli, cli, scaling_graph, serve, write
+from helpers import DOUBLE, UNPROBED, build_cli, cli, scaling_graph, serve, write
 from models import FEW_PROBES, ODD, assert_same, mlp, native_chain, text_model
 from releases import X
 
@@ -114,7 +114,7 @@ def test_code_beside_a_graph_needs_trust_too(packed, file):
 def test_an_ensemble_is_packed_built_elsewhere_and_deployed():
     model = text_model("project")
     want = native_chain(model)(ODD)
-    assert build_cli(model, cwd="project").code == 0
+    assert build_cli(model, UNPROBED, cwd="project").code == 0
     assert "--trust-code" in cli("pack", "--output-path", "../m.zip", cwd="project").stdout
     shutil.rmtree("project")
     refused = cli("--package", "m.zip")

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import numpy as np
-from helpers import DOUBLE, build_cli, scaling_graph, serve, write
+from helpers import DOUBLE, UNPROBED, build_cli, scaling_graph, serve, write
 
 import repo_builder
 
@@ -13,7 +13,7 @@ def test_an_unchanged_rebuild_does_nothing_and_a_changed_one_reuses_only_what_st
     model = write("m.py", DOUBLE.replace("lambda x: x * np.float32(factor)", "'net.onnx'"))
 
     def build(*flags):
-        run = build_cli(model, "--only", "onnx-fp32", *flags)
+        run = build_cli(model, UNPROBED, "--only", "onnx-fp32", *flags)
         cached = "from the cache" in Path(run.candidates["onnx-fp32"]["log"]).read_text()
         return run.json["version"], "Converting" in run.stderr, cached
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import DOUBLE, ROOT, SEARCH, build_cli, cli, import_file, scaling_graph, serve, write
+from helpers import DOUBLE, ROOT, SEARCH, UNPROBED, build_cli, cli, import_file, scaling_graph, serve, write
 
 import repo_builder
 from repo_builder.lab.folders import ModelFolder
@@ -94,7 +94,7 @@ def test_connect_explains_a_wrong_address_or_name(linear, linear_server):
 
 
 def test_the_fastest_candidate_wins_if_it_is_right():
-    run = build_cli(write("m.py", SLOW_DOUBLE), SEARCH, "--candidate", scaling_graph("fast.onnx", 2.0))
+    run = build_cli(write("m.py", SLOW_DOUBLE), UNPROBED, SEARCH, "--candidate", scaling_graph("fast.onnx", 2.0))
     assert run.json["promoted"] == "onnx-file-fast"
 
 
@@ -159,13 +159,13 @@ def test_stated_tolerances_decide(flags, status):
 
 def test_rebuilds_make_new_versions_and_a_failed_one_changes_nothing():
     model = write("m.py", DOUBLE)
-    assert build_cli(model).json["version"] == 1
-    assert build_cli(model, "--factor", "3").json["version"] == 2
+    assert build_cli(model, UNPROBED).json["version"] == 1
+    assert build_cli(model, UNPROBED, "--factor", "3").json["version"] == 2
     before = files.hashes(Path("model_repository"))
     assert not any(path.startswith("m/1/") for path in before)
 
     write("m.py", DOUBLE + "def get_verify_function():\n    return lambda served, expected: False\n")
-    run = build_cli(model)
+    run = build_cli(model, UNPROBED)
     assert (run.code, run.json["promoted"], run.json["version"]) == (1, None, None)
     assert "verify function" in run.candidates["python-fp32"]["reason"]
     assert files.hashes(Path("model_repository")) == before
@@ -193,10 +193,10 @@ def get_verify_function():
 def test_folders_that_we_did_not_write_are_never_lost():
     write("model_repository/other/config.pbtxt", "another team's")
     write("model_repository/m/7/model.py", "hand-written")
-    refused = build_cli(write("m.py", DOUBLE))
+    refused = build_cli(write("m.py", DOUBLE), UNPROBED)
     assert refused.code == 2
     assert "--force" in refused.json["error"]
-    assert build_cli("m.py", "--force").json["version"] == 8
+    assert build_cli("m.py", UNPROBED, "--force").json["version"] == 8
     assert Path("model_repository/other/config.pbtxt").read_text() == "another team's"
     assert [path.read_text() for path in Path(".build-repo").glob("*/m/replaced/*/7/model.py")] == ["hand-written"]
 
@@ -204,7 +204,7 @@ def test_folders_that_we_did_not_write_are_never_lost():
 def test_two_builds_at_once_make_two_whole_releases():
     model = write("m.py", DOUBLE)
     with ThreadPoolExecutor() as pool:
-        runs = list(pool.map(lambda factor: build_cli(model, "--factor", factor), (3, 5)))
+        runs = list(pool.map(lambda factor: build_cli(model, UNPROBED, "--factor", factor), (3, 5)))
     factors = {run.json["version"]: factor for run, factor in zip(runs, (3, 5), strict=True)}
     assert sorted(factors) == [1, 2]
     workspace = Workspace(Path("model_repository"), "m")
@@ -291,7 +291,7 @@ def test_unseeded_weights_are_captured_and_served_without_the_source_tree():
 
     def get_dataloader(): return [torch.randn(2, 3) for _ in range(3)]
     """
-    run = build_cli(write("src/m.py", text), "--backends", "python")
+    run = build_cli(write("src/m.py", text), UNPROBED, "--backends", "python")
     assert run.json["promoted"] == "python-fp32"
     assert re.search(r"^torch==[\d.]+$", Path("model_repository/m/1/requirements.txt").read_text(), re.MULTILINE)
     assert "requirements.txt" in run.stderr
@@ -305,6 +305,7 @@ def test_a_model_that_cannot_be_pickled_is_served_from_its_source():
     )
     run = build_cli(
         write("m.py", text + "import sqlite3\nDB = sqlite3.connect(':memory:', check_same_thread=False)\n"),
+        UNPROBED,
         "--factor",
         "4",
     )

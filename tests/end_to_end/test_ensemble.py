@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import DOUBLE, ROOT, SEARCH, build_cli, cli, import_file, scaling_graph, serve, write
+from helpers import DOUBLE, ROOT, SEARCH, UNPROBED, build_cli, cli, import_file, scaling_graph, serve, write
 from models import ODD, TEXT, assert_same, native_chain, text_model
 
 import repo_builder
@@ -123,11 +123,11 @@ def test_stages_do_not_pad_where_that_changes_an_answer(setting):
 
 def test_a_rebuild_notices_a_file_that_a_stage_reads_and_retires_the_old_step():
     model = text_model()
-    assert build_cli(model).json["version"] == 1
-    assert build_cli(model).json["version"] == 1
+    assert build_cli(model, UNPROBED).json["version"] == 1
+    assert build_cli(model, UNPROBED).json["version"] == 1
     old = configs(Path("model_repository"))["post"].name
     write("src/labels.json", '["x", "y", "z"]')
-    assert build_cli(model).json["version"] == 2
+    assert build_cli(model, UNPROBED).json["version"] == 2
     assert len(list(Path("model_repository").iterdir())) == 4
     assert configs(Path("model_repository"))["post"].name != old
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import BUILD_REPO, DOUBLE, build_cli, wait_for, write
+from helpers import BUILD_REPO, DOUBLE, UNPROBED, build_cli, wait_for, write
 
 from repo_builder.system import files
 
@@ -31,7 +31,7 @@ WORKER, SERVER = "repo_builder.worker.host", "triton_python_backend_stub"
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     folder = tmp_path_factory.mktemp("interrupted")
-    assert build_cli(write(folder / "m.py", STALLING), cwd=folder).code == 0
+    assert build_cli(write(folder / "m.py", STALLING), UNPROBED, cwd=folder).code == 0
     return folder
 
 
@@ -113,5 +113,5 @@ def test_the_next_build_clears_away_what_a_killed_one_left(built, monkeypatch):
         with started("--model", "m.py", cwd=built) as process:
             wait_for(stalled.exists)
             end(process, signal.SIGKILL)
-    assert build_cli("m.py", "--factor", "5", cwd=built).json["version"] == 2
+    assert build_cli("m.py", UNPROBED, "--factor", "5", cwd=built).json["version"] == 2
     assert len(list(built.glob(".build-repo/*/m/builds/*"))) == 1

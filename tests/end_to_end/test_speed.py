@@ -4,18 +4,17 @@ import csv
 import subprocess
 from pathlib import Path
 
-from helpers import DOUBLE, SEARCH, build_cli, cli, scaling_graph, serve, write
+from helpers import DOUBLE, SEARCH, UNPROBED, build_cli, cli, scaling_graph, serve, write
 
 import repo_builder
 from repo_builder.servers import perf_analyzer
 
 # A call takes 30 ms, whatever its size.
 SLEEPER = DOUBLE.replace("x * np.float32(factor)", "(time.sleep(0.03), x)[1]") + "import time\n"
-QUICK = ["--skip-probes", "scale,outlier,negate,zero,mixed"]
 
 
 def test_a_latency_bound_that_nothing_meets_shows_the_closest():
-    run = build_cli(write("m.py", SLEEPER), "--max-latency-ms", "10", SEARCH, *QUICK)
+    run = build_cli(write("m.py", SLEEPER), "--max-latency-ms", "10", SEARCH, UNPROBED)
     assert (run.code, run.json["promoted"]) == (1, None)
     assert "The closest is python-fp32" in run.json["error"]
     assert run.candidates["python-fp32"]["p99_ms"] >= 30
@@ -53,7 +52,7 @@ def test_compare_sweeps_the_passing_candidates_and_says_which_rows_are_missing()
     fickle = DOUBLE.replace("x * np.float32(factor)", "x * np.float32(factor) if not os.path.exists(BROKEN) else 0")
     model = write("m.py", fickle + "import os\nBROKEN = os.path.abspath('broken')\n")
     built = build_cli(
-        model, "--candidate", scaling_graph("fast.onnx", 2.0), "--candidate", scaling_graph("off.onnx", 3.0)
+        model, UNPROBED, "--candidate", scaling_graph("fast.onnx", 2.0), "--candidate", scaling_graph("off.onnx", 3.0)
     )
     run = cli("compare", "--concurrency", "1,3", "--interval", "0.3", "--json")
     assert run.code == 0, run.stderr
@@ -70,7 +69,7 @@ def test_compare_sweeps_the_passing_candidates_and_says_which_rows_are_missing()
 
 
 def test_a_window_too_short_for_any_answer_is_lengthened():
-    result = repo_builder.build(write("m.py", SLEEPER), time_budget=0.2, skip_probes=QUICK[1].split(","))
+    result = repo_builder.build(write("m.py", SLEEPER), time_budget=0.2, skip_probes=UNPROBED.partition("=")[2])
     with serve() as server:
         words = [word.replace("localhost:8001", server.grpc_url) for word in result.perf_analyzer]
         point = perf_analyzer.measure(words, "m", Path("table.csv"), 0.004, 120)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import DOUBLE, ROOT, build_cli, cli, write
+from helpers import DOUBLE, ROOT, UNPROBED, build_cli, cli, write
 
 FIELD = '    gain: float = option(1.0, above_zero, "X", "made up for a test")\n'
 DECLARING = {
@@ -29,7 +29,7 @@ def _with_one_more_option(monkeypatch, tmp_path):
 
 
 def test_the_file_keeps_its_flag_a_note_says_so_and_the_prefix_sets_ours():
-    run = build_cli(write("m.py", DECLARING["parameter"]), "--gain", "3", "--build.gain", "5")
+    run = build_cli(write("m.py", DECLARING["parameter"]), UNPROBED, "--gain", "3", "--build.gain", "5")
     assert run.code == 0, run.stderr
     assert (
         run.json["notes"][0] == "--gain goes to the model file, which declares it. --build.gain sets build-repo's own."

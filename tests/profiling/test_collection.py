@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from helpers import DOUBLE, build_cli, inspect, scaling_graph, write
+from helpers import DOUBLE, UNPROBED, build_cli, inspect, scaling_graph, write
 
 from repo_builder.accuracy.gate import Gate
 from repo_builder.domain import Artifact, BuildResult, Candidate, ServerInfo, ServingConfig, Trial, measurements
@@ -24,7 +24,7 @@ def test_torchs_profiler_sees_the_native_model_and_a_scripted_winner():
     def get_model(): return torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.Tanh(), torch.nn.Linear(5, 2))
     def get_dataloader(): return [torch.randn(2, 3)]
     """
-    run = build_cli(write("m.py", text), "--only", "torchscript-fp32", "--profile-ops")
+    run = build_cli(write("m.py", text), UNPROBED, "--only", "torchscript-fp32", "--profile-ops")
     profiles = report_of(run)["operator_profiles"]
     assert [(p["model"], p["profiler"]) for p in profiles] == [("native", "torch"), ("torchscript-fp32", "torch")]
     for profile in profiles:
@@ -37,7 +37,7 @@ def test_torchs_profiler_sees_the_native_model_and_a_scripted_winner():
 def test_an_onnx_source_with_renamed_inputs_is_profiled_by_onnx_runtime():
     scaling_graph("net.onnx", 4.0)
     text = DOUBLE.replace("lambda x: x * np.float32(factor)", "'net.onnx', {'inputs': ['renamed']}")
-    report = report_of(build_cli(write("m.py", text), "--backends", "onnx", "--profile-ops"))
+    report = report_of(build_cli(write("m.py", text), UNPROBED, "--backends", "onnx", "--profile-ops"))
     assert [(p["profiler"], p["operators"][0]["name"]) for p in report["operator_profiles"]] == [
         ("ONNX Runtime", "Mul")
     ] * 2
@@ -45,7 +45,7 @@ def test_an_onnx_source_with_renamed_inputs_is_profiled_by_onnx_runtime():
 
 def test_a_model_that_crashes_in_the_benchmark_is_promoted_with_a_note():
     crash = "(os.abort() if glob.glob('.build-repo/*/*/builds/*/profile') else x * 2)"
-    run = build_cli(write("m.py", "import glob, os" + DOUBLE.replace("x * np.float32(factor)", crash)))
+    run = build_cli(write("m.py", "import glob, os" + DOUBLE.replace("x * np.float32(factor)", crash)), UNPROBED)
     assert (run.json["version"], report_of(run)["benchmarks"]) == (1, [])
     assert any("benchmark of the native model crashed" in note for note in run.json["notes"])
 

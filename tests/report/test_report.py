@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlsplit
 import jsonschema
 import numpy as np
 import pytest
-from helpers import DOUBLE, ROOT, SEARCH, build_cli, scaling_graph, serve, write
+from helpers import DOUBLE, ROOT, SEARCH, UNPROBED, build_cli, scaling_graph, serve, write
 from hypothesis import example, given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
@@ -265,7 +265,7 @@ def test_an_ensemble_of_strings_has_every_config_a_snippet_that_runs_and_a_profi
     def get_postprocess(): return lambda y: {"label": [f"é{row[0]:.0f}" for row in y]}
     def get_dataloader(): return [{"text": [text]} for text in ("it's \\"ça\\"", "banana", "a b c")]
     """
-    written = Written(build_cli(write("m.py", text)))
+    written = Written(build_cli(write("m.py", text), UNPROBED))
     assert [name.rpartition(".")[2] for name in written.json["configs"]] == ["m", "pre", "model", "post"]
     assert written.json["benchmarks"][0]["shapes"] == {"x": [1, 2]}
     assert written.page.read_text().count(">BYTES<") == 2
@@ -345,17 +345,17 @@ def test_a_report_without_plots_is_still_written(success, monkeypatch, tmp_path)
 
 def test_each_build_replaces_the_report_and_says_what_it_did_to_the_repository():
     model, mine = write("m.py", SLOW), write("out/mine.txt", "the user's")
-    unwritable = Written(build_cli(model, "--report-dir", mine / "below a file"))
+    unwritable = Written(build_cli(model, UNPROBED, "--report-dir", mine / "below a file"))
     assert (unwritable.run.code, unwritable.page.parent) == (0, unwritable.workspace.root / "report")
     assert any("could not be written to" in note for note in unwritable.run.json["notes"])
 
     renamed = write("m.py", SLOW.replace(repr(ODD), "'y'"))
-    trial = Written(build_cli(renamed, "--no-promote", "--report-dir", "out"))
+    trial = Written(build_cli(renamed, UNPROBED, "--no-promote", "--report-dir", "out"))
     assert trial.json["verdict"] == "python-fp32 won, and was not promoted"
     assert "output y is new" in trial.json["previous"]["breaks_clients"]
     assert 'name: "y"' in trial.json["configs"]["m"]
 
-    refused = Written(build_cli(model, "--only", "nothing", "--report-dir", "out"))
+    refused = Written(build_cli(model, UNPROBED, "--only", "nothing", "--report-dir", "out"))
     assert refused.json["error"] == refused.run.json["error"]
     assert "**Still promoted:** version 1" in refused.markdown
     assert sorted(os.listdir("out")) == ["mine.txt", "report.html", "report.json", "report.md"]  # noqa: PTH208

@@ -21,6 +21,7 @@ from repo_builder.options import make_options
 
 ROOT = Path(__file__).parents[2]
 BUILD_REPO = str(Path(sys.executable).with_name("build-repo"))
+UNPROBED = "--skip-probes=scale,outlier,negate,zero,offset,mixed,text"  # for a build that is not about the gate
 SEARCH = "--time-budget=1"
 _PYTHONPATH = os.environ.get("PYTHONPATH")
 
