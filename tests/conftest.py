@@ -1,5 +1,6 @@
 import os
 
+import forked
 import pytest
 from helpers import LINEAR, SEARCH, build_cli, write
 from hypothesis import settings
@@ -16,6 +17,11 @@ def pytest_configure(config):
     if config.option.markexpr != "gpu":
         nowhere = f"unix://{config.rootpath}/no-daemon.sock"
         os.environ.update(DOCKER_HOST=nowhere, CONTAINER_HOST=nowhere, CUDA_VISIBLE_DEVICES="")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _fork_server():
+    forked.start_server()
 
 
 @pytest.fixture(autouse=True)

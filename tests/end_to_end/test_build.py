@@ -94,7 +94,7 @@ def test_connect_explains_a_wrong_address_or_name(linear, linear_server):
 
 
 def test_the_fastest_candidate_wins_if_it_is_right():
-    run = build_cli(write("m.py", SLOW_DOUBLE), UNPROBED, SEARCH, "--candidate", scaling_graph("fast.onnx", 2.0))
+    run = build_cli(write("m.py", SLOW_DOUBLE), SEARCH, "--candidate", scaling_graph("fast.onnx", 2.0))
     assert run.json["promoted"] == "onnx-file-fast"
 
 
@@ -115,7 +115,7 @@ def serve_another_graph(monkeypatch, name, write_graph):
 def test_the_fastest_candidate_is_not_promoted_if_it_answers_wrongly_when_served(monkeypatch):
     """The same build as above, but what the server loads is 1% off. Only the served check can notice."""
     serve_another_graph(monkeypatch, "onnx-file-fast", lambda path: scaling_graph(path, 2.02, names=("x", "output__0")))
-    result = repo_builder.build(write("m.py", SLOW_DOUBLE), candidate=scaling_graph("fast.onnx", 2.0), time_budget=0.2)
+    result = repo_builder.build(write("m.py", SLOW_DOUBLE), candidate=scaling_graph("fast.onnx", 2.0), time_budget=1)
     wrong = next(candidate for candidate in result.candidates if candidate.name == "onnx-file-fast")
     assert (result.promoted, wrong.status, wrong.stage) == ("python-fp32", "failed", "served")
     assert "off by" in wrong.reason

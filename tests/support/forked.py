@@ -3,7 +3,6 @@
 All that a command then starts is new: its worker, its Triton and their imports.
 """
 
-import functools
 import importlib
 import multiprocessing
 import os
@@ -38,8 +37,8 @@ if "multiprocessing.forkserver" in sys.orig_argv[-1]:
         _warm_up()
 
 
-@functools.cache
-def _start_server():
+def start_server():
+    """It changes the environment for a moment, so call it before any test has started a thread."""
     with mock.patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parent)):  # it preloads without our sys.path
         forkserver.ensure_running()
 
@@ -60,7 +59,6 @@ def _command(words, cwd, environment, outputs):
 
 def command(words, cwd, timeout):
     """The exit code, standard output and standard error of `build-repo` with these words."""
-    _start_server()
     with tempfile.TemporaryDirectory() as folder:
         outputs = [Path(folder, name) for name in ("stdout", "stderr")]
         process = _CONTEXT.Process(target=_command, args=(words, cwd, dict(os.environ), outputs))
@@ -79,6 +77,5 @@ def _inspection(path, options, folder):
 
 def inspection(path, options, folder):
     """What a build's worker would learn from this model file."""
-    _start_server()
     with ProcessPoolExecutor(1, _CONTEXT, _move_to, (Path.cwd(), dict(os.environ))) as pool:
         return pool.submit(_inspection, path, options, folder).result()
