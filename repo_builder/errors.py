@@ -44,8 +44,16 @@ def brief(text: str, limit: int = 300) -> str:
     return line if len(line) <= limit else line[: limit - 3] + "..."
 
 
+def refusal_in(text: str) -> str | None:
+    """The words with which an artifact refused a size, out of all that its runtime and the server wrap them in."""
+    found = re.search(r"refused: axis \d+ of .*?, the range that was checked", text)
+    return found[0] if found else None
+
+
 def _cause(text: str) -> str:
     """ONNX Runtime and TorchScript put the cause after a long preamble."""
+    if refusal := refusal_in(text):
+        return refusal
     if "failed in the TorchScript interpreter" in text:
         return text.strip().splitlines()[-1].removeprefix("RuntimeError: ")
     return re.sub(

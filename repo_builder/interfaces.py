@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Protocol
 
-from repo_builder.accuracy.axes import Axis
+from repo_builder.accuracy.axes import Axis, Member
 from repo_builder.accuracy.gate import Gate, Judge, UserCheck
-from repo_builder.domain import Artifact, Candidate, Case, ServerInfo, ServingConfig, Settings, Signature
+from repo_builder.accuracy.sides import Decision, Decisions
+from repo_builder.domain import Artifact, Candidate, Case, Range, ServerInfo, ServingConfig, Settings, Signature
 from repo_builder.domain.measurements import Spent
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.structure import DTYPES, Array, Arrays
@@ -48,6 +50,28 @@ class Parameters:
 class Weights:
     size: int | None = None  # in bytes; None if they cannot be seen
     arrays: Sequence[Array] = ()  # those that the test of rounding noise may disturb, in place
+    bfloat16: bool = False  # whether some are of this type, which NumPy lacks
+
+
+@dataclass(frozen=True)
+class Flow:
+    """What the operators of one call did with its inputs."""
+
+    crossing: str | None  # where a value of one row flowed towards another row's answer
+    answer: Arrays
+    #: By place, the answer when a decision on the whole batch is turned as one more row could turn it.
+    forced: dict[str, Arrays]
+    sentinels: tuple[float, ...]  # fixed values that were compared with the inputs for equality
+    limits: tuple[float, ...]  # and for order
+    caught: str | None  # in words, where the model would go on if an operator raised
+
+
+@dataclass(frozen=True)
+class Resized:
+    """The example input with another size on these axes."""
+
+    members: tuple[Member, ...]
+    size: int
 
 
 @dataclass(frozen=True)
@@ -78,6 +102,10 @@ class Network:
     axes: tuple[Axis, ...]
     forkable: bool  # whether it works in a fork
     labels: dict[str, object]  # by case id
+    #: For each further input, the native answer and its rounding noise; None if it gives none that can judge.
+    examine: Callable[[Sequence[Arrays]], list[tuple[Arrays, dict[str, float]] | None]]
+    decisions: Decisions = field(default_factory=Decisions)
+    masks: frozenset[str] = frozenset()  # the inputs that hold only 0 and 1
 
 
 @dataclass(frozen=True)
@@ -106,8 +134,9 @@ class Job:
             sizes = [size for spec, shape in pairs for dim, size in zip(spec.shape, shape, strict=True) if dim < 0]
             return min(sizes, default=2) >= 2, not case.is_probe, min(len(set(sizes)), 2), -case.rows
 
-        best = max(map(merit, self.gate.reference.cases))
-        choices = [self.gate.store.inputs(case) for case in self.gate.reference.cases if merit(case) == best][:16]
+        cases = [case for case in self.gate.reference.cases if not case.far]
+        best = max(map(merit, cases))
+        choices = list(map(self.gate.store.inputs, [case for case in cases if merit(case) == best][:16]))
         return max(choices, key=lambda inputs: sum(a.min() == 0 and a.max() == 1 for a in inputs.values() if a.size))
 
 
@@ -120,8 +149,11 @@ class Exported:
     notes: tuple[str, ...] = ()
     #: Why the artifact may be wrong on inputs that no probe tries: a decision on the data became a constant.
     frozen_decision: str | None = None
-    #: Sizes that the model's code compares an axis with. The artifact is also checked on each side of them.
-    thresholds: tuple[int, ...] = ()
+    #: The places of decisions on sizes that it froze, and that have a side which no case shows. With each, whether
+    #: that side is within the range that --shape states.
+    unsettled: dict[str, bool] = field(default_factory=dict)
+    #: Where something that the exporter assumed does not hold. The artifact is checked there too.
+    doubts: tuple[Resized, ...] = ()
     optimise: bool = True
     accelerator: str | None = None
     fallback_ratio: float | None = None
@@ -183,6 +215,13 @@ class Source:
     #: By form, how to read a --candidate file, which may stand for a model of any source.
     from_file: Mapping[str, Callable[[Job], Exported]] = field(default_factory=dict)
     profile: Callable[[Network, Arrays, Path], Spent] | None = None  # by default, torch's profiler
+    # A model of a source that lacks the next three is judged by its answers alone.
+    #: What the model's Python code decides from these inputs.
+    decisions: Callable[[NativeModel, Arrays], list[Decision]] | None = None
+    #: Follows the inputs through the operators; by rows, if the flag is set.
+    follow: Callable[[NativeModel, Arrays, bool], Flow] | None = None
+    #: Within it, the model's operators round as another runtime's may.
+    other_rounding: Callable[[], AbstractContextManager[None]] | None = None
 
 
 @dataclass(frozen=True)
@@ -206,6 +245,10 @@ class Backend:
     load: Callable[[Artifact, int], tuple[Runner, str]] | None = None
     #: The stages at which it is loaded and checked before it is served, in order, and whether each is optimised.
     stages: Callable[[Artifact], Mapping[str, bool]] = lambda _: {}
+    #: Rewrites the artifact in this folder so that it refuses sizes outside these ranges, with `Range.refusal`.
+    confine: Callable[[Artifact, Sequence[Range]], None] | None = None
+    bounded: bool = False  # it refuses the sizes beyond a profile, which the build reports
+    takes_any_call: bool = False  # one with optional inputs or lists of any length
     first_calls: int = 0  # that are slow enough to count as part of loading it
     #: For an artifact that only the server's tools can run: the milliseconds of this many runs.
     time: Callable[[Artifact, Arrays, int, ServerInfo, Path], list[float]] | None = None

@@ -3,7 +3,7 @@
 import itertools
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -29,9 +29,13 @@ class Axis:
     def leading(self) -> bool:
         return all(axis == 0 for _, axis in self.members)
 
+    def present(self, inputs: Arrays) -> Member:
+        """Its first member among these inputs, which may leave optional ones out."""
+        return next((member for member in self.members if member[0] in inputs), self.members[0])
+
     def size(self, inputs: Arrays) -> int:
-        name, axis = self.members[0]
-        return int(inputs[name].shape[axis])
+        name, axis = self.present(inputs)
+        return int(inputs[name].shape[axis]) if name in inputs else 0
 
     @property
     def in_full(self) -> str:
@@ -50,14 +54,10 @@ def find_axes(
     max_batch: int,
 ) -> tuple[Axis, ...]:
     """An axis varies if the samples or --shape say so. Axis 0 also does if the model takes another size."""
-    first = samples[0]
-    groups: dict[tuple[int, ...], list[Member]] = {}
-    for name, array in first.items():
-        for index in range(0 if name in scalars else array.ndim):
-            groups.setdefault(tuple(sample[name].shape[index] for sample in samples), []).append((name, index))
+    groups = _groups(samples, scalars)
 
     def axis_of(members: Sequence[Member], sizes: tuple[int, ...]) -> Axis:
-        high = max(2 * max(sizes), max_batch if members[0][1] == 0 else 1)
+        high = max(2 * max(sizes), max_batch if members[0][1] == 0 else 2)
         return Axis(
             tuple(members), min(1, *sizes), max(1, statistics.median_high(sizes)), high, stride=math.gcd(*sizes) or 1
         )
@@ -69,7 +69,7 @@ def find_axes(
     axes = []
     for sizes, members in groups.items():
         leading, inner = [m for m in members if m[1] == 0], [m for m in members if m[1] > 0]
-        if len(set(sizes)) > 1:
+        if len(set(sizes)) > 1 or not sizes[0]:  # a config cannot fix a size at 0
             # Equal sizes may be chance, as with 2x2 and 3x3 samples. The model knows.
             apart = leading and inner and can_change(axis_of(leading, sizes))
             axes += [axis_of(part, sizes) for part in ([leading, inner] if apart else [members])]
@@ -84,6 +84,24 @@ def find_axes(
     for text in shapes:
         axes = _apply_shape(text, axes, samples, groups)
     return tuple(sorted(axes, key=lambda axis: not axis.leading))
+
+
+def _groups(samples: Sequence[Arrays], scalars: set[str]) -> dict[tuple[int, ...], list[Member]]:
+    """The axes that have the same size wherever they are present, by those sizes."""
+    ranks = {name: array.ndim for sample in samples for name, array in sample.items() if name not in scalars}
+    groups: dict[tuple[int, ...], list[Member]] = {}
+    whole: list[tuple[int, ...]] = []  # the sizes of the inputs that every sample has
+    for name in sorted(ranks, key=lambda name: not all(name in sample for sample in samples)):
+        having = [number for number, sample in enumerate(samples) if name in sample]
+        for index in range(ranks[name]):
+            sizes = tuple(samples[number][name].shape[index] for number in having)
+            if len(having) < len(samples):
+                alike = [other for other in whole if tuple(other[number] for number in having) == sizes]
+                sizes = next((other for other in alike if any(i == index for _, i in groups[other])), sizes)
+            elif sizes not in groups:
+                whole.append(sizes)
+            groups.setdefault(sizes, []).append((name, index))
+    return groups
 
 
 def _apply_shape(
@@ -102,11 +120,11 @@ def _apply_shape(
         bounds = list(zip(low, typical, high, strict=True))
     except ValueError:
         raise wrong("it needs three bounds of the same rank") from None
-    if name not in samples[0]:
+    if not (having := [sample for sample in samples if name in sample]):
         raise wrong(f"the inputs are {', '.join(samples[0])}")
     if not all(1 <= low <= typical <= high for low, typical, high in bounds):
         raise wrong("the bounds must rise, from 1 or more")
-    rank = samples[0][name].ndim
+    rank = having[0][name].ndim
     inner = [index for axis in axes for owner, index in axis.members if owner == name and index > 0]
     if len(bounds) == 1 and len(inner) == 1:
         indices = inner
@@ -116,14 +134,15 @@ def _apply_shape(
         raise wrong(f"{name} has {rank} axes, and it is not clear which are meant")
 
     for index, (low_, typical_, high_) in zip(indices, bounds, strict=True):
-        sizes = tuple(sample[name].shape[index] for sample in samples)
+        sizes = tuple(sample[name].shape[index] for sample in having)
         if index > 0 and not low_ <= min(sizes) <= max(sizes) <= high_:
             raise wrong(f"the samples have sizes from {min(sizes)} to {max(sizes)} on axis {index}")
         old = next((axis for axis in axes if (name, index) in axis.members), None)
         if old is None and low_ == high_:
             continue
         # An axis that the samples keep fixed takes along the same axis of like-sized inputs, such as its mask.
-        members = old.members if old else tuple(m for m in groups[sizes] if m[1] == index)
+        alike = next(members for members in groups.values() if (name, index) in members)
+        members = old.members if old else tuple(member for member in alike if member[1] == index)
         axes = [axis for axis in axes if axis is not old] + [Axis(members, low_, typical_, high_, stated=True)]
     return axes
 
@@ -131,7 +150,7 @@ def _apply_shape(
 def resize(inputs: Arrays, axis: Axis, size: int) -> Arrays:
     """Cut or repeat along an axis."""
     resized, old = dict(inputs), axis.size(inputs)
-    for name, index in axis.members:
+    for name, index in (member for member in axis.members if member[0] in inputs):
         resized[name] = _stretch(resized[name], index, size)
     if not axis.leading:
         for name, array in resized.items():
@@ -143,6 +162,9 @@ def resize(inputs: Arrays, axis: Axis, size: int) -> Arrays:
 
 def _stretch(array: Array, index: int, size: int) -> Array:
     old = array.shape[index]
+    if not old:
+        shape = (*array.shape[:index], size, *array.shape[index + 1 :])
+        return np.full(shape, b"" if array.dtype == object else 1, array.dtype)
     result: Array = np.take(array, np.arange(size) % old, axis=index)
     if size > old and array.dtype.kind == "f" and np.any(array != np.round(array)):
         # Exact repeats would hide a dropped or swapped element, and make ties in sorts.
@@ -156,11 +178,12 @@ def row_axis(axes: Sequence[Axis], names: Sequence[str]) -> Axis | None:
     return next((axis for axis in axes if axis.leading and len(axis.members) == len(names)), None)
 
 
-def parts(axis: Axis, masks: set[str]) -> list[Axis]:
+def parts(axis: Axis, masks: Collection[str]) -> list[Axis]:
     """The members that may match the rest only by chance, as a square image's sides or two texts' lengths may.
 
     A mask is never parted from everything else: some models put up with one of the wrong length.
     """
     chosen = (members for size in (1, 2) for members in itertools.combinations(axis.members, size))
     data = {member for member in axis.members if member[0] not in masks}
-    return [replace(axis, members=members) for members in chosen if set() < data & set(members) < data][:24]
+    apart = (members for members in chosen if 0 < len(data.intersection(members)) < len(data))
+    return [replace(axis, members=members) for members in itertools.islice(apart, 24)]

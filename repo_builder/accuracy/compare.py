@@ -10,7 +10,12 @@ from repo_builder.runtime.structure import Array, Arrays
 
 # By the least precise float type in the model, as shares of an output's scale: the strict tolerance, the most
 # that measured rounding noise may widen it to, and the noise above which a probe cannot judge anything.
-_LIMITS = {"float16": (2e-3, 2e-3, 1e-2), "float32": (1e-4, 1e-3, 1.25e-4), "float64": (1e-6, 1e-3, 1.25e-4)}
+_LIMITS = {
+    "bfloat16": (1.6e-2, 1.6e-2, 1e-2),  # two of its steps, as for float16
+    "float16": (2e-3, 2e-3, 1e-2),
+    "float32": (1e-4, 1e-3, 1.25e-4),
+    "float64": (1e-6, 1e-3, 1.25e-4),
+}
 _NOISE_MARGIN = 8  # another runtime rounds every operation differently, not only the inputs and weights
 _FLOOR = 1 / 50  # of the typical scale. Saturated sigmoids are right to 1e-7 absolutely, but not relatively.
 

@@ -11,7 +11,7 @@ from repo_builder.accuracy import lossy
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.accuracy.compare import Comparison, Tolerance, compare
 from repo_builder.domain import BuildResult, Case, OutputError, Reference, StageCheck
-from repo_builder.errors import describe
+from repo_builder.errors import describe, refusal_in
 from repo_builder.options import BuildOptions
 from repo_builder.runtime.structure import Array, Arrays
 
@@ -56,6 +56,10 @@ class Gate:
         """The cases that a model with this maximum batch accepts, samples first."""
         return [case for case in self.reference.cases if case.rows <= max(1, max_batch)]
 
+    def may_refuse(self, case: Case) -> bool:
+        """Whether it is outside what --shape states. A preprocess function may take any probe there."""
+        return self.reference.is_beyond(case.shapes) or (self.reference.is_chain and case.is_probe)
+
     def check(self, stage: str, run: Callable[[Arrays], Arrays], cases: Iterable[Case]) -> StageCheck:
         judge = Judge(self, stage)
         judge.replay(run, cases)
@@ -82,7 +86,14 @@ UserCheck = Callable[[Gate, dict[str, Arrays]], Opinion]
 
 def skip_advice(kinds: Collection[str]) -> str:
     # A mixed batch is left out along with the probes in it.
-    return f"--skip-probes {','.join(kind for kind in kinds if kind != 'mixed') or 'mixed'} would accept it"
+    named = ",".join(kind for kind in kinds if kind not in ("mixed", "nan")) or "mixed"
+    if "nan" in kinds:
+        return (
+            "Leaving out --check-nan"
+            + (f", and --skip-probes {named}," if named != "mixed" else "")
+            + " would accept it"
+        )
+    return f"--skip-probes {named} would accept it"
 
 
 class Judge:
@@ -94,6 +105,7 @@ class Judge:
         self._errors: dict[tuple[str, str], OutputError] = {}
         self._seen: dict[str, Case] = {}
         self.fault: str | None = None
+        self.refused: set[str] = set()
         self._failed_case: Case | None = None
         self._failed_kinds: dict[str, None] = {}
         self._card = lossy.Scorecard(gate.reference, gate.options) if gate.lossy else None
@@ -111,6 +123,9 @@ class Judge:
             try:
                 answer = run(self.gate.store.inputs(case))
             except Exception as error:
+                if refusal_in(str(error)) and self.gate.may_refuse(case):
+                    self.refused.add(case.id)
+                    continue
                 self.fail(case, f"it raised {describe(error, 200)}")
                 if self._stage == "served":  # each further try could wait out a time limit
                     break

@@ -89,4 +89,5 @@ BACKEND = Backend(
     settings=lambda _artifact, _precision, serving: Settings({"INTRA_OP_THREAD_COUNT": str(serving.threads)}),
     dtypes=DTYPES | {"object"},
     runs_code=True,
+    takes_any_call=True,
 )

@@ -1,10 +1,11 @@
 """TorchScript, for Triton's `pytorch` backend."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from repo_builder.domain import Artifact, Settings
+from repo_builder.domain import Artifact, Range, Settings
 from repo_builder.interfaces import Backend, Exported, Job, Route, Runner
 from repo_builder.runtime.structure import DTYPES, Arrays
 from repo_builder.runtime.torchscript_binding import positions
@@ -19,6 +20,23 @@ def _frozen(job: Job) -> Exported:
     assert job.base
     torch.jit.freeze(torch.jit.load(job.base.folder / FILE, map_location="cpu").eval()).save(job.folder / FILE)
     return Exported()
+
+
+def _confine(artifact: Artifact, ranges: Sequence[Range]) -> None:
+    import torch
+
+    arguments = dict(zip((spec.name for spec in artifact.inputs), artifact.facts["arguments"], strict=True))
+    listed = ", ".join(arguments.values())
+    lines = [f"def forward(self, {listed}):"]
+    for limit in ranges:
+        size = f"{arguments[limit.name]}.size({limit.axis})"
+        message = re.sub(r"[^ -~]|[\\'\"]", "?", limit.refusal)  # TorchScript's strings are ASCII
+        lines += [f"    if {size} < {limit.low} or {size} > {limit.high}:", f"        raise ValueError('{message}')"]
+    outer: Any = torch.jit.ScriptModule()
+    outer.inner = torch.jit.load(artifact.folder / FILE, map_location="cpu")
+    outer.define("\n".join([*lines, f"    return self.inner({listed})"]))
+    (artifact.folder / FILE).unlink()  # it may be a link to the cache's copy
+    outer.eval().save(artifact.folder / FILE)
 
 
 def _describe(job: Job) -> Artifact:
@@ -79,6 +97,7 @@ BACKEND = Backend(
     settings=lambda _artifact, _precision, serving: Settings({"INTRA_OP_THREAD_COUNT": str(serving.threads)}),
     faults=_faults,
     load=_load,
+    confine=_confine,
     stages=lambda _: {"exported": False},  # a fault that only optimising shows is put down to the server's stage
     first_calls=2,  # it profiles the first, and compiles during the second
     dtypes=DTYPES - {"uint16", "uint32", "uint64"},

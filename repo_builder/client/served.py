@@ -68,9 +68,7 @@ class ServedModel(AbstractContextManager["ServedModel"]):
         try:
             arguments = structure.with_defaults(parameters, call, structure.bind(parameters, args, kwargs))
             inputs = structure.flatten(call, arguments, "")
-            as_torch = False
             for node, value, path in structure.leaves(call, arguments, ""):
-                as_torch |= structure.is_torch(value)
                 given, dtype = inputs[node["name"]], self._dtypes[node["name"]]
                 # A Python number has no width of its own. A tensor does, and changing it could lose data.
                 fits = (
@@ -85,7 +83,7 @@ class ServedModel(AbstractContextManager["ServedModel"]):
             raise UsageError(
                 f"cannot call {self._model.name}: {error}. Pass arguments like the build's samples."
             ) from None
-        return inputs, as_torch
+        return inputs, _holds_torch(arguments)
 
     def _infer(self, inputs: Arrays) -> Arrays:
         """Rows are independent wherever there is batching, so a call with too many goes in pieces."""
@@ -101,6 +99,10 @@ class ServedModel(AbstractContextManager["ServedModel"]):
         self.close()
 
 
+def _holds_torch(value: Any) -> bool:
+    return structure.is_torch(value) or any(map(_holds_torch, (structure.members(value) or {}).values()))
+
+
 def _plain_layout(model: Model) -> Node:
     """A model that we did not build takes its inputs in order or by name, and returns a dict of its outputs."""
 
@@ -112,4 +114,4 @@ def _plain_layout(model: Model) -> Node:
 
     call, result = tree(model.config.input), tree(model.config.output)
     parameters: Node = {"positional": call["keys"], "rest": None, "defaults": {}}
-    return {"version": structure.LAYOUT_VERSION, "parameters": parameters, "call": call, "result": result}
+    return {"version": 1, "parameters": parameters, "call": call, "result": result}

@@ -225,6 +225,10 @@ class _Build:
         check = partial(admission.check, name=self.options.name)
         winner, rivals = verdict.confirm(search, self.options, check, lambda candidate: self._update([candidate]))
         self.result = replace(self.result, chosen=winner.name, tied=rivals)
+        if nan_note := next((check.nan_note for check in reversed(winner.checks) if check.nan_note), None):
+            self._note(f"{winner.name} {nan_note}")
+        if winner.artifact and winner.artifact.confined:
+            self._note(f"{winner.name} is right only for the sizes that --shape states, and refuses all others.")
         if rivals:
             self._note(f"{winner.name} tied with {', '.join(rivals)}: the gap is within this machine's noise.")
         return winner

@@ -10,6 +10,7 @@ from typing import Any
 
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.accuracy.gate import Gate
+from repo_builder.backends import BACKENDS
 from repo_builder.client.served import find_model
 from repo_builder.commands.model import inspect, settle
 from repo_builder.domain import Case, Signature, StageCheck, TensorSpec, count
@@ -48,7 +49,8 @@ def check_remote(path: Path, options: BuildOptions, client: Client, version: str
         store = CaseStore.of(Path(folder))
         gate, signature = Gate(reference, store, options, lossy=_is_lossy(model, options)), reference.signature
         adapted = _Adapted(replace(model, batcher=(inner := _batching_step(model))), signature)
-        cases = [case for case in reference.cases if case.kind == "sample" or adapted.admits(case)]
+        bounded = _is_bounded(model)
+        cases = [c for c in reference.cases if c.kind == "sample" or (adapted.admits(c) and not (bounded and c.far))]
         notes += [*reference.notes, *adapted.notes]
         if left_out := len(reference.cases) - len(cases):
             notes.append(
@@ -62,6 +64,7 @@ def check_remote(path: Path, options: BuildOptions, client: Client, version: str
             check = StageCheck("served", 0, fault=fault)
         else:
             check = check_served(gate, adapted, cases, merges, held.ask_user)
+        notes += [f"{options.name} {check.nan_note}"] if check.nan_note else []
         if check.merged is False and not check.fault:
             notes.append("The server merged none of the concurrent requests, so merging was not checked.")
         saved = None
@@ -78,6 +81,12 @@ def _is_lossy(model: Model, options: BuildOptions) -> bool:
     if PRECISION_PARAMETER in model.config.parameters:
         return bool(model.config.parameters[PRECISION_PARAMETER].string_value != "fp32")
     return any(limit is not None for limit in (options.min_cosine, options.min_top1, options.max_metric_drop))
+
+
+def _is_bounded(model: Model) -> bool:
+    """Whether it, or one of its steps, is on a backend that refuses the sizes beyond a profile."""
+    steps = [model.client.model(step.model_name) for step in model.config.ensemble_scheduling.step]
+    return any(b.bounded and b.triton_name == m.config.backend for b in BACKENDS.values() for m in (model, *steps))
 
 
 def _batching_step(model: Model) -> str | None:
@@ -115,7 +124,7 @@ class _Adapted:
         limit = self._model.config.max_batch_size
         for spec, native in zip(self._signature.inputs, case.shapes, strict=True):
             shape, dims = self._wire_shape(spec.name, native), self._inputs[spec.name].dims
-            if (limit and shape[0] > limit) or any(
+            if (limit and shape and shape[0] > limit) or any(
                 dim not in (-1, n) for dim, n in zip(dims, shape[bool(limit) :], strict=False)
             ):
                 return False

@@ -79,7 +79,7 @@ def model_name(path: Path) -> str:
 def unpack(path: Path, folder: Path, options: BuildOptions) -> BuildResult:
     """The packed build with its files in `folder`, its candidates yet to be served, and its options under ours."""
     for name, option in OPTIONS.items():
-        if option.needs_model and getattr(options, name) not in (None, ()):
+        if option.needs_model and getattr(options, name) not in (None, ()) and getattr(options, name) is not False:
             raise UsageError(f"{flag(name)} needs the model file, so it does not go with --package. Leave it out.")
     with archive.opened(path) as package:
         packed = _read_result(package, folder)
@@ -130,7 +130,7 @@ def _read_result(package: Archive, folder: Path) -> BuildResult:
         raise refusal(package.path, f"its results cannot be read ({brief(str(error), 120)})") from None
     if not (result.reference and result.options and all(reference.samples for reference in _references(result))):
         raise refusal(package.path, "it has no samples")
-    cases = [case for reference in _references(result) for case in reference.cases]
+    cases = [case for reference in _references(result) for case in (*reference.cases, *reference.nan_cases)]
     for name in (*(case.id for case in cases), *(candidate.name for candidate in result.candidates)):
         try:
             check_name(name)  # these become file names
@@ -217,7 +217,7 @@ def _check_cases(path: Path, reference: Reference, store: CaseStore) -> None:
             with zipfile.ZipFile(file) as arrays:
                 if sum(entry.file_size for entry in arrays.infolist()) > file.stat().st_size:
                     raise ValueError(f"{file.name} unpacks to over the limit of its own size")
-        for case in reference.cases:
+        for case in (*reference.cases, *reference.nan_cases):
             store.inputs(case), store.answer(case)
     except Exception as error:
         raise refusal(path, f"its cases cannot be read ({describe(error, 120)})") from None

@@ -35,7 +35,7 @@ def replay(folder: Path, server_flags: Mapping[str, Any]) -> tuple[Candidate, Pa
     case = next(case for case in gate.reference.cases if case.id == failed.failed_case)
     stated = make_options(server_flags, {"name": result.model}).given
     options = replace(gate.options, **stated, batch_sizes=(max(case.rows, gate.options.max_batch),))
-    gate = replace(gate, reference=replace(gate.reference, cases=(case,)), options=options)
+    gate = replace(gate, reference=replace(gate.reference, cases=(case,), nan_cases=()), options=options)
     artifact = replace(candidate.artifact, folder=folder / "files")
     fresh = replace(candidate, status="passed", reason=None, checks=(), artifact=artifact)
     with tempfile.TemporaryDirectory() as scratch, Lab(choose_launcher(options), Path(scratch), result) as lab:

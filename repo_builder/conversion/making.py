@@ -4,21 +4,20 @@ import contextlib
 import shutil
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from repo_builder.accuracy.axes import resize
-from repo_builder.accuracy.compare import compare
 from repo_builder.accuracy.gate import Gate, skip_advice
 from repo_builder.backends import BACKENDS
+from repo_builder.conversion import doubts
 from repo_builder.conversion.plan import Attempt, backend_for, routes_of
 from repo_builder.domain import Artifact, Candidate, StageCheck
 from repo_builder.errors import brief, describe
-from repo_builder.interfaces import ConversionError, Exported, Job, NotApplicable, Runner
+from repo_builder.interfaces import Backend, ConversionError, Exported, Job, NotApplicable, Runner
 from repo_builder.runtime.loading import lasting_objects
 from repo_builder.runtime.structure import Arrays
 from repo_builder.sources import SOURCES
@@ -109,7 +108,7 @@ def _export(attempt: Attempt, job: Job) -> _Made:
     if not attempt.derived:
         backend.adopt(job, exported.content)
     exported = replace(exported, content=None)  # one copy of the weights at a time
-    return _Made(exported, backend.describe(job))
+    return _Made(exported, _confined(backend.describe(job), backend, job, exported))
 
 
 def candidate_hashes(file: Path) -> list[str]:
@@ -129,6 +128,7 @@ def _key(attempt: Attempt, job: Job) -> str:
         job.base and [files.hashes(job.base.folder), job.base.optimise],
         job.signature,
         [(case.id, case.shapes) for case in cases],
+        job.gate.reference.ranges and (job.gate.reference.ranges, options.limits(), options.skip_probes),
         (options.limits(), options.max_fallback_ratio) if job.gate.lossy else None,
         BACKENDS[attempt.candidate.backend].key(job),
     )
@@ -151,7 +151,8 @@ def _check(candidate: Candidate, artifact: Artifact, job: Job, export: Exported)
             return candidate.failed(stage, f"it does not load: {_summary(error)}")
         check = gate.check(stage, run, cases)
         if not checks and not check.fault:
-            check = replace(check, fault=next(_faults_at_thresholds(run, job, export.thresholds), None))
+            found = (f for f in doubts.faults(run, job, export) if f.within or not artifact.confined)
+            check = replace(check, fault=next((f"{f.words}. {_size_advice(job)}" for f in found), None))
             candidate = replace(candidate, artifact=replace(artifact, seconds=_time(run, gate)))
         checks.insert(0, check)
         cases = [case for case in cases if case.kind == "sample" or case.id == check.failed_case]
@@ -163,28 +164,24 @@ def _check(candidate: Candidate, artifact: Artifact, job: Job, export: Exported)
     return candidate
 
 
-def _faults_at_thresholds(run: Runner, job: Job, thresholds: Sequence[int]) -> Iterator[str]:
-    """Triton accepts any size on a varying axis, so look past the probed range wherever the code names a size."""
-    gate = job.gate
-    if not thresholds or "length" in gate.options.skip_probes or gate.reference.random_outputs:
-        return
-    base = gate.first_sample()
-    axes = [axis for axis in job.network.axes if not (axis.leading and job.signature.batched) and axis.size(base)]
-    for axis in job.network.axes:
-        if axis.leading and job.signature.batched:
-            base = resize(base, axis, 1)
-    for axis in axes:
-        reach = axis.high if axis.stated else max(8 * axis.high, 1025)
-        for size in sorted({n + step for n in thresholds for step in (-1, 0, 1) if axis.low < n + step <= reach})[:12]:
-            inputs = resize(base, axis, size)
-            try:
-                want, got = job.network.native(inputs), run(inputs)
-            except Exception:  # an error out here is not a wrong answer
-                continue
-            for name in want:  # no noise was measured, so allow the most that noise ever may
-                allowance = gate.tolerance.allowance(name, want[name], float("inf"), probe=True)
-                if fault := compare(name, got[name], want[name], allowance).fault:
-                    yield f'probe "{axis} of size {size}": {fault}. --skip-probes length would accept it'
+def _size_advice(job: Job) -> str:
+    return skip_advice(["length"]) + ("" if job.gate.reference.ranges else ", as may a range stated with --shape")
+
+
+def _confined(artifact: Artifact, backend: Backend, job: Job, export: Exported) -> Artifact:
+    """One that is not right beyond the ranges that --shape states must refuse those sizes."""
+    gate, ranges = job.gate, job.gate.reference.ranges
+    if job.base and job.base.confined:
+        return replace(artifact, confined=True)
+    if not (ranges and backend.confine and backend.load and backend.stages(artifact)):
+        return artifact
+    with contextlib.suppress(Exception):  # the check will say why it does not load
+        run, _ = backend.load(replace(artifact, optimise=export.optimise), 1)
+        beyond = [case for case in gate.cases(gate.options.max_batch) if gate.reference.is_beyond(case.shapes)]
+        if gate.check("exported", run, beyond).fault or any(not f.within for f in doubts.faults(run, job, export)):
+            backend.confine(artifact, ranges)
+            return replace(backend.describe(job), confined=True)
+    return artifact
 
 
 def _time(run: Runner, gate: Gate) -> float:

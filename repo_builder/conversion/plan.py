@@ -10,6 +10,7 @@ from repo_builder.domain import Artifact, Candidate, Reference, ServerInfo
 from repo_builder.errors import UnavailableError, UsageError
 from repo_builder.interfaces import Backend, Route, Source
 from repo_builder.options import BuildOptions
+from repo_builder.runtime.structure import is_flexible
 from repo_builder.sources import SOURCES
 from repo_builder.system import machine
 
@@ -166,6 +167,8 @@ def _fastest_for(backend: Backend, routes: Sequence[Route], done: Sequence[Candi
 def _obstacle(backend: Backend, reference: Reference, server: ServerInfo) -> str | None:
     if server.device not in backend.devices:
         return "needs an NVIDIA GPU"
+    if is_flexible(reference.signature.layout["call"]) and not backend.takes_any_call:
+        return "a graph has fixed inputs, and the samples have one that is optional, or a list of varying length"
     for spec in (*reference.signature.inputs, *reference.signature.outputs):
         if spec.dtype not in backend.dtypes:
             kind = "strings" if spec.dtype == "object" else spec.dtype

@@ -44,6 +44,7 @@ class StageCheck:
     merged: bool | None = None
     #: For a lower precision: the least "cosine", the "top1" agreement and the "metric_drop" that it was judged by.
     scores: dict[str, float] = field(default_factory=dict)
+    nan_note: str | None = None  # served stage: how it treats NaN in an input otherwise than the native model
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class Artifact:
     device: str = "cpu"  # where it is served
     key: str = ""  # of all that decided its files
     seconds: float = 0.0  # to answer a few samples in process: enough to choose between two exports
+    confined: bool = False  # it refuses sizes outside the ranges that --shape states
 
 
 @dataclass(frozen=True)

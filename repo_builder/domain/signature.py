@@ -16,6 +16,23 @@ class TensorSpec:
     min_shape: tuple[int, ...] = ()
     opt_shape: tuple[int, ...] = ()
     max_shape: tuple[int, ...] = ()
+    optional: bool = False  # an input that a request may leave out
+
+
+@dataclass(frozen=True)
+class Range:
+    """The sizes that --shape states for one axis of an input."""
+
+    name: str
+    axis: int
+    low: int
+    high: int
+
+    @property
+    def refusal(self) -> str:
+        """What an artifact that is right only here says to other sizes. `errors.refusal_in` finds it again."""
+        sizes = f"{self.low} to {self.high}"
+        return f"refused: axis {self.axis} of {self.name} must have size {sizes}, the range that was checked"
 
 
 @dataclass(frozen=True)
@@ -44,9 +61,10 @@ class Case:
     kind: str  # "sample", "batch" (samples merged), "mixed" (probes merged), or one of options.PROBES
     title: str
     rows: int  # 1 for a model that is not batched
-    shapes: tuple[tuple[int, ...], ...]  # of the inputs
+    shapes: tuple[tuple[int, ...], ...]  # of the inputs; () for one that is left out
     #: Per output, how far the native answer moved when its inputs and weights were rounded differently.
     noise: dict[str, float] = field(default_factory=dict)
+    far: bool = False  # it has a size outside the inputs' `min_shape` and `max_shape`
 
     @property
     def is_probe(self) -> bool:
@@ -54,7 +72,7 @@ class Case:
 
     def fits(self, inputs: Sequence[TensorSpec]) -> bool:
         pairs = zip(inputs, self.shapes, strict=True)
-        return all(dim in (-1, size) for spec, shape in pairs for dim, size in zip(spec.shape, shape, strict=True))
+        return all(dim in (-1, size) for spec, shape in pairs for dim, size in zip(spec.shape, shape, strict=False))
 
 
 @dataclass(frozen=True)
@@ -73,6 +91,13 @@ class Reference:
     is_chain: bool = False  # of the model together with its pre- and post-processing
     dropped_probes: dict[str, str] = field(default_factory=dict)  # title -> why
     notes: tuple[str, ...] = ()
+    ranges: tuple[Range, ...] = ()
+    nan_cases: tuple[Case, ...] = ()  # whose answers are reported, and fail no candidate
+
+    def is_beyond(self, shapes: Sequence[tuple[int, ...]]) -> bool:
+        """Whether inputs of these shapes are outside what --shape states."""
+        named = dict(zip((spec.name for spec in self.signature.inputs), shapes, strict=True))
+        return any(named[r.name] and not r.low <= named[r.name][r.axis] <= r.high for r in self.ranges)
 
     @property
     def samples(self) -> tuple[Case, ...]:

@@ -14,7 +14,7 @@ from repo_builder.domain import count
 from repo_builder.inspection.study import Answered, Study
 from repo_builder.options import BuildOptions
 from repo_builder.runtime.rows import join, take_rows
-from repo_builder.runtime.structure import Arrays, tensors
+from repo_builder.runtime.structure import Arrays, has_lists, tensors
 from repo_builder.worker.forks import Lost
 
 
@@ -47,6 +47,11 @@ class Proof:
     merges: Sequence[Answered] = ()
 
 
+def largest_batch(options: BuildOptions) -> int:
+    """The search may raise the maximum batch, but no further than the clients could fill it."""
+    return max(options.max_batch, min(options.clients, 4 * options.max_batch))
+
+
 def prove_batching(
     study: Study, tried: Sequence[Answered], rows: Axis | None, scalars: set[str], options: BuildOptions
 ) -> Proof:
@@ -55,6 +60,8 @@ def prove_batching(
 
     if study.random_outputs:
         return refuse("the model disagrees with itself, so merging cannot be shown to be safe")
+    if has_lists(study.native.layout["call"]):
+        return refuse("it takes a list of any length, whose tensors have no batch axis")
     if rows is None:
         names = list(study.samples[0].inputs)
         if scalars:
@@ -79,11 +86,11 @@ def prove_batching(
         samples += pieces
         singles += ones
 
-    # Together: the search may raise the maximum batch, but no further than the clients could fill it.
-    top = options.max_batch
-    ceiling = max(top, min(options.clients, 4 * top))
-    every = range(1, min(top, 64 if study.thorough else 16) + 1)
+    # Together: batches of them, and of the probes, must get the answers of their parts.
+    top, ceiling = options.max_batch, largest_batch(options)
+    every = range(1, min(ceiling, 64) + 1 if study.thorough else min(top, 16) + 1)
     sizes = sorted({*every, *options.batch_sizes, max(1, top - 1), 2, (top + ceiling) // 2, ceiling})
+    sizes = sorted({*sizes, *(item.rows for item in tried if item.rows <= ceiling)} - {0})
     merges = list(plan_merges(singles, tried, sizes, top, study.thorough))
     inputs = [merge.inputs() for merge in merges]
     merged, limit, reason = [], ceiling, None
@@ -134,9 +141,9 @@ def label_rows(label: Any, rows: int, start: int, stop: int) -> Any:
 
 def _by_shape(items: Sequence[Answered]) -> list[list[Answered]]:
     """Group what Triton could merge, largest group first."""
-    groups: dict[tuple[tuple[int, ...], ...], list[Answered]] = {}
+    groups: dict[tuple[object, ...], list[Answered]] = {}
     for item in items:
-        groups.setdefault(tuple(array.shape[1:] for array in item.inputs.values()), []).append(item)
+        groups.setdefault(tuple((name, array.shape[1:]) for name, array in item.inputs.items()), []).append(item)
     return sorted(groups.values(), key=len, reverse=True)
 
 

@@ -1,6 +1,6 @@
 """Work out how a sample is passed to the model, and what its tensors are called."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from repo_builder.errors import UsageError
@@ -10,10 +10,21 @@ from repo_builder.runtime.structure import Node, tensors
 _LABEL_LIKE = ("label", "labels", "target", "targets", "y", "label_ids")
 
 
-def find_label(sample: Any, parameters: Parameters, stated: str | None) -> tuple[int | str | None, str | None]:
+def find_label(
+    sample: Any, parameters: Parameters, stated: str | None, works: Callable[[Any], bool]
+) -> tuple[int | str | None, str | None]:
     """Which item of each sample is its label, if any, and what to tell the user about that."""
     if stated is not None:
         return _stated_label(sample, stated), None
+    # A wrapper that takes *args or **kwargs says nothing of what the model inside it takes, so that is asked.
+    suspects: list[int | str] = []
+    if isinstance(sample, Mapping) and parameters.any_keyword:
+        suspects += [key for key in sample if key in _LABEL_LIKE] or list(sample)[-1:]
+    elif isinstance(sample, (list, tuple)) and parameters.rest and len(sample) > len(parameters.positional):
+        suspects.append(len(sample) - 1)
+    for key in suspects if suspects and len(sample) > 1 and not works(sample) else ():
+        if works(without_label(sample, key, parameters)[0]):
+            return key, f"The model takes each sample only without item {key!r}, so that is used as its label."
     settle = "If it is a label, pass --label {}; if not, --label none hides this note."
     if isinstance(sample, Mapping):
         extra = [key for key in sample if not parameters.accepts(key)]

@@ -61,12 +61,17 @@ def inspect_all(loaded: Loaded, options: BuildOptions, folder: Path) -> Inspecte
     subject, raw, hooks = loaded.subject, loaded.raw, loaded.subject.hooks
     store, inner_store = CaseStore.of(folder), CaseStore.of(folder, inner=True)
     if "get_preprocess" not in hooks and "get_postprocess" not in hooks:
-        network, reference = inspect(subject, raw, options, store)
+        network, reference = inspect(subject, raw, options, store, untouched=loaded.untouched)
         return Inspected(network, network, reference)
+    if any(structure.is_flexible(drawn.layout["call"]) for drawn in (raw, loaded.samples)):
+        raise UsageError(
+            "an ensemble cannot carry optional inputs, or lists of varying length. Make all samples alike, or do the "
+            "pre- and post-processing inside the model."
+        )
     pre = _preprocessor(loaded) if "get_preprocess" in hooks else None
     keeps_rows = all(shared_rows(a.inputs, b.inputs) for a, b in zip(raw.items, loaded.samples.items, strict=True))
     others = list(_other_shapes(pre, raw.items)) if pre else ()
-    network, inner = inspect(subject, loaded.samples, options, inner_store, others)
+    network, inner = inspect(subject, loaded.samples, options, inner_store, others, untouched=loaded.untouched)
     if not pre:
         items = [Sample(c.title, inner_store.inputs(c), network.labels.get(c.id)) for c in inner.samples]
         raw = replace(raw, items=items, layout=_without_result(network.native.layout), notes=())

@@ -62,13 +62,33 @@ class Examiner:
     def noise(
         self, native: Callable[[Arrays], Arrays], inputs: Sequence[Arrays], answers: Sequence[Arrays], draws: int
     ) -> list[dict[str, float]]:
-        """How far each answer moves when the last bits of the inputs and weights change."""
+        """How far each answer moves when the last bits of inputs and weights change, or operators round otherwise."""
         noise = [dict.fromkeys(answer, 0.0) for answer in answers]
+
+        def note(number: int, other: Arrays | Lost) -> None:
+            for name, want in answers[number].items():
+                moved = np.inf if isinstance(other, Lost) else distance(other[name], want)
+                noise[number][name] = max(noise[number][name], moved)
+
         for seed in range(draws):
-            for moved, answer, other in zip(noise, answers, self.ask(native, inputs, seed), strict=True):
-                for name, want in answer.items():
-                    moved[name] = max(moved[name], np.inf if isinstance(other, Lost) else distance(other[name], want))
+            for number, other in enumerate(self.ask(native, inputs, seed)):
+                note(number, other)
+        if rounding := self.subject.source.other_rounding:
+
+            def otherwise(item: Arrays) -> Arrays:
+                with rounding():
+                    return native(item)
+
+            huge = [number for number, item in enumerate(inputs) if _is_huge(item)]
+            for number, other in zip(huge, self.ask(otherwise, [inputs[number] for number in huge]), strict=True):
+                if not isinstance(other, Lost):
+                    note(number, other)
         return noise
+
+
+def _is_huge(inputs: Arrays) -> bool:
+    """Whether a step of 1e-7, times one of these values, could come near the tolerance."""
+    return any(array.dtype.kind == "f" and np.abs(array).max(initial=0) > 30 for array in inputs.values())
 
 
 def _jittered(inputs: Arrays, seed: int, hints: Hints) -> Arrays:

@@ -2,14 +2,25 @@
 
 import ast
 import contextlib
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
+import numpy as np
+
+from repo_builder.runtime.structure import is_torch, to_array
 from repo_builder.worker.user_code import Call, definition
 
-_MOST = 8  # values of each sort
+_MOST = 12  # values of each sort
+_TESTS_EQUALITY = ("eq", "ne", "equal", "not_equal", "isclose", "isin", "in1d")
+_SETS = (set, frozenset, dict)
+_HARMLESS = (
+    *(ast.Constant, ast.Name, ast.Attribute, ast.Load, ast.Tuple, ast.List, ast.Set, ast.Subscript, ast.Slice),
+    *(ast.UnaryOp, ast.USub, ast.BinOp, ast.Mult, ast.Add, ast.Sub, ast.Div),
+)
 _TESTS_NAN = {"isnan", "isfinite", "nan_to_num", "nanmean", "nanmedian", "nansum", "nanmax", "nanmin", "nanstd"}
 _TESTS_INFINITY = {"isinf", "isfinite", "isposinf", "isneginf"}
 
@@ -20,6 +31,16 @@ class Hints:
     limits: tuple[float, ...] = ()  # compared for order, as in `x > 20`
     non_finite: tuple[float, ...] = ()  # looked for, as in `x.isnan()`
 
+    @property
+    def sizes(self) -> list[int]:
+        """Those that could be sizes, as in `len(x) > 512`: each, and the one after it."""
+        whole = {int(number) for number in (*self.sentinels, *self.limits) if number % 1 == 0 and 0 < number <= 20_000}
+        return sorted({*whole, *(number + 1 for number in whole)})
+
+    def __or__(self, other: "Hints") -> "Hints":
+        sentinels, limits = _oddest([*self.sentinels, *other.sentinels]), _oddest([*self.limits, *other.limits])
+        return Hints(sentinels, limits, tuple({str(v): v for v in (*self.non_finite, *other.non_finite)}.values()))
+
 
 NO_HINTS = Hints()
 
@@ -28,36 +49,42 @@ def hints_in(calls: Sequence[Call]) -> Hints:
     sentinels: list[float] = []
     limits: list[float] = []
     names: set[str] = set()
-    for call in {call.code: call for call in calls}.values():
+    for call in calls:
         names.update(call.code.co_names)
-        function = definition(call.code)
-        for is_equality, operand in _operands(function) if function else ():
-            if number := _number(operand, {**call.globals, **call.arguments}):  # zero is probed anyway
-                (sentinels if is_equality else limits).append(number)
+        for is_equality, operand in _operands_in(call.code):
+            # The call's tensors are among its arguments, and their values are not special.
+            scope = {name: value for name, value in call.arguments.items() if not hasattr(value, "shape")}
+            (sentinels if is_equality else limits).extend(_numbers(operand, {**call.globals, **scope}))
     tests = ((math.nan, _TESTS_NAN), (math.inf, _TESTS_INFINITY))
     return Hints(_oddest(sentinels), _oddest(limits), tuple(value for value, words in tests if names & words))
+
+
+@functools.cache
+def _operands_in(code: CodeType) -> list[tuple[bool, ast.expr]]:
+    function = definition(code)
+    return list(_operands(function)) if function else []
 
 
 def _operands(function: ast.AST) -> Iterator[tuple[bool, ast.expr]]:
     for node in ast.walk(function):
         if isinstance(node, ast.Compare):
             for operand in (node.left, *node.comparators):
-                yield isinstance(node.ops[0], (ast.Eq, ast.NotEq)), operand
-        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") in ("eq", "ne", "equal", "isclose"):
+                yield isinstance(node.ops[0], (ast.Eq, ast.NotEq, ast.In, ast.NotIn)), operand
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") in _TESTS_EQUALITY:
             yield from ((True, operand) for operand in node.args)
 
 
-def _number(node: ast.expr, scope: Mapping[str, Any]) -> float | None:
-    """The value of a literal, a name or an attribute such as `self.pad_id`, if it is a finite number."""
-    if all(
-        isinstance(n, (ast.Constant, ast.Name, ast.Attribute, ast.UnaryOp, ast.USub, ast.Load)) for n in ast.walk(node)
-    ):
+def _numbers(node: ast.expr, scope: Mapping[str, Any]) -> list[float]:
+    """What a literal, a name or an attribute such as `self.pad_ids` holds, if that is a number or a few of them."""
+    if all(isinstance(part, _HARMLESS) for part in ast.walk(node)):
         with contextlib.suppress(Exception):  # a local variable has no value yet
             value = eval(ast.unparse(node), dict(scope))
-            return value if type(value) in (int, float) and math.isfinite(value) else None
-    return None
+            array = to_array(value, "") if is_torch(value) else np.array([*value] if type(value) in _SETS else value)
+            return array.ravel().tolist() if array.dtype.kind in "iuf" and array.size <= 256 else []
+    return []
 
 
 def _oddest(numbers: list[float]) -> tuple[float, ...]:
-    """Small positive numbers are mostly ranks and sizes, so they are the first to go."""
-    return tuple(sorted(set(numbers), key=lambda number: (number > 0, -abs(number)))[:_MOST])
+    """Small positive numbers are mostly ranks and sizes, so they are the first to go. Zero is probed anyway."""
+    usable = {number for number in numbers if number and math.isfinite(number)}
+    return tuple(sorted(usable, key=lambda number: (number > 0, -abs(number)))[:_MOST])

@@ -1,19 +1,22 @@
 """The first stage: everything that can be learned from the native model, saved as a `Reference` and its cases."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from repo_builder.accuracy.axes import Axis, find_axes, row_axis
 from repo_builder.accuracy.cases import CaseStore
-from repo_builder.domain import Case, Reference, Signature, TensorSpec
-from repo_builder.inspection import first_run, probes, text_probes
-from repo_builder.inspection.batching import prove_batching
+from repo_builder.domain import Case, Range, Reference, Signature, TensorSpec
+from repo_builder.inspection import first_run, probes, state
+from repo_builder.inspection.batching import Proof, largest_batch, prove_batching
+from repo_builder.inspection.exploring import Explorer
 from repo_builder.inspection.samples import Sample, Samples
+from repo_builder.inspection.snapshot import Snapshot
 from repo_builder.inspection.study import Answered, Study, make_examiner
 from repo_builder.interfaces import Network, Subject
 from repo_builder.options import BuildOptions
-from repo_builder.runtime.structure import Arrays, tensors
+from repo_builder.runtime.structure import Arrays, Node, optional_names, tensors
 
 
 def inspect(
@@ -24,6 +27,7 @@ def inspect(
     given: Sequence[probes.Probe] = (),
     *,
     is_chain: bool = False,
+    untouched: Snapshot | None = None,
 ) -> tuple[Network, Reference]:
     """`given` are further probes, whose shapes also show which axes vary."""
     store.folder.mkdir(parents=True)
@@ -41,36 +45,40 @@ def inspect(
         axes = _with_those_in(find(seen, shapes=()), axes, samples)
     native = first_run.with_result(native, subject, samples, axes, examiner)
     study = Study.of_samples(samples, native, examiner)
-    thorough = study.thorough
+    state.check(study, study.samples[:8] * (3 if study.thorough else 1), untouched or Snapshot())
+    study.samples = study.with_noise(study.samples)
 
-    rows = row_axis(axes, list(samples[0].inputs))
-    others = [axis for axis in axes if axis is not rows]
-    tried = study.examine(
-        [
-            *probes.value_probes(samples, axes, scalars, thorough, examiner.hints),
-            *probes.size_probes(samples, axes, others, thorough),
-            *text_probes.probes(samples),
-            *given,
-        ]
-    )
-    study.check_repeats(tried)
+    names = [node["name"] for _, node in tensors(native.layout["call"])]
+    rows = row_axis(axes, names)
+    explorer = Explorer(study, samples, axes, rows, scalars)
+    tried = explorer.within_rows(given) + explorer.along_rows(largest_batch(options))
+    with_nan = study.examine(probes.nan_probes(samples, axes, study.thorough))
+    tried, with_nan = ([*tried, *with_nan], []) if options.check_nan else (tried, with_nan)
+    _check_state(study, [*tried, *with_nan, *study.unstable])
     study.check_shapes(axes, tried)
     mergeable = [item for item in tried if not (is_chain and item.outsized)]
     proof = prove_batching(study, mergeable, rows, scalars, options)
+    if proof.limit and explorer.coupling:
+        proof = Proof(0, explorer.coupling, study.samples)
     extra = list(proof.merges)
     if rows and not proof.limit:
-        sized = probes.size_probes(samples, axes, [rows], thorough)
-        extra += study.examine(
-            replace(p, kind="batch") if rows.size(p.inputs) <= options.max_batch else p for p in sized
-        )
+        sized = explorer.along_rows()
+        _check_state(study, sized)
+        extra += [
+            replace(i, kind="batch") if i.kind == "length" and 0 < i.rows <= options.max_batch else i for i in sized
+        ]
 
     kept = [item for item in [*proof.samples, *tried, *extra] if item.kind not in options.skip_probes]
     kept.sort(key=lambda item: {"sample": 0, "batch": 1}.get(item.kind, 2))  # the plainest failure is found first
-    cases = tuple(_save(store, number, item, bool(proof.limit)) for number, item in enumerate(kept))
     if rows and proof.limit:
         axes = tuple(replace(a, low=1, typical=options.max_batch, high=proof.limit) if a is rows else a for a in axes)
-    reach = [replace(a, high=max(a.high, *(a.size(item.inputs) for item in kept))) if given else a for a in axes]
-    inputs, outputs = _input_specs(samples[0].inputs, reach), _output_specs([*kept, *tried], bool(proof.limit))
+    taken = [probe.inputs for probe in given if probe.title not in study.dropped]
+    reach = [replace(axis, high=max([axis.high, *map(axis.size, taken)])) for axis in axes]
+    save = partial(_save, store, names, reach, bool(proof.limit))
+    cases = tuple(itertools.starmap(save, enumerate(kept)))
+    inputs = _input_specs(samples, reach, native.layout["call"])
+    outputs = _output_specs([*kept, *tried], bool(proof.limit))
+    stated = [axis for axis in axes if axis.stated and not (axis is rows and proof.limit)]
     labels = {case.id: item.label for case, item in zip(cases, kept, strict=True) if item.label is not None}
     reference = Reference(
         source=subject.source.name,
@@ -84,9 +92,19 @@ def inspect(
         is_chain=is_chain,
         dropped_probes=study.dropped,
         notes=(*subject.notes, *drawn.notes, *study.notes),
+        ranges=tuple(Range(name, index, axis.low, axis.high) for axis in stated for name, index in axis.members),
+        nan_cases=tuple(itertools.starmap(save, enumerate(with_nan))),
     )
     samples.clear()  # they are on disk now, and every fork would carry them
-    return Network(subject, native, axes, examiner.forks, labels), reference
+    further = replace(study, samples=study.samples[:1], unstable=[]).further
+    network = Network(subject, native, axes, examiner.forks, labels, further, explorer.decisions(), explorer.masks)
+    return network, reference
+
+
+def _check_state(study: Study, items: Sequence[Answered]) -> None:
+    """A large model is asked again about all other sizes, and about a share of the other values."""
+    if items and not study.random_outputs:
+        state.check(study, [i for n, i in enumerate(items) if study.thorough or i.kind == "length" or not n % 4])
 
 
 def _with_those_in(seen: Sequence[Axis], known: Sequence[Axis], samples: Sequence[Sample]) -> tuple[Axis, ...]:
@@ -97,27 +115,34 @@ def _with_those_in(seen: Sequence[Axis], known: Sequence[Axis], samples: Sequenc
     return tuple(sorted([*known, *added], key=lambda axis: not axis.leading))
 
 
-def _save(store: CaseStore, number: int, item: Answered, batched: bool) -> Case:
+def _save(
+    store: CaseStore, names: Sequence[str], axes: Sequence[Axis], batched: bool, number: int, item: Answered
+) -> Case:
     noise = {name: min(moved, 1e300) for name, moved in item.noise.items()}  # JSON has no infinity
-    shapes = tuple(array.shape for array in item.inputs.values())
-    case = Case(f"{item.kind}-{number}", item.kind, item.title, item.rows if batched else 1, shapes, noise)
+    shapes = {name: item.inputs[name].shape if name in item.inputs else () for name in names}
+    far = item.kind != "sample" and any(
+        not axis.low <= shapes[name][index] <= axis.high
+        for axis in axes
+        for name, index in axis.members
+        if shapes[name]
+    )
+    rows = item.rows if batched else 1
+    case = Case(f"{item.kind}-{number}", item.kind, item.title, rows, tuple(shapes.values()), noise, far)
     store.save(case, item.inputs, item.answer)
     return case
 
 
-def _input_specs(first: Arrays, axes: Sequence[Axis]) -> tuple[TensorSpec, ...]:
-    varying = {member: axis for axis in axes for member in axis.members}
+def _input_specs(samples: Sequence[Sample], axes: Sequence[Axis], call: Node) -> tuple[TensorSpec, ...]:
+    varying, optional = {member: axis for axis in axes for member in axis.members}, optional_names(call)
 
-    def shape(name: str, bound: str | None) -> tuple[int, ...]:
-        return tuple(
-            size if (name, index) not in varying else getattr(varying[name, index], bound) if bound else -1
-            for index, size in enumerate(first[name].shape)
-        )
+    def spec(name: str) -> TensorSpec:
+        array = next(sample.inputs[name] for sample in samples if name in sample.inputs)
+        found = [(size, varying.get((name, index))) for index, size in enumerate(array.shape)]
+        bounds = [(-1, axis.low, axis.typical, axis.high) if axis else (size,) * 4 for size, axis in found]
+        shape, low, typical, high = zip(*bounds, strict=True)
+        return TensorSpec(name, array.dtype.name, shape, low, typical, high, name in optional)
 
-    return tuple(
-        TensorSpec(name, array.dtype.name, *(shape(name, bound) for bound in (None, "low", "typical", "high")))
-        for name, array in first.items()
-    )
+    return tuple(spec(node["name"]) for _, node in tensors(call))
 
 
 def _output_specs(items: Sequence[Answered], batched: bool) -> tuple[TensorSpec, ...]:

@@ -3,14 +3,16 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from repo_builder.errors import UsageError
-from repo_builder.inspection import strings
+from repo_builder.inspection import first_run, strings
 from repo_builder.inspection.batching import label_rows
 from repo_builder.inspection.model_file import InMemory, load_subject
 from repo_builder.inspection.samples import Sample, Samples, draw
+from repo_builder.inspection.snapshot import Snapshot
 from repo_builder.interfaces import Subject
 from repo_builder.options import BuildOptions
 from repo_builder.runtime import stages, structure
@@ -26,15 +28,22 @@ class Loaded:
     subject: Subject
     samples: Samples  # as the model takes them
     raw: Samples  # as the service takes them: the same, unless there is a preprocess function
+    untouched: Snapshot  # of the model, before its first call
 
 
 def load(source: Path | InMemory, options: BuildOptions) -> Loaded:
     with lasting_objects():
         subject = load_subject(source, options)
+    untouched = Snapshot(subject.model, *subject.hooks.values())
     if "get_preprocess" in subject.hooks:
-        loaded = _draw_both(subject, options)
+        samples, raw = _draw_both(subject, options)
     else:
-        loaded = Loaded(subject, samples := draw(subject, options), samples)
+        samples = raw = draw(subject, options, partial(first_run.accepts, subject))
+    # The first sample shows how to call the model, and warms it up. So it is one with the most inputs that are filled.
+    first = max(range(len(raw.items)), key=lambda n: sum(array.size > 0 for array in samples.items[n].inputs.values()))
+    for items in {id(drawn): drawn.items for drawn in (samples, raw)}.values():
+        items.insert(0, items.pop(first))
+    loaded = Loaded(subject, samples, raw, untouched)
     if options.max_metric_drop is not None:
         if "get_metric" not in subject.hooks:
             raise UsageError("--max-metric-drop needs get_metric() in the model file. Add it, or state another gate.")
@@ -43,9 +52,10 @@ def load(source: Path | InMemory, options: BuildOptions) -> Loaded:
     return loaded
 
 
-def _draw_both(subject: Subject, options: BuildOptions) -> Loaded:
+def _draw_both(subject: Subject, options: BuildOptions) -> tuple[Samples, Samples]:
     preprocess = subject.hooks["get_preprocess"]
-    raw = draw(replace(subject, model=preprocess, source=function.SOURCE, names={}), options)
+    stage = replace(subject, model=preprocess, source=function.SOURCE, names={})
+    raw = draw(stage, options, partial(first_run.accepts, stage))
     structure.without_torch(raw.layout["call"])
     pre = NativeModel(stages.Before(preprocess), raw.layout, raw.classes)
     items = [piece for item in raw.items for piece in _pieces(pre, item, options.max_batch)]
@@ -53,7 +63,7 @@ def _draw_both(subject: Subject, options: BuildOptions) -> Loaded:
     loader = ((0, preprocessed(pre, item), item.label) for item in items)
     drawn = draw(replace(subject, loader=loader, yields_triples=True), replace(options, max_samples=len(items)))
     titled = [replace(own, title=item.title) for own, item in zip(drawn.items, items, strict=False)]
-    return Loaded(subject, replace(drawn, items=titled), replace(raw, items=items[: len(titled)]))
+    return replace(drawn, items=titled), replace(raw, items=items[: len(titled)])
 
 
 def preprocessed(pre: NativeModel, sample: Sample) -> Any:

@@ -1,16 +1,19 @@
 """Derive inputs from the user's samples that production may send and the samples do not show."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from repo_builder.accuracy.axes import Axis, parts, resize
+from repo_builder.accuracy.sides import can_run
 from repo_builder.inspection.hints import NO_HINTS, Hints
 from repo_builder.inspection.samples import Sample
 from repo_builder.runtime.structure import Array, Arrays
 
+WIDE = 8  # with more inputs than this, they are changed in groups
 Change = tuple[str, str, Callable[[Array], Array]]  # the probe's kind, what it does in words, and the doing
 
 
@@ -20,6 +23,7 @@ class Probe:
     title: str
     inputs: Arrays
     outsized: bool = False  # a stage would never pad other requests to its length
+    needs_finite: bool = False  # it counts only if the native answer is finite
 
 
 def value_probes(
@@ -29,28 +33,67 @@ def value_probes(
 
     `thorough` is for small models, where many more probes cost next to nothing.
     """
-    first = samples[0].inputs
-    floats = [name for name, array in first.items() if array.dtype.kind == "f" and name not in scalars]
+    hints = hints if thorough else replace(hints, limits=())
     for number, (title, base) in enumerate(_bases(samples, axes, thorough)):
-        rng = np.random.default_rng(number)
-        targets: list[tuple[list[str], list[Change]]] = []
-        for name, array in base.items():
-            seen = [sample.inputs[name] for sample in samples]
-            if array.size:
-                own = _scalar_changes(array) if name in scalars else _changes(array, seen, rng, thorough)
-                targets.append(([name], [*own, *_hinted_changes(array, hints, rng, thorough)]))
-        if len(floats) > 1:
-            targets.append((floats, list(_uniform_changes(thorough))))
-        for names, changes in targets:
-            for kind, words, change in changes:
-                with np.errstate(all="ignore"):
-                    changed = {name: np.asarray(change(base[name])).astype(base[name].dtype) for name in names}
-                overflowed = not words.endswith(" inf") and any(
-                    np.isinf(changed[name]).sum() > np.isinf(base[name]).sum() for name in names
-                )
-                if not overflowed and not all(np.array_equal(changed[name], base[name]) for name in names):
-                    who = names[0] if len(names) == 1 else "all float inputs"
-                    yield Probe(kind, f"{title} with {who} {words}", {**base, **changed})
+        yield from changes_to(Sample(title, base), samples, scalars, hints, thorough=thorough, seed=number)
+
+
+def changes_to(
+    sample: Sample, samples: Sequence[Sample], scalars: set[str], hints: Hints, *, thorough: bool, seed: int = 0
+) -> Iterator[Probe]:
+    base, rng = sample.inputs, np.random.default_rng(seed)
+
+    def changes_of(name: str) -> list[Change]:
+        array, seen = base[name], _seen(samples, name)
+        own = _scalar_changes(array) if name in scalars else _changes(array, seen, rng, thorough)
+        return [*own, *_hinted_changes(array, hints, rng)]
+
+    trials: list[tuple[str, dict[str, Change]]] = []
+    for names in _together([name for name, array in base.items() if array.size], base):
+        who = names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more inputs"
+        for changes in itertools.zip_longest(*map(changes_of, names)):
+            trials.append((who, {name: change for name, change in zip(names, changes, strict=True) if change}))
+    floats = [name for name, array in base.items() if array.dtype.kind == "f" and name not in scalars]
+    if len(floats) > 1:
+        trials += [("all float inputs", dict.fromkeys(floats, change)) for change in _uniform_changes(thorough)]
+    holds_nan = not all(np.isfinite(array).all() for name in floats for array in _seen(samples[:1], name))
+    for who, trial in trials:
+        kind, words, _ = next(iter(trial.values()))
+        with np.errstate(all="ignore"):
+            changed = {name: np.asarray(do(base[name])).astype(base[name].dtype) for name, (*_, do) in trial.items()}
+        special = words.endswith((" inf", " nan"))
+        overflowed = not special and any(np.isinf(changed[n]).sum() > np.isinf(base[n]).sum() for n in changed)
+        if not overflowed and not all(np.array_equal(array, base[name]) for name, array in changed.items()):
+            title = f"{sample.title} with {who} {words}"
+            yield Probe(kind, title, {**base, **changed}, needs_finite=special and not holds_nan)
+
+
+def nan_probes(samples: Sequence[Sample], axes: Sequence[Axis], thorough: bool) -> Iterator[Probe]:
+    rng = np.random.default_rng(0)
+    for title, base in itertools.islice(_bases(samples, axes, thorough), 2):
+        for names in _together([name for name, array in base.items() if array.dtype.kind == "f" and array.size], base):
+            for words, change in (("holding one NaN", _one(rng, np.nan)), ("all NaN", partial(np.multiply, np.nan))):
+                changed = {name: change(base[name]).astype(base[name].dtype) for name in names}
+                yield Probe("nan", f"{title} with {' and '.join(names[:2])} {words}", {**base, **changed})
+
+
+def _seen(samples: Sequence[Sample], name: str) -> list[Array]:
+    return [sample.inputs[name] for sample in samples if name in sample.inputs]
+
+
+def _together(names: list[str], inputs: Arrays) -> list[list[str]]:
+    """Each input alone or, for a wide table, a few groups. Else the work would grow as the square of its width."""
+    if len(names) <= WIDE:
+        return [[name] for name in names]
+    by_type: dict[str, list[str]] = {}
+    for name in names:
+        by_type.setdefault(inputs[name].dtype.kind, []).append(name)
+    return [alike[start::3] for alike in by_type.values() for start in range(min(3, len(alike)))]
+
+
+def masks_in(samples: Sequence[Sample]) -> frozenset[str]:
+    names = {name for sample in samples for name in sample.inputs}
+    return frozenset(name for name in names if _is_mask(_seen(samples, name)))
 
 
 def _bases(samples: Sequence[Sample], axes: Sequence[Axis], thorough: bool) -> Iterator[tuple[str, Arrays]]:
@@ -58,6 +101,7 @@ def _bases(samples: Sequence[Sample], axes: Sequence[Axis], thorough: bool) -> I
     leading = next((axis for axis in axes if axis.leading), None)
     filled = [sample for sample in samples if all(array.size for array in sample.inputs.values())] or samples
     picks = [filled[index] for index in dict.fromkeys([0, len(filled) // 2, len(filled) - 1])]
+    thorough &= len(picks[0].inputs) <= WIDE
     for sample in picks if thorough else picks[:1]:
         cut = leading is not None and leading.size(sample.inputs) > 1
         yield (
@@ -73,9 +117,9 @@ def _is_mask(seen: Sequence[Array]) -> bool:
     return all(((values == 0) | (values == 1)).all() for values in seen)
 
 
-def _hinted_changes(array: Array, hints: Hints, rng: np.random.Generator, thorough: bool) -> Iterator[Change]:
+def _hinted_changes(array: Array, hints: Hints, rng: np.random.Generator) -> Iterator[Change]:
     """Put in the values that the model's own code names, and values just either side of its limits."""
-    limits = hints.limits if thorough else ()
+    limits = hints.limits
     if array.dtype.kind == "f":
         near = [limit * factor for limit in limits for factor in (0.97, 1.03)]
         for value in (*hints.sentinels, *near, *hints.non_finite):
@@ -127,7 +171,8 @@ def _float_changes(array: Array, rng: np.random.Generator, thorough: bool) -> It
 
 
 def _integer_changes(array: Array, seen: list[Array], rng: np.random.Generator) -> Iterator[Change]:
-    low, high = min(int(a.min()) for a in seen if a.size), max(int(a.max()) for a in seen if a.size)
+    seen = [values for values in seen if values.size] or [array]
+    low, high = min(int(values.min()) for values in seen), max(int(values.max()) for values in seen)
     limits = np.iinfo(array.dtype)
 
     def between(start: int, stop: int) -> Callable[[Array], Array]:
@@ -168,13 +213,11 @@ def _one(rng: np.random.Generator, value: float) -> Callable[[Array], Array]:
 
 
 def size_probes(
-    samples: Sequence[Sample], axes: Sequence[Axis], varied: Sequence[Axis], thorough: bool
+    samples: Sequence[Sample], axes: Sequence[Axis], varied: Sequence[Axis], thorough: bool, named: Sequence[int] = ()
 ) -> Iterator[Probe]:
-    """Take each axis in `varied` through its range, and then all of them to each end of it."""
-    sample = max(samples, key=lambda sample: min(array.size for array in sample.inputs.values()))
+    """Take each axis in `varied` through its range, to 0 and to the `named` sizes, and then all to each end."""
+    sample = max(samples, key=lambda sample: (len(sample.inputs), min(array.size for array in sample.inputs.values())))
     base = sample.inputs
-    if not all(array.size for array in base.values()):
-        return
     for axis in axes:
         if axis.leading and axis not in varied:
             base = resize(base, axis, min(2 if thorough else 1, axis.size(base)))
@@ -183,13 +226,18 @@ def size_probes(
     partner = other.inputs if other and any(axis.leading and axis not in varied for axis in axes) else None
     for axis in axes:
         partner = partner and resize(partner, axis, axis.size(base) if axis in varied else 1)
-    masks = {name for name in base if _is_mask([s.inputs[name] for s in samples])}
-    for axis in varied:
+    masks = masks_in(samples)
+    thorough &= len(varied) <= WIDE
+    for axis in varied[:: 1 + len(varied) // (2 * WIDE)]:
         for size in _sizes(axis, thorough):
             yield Probe("length", f"{sample.title} with {axis} of size {size}", resize(base, axis, size))
             if other and partner and (thorough or size == axis.high):
                 yield Probe("length", f"row 0 of {other.title} with {axis} of size {size}", resize(partner, axis, size))
-        for part in parts(axis, masks) if axis.size(base) > 1 else ():
+        for size in (0, *named) if axis.size(base) else ():
+            title = f"{sample.title} with {axis} of size {size}"
+            if size not in _sizes(axis, thorough) and can_run(base, axis, size):
+                yield Probe("length", title, resize(base, axis, size), needs_finite=not size)
+        for part in parts(axis, masks)[: 24 if len(base) <= WIDE else 2] if axis.size(base) > 1 else ():
             size = axis.size(base) + 1 if axis.size(base) < axis.high else axis.high - 1
             yield Probe("length", f"{sample.title} with only {part.in_full} of size {size}", resize(base, part, size))
     for end in ("low", "high") if len(varied) > 1 else ():

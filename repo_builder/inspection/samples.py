@@ -1,15 +1,17 @@
 """Draw the user's samples, once, as flat named arrays."""
 
+import contextlib
 import copy
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from repo_builder.errors import UsageError, brief
 from repo_builder.inspection import calls, strings
+from repo_builder.inspection.widening import check_depth, widened
 from repo_builder.interfaces import Parameters, Subject
 from repo_builder.options import ModelOptions
 from repo_builder.runtime import structure
@@ -18,6 +20,7 @@ from repo_builder.worker.host import report
 from repo_builder.worker.user_code import running
 
 MAX_BYTES = 2 << 30  # samples are held in memory while the model is inspected
+MAX_TENSORS = 2000  # in one sample
 
 
 @dataclass(frozen=True)
@@ -35,59 +38,117 @@ class Samples:
     notes: tuple[str, ...]
 
 
-def draw(subject: Subject, options: ModelOptions) -> Samples:
-    parameters = subject.source.parameters(subject.model)
-    binding: Node = {"positional": parameters.positional, "rest": parameters.rest, "defaults": parameters.defaults}
-    items: list[Sample] = []
-    classes: dict[str, type] = {}
-    call: Node = {}
-    texts: set[str] = set()
-    notes, label_at, size = [], None, 0
+class _Calls:
+    """The samples so far, and the one tree that describes them all."""
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject, self.parameters = subject, subject.source.parameters(subject.model)
+        known = self.parameters
+        self.binding: Node = {"positional": known.positional, "rest": known.rest, "defaults": known.defaults}
+        self.items: list[Sample] = []
+        self.classes: dict[str, type] = {}
+        self.tree: Node = {}
+
+    def bound(self, sample: Any) -> tuple[dict[str, Any], int]:
+        """Its arguments by name, and how many of them it passes by position."""
+        args, kwargs = calls.as_call(sample, self.parameters, self.subject.names.get("inputs", ()))
+        return structure.bind(self.binding, args, kwargs), min(len(args), len(self.parameters.positional))
+
+    def add(self, title: str, sample: Any, label: Any, others: Iterable[Any] = ()) -> Arrays:
+        arguments, by_position = self.bound(sample)
+        if not self.items:
+            self.binding["by_position"] = by_position
+            rest = (self.bound(other)[0] for other in others)
+            texts = strings.data_paths(arguments, rest, "", lists=self.subject.source.text_lists)
+            self._adopt(structure.outline(arguments, "", self.classes, texts), {})
+        arguments = structure.with_defaults(self.binding, self.tree, arguments)
+        try:
+            inputs = structure.flatten(self.tree, arguments, "")
+        except StructureError:
+            self._widen(arguments)
+            inputs = structure.flatten(self.tree, arguments, "")
+        self.items.append(Sample(title, inputs, _as_numpy(label)))
+        return inputs
+
+    def _widen(self, arguments: dict[str, Any]) -> None:
+        # A number that the samples so far left to its default is an input after all, so they get that value.
+        defaults = {name: value for name, value in self.parameters.defaults.items() if isinstance(value, (int, float))}
+        late = {name: defaults[name] for name in arguments if name in defaults and name not in self.tree["keys"]}
+        added = [structure.outline(arguments[name], name, self.classes) for name in late]
+        tree = self.tree | {"keys": [*self.tree["keys"], *late], "items": [*self.tree["items"], *added]}
+        tree = widened(tree, self._arguments(self.items[-1]) if self.items else {}, arguments, self.classes)
+        if missing := [
+            name for name in self.parameters.required if name in self.tree["keys"] and name not in arguments
+        ]:
+            raise StructureError(f"{missing[0]} is missing, but the first sample has it")
+        self._adopt(copy.deepcopy(tree), late)
+
+    def _arguments(self, item: Sample) -> Any:
+        def leaf(node: Node) -> Any:
+            return structure.from_array(node, item.inputs[node["name"]], as_torch=node["form"] == "torch")
+
+        return structure.rebuild(self.tree, leaf, self.classes, item.inputs)
+
+    def _adopt(self, tree: Node, more: dict[str, Any], names: Sequence[str] | None = None) -> None:
+        """Put its arguments in the model's order, name its tensors, and flatten the earlier samples by it."""
+        items, known = dict(zip(tree["keys"], tree["items"], strict=True)), self.parameters
+        keys = [key for key in dict.fromkeys([*known.positional, known.rest, *known.names, *items]) if key in items]
+        tree = tree | {"keys": keys, "items": [items[key] for key in keys]}
+        if not 0 < (count := sum(1 for _ in structure.tensors(tree))) <= MAX_TENSORS:
+            over = f"it holds {count} tensors and numbers, and the limit is {MAX_TENSORS}; join them into arrays"
+            raise StructureError(over if count else "it holds no tensor, array or number")
+        calls.name_inputs(tree, names)
+        for position, item in enumerate(self.items):
+            self.items[position] = replace(item, inputs=structure.flatten(tree, self._arguments(item) | more, ""))
+        self.tree = tree
+        omitted = [n for n, name in enumerate(known.positional) if items.get(name, {}).get("optional") == "omitted"]
+        self.binding["by_position"] = min([self.binding["by_position"], *omitted])
+
+    def finished(self, notes: Sequence[str]) -> Samples:
+        if names := self.subject.names.get("inputs"):
+            self._adopt(copy.deepcopy(self.tree), {}, names)
+        _agree_on_dtypes(self.tree, self.items)
+        layout = {"version": 1 + structure.is_flexible(self.tree), "parameters": self.binding, "call": self.tree}
+        return Samples(self.items, layout, self.classes, tuple(notes))
+
+
+def draw(subject: Subject, options: ModelOptions, accepts: Callable[[Samples], bool] = lambda _: True) -> Samples:
+    """`accepts` tries the model, where its parameters do not tell whether a sample holds a label."""
+    seen, label_at, size = _Calls(subject), None, 0
+    parameters, notes = seen.parameters, []
     drawn: Iterator[tuple[str, Any, Any]] = itertools.islice(_read(subject, parameters), options.max_samples + 1)
     head = list(itertools.islice(drawn, 1))
     if head and strings.has_text(head[0][1]):  # only the other samples can tell whether a string is data
         head = [copy.deepcopy(entry) for entry in itertools.chain(head, drawn)]
 
-    def arguments_of(sample: Any) -> dict[str, Any]:
-        sample = calls.without_label(sample, label_at, parameters)[0]
-        return structure.bind(binding, *calls.as_call(sample, parameters, subject.names.get("inputs", ())))
+    def works(sample: Any) -> bool:
+        with contextlib.suppress(StructureError, UsageError):
+            (trial := _Calls(replace(subject, names={}))).add("", sample, None)
+            return accepts(trial.finished(()))
+        return False
 
     for title, sample, label in itertools.chain(head, drawn):
-        if len(items) == options.max_samples or size > MAX_BYTES:
+        if len(seen.items) == options.max_samples or size > MAX_BYTES:
             limit = "they fill 2 GiB" if size > MAX_BYTES else "--max-samples raises that"
-            notes.append(f"Only the first {len(items)} samples are used; {limit}.")
+            notes.append(f"Only the first {len(seen.items)} samples are used; {limit}.")
             break
-        if not items and not subject.yields_triples and not _keyed_by_tensor_names(sample, subject):
-            label_at, note = calls.find_label(sample, parameters, options.label)
+        if not seen.items and not subject.yields_triples and not _keyed_by_tensor_names(sample, subject):
+            label_at, note = calls.find_label(sample, parameters, options.label, works)
             notes += [note] if note else []
         try:
             if label_at is not None:
                 sample, label = calls.without_label(sample, label_at, parameters)
-            args, kwargs = calls.as_call(sample, parameters, subject.names.get("inputs", ()))
-            arguments = structure.bind(binding, args, kwargs)
-            if not items:
-                binding["by_position"] = min(len(args), len(parameters.positional))
-                others = (arguments_of(other) for _, other, _ in head[1:])
-                texts = strings.data_paths(arguments, others, "", lists=subject.source.text_lists)
-                call = _outline_call(arguments, parameters, subject, classes, texts)
-            arguments = structure.with_defaults(binding, call, arguments)
-            if late := [name for name in arguments if name not in call["keys"] and _is_number(name, parameters)]:
-                call = _outline_call(arguments, parameters, subject, classes, texts)
-                _fill_in_defaults(items, call, {name: parameters.defaults[name] for name in late})
-            inputs = structure.flatten(call, arguments, "")
+            others = (calls.without_label(other, label_at, parameters)[0] for _, other, _ in head[1:])
+            inputs = seen.add(title, sample, label, others)
         except (StructureError, LookupError, TypeError) as error:
             cause = error if isinstance(error, StructureError) else f"it has no item {label_at!r}"
-            advice = "Make all samples alike." if items else f"The model takes {brief(str(parameters), 120)}."
+            advice = "Make all samples alike." if seen.items else f"The model takes {brief(str(parameters), 120)}."
             raise UsageError(f"{title} cannot be used: {cause}. {advice}") from error
-        items.append(Sample(title, inputs, _as_numpy(label)))
         size += sum(sum(map(len, a.flat)) if a.dtype == object else a.nbytes for a in inputs.values())
         report()
-    if not items:
+    if not seen.items:
         raise UsageError("the dataloader is empty. Have it yield at least one sample, like those in production.")
-    _agree_on_dtypes(call, items)
-    return Samples(
-        items, {"version": structure.LAYOUT_VERSION, "parameters": binding, "call": call}, classes, tuple(notes)
-    )
+    return seen.finished(notes)
 
 
 def _read(subject: Subject, parameters: Parameters) -> Iterator[tuple[str, Any, Any]]:
@@ -97,6 +158,7 @@ def _read(subject: Subject, parameters: Parameters) -> Iterator[tuple[str, Any, 
         raise UsageError(f"the dataloader is {type(loader).__name__}. Return an iterable of samples, such as a list.")
     with running("the dataloader failed"):
         for index, item in enumerate(loader):
+            check_depth(item, f"sample {index}")
             if not subject.yields_triples:
                 yield f"sample {index}", as_sample(item, parameters), None
             elif isinstance(item, (tuple, list)) and len(item) == 3:
@@ -119,42 +181,23 @@ def _keyed_by_tensor_names(sample: Any, subject: Subject) -> bool:
     return isinstance(sample, Mapping) and set(sample) == set(subject.names.get("inputs", ()))
 
 
-def _outline_call(
-    arguments: dict[str, Any], parameters: Parameters, subject: Subject, classes: dict[str, type], texts: set[str]
-) -> Node:
-    order = dict.fromkeys([*parameters.positional, parameters.rest, *parameters.names, *arguments])
-    call = structure.outline({name: arguments[name] for name in order if name in arguments}, "", classes, texts)
-    if not calls.name_inputs(call, subject.names.get("inputs")):
-        raise StructureError("it holds no tensor, array or number")
-    return call
-
-
-def _is_number(name: str, parameters: Parameters) -> bool:
-    return isinstance(parameters.defaults.get(name), (int, float))
-
-
-def _fill_in_defaults(items: list[Sample], call: Node, defaults: dict[str, Any]) -> None:
-    """A number that the samples so far left to its default is an input after all, so they get that value."""
-    for item in items:
-        known = dict(item.inputs)
-        item.inputs.clear()
-        for path, node in structure.tensors(call):
-            item.inputs[node["name"]] = np.array([defaults[path[0]]]) if path[0] in defaults else known[node["name"]]
-
-
 def _agree_on_dtypes(call: Node, items: list[Sample]) -> None:
     for _, node in structure.tensors(call):
         name = node["name"]
-        if node["form"] in ("int", "float") and any(item.inputs[name].dtype == np.float64 for item in items):
+        having = [item for item in items if name in item.inputs]
+        if node["form"] in ("int", "float") and any(item.inputs[name].dtype == np.float64 for item in having):
             node["form"] = "float"  # Python users write 1 and 0.5 for the same argument
-            for item in items:
+            for item in having:
                 item.inputs[name] = item.inputs[name].astype(np.float64)
-        first = items[0].inputs[name].dtype
-        if odd := next((item for item in items if item.inputs[name].dtype != first), None):
-            raise UsageError(
-                f"{odd.title} cannot be used: {name} is {odd.inputs[name].dtype}, but {first} in the first sample. "
-                "Make all samples alike."
-            )
+        first = max(having, key=lambda item: item.inputs[name].size > 0).inputs[name].dtype
+        for item in having:
+            if not item.inputs[name].size:  # `torch.tensor([])` is float32, whatever the other lists held
+                item.inputs[name] = item.inputs[name].astype(first)
+            if item.inputs[name].dtype != first:
+                raise UsageError(
+                    f"{item.title} cannot be used: {name} is {item.inputs[name].dtype}, but {first} in the first "
+                    "sample. Make all samples alike."
+                )
 
 
 def _as_numpy(value: Any) -> Any:

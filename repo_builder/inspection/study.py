@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,24 +11,21 @@ from pathlib import Path
 import numpy as np
 
 from repo_builder.accuracy.axes import Axis
-from repo_builder.accuracy.compare import Tolerance, compare, typical_scales
-from repo_builder.errors import BuildError
+from repo_builder.accuracy.compare import Tolerance, typical_scales
 from repo_builder.inspection import first_run
 from repo_builder.inspection.examiner import Examiner
-from repo_builder.inspection.hints import hints_in
 from repo_builder.inspection.probes import Probe
 from repo_builder.inspection.samples import Sample
 from repo_builder.interfaces import Subject
 from repo_builder.options import ModelOptions
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.rows import rows_of
-from repo_builder.runtime.structure import Arrays
+from repo_builder.runtime.structure import Arrays, tensors
 from repo_builder.worker.forks import Lost
 from repo_builder.worker.host import report
-from repo_builder.worker.user_code import recorded_calls
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Answered:
     """An input, with the native model's answer to it."""
 
@@ -48,8 +46,7 @@ def make_examiner(
     subject: Subject, samples: Sequence[Sample], native: NativeModel, log: Path, options: ModelOptions
 ) -> Examiner:
     first = samples[0].inputs
-    with recorded_calls() as calls:
-        native.call(first)
+    native.call(first)
     started = time.monotonic()
     native.call(first)
     seconds = time.monotonic() - started
@@ -58,10 +55,15 @@ def make_examiner(
     examiner = Examiner(subject, min(options.step_timeout / 2, 3 + 10 * seconds * growth), log)
     trial = replace(examiner, timeout=min(examiner.timeout, 10 + 20 * seconds))
     (answer,) = trial.ask(lambda item: native.call(item) is None, [first])
-    return replace(examiner, forks=not isinstance(answer, Lost), hints=hints_in(calls))
+    return replace(examiner, forks=not isinstance(answer, Lost))
 
 
-def _is_finite(arrays: Arrays) -> bool:
+def is_refusal(lost: Lost) -> bool:
+    """With more time or memory than a probe gets, the model may take an input on which it hung or ran out."""
+    return not lost.hung and not re.search("alloc|memory|SIGKILL", lost.reason, re.IGNORECASE)
+
+
+def is_finite(arrays: Arrays) -> bool:
     return all(np.isfinite(array).all() for array in arrays.values() if array.dtype.kind == "f")
 
 
@@ -76,6 +78,7 @@ class Study:
     samples: list[Answered] = field(default_factory=list)
     random_outputs: list[str] = field(default_factory=list)
     dropped: dict[str, str] = field(default_factory=dict)
+    refused: set[str] = field(default_factory=set)  # those of the dropped that the model does not take
     unstable: list[Answered] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -91,9 +94,11 @@ class Study:
         weights = examiner.subject.weights
         arrays = [*items[0].inputs.values(), *answers[0].values(), *weights.arrays]
         floats = [array.dtype for array in arrays if array.dtype.kind == "f"]
-        tolerance = Tolerance(
-            typical_scales(answers), min(floats, key=lambda d: d.itemsize, default=np.dtype("f4")).name
-        )
+        coarsest = min(floats, key=lambda dtype: dtype.itemsize, default=np.dtype("f4")).name
+        nodes = [node for side in ("call", "result") for _, node in tensors(native.layout[side])]
+        if weights.bfloat16 or any(node.get("bfloat16") for node in nodes):
+            coarsest = "bfloat16"
+        tolerance = Tolerance(typical_scales(answers), coarsest)
         elements = max(sum(array.size for array in sample.inputs.values()) for sample in items)
         # Where the weights cannot be seen, only its speed tells that a model is large.
         small = quickest < 0.2 if weights.size is None else weights.size < 4 << 20
@@ -101,51 +106,7 @@ class Study:
         study.samples = [
             Answered("sample", s.title, s.inputs, a, label=s.label) for s, a in zip(items, answers, strict=True)
         ]
-        study._compare_repeats(study.samples[:8] * (3 if study.thorough else 1))
-        study.samples = study.with_noise(study.samples)
         return study
-
-    def _compare_repeats(self, items: Sequence[Answered]) -> None:
-        for item in reversed(items):
-            again = first_run.answer(self.native, Sample(item.title, item.inputs), item.answer)
-            self._require_same(item, again)
-            report()
-
-    def check_repeats(self, tried: Sequence[Answered]) -> None:
-        """Randomness and state can stay hidden until an unusual input wakes them, or until many calls have passed."""
-        if self.random_outputs:
-            return
-
-        def twice(inputs: Arrays) -> tuple[Arrays, Arrays, str | None]:
-            result, cause = first_run.watched(self.native, inputs)
-            return result, self.native(inputs) if cause else result, cause
-
-        first, moved = self.samples[0], None
-        odd = [*(item for item in tried if item.kind != "length"), *self.unstable][:: 1 if self.thorough else 4]
-        items = [*odd, first]
-        for item, reply in zip(items, self.examiner.ask(twice, [item.inputs for item in items]), strict=True):
-            if not isinstance(reply, Lost):
-                result, again, cause = reply
-                moved = cause or moved
-                self._require_same(item if item is first else replace(item, answer=result), again, moved)
-        for later in self.ask([first.inputs] * (2048 if self.thorough else 16)) if moved else ():
-            if not isinstance(later, Lost):
-                self._require_same(first, later, moved)
-
-    def _require_same(self, item: Answered, again: Arrays, cause: str | None = None) -> None:
-        for name, want in item.answer.items():
-            fault = compare(name, again[name], want, self.tolerance.allowance(name, want, 0.0)).fault
-            if fault and name not in self.random_outputs:
-                problem = (
-                    f"the model disagrees with itself: {cause or first_run.why_it_varies(self.native, item.inputs)}"
-                )
-                if "get_verify_function" not in self.examiner.subject.hooks:
-                    raise BuildError(
-                        f"{problem}. On a later run of {item.title}, {fault}. Make the model deterministic, or add "
-                        "get_verify_function() to the model file to say which answers are acceptable."
-                    )
-                self.random_outputs.append(name)
-                self.notes.append(f"Only your verify function judges the values of {name}, since {problem}.")
 
     def with_noise(self, items: Sequence[Answered]) -> list[Answered]:
         inputs, answers = [item.inputs for item in items], [item.answer for item in items]
@@ -163,15 +124,22 @@ class Study:
         for probe, answer in zip(asked, self.ask([probe.inputs for probe in asked]), strict=True):
             if isinstance(answer, Lost):
                 self.dropped[probe.title] = f"the native model rejects it: {answer.reason}"
+                if is_refusal(answer):
+                    self.refused.add(probe.title)
             elif sum(array.nbytes for array in answer.values()) > 1 << 30:
                 self.dropped[probe.title] = "its answer is over 1 GiB"
-            elif not _is_finite(probe.inputs) and not _is_finite(answer) and _is_finite(self.samples[0].inputs):
-                self.dropped[probe.title] = (
-                    "the native model lets it through, and runtimes differ on where that spreads"
-                )
+            elif probe.needs_finite and not is_finite(answer) and is_finite(self.samples[0].answer):
+                self.dropped[probe.title] = "the native answer is not finite, and runtimes differ on such answers"
             else:
                 answered.append(Answered(probe.kind, probe.title, probe.inputs, answer, outsized=probe.outsized))
         return self.stable(self.with_noise(answered))
+
+    def further(self, inputs: Sequence[Arrays]) -> list[tuple[Arrays, dict[str, float]] | None]:
+        """For the sizes that an exporter calls into doubt."""
+        probes = [Probe("length", f"doubt {number}", item) for number, item in enumerate(inputs)]
+        own = replace(self, dropped={}, refused=set(), unstable=[])
+        answers = {item.title: (item.answer, item.noise) for item in own.examine(probes)}
+        return [answers.get(probe.title) for probe in probes]
 
     def check_shapes(self, axes: Sequence[Axis], tried: Sequence[Answered]) -> None:
         """Say where the native model does not take the range that --shape states."""

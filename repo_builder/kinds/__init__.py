@@ -1,8 +1,10 @@
 """How a model is talked to: by the gate's last stage, and by the load that times it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
+from repo_builder.accuracy import nan
 from repo_builder.accuracy.gate import Gate, Judge, UserCheck
 from repo_builder.domain import Case, Signature, StageCheck
 from repo_builder.interfaces import Kind, Served
@@ -22,7 +24,9 @@ def check_served(gate: Gate, model: Served, cases: Sequence[Case], max_batch: in
     judge, kind = Judge(gate, "served", user_check), of(gate.reference.signature)
     judge.replay(partial(kind.send, model), cases)
     judge.ask_user()
-    return judge.verdict(None if judge.fault else kind.in_company(judge, model, cases, max_batch))
+    answered = [case for case in cases if case.id not in judge.refused]
+    check = judge.verdict(None if judge.fault else kind.in_company(judge, model, answered, max_batch))
+    return check if check.fault else replace(check, nan_note=nan.note_on(gate, partial(kind.send, model)))
 
 
 def workload(gate: Gate) -> list[Arrays]:

@@ -1,13 +1,17 @@
 """A model whose rows do not affect each other, so that Triton may merge its requests."""
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from repo_builder.accuracy.compare import scale_of
 from repo_builder.accuracy.gate import Judge
 from repo_builder.domain import Case, ServingConfig
 from repo_builder.interfaces import Kind, Served
-from repo_builder.runtime.rows import rows_of, take_rows
+from repo_builder.runtime.rows import join, rows_of, take_rows
 from repo_builder.triton.client import RequestError
 
 _MERGED = ", merged with other requests"
@@ -21,12 +25,29 @@ def _scheduling(serving: ServingConfig) -> dict[str, dict[str, int]]:
 def _in_company(judge: Judge, model: Served, cases: Sequence[Case], max_batch: int) -> bool | None:
     merged = _check_merged(judge, model, cases, max_batch)
     if merged and judge.gate.lossy and not judge.fault:
-        # Dynamic quantisation scales a batch as a whole, so every sample is judged in company too.
+        # A lower precision may scale a batch as a whole, so every sample is judged in company too.
         samples = [case for case in cases if case.kind == "sample"]
         for start in range(0, len(samples), 64):
             _burst(judge, model, samples[start : start + 64])
         judge.ask_user(_MERGED)
+    if judge.gate.lossy and not judge.fault and max_batch > 1:
+        for case in [case for case in cases if case.kind == "sample"][:32]:
+            _beside_an_extreme(judge, model, case, max_batch)
     return merged
+
+
+def _beside_an_extreme(judge: Judge, model: Served, case: Case, max_batch: int) -> None:
+    """One client must not spoil another's answer. The two rows go in one request, so they are sure to be merged."""
+    inputs = judge.gate.store.inputs(case)
+    extreme = {name: array[:1].copy() for name, array in inputs.items()}
+    floats = [array for array in extreme.values() if array.dtype.kind == "f" and array.size]
+    for array in floats:
+        array.flat[0] = min(1000 * max(1.0, scale_of(array)), float(np.finfo(array.dtype).max))
+    pieces = [take_rows(inputs, start, start + max_batch - 1) for start in range(0, case.rows, max_batch - 1)]
+    with contextlib.suppress(RequestError):  # the model may refuse such a row
+        answers = [take_rows(model(join([piece, extreme])), 0, -1) for piece in pieces if floats]
+        if answers:
+            judge.see(case, join(answers), ", merged with a request that holds a huge value")
 
 
 def _burst(judge: Judge, model: Served, cases: Sequence[Case]) -> bool:
@@ -46,7 +67,7 @@ def _check_merged(judge: Judge, model: Served, cases: Sequence[Case], max_batch:
     for case in cases:
         if case.rows <= max_batch // 2:
             apart = judge.gate.lossy and case.is_probe  # a lower precision is judged among the samples
-            groups.setdefault((apart, *(shape[1:] for shape in case.shapes)), []).append(case)
+            groups.setdefault((apart, *(shape and (shape[1:],) for shape in case.shapes)), []).append(case)
     chosen = sorted(groups.values(), key=len, reverse=True)[:3]
     if not chosen:
         return None

@@ -63,6 +63,7 @@ def check_on_server(
     # No probe can reach an artifact whose config refuses its shapes. An ensemble's cases have other shapes.
     taken = () if config.stages else backend.settings(candidate.artifact, candidate.precision, config).inputs
     cases = [case for case in gate.cases(config.max_batch_size) if not (taken and case.is_probe) or case.fits(taken)]
+    cases = [case for case in cases if not (case.far and backend.bounded)]
 
     def run(config: ServingConfig, name: str | None) -> StageCheck:
         with lab.serving(candidate, config, name) as model:

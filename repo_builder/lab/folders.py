@@ -56,6 +56,7 @@ class ModelFolder:
         """Write the model that `folder` names, as version 1, and return its config as Triton will read it."""
         assert self.candidate.artifact
         warmup = take_rows(self.sample, 0, 1) if self.serving.max_batch_size else self.sample
+        warmup = warmup if all(array.size for array in warmup.values()) else {}  # Triton refuses a size of 0 there
         shutil.rmtree(folder, ignore_errors=True)
         files.link_tree(self.candidate.artifact.folder, folder / "1")
         (folder / "warmup").mkdir()

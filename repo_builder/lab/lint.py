@@ -71,7 +71,7 @@ def _warmup_faults(config: Any, folder: Path) -> Iterator[str]:
     for warmup in config.model_warmup:
         if not 1 <= warmup.batch_size <= max(1, config.max_batch_size):
             yield f"the warm-up has batch_size {warmup.batch_size}, so Triton would skip or refuse it"
-        if sorted(warmup.inputs) != sorted(tensor.name for tensor in config.input):
+        if set(warmup.inputs) != {t.name for t in config.input if not t.optional or t.name in warmup.inputs}:
             yield "the warm-up does not give exactly the model's inputs"
         for name, entry in warmup.inputs.items():
             file = folder / "warmup" / entry.input_data_file

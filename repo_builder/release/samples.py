@@ -35,7 +35,7 @@ def save(folder: Path, gate: Gate, record: Manifest) -> None:
     folder.mkdir()
     for case in cases:
         CaseStore(folder).save(case, gate.store.inputs(case), gate.store.answer(case))
-    stored.save(folder / _FILE, replace(gate.reference, cases=tuple(cases), has_verify=False), FORMAT)
+    stored.save(folder / _FILE, replace(gate.reference, cases=tuple(cases), nan_cases=(), has_verify=False), FORMAT)
 
 
 def load(folder: Path, record: Manifest) -> Replay:

@@ -42,14 +42,15 @@ class Responder:
         self._run, self._pads_to = run, (pads_to or {})
         self._dlpack = _NUMPY_2 and not has_strings  # a stub that carries strings under NumPy 2 has no need of it
         self._strings = {tensor["name"] for tensor in config["input"] if tensor["data_type"] == "TYPE_STRING"}
+        self._optional = any(tensor.get("optional") for tensor in config["input"])
         self._batched = config["max_batch_size"] > 0
         self._dtypes = {output["name"]: dtype_of(output) for output in config["output"]}
 
     def __call__(self, requests: Sequence[Any]) -> list[Any]:
-        if not self._pads_to:
+        if not self._pads_to and not self._optional:
             return self._answer_group(requests)
         responses: dict[int, Any] = {}
-        for group in _of_like_size(requests, self._strings):
+        for group in _with_like_inputs(requests) if self._optional else _of_like_size(requests, self._strings):
             responses.update(zip(group, self._answer_group([requests[index] for index in group]), strict=True))
         return [responses[index] for index in range(len(requests))]
 
@@ -98,6 +99,14 @@ class Responder:
         if self._dlpack and array.size:
             return pb_utils.Tensor.from_dlpack(name, _Handover(array))
         return pb_utils.Tensor(name, array)
+
+
+def _with_like_inputs(requests: Sequence[Any]) -> list[list[int]]:
+    """Triton may hand over requests with and without an optional input together."""
+    groups: dict[frozenset[str], list[int]] = {}
+    for index, request in enumerate(requests):
+        groups.setdefault(frozenset(tensor.name() for tensor in request.inputs()), []).append(index)
+    return list(groups.values())
 
 
 def _of_like_size(requests: Sequence[Any], strings: set[str]) -> list[list[int]]:

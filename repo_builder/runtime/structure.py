@@ -6,6 +6,11 @@ A value's structure is a tree of JSON nodes:
     {"type": "tensor", "name": "text", "form": "str" | "bytes", "rank": 1, "holder": "list" | "tuple" | "U" | "S" | "O"}
     {"type": "constant", "value": null}
     {"type": "list" | "tuple" | "namedtuple" | "dict" | "dataclass", "keys": [...], "items": [...], "class": "m:C"}
+    {"type": "repeated", "as": "list" | "tuple", "item": {...}, "keys": ["values", "shapes"], "items": [...]}
+
+A "repeated" node is a list of any length. Each tensor of its "item" travels as two: the values of all its entries,
+end to end, and their shapes, one a row. A node with "optional" may be left out ("omitted") or be None ("none"), and
+then has no tensors. Only these two make a layout version 2. A tensor with "bfloat16" travels as float32.
 
 A model's *layout* is {"version", "parameters", "call", "result"}. "parameters" binds a call's arguments to names,
 "call" is the tree of those named arguments, and "result" is the tree of the result. It travels in the model's config.
@@ -15,15 +20,17 @@ Strings are flattened to an object array of bytes, in UTF-8.
 from __future__ import annotations
 
 import dataclasses
+import functools
+import math
 import sys
 from collections import namedtuple
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-LAYOUT_VERSION = 1
+LAYOUT_VERSION = 2  # the newest that can be read
 DTYPES = frozenset(
     ["bool", "float16", "float32", "float64", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))]
 )
@@ -91,7 +98,8 @@ def outline(value: Any, path: str, classes: dict[str, type], texts: Collection[s
     inside = members(value)
     if inside is None:
         rank = to_array(value, path).ndim
-        return {"type": "tensor", "form": _form(value), "rank": rank}
+        narrow = {"bfloat16": True} if is_torch(value) and str(value.dtype) == "torch.bfloat16" else {}
+        return {"type": "tensor", "form": _form(value), "rank": rank, **narrow}
     if odd := [key for key in inside if not isinstance(key, (str, int))]:
         raise StructureError(f"{path} has the key {odd[0]!r}, but only strings and integers can be keys")
     if isinstance(value, (list, tuple)):
@@ -115,6 +123,20 @@ def tensors(node: Node, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any,
         yield from tensors(item, (*path, key))
 
 
+def has_lists(node: Node) -> bool:
+    return node["type"] == "repeated" or any(map(has_lists, node.get("items", ())))
+
+
+def is_flexible(node: Node) -> bool:
+    return has_lists(node) or bool(optional_names(node))
+
+
+def optional_names(node: Node, within: bool = False) -> set[str]:
+    within |= "optional" in node
+    own = {node["name"]} if within and node["type"] == "tensor" else set()
+    return own.union(*(optional_names(item, within) for item in node.get("items", ())))
+
+
 def without_torch(tree: Node) -> None:
     """Have the tree's torch tensors rebuilt as NumPy arrays."""
     for _, node in tensors(tree):
@@ -123,11 +145,13 @@ def without_torch(tree: Node) -> None:
 
 def leaves(node: Node, value: Any, path: str) -> Iterator[tuple[Node, Any, str]]:
     """Pair each tensor node with its part of `value`, and the path to that part."""
+    if value is None and "optional" in node:
+        return
     if node["type"] == "constant":
         if not (value is None or isinstance(value, str)) or value != node["value"]:
             raise StructureError(f"{path} is {_what(value)}, but it is {node['value']!r} in the first sample")
         return
-    inside = members(value)
+    inside = _packed(node, value, path) if node["type"] == "repeated" else members(value)
     if node["type"] == "tensor":
         if (inside is not None and "holder" not in node) or value is None:
             raise StructureError(f"{path} is {_what(value)}, but it is a tensor or a number in the first sample")
@@ -142,9 +166,41 @@ def leaves(node: Node, value: Any, path: str) -> Iterator[tuple[Node, Any, str]]
         if key not in expected and inside[key] is not None:
             raise StructureError(f"{step(path, key)} is not in the first sample, so it is not served")
     for key, item in expected.items():
-        if key not in inside and item != {"type": "constant", "value": None}:
+        if key not in inside and "optional" not in item and item != {"type": "constant", "value": None}:
             raise StructureError(f"{step(path, key)} is missing, but the first sample has it")
         yield from leaves(item, inside.get(key), step(path, key))
+
+
+def _packed(node: Node, value: Any, path: str) -> Arrays:
+    if not isinstance(value, (list, tuple)):
+        raise StructureError(f"{path} is {_what(value)}, but it is a {node['as']} in the first sample")
+    entries, packed = [flatten(node["item"], item, step(path, index)) for index, item in enumerate(value)], {}
+    for _, leaf in tensors(node["item"]):
+        arrays = [entry[leaf["name"]] for entry in entries]
+        if odd := [array.dtype for array in arrays if array.dtype != leaf["dtype"]]:
+            raise StructureError(f"{path} holds {odd[0]}, but {leaf['dtype']} in the first sample")
+        packed[f"{leaf['name']}values"] = np.concatenate([np.empty(0, leaf["dtype"]), *map(np.ravel, arrays)])
+        packed[f"{leaf['name']}shapes"] = np.array([a.shape for a in arrays], np.int64).reshape(-1, leaf["rank"] or 1)
+    return packed
+
+
+def _unpacked(node: Node, packed: dict[str, Any], classes: Mapping[str, type]) -> Any:
+    pieces: dict[str, list[Any]] = {}
+    for _, leaf in tensors(node["item"]):
+        name, start = leaf["name"], 0
+        values, shapes, pieces[name] = packed[f"{name}values"], packed[f"{name}shapes"].tolist(), []
+        if sum(map(math.prod, shapes)) != len(values) or any(size < 0 for shape in shapes for size in shape):
+            raise StructureError(f"{name}shapes does not describe the {len(values)} values in {name}values")
+        for shape in shapes:
+            piece = values[start : (start := start + math.prod(shape))].reshape(shape if leaf["rank"] else ())
+            pieces[name].append(piece if leaf["form"] in ("torch", "numpy") else piece.item())
+    entries = (dict(zip(pieces, entry, strict=True)) for entry in zip(*pieces.values(), strict=True))
+    items = [rebuild(node["item"], functools.partial(_named, entry), classes) for entry in entries]
+    return tuple(items) if node["as"] == "tuple" else items
+
+
+def _named(values: Mapping[str, Any], node: Node) -> Any:
+    return values[node["name"]]
 
 
 def to_array(value: Any, path: str) -> Array:
@@ -153,6 +209,8 @@ def to_array(value: Any, path: str) -> Array:
         dtype = str(value.dtype).removeprefix("torch.")
         if value.is_nested or str(value.layout) != "torch.strided":
             raise StructureError(f"{path} is a sparse or nested tensor, which Triton cannot carry; make it dense")
+        if dtype == "bfloat16":  # NumPy lacks it, and NVIDIA's ONNX and PyTorch backends refuse it
+            return to_array(value.float(), path)
         if dtype in DTYPES:
             return np.asarray(value.detach().cpu().resolve_neg().numpy())
     elif isinstance(value, (np.ndarray, np.generic, bool, int, float)):
@@ -207,14 +265,26 @@ def flatten(node: Node, value: Any, path: str, *, one_row: bool = False) -> Arra
     return arrays
 
 
-def rebuild(node: Node, leaf: Callable[[Node], Any], classes: Mapping[str, type]) -> Any:
-    """Build the value that a tree describes. `leaf` supplies each tensor."""
-    if node["type"] == "constant":
-        return node["value"]
+def rebuild(
+    node: Node, leaf: Callable[[Node], Any], classes: Mapping[str, type], present: Container[str] | None = None
+) -> Any:
+    """Build the value that a tree describes. `leaf` supplies each tensor; with `present`, only those of these names."""
+
+    def is_absent(part: Node) -> bool:
+        return "optional" in part and present is not None and not any(n["name"] in present for _, n in tensors(part))
+
+    if node["type"] == "constant" or is_absent(node):
+        return node.get("value")
     if node["type"] == "tensor":
         return leaf(node)
-    items = [rebuild(item, leaf, classes) for item in node["items"]]
-    fields = dict(zip(node["keys"], items, strict=True))
+    fields = {
+        key: rebuild(item, leaf, classes, present)
+        for key, item in zip(node["keys"], node["items"], strict=True)
+        if not (item.get("optional") == "omitted" and is_absent(item))
+    }
+    if node["type"] == "repeated":
+        return _unpacked(node, fields, classes)
+    items = list(fields.values())
     kind = classes.get(node["class"]) or _loaded_class(node) if "class" in node else None
     if node["type"] == "list":
         return items

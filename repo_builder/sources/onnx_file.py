@@ -11,7 +11,7 @@ from repo_builder import interfaces, profilers
 from repo_builder.domain.measurements import Spent
 from repo_builder.interfaces import ConversionError, Exported, Job, Network, Parameters, Route, Source, Weights
 from repo_builder.runtime.model_files import OnnxFunction
-from repo_builder.runtime.onnx_session import NO_OPTIMISATION
+from repo_builder.runtime.onnx_session import NO_OPTIMISATION, onnx_files
 from repo_builder.runtime.structure import Arrays
 from repo_builder.sources.function import AS_IT_IS
 from repo_builder.worker.user_code import running
@@ -62,7 +62,7 @@ SOURCE = Source(
     open=_open,
     parameters=_parameters,
     exports={"onnx": (Route("", _export), _UNOPTIMISED), "callable": (AS_IT_IS,)},
-    weights=lambda model: Weights(model.path.stat().st_size),
+    weights=lambda model: Weights(sum(file.stat().st_size for file in onnx_files(model.path).values())),
     from_file={"onnx": _export},
     profile=_profile,
 )

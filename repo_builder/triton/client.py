@@ -20,7 +20,7 @@ from tritonclient import grpc as triton_grpc
 from tritonclient.grpc import model_config_pb2, service_pb2
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype, triton_to_np_dtype
 
-from repo_builder.errors import BuildError, UnavailableError, UsageError, brief
+from repo_builder.errors import BuildError, UnavailableError, UsageError, brief, refusal_in
 from repo_builder.runtime.structure import Arrays
 from repo_builder.triton.access import Access
 
@@ -123,6 +123,7 @@ class Client:
         status = str(error.status()).removeprefix("StatusCode.")
         page = error.debug_details() if self.http else None  # a proxy's, in place of Triton's JSON
         message = brief(self._access.scrub(f"HTTP {status}: {page}" if page else error.message()), 600)
+        message = refusal_in(error.message()) or message
         if status in ("401", "403", "UNAUTHENTICATED", "PERMISSION_DENIED") or "is restricted" in message:
             return UnavailableError(f"{self.url} refused access ({brief(message, 150)}). Send its key with --header.")
         if status in ("413", "RESOURCE_EXHAUSTED") or "--http-max-input-size" in message:

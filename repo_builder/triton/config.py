@@ -26,6 +26,7 @@ class _Tensor:
     data_type: str
     dims: tuple[int, ...]
     per_row_scalar: bool
+    optional: bool
 
 
 def data_type(dtype: str) -> str:
@@ -40,7 +41,7 @@ def raw_bytes(array: Array) -> bytes:
 def _tensor(spec: TensorSpec, batched: bool) -> _Tensor:
     """With batching, `dims` leaves out axis 0. It may not be empty, so one value per row is [1], reshaped to []."""
     dims = spec.shape[batched:]
-    return _Tensor(spec.name, data_type(spec.dtype), dims or (1,), not dims)
+    return _Tensor(spec.name, data_type(spec.dtype), dims or (1,), not dims, spec.optional)
 
 
 def render(

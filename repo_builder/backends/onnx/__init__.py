@@ -116,6 +116,7 @@ BACKEND = Backend(
     faults=_faults,
     load=_load,
     stages=_stages,
+    confine=later(f"{__name__}.graphs:confine"),
     profile=_profile,
     instance_bytes=100 << 20,
     suffixes=(".onnx",),

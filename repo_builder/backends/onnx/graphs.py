@@ -1,6 +1,7 @@
 """Make an ONNX graph's inputs and outputs exactly the signature's, and write it as Triton wants it."""
 
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +9,9 @@ import onnx
 import onnx_ir as ir
 
 from repo_builder.backends.onnx import FILE, MAX_IR, MAX_OPSET
-from repo_builder.domain import Signature, TensorSpec
+from repo_builder.domain import Artifact, Range, Signature, TensorSpec
 from repo_builder.interfaces import ConversionError, Job
+from repo_builder.runtime.onnx_session import graph_file
 from repo_builder.runtime.structure import tensors
 
 _EXTERNAL_FROM = 400 << 20  # protobuf ends at 2 GiB, and well before that a single file doubles the memory to load
@@ -89,6 +91,38 @@ def save(job: Job, model: ir.Model) -> None:
     for value, spec in zip(graph.outputs, signature.outputs, strict=True):
         _declare(value, spec, signature.batched)
     write(model, job.folder / FILE)
+
+
+def confine(artifact: Artifact, ranges: Sequence[Range]) -> None:
+    """A graph cannot raise. So an input passes a Reshape that fails on other sizes, and whose name says why."""
+    path = artifact.folder / FILE
+    model = ir.external_data.load_to_model(ir.load(graph_file(path)))
+    inputs, added = {value.name: value for value in model.graph.inputs}, list[ir.Node]()
+
+    def add(kind: str, *values: ir.Value | list[int], name: str | None = None, **attributes: int) -> ir.Value:
+        given = [value if isinstance(value, ir.Value) else constant(value) for value in values]
+        added.append(ir.node(kind, given, attributes, outputs=[ir.Value(name=f"range_{len(added)}")], name=name))
+        return added[-1].outputs[0]
+
+    def constant(numbers: list[int]) -> ir.Value:
+        output = ir.Value(name=f"range_{len(added)}")
+        added.append(ir.node("Constant", [], {"value": ir.tensor(np.array(numbers, np.int64))}, outputs=[output]))
+        return output
+
+    for name in dict.fromkeys(limit.name for limit in ranges):
+        checked = value = inputs[name]
+        uses = list(value.uses())
+        for limit in (limit for limit in ranges if limit.name == name):
+            size = add("Gather", add("Shape", value), [limit.axis])
+            outside = add("Or", add("Less", size, [limit.low]), add("Greater", size, [limit.high]))
+            length = add("Add", add("Cast", outside, to=int(ir.DataType.INT64)), [1])
+            checked = add("Expand", checked, add("Reshape", [1], length, name=limit.refusal))
+        checked.type, checked.shape = value.type, value.shape
+        for node, position in uses:
+            node.replace_input_with(position, checked)
+    model.graph.insert_before(model.graph[0], added)
+    shutil.rmtree(path) if path.is_dir() else path.unlink()
+    write(model, path)
 
 
 def write(model: ir.Model, path: Path) -> None:

@@ -39,7 +39,8 @@ def to_half(job: Job, precision: str) -> Exported:
         raise NotApplicable(f"the graph has no fp32 node that can run in {precision}")
     gate, overflowing = job.gate, set()
     if precision == "fp16":
-        cases = [*lossy.tuning_samples(gate.reference), *(case for case in gate.reference.cases if case.is_probe)]
+        probes = [case for case in gate.reference.cases if case.is_probe and not gate.reference.is_beyond(case.shapes)]
+        cases = [*lossy.tuning_samples(gate.reference), *probes]
         overflowing = sensitivity.overflowing(source, nodes, map(gate.store.inputs, cases))
     attempt = partial(sensitivity.simulated, source, precision=precision)
     lowered, export = _search(job, _Lowering(precision, source, nodes, attempt, frozenset(overflowing)))

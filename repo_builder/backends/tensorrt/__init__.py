@@ -87,5 +87,6 @@ BACKEND = Backend(
     suffixes=(".plan", ".engine", ".trt"),
     data_files=r"model\.plan",
     portable=False,
+    bounded=True,
     converts_alone=True,  # it picks kernels by timing them
 )

@@ -33,7 +33,7 @@ def profiled_inputs(gate: Gate, max_batch: int) -> tuple[TensorSpec, ...]:
                 shape[axis] = _only_size(spec, axis, [case.shapes[position][axis] for case in reference.samples])
                 bounds.append((shape[axis],) * 3)
             else:
-                sizes = [case.shapes[position][axis] for case in reference.cases]
+                sizes = [case.shapes[position][axis] for case in reference.cases if not case.far]
                 low, high = min(spec.min_shape[axis], *sizes), max(spec.max_shape[axis], *sizes)
                 bounds.append((low, spec.opt_shape[axis], high))
         low_shape, opt_shape, high_shape = zip(*bounds, strict=True)
@@ -56,7 +56,7 @@ def outputs_for(gate: Gate, inputs: Sequence[TensorSpec]) -> tuple[TensorSpec, .
     if [spec.shape for spec in inputs] == [spec.shape for spec in signature.inputs]:
         return signature.outputs
     seen: dict[tuple[str, int], set[int]] = {}
-    for case in (case for case in gate.reference.cases if case.fits(inputs)):
+    for case in (case for case in gate.reference.cases if case.fits(inputs) and not case.far):
         for name, array in gate.store.answer(case).items():
             for axis in range(signature.batched, array.ndim):
                 seen.setdefault((name, axis), set()).add(array.shape[axis])

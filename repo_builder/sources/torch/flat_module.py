@@ -13,7 +13,7 @@ import torch
 
 from repo_builder.domain import TensorSpec
 from repo_builder.interfaces import ConversionError, Job
-from repo_builder.runtime.structure import Node, from_array, rebuild, tensors, unbind
+from repo_builder.runtime.structure import Node, rebuild, tensors, unbind
 from repo_builder.sources.torch import scriptable
 from repo_builder.system import templating
 from repo_builder.worker.user_code import recorded_calls
@@ -54,6 +54,7 @@ def flat_module(job: Job, *, script: bool = False, model: Any = None, layout: No
             return ascii(node["value"])
         if node["type"] == "tensor":
             value = variables[node["name"]] + (".reshape([])" if node["rank"] == 0 else "")
+            value += ".to(torch.bfloat16)" if node.get("bfloat16") else ""
             if node["form"] in ("int", "float", "bool") and numbers:
                 return f"{node['form']}({value})"
             return f"{value}.clone()" if node["name"] in mutated else value
@@ -117,12 +118,10 @@ def _mutated_inputs(job: Job) -> set[str]:
     given = {}
 
     def leaf(node: Node) -> Any:
-        given[node["name"]] = from_array(node, example[node["name"]], as_torch=True)
+        given[node["name"]] = native.argument(node, example[node["name"]])
         return given[node["name"]]
 
-    args, kwargs = unbind(native.layout["parameters"], rebuild(native.layout["call"], leaf, native.classes))
-    with torch.no_grad():
-        native.model(*args, **kwargs)
+    native.call_with(leaf, example)
     return {name for name, value in given.items() if isinstance(value, torch.Tensor) and value._version}
 
 
@@ -161,6 +160,7 @@ def _output(
         "narrowed": narrowed,
         "access": access,
         "cast": None if leaf["form"] == "torch" else spec.dtype,
+        "widened": leaf.get("bfloat16"),
         "scalar": leaf["rank"] == 0,
         # Counted from the end, so that they hold whether or not axis 0 was squeezed away.
         "tail": [(size, axis - len(shape)) for axis, size in enumerate(shape)][1:] if leaf.get("squeezed") else None,

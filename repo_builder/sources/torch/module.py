@@ -7,6 +7,7 @@ from typing import Any
 
 from repo_builder.domain import Candidate
 from repo_builder.interfaces import Exported, Job, Route, Source, Weights, default_is_wrong, none_passed
+from repo_builder.runtime.native import prepared
 from repo_builder.sources import function
 from repo_builder.tables import later
 
@@ -15,11 +16,7 @@ def _open(given: Any) -> Any:
     torch = sys.modules.get("torch")
     if not (torch and isinstance(given, torch.nn.Module)):
         return None
-    given.cpu().eval()
-    config: Any = getattr(given, "config", None)
-    if type(config).__module__.startswith("transformers.") and getattr(config, "use_cache", False):
-        config.use_cache = False  # a key-value cache is an object, not a tensor
-    return given
+    return prepared(given)
 
 
 def _weights(model: Any) -> Weights:
@@ -32,7 +29,11 @@ def _weights(model: Any) -> Weights:
         for p in model.parameters()
         if p.dtype in plain and type(p.data) is torch.Tensor and p.layout == torch.strided and p.is_contiguous()
     ]
-    return Weights(sum(array.nbytes for array in arrays), arrays)
+    held = [*model.parameters(), *model.buffers()]
+    if isinstance(model, torch.jit.ScriptModule):  # freezing makes the weights constants of the code
+        held += model.code_with_constants[1].const_mapping.values()
+    size = sum(t.numel() * t.element_size() for t in held if torch.is_tensor(t) and not torch.nn.parameter.is_lazy(t))
+    return Weights(size, arrays, any(p.dtype == torch.bfloat16 for p in model.parameters()))
 
 
 def _save_weights(job: Job) -> Path:
@@ -41,6 +42,7 @@ def _save_weights(job: Job) -> Path:
 
 
 def _trace_is_sound(candidates: Sequence[Candidate]) -> bool:
+    """Else a trace in bf16 is not worth trying. If it is asked for all the same, it is watched like any other."""
     return any(c.name == f"{c.backend}-trace-fp32" and c.sound for c in candidates)
 
 
@@ -74,4 +76,7 @@ SOURCE = Source(
     },
     weights=_weights,
     tensors="torch",
+    decisions=later(f"{__package__}.tracing:decisions_on"),
+    follow=later(f"{__package__}.flows:follow"),
+    other_rounding=later(f"{__package__}.rounding:otherwise"),
 )

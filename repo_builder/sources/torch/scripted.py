@@ -39,6 +39,7 @@ SOURCE = replace(
     noun="a TorchScript model",
     open=_open,
     parameters=parameters,
+    decisions=None,  # they are all in its graph
     exports={
         "onnx": (Route("", module.to_onnx("legacy", script=True)),),
         "torchscript": (Route("", module.to_torchscript("scripted")),),

@@ -1,6 +1,7 @@
 """A torch model in the "onnx" form, by each of torch's exporters."""
 
 import contextlib
+import copy
 import inspect
 from dataclasses import replace
 from functools import partial
@@ -12,7 +13,8 @@ import torch
 
 from repo_builder.domain import TensorSpec
 from repo_builder.interfaces import Exported, Job
-from repo_builder.sources.torch import tracing
+from repo_builder.runtime.structure import tensors
+from repo_builder.sources.torch import assumptions, tracing
 from repo_builder.sources.torch.flat_module import example_tensors, flat_module
 
 OPSET = 20  # the newest that the legacy exporter and TensorRT 10.5 both know
@@ -23,28 +25,38 @@ def dynamo(job: Job, *, optimise: bool = True) -> Exported:
     shapes = [dict.fromkeys(_varying(spec), torch.export.Dim.DYNAMIC) for spec in job.signature.inputs]
     settings: dict[str, Any] = {"dynamic_shapes": shapes, "opset_version": OPSET, "optimize": optimise}
     with torch.no_grad():
-        program: Any = torch.onnx.export(flat_module(job), example_tensors(job), dynamo=True, **settings)
-    # The exporter narrows an axis without a word when the code branches on its size.
-    ranges = {
-        (r.lower, r.upper) for s, r in program.exported_program.range_constraints.items() if str(s).startswith("s")
-    }
-    limits = sorted({int(limit) for bounds in ranges for limit in bounds if 2 < limit < 2**31})
-    notes = [f"The exporter narrowed a varying axis at size {limit}." for limit in limits]
-    return Exported(program.model, tuple(notes), thresholds=tuple(limits), optimise=optimise)
+        program: Any = torch.onnx.export(_in_float32(job), example_tensors(job), dynamo=True, **settings)
+    # It keeps or refuses a decision on values that it meets, but sees nothing of the paths that it did not take.
+    known = job.network.decisions
+    unseen = [place for place, always in known.on_values.items() if not always]
+    frozen = f"the exporter never met a decision on the input's values, at {unseen[0]}" if unseen else known.caught
+    doubts = assumptions.broken_at(program.exported_program, job)
+    return Exported(program.model, (), frozen, known.unsettled if doubts else {}, doubts, optimise=optimise)
+
+
+def _in_float32(job: Job, *, script: bool = False) -> Any:
+    """ONNX Runtime has no bfloat16 kernels for a CPU. Such a model is widened, and the gate judges the difference."""
+    if job.gate.reference.coarsest_float != "bfloat16":
+        return flat_module(job, script=script)
+    layout = copy.deepcopy(job.signature.layout)
+    for _, node in tensors(layout["call"]):
+        node.pop("bfloat16", None)
+    return flat_module(job, script=script, model=copy.deepcopy(job.network.native.model).float(), layout=layout)
 
 
 def legacy(job: Job, *, script: bool = False) -> Exported:
     if "dynamic_axes" not in inspect.signature(torch.onnx.export).parameters:
         raise NotImplementedError("this torch has no legacy ONNX exporter")
     torch.backends.mha.set_fastpath_enabled(False)
-    wrapper, path = flat_module(job, script=script), job.scratch / "model.onnx"
+    wrapper, path = _in_float32(job, script=script), job.scratch / "model.onnx"
     inputs = {f"flat_input_{number}": spec for number, spec in enumerate(job.signature.inputs)}
     outputs = {f"flat_output_{number}": spec for number, spec in enumerate(job.signature.outputs)}
     axes = {name: {axis: f"{name}_{axis}" for axis in _varying(spec)} for name, spec in (inputs | outputs).items()}
     export = partial(torch.onnx.export, input_names=list(inputs), output_names=list(outputs), dynamic_axes=axes)
-    with torch.no_grad(), contextlib.nullcontext(tracing.Findings()) if script else tracing.watching(wrapper) as found:
+    watch: Any = contextlib.nullcontext() if script else tracing.watching(wrapper)
+    with torch.no_grad(), watch as found:
         export(wrapper, example_tensors(job), str(path), dynamo=False, opset_version=OPSET)
-    model, exported = ir.load(path), found.exported()
+    model, exported = ir.load(path), Exported() if script else tracing.exported(job, None, found)
     kept = {value.name: value for value in model.graph.inputs}
     model.graph.inputs.clear()
     for name, spec in inputs.items():

@@ -19,11 +19,14 @@ def scripted(job: Job) -> Exported:
 
 
 def traced(job: Job) -> Exported:
-    wrapper = flat_module(job)
-    with torch.no_grad(), tracing.watching(wrapper) as findings:
+    return _trace(job, flat_module(job))
+
+
+def _trace(job: Job, wrapper: Any) -> Exported:
+    with torch.no_grad(), tracing.watching(wrapper) as decisions:
         module = torch.jit.trace(wrapper, example_tensors(job), check_trace=False, strict=False)
     _follow_the_inputs_device(module)
-    return replace(findings.exported(), content=module)
+    return tracing.exported(job, module, decisions)
 
 
 def _follow_the_inputs_device(traced: Any) -> None:
@@ -51,10 +54,8 @@ def in_bf16(job: Job) -> Exported:
             return tuple(output.to(dtype) for output, dtype in zip(forward(*tensors), dtypes, strict=True))
 
     wrapper.forward = autocast
-    with torch.no_grad():
-        module = torch.jit.trace(wrapper, example_tensors(job), check_trace=False, strict=False)
-    _follow_the_inputs_device(module)
-    return Exported(torch.jit.freeze(module))  # freezing casts the weights once
+    exported = _trace(job, wrapper)
+    return replace(exported, content=torch.jit.freeze(exported.content))  # freezing casts the weights once
 
 
 def from_file(job: Job) -> Exported:

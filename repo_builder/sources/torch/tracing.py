@@ -4,153 +4,183 @@ Whenever traced code turns a tensor into a Python value, the trace keeps that va
 such places alike. Here the tracer's graph tells them apart:
 
 - a value that comes from the inputs' *data* makes the trace unsafe, even if no probe takes the other path;
-- one that comes from their *sizes* is checked by the length probes, and at the sizes that the code names;
-- one that only feeds an assertion or a warning changes no answer.
+- one that comes from their *sizes* is a formula, from which inspection finds a size on each of its sides;
+- one that only feeds a warning, or an exception that nothing catches, changes no answer.
 """
 
-import ast
+import collections
 import contextlib
-import functools
-import linecache
+import dis
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
 
-from repo_builder.interfaces import Exported
+from repo_builder.accuracy.sides import Decision, Formula
+from repo_builder.interfaces import Exported, Job
+from repo_builder.runtime.native import NativeModel
+from repo_builder.runtime.structure import Arrays, Node
+from repo_builder.sources.torch import guards
+from repo_builder.sources.torch.origins import formula_of, origin_of, size_of
 
-_METHODS = ("__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "equal", "allclose")
-_FUNCTIONS = ("equal", "allclose", "is_nonzero")
-_SIZE_READERS = ("aten::size", "aten::numel")
-_SIZE_TAKERS = ("_like", "aten::new_")  # these read only the size and type of their first argument
-_DATA_SIZED = ("nonzero", "masked_select", "unique", "argwhere", "repeat_interleave", "bincount", "nms")
-_COMPARISONS = tuple(f"aten::{name}" for name in ("gt", "ge", "lt", "le", "eq", "ne"))
+_METHODS = ("__bool__", "__int__", "__float__", "__complex__", "__index__", "item", "tolist", "numpy", "__dlpack__")
+_EITHER = ("equal", "allclose", "is_nonzero")  # methods and functions
+_SUBSCRIPTS = {code for name, code in dis.opmap.items() if name.endswith(("_SUBSCR", "_SLICE"))}
 
 
 @dataclass
-class Findings:
+class _Watch:
     inputs: set[int] = field(default_factory=set)  # the graph values of the wrapper's inputs
-    frozen: list[str] = field(default_factory=list)
-    sized: list[str] = field(default_factory=list)
-    thresholds: set[int] = field(default_factory=set)
+    decisions: list[Decision] = field(default_factory=list)
+    bounds: list[tuple[Any, Decision]] = field(default_factory=list)  # of slices: a tensor's are traced, a list's not
+    busy: bool = False
 
-    def exported(self) -> Exported:
-        notes = [f"The trace depends on an input's size at {place}." for place in dict.fromkeys(self.sized)]
-        frozen = f"the trace froze a decision on the input's values, at {self.frozen[0]}" if self.frozen else None
-        return Exported(None, tuple(notes), frozen, tuple(sorted(self.thresholds)))
-
-
-@contextlib.contextmanager
-def watching(wrapper: Any) -> Iterator[Findings]:
-    """Trace `wrapper` inside this block."""
-    findings = Findings()
-
-    def note_inputs(_: Any, tensors: tuple[Any, ...]) -> None:
+    def begin(self, _: Any, tensors: tuple[Any, ...]) -> None:
         if torch._C._get_tracing_state():
-            findings.inputs = {_value_of(tensor).unique() for tensor in tensors}
+            self.inputs = {_value_of(tensor).unique() for tensor in tensors}
 
-    def watched(original: Callable[..., Any], *, size_only: bool = False) -> Callable[..., Any]:
+    def end(self, *_: Any) -> None:
+        if not (state := torch._C._get_tracing_state()):
+            return
+        self.busy, asked = True, collections.Counter(value.unique() for value, _ in self.bounds)
+        self.decisions += [decision for value, decision in self.bounds if _slices(value) < asked[value.unique()]]
+        graph: Any = state.graph()
+        for node in graph.findAllNodes("aten::split") + graph.findAllNodes("aten::unbind"):
+            self._count_pieces(node)
+        self.busy = False
+
+    def _count_pieces(self, node: Any) -> None:
+        """A trace also fixes how many pieces a tensor is cut into."""
+        tensor, *settings = node.inputs()
+        *step, axis = (setting.toIValue() for setting in settings)
+        if all(isinstance(number, int) for number in (*step, axis)):
+            formula = "ceil", ("div", ("size", 0), ("number", step[0] if step else 1))
+            if origin := origin_of([tensor], True, self.inputs):
+                place = f"a call of `{node.kind().removeprefix('aten::')}`"
+                self.decisions.append(Decision(place, None if origin == "data" else formula, (size_of(tensor, axis),)))
+
+    def watched(self, original: Callable[..., Any], name: str) -> Callable[..., Any]:
         def escape(*args: Any, **kwargs: Any) -> Any:
-            if torch._C._get_tracing_state():
-                _record(findings, [_value_of(a) for a in args if isinstance(a, torch.Tensor)], size_only)
-            return original(*args, **kwargs)
+            if self.busy or not torch._C._get_tracing_state():
+                return original(*args, **kwargs)
+            self.busy = True
+            try:
+                self._record(name, [argument for argument in args if isinstance(argument, torch.Tensor)])
+                return original(*args, **kwargs)
+            finally:
+                self.busy = False
 
         return escape
 
+    def warned(self, message: object, *_: object) -> None:
+        """For a way out of the graph that is not watched, such as a function that was imported by name."""
+        frame = next(guards.callers(sys._getframe()), None)
+        if not self.busy and "Converting a tensor" in str(message) and frame and not guards.only_guards(frame):
+            self.decisions.append(Decision(guards.place_of(frame), None))
+
+    def _record(self, name: str, tensors: list[Any]) -> None:
+        frame = sys._getframe(2)
+        while frame.f_back and frame.f_globals.get("__name__") == "torch._tensor":
+            frame = frame.f_back
+        values, by_length = list(map(_value_of, tensors)), name == "__len__"
+        if guards.only_guards(frame) or not (origin := origin_of(values, by_length, self.inputs)):
+            return
+        sizes: list[int] = []
+        formula: Formula | None = None
+        if origin == "size" and by_length:
+            formula, sizes = ("size", 0), [size_of(values[0], 0)]
+        elif origin == "size":
+            formula = "unknown", ("size", 0)
+            with contextlib.suppress(LookupError):
+                formula = formula if name in _EITHER else formula_of(values[0], sizes)
+            if formula[0] == "unknown":  # all that can be told is whether it changes with the inputs' sizes
+                sizes = [sum(t.detach().double().sum().item() + int(t.numel()) for t in tensors)]
+            elif name == "__bool__":
+                formula = "ne", formula, ("number", 0)
+            elif name == "__int__":
+                formula = "trunc", formula
+        decision = Decision(guards.place_of(frame), formula, tuple(sizes))
+        if name == "__index__" and frame.f_code.co_code[frame.f_lasti] in _SUBSCRIPTS:
+            self.bounds.append((values[0], decision))
+        else:
+            self.decisions.append(decision)
+
+
+@contextlib.contextmanager
+def watching(wrapper: Any) -> Iterator[list[Decision]]:
+    """Trace `wrapper` inside this block."""
+    watch, data = _Watch(), torch._C.TensorBase.__dict__["data"]
     with contextlib.ExitStack() as stack:
-        stack.callback(wrapper.register_forward_pre_hook(note_inputs).remove)
-        for owner, names in ((torch.Tensor, _METHODS), (torch, _FUNCTIONS)):
+        stack.callback(wrapper.register_forward_pre_hook(watch.begin).remove)
+        stack.callback(wrapper.register_forward_hook(watch.end, prepend=True).remove)
+        for owner, names in ((torch.Tensor, (*_METHODS, *_EITHER, "__len__")), (torch, _EITHER)):
             for name in names:
-                stack.enter_context(mock.patch.object(owner, name, watched(getattr(owner, name))))
-        for name in ("__len__", "__iter__"):
-            stack.enter_context(
-                mock.patch.object(torch.Tensor, name, watched(getattr(torch.Tensor, name), size_only=True))
-            )
-        yield findings
+                stack.enter_context(mock.patch.object(owner, name, watch.watched(getattr(owner, name), name)))
+        # The tracer loses sight of `x.data`, with no warning, and follows `x.detach()`.
+        stack.enter_context(mock.patch.object(torch.Tensor, "data", property(torch.Tensor.detach, data.__set__)))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("always", "Converting a tensor", module=r"(?!torch\b)")
+        warnings.showwarning = watch.warned  # type: ignore[assignment]
+        yield watch.decisions
 
 
 def _value_of(tensor: Any) -> Any:
     return torch._C._get_value_trace(tensor)  # type: ignore[attr-defined]
 
 
-def _record(findings: Findings, values: list[Any], size_only: bool) -> None:
-    frame = sys._getframe(2)
-    while frame.f_back and (frame.f_code.co_filename == __file__ or frame.f_globals.get("__name__") == "torch._tensor"):
-        frame = frame.f_back
-    filename, line = frame.f_code.co_filename, frame.f_lineno
-    if line in _guard_lines(filename):
-        return
-    place = f"{Path(filename).name}:{line} (`{linecache.getline(filename, line).strip()[:60]}`)"
-    origin = _origin(values, size_only, findings.inputs)
-    if origin == "data":
-        findings.frozen.append(place)
-    elif origin == "size":
-        findings.sized.append(place)
-        for node in (value.node() for value in values if value.node().kind() in _COMPARISONS):
-            constants = [v.toIValue() for v in node.inputs() if v.node().kind() == "prim::Constant"]
-            findings.thresholds.update(int(number) for number in constants if isinstance(number, int))
+def _slices(value: Any) -> int:
+    numbers = [use.user.output() for use in value.uses() if use.user.kind() == "aten::Int"]
+    return sum(use.user.kind() == "aten::slice" for number in numbers for use in number.uses())
 
 
-def _origin(values: list[Any], size_only: bool, inputs: set[int]) -> str | None:
-    """Whether the values depend on the inputs' "data", only on their "size", or on neither."""
-    origin, seen, stack = None, set(), [(value, size_only) for value in values]
-    while stack:
-        value, only_size = stack.pop()
-        if (value.unique(), only_size) in seen:
-            continue
-        seen.add((value.unique(), only_size))
-        if value.unique() in inputs:
-            if not only_size:
-                return "data"
-            origin = "size"
-        node = value.node()
-        kind, sources = node.kind(), list(node.inputs())
-        if _sizes_from_data(kind, sources):
-            only_size = False
-        for position, source in enumerate(sources):
-            reads_size = kind in _SIZE_READERS or (position == 0 and any(part in kind for part in _SIZE_TAKERS))
-            # A size that is passed as a number, as to arange(n), comes from that number's value.
-            is_number = source.node().kind() in ("aten::Int", "aten::ScalarImplicit")
-            stack.append((source, reads_size or (only_size and not is_number)))
-    return origin
+def exported(job: Job, content: Any, decisions: list[Decision]) -> Exported:
+    """A trace answers for what it met itself, and for what inspection met on the paths that it did not take."""
+    known = job.network.decisions
+    sized = list(dict.fromkeys(decision.place for decision in decisions if decision.formula))
+    frozen = [*(decision.place for decision in decisions if not decision.formula), *known.on_values]
+    return Exported(
+        content,
+        tuple(f"The trace depends on an input's size at {place}." for place in sized if place in known.varying),
+        f"the trace froze a decision on the input's values, at {frozen[0]}" if frozen else known.caught,
+        known.unsettled if known.explored else dict.fromkeys(sized, True),
+    )
 
 
-def _sizes_from_data(kind: str, sources: list[Any]) -> bool:
-    if kind == "aten::index":
-        return any(
-            str(index.type()) == "Tensor" and index.type().scalarType() == "Bool"
-            for index in sources[1].node().inputs()
-        )
-    if kind == "aten::repeat_interleave":
-        return any(str(source.type()) == "Tensor" for source in sources[1:2])
-    return any(part in kind for part in _DATA_SIZED) or (kind == "aten::where" and len(sources) == 1)
+class _Traced(Exception):
+    """The graph has been read, and is not needed."""
 
 
-@functools.cache
-def _guard_lines(filename: str) -> set[int]:
-    """The lines of every condition that can only raise or warn."""
+class _Call(torch.nn.Module):
+    def __init__(self, native: NativeModel, names: list[str]) -> None:
+        super().__init__()
+        self.model, self.native, self.names = native.model, native, names
+
+    def forward(self, *tensors: Any) -> None:
+        given = dict(zip(self.names, tensors, strict=True))
+
+        def leaf(node: Node) -> Any:
+            tensor = given[node["name"]].bfloat16() if node.get("bfloat16") else given[node["name"]]
+            return tensor if node["rank"] else tensor.reshape([])
+
+        self.native.call_with(leaf, given)
+
+
+def decisions_on(native: NativeModel, inputs: Arrays) -> list[Decision]:
+    """What the model's Python code decides from these inputs."""
+
+    def stop(*_: Any) -> None:
+        raise _Traced
+
+    wrapper, fast = _Call(native, list(inputs)), torch.backends.mha.get_fastpath_enabled()
+    wrapper.register_forward_hook(stop)
+    torch.backends.mha.set_fastpath_enabled(False)  # as in the exports, whose decisions these are to be
     try:
-        tree = ast.parse("".join(linecache.getlines(filename)))
-    except SyntaxError:
-        return set()
-    lines: set[int] = set()
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Assert) or (
-            isinstance(node, ast.If) and not node.orelse and _only_complains(node.body)
-        ):
-            lines.update(range(node.test.lineno, (node.test.end_lineno or node.test.lineno) + 1))
-        elif isinstance(node, ast.Expr) and _only_complains([node]):
-            lines.update(range(node.lineno, (node.end_lineno or node.lineno) + 1))
-    return lines
-
-
-def _only_complains(body: list[ast.stmt]) -> bool:
-    if isinstance(body[-1], ast.Raise):
-        return not any(isinstance(node, (ast.Return, ast.Break, ast.Continue)) for s in body for node in ast.walk(s))
-    calls = [s.value.func for s in body if isinstance(s, ast.Expr) and isinstance(s.value, ast.Call)]
-    names = [ast.unparse(call).rpartition(".")[2] for call in calls]
-    return len(calls) == len(body) and all(name.startswith(("warn", "print", "info", "debug")) for name in names)
+        with watching(wrapper) as decisions, contextlib.suppress(_Traced):
+            torch.jit.trace(wrapper, tuple(map(torch.tensor, inputs.values())), check_trace=False, strict=False)
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast)
+    return decisions

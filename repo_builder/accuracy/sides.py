@@ -1,0 +1,104 @@
+"""Decisions that a model's code makes on sizes, and the sizes that lie on each of their sides."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from repo_builder.accuracy.axes import Axis
+from repo_builder.runtime.structure import Array, Arrays
+
+#: ("size", index), ("number", value), or the name of an operation and then its operands.
+Formula = tuple[Any, ...]
+OPERATIONS: dict[str, np.ufunc] = {
+    **{name: getattr(np, name) for name in ("add", "floor_divide", "remainder", "fmod", "floor", "ceil", "trunc")},
+    **{name: getattr(np, name) for name in ("sqrt", "log", "log2", "reciprocal", "minimum", "maximum", "logical_not")},
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "pow": np.power,
+    "neg": np.negative,
+    "abs": np.abs,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "lt": np.less,
+    "le": np.less_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "min": np.minimum,
+    "max": np.maximum,
+    "round": np.rint,
+    "unknown": np.positive,
+}
+_EVERY_SIZE = 1 << 14  # beyond this a scan takes steps of a percent, and the sizes that the code names
+_LARGEST_REQUEST = 2 << 30  # bytes: protobuf carries no more
+_LARGEST_PROBE = 1 << 22  # values
+
+
+@dataclass(frozen=True)
+class Decision:
+    """One place where Python code read something of the inputs, in one call."""
+
+    place: str
+    formula: Formula | None  # None if it read their values
+    sizes: tuple[float, ...] = ()  # what the formula's sizes were
+
+
+@dataclass(frozen=True)
+class Decisions:
+    """What inspection found out about them, on every path that it reached."""
+
+    explored: bool = False
+    on_values: dict[str, bool] = field(default_factory=dict)  # by place: whether every path meets it
+    caught: str | None = None  # in words, where the model goes on after an operator has raised
+    varying: frozenset[str] = frozenset()  # the places that go more than one way
+    #: The places with a side that no case shows, and whether that side is within the range that --shape states.
+    unsettled: dict[str, bool] = field(default_factory=dict)
+
+
+def evaluate(formula: Formula, sizes: Sequence[Any]) -> Any:
+    name, *operands = formula
+    if name in ("size", "number"):
+        return sizes[operands[0]] if name == "size" else operands[0]
+    with np.errstate(all="ignore"):
+        return OPERATIONS[name](*(np.asarray(evaluate(operand, sizes), dtype=np.float64) for operand in operands))
+
+
+def numbers_in(formula: Formula) -> Iterator[float]:
+    if formula[0] == "number":
+        yield formula[1]
+    for operand in formula[1:] if formula[0] in OPERATIONS else ():
+        yield from numbers_in(operand)
+
+
+def _per_step(inputs: Arrays, axis: Axis) -> int:
+    """How many values each step along the axis adds."""
+    sizes = (np.delete(np.maximum(inputs[name].shape, 1), index) for name, index in axis.members if name in inputs)
+    return int(sum(np.prod(shape) for shape in sizes))
+
+
+def scan(inputs: Arrays, axis: Axis, named: Iterable[float]) -> Array:
+    """The sizes at which to evaluate a formula, up to the largest that a request could have."""
+    top = max(2, _LARGEST_REQUEST // _per_step(inputs, axis) // inputs[axis.present(inputs)[0]].itemsize)
+    near = [int(number) + step for number in named if 0 < number < top for step in (-1, 0, 1)]
+    sizes = np.unique(np.concatenate([np.arange(_EVERY_SIZE), np.geomspace(_EVERY_SIZE, top, 1200).round(), near]))
+    return sizes[sizes <= top]
+
+
+def can_run(inputs: Arrays, axis: Axis, size: int) -> bool:
+    return size <= 2 * axis.high or size * _per_step(inputs, axis) <= _LARGEST_PROBE
+
+
+def witnesses(sizes: Array, side: Array, stride: int, *, deep: bool) -> list[int]:
+    """A few of the `sizes` for which `side` is true: its edges, and well inside it, where a small effect has grown.
+
+    The model may take only multiples of `stride`, so one of those is among them.
+    """
+    inside = sizes[side & (sizes > 0)]
+    found = [0] if side[0] and not sizes[0] else []
+    if len(inside):
+        whole = inside[inside % stride == 0] if (inside % stride == 0).any() else inside
+        further = np.searchsorted(whole, [0, 2 * inside[0] + 1, *([8 * inside[0]] if deep else [])])
+        found += [inside[0], *whole[np.minimum(further, len(whole) - 1)]]
+    return list(dict.fromkeys(map(int, found)))

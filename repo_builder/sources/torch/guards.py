@@ -1,0 +1,109 @@
+"""Tell a condition that can only raise or warn from one whose `raise` is caught, and so chooses a path."""
+
+import ast
+import functools
+import linecache
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
+
+from repo_builder.worker.user_code import is_users
+
+# What an operator raises for some values and not for others, as a lookup out of range or a singular matrix does.
+_FROM_VALUES = ("Exception", "BaseException", "RuntimeError", "IndexError", "LookupError", "ValueError", "LinAlgError")
+
+
+def callers(frame: FrameType | None) -> Iterator[FrameType]:
+    """The frames of the model's code, innermost first: all that are not torch's, up to ours that called it."""
+    inside = False
+    while frame:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package == "repo_builder" and inside:
+            return
+        if package not in ("torch", "repo_builder", "warnings"):
+            inside = True
+            yield frame
+        frame = frame.f_back
+
+
+def place_of(frame: FrameType) -> str:
+    filename, line = frame.f_code.co_filename, frame.f_lineno
+    return f"{Path(filename).name}:{line} (`{linecache.getline(filename, line).strip()[:60]}`)"
+
+
+def only_guards(frame: FrameType) -> bool:
+    """Whether this line can only warn, or raise all the way out of the model."""
+    if frame.f_lineno not in _guard_lines(frame.f_code.co_filename):
+        return False
+    return not any(
+        _caught(caller) if is_users(caller.f_code.co_filename) else _catches_operators(caller)
+        for caller in callers(frame)
+    )
+
+
+def catcher(frame: FrameType) -> FrameType | None:
+    """The user's frame that would carry on if an operator that is called here raised."""
+    return next((f for f in callers(frame) if _catches_operators(f) and is_users(f.f_code.co_filename)), None)
+
+
+def _catches_operators(frame: FrameType) -> bool:
+    return any(name.endswith(_FROM_VALUES) for name in _caught(frame))
+
+
+def _caught(frame: FrameType) -> set[str]:
+    return _catching_lines(frame.f_code.co_filename).get(frame.f_lineno, set())
+
+
+def _nodes(filename: str) -> list[ast.AST]:
+    try:
+        return list(ast.walk(ast.parse("".join(linecache.getlines(filename)))))
+    except SyntaxError:
+        return []
+
+
+def _lines(first: ast.stmt | ast.expr, last: ast.stmt | ast.expr) -> range:
+    return range(first.lineno, (last.end_lineno or last.lineno) + 1)
+
+
+@functools.cache
+def _catching_lines(filename: str) -> dict[int, set[str]]:
+    """For each line within a `try` or a `suppress`, the names of the exceptions that do not get out."""
+    lines: dict[int, set[str]] = {}
+    for node in _nodes(filename):
+        if isinstance(node, ast.Try):
+            kinds = [h.type or ast.Name("BaseException") for h in node.handlers if not _always_raises(h.body)]
+        elif isinstance(node, ast.With):
+            calls = [item.context_expr for item in node.items if isinstance(item.context_expr, ast.Call)]
+            kinds = [kind for call in calls if ast.unparse(call.func).endswith("suppress") for kind in call.args]
+        else:
+            continue
+        names = {ast.unparse(part) for kind in kinds for part in getattr(kind, "elts", [kind])}
+        for line in _lines(node.body[0], node.body[-1]):
+            lines.setdefault(line, set()).update(names)
+    return lines
+
+
+@functools.cache
+def _guard_lines(filename: str) -> set[int]:
+    """The lines of every condition that can only raise or warn."""
+    lines: set[int] = set()
+    for node in _nodes(filename):
+        if isinstance(node, ast.Assert) or (
+            isinstance(node, ast.If) and not node.orelse and _only_complains(node.body)
+        ):
+            lines.update(_lines(node.test, node.test))
+        elif isinstance(node, ast.Expr) and _only_complains([node]):
+            lines.update(_lines(node, node))
+    return lines
+
+
+def _always_raises(body: list[ast.stmt]) -> bool:
+    leaves = any(isinstance(node, (ast.Return, ast.Break, ast.Continue)) for s in body for node in ast.walk(s))
+    return isinstance(body[-1], ast.Raise) and not leaves
+
+
+def _only_complains(body: list[ast.stmt]) -> bool:
+    calls = [s.value.func for s in body if isinstance(s, ast.Expr) and isinstance(s.value, ast.Call)]
+    names = [ast.unparse(call).rpartition(".")[2] for call in calls]
+    logs = len(calls) == len(body) and all(name.startswith(("warn", "print", "info", "debug")) for name in names)
+    return logs or _always_raises(body)
