@@ -11,23 +11,31 @@ from typing import Any
 
 from repo_builder.commands import build as building
 from repo_builder.commands import serve as serving
+from repo_builder.commands.package import model_name
 from repo_builder.domain import BuildResult
-from repo_builder.errors import UsageError, describe
+from repo_builder.errors import RepoBuilderError, UsageError, describe
 from repo_builder.inspection.model_file import InMemory
+from repo_builder.inspection.widening import check_depth
 from repo_builder.options import BuildOptions, make_options
 from repo_builder.options.flags import from_keywords, reclaim
-from repo_builder.options.values import default_name
+from repo_builder.options.values import default_name, path
 from repo_builder.servers.server import LOOPBACK, Server
 from repo_builder.worker import capture
 
 
-def build(model: Any, samples: Iterable[Any] | None = None, **options: Any) -> BuildResult:
+def build(model: Any = None, samples: Iterable[Any] | None = None, **options: Any) -> BuildResult:
     """Convert, check, measure and promote a model. The options mirror the flags of `build-repo`.
 
-    `model` is the path of a model file or, with `samples`, whatever `get_model()` may return. Options that
-    build-repo does not know go to the model file's functions. If nothing is promoted, this raises a
-    `RepoBuilderError` whose `result` lists the candidates.
+    `model` is the path of a model file or, with `samples`, whatever `get_model()` may return. In its place,
+    `package` names a file that `build-repo pack` wrote. Options that build-repo does not know go to the model file's
+    functions. If nothing is promoted, this raises a `RepoBuilderError` whose `result` lists the candidates.
     """
+    if model is None and samples is None:
+        if not (package := options.pop("package", None)):
+            raise UsageError("there is nothing to build. Call build(model_file), or build(package=...).")
+        return _from_package(path(package), options)
+    if samples is None and isinstance(model, (str, os.PathLike)) and Path(model).suffix.lower() == ".zip":
+        return _from_package(path(model), options)
     is_path = isinstance(model, (str, os.PathLike))
     name = options.get("name") or (default_name(Path(model)) if is_path else "model")
     settings = make_options({"name": name}, from_keywords({**options, "name": None}))
@@ -39,18 +47,32 @@ def build(model: Any, samples: Iterable[Any] | None = None, **options: Any) -> B
     return building.build(Path(model).expanduser().absolute(), settings)
 
 
+def _from_package(file: Path, options: dict[str, Any]) -> BuildResult:
+    settings = reclaim(make_options(from_keywords({**options, "name": options.get("name") or model_name(file)})))
+    if settings.model_args:
+        raise UsageError(f"build() has no option {min(settings.model_args)!r}. See build-repo --help for the options.")
+    return building.build(building.Package(file), settings)
+
+
 def _in_memory(model: Any, samples: Iterable[Any], options: BuildOptions) -> InMemory:
     if options.model_args and not options.ignore_unknown_parameters:
         raise UsageError(f"build() has no option {min(options.model_args)!r}. See build-repo --help for the options.")
     try:
         # Drawn here, since a generator cannot be pickled. One more than is used, so the build can say it cut them.
         if not isinstance(samples, Mapping):
-            samples = [copy.deepcopy(sample) for sample in islice(samples, options.max_samples + 1)]
+            samples = list(map(_copied, islice(samples, options.max_samples + 1)))
         return InMemory(capture.dumps((model, samples)), tuple(str(Path(entry).absolute()) for entry in sys.path))
+    except RepoBuilderError:
+        raise
     except Exception as error:
         raise UsageError(
             f"the model and samples cannot be passed to a worker: {describe(error)}. Use a model file."
         ) from error
+
+
+def _copied(sample: Any) -> Any:
+    check_depth(sample, "a sample")
+    return copy.deepcopy(sample)
 
 
 @contextlib.contextmanager

@@ -231,7 +231,7 @@ class Backend:
     name: str
     triton_name: str
     takes: str  # a form
-    #: Writes an export's content into the job's folder.
+    #: Writes an export's content into the job's folder. It may return a list of notes.
     adopt: Callable[[Job, Any], object]
     derived: tuple[Route, ...] = ()
     #: Reads what the artifact says about its own tensors.
@@ -261,6 +261,8 @@ class Backend:
     obstacle: Callable[[ServerInfo], str | None] = lambda _: None
     suffixes: tuple[str, ...] = ()  # of the files that --candidate accepts
     parts: Callable[[Path], Iterable[Path]] = lambda file: [file]  # such a file, with those that it names
+    #: The lowest precision that such a file computes in, if that can be read from it. Else its name may say.
+    precision_of: Callable[[Path], str | None] = lambda _: None
     #: A pattern for all that it may hold in an untrusted package. Triton runs a library or model.py beside these.
     data_files: str = ""
     runs_code: bool = False  # the user's own

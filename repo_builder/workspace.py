@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -15,6 +15,7 @@ from repo_builder.errors import UsageError
 from repo_builder.system import stored
 
 RESULT_FORMAT = 1
+_DEPTH = 4  # of .build-repo/REPOSITORY/NAME/builds, within the project
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class Workspace:
     def record(self, result: BuildResult) -> None:
         """Make this the last build, and remove the others, apart from the last that succeeded."""
         assert result.folder
-        stored.save(result.folder / "result.json", result, RESULT_FORMAT)
+        save_result(result)
         with self.lock():
             for pointer in ("last-build",) if result.error else ("last-build", "last-good-build"):
                 stored.write_atomically(self.root / pointer, result.folder.name)
@@ -86,6 +87,26 @@ class Workspace:
             )
         return read_result(self.root / "builds" / pointer.read_text())
 
+    def is_last(self, result: BuildResult) -> bool:
+        return bool(result.folder and result.folder.name == (self.root / "last-build").read_text())
+
+
+def save_result(result: BuildResult) -> None:
+    assert result.folder
+    stored.save(result.folder / "result.json", result, RESULT_FORMAT)
+
 
 def read_result(folder: Path) -> BuildResult:
-    return stored.load(folder / "result.json", BuildResult, RESULT_FORMAT)
+    """A project may have been moved or copied since. So its paths count from where the build's folder is now."""
+    result = stored.load(folder / "result.json", BuildResult, RESULT_FORMAT)
+    if not result.folder or result.folder == folder:
+        return result
+    moves = [(result.folder, folder)]
+    if min(len(result.folder.parents), len(folder.parents)) > _DEPTH:
+        moves += [(result.folder.parents[up], folder.parents[up]) for up in (1, _DEPTH)]  # the model's, the project's
+
+    def moved(path: Path) -> Path:
+        return next((new / path.relative_to(old) for old, new in moves if path.is_relative_to(old)), path)
+
+    command = tuple(str(moved(Path(word))) if word.startswith("/") else word for word in result.perf_analyzer)
+    return replace(stored.with_paths(result, moved), perf_analyzer=command)

@@ -2,6 +2,8 @@
 
 import ast
 import functools
+import inspect
+import os
 import shutil
 import sys
 from collections.abc import Iterable
@@ -12,6 +14,8 @@ from typing import Any
 from repo_builder import runtime
 from repo_builder.domain import Settings
 from repo_builder.interfaces import Backend, ConversionError, Job, Recipe
+from repo_builder.options.secrets import is_secret
+from repo_builder.options.values import flag
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.structure import DTYPES, Node
 from repo_builder.system import templating
@@ -21,12 +25,13 @@ from repo_builder.worker.user_code import user_modules
 _RUNTIME_FILES = ("__init__.py", "loading.py", "native.py", "serving.py", "structure.py")
 
 
-def _adopt(job: Job, content: NativeModel | Recipe) -> None:
+def _adopt(job: Job, content: NativeModel | Recipe) -> list[str]:
     if isinstance(content, Recipe):
         return _write_recipe(job, content)
     # The very object that gave the reference answers, with the user's classes and functions inside the pickle.
     imported = capture.dump((content.model, content.classes), job.folder / "model.pkl")
-    return write_pickled(job.folder, job.signature.layout, imported, uses_torch="torch" in imported)
+    write_pickled(job.folder, job.signature.layout, imported, uses_torch="torch" in imported)
+    return []
 
 
 def write_pickled(folder: Path, layout: Node, imported: Iterable[str], **values: Any) -> None:
@@ -34,8 +39,14 @@ def write_pickled(folder: Path, layout: Node, imported: Iterable[str], **values:
     _write(folder, layout, imported, route="pickle", python=tuple(sys.version_info[:2]), **values)
 
 
-def _write_recipe(job: Job, recipe: Recipe) -> None:
+def _write_recipe(job: Job, recipe: Recipe) -> list[str]:
     arguments = {name: str(value) if isinstance(value, Path) else value for name, value in recipe.arguments.items()}
+    # The folder gets published. So a secret comes from the server's environment, if it is in the build's.
+    secrets = {name: f"BUILD_REPO_{name.upper()}" for name, value in arguments.items() if is_secret(name, value)}
+    needed = {name: variable for name, variable in secrets.items() if variable in os.environ}
+    defaults = inspect.signature(recipe.module.get_model).parameters
+    required = [name for name in secrets if name in defaults and defaults[name].default is inspect.Parameter.empty]
+    arguments = {name: value for name, value in arguments.items() if name not in secrets} | dict.fromkeys(required)
     try:
         ast.literal_eval(ascii(arguments))
     except (ValueError, SyntaxError):
@@ -50,7 +61,13 @@ def _write_recipe(job: Job, recipe: Recipe) -> None:
     (job.folder / "code").mkdir()
     shutil.copyfile(str(recipe.module.__file__), job.folder / "code" / file)
     values = {"module": name, "file": file, "arguments": arguments, "has_weights": bool(recipe.weights)}
-    _write(job.folder, job.signature.layout, imported, route="source", **values)
+    _write(job.folder, job.signature.layout, imported, route="source", secrets=needed, **values)
+    return [
+        f"The server must have {flag(name)} in its environment, as {variable}."
+        if name in needed
+        else f"{flag(name)} is a secret, so the server calls get_model() without it. If it needs that, set {variable}."
+        for name, variable in secrets.items()
+    ]
 
 
 def _write(folder: Path, layout: Node, imported: Iterable[str], **values: Any) -> None:
@@ -65,7 +82,7 @@ def _write(folder: Path, layout: Node, imported: Iterable[str], **values: Any) -
     for name in _RUNTIME_FILES:
         shutil.copyfile(Path(runtime.__file__).with_name(name), folder / "triton_glue" / name)
     text = templating.render(
-        "model.py.j2", layout=layout, **{"pads_to": None, "files": {}, "without_torch": False, **values}
+        "model.py.j2", layout=layout, **{"pads_to": None, "files": {}, "without_torch": False, "secrets": {}, **values}
     )
     (folder / "model.py").write_text(text, encoding="utf-8")
     (folder / "requirements.txt").write_text(requirements({"numpy", *imported}), encoding="utf-8")
@@ -88,6 +105,7 @@ BACKEND = Backend(
     adopt=_adopt,
     settings=lambda _artifact, _precision, serving: Settings({"INTRA_OP_THREAD_COUNT": str(serving.threads)}),
     dtypes=DTYPES | {"object"},
+    key=lambda _: sorted(name for name in os.environ if name.startswith("BUILD_REPO_")),
     runs_code=True,
     takes_any_call=True,
 )

@@ -1,8 +1,10 @@
 """TorchScript, for Triton's `pytorch` backend."""
 
 import re
+import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from repo_builder.domain import Artifact, Range, Settings
@@ -87,6 +89,14 @@ def _faults(config: Any, artifact: Artifact) -> Iterator[str]:
         yield "INTER_OP_THREAD_COUNT makes libtorch throw when the model is loaded a second time"
 
 
+def _precision_of(file: Path) -> str:
+    """By the kinds of storage that its pickles name. They are not loaded."""
+    with zipfile.ZipFile(file) as archive:
+        pickles = b"".join(archive.read(name) for name in archive.namelist() if name.endswith(".pkl"))
+    kinds = {b"Int8Storage": "int8", b"BFloat16Storage": "bf16", b"HalfStorage": "fp16"}
+    return next((precision for kind, precision in kinds.items() if kind in pickles), "fp32")
+
+
 BACKEND = Backend(
     name="torchscript",
     triton_name="pytorch",
@@ -102,5 +112,6 @@ BACKEND = Backend(
     first_calls=2,  # it profiles the first, and compiles during the second
     dtypes=DTYPES - {"uint16", "uint32", "uint64"},
     suffixes=(".pt", ".pth", ".ts", ".torchscript"),
+    precision_of=_precision_of,
     data_files=r"model\.pt",
 )

@@ -68,14 +68,17 @@ def stated(arguments: argparse.Namespace, group: type = ServerOptions) -> dict[s
 
 
 def model_options(parser: Parser, words: list[str]) -> tuple[argparse.Namespace, Path, BuildOptions]:
-    """Parse a command that takes a model file. Unknown flags are that file's."""
+    """Parse a command that takes a model file. Unknown flags are that file's, as is all that follows `--`."""
     parser.more_help = lambda: _print_model_help(words)  # type: ignore[attr-defined]
-    arguments, rest = parser.parse_known_args(words)
+    end = words.index("--") if "--" in words else len(words)
+    arguments, rest = parser.parse_known_args(words[:end])
+    rest += words[end + 1 :]
     package = getattr(arguments, "package", None)
     if bool(arguments.model) == bool(package):
         parser.error("give --model or --package, not both" if package else "--model FILE is required")
     path, ours = values.path(package or arguments.model), stated(arguments, BuildOptions)
     settings = make_options(ours, {"name": arguments.name or values.default_name(path), "model_argv": rest})
+    settings = replace(settings, taken=frozenset(parser._option_string_actions) - {"-h", "-v"})
     if package:
         from repo_builder.commands.package import model_name
 

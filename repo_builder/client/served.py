@@ -2,22 +2,45 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
 from repo_builder.errors import UsageError
+from repo_builder.options.values import above_zero, boolean, checked, path
 from repo_builder.runtime import structure
 from repo_builder.runtime.rows import join, shared_rows, take_rows
 from repo_builder.runtime.structure import Arrays, Node, StructureError
+from repo_builder.triton.access import Access, parse_headers
 from repo_builder.triton.client import Client, Model, RequestError, numpy_type
 from repo_builder.triton.config import layout_of
 
 
-def connect(url: str, name: str, *, version: int | str | None = None) -> ServedModel:
-    """Connect to a model on any Triton. `url` is a gRPC address, or HTTP if it starts with http:// or https://."""
-    return ServedModel(find_model(Client(url), name, str(version or "")))
+def connect(
+    url: str,
+    name: str,
+    *,
+    version: int | str | None = None,
+    timeout: float = 600.0,
+    headers: Mapping[str, str] | None = None,
+    tls: bool = False,
+    ca_cert: str | os.PathLike[str] | None = None,
+    client_cert: str | os.PathLike[str] | None = None,
+    client_key: str | os.PathLike[str] | None = None,
+) -> ServedModel:
+    """Connect to a model on any Triton. `url` is a gRPC address, or HTTP if it starts with http:// or https://.
+
+    `timeout` is for each call, in seconds. The rest are as the flags of `build-repo check`.
+    """
+    lines = parse_headers(f"{key}: {value}" for key, value in (headers or {}).items())
+    authority, certificate, key = (path(file) if file else None for file in (ca_cert, client_cert, client_key))
+    access = Access(checked("tls", tls, boolean), authority, certificate, key, lines)
+    return ServedModel(
+        find_model(Client(url, checked("timeout", timeout, above_zero), access), name, str(version or ""))
+    )
 
 
 def find_model(client: Client, name: str, version: str = "") -> Model:
@@ -68,7 +91,7 @@ class ServedModel(AbstractContextManager["ServedModel"]):
         try:
             arguments = structure.with_defaults(parameters, call, structure.bind(parameters, args, kwargs))
             inputs = structure.flatten(call, arguments, "")
-            for node, value, path in structure.leaves(call, arguments, ""):
+            for node, value, where in structure.leaves(call, arguments, ""):
                 given, dtype = inputs[node["name"]], self._dtypes[node["name"]]
                 # A Python number has no width of its own. A tensor does, and changing it could lose data.
                 fits = (
@@ -77,7 +100,7 @@ class ServedModel(AbstractContextManager["ServedModel"]):
                     else given.dtype == dtype
                 )
                 if not fits:
-                    raise StructureError(f"{path} is {given.dtype}, but the model takes {dtype}")
+                    raise StructureError(f"{where} is {given.dtype}, but the model takes {dtype}")
                 inputs[node["name"]] = given.astype(dtype, copy=False)
         except StructureError as error:
             raise UsageError(

@@ -27,6 +27,7 @@ from repo_builder.lab.admission import Admission
 from repo_builder.lab.folders import steps_of
 from repo_builder.lab.lab import Lab
 from repo_builder.options import BuildOptions
+from repo_builder.options.secrets import without_secrets
 from repo_builder.profiling import collection
 from repo_builder.release import promote
 from repo_builder.release.manifest import Manifest
@@ -70,7 +71,7 @@ def _build(worker: Worker, source: Path | InMemory | Package, options: BuildOpti
         launcher = choose_launcher(options)
         plan.check_request(options, launcher.info)
     except RepoBuilderError as error:  # or the last build's report would pass for this one's
-        refused = BuildResult(options.name, options.output, error=str(error), options=options)
+        refused = BuildResult(options.name, options.output, error=str(error), options=without_secrets(options))
         error.result = report.added_to(refused, workspace)
         raise
 
@@ -91,8 +92,12 @@ def _build(worker: Worker, source: Path | InMemory | Package, options: BuildOpti
         finally:
             cache.trim()
         result = replace(run.result, error=str(failure) if failure else None, seconds=time.monotonic() - started)
+        result = replace(result, options=without_secrets(run.options))
         if result.folder == folder:
-            explained = (failures.explained(candidate, source, options, folder) for candidate in result.candidates)
+            explained = (
+                failures.explained(candidate, source, without_secrets(options), folder)
+                for candidate in result.candidates
+            )
             result = replace(result, candidates=tuple(explained))
         else:  # it is the last build's
             shutil.rmtree(folder)

@@ -17,7 +17,7 @@ from repo_builder.lab.lab import Lab, ServingFault
 from repo_builder.options import make_options
 from repo_builder.servers import perf_analyzer
 from repo_builder.servers.choice import choose_launcher
-from repo_builder.workspace import Workspace
+from repo_builder.workspace import Workspace, save_result
 
 log = logging.getLogger(__name__)
 
@@ -63,8 +63,10 @@ def compare(
         raise BuildError(f"nothing could be measured. {' '.join(notes[:1])} The logs are in {folder}.")
     order = [candidate.name for candidate in candidates]
     points.sort(key=lambda point: (order.index(point.candidate), point.concurrency))
-    result = report.added_to(replace(result, sweep=Sweep(tuple(points), folder, tuple(notes))), workspace)
-    workspace.record(result)
+    result = replace(result, sweep=Sweep(tuple(points), folder, tuple(notes)))
+    # The report's usual place is for the last build, even if that one failed.
+    result = report.added_to(result, workspace, None if workspace.is_last(result) else folder)
+    save_result(result)
     return result
 
 

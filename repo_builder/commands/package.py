@@ -2,10 +2,8 @@
 
 import re
 import zipfile
-from collections.abc import Callable
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from pydantic import TypeAdapter
 
@@ -33,8 +31,7 @@ def pack(workspace: Workspace, path: Path) -> BuildResult:
     with workspace.lock():  # or a build that ends now would remove this one
         result = workspace.last_build(good=True)
         assert result.folder and result.options  # noqa: PT018
-        # The recorded paths are of no use if the project's folder has moved since.
-        recorded, folder = result.folder, workspace.root / "builds" / result.folder.name
+        folder = result.folder
         content = {
             file.relative_to(folder).as_posix(): file
             for part in ("cases", "chain")
@@ -44,22 +41,21 @@ def pack(workspace: Workspace, path: Path) -> BuildResult:
         for candidate in result.candidates:
             artifact = candidate.artifact if _travels(candidate) else None
             if artifact:
-                inside = artifact.folder.is_relative_to(recorded)
-                source = folder / artifact.folder.relative_to(recorded) if inside else artifact.folder
+                source = artifact.folder
                 if not files.files_in(source):
                     raise UsageError(f"the files of {candidate.name} are gone from {source}. Build again.")
                 home = _home(candidate)
                 content |= {f"{home}/{file.relative_to(source).as_posix()}": file for file in files.files_in(source)}
-                artifact = replace(artifact, folder=recorded / home)
+                artifact = replace(artifact, folder=folder / home)
             candidates.append(replace(candidate, artifact=artifact, log=None, reproduce=None))
         if not any(candidate.artifact for candidate in candidates):
             raise UsageError("the last build left no artifact that another machine can use. Build again.")
         options = BuildOptions(result.model, **{name: getattr(result.options, name) for name in _CARRIED})
         packed = replace(result, candidates=tuple(candidates), options=options, report=None, sweep=None)
         packed = replace(packed, perf_analyzer=(), notes=(), fingerprint=None)  # these, too, speak of this machine
-        packed = _with_paths(packed, lambda p: p.relative_to(recorded) if p.is_relative_to(recorded) else Path())
+        packed = stored.with_paths(packed, lambda p: p.relative_to(folder) if p.is_relative_to(folder) else Path())
         archive.write(path, {"model": result.model, "result": stored.plain(packed)}, content)
-    return packed  # type: ignore[no-any-return]
+    return packed
 
 
 def _travels(candidate: Candidate) -> bool:
@@ -140,24 +136,12 @@ def _read_result(package: Archive, folder: Path) -> BuildResult:
         raise refusal(package.path, f"it has the unknown backend {brief(min(unknown), 40)!r}")
     if unknown := {reference.source for reference in _references(result)} - SOURCES.keys():
         raise refusal(package.path, f"it has the unknown source {brief(min(unknown), 40)!r}")
-    return _with_paths(result, relocate)  # type: ignore[no-any-return]
-
-
-def _with_paths(value: Any, change: Callable[[Path], Path]) -> Any:
-    """A copy, with every path in it changed."""
-    if isinstance(value, Path):
-        return change(value)
-    if is_dataclass(value) and not isinstance(value, type):
-        return replace(value, **{f.name: _with_paths(getattr(value, f.name), change) for f in fields(value)})
-    if isinstance(value, (tuple, list)):
-        return type(value)(_with_paths(item, change) for item in value)
-    return {key: _with_paths(item, change) for key, item in value.items()} if isinstance(value, dict) else value
+    return stored.with_paths(result, relocate)
 
 
 def _options(packed: BuildOptions, references: list[Reference], given: BuildOptions) -> tuple[BuildOptions, list[str]]:
-    """What the command line leaves at its default is as it was in the packed build."""
-    default = BuildOptions(given.name)
-    values = {name: getattr(packed, name) for name in _CARRIED if getattr(given, name) == getattr(default, name)}
+    """What the command line does not state is as it was in the packed build."""
+    values = {name: getattr(packed, name) for name in _CARRIED if name not in given.stated}
     checked = make_options({**values, "name": given.name})
     options = replace(given, **{name: getattr(checked, name) for name in values if name != "max_metric_drop"})
     limit = min(reference.signature.batch_limit for reference in references)

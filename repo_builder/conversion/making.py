@@ -106,7 +106,8 @@ def _export(attempt: Attempt, job: Job) -> _Made:
     else:
         exported = routes_of(backend, SOURCES[job.gate.reference.source])[attempt.route].make(job)
     if not attempt.derived:
-        backend.adopt(job, exported.content)
+        notes = backend.adopt(job, exported.content)
+        exported = replace(exported, notes=(*exported.notes, *notes)) if isinstance(notes, list) else exported
     exported = replace(exported, content=None)  # one copy of the weights at a time
     return _Made(exported, _confined(backend.describe(job), backend, job, exported))
 

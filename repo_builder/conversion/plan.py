@@ -1,5 +1,6 @@
 """Decide which routes to try, round by round."""
 
+import contextlib
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from repo_builder.backends import BACKENDS
 from repo_builder.domain import Artifact, Candidate, Reference, ServerInfo
 from repo_builder.errors import UnavailableError, UsageError
 from repo_builder.interfaces import Backend, Route, Source
-from repo_builder.options import BuildOptions
+from repo_builder.options import PRECISIONS, BuildOptions
 from repo_builder.runtime.structure import is_flexible
 from repo_builder.sources import SOURCES
 from repo_builder.system import machine
@@ -139,7 +140,16 @@ def plan_round(
         if obstacle := _obstacle(BACKENDS[candidate.backend], reference, server):
             yield Attempt(Candidate(candidate.name, candidate.backend, "fp32", "skipped", reason=obstacle))
         elif has_model and (not options.only or candidate.name in options.only):
-            yield attempt
+            assert attempt.file
+            yield replace(attempt, candidate=replace(candidate, precision=_precision(attempt.file, reference)))
+
+
+def _precision(file: Path, reference: Reference) -> str:
+    """A file that is as precise as the model itself is held to the full gate, as "fp32"."""
+    found = next((word for word in re.split(r"[^a-z0-9]", file.stem.lower()) if word in PRECISIONS), "fp32")
+    with contextlib.suppress(Exception):  # its conversion will say what is wrong with it
+        found = backend_for(file).precision_of(file) or found
+    return "fp32" if found == {"float16": "fp16", "bfloat16": "bf16"}.get(reference.coarsest_float) else found
 
 
 def _no_route(usable: Sequence[Route], source: Source, wanted: Sequence[str]) -> str:

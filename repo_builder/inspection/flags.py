@@ -13,7 +13,8 @@ from typing import Any
 from repo_builder.errors import UsageError
 from repo_builder.options import BuildOptions
 from repo_builder.options.flags import RESERVED, Parser, contested
-from repo_builder.options.values import flag
+from repo_builder.options.secrets import hide_in
+from repo_builder.options.values import boolean, flag
 
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
@@ -59,8 +60,15 @@ def parse(
     parser: argparse.ArgumentParser, functions: Sequence[Callable[..., Any]], options: BuildOptions
 ) -> tuple[list[dict[str, Any]], list[str]]:
     """The keyword arguments for each function, and notes for the user."""
+    typed, clashes = {word.partition("=")[0] for word in options.model_argv}, []
     for action in parser._actions:
         action.required &= action.dest not in options.model_args
+        if (lost := options.taken.intersection(action.option_strings)) and typed.isdisjoint(action.option_strings):
+            clash = f"{min(lost)} is this command's own flag, so it does not set `{action.dest}` in the model file"
+            advice = f"To set that, end the command with: -- {min(lost)} VALUE"
+            if action.required:
+                raise UsageError(f"{clash}. {advice}")
+            clashes.append(f"{clash}. {advice}")
     parsed, unknown = parser.parse_known_args(options.model_argv)
     values = {**vars(parsed), **options.model_args}
     takes_any = list(map(_takes_any, functions))
@@ -71,8 +79,8 @@ def parse(
         flags = [*parser._option_string_actions, *map(flag, RESERVED)]
         close = difflib.get_close_matches(flag(unknown[0].lstrip("-").partition("=")[0]), flags, 1, 0.8)
         hint = f"did you mean {close[0]}?" if close else "--ignore-unknown-parameters would skip them"
-        parser.error(f"unknown arguments: {' '.join(unknown)} ({hint})")
-    notes = [f"Ignored unknown arguments: {' '.join(unknown)}."] if unknown else []
+        parser.error(f"unknown arguments: {' '.join(hide_in(unknown))} ({hint})")
+    notes = clashes + ([f"Ignored unknown arguments: {' '.join(hide_in(unknown))}."] if unknown else [])
 
     arguments = []
     for function, everything in zip(functions, takes_any, strict=True):
@@ -134,9 +142,3 @@ def _conversion(annotation: Any) -> dict[str, Any]:
         by_text = {text: item for item in annotation for text in (item.name, str(item.value))}
         return {"type": lambda text: by_text.get(text, text), "choices": list(annotation)}
     return {"type": annotation if annotation in (int, float, Path) else str}
-
-
-def boolean(text: str) -> bool:
-    if text.lower() not in ("true", "false", "yes", "no", "1", "0"):
-        raise ValueError(text)
-    return text.lower() in ("true", "yes", "1")

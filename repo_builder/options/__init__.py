@@ -42,7 +42,7 @@ def option(default: Any, parse: Callable[[Any], Any], metavar: str | None, text:
 
 
 def switch(text: str, **facts: Any) -> Any:
-    return option(False, bool, None, text, **facts)
+    return option(False, values.boolean, None, text, **facts)
 
 
 def one_of(*choices: str, text: str = "") -> Any:
@@ -197,6 +197,8 @@ class BuildOptions(
 
     #: The options that were given, even if at their defaults. It is not stored.
     stated: frozenset[str] = field(default=frozenset(), compare=False, repr=False, metadata={"exclude": True})
+    #: The flags of the command that is running, which so cannot reach the model file. It is not stored.
+    taken: frozenset[str] = field(default=frozenset(), compare=False, repr=False, metadata={"exclude": True})
 
     @property
     def clients(self) -> int:

@@ -7,6 +7,7 @@ file has been asked.
 
 import argparse
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from repo_builder.errors import UsageError
@@ -84,7 +85,7 @@ def reclaim(options: BuildOptions, declared: Collection[str] = ()) -> BuildOptio
     keywords = dict(options.model_args)
     ours = {name: keywords.pop(name) for name in names & keywords.keys()}
     theirs = {"model_argv": rest, "model_args": keywords}
-    return make_options(vars(parsed), ours, options.given, theirs) if names else options
+    return replace(make_options(vars(parsed), ours, options.given, theirs), taken=options.taken) if names else options
 
 
 def as_words(options: BuildOptions) -> list[str]:
@@ -95,4 +96,5 @@ def as_words(options: BuildOptions) -> list[str]:
         if value != getattr(BuildOptions, name, None):
             values = value if option.repeated else [",".join(map(str, value)) if isinstance(value, tuple) else value]
             words += [f"{spelling}={item}" if option.metavar else spelling for item in values]
-    return [*words, *(f"{flag(name)}={value}" for name, value in options.model_args.items()), *options.model_argv]
+    theirs = [*(f"{flag(name)}={value}" for name, value in options.model_args.items()), *options.model_argv]
+    return [*words, *["--"] * any(word.partition("=")[0] == "--package" for word in theirs), *theirs]

@@ -51,6 +51,13 @@ def number(kind: type, low: float, high: float = math.inf, *, above: bool = Fals
     return convert
 
 
+def boolean(value: Any) -> bool:
+    words = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+    if isinstance(value, str) and value and value.strip().lower() not in words:
+        raise ValueError("expected true or false")
+    return words[value.strip().lower()] if isinstance(value, str) and value else bool(value)
+
+
 def choice(choices: Collection[str]) -> Callable[[Any], str]:
     def convert(value: Any) -> str:
         if str(value).lower() not in choices:

@@ -38,6 +38,8 @@ class Manifest:
     restored_from: int | None = None  # for a rollback, the version that a build gave this content
     #: Only where a release is published: the steps of the one before it, which the next publication removes.
     old_steps: tuple[str, ...] = ()
+    #: The text that it was read from, which may have fields of a newer build-repo. It is not itself a field there.
+    text: str = field(default="{}", compare=False, repr=False, metadata={"exclude": True})
 
     def __post_init__(self) -> None:
         for step in (*self.steps, *self.old_steps):  # these folders get deleted one day, so they must be this model's
@@ -63,12 +65,17 @@ class Manifest:
 
 
 def encode(manifest: Manifest) -> bytes:
-    return stored.dumps(manifest, FORMAT).encode()
+    return stored.dumps(manifest, FORMAT, manifest.text).encode()
+
+
+def decode(source: Path | bytes) -> Manifest:
+    record = stored.load(source, Manifest, FORMAT)
+    return replace(record, text=(source.read_bytes() if isinstance(source, Path) else source).decode("utf-8-sig"))
 
 
 def read(folder: Path) -> Manifest | None:
     """None for a folder that we did not write."""
-    return stored.load(folder / FILE, Manifest, FORMAT) if (folder / FILE).is_file() else None
+    return decode(folder / FILE) if (folder / FILE).is_file() else None
 
 
 def difference(folder: Path, expected: dict[str, str]) -> str | None:

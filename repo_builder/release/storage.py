@@ -14,7 +14,6 @@ from repo_builder.release.bucket import Bucket, open_bucket
 from repo_builder.release.history import Release
 from repo_builder.release.install import Folder, highest_version
 from repo_builder.release.manifest import Manifest
-from repo_builder.system import stored
 from repo_builder.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -57,7 +56,7 @@ def look(store: Store, name: str) -> Published:
     names, record = store.names(name), None
     with contextlib.suppress(UsageError):
         if data := store.read(f"{name}/{manifest.FILE}"):
-            record = stored.load(data, Manifest, manifest.FORMAT)
+            record = manifest.decode(data)
     config = interface.parse(store.read(f"{name}/{interface.CONFIG}"))
     ours = record and record.model == name and (config is None or interface.release_id(config))
     return Published(config, record if ours else None, bool(names), highest_version(names))

@@ -16,10 +16,10 @@ log = logging.getLogger(__name__)
 _FILES = ("report.json", "report.md", "report.html", *measurements.TRACES)
 
 
-def added_to(result: BuildResult, workspace: Workspace) -> BuildResult:
+def added_to(result: BuildResult, workspace: Workspace, place: Path | None = None) -> BuildResult:
     """Write the report, and give the result its path. A failure costs only the report, and becomes a note."""
     stated = result.options.report_dir if result.options else None
-    for folder in dict.fromkeys([stated or workspace.root / "report", workspace.root / "report"]):
+    for folder in [place] if place else dict.fromkeys([stated or workspace.root / "report", workspace.root / "report"]):
         try:
             return replace(result, report=_write(result, workspace, folder))
         except Exception as error:

@@ -3,6 +3,7 @@
 import base64
 import csv
 import json
+import os
 import shlex
 import shutil
 import subprocess
@@ -95,7 +96,10 @@ def measure(words: Sequence[str], label: str, table: Path, seconds: float, timeo
     table.unlink(missing_ok=True)
     log = table.with_suffix(".log")
     timing = ["--measurement-interval", f"{seconds * 1000:.0f}", "--stability-percentage", "999", "--max-trials", "6"]
-    with log.open("wb") as output, Guarded([*words, *timing, "-f", table], output=output) as process:
+    direct = {
+        name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")
+    }  # our own Triton
+    with log.open("wb") as output, Guarded([*words, *timing, "-f", table], output=output, env=direct) as process:
         try:
             process.wait(timeout)
         except subprocess.TimeoutExpired:

@@ -4,9 +4,10 @@ import json
 import os
 import uuid
 from collections.abc import Callable
+from dataclasses import fields, is_dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from pydantic import TypeAdapter
 
@@ -21,6 +22,20 @@ def plain(value: Any) -> Any:
     return json.loads(_adapter(type(value)).dump_json(value, fallback=repr))
 
 
+def with_paths(value: T, change: Callable[[Path], Path]) -> T:
+    """A copy, with every path in it changed."""
+    made: Any = value
+    if isinstance(value, Path):
+        made = change(value)
+    elif is_dataclass(value) and not isinstance(value, type):
+        made = replace(value, **{f.name: with_paths(getattr(value, f.name), change) for f in fields(value)})
+    elif isinstance(value, (tuple, list)):
+        made = type(value)(with_paths(item, change) for item in value)
+    elif isinstance(value, dict):
+        made = {key: with_paths(item, change) for key, item in value.items()}
+    return cast(T, made)
+
+
 def write_atomically(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
@@ -33,8 +48,19 @@ def write_atomically(path: Path, text: str) -> None:
         draft.unlink(missing_ok=True)
 
 
-def dumps(value: Any, format_version: int) -> str:
-    return json.dumps({"format_version": format_version, **plain(value)}, indent=1) + "\n"
+def dumps(value: Any, format_version: int, read_from: str = "{}") -> str:
+    """`read_from` is the JSON that it came from. What a newer build-repo added there is written back."""
+    data = _with_unknown(value, plain(value), json.loads(read_from))
+    return json.dumps({"format_version": format_version, **data}, indent=1) + "\n"
+
+
+def _with_unknown(value: Any, new: Any, old: Any) -> Any:
+    if is_dataclass(value) and isinstance(old, dict):
+        known = {key: _with_unknown(getattr(value, key), item, old.get(key)) for key, item in new.items()}
+        return known | {key: item for key, item in old.items() if key not in known}
+    if isinstance(value, tuple) and isinstance(old, list) and len(old) == len(value):
+        return list(map(_with_unknown, value, new, old))
+    return new
 
 
 def save(path: Path, value: Any, format_version: int) -> None:

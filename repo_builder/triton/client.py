@@ -80,7 +80,7 @@ class Client:
             root_certificates=access.ca_cert or (ssl.get_default_verify_paths().cafile if self._tls else None),
             certificate_chain=access.client_cert,
             private_key=access.client_key or access.client_cert,
-            channel_args=CHANNEL_OPTIONS,
+            channel_args=channel_options(self.address),
         )
 
     def _tls_context(self, **_: Any) -> Any:
@@ -260,12 +260,19 @@ class Client:
             client.close()
 
 
-CHANNEL_OPTIONS = [
+_CHANNEL_OPTIONS = [
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.use_local_subchannel_pool", 1),  # or a new client inherits the back-off of a server that has gone
 ]
+
+
+def channel_options(address: str) -> list[tuple[str, int]]:
+    """gRPC would ask the proxy in `https_proxy` even for this machine, which that cannot reach."""
+    host = urlsplit(f"//{address}").hostname or ""
+    is_local = host in ("localhost", "::1", "0.0.0.0") or bool(re.fullmatch(r"127(\.\d+){3}", host))
+    return [*_CHANNEL_OPTIONS, *[("grpc.enable_http_proxy", 0)] * is_local]
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from tritonclient.utils import np_to_triton_dtype
 
 from repo_builder.errors import brief
 from repo_builder.runtime.structure import Arrays
-from repo_builder.triton.client import CHANNEL_OPTIONS, Model, RequestError, seconds_by_phase
+from repo_builder.triton.client import Model, RequestError, channel_options, seconds_by_phase
 from repo_builder.triton.config import raw_bytes
 
 
@@ -77,7 +77,7 @@ class _Drive:
         self.stopped = False
 
     async def run(self, model: Model) -> None:
-        async with grpc.aio.insecure_channel(model.client.address, CHANNEL_OPTIONS) as channel:
+        async with grpc.aio.insecure_channel(model.client.address, channel_options(model.client.address)) as channel:
             await asyncio.wait_for(channel.channel_ready(), 30)
             infer = channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
             started = time.perf_counter()

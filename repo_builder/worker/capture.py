@@ -45,7 +45,12 @@ def dump(value: Any, path: Path) -> set[str]:
     class Noting(Pickler):
         def reducer_override(self, item: Any) -> Any:
             imported.update(name.partition(".")[0] for name in _modules_behind(item))
-            return super().reducer_override(item)
+            reduced = super().reducer_override(item)
+            if isinstance(item, type) and isinstance(reduced, tuple) and len(reduced) > 2:
+                # By value, with a random id by which other pickles could find it. That would change each build's files.
+                make, (*arguments, _, extra), *rest = reduced
+                return make, (*arguments, None, extra), *rest
+            return reduced
 
     for module in (*user_modules(), runtime):  # stock Triton can import neither
         cloudpickle.register_pickle_by_value(module)

@@ -1,5 +1,6 @@
 """ONNX, for Triton's `onnxruntime` backend."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -90,6 +91,18 @@ def _faults(config: Any, artifact: Artifact) -> Iterator[str]:
         yield "the ONNX Runtime backend refuses optional inputs with batching"
 
 
+def _precision_of(file: Path) -> str:
+    import onnx_ir as ir
+
+    graphs = list(ir.load(file).graphs())
+    nodes = [node for graph in graphs for node in graph]
+    if any(re.search("Quantize|QLinear|Integer|NBits|^Q[A-Z]", node.op_type) for node in nodes):
+        return "int8"
+    types = {value.dtype for graph in graphs for value in graph.initializers.values()}
+    types |= {ir.DataType(node.attributes.get_int("to", 0)) for node in nodes if node.op_type == "Cast"}
+    return "bf16" if ir.DataType.BFLOAT16 in types else "fp16" if ir.DataType.FLOAT16 in types else "fp32"
+
+
 def _all_optimised(candidates: Sequence[Candidate]) -> bool:
     return all(candidate.artifact.optimise for candidate in candidates if candidate.artifact)
 
@@ -120,6 +133,7 @@ BACKEND = Backend(
     profile=_profile,
     instance_bytes=100 << 20,
     suffixes=(".onnx",),
+    precision_of=_precision_of,
     parts=lambda file: onnx_session.onnx_files(file).values(),
     data_files=r"model\.onnx(/(model\.onnx|[\w.-]+\.data))?",
 )

@@ -1,11 +1,14 @@
 """Quantise chosen nodes of a graph to int8, with ONNX Runtime's quantiser."""
 
+import itertools
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 from onnxruntime import quantization
 
+from repo_builder.backends.onnx.half import redirect
 from repo_builder.runtime.structure import Arrays
 
 PRODUCTS = ("MatMul", "Gemm")
@@ -25,7 +28,7 @@ def weighted(model: ir.Model, operators: Collection[str]) -> dict[str, int]:
     }
 
 
-def dynamic(source: Path, target: Path, names: Collection[str]) -> None:
+def dynamic(source: Path, target: Path, names: Collection[str], *, by_row: bool) -> None:
     """Activations are scaled as they come."""
     quantization.quantize_dynamic(
         source,
@@ -38,6 +41,54 @@ def dynamic(source: Path, target: Path, names: Collection[str]) -> None:
         reduce_range=True,
         use_external_data_format=True,
     )
+    if by_row:
+        scale_by_row(model := ir.load(target))
+        ir.save(model, target)
+
+
+def scale_by_row(model: ir.Model) -> None:
+    """Give each row of each product's input a scale of its own.
+
+    The quantiser's one scale for the whole tensor would let one request with a huge value blur all that it is merged
+    with. Here a row is divided by its largest magnitude, quantised over -1 to 1, and its product multiplied back.
+    """
+    graph, numbers = model.graph, itertools.count()
+
+    def constant(value: float | list[int], dtype: str) -> ir.Value:
+        tensor = ir.tensor(np.array(value, dtype), name=f"by_row_{next(numbers)}")
+        made = ir.Value(
+            name=tensor.name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(np.shape(value)), const_value=tensor
+        )
+        graph.register_initializer(made)
+        return made
+
+    def node(kind: str, *inputs: ir.Value | None, **attributes: list[int]) -> ir.Node:
+        return ir.node(kind, inputs, attributes, outputs=[ir.Value(name=f"by_row_{next(numbers)}")])
+
+    def only_user(value: ir.Value) -> ir.Value:
+        (user,) = value.consumers()
+        return user.outputs[0]
+
+    for old in [node for node in graph if node.op_type == "DynamicQuantizeLinear"]:
+        products = [user for user in old.outputs[0].consumers() if user.op_type == "MatMulInteger"]
+        sizes = node("Abs", old.inputs[0])
+        if model.opset_imports[""] < 18:
+            peaks = node("ReduceMax", sizes.outputs[0], axes=[-1])
+        else:
+            peaks = node("ReduceMax", sizes.outputs[0], constant([-1], "int64"))
+        scales = node("Max", peaks.outputs[0], constant(1e-30, "float32"))
+        divided = node("Div", old.inputs[0], scales.outputs[0])
+        step, zero = constant(1 / 127, "float32"), constant(128, "uint8")
+        quantised = node("QuantizeLinear", divided.outputs[0], step, zero)
+        graph.insert_before(old, [sizes, peaks, scales, divided, quantised])
+        for value, new in zip(old.outputs, (quantised.outputs[0], step, zero), strict=True):
+            value.replace_all_uses_with(new)
+        graph.remove(old, safe=True)
+        for product in products:
+            result = only_user(only_user(product.outputs[0]))  # after its cast to float and its own scaling
+            back = node("Mul", None, scales.outputs[0])
+            back.outputs[0].type, back.outputs[0].name, unused = result.type, result.name, str(back.outputs[0].name)
+            redirect(result, [back], unused)
 
 
 def static(source: Path, target: Path, names: Collection[str], samples: Iterable[Arrays], *, for_gpu: bool) -> None:

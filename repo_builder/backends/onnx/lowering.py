@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 import onnxruntime
 from onnx_ir.passes import common as passes
@@ -16,6 +17,7 @@ from repo_builder.accuracy import lossy
 from repo_builder.accuracy.gate import Judge
 from repo_builder.backends.onnx import FILE, graphs, half, int8, sensitivity, smoothing
 from repo_builder.domain import Case, count
+from repo_builder.errors import brief
 from repo_builder.interfaces import ConversionError, Exported, Job, NotApplicable, Runner
 from repo_builder.runtime.onnx_session import graph_file, open_session, runner_of
 
@@ -74,15 +76,23 @@ def to_int8(job: Job, *, calibrated: bool) -> Exported:
             inputs = map(job.gate.store.inputs, fitting)
             int8.static(source, made, names, inputs, for_gpu=job.server.device == "gpu")
         else:
-            int8.dynamic(source, made, names)
+            int8.dynamic(source, made, names, by_row=job.signature.batched)
         return runner_of(open_session(made, threads=1))
 
     _, export = _search(job, _Lowering("int8", source, list(nodes), attempt))
     graphs.write(passes.RemoveUnusedOpsetsPass()(ir.load(made)).model, job.folder / FILE)
-    if calibrated or not job.signature.batched:
-        return export
-    shared = "A batch shares one scale, so a request far larger than the samples blurs the others merged with it."
-    return replace(export, notes=(*export.notes, shared))
+    return replace(export, notes=(*export.notes, _calibrated_range(job, fitting))) if calibrated else export
+
+
+def _calibrated_range(job: Job, fitting: Sequence[Case]) -> str:
+    seen: dict[str, list[float]] = {}
+    for inputs in map(job.gate.store.inputs, fitting):
+        for name, array in inputs.items():
+            if array.dtype.kind == "f" and (finite := array[np.isfinite(array)]).size:
+                seen.setdefault(name, []).extend((float(finite.min()), float(finite.max())))
+    spans = brief(", ".join(f"{name} from {min(ends):.3g} to {max(ends):.3g}" for name, ends in seen.items()), 200)
+    on = count(len(fitting), "sample") + (f", with {spans}" if spans else "")
+    return f"It was calibrated on {on}. Values beyond that range are clipped, and the gate does not hold for them."
 
 
 def _smoothed_if_better(job: Job, source: Path, nodes: Sequence[str], fitting: Sequence[Case]) -> Path:
