@@ -86,8 +86,12 @@ def scan(inputs: Arrays, axis: Axis, named: Iterable[float]) -> Array:
     return sizes[sizes <= top]
 
 
+def largest_probe(inputs: Arrays, axis: Axis) -> int:
+    return max(2 * axis.high, _LARGEST_PROBE // _per_step(inputs, axis))
+
+
 def can_run(inputs: Arrays, axis: Axis, size: int) -> bool:
-    return size <= 2 * axis.high or size * _per_step(inputs, axis) <= _LARGEST_PROBE
+    return size <= largest_probe(inputs, axis)
 
 
 def witnesses(sizes: Array, side: Array, stride: int, *, deep: bool) -> list[int]:

@@ -92,12 +92,9 @@ def _build(worker: Worker, source: Path | InMemory | Package, options: BuildOpti
         finally:
             cache.trim()
         result = replace(run.result, error=str(failure) if failure else None, seconds=time.monotonic() - started)
-        result = replace(result, options=without_secrets(run.options))
+        result, options = replace(result, options=without_secrets(run.options)), without_secrets(options)
         if result.folder == folder:
-            explained = (
-                failures.explained(candidate, source, without_secrets(options), folder)
-                for candidate in result.candidates
-            )
+            explained = (failures.explained(candidate, source, options, folder) for candidate in result.candidates)
             result = replace(result, candidates=tuple(explained))
         else:  # it is the last build's
             shutil.rmtree(folder)

@@ -29,6 +29,7 @@ class Explorer:
         self.masks = probes.masks_in(samples)
         self._paths, self._sizes = Paths(study), SizeSearch(study, axes, self.masks)
         self._room = 8 if study.thorough else 3  # for paths to follow
+        self._others = [axis for axis in axes if axis is not rows]
         self._leads: list[Sample] = []
         self._titles: set[str] = set()
         self._caught: str | None = None
@@ -38,40 +39,35 @@ class Explorer:
     def within_rows(self, given: Sequence[probes.Probe]) -> list[Answered]:
         """The probes of values, and of every axis but the rows."""
         study, samples = self._study, self._samples
-        others = [axis for axis in self._axes if axis is not self._rows]
         leads = self._take(self._paths.leads(study.samples))
-        asked = [*self._plain_sizes(others), *text_probes.probes(samples), *given]
+        asked = [*self._plain_sizes(self._others), *text_probes.probes(samples), *given]
         tried: list[Answered] = []
         for number in range(_ROUNDS):
-            sized = self._examine([*asked, *self._sizes.probes(leads, others)])
-            leads += self._take(self._turns(sized))
-            self._follow(leads)
+            sized = self._examine([*asked, *self._sizes.probes(leads, self._others)])
+            turns = self._take(self._turns(sized))
+            self._follow([*leads, *turns])
             hints = study.examiner.hints
             asked = [] if number else [*probes.value_probes(samples, self._axes, self._scalars, study.thorough, hints)]
-            valued = self._examine([*asked, *self._around(leads[not number :], hints)])
-            tried += [*valued, *sized]
-            leads, asked = (
-                self._take(self._paths.leads([i for i in valued if study.thorough or i.kind == "scalar"])),
-                [],
-            )
+            # The first sample's path has just had its probes.
+            valued = self._examine([*asked, *self._around(leads[not number :])])
+            tried += [*valued, *sized, *self._examine(self._around(turns, "length"))]
+            walked = self._paths.leads([item for item in valued if study.thorough or item.kind == "scalar"])
+            leads, asked = self._take(walked), []
             if not leads:
                 break
         return tried
 
-    def along_rows(self, most: int = 0) -> list[Answered]:
-        """Other numbers of rows: up to `most` where the code decides by that number, or else any."""
-        if not self._rows:
+    def along_rows(self, most: int, *, batched: bool) -> list[Answered]:
+        """Other numbers of rows. If no more than `most` can come, only those by which the code decides."""
+        if not (rows := self._rows):
             return []
-        found = self._examine(
-            [*([] if most else self._plain_sizes([self._rows])), *self._sizes.probes(self._leads, [self._rows], most)]
-        )
-        leads = self._take(self._turns(found))
-        if most:
-            self._follow(leads)
-        others = [axis for axis in self._axes if axis is not self._rows]
-        return found + self._examine(
-            [*self._sizes.probes(leads, others), *self._around(leads, self._study.examiner.hints)]
-        )
+        plain = [] if batched else self._plain_sizes([rows])
+        plain = [replace(probe, kind="batch") if 0 < rows.size(probe.inputs) <= most else probe for probe in plain]
+        found = self._examine([*plain, *self._sizes.probes(self._leads, [rows], most * batched)])
+        turns = self._take(self._turns(found))
+        if batched:
+            self._follow(turns)
+        return found + self._examine([*self._sizes.probes(turns, self._others), *self._around(turns, "length")])
 
     def decisions(self) -> Decisions:
         return self._sizes.conclusion(self._caught)
@@ -88,6 +84,7 @@ class Explorer:
         return self._study.examine(new.values())
 
     def _turns(self, sized: Sequence[Answered]) -> list[Answered]:
+        sized = sorted(sized, key=_elements)
         walked = self._paths.leads(sized)
         return [item for item in sized if item in walked or item.title in self._sizes.turns]
 
@@ -101,12 +98,13 @@ class Explorer:
         self._leads += leads
         return leads
 
-    def _around(self, leads: Sequence[Sample], hints: Hints) -> list[probes.Probe]:
-        """A path that is right for ordinary values may not be for others."""
+    def _around(self, leads: Sequence[Sample], kind: str | None = None) -> list[probes.Probe]:
+        """A path that is right for ordinary values may not be for others. `kind` is that of the leads themselves."""
+        hints = self._study.examiner.hints
         return [
-            probe
+            replace(probe, kind=kind or probe.kind)
             for lead in leads
-            if sum(array.size for array in lead.inputs.values()) < 1 << 19
+            if _elements(lead) < 1 << 19
             for probe in probes.changes_to(lead, self._samples, self._scalars, hints, thorough=False)
         ]
 
@@ -131,3 +129,7 @@ class Explorer:
                 if compare(name, answer[name], want, self._study.tolerance.allowance(name, want, np.inf)).fault:
                     return f"rows affect each other: one row can change the path, and the answer, of all, at {place}"
         return None
+
+
+def _elements(item: Sample | Answered) -> int:
+    return sum(array.size for array in item.inputs.values())

@@ -51,7 +51,7 @@ def inspect(
     names = [node["name"] for _, node in tensors(native.layout["call"])]
     rows = row_axis(axes, names)
     explorer = Explorer(study, samples, axes, rows, scalars)
-    tried = explorer.within_rows(given) + explorer.along_rows(largest_batch(options))
+    tried = explorer.within_rows(given) + explorer.along_rows(largest_batch(options), batched=True)
     with_nan = study.examine(probes.nan_probes(samples, axes, study.thorough))
     tried, with_nan = ([*tried, *with_nan], []) if options.check_nan else (tried, with_nan)
     _check_state(study, [*tried, *with_nan, *study.unstable])
@@ -62,11 +62,9 @@ def inspect(
         proof = Proof(0, explorer.coupling, study.samples)
     extra = list(proof.merges)
     if rows and not proof.limit:
-        sized = explorer.along_rows()
+        sized = explorer.along_rows(options.max_batch, batched=False)
         _check_state(study, sized)
-        extra += [
-            replace(i, kind="batch") if i.kind == "length" and 0 < i.rows <= options.max_batch else i for i in sized
-        ]
+        extra += sized
 
     kept = [item for item in [*proof.samples, *tried, *extra] if item.kind not in options.skip_probes]
     kept.sort(key=lambda item: {"sample": 0, "batch": 1}.get(item.kind, 2))  # the plainest failure is found first

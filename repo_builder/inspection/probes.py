@@ -125,10 +125,14 @@ def _hinted_changes(array: Array, hints: Hints, rng: np.random.Generator) -> Ite
         for value in (*hints.sentinels, *near, *hints.non_finite):
             if not np.finfo(array.dtype).max < abs(value) < np.inf:
                 yield "outlier", f"holding one value of {value:g}", _one(rng, value)
+                if value in hints.sentinels:  # it may be special in one column only
+                    yield "outlier", f"holding {value:g} in every column", partial(_in_every_column, value)
     elif array.dtype.kind in "iu":
         for value in dict.fromkeys([*hints.sentinels, *(limit + step for limit in limits for step in (-1, 0, 1))]):
             if value == int(value) and np.iinfo(array.dtype).min <= value <= np.iinfo(array.dtype).max:
                 yield "integer", f"holding one value of {int(value)}", _one(rng, value)
+                if value in hints.sentinels:
+                    yield "integer", f"holding {int(value)} in every column", partial(_in_every_column, value)
 
 
 def _changes(array: Array, seen: list[Array], rng: np.random.Generator, thorough: bool) -> Iterator[Change]:
@@ -210,6 +214,12 @@ def _one(rng: np.random.Generator, value: float) -> Callable[[Array], Array]:
         return changed
 
     return change
+
+
+def _in_every_column(value: float, array: Array) -> Array:
+    changed = array.copy()
+    changed[(0,) * (array.ndim - 1)] = value
+    return changed
 
 
 def size_probes(

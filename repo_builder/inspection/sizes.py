@@ -180,7 +180,8 @@ class SizeSearch:
         for within, part in ((True, inside), (False, ~inside)):
             values, firsts = np.unique(outcomes[part], return_index=True)
             chosen = sorted(zip(sizes[part][firsts].astype(int).tolist(), values.tolist(), strict=True))
-            runnable = [(size, value) for size, value in chosen if sides.can_run(start.inputs, axis, size)]
+            largest = sides.largest_probe(start.inputs, axis)
+            runnable = [(size, value) for size, value in chosen if size <= largest]
             if len(chosen) > min(self._most, len(runnable)) or (key[1][0] == "unknown" and len(chosen) > 1):
                 self._unsettle(key[0], within)
                 # To show what goes wrong: the first few, the `last` that was run, and the numbers that the code names.

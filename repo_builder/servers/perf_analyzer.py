@@ -96,9 +96,7 @@ def measure(words: Sequence[str], label: str, table: Path, seconds: float, timeo
     table.unlink(missing_ok=True)
     log = table.with_suffix(".log")
     timing = ["--measurement-interval", f"{seconds * 1000:.0f}", "--stability-percentage", "999", "--max-trials", "6"]
-    direct = {
-        name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")
-    }  # our own Triton
+    direct = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
     with log.open("wb") as output, Guarded([*words, *timing, "-f", table], output=output, env=direct) as process:
         try:
             process.wait(timeout)
