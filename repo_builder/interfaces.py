@@ -180,6 +180,8 @@ class Route:
     round: int = 0
     #: Given the backend's candidates so far, whether to try this route.
     wanted: Callable[[Sequence[Candidate]], bool] = lambda _: True
+    #: A candidate that must be sound for this one to be. A lower precision's own gate would not see a frozen path.
+    rests_on: str | None = None
     #: The backend whose fastest sound artifact this route starts from: its own backend's in fp32, or another's in
     #: the route's precision.
     starts_from: str | None = None

@@ -99,7 +99,7 @@ def save_result(result: BuildResult) -> None:
 def read_result(folder: Path) -> BuildResult:
     """A project may have been moved or copied since. So its paths count from where the build's folder is now."""
     result = stored.load(folder / "result.json", BuildResult, RESULT_FORMAT)
-    if not result.folder or result.folder == folder:
+    if not result.folder or result.folder == folder or result.folder.name != folder.name:
         return result
     moves = [(result.folder, folder)]
     if min(len(result.folder.parents), len(folder.parents)) > _DEPTH:

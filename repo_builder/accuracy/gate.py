@@ -84,6 +84,9 @@ class Opinion:
 UserCheck = Callable[[Gate, dict[str, Arrays]], Opinion]
 
 
+OR_A_RANGE = ", and a range stated with --shape may"
+
+
 def skip_advice(kinds: Collection[str]) -> str:
     # A mixed batch is left out along with the probes in it.
     named = ",".join(kind for kind in kinds if kind not in ("mixed", "nan")) or "mixed"
@@ -206,12 +209,15 @@ class Judge:
             if fault and not self.fault:
                 self.fail(None, fault)
         worst = max(self._errors.values(), key=lambda error: error.max_rel, default=None)
+        advice = skip_advice(self._failed_kinds)
+        if self._failed_case and self._failed_case.far and not self.gate.reference.ranges:
+            advice += OR_A_RANGE
         return StageCheck(
             stage=self._stage,
             cases=len(self._seen),
             errors=tuple(self._errors.values()),
             worst_sample=self._seen[worst.case].title if worst else None,
-            fault=f"{self.fault}. {skip_advice(self._failed_kinds)}" if self._failed_kinds else self.fault,
+            fault=f"{self.fault}. {advice}" if self._failed_kinds else self.fault,
             failed_case=self._failed_case.id if self._failed_case else None,
             merged=merged,
             scores=self.scores,

@@ -183,7 +183,7 @@ class _Build:
             plan.plan_round(number, self.result.candidates, gate.reference, self.options, server, has_model=has_model)
         )
         self._update(attempt.candidate for attempt in attempts)
-        attempts = [attempt for attempt in attempts if attempt.candidate.status != "skipped"]
+        attempts = [attempt for attempt in attempts if attempt.candidate.passing]
         if not attempts:
             return []
         log.info("Converting" if number == 0 else "Trying more routes")

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from repo_builder.accuracy.gate import Gate, skip_advice
+from repo_builder.accuracy.gate import OR_A_RANGE, Gate, skip_advice
 from repo_builder.backends import BACKENDS
 from repo_builder.conversion import doubts
 from repo_builder.conversion.plan import Attempt, backend_for, routes_of
@@ -109,7 +109,7 @@ def _export(attempt: Attempt, job: Job) -> _Made:
         notes = backend.adopt(job, exported.content)
         exported = replace(exported, notes=(*exported.notes, *notes)) if isinstance(notes, list) else exported
     exported = replace(exported, content=None)  # one copy of the weights at a time
-    return _Made(exported, _confined(backend.describe(job), backend, job, exported))
+    return _Made(exported, _confined(backend.describe(job), backend, job, exported, derived=attempt.derived))
 
 
 def candidate_hashes(file: Path) -> list[str]:
@@ -166,20 +166,22 @@ def _check(candidate: Candidate, artifact: Artifact, job: Job, export: Exported)
 
 
 def _size_advice(job: Job) -> str:
-    return skip_advice(["length"]) + ("" if job.gate.reference.ranges else ", as may a range stated with --shape")
+    return skip_advice(["length"]) + ("" if job.gate.reference.ranges else OR_A_RANGE)
 
 
-def _confined(artifact: Artifact, backend: Backend, job: Job, export: Exported) -> Artifact:
+def _confined(artifact: Artifact, backend: Backend, job: Job, export: Exported, *, derived: bool) -> Artifact:
     """One that is not right beyond the ranges that --shape states must refuse those sizes."""
     gate, ranges = job.gate, job.gate.reference.ranges
-    if job.base and job.base.confined:
+    if derived and job.base and job.base.confined:
         return replace(artifact, confined=True)
     if not (ranges and backend.confine and backend.load and backend.stages(artifact)):
         return artifact
     with contextlib.suppress(Exception):  # the check will say why it does not load
         run, _ = backend.load(replace(artifact, optimise=export.optimise), 1)
         beyond = [case for case in gate.cases(gate.options.max_batch) if gate.reference.is_beyond(case.shapes)]
-        if gate.check("exported", run, beyond).fault or any(not f.within for f in doubts.faults(run, job, export)):
+        unseen = gate.lossy and not derived and job.network.decisions.varying  # its gate does not judge probes' values
+        doubted = (not fault.within for fault in doubts.faults(run, job, export))
+        if unseen or gate.check("exported", run, beyond).fault or any(doubted):
             backend.confine(artifact, ranges)
             return replace(backend.describe(job), confined=True)
     return artifact

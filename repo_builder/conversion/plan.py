@@ -108,7 +108,7 @@ def plan_round(
     *,
     has_model: bool = True,
 ) -> Iterator[Attempt]:
-    """This round's attempts. One whose candidate is already `skipped` is only there to be listed."""
+    """This round's attempts. One whose candidate is already skipped or failed is only there to be listed."""
     asked, source = _asked(options, server), SOURCES[reference.source]
     taken = {candidate.name for candidate in done if candidate.status != "skipped" or candidate.artifact}
     for backend in BACKENDS.values():
@@ -132,7 +132,12 @@ def plan_round(
             if not (is_asked or _is_base(backend, route, asked, server)):
                 continue
             base = _fastest_for(backend, [route], done)
-            if (name in options.only or route.wanted(own)) and (base or not route.starts_from):
+            twin = next((candidate for candidate in own if candidate.name == route.rests_on), None)
+            if route.rests_on and not (twin and twin.sound):
+                if twin and name in options.only:
+                    reason = f"it is made as {twin.name} is, which failed: {twin.reason}"
+                    yield Attempt(Candidate(name, backend.name, route.precision).failed("exported", reason))
+            elif (name in options.only or route.wanted(own)) and (base or not route.starts_from):
                 candidate = Candidate(name, backend.name, route.precision)
                 yield Attempt(candidate, usable.index(route), base, None, derived, only_a_base=not is_asked)
     for attempt in _files(options) if number == 0 else ():

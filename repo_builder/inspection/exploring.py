@@ -43,7 +43,7 @@ class Explorer:
         asked = [*self._plain_sizes(self._others), *text_probes.probes(samples), *given]
         tried: list[Answered] = []
         for number in range(_ROUNDS):
-            sized = self._examine([*asked, *self._sizes.probes(leads, self._others)])
+            sized = self._examine([*asked, *sorted(self._sizes.probes(leads, self._others), key=_elements)])
             turns = self._take(self._turns(sized))
             self._follow([*leads, *turns])
             hints = study.examiner.hints
@@ -131,5 +131,5 @@ class Explorer:
         return None
 
 
-def _elements(item: Sample | Answered) -> int:
+def _elements(item: Sample | Answered | probes.Probe) -> int:
     return sum(array.size for array in item.inputs.values())

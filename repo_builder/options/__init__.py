@@ -75,7 +75,7 @@ class ModelOptions:
         (1, 2, 4, 8), values.whole_numbers, "1,2,4,8", "the largest is always accepted by what is promoted", packed=True
     )
     shape: tuple[str, ...] = repeated(str, "NAME:MIN:OPT:MAX", "an input's range, as in x:1:16:64", packed=True)
-    check_nan: bool = switch("fail what treats NaN in an input otherwise than the model", packed=True, needs_model=True)
+    check_nan: bool = switch("fail what treats NaN in an input otherwise than the model", needs_model=True)
     step_timeout: float = option(
         900.0, above_zero, "SECONDS", "limit for loading, and for each conversion (default: {:g})"
     )

@@ -49,14 +49,15 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 def dumps(value: Any, format_version: int, read_from: str = "{}") -> str:
-    """`read_from` is the JSON that it came from. What a newer build-repo added there is written back."""
+    """`read_from` is the JSON that it came from. Its fields stay as they were, whether fewer than ours or more."""
     data = _with_unknown(value, plain(value), json.loads(read_from))
     return json.dumps({"format_version": format_version, **data}, indent=1) + "\n"
 
 
 def _with_unknown(value: Any, new: Any, old: Any) -> Any:
     if is_dataclass(value) and isinstance(old, dict):
-        known = {key: _with_unknown(getattr(value, key), item, old.get(key)) for key, item in new.items()}
+        added = {f.name for f in fields(value) if old and f.name not in old and getattr(value, f.name) == f.default}
+        known = {key: _with_unknown(getattr(value, key), new[key], old.get(key)) for key in new if key not in added}
         return known | {key: item for key, item in old.items() if key not in known}
     if isinstance(value, tuple) and isinstance(old, list) and len(old) == len(value):
         return list(map(_with_unknown, value, new, old))

@@ -103,7 +103,7 @@ def test_a_dynamic_model_gets_a_real_plan(server):
     assert artifact.facts == {"max_batch": 16, "tensorrt": server.tensorrt, "compute_capability": "8.9"}
     assert "sizes 1 to 24 on axis 1 of x" in export.notes[1]
     assert tools.timing_cache(server).stat().st_size
-    for case in job.gate.reference.cases:
+    for case in (case for case in job.gate.reference.cases if not case.far):
         assert np.all(np.array(x.min_shape) <= case.shapes[0])
         assert np.all(np.array(x.max_shape) >= case.shapes[0])
     assert faults(job, artifact, 16) == []

@@ -4,7 +4,7 @@ import socket
 
 import numpy as np
 import pytest
-from helpers import DOUBLE, cli, scaling_graph, write
+from helpers import DOUBLE, UNPROBED, cli, scaling_graph, write
 
 import repo_builder
 
@@ -80,3 +80,21 @@ def test_no_server_exits_3(scheme):
         ours.bind(("127.0.0.1", 0))
         run = check(f"{scheme}127.0.0.1:{ours.getsockname()[1]}")
     assert (run.code, "no Triton answers" in run.json["error"]) == (3, True)
+
+
+def test_a_flag_that_check_takes_for_itself_is_reported_and_can_still_reach_the_file(server):
+    model = write(
+        "m.py", DOUBLE.replace("factor: float = 2.0", "model_version: float = 2").replace("factor", "model_version")
+    )
+    words = ["check", "--model", model, "--url", server.grpc_url, "--json", "--model-version", "1", UNPROBED]
+    run = cli(*words)
+    assert run.code == 1
+    assert any("does not set `model_version`" in note for note in run.json["notes"])
+    assert cli(*words, "--", "--model-version", "3").code == 0
+
+
+def test_connect_takes_headers_a_timeout_and_tls(server):
+    with repo_builder.connect(server.grpc_url, "m", headers={"X-Team": "search"}, timeout=5) as served:
+        assert served(np.ones((1, 3), np.float32))["OUT"].tolist() == [[2, 2, 2]]
+    with pytest.raises(repo_builder.UnavailableError, match="with TLS"):
+        repo_builder.connect(server.grpc_url, "m", tls=True)

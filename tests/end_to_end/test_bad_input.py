@@ -73,7 +73,7 @@ WRONG = {
     "an object inside a sample": (MODEL + loader(f"dict(x=[{ROW}, dict(when=object())])"), r"x\[1\]\['when'\] is a"),
     "complex input": (MODEL + loader("np.ones((1, 3), 'c8')"), "x has dtype complex64"),
     "huge integer": (MODEL + loader("2**70"), "x "),
-    "a key goes missing": (MODEL + loader(f"dict(x=dict(a={ROW}))", "dict(x={})"), r"x\['a'\] is missing"),
+    "an argument goes missing": (MODEL + loader(f"dict(x={ROW})", "{}"), "x is missing"),
     "a set inside the result": (
         "def get_model(): return lambda x: {'y': [x, {1}]}\n" + loader("1.5"),
         r"result\['y'\]\[1\] is a set",

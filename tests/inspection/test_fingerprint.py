@@ -80,3 +80,32 @@ def test_a_torch_models_fingerprint_follows_its_weights(monkeypatch):
     assert fingerprint_of("m.py") == first is not None
     monkeypatch.setenv("SEED", "1")
     assert fingerprint_of("m.py") != first
+
+
+def test_it_follows_variables_and_installed_packages_even_where_no_sample_shows_them(monkeypatch):
+    text = """
+    import os, numpy as np, pricing
+
+    def model(x):
+        if x.max() > 100:
+            return x * float(os.environ.get("RARE", 1)) * pricing.rate()
+        return x * float(os.environ.get("LA" + "TE", 1)) if x.max() > 4 else x
+
+    def get_model(): return model
+    def get_dataloader(): return [np.full((1, 3), n) for n in (1.0, 2.0, 3.0, 5.0)]
+    """
+    package = "def rate():\n    from pricing import table\n    return table.RATE\n"
+    write("site-packages/pricing/__init__.py", package)
+    write("site-packages/pricing/table.py", "RATE = 1")
+    monkeypatch.setenv("PYTHONPATH", str(Path("site-packages").absolute()))
+    seen = [fingerprint_of(write("m.py", text))]
+    monkeypatch.setenv("UNRELATED", "1")
+    assert fingerprint_of("m.py") == seen[0] is not None
+    for change in (
+        lambda: monkeypatch.setenv("LATE", "2"),
+        lambda: monkeypatch.setenv("RARE", "2"),
+        lambda: write("site-packages/pricing/table.py", "RATE = 2"),
+    ):
+        change()
+        seen.append(fingerprint_of("m.py"))
+    assert len(set(seen)) == 4

@@ -226,7 +226,7 @@ def test_an_axis_is_fixed_unless_the_samples_or_shape_say_otherwise():
     reference, _ = inspect(MASKED, shape="x:4:6:20")
     for spec in reference.signature.inputs:  # the mask goes along
         assert (spec.shape, spec.min_shape[1], spec.opt_shape[1], spec.max_shape[1]) == ((-1, -1), 4, 6, 20)
-    assert {case.shapes[0][1] for case in reference.cases} == set(range(4, 21))
+    assert {case.shapes[0][1] for case in reference.cases} == {0, *range(4, 21)}
 
 
 @pytest.mark.parametrize("shape", ["x:3x2x2:3x4x4:3x9x6", "x:1x3x2x2:2x3x4x4:8x3x9x6"])

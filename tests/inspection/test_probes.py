@@ -33,7 +33,7 @@ def probed(reference, store, name="x"):
 def test_floats_are_probed_at_every_batch_size_length_and_magnitude():
     reference, store = inspected("return np.tanh(x)", SEQUENCES)
     assert {case.rows for case in reference.cases} >= set(range(1, 9))
-    assert {case.shapes[0][1] for case in reference.cases} == set(range(1, 13))
+    assert {case.shapes[0][1] for case in reference.cases} == set(range(13))
     assert {case.kind for case in reference.cases} >= {"batch", "length", "scale", "negate", "zero", "outlier", "mixed"}
     peaks = {float(np.abs(array).max()) for array in probed(reference, store)}
     assert 0 in peaks

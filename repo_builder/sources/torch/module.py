@@ -1,11 +1,10 @@
 """A torch module."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from repo_builder.domain import Candidate
 from repo_builder.interfaces import Exported, Job, Route, Source, Weights, default_is_wrong, none_passed
 from repo_builder.runtime.native import prepared
 from repo_builder.sources import function
@@ -41,11 +40,6 @@ def _save_weights(job: Job) -> Path:
     return path
 
 
-def _trace_is_sound(candidates: Sequence[Candidate]) -> bool:
-    """Else a trace in bf16 is not worth trying. If it is asked for all the same, it is watched like any other."""
-    return any(c.name == f"{c.backend}-trace-fp32" and c.sound for c in candidates)
-
-
 def to_onnx(exporter: str, **settings: bool) -> Callable[[Job], Exported]:
     return later(f"{__package__}.to_onnx:{exporter}", **settings)
 
@@ -70,7 +64,14 @@ SOURCE = Source(
         "torchscript": (
             Route("", to_torchscript("scripted")),
             Route("trace", to_torchscript("traced")),
-            Route("", to_torchscript("in_bf16"), "bf16", round=2, wanted=_trace_is_sound, starts_from="torchscript"),
+            Route(
+                "",
+                to_torchscript("in_bf16"),
+                "bf16",
+                round=2,
+                rests_on="torchscript-trace-fp32",
+                starts_from="torchscript",
+            ),
         ),
         "callable": (function.AS_IT_IS, function.from_its_file(_save_weights)),
     },
