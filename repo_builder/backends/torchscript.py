@@ -34,8 +34,9 @@ def _confine(artifact: Artifact, ranges: Sequence[Range]) -> None:
         size = f"{arguments[limit.name]}.size({limit.axis})"
         message = re.sub(r"[^ -~]|[\\'\"]", "?", limit.refusal)  # TorchScript's strings are ASCII
         lines += [f"    if {size} < {limit.low} or {size} > {limit.high}:", f"        raise ValueError('{message}')"]
-    outer: Any = torch.jit.ScriptModule()
-    outer.inner = torch.jit.load(artifact.folder / FILE, map_location="cpu")
+    holder = torch.nn.Module()
+    holder.inner = torch.jit.load(artifact.folder / FILE, map_location="cpu")
+    outer = torch.jit.script(holder)
     outer.define("\n".join([*lines, f"    return self.inner({listed})"]))
     (artifact.folder / FILE).unlink()  # it may be a link to the cache's copy
     outer.eval().save(artifact.folder / FILE)

@@ -176,15 +176,17 @@ def _confined(artifact: Artifact, backend: Backend, job: Job, export: Exported, 
         return replace(artifact, confined=True)
     if not (ranges and backend.confine and backend.load and backend.stages(artifact)):
         return artifact
-    with contextlib.suppress(Exception):  # the check will say why it does not load
+    try:
         run, _ = backend.load(replace(artifact, optimise=export.optimise), 1)
-        beyond = [case for case in gate.cases(gate.options.max_batch) if gate.reference.is_beyond(case.shapes)]
-        unseen = gate.lossy and not derived and job.network.decisions.varying  # its gate does not judge probes' values
-        doubted = (not fault.within for fault in doubts.faults(run, job, export))
-        if unseen or gate.check("exported", run, beyond).fault or any(doubted):
-            backend.confine(artifact, ranges)
-            return replace(backend.describe(job), confined=True)
-    return artifact
+    except Exception:  # the check will say why
+        return artifact
+    beyond = [case for case in gate.cases(gate.options.max_batch) if gate.reference.is_beyond(case.shapes)]
+    unseen = gate.lossy and not derived and job.network.decisions.varying  # its gate does not judge probes' values
+    doubted = (not fault.within for fault in doubts.faults(run, job, export))
+    if not (unseen or gate.check("exported", run, beyond).fault or any(doubted)):
+        return artifact
+    backend.confine(artifact, ranges)
+    return replace(backend.describe(job), confined=True)
 
 
 def _time(run: Runner, gate: Gate) -> float:

@@ -128,6 +128,9 @@ class Study:
                     self.refused.add(probe.title)
             elif sum(array.nbytes for array in answer.values()) > 1 << 30:
                 self.dropped[probe.title] = "its answer is over 1 GiB"
+            elif not all(map(len, probe.inputs.values())) and not any(array.size for array in answer.values()):
+                self.dropped[probe.title] = "it has no rows, and its answer no values"
+                self.refused.add(probe.title)
             elif probe.needs_finite and not is_finite(answer) and is_finite(self.samples[0].answer):
                 self.dropped[probe.title] = "the native answer is not finite, and runtimes differ on such answers"
             else:

@@ -27,7 +27,7 @@ class Model(nn.Module):
         self.register_buffer("codes", torch.tensor([-999.0, 4242.0]))
         self.register_buffer("steps", torch.zeros((), dtype=torch.long))
         self.calls, self.log, self.cache, self.centre = 0, [], {{}}, None
-        self.lazy = nn.LazyLinear(4)
+        self.lazy = nn.LazyLinear(4) if {lazy} else None
 
     def forward(self, x):
 {body}
@@ -43,7 +43,7 @@ def inspected():
     numbers = iter(range(1000))
 
     def inspect(body, **options):
-        text = MODEL.format(body=textwrap.indent(body, " " * 8))
+        text = MODEL.format(body=textwrap.indent(body, " " * 8), lazy="lazy" in body)
         path, settings = write(f"m{next(numbers)}.py", text), make_options({"name": "m", **options})
         loaded = worker.hold(loading.load, path, settings)
         found = worker.hold(chain.inspect_all, loaded.there, settings, Path("build").absolute())
@@ -139,7 +139,7 @@ def test_rows_that_reach_each_other_are_not_batched(inspected, body, why):
         "top, order = x.sum((1, 2)).sort()\nreturn (self.head(x[order]) * top[:, None, None])[order.argsort()]",
         "return self.head(x.transpose(0, 1).reshape(-1, 4)).reshape(x.shape[1], -1, 4).transpose(0, 1)",
         "self.calls += 1\nself.steps += 1\nself.log.append(1)\nreturn x",
-        "n = x.shape[1]\nif n not in self.cache:\n    self.cache[n] = torch.arange(n)\nreturn x + self.cache[n][:, None]",
+        "n = x.shape[1]\nif n not in self.cache:\n    self.cache[n] = torch.ones(n, 1)\nreturn x + self.cache[n]",
         "return self.lazy(x)",
     ],
 )

@@ -87,7 +87,8 @@ class _Follower(Interceptor):
             self._note_constants(name, args)
         before = (args[0].clone(), *args[1:]) if func._schema.is_mutable and torch.is_tensor(args[0]) else args
         result = func(*args, **kwargs)
-        if isinstance(result, bool) and sources[0].mixed_at and sources[0].pull == (-1 if result else 1):
+        is_flag = name == "_local_scalar_dense" and (isinstance(result, bool) or (result == 0 and type(result) is int))
+        if is_flag and sources[0].mixed_at and sources[0].pull == (-1 if result else 1):
             self.forceable.setdefault(_place(), self.reads)
         outputs = [item for item in pytree.tree_leaves(result) if isinstance(item, torch.Tensor)]
         is_view = not func._schema.is_mutable and any(map(self.shadow, outputs))
@@ -180,7 +181,7 @@ class _Forcer(Interceptor):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         self.left -= func is aten._local_scalar_dense.default
-        return not result if func is aten._local_scalar_dense.default and not self.left else result
+        return type(result)(not result) if func is aten._local_scalar_dense.default and not self.left else result
 
 
 def _is_zero(value: Any) -> bool:

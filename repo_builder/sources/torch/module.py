@@ -26,6 +26,7 @@ def _weights(model: Any) -> Weights:
     arrays = [
         p.detach().numpy()
         for p in model.parameters()
+        if not torch.nn.parameter.is_lazy(p)
         if p.dtype in plain and type(p.data) is torch.Tensor and p.layout == torch.strided and p.is_contiguous()
     ]
     held = [*model.parameters(), *model.buffers()]

@@ -11,10 +11,12 @@ such places alike. Here the tracer's graph tells them apart:
 import collections
 import contextlib
 import dis
+import functools
 import sys
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from types import BuiltinFunctionType
 from typing import Any
 from unittest import mock
 
@@ -26,7 +28,9 @@ from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.structure import Arrays, Node
 from repo_builder.sources.torch import guards
 from repo_builder.sources.torch.origins import formula_of, origin_of, size_of
+from repo_builder.worker.user_code import user_modules
 
+_user_modules = functools.cache(user_modules)
 _METHODS = ("__bool__", "__int__", "__float__", "__complex__", "__index__", "item", "tolist", "numpy", "__dlpack__")
 _EITHER = ("equal", "allclose", "is_nonzero")  # methods and functions
 _SUBSCRIPTS = {code for name, code in dis.opmap.items() if name.endswith(("_SUBSCR", "_SLICE"))}
@@ -77,7 +81,7 @@ class _Watch:
         return escape
 
     def warned(self, message: object, *_: object) -> None:
-        """For a way out of the graph that is not watched, such as a function that was imported by name."""
+        """For a way out of the graph that is not watched."""
         frame = next(guards.callers(sys._getframe()), None)
         if not self.busy and "Converting a tensor" in str(message) and frame and not guards.only_guards(frame):
             self.decisions.append(Decision(guards.place_of(frame), None))
@@ -120,6 +124,10 @@ def watching(wrapper: Any) -> Iterator[list[Decision]]:
         for owner, names in ((torch.Tensor, (*_METHODS, *_EITHER, "__len__")), (torch, _EITHER)):
             for name in names:
                 stack.enter_context(mock.patch.object(owner, name, watch.watched(getattr(owner, name), name)))
+        for module in _user_modules():  # `from torch import equal`, of which the tracer does not even warn
+            for key, function in list(vars(module).items()):
+                if isinstance(function, BuiltinFunctionType) and function.__name__ in _EITHER:
+                    stack.enter_context(mock.patch.object(module, key, watch.watched(function, function.__name__)))
         # The tracer loses sight of `x.data`, with no warning, and follows `x.detach()`.
         stack.enter_context(mock.patch.object(torch.Tensor, "data", property(torch.Tensor.detach, data.__set__)))
         stack.enter_context(warnings.catch_warnings())
