@@ -46,7 +46,8 @@ def brief(text: str, limit: int = 300) -> str:
 
 def refusal_in(text: str) -> str | None:
     """The words with which an artifact refused a size, out of all that its runtime and the server wrap them in."""
-    found = re.search(r"refused: axis \d+ of .*?, the range that was checked", text)
+    # Not in quotes: TorchScript's account of any error shows the source around it.
+    found = re.search(r"(?<!\x22)(?<!\(')refused: axis \d+ of .*?, the range that was checked", text)
     return found[0] if found else None
 
 

@@ -37,7 +37,7 @@ def _confine(artifact: Artifact, ranges: Sequence[Range]) -> None:
     holder = torch.nn.Module()
     holder.inner = torch.jit.load(artifact.folder / FILE, map_location="cpu")
     outer = torch.jit.script(holder)
-    outer.define("\n".join([*lines, f"    return self.inner({listed})"]))
+    outer.define("\n".join([*lines, f"    return self.inner({listed})", ""]))
     (artifact.folder / FILE).unlink()  # it may be a link to the cache's copy
     outer.eval().save(artifact.folder / FILE)
 

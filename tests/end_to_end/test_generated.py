@@ -35,7 +35,7 @@ def assert_right(who, got, request, want):
 def test_generated_model(seed):
     text, blocks = generated.model(seed)
     print(text)
-    run = build_cli(write(f"m{seed}.py", text))
+    run = build_cli(write(f"m{seed}.py", text), "--warmup-runs=0", "--timed-runs=1")
     if any(block.is_state for block in blocks):
         assert run.code == 1
         assert "keeps state between calls" in run.json["error"]

@@ -120,7 +120,7 @@ NARROW = "((x - 71.3).abs() < 1e-3)"  # no probe lands there
         (f"return x + {NARROW}.sum()", "flows into"),
         (f"return self.head(x + {NARROW}.float().cumsum(0))", "flows into"),
         (f"y = x.clone()\ny[1:] += {NARROW}[:-1]\nreturn y", "flows into"),
-        (f"return x + self.codes[{NARROW}.any().long()]", "flows into"),
+        (f"return x + self.codes[{NARROW}.any().long()]", "one row can change"),
         (f"return x / 2 if {NARROW}.any() else x", "one row can change the path"),
         ("x = x.clone()\nodd = torch.isin(x, self.codes)\nx[odd] = x.mean(0).expand_as(x)[odd]\nreturn x", "4242|999"),
     ],
