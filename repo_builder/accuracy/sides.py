@@ -43,6 +43,7 @@ class Decision:
     place: str
     formula: Formula | None  # None if it read their values
     sizes: tuple[float, ...] = ()  # what the formula's sizes were
+    caught: bool = False  # it only raises, and that is caught. An exporter may drop it, as it does any assertion.
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Decisions:
     """What inspection found out about them, on every path that it reached."""
 
     explored: bool = False
-    on_values: dict[str, bool] = field(default_factory=dict)  # by place: whether every path meets it
+    on_values: dict[str, bool] = field(default_factory=dict)  # by place: whether an exporter is sure to meet it
     caught: str | None = None  # in words, where the model goes on after an operator has raised
     varying: frozenset[str] = frozenset()  # the places that go more than one way
     #: The places with a side that no case shows, and whether that side is within the range that --shape states.

@@ -204,5 +204,5 @@ def _as_numpy(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _as_numpy(item) for key, item in value.items()}
     if structure.is_torch(value):
-        value = value.detach().cpu().numpy()
+        value = structure.to_array(value, "the label")
     return value.copy() if isinstance(value, np.ndarray) else value

@@ -43,6 +43,8 @@ class SizeSearch:
         self._tries: collections.Counter[tuple[Key, float]] = collections.Counter()
         self._unsettled: dict[str, bool] = {}
         self._on_values: list[set[str]] = []  # for each run
+        self._dropped: set[str] = set()
+        self._moved: set[Key] = set()  # the decisions whose sizes have been seen to change
         self._probes: dict[str, Probe] = {}
         #: The titles of the probes at which a condition went a new way.
         self.turns: set[str] = set()
@@ -76,13 +78,14 @@ class SizeSearch:
             finally:
                 before.restore()
 
-        self._left -= len(inputs)
         return [
             found if isinstance(found, Lost) else self._keyed(found) for found in study.examiner.ask(decide, inputs)
         ]
 
     def _keyed(self, decisions: Sequence[Decision]) -> Seen:
+        self._left -= 1
         self._on_values.append({decision.place for decision in decisions if not decision.formula})
+        self._dropped |= {decision.place for decision in decisions if decision.caught}
         counts, seen = collections.Counter[tuple[str, Formula]](), {}
         for decision in decisions:
             if decision.formula and counts[decision.place, decision.formula] < _REPEATS:
@@ -101,7 +104,7 @@ class SizeSearch:
                 size for size in dict.fromkeys(wanted) if size not in line and sides.can_run(start.inputs, axis, size)
             ]
             if self._left <= 0:
-                self._unsettled |= {key[0]: True for key in seen}
+                self._unsettled |= {key[0]: True for key in seen if key in self._moved}
                 return
             probes = [self._probe(start, axis, size) for size in sizes]
             for size, probe, found in zip(sizes, probes, self._trace([probe.inputs for probe in probes]), strict=True):
@@ -146,6 +149,7 @@ class SizeSearch:
                 (size,) = points
                 wanted += [size + axis.stride, 2 * size] if len(known) > 1 and size else []
             elif len(set(points.values())) > 1:
+                self._moved.add(key)
                 outcomes = np.broadcast_to(sides.evaluate(key[1], _estimated(points, sizes)), sizes.shape)
                 if _is_condition(key):
                     wanted += self._for_a_condition(key, start, axis, sizes, outcomes, silent)
@@ -204,7 +208,7 @@ class SizeSearch:
             if side.titles and all(title in study.dropped and title not in study.refused for title in side.titles):
                 self._unsettle(key[0], side.within)
         places = sorted(set().union(*self._on_values))
-        on_values = {place: all(place in run for run in self._on_values) for place in places}
+        on_values = {place: all(place in run - self._dropped for run in self._on_values) for place in places}
         ways = collections.Counter(key for key, _ in self._sides)
         varying = frozenset(key[0] for key, number in ways.items() if number > 1)
         return Decisions(bool(self._on_values), on_values, caught, varying, self._unsettled)

@@ -116,6 +116,9 @@ class _Trial:
             before = Snapshot(*self._roots)
             self._answer(witnesses[0])
             counting = {(id(slot.holder), slot.key): slot for slot in before.changes()}
+        held = {key: slot.get() for key, slot in counting.items() if slot.key is not None}
+        self._answer(witnesses[0])
+        counting = {key: slot for key, slot in counting.items() if key not in held or _moved(held[key], slot)}
         named = sorted(number for number in start.numbers if 16 < abs(number) < 1e15)
         targets = [*named[-32 if self._study.thorough else -4 :], 1e6, 2**31 - 8]
         for slot, target in itertools.product([*counting.values(), *grown][:16], targets):
@@ -129,19 +132,27 @@ class _Trial:
     def _as_the_first_call(self, untouched: Snapshot) -> Iterator[_Finding | None]:
         """A model may set itself up from whichever input comes first. Weights drawn at random then are not state."""
         samples, answers = self._study.samples, []
-        for first in (samples[0], samples[-1]):
+        for first in (samples[-1], samples[-1], samples[0]):
             untouched.restore()
             _seed()
             self._answer(first)
             answers.append(self._answer(samples[-1]))
-        if answers[0]:
-            when = f"After a first call with {samples[0].title}, on a run"
-            yield from self._compare(replace(samples[-1], answer=answers[1] or {}), answers[0], when)
+            yield None
+        item = replace(samples[-1], answer=answers[0] or {})
+        if not any(self._compare(item, answers[1])):
+            yield from self._compare(item, answers[2], f"After a first call with {samples[0].title}, on a run")
 
 
 def _blame(changed: Sequence[Slot]) -> str:
     names = list(dict.fromkeys(f"`{slot.name.rstrip('.')}`" for slot in changed if slot.name))
     return f"it keeps state between calls, in {' and '.join(names[:3])}" if names else ""
+
+
+def _moved(old: Any, slot: Slot) -> bool:
+    """An array that is only made anew in each call does not accumulate."""
+    with contextlib.suppress(Exception):
+        return not np.array_equal(as_array(old), as_array(slot.get()))
+    return False
 
 
 def _wind(slot: Slot, target: int) -> bool:

@@ -65,7 +65,7 @@ def _check_merged(judge: Judge, model: Served, cases: Sequence[Case], max_batch:
     """Send bursts of small requests with equal shapes, until the statistics show fewer executions than requests."""
     groups: dict[Any, list[Case]] = {}
     for case in cases:
-        if case.rows <= max_batch // 2:
+        if case.rows <= max_batch // 2 and not case.far:
             apart = judge.gate.lossy and case.is_probe  # a lower precision is judged among the samples
             groups.setdefault((apart, *(shape and (shape[1:],) for shape in case.shapes)), []).append(case)
     chosen = sorted(groups.values(), key=len, reverse=True)[:3]

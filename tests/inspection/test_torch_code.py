@@ -15,7 +15,7 @@ from repo_builder.worker.parent import Worker
 
 pytestmark = pytest.mark.xdist_group("torch_code")
 MODEL = """
-import contextlib, torch
+import contextlib, os, torch
 from torch import equal, nn
 
 class Model(nn.Module):
@@ -79,6 +79,7 @@ def test_each_side_of_a_condition_on_sizes_becomes_a_case(inspected, condition, 
         ("return x * 2 if len(x[0]) > 500 else x", {}, [True]),
         ("return x * 2 if len(x[0]) > 500 else x", {"shape": "x:1:6:40"}, [False]),
         ("return x * 2 if x.shape[1] > 30_000_000 else x", {}, [True]),  # too large to try
+        ("return x * 2 if x.shape[1] in {77, 99} else x", {}, [True]),
         ("return torch.cat(x.split(64, 1), 1)", {}, [True]),
         ("return x.reshape(len(x), -1, 4)[:, : x.shape[1] - 1]", {}, []),  # rows are bounded, and a slice is traced
     ],
@@ -91,9 +92,9 @@ CAUGHT = "try:\n    assert x.max() < 1e9\nexcept AssertionError:\n    x = x * 0\
 
 
 @pytest.mark.parametrize(
-    ("body", "on_every_path"),
+    ("body", "exporter_meets_it"),
     [
-        (CAUGHT, [True]),
+        (CAUGHT, [False]),
         ("if x.shape[1] > 90 and x.sum() == 77:\n    x = x * 0\nreturn x", [False]),
         ("return x * 0 if x.data.max() > 1e9 else x", [True]),
         ("return x * 0 if equal(x, x * 2) else x", [True]),
@@ -101,8 +102,8 @@ CAUGHT = "try:\n    assert x.max() < 1e9\nexcept AssertionError:\n    x = x * 0\
         ("try:\n    assert x.max() < 1e9\nexcept AssertionError:\n    raise ValueError('big')\nreturn x", []),
     ],
 )
-def test_decisions_on_values_are_found_on_every_path(inspected, body, on_every_path):
-    assert list(inspected(body)[1].on_values.values()) == on_every_path
+def test_decisions_on_values_are_found_on_every_path(inspected, body, exporter_meets_it):
+    assert list(inspected(body)[1].on_values.values()) == exporter_meets_it
 
 
 def test_an_operator_whose_error_is_caught_is_a_decision(inspected):
@@ -141,6 +142,7 @@ def test_rows_that_reach_each_other_are_not_batched(inspected, body, why):
         "self.calls += 1\nself.steps += 1\nself.log.append(1)\nreturn x",
         "n = x.shape[1]\nif n not in self.cache:\n    self.cache[n] = torch.ones(n, 1)\nreturn x + self.cache[n]",
         "return self.lazy(x)",
+        "if self.centre is None:\n    self.centre = torch.tensor(os.urandom(1)[0])\nreturn x + self.centre",
     ],
 )
 def test_picked_rows_counters_and_caches_are_batched(inspected, body):

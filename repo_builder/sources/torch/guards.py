@@ -11,6 +11,8 @@ from repo_builder.worker.user_code import is_users
 
 # What an operator raises for some values and not for others, as a lookup out of range or a singular matrix does.
 _FROM_VALUES = ("Exception", "BaseException", "RuntimeError", "IndexError", "LookupError", "ValueError", "LinAlgError")
+# What a library catches to cope with another's version.
+_FROM_VERSIONS = ("ImportError", "NotFoundError", "AttributeError", "TypeError", "NameError", "NotImplementedError")
 
 
 def callers(frame: FrameType | None) -> Iterator[FrameType]:
@@ -31,13 +33,17 @@ def place_of(frame: FrameType) -> str:
     return f"{Path(filename).name}:{line} (`{linecache.getline(filename, line).strip()[:60]}`)"
 
 
+def is_guard(frame: FrameType) -> bool:
+    """Whether this line can only warn or raise."""
+    return frame.f_lineno in _guard_lines(frame.f_code.co_filename)
+
+
 def only_guards(frame: FrameType) -> bool:
     """Whether this line can only warn, or raise all the way out of the model."""
-    if frame.f_lineno not in _guard_lines(frame.f_code.co_filename):
-        return False
-    return not any(
-        _caught(caller) if is_users(caller.f_code.co_filename) else _catches_operators(caller)
+    return is_guard(frame) and not any(
+        is_users(caller.f_code.co_filename) or not name.endswith(_FROM_VERSIONS)
         for caller in callers(frame)
+        for name in _caught(caller)
     )
 
 

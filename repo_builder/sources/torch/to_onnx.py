@@ -29,7 +29,7 @@ def dynamo(job: Job, *, optimise: bool = True) -> Exported:
     # It keeps or refuses a decision on values that it meets, but sees nothing of the paths that it did not take.
     known = job.network.decisions
     unseen = [place for place, always in known.on_values.items() if not always]
-    frozen = f"the exporter never met a decision on the input's values, at {unseen[0]}" if unseen else known.caught
+    frozen = f"the exporter did not keep a decision on the input's values, at {unseen[0]}" if unseen else known.caught
     doubts = assumptions.broken_at(program.exported_program, job)
     return Exported(program.model, (), frozen, known.unsettled if doubts else {}, doubts, optimise=optimise)
 

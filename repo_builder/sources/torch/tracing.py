@@ -69,7 +69,7 @@ class _Watch:
 
     def watched(self, original: Callable[..., Any], name: str) -> Callable[..., Any]:
         def escape(*args: Any, **kwargs: Any) -> Any:
-            if self.busy or not torch._C._get_tracing_state():
+            if self.busy or not torch._C._get_tracing_state() or (name == "__hash__" and not _may_be_size(args[0])):
                 return original(*args, **kwargs)
             self.busy = True
             try:
@@ -93,6 +93,8 @@ class _Watch:
         values, by_length = list(map(_value_of, tensors)), name == "__len__"
         if guards.only_guards(frame) or not (origin := origin_of(values, by_length, self.inputs)):
             return
+        if name == "__hash__" and origin == "data":  # only a size is a number that a set or a dict could hold
+            return
         sizes: list[int] = []
         formula: Formula | None = None
         if origin == "size" and by_length:
@@ -107,7 +109,7 @@ class _Watch:
                 formula = "ne", formula, ("number", 0)
             elif name == "__int__":
                 formula = "trunc", formula
-        decision = Decision(guards.place_of(frame), formula, tuple(sizes))
+        decision = Decision(guards.place_of(frame), formula, tuple(sizes), guards.is_guard(frame))
         if name == "__index__" and frame.f_code.co_code[frame.f_lasti] in _SUBSCRIPTS:
             self.bounds.append((values[0], decision))
         else:
@@ -121,7 +123,7 @@ def watching(wrapper: Any) -> Iterator[list[Decision]]:
     with contextlib.ExitStack() as stack:
         stack.callback(wrapper.register_forward_pre_hook(watch.begin).remove)
         stack.callback(wrapper.register_forward_hook(watch.end, prepend=True).remove)
-        for owner, names in ((torch.Tensor, (*_METHODS, *_EITHER, "__len__")), (torch, _EITHER)):
+        for owner, names in ((torch.Tensor, (*_METHODS, *_EITHER, "__len__", "__hash__")), (torch, _EITHER)):
             for name in names:
                 stack.enter_context(mock.patch.object(owner, name, watch.watched(getattr(owner, name), name)))
         for module in _user_modules():  # `from torch import equal`, of which the tracer does not even warn
@@ -138,6 +140,10 @@ def watching(wrapper: Any) -> Iterator[list[Decision]]:
 
 def _value_of(tensor: Any) -> Any:
     return torch._C._get_value_trace(tensor)  # type: ignore[attr-defined]
+
+
+def _may_be_size(tensor: Any) -> bool:
+    return bool(tensor.ndim == 0 and tensor.dtype == torch.int64)
 
 
 def _slices(value: Any) -> int:
