@@ -44,6 +44,7 @@ class Decision:
     formula: Formula | None  # None if it read their values
     sizes: tuple[float, ...] = ()  # what the formula's sizes were
     caught: bool = False  # it only raises, and that is caught. An exporter may drop it, as it does any assertion.
+    kept: bool = False  # by any sound export, so a side of it that cannot be tried fails none
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ class SizeSearch:
         self._tries: collections.Counter[tuple[Key, float]] = collections.Counter()
         self._unsettled: dict[str, bool] = {}
         self._on_values: list[set[str]] = []  # for each run
-        self._dropped: set[str] = set()
+        self._dropped, self._kept = set[str](), set[str]()  # the places of caught decisions, and of kept ones
         self._moved: set[Key] = set()  # the decisions whose sizes have been seen to change
         self._probes: dict[str, Probe] = {}
         #: The titles of the probes at which a condition went a new way.
@@ -85,6 +85,7 @@ class SizeSearch:
     def _keyed(self, decisions: Sequence[Decision]) -> Seen:
         self._left -= 1
         self._on_values.append({decision.place for decision in decisions if not decision.formula})
+        self._kept |= {decision.place for decision in decisions if decision.kept}
         self._dropped |= {decision.place for decision in decisions if decision.caught}
         counts, seen = collections.Counter[tuple[str, Formula]](), {}
         for decision in decisions:
@@ -211,7 +212,8 @@ class SizeSearch:
         on_values = {place: all(place in run - self._dropped for run in self._on_values) for place in places}
         ways = collections.Counter(key for key, _ in self._sides)
         varying = frozenset(key[0] for key, number in ways.items() if number > 1)
-        return Decisions(bool(self._on_values), on_values, caught, varying, self._unsettled)
+        unsettled = {place: within for place, within in self._unsettled.items() if place not in self._kept}
+        return Decisions(bool(self._on_values), on_values, caught, varying, unsettled)
 
 
 def _is_condition(key: Key) -> bool:

@@ -73,6 +73,10 @@ def test_each_side_of_a_condition_on_sizes_becomes_a_case(inspected, condition, 
     assert not decisions.unsettled
 
 
+def test_a_window_is_probed_from_beyond_it(inspected):
+    assert 474 in lengths(inspected("return x[:, -473:]")[0])
+
+
 @pytest.mark.parametrize(
     ("body", "options", "unsettled"),
     [

@@ -62,6 +62,11 @@ def broken_at(program: Any, job: Job) -> tuple[Resized, ...]:
     return tuple(found)
 
 
+def has_hidden_ones(program: Any) -> bool:
+    """After a recurrent layer it takes the length to be the example's, and notes no condition."""
+    return any(str(node.target).startswith(("aten.gru", "aten.lstm", "aten.rnn")) for node in program.graph.nodes)
+
+
 def _directions(axis: Axis, job: Job) -> list[Axis]:
     return [axis] if axis.leading and job.signature.batched else [axis, *parts(axis, job.network.masks)[:8]]
 

@@ -31,7 +31,8 @@ def dynamo(job: Job, *, optimise: bool = True) -> Exported:
     unseen = [place for place, always in known.on_values.items() if not always]
     frozen = f"the exporter did not keep a decision on the input's values, at {unseen[0]}" if unseen else known.caught
     doubts = assumptions.broken_at(program.exported_program, job)
-    return Exported(program.model, (), frozen, known.unsettled if doubts else {}, doubts, optimise=optimise)
+    assumes = doubts or assumptions.has_hidden_ones(program.exported_program)
+    return Exported(program.model, (), frozen, known.unsettled if assumes else {}, doubts, optimise=optimise)
 
 
 def _in_float32(job: Job, *, script: bool = False) -> Any:

@@ -55,6 +55,7 @@ class _Watch:
         graph: Any = state.graph()
         for node in graph.findAllNodes("aten::split") + graph.findAllNodes("aten::unbind"):
             self._count_pieces(node)
+        self.decisions += dict.fromkeys(item for node in graph.findAllNodes("aten::slice") for item in _windows(node))
         self.busy = False
 
     def _count_pieces(self, node: Any) -> None:
@@ -142,6 +143,16 @@ def _value_of(tensor: Any) -> Any:
     return torch._C._get_value_trace(tensor)  # type: ignore[attr-defined]
 
 
+def _windows(node: Any) -> Iterator[Decision]:
+    """A trace keeps `x[:, -512:]`. But an optimiser drops it if it takes the axis to be as short as the example's."""
+    tensor, *settings = node.inputs()
+    axis, *bounds, _ = (setting.toIValue() for setting in settings)
+    for bound in bounds if isinstance(axis, int) else ():
+        if isinstance(bound, int) and 2 < abs(bound) < 2**31:
+            formula = "ne", ("gt", ("size", 0), ("number", abs(bound))), ("number", 0)
+            yield Decision(f"a slice at {bound}", formula, (size_of(tensor, axis),), kept=True)
+
+
 def _may_be_size(tensor: Any) -> bool:
     return bool(tensor.ndim == 0 and tensor.dtype == torch.int64)
 
@@ -154,7 +165,7 @@ def _slices(value: Any) -> int:
 def exported(job: Job, content: Any, decisions: list[Decision]) -> Exported:
     """A trace answers for what it met itself, and for what inspection met on the paths that it did not take."""
     known = job.network.decisions
-    sized = list(dict.fromkeys(decision.place for decision in decisions if decision.formula))
+    sized = list(dict.fromkeys(decision.place for decision in decisions if decision.formula and not decision.kept))
     frozen = [*(decision.place for decision in decisions if not decision.formula), *known.on_values]
     return Exported(
         content,
