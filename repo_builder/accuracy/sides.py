@@ -105,6 +105,8 @@ def witnesses(sizes: Array, side: Array, stride: int, *, deep: bool) -> list[int
     found = [0] if side[0] and not sizes[0] else []
     if len(inside):
         whole = inside[inside % stride == 0] if (inside % stride == 0).any() else inside
-        further = np.searchsorted(whole, [0, 2 * inside[0] + 1, *([8 * inside[0]] if deep else [])])
+        further = np.searchsorted(
+            whole, [0, 2 * inside[0] + 1, *([8 * inside[0]] if deep and inside[0] <= 256 else [])]
+        )
         found += [inside[0], *whole[np.minimum(further, len(whole) - 1)]]
     return list(dict.fromkeys(map(int, found)))

@@ -24,6 +24,7 @@ from repo_builder.worker.forks import Lost
 Key = tuple[str, Formula, int]  # a place, its formula, and how often the two came before in the same call
 Seen = dict[Key, Decision]
 _TRIES = 3  # to reach a side, before it is taken for an error of the estimate
+_REVEALED = 3  # decisions at one place, beyond those of the first inputs. A loop would reveal them without end.
 _REPEATS = 64  # of one decision in one call
 
 
@@ -44,6 +45,8 @@ class SizeSearch:
         self._unsettled: dict[str, bool] = {}
         self._on_values: list[set[str]] = []  # for each run
         self._dropped, self._kept = set[str](), set[str]()  # the places of caught decisions, and of kept ones
+        self._known: set[Key] = set()
+        self._revealed: collections.Counter[str] = collections.Counter()
         self._moved: set[Key] = set()  # the decisions whose sizes have been seen to change
         self._probes: dict[str, Probe] = {}
         #: The titles of the probes at which a condition went a new way.
@@ -57,6 +60,9 @@ class SizeSearch:
             self._trace([start.inputs for start in starts]) if self._study.examiner.subject.source.decisions else []
         )
         waiting = [(start, seen) for start, seen in zip(starts, traced, strict=False) if not isinstance(seen, Lost)]
+        first = not self._known
+        self._known.update(key for _, seen in waiting for key in seen if first)
+        waiting = [(start, self._followed(seen, self._is_in_range(start))) for start, seen in waiting]
         for _, seen in waiting:
             for key, decision in seen.items():
                 self._sides.setdefault((key, _outcome(decision)), _Side(True)).shown = True
@@ -94,6 +100,20 @@ class SizeSearch:
                 counts[decision.place, decision.formula] += 1
         return seen
 
+    def _followed(self, seen: Seen, within: bool) -> Seen:
+        counted: set[Decision] = set()  # each of many like layers makes the very same one
+        for key in (key for key in seen if key not in self._known):
+            if seen[key] in counted or self._revealed[key[0]] < _REVEALED:
+                self._revealed[key[0]] += seen[key] not in counted
+                counted.add(seen[key])
+                self._known.add(key)
+            else:
+                self._unsettle(key[0], within)
+        return {key: decision for key, decision in seen.items() if key in self._known}
+
+    def _is_in_range(self, start: Sample) -> bool:
+        return all(_is_within(axis, axis.size(start.inputs)) for axis in self._axes)
+
     def _along(self, start: Sample, seen: Seen, axis: Axis, most_rows: int) -> Iterator[tuple[Sample, Seen]]:
         """Yields each input at which a condition goes a new way."""
         own = axis.size(start.inputs)
@@ -109,8 +129,10 @@ class SizeSearch:
                 return
             probes = [self._probe(start, axis, size) for size in sizes]
             for size, probe, found in zip(sizes, probes, self._trace([probe.inputs for probe in probes]), strict=True):
-                line[size] = found
                 reachable = not most_rows or size <= most_rows
+                if reachable and not isinstance(found, Lost):
+                    found = self._followed(found, _is_within(axis, size))
+                line[size] = found
                 if reachable and not isinstance(found, Lost) and self._note(probe, found, _is_within(axis, size)):
                     yield Sample(probe.title, probe.inputs), found
             if not attempt and sum(not isinstance(found, Lost) for found in line.values()) == 1:

@@ -81,7 +81,7 @@ class _Trial:
                 return
             if self._cause and untouched:
                 yield from self._replay(witnesses[:1] * (2048 if study.thorough else 16))
-            yield from self._much_later(start, witnesses)
+            yield from self._much_later(start, witnesses, items)
             if untouched and (changed := untouched.changes()):
                 self._cause = _blame(changed)
                 yield from self._as_the_first_call(untouched)
@@ -108,7 +108,9 @@ class _Trial:
         for item in items:
             yield from self._compare(item, self._answer(item), when)
 
-    def _much_later(self, start: Snapshot, witnesses: Sequence[Answered]) -> Iterator[_Finding | None]:
+    def _much_later(
+        self, start: Snapshot, witnesses: Sequence[Answered], items: Sequence[Answered]
+    ) -> Iterator[_Finding | None]:
         """Wind what accumulates forward: to each number that the code holds, and beyond any that a server reaches."""
         grown = [slot for slot in start.changes() if slot.key is None and isinstance(slot.holder, (dict, set))]
         counting: dict[tuple[int, Any], Slot] = {}
@@ -125,7 +127,9 @@ class _Trial:
             before, self._cause = Snapshot(*self._roots), _blame([slot])
             try:
                 if _wind(slot, math.ceil(target) - 2):
-                    yield from self._replay([*witnesses, *witnesses], f"With that at {target:g}, on a run")
+                    # What it changes may show only on an odd input, so the farthest is tried on all.
+                    odd = [item for item in items if target == targets[-1] and item not in self._study.unstable]
+                    yield from self._replay([*witnesses, *witnesses, *odd], f"With that at {target:g}, on a run")
             finally:
                 before.restore()
 

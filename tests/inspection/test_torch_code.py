@@ -73,6 +73,19 @@ def test_each_side_of_a_condition_on_sizes_becomes_a_case(inspected, condition, 
     assert not decisions.unsettled
 
 
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "while x.shape[1] > 256:\n    x = x[:, ::2]\nreturn x",
+        "return torch.cat([x[:, s : s + 32].cumsum(1) for s in range(0, x.shape[1], 32)], 1)",
+    ],
+)
+def test_a_loop_is_not_followed_without_end(inspected, loop):
+    reference, decisions = inspected(loop)
+    assert 256 < max(lengths(reference)) < 20_000
+    assert decisions.unsettled
+
+
 def test_a_window_is_probed_from_beyond_it(inspected):
     assert 474 in lengths(inspected("return x[:, -473:]")[0])
 
@@ -157,6 +170,7 @@ def test_picked_rows_counters_and_caches_are_batched(inspected, body):
     ("body", "name"),
     [
         ("self.calls += 1\nreturn x * (self.calls < 5_000_000)", "calls"),
+        ("self.calls += 1\nreturn x.clamp(max=1e3) if self.calls > 9000 else x", "calls"),
         ("self.steps += 1\nreturn x * (self.steps != 70_000)", "steps"),
         ("Model.total += 1\nreturn x * (Model.total < 90_000)", "total"),
         ("self.log.append(1)\nreturn x * (len(self.log) < 100_000)", "log"),

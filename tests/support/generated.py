@@ -178,6 +178,7 @@ def model(seed):
     kinds = rng.choices(list(KINDS), list(KINDS.values()), k=rng.randint(2, 4))
     kinds.sort(key=lambda kind: kind not in (value_decision, coupled_rows))  # where special values are still whole
     blocks = [kind(rng, number) for number, kind in enumerate(kinds)]
+    blocks.sort(key=lambda block: block.is_state)  # last, where no normalisation can undo it
     setup, code = (
         textwrap.indent("\n".join(filter(None, (getattr(block, part) for block in blocks))), " " * 8)
         for part in ("setup", "code")

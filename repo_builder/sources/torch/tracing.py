@@ -55,7 +55,11 @@ class _Watch:
         graph: Any = state.graph()
         for node in graph.findAllNodes("aten::split") + graph.findAllNodes("aten::unbind"):
             self._count_pieces(node)
-        self.decisions += dict.fromkeys(item for node in graph.findAllNodes("aten::slice") for item in _windows(node))
+        windows: dict[str, list[Decision]] = {}  # by call site: a loop over chunks has another bound each time
+        for node in graph.findAllNodes("aten::slice"):
+            for window in _windows(node):
+                windows.setdefault(node.sourceRange(), []).append(window)
+        self.decisions += dict.fromkeys(window for found in windows.values() for window in found[:2])
         self.busy = False
 
     def _count_pieces(self, node: Any) -> None:
