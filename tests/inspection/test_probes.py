@@ -35,7 +35,7 @@ def test_floats_are_probed_at_every_batch_size_length_and_magnitude():
     assert {case.rows for case in reference.cases} >= set(range(1, 9))
     assert {case.shapes[0][1] for case in reference.cases} == set(range(13))
     assert {case.kind for case in reference.cases} >= {"batch", "length", "scale", "negate", "zero", "outlier", "mixed"}
-    peaks = {float(np.abs(array).max()) for array in probed(reference, store)}
+    peaks = {float(np.abs(array).max()) for array in probed(reference, store) if array.size}
     assert 0 in peaks
     assert min(peaks - {0}) < 1e-6
     assert 1e5 < max(peaks) < np.inf
