@@ -70,7 +70,8 @@ def _install(script: Path) -> None:
 def write_input_data(path: Path, requests: Sequence[Arrays], signature: Signature) -> None:
     """One entry a request, without the batch axis. Left to itself, perf_analyzer sends random bytes."""
     entries, size = [], 0
-    for request in requests:
+    filled = [request for request in requests if all(array.size for array in request.values())]
+    for request in filled or requests:  # it crashes on a tensor with no values
         arrays = {name: array[0, ...] if signature.batched else array for name, array in request.items()}
         entries.append({name: {"content": _content(a), "shape": list(a.shape or [1])} for name, a in arrays.items()})
         if (size := size + sum(len(config.raw_bytes(array)) for array in arrays.values())) > _MOST_BYTES:

@@ -136,6 +136,8 @@ def test_a_first_sample_may_be_empty(lengths):
     assert build_cli(write("m.py", text), UNPROBED).json["max_batch_size"]
     with serve() as server, repo_builder.connect(server.grpc_url, "m") as served:
         assert [served(np.ones((1, n)), np.ones(1)).item() for n in (0, 9)] == [1, 10]
+    entries = json.loads(Path(".build-repo/model_repository/m/perf_analyzer-input.json").read_text())["data"]
+    assert {entry["history"]["shape"][0] for entry in entries} == (set(lengths) - {0} or {0})
 
 
 def test_an_input_may_be_none_or_left_out_in_the_first_sample():
