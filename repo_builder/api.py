@@ -49,14 +49,18 @@ def build(model: Any = None, samples: Iterable[Any] | None = None, **options: An
 
 def _from_package(file: Path, options: dict[str, Any]) -> BuildResult:
     settings = reclaim(make_options(from_keywords({**options, "name": options.get("name") or model_name(file)})))
-    if settings.model_args:
-        raise UsageError(f"build() has no option {min(settings.model_args)!r}. See build-repo --help for the options.")
+    _refuse_unknown(settings)
     return building.build(building.Package(file), settings)
 
 
-def _in_memory(model: Any, samples: Iterable[Any], options: BuildOptions) -> InMemory:
-    if options.model_args and not options.ignore_unknown_parameters:
+def _refuse_unknown(options: BuildOptions) -> None:
+    if options.model_args:
         raise UsageError(f"build() has no option {min(options.model_args)!r}. See build-repo --help for the options.")
+
+
+def _in_memory(model: Any, samples: Iterable[Any], options: BuildOptions) -> InMemory:
+    if not options.ignore_unknown_parameters:
+        _refuse_unknown(options)
     try:
         # Drawn here, since a generator cannot be pickled. One more than is used, so the build can say it cut them.
         if not isinstance(samples, Mapping):

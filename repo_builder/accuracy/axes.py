@@ -37,6 +37,10 @@ class Axis:
         name, axis = self.present(inputs)
         return int(inputs[name].shape[axis]) if name in inputs else 0
 
+    def allows(self, size: int) -> bool:
+        """Whether it is within the range that --shape states, if it states one."""
+        return not self.stated or self.low <= size <= self.high
+
     @property
     def in_full(self) -> str:
         return " and ".join(f"axis {axis} of {name}" for name, axis in self.members)

@@ -27,11 +27,10 @@ def faults(run: Runner, job: Job, export: Exported) -> Iterator[Fault]:
         whole = next(axis for axis in job.network.axes if doubt.members[0] in axis.members)
         axis = replace(whole, members=doubt.members)
         title = f"{axis if axis == whole else f'only {axis.in_full}'} of size {doubt.size}"
-        within = not axis.stated or axis.low <= doubt.size <= axis.high
         if sides.can_run(example, axis, doubt.size):
             inputs = resize(example, axis, doubt.size)
             if tuple(array.shape for array in inputs.values()) not in known:
-                asked[title] = inputs, within
+                asked[title] = inputs, axis.allows(doubt.size)
     replies = job.network.examine([inputs for inputs, _ in asked.values()]) if asked else []
     for (title, (inputs, within)), reply in zip(asked.items(), replies, strict=True):
         if not reply:

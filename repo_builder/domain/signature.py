@@ -71,8 +71,8 @@ class Case:
         return self.kind not in ("sample", "batch")
 
     def fits(self, inputs: Sequence[TensorSpec]) -> bool:
-        pairs = zip(inputs, self.shapes, strict=True)
-        return all(dim in (-1, size) for spec, shape in pairs for dim, size in zip(spec.shape, shape, strict=False))
+        pairs = [(spec, shape) for spec, shape in zip(inputs, self.shapes, strict=True) if shape]
+        return all(dim in (-1, size) for spec, shape in pairs for dim, size in zip(spec.shape, shape, strict=True))
 
 
 @dataclass(frozen=True)

@@ -112,7 +112,7 @@ class SizeSearch:
         return {key: decision for key, decision in seen.items() if key in self._known}
 
     def _is_in_range(self, start: Sample) -> bool:
-        return all(_is_within(axis, axis.size(start.inputs)) for axis in self._axes)
+        return all(axis.allows(axis.size(start.inputs)) for axis in self._axes)
 
     def _along(self, start: Sample, seen: Seen, axis: Axis, most_rows: int) -> Iterator[tuple[Sample, Seen]]:
         """Yields each input at which a condition goes a new way."""
@@ -131,9 +131,9 @@ class SizeSearch:
             for size, probe, found in zip(sizes, probes, self._trace([probe.inputs for probe in probes]), strict=True):
                 reachable = not most_rows or size <= most_rows
                 if reachable and not isinstance(found, Lost):
-                    found = self._followed(found, _is_within(axis, size))
+                    found = self._followed(found, axis.allows(size))
                 line[size] = found
-                if reachable and not isinstance(found, Lost) and self._note(probe, found, _is_within(axis, size)):
+                if reachable and not isinstance(found, Lost) and self._note(probe, found, axis.allows(size)):
                     yield Sample(probe.title, probe.inputs), found
             if not attempt and sum(not isinstance(found, Lost) for found in line.values()) == 1:
                 wanted = [size for size in (own + axis.stride, own - axis.stride) if size > 0]
@@ -193,7 +193,7 @@ class SizeSearch:
             chosen = sides.witnesses(sizes, outcomes == outcome, axis.stride, deep=self._study.thorough)
             runnable = [size for size in chosen if sides.can_run(start.inputs, axis, size) and size not in silent]
             if not runnable and not side:
-                self._unsettle(key[0], _is_within(axis, min(chosen)))
+                self._unsettle(key[0], axis.allows(min(chosen)))
             if self._tries[key, outcome] <= _TRIES * (1 + len(self._axes)) and not (side and len(side.titles) > 2):
                 wanted += runnable
             for size in (size - 1 for size in runnable[:1] if size > 1):  # merged with another, it may cross over
@@ -240,10 +240,6 @@ class SizeSearch:
 
 def _is_condition(key: Key) -> bool:
     return bool(key[1][0] == "ne")
-
-
-def _is_within(axis: Axis, size: int) -> bool:
-    return not axis.stated or axis.low <= size <= axis.high
 
 
 def _outcome(decision: Decision) -> float:

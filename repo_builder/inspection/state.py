@@ -22,7 +22,7 @@ from repo_builder.errors import BuildError
 from repo_builder.inspection.snapshot import Slot, Snapshot, as_array
 from repo_builder.inspection.study import Answered, Study
 from repo_builder.runtime.structure import Arrays, is_torch
-from repo_builder.worker.forks import Task, isolated
+from repo_builder.worker.forks import Lost, Task, isolated
 
 _HIDDEN = "it keeps hidden state between calls, or has a random generator of its own"
 _LONGEST = 1 << 20  # that a growing container is made
@@ -38,7 +38,10 @@ class _Finding:
 def check(study: Study, items: Sequence[Answered], untouched: Snapshot | None = None) -> None:
     """The first check of a model gets `untouched`, which is from before any call, and goes deeper."""
     task = Task(lambda: _Trial(study).findings(items, untouched), study.examiner.log, study.examiner.forks)
-    found = [item for _, item in isolated([task], 4 * study.examiner.timeout) if isinstance(item, _Finding)]
+    results = [item for _, item in isolated([task], 4 * study.examiner.timeout)]
+    found = [item for item in results if isinstance(item, _Finding)]
+    for lost in (item for item in results if isinstance(item, Lost) and not found):
+        study.notes.append(f"The search for state between calls is incomplete: the model {lost.reason}.")
     # A changed answer may be met before the call that explains it.
     cause = next((finding.cause for finding in found if finding.cause), _HIDDEN)
     for finding in found:

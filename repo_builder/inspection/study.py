@@ -63,8 +63,10 @@ def is_refusal(lost: Lost) -> bool:
     return not lost.hung and not re.search("alloc|memory|SIGKILL", lost.reason, re.IGNORECASE)
 
 
-def is_finite(arrays: Arrays) -> bool:
-    return all(np.isfinite(array).all() for array in arrays.values() if array.dtype.kind == "f")
+def _non_finite(arrays: Arrays) -> set[object]:
+    """Which of NaN and infinity each of these holds."""
+    floats = [(name, array) for name, array in arrays.items() if array.dtype.kind == "f"]
+    return {(name, test) for name, array in floats for test in (np.isnan, np.isinf) if test(array).any()}
 
 
 @dataclass
@@ -131,7 +133,7 @@ class Study:
             elif not all(map(len, probe.inputs.values())) and not any(array.size for array in answer.values()):
                 self.dropped[probe.title] = "it has no rows, and its answer no values"
                 self.refused.add(probe.title)
-            elif probe.needs_finite and not is_finite(answer) and is_finite(self.samples[0].answer):
+            elif probe.needs_finite and _non_finite(answer) - _non_finite(self.samples[0].answer):
                 self.dropped[probe.title] = "the native answer is not finite, and runtimes differ on such answers"
             else:
                 answered.append(Answered(probe.kind, probe.title, probe.inputs, answer, outsized=probe.outsized))

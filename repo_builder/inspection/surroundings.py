@@ -14,7 +14,7 @@ from typing import Any
 from unittest import mock
 
 from repo_builder.system import files
-from repo_builder.worker.user_code import is_users, user_modules
+from repo_builder.worker.user_code import is_users, nodes_in, user_modules
 
 _SMALL_PACKAGE = 400  # files
 _LARGE_FILE = 8 << 20  # of a library; it is known by its size and times
@@ -37,7 +37,7 @@ def variables_read() -> Iterator[set[str]]:
 def digest(files_read: Iterable[str], variables: Iterable[str]) -> str:
     """Of those that the samples read, and of those that the code names, for a branch that no sample takes."""
     sources, imported = _user_sources()
-    nodes = [node for path in sources for node in _nodes(path)]
+    nodes = [node for path in sources for node in nodes_in(str(path))]
     texts = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
     named = {folder / text for text in texts for folder in {Path(), *(path.parent for path in sources)}}
     own = {*sources, *map(Path, files_read), *filter(_is_small_file, named)}
@@ -98,15 +98,8 @@ def _user_sources() -> tuple[set[Path], set[str]]:
     return found, imported
 
 
-def _nodes(path: Path) -> list[ast.AST]:
-    try:
-        return list(ast.walk(ast.parse(path.read_bytes())))
-    except (SyntaxError, ValueError):
-        return []
-
-
 def _imported_by(path: Path) -> set[str]:
-    nodes = _nodes(path)
+    nodes = nodes_in(str(path))
     names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module and not node.level]
     return {name.partition(".")[0] for name in names}

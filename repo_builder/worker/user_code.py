@@ -72,14 +72,20 @@ def recorded_calls() -> Iterator[list[Call]]:
         sys.setprofile(previous)
 
 
+def nodes_in(filename: str) -> list[ast.AST]:
+    """Every node of a fresh syntax tree of this file; none if its source cannot be read."""
+    try:
+        return list(ast.walk(ast.parse("".join(linecache.getlines(filename)))))
+    except (SyntaxError, ValueError):
+        return []
+
+
 def definition(code: CodeType) -> ast.FunctionDef | ast.Lambda | None:
-    """A fresh syntax tree of the function with this code, if its source can be read."""
-    with contextlib.suppress(SyntaxError, ValueError):
-        for node in ast.walk(ast.parse("".join(linecache.getlines(code.co_filename)))):
-            if isinstance(node, (ast.FunctionDef, ast.Lambda)) and getattr(node, "name", "<lambda>") == code.co_name:
-                first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
-                if first == code.co_firstlineno:
-                    return node
+    for node in nodes_in(code.co_filename):
+        if isinstance(node, (ast.FunctionDef, ast.Lambda)) and getattr(node, "name", "<lambda>") == code.co_name:
+            first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
+            if first == code.co_firstlineno:
+                return node
     return None
 
 

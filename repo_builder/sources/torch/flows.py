@@ -26,9 +26,9 @@ from repo_builder.sources.torch.rounding import Interceptor
 
 aten = torch.ops.aten
 _POINTWISE = ("_to_copy", "masked_fill", "where", "floor_divide", "__and", "__or", "hardtanh", "softplus", "elu")
-# For each of these, the position of the table, and of the indices that pick from it.
-_LOOKUPS = {"embedding": (0, 1), "index": (0, 1), "index_select": (0, 2), "gather": (0, 2), "take": (0, 1)}
-_INDICES = {name: index for name, (_, index) in _LOOKUPS.items()} | {"index_put": 1, "_index_put_impl": 1}
+# For each of these, the position of the indices that pick from its first argument.
+_LOOKUPS = {"embedding": 1, "index": 1, "index_select": 2, "gather": 2, "take": 1}
+_INDICES = _LOOKUPS | {"index_put": 1, "_index_put_impl": 1}
 _INDICES |= dict.fromkeys(("index_add", "index_copy", "index_fill", "scatter", "scatter_add", "scatter_reduce"), 2)
 _INDICES |= {"masked_select": 1, "masked_scatter": 1, "_pack_padded_sequence": 1}
 _REDUCTIONS = ("any", "all", "argmax", "argmin", "count_nonzero", "nansum", "nanmedian")  # that do not pass NaN on

@@ -2,12 +2,11 @@
 
 import ast
 import functools
-import linecache
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 
-from repo_builder.worker.user_code import is_users
+from repo_builder.worker.user_code import is_users, nodes_in
 
 # What an operator raises for some values and not for others, as a lookup out of range or a singular matrix does.
 _FROM_VALUES = ("Exception", "BaseException", "RuntimeError", "IndexError", "LookupError", "ValueError", "LinAlgError")
@@ -60,13 +59,6 @@ def _caught(frame: FrameType) -> set[str]:
     return _catching_lines(frame.f_code.co_filename).get(frame.f_lineno, set())
 
 
-def _nodes(filename: str) -> list[ast.AST]:
-    try:
-        return list(ast.walk(ast.parse("".join(linecache.getlines(filename)))))
-    except SyntaxError:
-        return []
-
-
 def _lines(first: ast.stmt | ast.expr, last: ast.stmt | ast.expr) -> range:
     return range(first.lineno, (last.end_lineno or last.lineno) + 1)
 
@@ -75,7 +67,7 @@ def _lines(first: ast.stmt | ast.expr, last: ast.stmt | ast.expr) -> range:
 def _catching_lines(filename: str) -> dict[int, set[str]]:
     """For each line within a `try` or a `suppress`, the names of the exceptions that do not get out."""
     lines: dict[int, set[str]] = {}
-    for node in _nodes(filename):
+    for node in nodes_in(filename):
         if isinstance(node, ast.Try):
             kinds = [h.type or ast.Name("BaseException") for h in node.handlers if not _always_raises(h.body)]
         elif isinstance(node, ast.With):
@@ -93,7 +85,7 @@ def _catching_lines(filename: str) -> dict[int, set[str]]:
 def _guard_lines(filename: str) -> set[int]:
     """The lines of every condition that can only raise or warn."""
     lines: set[int] = set()
-    for node in _nodes(filename):
+    for node in nodes_in(filename):
         if isinstance(node, ast.Assert) or (
             isinstance(node, ast.If) and not node.orelse and _only_complains(node.body)
         ):
