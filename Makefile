@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test-tools test test-unit test-container test-gpu test-slow bench docs lint clean
+.PHONY: install demo test-tools test test-unit test-container test-gpu test-native test-slow bench docs lint clean
 
 install: $(INSTALLED)
 
@@ -29,10 +29,16 @@ test-unit: install
 
 test-container: install
 	bash tests/servers/container/setup.sh
+	bash tests/setup/python.sh
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m container
 
 test-gpu: install
 	$(BIN)/pytest -m gpu
+
+# TRITON_DIR is any Triton installation with NVIDIA's ONNX Runtime, PyTorch and Python backends.
+TRITON_DIR ?= /opt/tritonserver
+test-native: install
+	TRITON_DIR='$(abspath $(TRITON_DIR))' $(BIN)/pytest --numprocesses 2 --dist loadgroup -m native
 
 bench: install
 	$(BIN)/python -m benchmarks

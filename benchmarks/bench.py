@@ -55,7 +55,7 @@ class Bench:
     def sweep(self):
         """The best candidate and config in the whole search space, and how many there are."""
         signature, rates = self.gate.reference.signature, {}
-        plain = space.plain_config(signature, self.result.options, self.lab.info.cpus)
+        plain = space.plain_config(signature, self.result.options, self.lab.info)
         candidates = {candidate.name: candidate for candidate in self.result.candidates if candidate.passing}
         layouts = dict.fromkeys([plain, *space.layouts(plain, self.lab.info, CLIENTS)])
         for (name, candidate), layout in itertools.product(candidates.items(), layouts):

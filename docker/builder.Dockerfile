@@ -4,7 +4,7 @@
 ARG BASE_IMAGE=nvcr.io/nvidia/tritonserver:26.08-py3
 FROM ${BASE_IMAGE}
 
-# Extras of the package, as in "[examples]" or "[s3,tensorrt]".
+# Extras of the package, as in "[examples]" or "[examples,s3]".
 ARG EXTRAS=""
 COPY pyproject.toml README.md /tmp/build-repo/
 COPY repo_builder /tmp/build-repo/repo_builder

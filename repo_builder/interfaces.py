@@ -12,7 +12,17 @@ from typing import Any, Protocol
 from repo_builder.accuracy.axes import Axis, Member
 from repo_builder.accuracy.gate import Gate, Judge, UserCheck
 from repo_builder.accuracy.sides import Decision, Decisions
-from repo_builder.domain import Artifact, Candidate, Case, Range, ServerInfo, ServingConfig, Settings, Signature
+from repo_builder.domain import (
+    Artifact,
+    Candidate,
+    Case,
+    Range,
+    Reference,
+    ServerInfo,
+    ServingConfig,
+    Settings,
+    Signature,
+)
 from repo_builder.domain.measurements import Spent
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.structure import DTYPES, Array, Arrays
@@ -158,6 +168,7 @@ class Exported:
     accelerator: str | None = None
     fallback_ratio: float | None = None
     advice: str | None = None  # what to try if the artifact fails the gate
+    facts: dict[str, Any] = field(default_factory=dict)  # for the artifact, beside those that can be read from it
 
 
 @dataclass(frozen=True)
@@ -187,6 +198,9 @@ class Route:
     starts_from: str | None = None
     devices: tuple[str, ...] = ("cpu", "gpu")
     needs_export: bool = False  # for a derived route that is not worth trying on a --candidate file or a package
+    suits: Callable[[Reference], bool] = lambda _: True  # whether it is worth trying on this model unasked
+    least_capability: float = 0.0  # of a GPU
+    served: bool = True  # False if it is made only for another backend to start from
 
 
 def none_passed(candidates: Sequence[Candidate]) -> bool:
@@ -249,7 +263,12 @@ class Backend:
     stages: Callable[[Artifact], Mapping[str, bool]] = lambda _: {}
     #: Rewrites the artifact in this folder so that it refuses sizes outside these ranges, with `Range.refusal`.
     confine: Callable[[Artifact, Sequence[Range]], None] | None = None
-    bounded: bool = False  # it refuses the sizes beyond a profile, which the build reports
+    #: Whether, under this parsed config, it refuses the sizes beyond a profile, which the build reports.
+    bounded: Callable[[Any], bool] = lambda _: False
+    #: What to know about a full-precision artifact on the device that serves it, whether it passes or fails.
+    caveat: Callable[[Artifact], str | None] = lambda _: None
+    has_cuda_graphs: bool = False
+    shares_threads: bool = False  # NVIDIA's backend has one thread count for all its models in a server
     takes_any_call: bool = False  # one with optional inputs or lists of any length
     first_calls: int = 0  # that are slow enough to count as part of loading it
     #: For an artifact that only the server's tools can run: the milliseconds of this many runs.
@@ -284,7 +303,7 @@ class Kind:
 
     name: str
     #: The config's scheduling blocks, each with its fields.
-    scheduling: Callable[[ServingConfig], Mapping[str, Mapping[str, int]]]
+    scheduling: Callable[[ServingConfig], Mapping[str, Mapping[str, object]]]
     #: The requests that a client would make of one sample.
     requests: Callable[[Arrays], list[Arrays]]
     send: Callable[[Served, Arrays], Arrays] = lambda model, inputs: model(inputs)

@@ -2,6 +2,7 @@ import os
 
 import forked
 import pytest
+import stand_ins
 from helpers import LINEAR, SEARCH, build_cli, write
 from hypothesis import settings
 
@@ -42,6 +43,14 @@ def linear(tmp_path_factory):
 def linear_server(linear):
     with repo_builder.serve(linear.json["repository"]) as server:
         yield server
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """A local Triton."""
+    folder = tmp_path / "my triton"
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(stand_ins.install_triton(folder)))
+    return folder
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -22,7 +22,15 @@ from repo_builder.system import templating
 from repo_builder.worker import capture
 from repo_builder.worker.user_code import user_modules
 
-_RUNTIME_FILES = ("__init__.py", "loading.py", "native.py", "serving.py", "structure.py")
+_RUNTIME_FILES = (
+    "__init__.py",
+    "loading.py",
+    "native.py",
+    "old_stub.py",
+    "serving.py",
+    "source_code.py",
+    "structure.py",
+)
 
 
 def _adopt(job: Job, content: NativeModel | Recipe) -> list[str]:
@@ -34,9 +42,11 @@ def _adopt(job: Job, content: NativeModel | Recipe) -> list[str]:
     return []
 
 
-def write_pickled(folder: Path, layout: Node, imported: Iterable[str], **values: Any) -> None:
+def write_pickled(
+    folder: Path, layout: Node, imported: Iterable[str], has_bytecode: bool = True, **values: Any
+) -> None:
     """Write all else that a version folder with a model.pkl needs."""
-    _write(folder, layout, imported, route="pickle", python=tuple(sys.version_info[:2]), **values)
+    _write(folder, layout, imported, route="pickle", python=has_bytecode and tuple(sys.version_info[:2]), **values)
 
 
 def _write_recipe(job: Job, recipe: Recipe) -> list[str]:

@@ -52,10 +52,30 @@ def _describe(job: Job) -> Artifact:
         "arguments": [argument.name for argument in module.forward.schema.arguments[1:]],
         "ranks": [tensor.dim() for tensor in result],
         "training": bool(getattr(module, "training", False)),
+        "tf32": any(map(_allows_tf32, _nodes(module.inlined_graph))),
     }
     returned = zip(job.signature.outputs, result, strict=True)
     outputs = tuple(replace(spec, dtype=str(tensor.dtype).removeprefix("torch.")) for spec, tensor in returned)
     return Artifact(job.folder, job.signature.inputs, outputs, facts)
+
+
+def _nodes(block: Any) -> Iterator[Any]:
+    for node in block.nodes():
+        yield node
+        yield from (inner for nested in node.blocks() for inner in _nodes(nested))
+
+
+def _allows_tf32(node: Any) -> bool:
+    """libtorch lets cuDNN use it, and NVIDIA's backend has no setting for that. Only a trace can say no."""
+    if node.kind() == "aten::_convolution":
+        return bool(list(node.inputs())[-1].toIValue() is not False)
+    return bool(re.fullmatch(r"aten::(conv(_transpose)?\dd|convolution|lstm|gru|rnn_tanh|rnn_relu)", node.kind()))
+
+
+def _caveat(artifact: Artifact) -> str | None:
+    if artifact.device == "gpu" and artifact.facts.get("tf32"):
+        return "From compute capability 8, its convolutions and recurrent layers run in TF32, which keeps 10 bits."
+    return None
 
 
 def _load(artifact: Artifact, threads: int) -> tuple[Runner, str]:
@@ -110,6 +130,8 @@ BACKEND = Backend(
     load=_load,
     confine=_confine,
     stages=lambda _: {"exported": False},  # a fault that only optimising shows is put down to the server's stage
+    caveat=_caveat,
+    shares_threads=True,
     first_calls=2,  # it profiles the first, and compiles during the second
     dtypes=DTYPES - {"uint16", "uint32", "uint64"},
     suffixes=(".pt", ".pth", ".ts", ".torchscript"),

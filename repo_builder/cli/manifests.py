@@ -1,10 +1,12 @@
 """Write a KServe InferenceService, or a Deployment, Service and autoscaler, for the
 promoted release. Publish it first, with `build-repo deploy --to`."""
 
+from dataclasses import fields
+
 from repo_builder.cli import release_flags
 from repo_builder.cli.output import Output, command
 from repo_builder.cli.parsing import Parser
-from repo_builder.options.values import above_zero, path
+from repo_builder.options.values import above_zero, path, positive
 
 
 def add_flags(parser: Parser) -> None:
@@ -13,6 +15,8 @@ def add_flags(parser: Parser) -> None:
     add("--kind", choices=("kserve", "kubernetes"), type=str.lower, required=True)
     add("--storage-uri", metavar="URI", required=True, help="the published repository: s3://, gs://, as:// or pvc://")
     release_flags.add_number(parser, "target_throughput", above_zero, "samples a second to size the replicas for")
+    release_flags.add_number(parser, "cpus", positive, "cores for each replica (default: its instances times threads)")
+    release_flags.add_number(parser, "gpus", positive, "GPUs for each replica (default: 1, if it uses any)")
     add("--image", help="(default: the one that checked the release, else NVIDIA's)")
     add("--service-account", metavar="NAME", help="one that may read the store")
     add("--output-path", metavar="FILE", type=path, help="(default: standard output)")
@@ -25,9 +29,7 @@ def run(parser: Parser, words: list[str], output: Output) -> None:
     from repo_builder.release import cluster, history
     from repo_builder.system import stored
 
-    request = cluster.Request(
-        arguments.kind, arguments.storage_uri, arguments.target_throughput, arguments.image, arguments.service_account
-    )
+    request = cluster.Request(**{field.name: getattr(arguments, field.name) for field in fields(cluster.Request)})
     release = history.promoted(workspace)
     made = cluster.render(release, request)
     output.update(version=release.manifest.version, image=made.image, image_checked=made.image_checked)

@@ -14,6 +14,7 @@ from typing import cast
 from repo_builder import kinds, report
 from repo_builder.accuracy import lossy
 from repo_builder.accuracy.gate import Gate, gates_of
+from repo_builder.backends import BACKENDS
 from repo_builder.client import sample
 from repo_builder.commands import compare, failures, model, package, rebuild
 from repo_builder.conversion import making, plan
@@ -26,12 +27,12 @@ from repo_builder.interfaces import Job, Network
 from repo_builder.lab.admission import Admission
 from repo_builder.lab.folders import steps_of
 from repo_builder.lab.lab import Lab
-from repo_builder.options import BuildOptions
+from repo_builder.options import GPU_BATCH_LIMIT, BuildOptions
 from repo_builder.options.secrets import without_secrets
 from repo_builder.profiling import collection
 from repo_builder.release import promote
 from repo_builder.release.manifest import Manifest
-from repo_builder.servers import old_numpy
+from repo_builder.servers import gpu
 from repo_builder.servers.choice import choose_launcher
 from repo_builder.servers.server import Launcher
 from repo_builder.system import machine
@@ -39,7 +40,7 @@ from repo_builder.system.cache import Cache
 from repo_builder.tuning import verdict
 from repo_builder.tuning.search import Search
 from repo_builder.tuning.space import plain_config
-from repo_builder.worker.host import Handle
+from repo_builder.worker.host import Handle, set_variable
 from repo_builder.worker.parent import Worker
 from repo_builder.workspace import Workspace
 
@@ -70,6 +71,8 @@ def _build(worker: Worker, source: Path | InMemory | Package, options: BuildOpti
         promoted = promote.current(workspace, options.force or options.no_promote)
         launcher = choose_launcher(options)
         plan.check_request(options, launcher.info)
+        if options.gpus:  # for the builders of plans, and the report's benchmarks
+            worker.call(set_variable, "CUDA_VISIBLE_DEVICES", gpu.visible(gpu.detect(options.gpus)))
     except RepoBuilderError as error:  # or the last build's report would pass for this one's
         refused = BuildResult(options.name, options.output, error=str(error), options=without_secrets(options))
         error.result = report.added_to(refused, workspace)
@@ -128,16 +131,14 @@ class _Build:
                 return
             held = self._inspect(worker, loaded)
         gate, whole = gates_of(self.result)
-        self._prepare(whole)
         with contextlib.ExitStack() as stack:
             stack.push(partial(self._profile, held, gate))
             lab = stack.enter_context(Lab(self.launcher, self.folder, self.result))
+            lab.check_stages()
             admission = Admission(lab, gate, whole, held.ask_user)
-            plain = plain_config(gate.reference.signature, self.options, lab.info.cpus)
+            plain = plain_config(gate.reference.signature, self.options, lab.info)
             plain = replace(plain, stages=StageConfig() if self.result.chain else None)
-            self._check([candidate for candidate in self.result.candidates if candidate.passing], admission, plain)
-            for number in range(plan.rounds()):
-                self._check(self._convert(held, gate, number), admission, plain)
+            self._admit(held, admission, plain)
             winner = self._confirm(self._measure(lab, whole, plain), admission)
             self._promote(winner, lab.repository / self.options.name, whole)
 
@@ -160,7 +161,8 @@ class _Build:
 
     def _inspect(self, worker: Worker, loaded: Handle[loading.Loaded]) -> model.Held:
         log.info("Inspecting the native model")
-        held, reference, chain = model.inspect(worker, loaded, self.options, self.folder)
+        limit = self.options.batch_limit or (GPU_BATCH_LIMIT if self.launcher.info.device == "gpu" else None)
+        held, reference, chain = model.inspect(worker, loaded, replace(self.options, batch_limit=limit), self.folder)
         self.result = replace(self.result, reference=reference, chain=chain)
         self._note(*reference.notes)
         if not reference.signature.batched:
@@ -170,12 +172,33 @@ class _Build:
         log.info("  %s, %s (%d more dropped)", count(len(own.samples), "sample"), probes, len(own.dropped_probes))
         return held
 
-    def _prepare(self, gate: Gate) -> None:
-        """Find out now, and not after the conversions, if the server cannot carry this model."""
-        signature = gate.reference.signature
-        has_strings = any(spec.dtype == "object" for spec in (*signature.inputs, *signature.outputs))
-        if has_strings and self.launcher.info.kind == "embedded":
-            old_numpy.programs()
+    def _admit(self, held: model.Held, admission: Admission, plain: ServingConfig) -> None:
+        """Convert and check, round by round. What needs packages downloaded waits, in case nothing else passes."""
+        put_off: list[Candidate] = []
+        for number in range(-1, plan.rounds()):
+            made = self._passing() if number < 0 else self._convert(held, admission.inner, number)
+            waiting = [candidate for candidate in made if self._put_off(candidate)]
+            self._check([candidate for candidate in made if candidate not in waiting], admission, plain)
+            put_off += waiting
+        if put_off and self._passing():
+            self._note("The native code was not timed on the server, so the speed-ups have no baseline.")
+        elif put_off:
+            self._check(put_off, admission, plain)
+            for number in range(1, plan.rounds()):
+                self._check([] if self._passing() else self._convert(held, admission.inner, number), admission, plain)
+
+    def _passing(self) -> list[Candidate]:
+        return [candidate for candidate in self.result.candidates if candidate.passing]
+
+    def _put_off(self, candidate: Candidate) -> bool:
+        assert candidate.artifact
+        backend, options = BACKENDS[candidate.backend], self.options
+        if not backend.runs_code or backend.name in options.backends or candidate.name in options.only:
+            return False
+        if lacking := self.launcher.lacks(backend.triton_name, candidate.artifact.folder):
+            reason = f"the image lacks {', '.join(lacking)}. To add them and try it, name {backend.name} in --backends"
+            self._update([replace(candidate, status="skipped", reason=reason)])
+        return bool(lacking)
 
     def _convert(self, held: model.Held, gate: Gate, number: int) -> list[Candidate]:
         server, has_model = self.launcher.info, held.network is not None
@@ -195,7 +218,7 @@ class _Build:
     def _check(self, candidates: list[Candidate], admission: Admission, config: ServingConfig) -> None:
         if candidates:
             log.info("Checking on Triton %s (%s)", self.launcher.info.version, self.launcher.info.kind)
-            passing = [*candidates, *(candidate for candidate in self.result.candidates if candidate.passing)]
+            passing = [*candidates, *self._passing()]
             admission.lab.prepare((candidate, candidate.within_limit(config)) for candidate in passing)
         for candidate in candidates:
             self._update([checked := admission.first(candidate, config)])
@@ -204,7 +227,7 @@ class _Build:
     def _measure(self, lab: Lab, gate: Gate, plain: ServingConfig) -> Search:
         unasked = plan.could_be_lower(self.result.candidates, self.options)
         self._note(*lossy.notes(self.result.candidates, gate.reference, self.options, unasked))
-        passing = [candidate for candidate in self.result.candidates if candidate.passing]
+        passing = self._passing()
         incumbent = (self.promoted.candidate, self.promoted.serving) if self.promoted else None
         search = Search(lab, gate.reference.signature, kinds.workload(gate), self.options, plain, incumbent, self.cache)
         if passing:
@@ -231,6 +254,7 @@ class _Build:
             self._note(f"{winner.name} {nan_note}")
         if winner.artifact and winner.artifact.confined:
             self._note(f"{winner.name} is right only for the sizes that --shape states, and refuses all others.")
+        self._note(*verdict.notes(winner, self.options, admission.inner.reference.signature.batch_limit))
         if rivals:
             self._note(f"{winner.name} tied with {', '.join(rivals)}: the gap is within this machine's noise.")
         return winner

@@ -10,7 +10,6 @@ from typing import Any
 
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.accuracy.gate import Gate
-from repo_builder.backends import BACKENDS
 from repo_builder.client.served import find_model
 from repo_builder.commands.model import inspect, settle
 from repo_builder.domain import Case, Signature, StageCheck, TensorSpec, count
@@ -18,6 +17,7 @@ from repo_builder.errors import BuildError
 from repo_builder.inspection.loading import load
 from repo_builder.inspection.model_file import check_source
 from repo_builder.kinds import check_served
+from repo_builder.lab.admission import is_bounded
 from repo_builder.options import BuildOptions
 from repo_builder.runtime.structure import Arrays
 from repo_builder.triton.client import Client, Model
@@ -49,7 +49,7 @@ def check_remote(path: Path, options: BuildOptions, client: Client, version: str
         store = CaseStore.of(Path(folder))
         gate, signature = Gate(reference, store, options, lossy=_is_lossy(model, options)), reference.signature
         adapted = _Adapted(replace(model, batcher=(inner := _batching_step(model))), signature)
-        bounded = _is_bounded(model)
+        bounded = is_bounded(model)
         cases = [c for c in reference.cases if c.kind == "sample" or (adapted.admits(c) and not (bounded and c.far))]
         notes += [*reference.notes, *adapted.notes]
         if left_out := len(reference.cases) - len(cases):
@@ -81,12 +81,6 @@ def _is_lossy(model: Model, options: BuildOptions) -> bool:
     if PRECISION_PARAMETER in model.config.parameters:
         return bool(model.config.parameters[PRECISION_PARAMETER].string_value != "fp32")
     return any(limit is not None for limit in (options.min_cosine, options.min_top1, options.max_metric_drop))
-
-
-def _is_bounded(model: Model) -> bool:
-    """Whether it, or one of its steps, is on a backend that refuses the sizes beyond a profile."""
-    steps = [model.client.model(step.model_name) for step in model.config.ensemble_scheduling.step]
-    return any(b.bounded and b.triton_name == m.config.backend for b in BACKENDS.values() for m in (model, *steps))
 
 
 def _batching_step(model: Model) -> str | None:

@@ -31,6 +31,7 @@ def compare(
     built_on = {"server": result.server, "device": result.server_info.device}
     if server_flags.keys().isdisjoint({"server", "image", "triton_dir"}):
         built_on.update(image=result.server_info.image, triton_dir=result.server_info.home)  # type: ignore[arg-type]
+        built_on.update(gpus=None if "device" in server_flags else result.options.gpus)  # type: ignore[arg-type]
     else:
         del built_on["server"]
     launcher = choose_launcher(make_options(built_on, server_flags, {"name": result.model}))

@@ -10,7 +10,7 @@ from repo_builder.backends.tensorrt import tools
 from repo_builder.domain import ServerInfo, count
 from repo_builder.errors import UnavailableError
 from repo_builder.options import BuildOptions
-from repo_builder.servers import choice, container, embedded, gpu, local, perf_analyzer
+from repo_builder.servers import choice, container, embedded, local, perf_analyzer
 from repo_builder.servers.engines import ENGINES, Engine
 from repo_builder.servers.gpu import Gpu
 from repo_builder.servers.inventory import DEFAULT_HOME, Inventory
@@ -37,24 +37,29 @@ class Diagnosis:
 
 
 def diagnose(options: BuildOptions) -> Diagnosis:
-    gpus = [] if options.device == "cpu" else gpu.detect()
+    gpus = choice.choose_gpus(options)
     kind = choice.choose_kind(options, gpus)
     name, home = options.image or container.DEFAULT_IMAGE, options.triton_dir or DEFAULT_HOME
     holder = choice.holder_of(name)
     image, in_image = _image(name, holder)
     installed = None if local.obstacle(home) else local.survey(home)
     findings = [_embedded(), _local(options, installed), *map(_engine, ENGINES), image, _gpu(gpus, options)]
-    if holder and in_image and gpus:
+    if kind == "container" and (doubt := container.old_driver(name, gpus)):
+        findings.append(Finding("driver", False, *doubt))
+    if kind == "container" and (obstacle := container.too_old(name, gpus)):
+        findings.append(Finding("GPU in a container", False, *obstacle))
+    elif holder and in_image and gpus:
         findings.append(_pass_through(holder, name, gpus))
     findings += [_tensorrt(kind, installed if kind == "local" else in_image, gpus, options), _perf_analyzer()]
     versions = {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}}
     findings += _packages(versions)
 
     ok = {finding.topic: finding.ok for finding in findings}
-    in_container = (ok["image"] and ok.get("GPU in a container", True)) if holder else (ok["docker"] or ok["podman"])
+    in_container = ok.get("GPU in a container", True) and (ok["image"] if holder else ok["docker"] or ok["podman"])
     device = "gpu" if gpus and kind != "embedded" else "cpu"
     starts = in_container if kind == "container" else ok[f"{kind} Triton"]
-    return Diagnosis(kind if starts and options.device in ("auto", device) else None, device, tuple(findings), versions)
+    wanted = "gpu" if options.gpus else options.device
+    return Diagnosis(kind if starts and wanted in ("auto", device) else None, device, tuple(findings), versions)
 
 
 def _embedded() -> Finding:
@@ -100,7 +105,7 @@ def _image(name: str, holder: Engine | None) -> tuple[Finding, Inventory | None]
 def _gpu(gpus: Sequence[Gpu], options: BuildOptions) -> Finding:
     if gpus:
         detail = f"{count(len(gpus), 'GPU')}: {gpus[0].name}, compute capability {gpus[0].compute_capability}"
-        return Finding("GPU", True, detail)
+        return Finding("GPU", True, detail + (f", driver {gpus[0].driver}" if gpus[0].driver else ""))
     if options.device == "cpu":
         return Finding("GPU", False, "not looked for, with --device cpu", "Leave out --device.")
     fix = "If there is one, install NVIDIA's driver, and check CUDA_VISIBLE_DEVICES."
@@ -109,8 +114,8 @@ def _gpu(gpus: Sequence[Gpu], options: BuildOptions) -> Finding:
 
 def _pass_through(engine: Engine, name: str, gpus: Sequence[Gpu]) -> Finding:
     image = engine.image(name)
-    if image and (reason := container.gpu_obstacle(engine, image, gpus)):
-        return Finding("GPU in a container", False, reason, f"{container.TOOLKIT_ADVICE[engine.name]}.")
+    if image and (obstacle := container.gpu_obstacle(engine, image, gpus)):
+        return Finding("GPU in a container", False, *obstacle)
     return Finding("GPU in a container", True, f"{engine.name} passes it through")
 
 
@@ -122,11 +127,11 @@ def _tensorrt(kind: str, found: Inventory | None, gpus: Sequence[Gpu], options: 
     if not found:
         return Finding("TensorRT", False, "it comes with the server, which is not here yet", "See the lines above.")
     home = (options.triton_dir or DEFAULT_HOME) if kind == "local" else None
-    reason = tools.obstacle(ServerInfo(kind, "", 1, home=home, tensorrt=found.tensorrt))
+    reason = tools.obstacle(server := ServerInfo(kind, "", 1, home=home, tensorrt=found.tensorrt))
     if reason or not (home or found.trtexec):
         detail, _, fix = (reason or "the image has no trtexec").partition(". ")
         return Finding("TensorRT", False, detail, f"{fix or 'Use a full -py3 image of NVIDIA Triton'}.")
-    builder = "the tensorrt package" if home and tools.package_version() is not None else found.trtexec
+    builder = "the tensorrt package" if home and not tools.uses_trtexec(server) else found.trtexec
     return Finding("TensorRT", True, f"{found.tensorrt}; plans are built by {builder}")
 
 

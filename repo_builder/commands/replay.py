@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from repo_builder.accuracy import landmarks
 from repo_builder.accuracy.gate import Opinion, gates_of
 from repo_builder.domain import Candidate, StageConfig
 from repo_builder.errors import UsageError
@@ -32,13 +33,13 @@ def replay(folder: Path, server_flags: Mapping[str, Any]) -> tuple[Candidate, Pa
 
     result = replace(result, folder=build)
     gate = gates_of(result)[failed.stage == "ensemble"].at(candidate.precision)
-    case = next(case for case in gate.reference.cases if case.id == failed.failed_case)
+    case = landmarks.find(gate, str(failed.failed_case))
     stated = make_options(server_flags, {"name": result.model}).given
     options = replace(gate.options, **stated, batch_sizes=(max(case.rows, gate.options.max_batch),))
     gate = replace(gate, reference=replace(gate.reference, cases=(case,), nan_cases=()), options=options)
     artifact = replace(candidate.artifact, folder=folder / "files")
     fresh = replace(candidate, status="passed", reason=None, checks=(), artifact=artifact)
     with tempfile.TemporaryDirectory() as scratch, Lab(choose_launcher(options), Path(scratch), result) as lab:
-        config = plain_config(gate.reference.signature, options, lab.info.cpus)
+        config = plain_config(gate.reference.signature, options, lab.info)
         config = replace(config, stages=StageConfig() if failed.stage == "ensemble" else None)
         return check_on_server(lab, gate, lambda *_: Opinion(), fresh, config), gate.store.inputs_file(case)

@@ -2,12 +2,14 @@
 
 import contextlib
 import shutil
+import sys
 import time
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 from pydantic import TypeAdapter
 
@@ -68,7 +70,7 @@ def _make(attempt: Attempt, job: Job, cache: Cache) -> Candidate:
             print("The files are from the cache.")
             made = TypeAdapter(_Made).validate_python(record)
         else:
-            with lasting_objects():  # the exporters' own modules, and their graphs
+            with lasting_objects(), _without_cuda():  # the first for the exporters' own modules, and their graphs
                 made = _export(attempt, job)
     except NotApplicable as error:
         return replace(candidate, status="skipped", reason=str(error))
@@ -79,6 +81,7 @@ def _make(attempt: Attempt, job: Job, cache: Cache) -> Candidate:
     artifact = replace(
         made.artifact, folder=job.folder, key=key, optimise=export.optimise, accelerator=export.accelerator
     )
+    artifact = replace(artifact, facts=artifact.facts | export.facts)
     candidate = replace(candidate, artifact=artifact, notes=export.notes, fallback_ratio=export.fallback_ratio)
     candidate = _check(candidate, artifact, job, export)
     if export.frozen_decision and "trace" not in job.gate.options.skip_probes:
@@ -96,6 +99,16 @@ def _make(attempt: Attempt, job: Job, cache: Cache) -> Candidate:
     if attempt.only_a_base:
         return replace(candidate, status="skipped", reason="not asked for; it was made for others to start from")
     return candidate
+
+
+def _never() -> bool:
+    return False
+
+
+def _without_cuda() -> contextlib.AbstractContextManager[object]:
+    """The dynamo exporter starts CUDA wherever there is a GPU, which fails in a fork if the user's file has."""
+    torch = sys.modules.get("torch")
+    return mock.patch.object(torch.cuda, "is_available", _never) if torch else contextlib.nullcontext()
 
 
 def _export(attempt: Attempt, job: Job) -> _Made:

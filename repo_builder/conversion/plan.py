@@ -64,9 +64,10 @@ def check_request(options: BuildOptions, server: ServerInfo) -> None:
     if unknown := set(options.only) - names:
         raise UsageError(f"--only {min(unknown)} is not a candidate. Choose from: {', '.join(sorted(names))}.")
     if not _asked(options, server) and not options.candidate:
-        on_a_gpu = _asked(options, replace(server, device="gpu"))
-        raise (UnavailableError if on_a_gpu else UsageError)(
-            f"no candidate fits --backends, --precisions and --only{' without a GPU' if on_a_gpu else ''}. Allow more."
+        elsewhere = _asked(options, replace(server, device="gpu", compute_capability="inf"))
+        where = " on this GPU" if server.device == "gpu" else " without a GPU"
+        raise (UnavailableError if elsewhere else UsageError)(
+            f"no candidate fits --backends, --precisions and --only{where if elsewhere else ''}. Allow more."
         )
 
 
@@ -75,7 +76,7 @@ def precisions(options: BuildOptions, server: ServerInfo) -> tuple[str, ...]:
     if options.precisions or not options.states_a_gate:
         return options.precisions or ("fp32",)
     if server.device == "gpu":
-        return "fp32", "fp16", *(["bf16"] if float(server.compute_capability or 0) >= 8 else []), "int8"
+        return "fp32", "fp16", *(["bf16"] if float(server.compute_capability or 0) >= 8 else []), "int8", "fp8"
     return "fp32", *(["bf16"] if machine.has_bf16() else []), "int8"
 
 
@@ -94,6 +95,7 @@ def _asked(options: BuildOptions, server: ServerInfo) -> list[tuple[Backend, Rou
         (backend, route)
         for backend, route in _every_route()
         if server.device in backend.devices and server.device in route.devices
+        if route.served and float(server.compute_capability or 0) >= route.least_capability
         if not options.backends or backend.name in options.backends
         if (candidate_name(backend, route) in options.only if options.only else route.precision in wanted)
     ]
@@ -137,7 +139,9 @@ def plan_round(
                 if twin and name in options.only:
                     reason = f"it is made as {twin.name} is, which failed: {twin.reason}"
                     yield Attempt(Candidate(name, backend.name, route.precision).failed("exported", reason))
-            elif (name in options.only or route.wanted(own)) and (base or not route.starts_from):
+            elif (name in options.only or (route.wanted(own) and route.suits(reference))) and (
+                base or not route.starts_from
+            ):
                 candidate = Candidate(name, backend.name, route.precision)
                 yield Attempt(candidate, usable.index(route), base, None, derived, only_a_base=not is_asked)
     for attempt in _files(options) if number == 0 else ():

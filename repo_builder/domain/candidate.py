@@ -86,10 +86,19 @@ class ServingConfig:
     threads: int = 1
     queue_delay_us: int = 0
     stages: StageConfig | None = None
+    preferred_batch: int | None = None  # requests are merged up to this size only, though one may hold more rows
+    cuda_graphs: bool = False
+
+    @property
+    def batch(self) -> int:
+        """The most rows that the batcher puts together."""
+        return self.preferred_batch or self.max_batch_size or 1
 
     def __str__(self) -> str:
         batching = f"max batch {self.max_batch_size}" if self.max_batch_size else "no batching"
         delay = f", queue delay {self.queue_delay_us} us" if self.queue_delay_us else ""
+        batching += f", merging up to {self.preferred_batch}" if self.preferred_batch else ""
+        delay += ", CUDA graphs" if self.cuda_graphs else ""
         stages = f"; {self.stages}" if self.stages else ""
         return f"{count(self.instances, 'instance')} of {count(self.threads, 'thread')}, {batching}{delay}{stages}"
 
@@ -102,6 +111,9 @@ class Settings:
     accelerators: dict[str, dict[str, str]] = field(default_factory=dict)  # for a GPU, in the order to try them
     graph_level: int | None = None
     inputs: tuple[TensorSpec, ...] = ()  # where the artifact takes less than the model does
+    profiles: int = 1  # how many of a plan's optimisation profiles each instance uses
+    #: The inputs' shapes for each kind of request that runs other kernels than the rest, which the gate must so reach.
+    landmarks: tuple[tuple[tuple[int, ...], ...], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -119,6 +131,7 @@ class Trial:
     mean_batch: float  # rows per execution, from the server's statistics
     #: Mean time per request in "queue", "input", "compute" and "output", from the server's statistics.
     server_ms: dict[str, float] = field(default_factory=dict)
+    gpu_memory_mb: int | None = None  # MiB of each GPU, under load
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ class ServerInfo:
     compute_capability: str | None = None
     tensorrt: str | None = None  # the version that the server's backend runs
     image_id: str | None = None  # what `image` named at the time, since a tag can move
+    gpu_memory_mb: int | None = None  # MiB that each GPU has
 
 
 @dataclass(frozen=True)

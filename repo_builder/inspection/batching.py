@@ -3,7 +3,7 @@
 import itertools
 import random
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,7 @@ class Merge:
         return join([part.inputs for part in self.parts])
 
 
+_SECONDS, _BYTES = 15, 256 << 20  # for the largest batch
 _NOUN = {"batch": "rows from the samples", "mixed": "rows from probes"}
 
 
@@ -47,13 +48,26 @@ class Proof:
     merges: Sequence[Answered] = ()
 
 
-def largest_batch(options: BuildOptions) -> int:
+def _usual_batch(options: BuildOptions) -> int:
     """The search may raise the maximum batch, but no further than the clients could fill it."""
     return max(options.max_batch, min(options.clients, 4 * options.max_batch))
 
 
+def largest_batch(study: Study, options: BuildOptions) -> int:
+    """Towards --batch-limit, as far as the native model can answer such batches here, and the build can keep them."""
+    if not options.batch_limit or options.objective == "latency":
+        return _usual_batch(options)
+    limit = max(options.max_batch, min(options.batch_limit, options.concurrency or options.batch_limit))
+    seconds = options.step_timeout / 8 if "batch_limit" in options.stated else _SECONDS
+    items = [sample for sample in study.samples if sample.rows]
+    row = max((sum(a.nbytes for a in (*s.inputs.values(), *s.answer.values())) / s.rows for s in items), default=0)
+    while limit > _usual_batch(options) and (limit * study.row_seconds > seconds or limit * row > _BYTES):
+        limit = max(_usual_batch(options), 1 << (limit - 1).bit_length() - 1)
+    return limit
+
+
 def prove_batching(
-    study: Study, tried: Sequence[Answered], rows: Axis | None, scalars: set[str], options: BuildOptions
+    study: Study, tried: Sequence[Answered], rows: Axis | None, scalars: set[str], options: BuildOptions, ceiling: int
 ) -> Proof:
     def refuse(reason: str, merges: Sequence[Answered] = ()) -> Proof:
         return Proof(0, reason, study.samples, merges)
@@ -87,14 +101,17 @@ def prove_batching(
         singles += ones
 
     # Together: batches of them, and of the probes, must get the answers of their parts.
-    top, ceiling = options.max_batch, largest_batch(options)
-    every = range(1, min(ceiling, 64) + 1 if study.thorough else min(top, 16) + 1)
-    sizes = sorted({*every, *options.batch_sizes, max(1, top - 1), 2, (top + ceiling) // 2, ceiling})
+    top, usual = options.max_batch, min(ceiling, _usual_batch(options))
+    every = range(1, min(usual, 64) + 1 if study.thorough else min(top, 16) + 1)
+    sizes = sorted({*every, *options.batch_sizes, max(1, top - 1), 2, (top + usual) // 2, usual, ceiling})
+    sizes += [1 << power for power in range(usual.bit_length(), ceiling.bit_length())]
     sizes = sorted({*sizes, *(item.rows for item in tried if item.rows <= ceiling)} - {0})
     merges = list(plan_merges(singles, tried, sizes, top, study.thorough))
     inputs = [merge.inputs() for merge in merges]
     merged, limit, reason = [], ceiling, None
-    for merge, joined, whole in zip(merges, inputs, study.ask(inputs), strict=True):
+    timeout = max(study.examiner.timeout, min(options.step_timeout / 2, 10 * ceiling * study.row_seconds))
+    answers = replace(study, examiner=replace(study.examiner, timeout=timeout)).ask(inputs)
+    for merge, joined, whole in zip(merges, inputs, answers, strict=True):
         fault = merge_fault(merge.title, whole, merge.parts, study.tolerance, {})
         if not isinstance(whole, Lost):
             noise = {name: max(part.noise[name] for part in merge.parts) for name in whole}
@@ -102,7 +119,9 @@ def prove_batching(
             fault = fault or row_count_fault([item])
             if not any(part.kind in options.skip_probes for part in merge.parts):
                 merged.append(item)
-        if fault and merge.rows > max(2, top):
+        if isinstance(whole, Lost) and merge.rows > max(2, usual):
+            limit = min(limit, max(size for size in sizes if size < merge.rows))
+        elif fault and merge.rows > max(2, top):
             limit = top
         else:
             reason = reason or fault

@@ -8,7 +8,7 @@ from functools import partial
 from repo_builder.accuracy.axes import Axis, find_axes, row_axis
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.domain import Case, Range, Reference, Signature, TensorSpec
-from repo_builder.inspection import first_run, probes, state
+from repo_builder.inspection import first_run, probes, reach, state
 from repo_builder.inspection.batching import Proof, largest_batch, prove_batching
 from repo_builder.inspection.exploring import Explorer
 from repo_builder.inspection.samples import Sample, Samples
@@ -51,13 +51,14 @@ def inspect(
     names = [node["name"] for _, node in tensors(native.layout["call"])]
     rows = row_axis(axes, names)
     explorer = Explorer(study, samples, axes, rows, scalars)
-    tried = explorer.within_rows(given) + explorer.along_rows(largest_batch(options), batched=True)
+    ceiling = largest_batch(study, options)
+    tried = explorer.within_rows(given) + explorer.along_rows(ceiling, batched=True)
     with_nan = study.examine(probes.nan_probes(samples, axes, study.thorough))
     tried, with_nan = ([*tried, *with_nan], []) if options.check_nan else (tried, with_nan)
     _check_state(study, [*tried, *with_nan, *study.unstable])
     study.check_shapes(axes, tried)
     mergeable = [item for item in tried if not (is_chain and item.outsized)]
-    proof = prove_batching(study, mergeable, rows, scalars, options)
+    proof = prove_batching(study, mergeable, rows, scalars, options, ceiling)
     if proof.limit and explorer.coupling:
         proof = Proof(0, explorer.coupling, study.samples)
     extra = list(proof.merges)
@@ -65,16 +66,20 @@ def inspect(
         sized = explorer.along_rows(options.max_batch, batched=False)
         _check_state(study, sized)
         extra += sized
+    axes, edges = reach.narrowed(
+        study, axes, [*study.samples, *tried, *extra, *study.unstable], rows if proof.limit else None
+    )
+    extra += study.examine(edges)
 
     kept = [item for item in [*proof.samples, *tried, *extra] if item.kind not in options.skip_probes]
     kept.sort(key=lambda item: {"sample": 0, "batch": 1}.get(item.kind, 2))  # the plainest failure is found first
     if rows and proof.limit:
         axes = tuple(replace(a, low=1, typical=options.max_batch, high=proof.limit) if a is rows else a for a in axes)
     taken = [probe.inputs for probe in given if probe.title not in study.dropped]
-    reach = [replace(axis, high=max([axis.high, *map(axis.size, taken)])) for axis in axes]
-    save = partial(_save, store, names, reach, bool(proof.limit))
+    ranges = [replace(axis, high=max([axis.high, *map(axis.size, taken)])) for axis in axes]
+    save = partial(_save, store, names, ranges, bool(proof.limit))
     cases = tuple(itertools.starmap(save, enumerate(kept)))
-    inputs = _input_specs(samples, reach, native.layout["call"])
+    inputs = _input_specs(samples, ranges, native.layout["call"])
     outputs = _output_specs([*kept, *tried], bool(proof.limit))
     stated = [axis for axis in axes if axis.stated and not (axis is rows and proof.limit)]
     labels = {case.id: item.label for case, item in zip(cases, kept, strict=True) if item.label is not None}

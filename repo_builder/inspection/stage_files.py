@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 from repo_builder.accuracy.cases import write_arrays
 from repo_builder.backends import python
@@ -14,6 +15,7 @@ from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.structure import Arrays
 from repo_builder.system import files
 from repo_builder.worker import capture
+from repo_builder.worker.portable import Sources
 
 _TRIAL = """
 import runpy, sys
@@ -33,7 +35,7 @@ def write(
         (folder / "files").mkdir(exist_ok=True)
         shutil.copyfile(name, folder / copy)
     try:
-        imported = capture.dump((native.model, native.classes), folder / "model.pkl")
+        imported = capture.dump((native.model, native.classes), folder / "model.pkl", sources := Sources())
     except Exception as error:
         raise UsageError(
             f"the {folder.name}process function cannot be stored: {describe(error)}. Have it hold only what pickle "
@@ -41,7 +43,8 @@ def write(
         ) from error
 
     def finish(modules: set[str], *, without_torch: bool) -> None:
-        settings = {"pads_to": pads_to, "files": stored, "without_torch": without_torch}
+        settings: dict[str, Any] = {"pads_to": pads_to, "files": stored, "without_torch": without_torch}
+        settings["has_bytecode"] = sources.has_bytecode
         python.write_pickled(folder, native.layout, modules, uses_torch="torch" in imported, **settings)
 
     # Libraries such as transformers import torch whenever they find it, which costs each instance seconds and memory.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import statistics
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -77,6 +78,7 @@ class Study:
     examiner: Examiner
     tolerance: Tolerance
     thorough: bool
+    row_seconds: float = 0.0  # the native model's time for one row of the samples
     samples: list[Answered] = field(default_factory=list)
     random_outputs: list[str] = field(default_factory=list)
     dropped: dict[str, str] = field(default_factory=dict)
@@ -87,11 +89,11 @@ class Study:
     @classmethod
     def of_samples(cls, items: Sequence[Sample], native: NativeModel, examiner: Examiner) -> Study:
         answers: list[Arrays] = []
-        quickest = float("inf")
+        times = []
         for sample in items:
             started = time.monotonic()
             answers.append(first_run.answer(native, sample, answers[0] if answers else None))
-            quickest = min(quickest, time.monotonic() - started)
+            times.append(time.monotonic() - started)
             report()
         weights = examiner.subject.weights
         arrays = [*items[0].inputs.values(), *answers[0].values(), *weights.arrays]
@@ -103,8 +105,9 @@ class Study:
         tolerance = Tolerance(typical_scales(answers), coarsest)
         elements = max(sum(array.size for array in sample.inputs.values()) for sample in items)
         # Where the weights cannot be seen, only its speed tells that a model is large.
-        small = quickest < 0.2 if weights.size is None else weights.size < 4 << 20
-        study = cls(native, examiner, tolerance, thorough=small and elements < 20_000)
+        small = min(times) < 0.2 if weights.size is None else weights.size < 4 << 20
+        row_seconds = statistics.median(t / max(1, rows_of(s.inputs)) for t, s in zip(times, items, strict=True))
+        study = cls(native, examiner, tolerance, small and elements < 20_000, row_seconds)
         study.samples = [
             Answered("sample", s.title, s.inputs, a, label=s.label) for s, a in zip(items, answers, strict=True)
         ]

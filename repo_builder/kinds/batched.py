@@ -17,9 +17,11 @@ from repo_builder.triton.client import RequestError
 _MERGED = ", merged with other requests"
 
 
-def _scheduling(serving: ServingConfig) -> dict[str, dict[str, int]]:
-    delay = {"max_queue_delay_microseconds": serving.queue_delay_us} if serving.queue_delay_us else {}
-    return {"dynamic_batching": delay} if serving.stages is None or serving.stages.merge else {}
+def _scheduling(serving: ServingConfig) -> dict[str, dict[str, object]]:
+    preferred = [serving.preferred_batch] if serving.preferred_batch else None
+    fields = {"preferred_batch_size": preferred, "max_queue_delay_microseconds": serving.queue_delay_us}
+    stated: dict[str, object] = {name: value for name, value in fields.items() if value}
+    return {"dynamic_batching": stated} if serving.stages is None or serving.stages.merge else {}
 
 
 def _in_company(judge: Judge, model: Served, cases: Sequence[Case], max_batch: int) -> bool | None:
@@ -65,7 +67,7 @@ def _check_merged(judge: Judge, model: Served, cases: Sequence[Case], max_batch:
     """Send bursts of small requests with equal shapes, until the statistics show fewer executions than requests."""
     groups: dict[Any, list[Case]] = {}
     for case in cases:
-        if case.rows <= max_batch // 2 and not case.far:
+        if case.rows <= min(max_batch // 2, 16) and not case.far:
             apart = judge.gate.lossy and case.is_probe  # a lower precision is judged among the samples
             groups.setdefault((apart, *(shape and (shape[1:],) for shape in case.shapes)), []).append(case)
     chosen = sorted(groups.values(), key=len, reverse=True)[:3]

@@ -1,17 +1,23 @@
 """All that a candidate must pass on the build's server: its own gate and, within an ensemble, the end-to-end one."""
 
-import re
 from dataclasses import dataclass, replace
 
+from repo_builder.accuracy import landmarks
 from repo_builder.accuracy.gate import Gate, UserCheck
 from repo_builder.backends import BACKENDS
-from repo_builder.domain import Candidate, ServingConfig, StageCheck
+from repo_builder.domain import Candidate, ServingConfig, Settings, StageCheck
 from repo_builder.kinds import check_served
+from repo_builder.lab import gpu_memory
 from repo_builder.lab.lab import Lab, ServingFault
 from repo_builder.sources import SOURCES
+from repo_builder.triton.client import Model
 
-# How PyTorch, ONNX Runtime, TensorRT and CUDA's libraries each say it.
-_OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|failed to allocate memory|_ALLOC_FAILED", re.IGNORECASE)
+
+def is_bounded(model: Model) -> bool:
+    """Whether it, or one of its steps, refuses the sizes beyond a profile."""
+    steps = [model.client.model(step.model_name) for step in model.config.ensemble_scheduling.step]
+    configs = [one.config for one in (model, *steps)]
+    return any(b.triton_name == config.backend and b.bounded(config) for b in BACKENDS.values() for config in configs)
 
 
 @dataclass(frozen=True)
@@ -31,10 +37,15 @@ class Admission:
         while True:
             config = candidate.within_limit(plain)
             checked = self.check(candidate, config)
-            ran_out = artifact.device == "gpu" and _OUT_OF_MEMORY.search(checked.reason or "")
-            if not (ran_out and config.max_batch_size > 1):
+            if artifact.device == "gpu" and gpu_memory.ran_out(checked.reason) and self.lab.was_crowded:
+                self.lab.restart()  # the others may have had the memory
+                checked = self.check(candidate, config)
+            if not (artifact.device == "gpu" and gpu_memory.ran_out(checked.reason) and config.max_batch_size > 1):
                 break
             candidate = replace(candidate, max_batch=config.max_batch_size // 2)
+        if candidate.precision == "fp32" and (caveat := BACKENDS[candidate.backend].caveat(artifact)):
+            reason = f"{checked.reason}. {caveat}" if checked.status == "failed" else checked.reason
+            checked = replace(checked, notes=(*checked.notes, caveat), reason=reason)
         if checked.passing and config.max_batch_size < plain.max_batch_size:
             note = f"The GPU's memory runs out at larger batches, so it takes at most {config.max_batch_size} rows."
             return replace(checked, notes=(*checked.notes, note))
@@ -61,19 +72,24 @@ def check_on_server(
     assert candidate.artifact
     backend = BACKENDS[candidate.backend]
     # No probe can reach an artifact whose config refuses its shapes. An ensemble's cases have other shapes.
-    taken = () if config.stages else backend.settings(candidate.artifact, candidate.precision, config).inputs
+    settings = Settings() if config.stages else backend.settings(candidate.artifact, candidate.precision, config)
+    taken = settings.inputs
     cases = [case for case in gate.cases(config.max_batch_size) if not (taken and case.is_probe) or case.fits(taken)]
-    cases = [case for case in cases if not (case.far and backend.bounded)]
+    for shapes in settings.landmarks if len(gate.reference.cases) > 1 else ():  # not in a replay
+        if not (case := landmarks.case_at(gate, shapes)):
+            return candidate.failed("served", f"it has kernels for the shapes {list(shapes)}, which no case has")
+        cases += [] if case in cases else [case]
 
     def run(config: ServingConfig, name: str | None) -> StageCheck:
         with lab.serving(candidate, config, name) as model:
-            return check_served(gate, model, cases, config.max_batch_size, user_check)
+            within = [case for case in cases if not case.far] if is_bounded(model) else cases
+            return check_served(gate, model, within, config.max_batch_size, user_check)
 
     try:
         check = run(config, name)
         if check.merged is False and not check.fault:
             # A very fast model answers before a second request arrives. Under load it will merge, so make it.
-            waiting = run(replace(config, instances=1, queue_delay_us=20_000), None)
+            waiting = run(replace(config, instances=1, queue_delay_us=20_000, preferred_batch=None), None)
             fault = waiting.fault or (None if waiting.merged else "the server's statistics show no merged requests")
             check = replace(waiting, fault=fault) if fault else replace(check, merged=True)
         if check.fault and (death := lab.recover()):

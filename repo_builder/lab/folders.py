@@ -18,6 +18,7 @@ from repo_builder.runtime.structure import Arrays
 from repo_builder.system import files
 from repo_builder.system.cache import key_of
 from repo_builder.triton import config
+from repo_builder.triton.warmup import Warmup
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class ModelFolder:
     signature: Signature
     serving: ServingConfig
     sample: Arrays  # to warm it up with, since Triton's own random data is raw bytes
+    longest: Arrays | None = None  # of the samples
 
     @classmethod
     def of_stage(cls, step: Step, stages: StageConfig, sample: Arrays, *, first: bool) -> ModelFolder:
@@ -35,7 +37,17 @@ class ModelFolder:
             Candidate(step.name, NATIVE_BACKEND, "fp32", artifact=step.artifact), step.signature, serving, sample
         )
 
-    def config_text(self, name: str, warmup: Arrays) -> str:
+    @property
+    def warmups(self) -> list[Warmup]:
+        """A GPU's libraries choose their kernels anew for each shape, and take their memory at the first large one."""
+        assert self.candidate.artifact
+        rows = self.serving.max_batch_size
+        first, longest = (take_rows(one, 0, 1) if rows else one for one in (self.sample, self.longest or {}))
+        on_gpu = self.candidate.artifact.device == "gpu"
+        warmups = [Warmup("sample", first), *[Warmup("largest", longest, rows or 1, 1)] * on_gpu]
+        return [w for w in warmups if w.inputs and all(a.size for a in w.inputs.values())]  # Triton refuses a size of 0
+
+    def config_text(self, name: str) -> str:
         artifact, precision, serving = self.candidate.artifact, self.candidate.precision, self.serving
         assert artifact
         backend, scheduling = BACKENDS[self.candidate.backend], kinds.of(self.signature).scheduling(serving)
@@ -43,26 +55,25 @@ class ModelFolder:
         ours = {} if serving.stages else config.own_parameters(self.signature, precision)
         inputs = settings.inputs or self.signature.inputs
         settings = replace(settings, parameters=settings.parameters | ours, inputs=inputs)
-        return config.render(name, backend.triton_name, artifact, serving, settings, scheduling, warmup)
+        return config.render(name, backend.triton_name, artifact, serving, settings, scheduling, self.warmups)
 
     def step_name(self, ensemble: str, role: str) -> str:
         """One config governs all of a model's versions, so a changed step is a new model, under a name of its own."""
         assert self.candidate.artifact
-        warmup = [config.raw_bytes(array) for array in self.sample.values()]
-        content = key_of(files.hashes(self.candidate.artifact.folder), self.config_text(role, self.sample), warmup)
+        warmup = [config.raw_bytes(array) for warmup in self.warmups for array in warmup.inputs.values()]
+        content = key_of(files.hashes(self.candidate.artifact.folder), self.config_text(role), warmup)
         return f"{ensemble}.{content[:8]}.{role}"
 
     def write(self, folder: Path) -> Any:
         """Write the model that `folder` names, as version 1, and return its config as Triton will read it."""
         assert self.candidate.artifact
-        warmup = take_rows(self.sample, 0, 1) if self.serving.max_batch_size else self.sample
-        warmup = warmup if all(array.size for array in warmup.values()) else {}  # Triton refuses a size of 0 there
         shutil.rmtree(folder, ignore_errors=True)
         files.link_tree(self.candidate.artifact.folder, folder / "1")
         (folder / "warmup").mkdir()
-        for number, array in enumerate(warmup.values()):
-            (folder / "warmup" / f"input_{number}").write_bytes(config.raw_bytes(array))
-        (folder / "config.pbtxt").write_text(text := self.config_text(folder.name, warmup), encoding="ascii")
+        for warmup in self.warmups:
+            for number, array in enumerate(warmup.inputs.values()):
+                (folder / "warmup" / warmup.file(number)).write_bytes(config.raw_bytes(array))
+        (folder / "config.pbtxt").write_text(text := self.config_text(folder.name), encoding="ascii")
         return config.parse(text)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import shutil
 import subprocess
 import time
@@ -9,19 +10,21 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from repo_builder.accuracy.gate import gates_of
 from repo_builder.backends import BACKENDS
-from repo_builder.domain import NATIVE_BACKEND, BuildResult, Candidate, ServingConfig, StageConfig
+from repo_builder.domain import NATIVE_BACKEND, BuildResult, Candidate, Case, ServingConfig, StageConfig
 from repo_builder.domain.graph import Step, graph_of
 from repo_builder.errors import RepoBuilderError, UnavailableError, brief
-from repo_builder.lab import lint
+from repo_builder.lab import gpu_memory, lint
 from repo_builder.lab.folders import ModelFolder, stamp_release, write_ensemble
 from repo_builder.servers import gpu
 from repo_builder.servers.server import CannotHost, Launcher, Server, running
 from repo_builder.system import files
+from repo_builder.triton import config, warmup
 from repo_builder.triton.client import Model, RequestError
 
 _PATIENCE = 60  # seconds for loads side by side; a load on its own has the whole step timeout
@@ -40,6 +43,11 @@ class ServingFault(Exception):
 class _Loaded:
     model: Model
     footprint: int
+    gpu_mb: int | None = None
+
+
+def _row_size(case: Case) -> float:
+    return sum(map(math.prod, case.shapes)) / max(1, case.rows)
 
 
 class Lab(contextlib.AbstractContextManager["Lab"]):
@@ -52,13 +60,22 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
         self._launcher, self._timeout = launcher, whole.options.step_timeout
         answer = inner.store.answer(inner.reference.samples[0])
         self._samples = {"pre": whole.first_sample(), "model": inner.first_sample(), "post": answer}  # by step
+        self._longest = inner.store.inputs(max(inner.reference.samples, key=_row_size)) if self._on_gpu else None
+        self._meter = gpu_memory.Meter(whole.options, self._on_gpu)
+        self._threads: int | None = None  # the count that a backend which shares one has been given
+        self.was_crowded = False  # whether other models were loaded beside the one that was served last
         self._ensembles: dict[tuple[str, StageConfig], Model] = {}  # by the inner model's name, which no load reuses
+        self._warmups: dict[str, Any] = {}  # by trial: its config, from before the warm-up was taken out
         self._stack = contextlib.ExitStack()
         self._server: Server | None = None
         self._loaded: dict[_Key, _Loaded] = {}  # least recently used first
         self.load_seconds: dict[str, float] = {}  # by candidate, the last time
         self._numbers = itertools.count(1)
         self.memory = min(3 << 30, psutil.virtual_memory().available // 2)  # bytes that loaded models may take
+
+    @property
+    def _on_gpu(self) -> bool:
+        return self.info.device == "gpu"
 
     @property
     def server(self) -> Server:
@@ -84,6 +101,36 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
     def is_loaded(self, candidate: Candidate, serving: ServingConfig) -> bool:
         return (candidate.name, replace(serving, stages=None), None) in self._loaded
 
+    def gpu_mb(self, candidate: Candidate, serving: ServingConfig) -> int | None:
+        """What it has taken of each GPU so far, if it is loaded."""
+        loaded = self._loaded.get((candidate.name, replace(serving, stages=None), None))
+        return loaded.gpu_mb if loaded else None
+
+    def _charge(self, key: _Key) -> None:
+        """Put the GPU memory that has gone since the last reading down to this model."""
+        if key in self._loaded and (taken := self._meter.read()) is not None:
+            loaded = self._loaded[key] = replace(self._loaded[key], gpu_mb=(self._loaded[key].gpu_mb or 0) + taken)
+            if fault := self._meter.excess(loaded.gpu_mb):
+                self.restart()
+                raise ServingFault("served", fault)
+
+    def check_stages(self) -> None:
+        """Find out before any conversion if the server cannot run the pre- or post-processing."""
+        steps = [step for step in self._graph.steps if step.artifact and self.info.kind != "embedded"]
+        try:
+            self._equip_stages()
+            for step in steps:
+                self._load_trial(self._write_stage(step, StageConfig(), final=False))
+        except ServingFault as fault:
+            raise UnavailableError(
+                f"the server cannot run the pre- and post-processing: {str(fault).rstrip('.')}. Give its Python the "
+                "packages that the functions use, or choose another --server."
+            ) from fault
+
+    def _equip_stages(self) -> None:
+        for artifact in filter(None, (step.artifact for step in self._graph.steps)):
+            self._equip(NATIVE_BACKEND, artifact.folder)
+
     def _equip(self, backend: str, folder: Path) -> None:
         """Get the server ready for a version folder. If it cannot be, that is a `ServingFault` of stage "server"."""
         try:
@@ -100,42 +147,63 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
         """
         assert candidate.artifact
         stages, alone, own = serving.stages, replace(serving, stages=None), name
-        for artifact in filter(None, (step.artifact for step in self._graph.steps)):
-            self._equip(NATIVE_BACKEND, artifact.folder)
+        self._equip_stages()
         self._equip(candidate.backend, candidate.artifact.folder)
         if stages and name:
             own = self._folder(candidate, alone).step_name(self._name, self._graph.searched.name)
+        shares = BACKENDS[candidate.backend].shares_threads and self.info.kind != "embedded"
+        if shares and self._threads not in (None, serving.threads):
+            self.restart()
         if (key := (candidate.name, alone, own)) not in self._loaded:
             self._make_room(self.footprint(candidate, alone), for_the_last=name is not None)
-        server = self.server
+        server, self.was_crowded = self.server, bool(self._loaded.keys() - {key})
+        self._threads = serving.threads if shares else self._threads
+        self._meter.read()
         try:
             self._loaded[key] = self._loaded.pop(key) if key in self._loaded else self._load(candidate, alone, own)
             model = self._loaded[key].model
             yield self._around(model, candidate.precision, stages, name) if stages else model
+            self._charge(key)  # afterwards, since an allocator may take more under load than in the warm-up
         except RepoBuilderError as error:
             raise ServingFault("served", self.recover(server) or brief(str(error))) from error
 
     def _folder(self, candidate: Candidate, serving: ServingConfig) -> ModelFolder:
         step = self._graph.searched
-        return ModelFolder(candidate, step.signature, serving, self._samples[step.name])
+        return ModelFolder(candidate, step.signature, serving, self._samples[step.name], self._longest)
 
     def _around(self, model: Model, precision: str, stages: StageConfig, name: str | None) -> Model:
         """The ensemble that has `model` as its searched step."""
         if name or (model.name, stages) not in self._ensembles:
             folder = self.repository / (name or f"ensemble-{next(self._numbers)}")
-            names = [self._write_stage(step, stages) if step.artifact else model.name for step in self._graph.steps]
+            steps = self._graph.steps
+            names = [
+                self._write_stage(step, stages, final=bool(name)) if step.artifact else model.name for step in steps
+            ]
             write_ensemble(folder, self._graph, names, model.config.max_batch_size, precision)
             if name:
                 stamp_release(folder)
             served = self._load_model(folder.name)  # and with it the stages that are not loaded yet
+            for stage in [] if name else [stage for stage in names if stage != model.name]:
+                self._warm_up(self.server.client.model(stage))
             self._ensembles[model.name, stages] = replace(served, batcher=model.name)
         return self._ensembles[model.name, stages]
 
-    def _write_stage(self, step: Step, stages: StageConfig) -> str:
+    def _write_stage(self, step: Step, stages: StageConfig, *, final: bool) -> str:
         stage = ModelFolder.of_stage(step, stages, self._samples[step.name], first=step is self._graph.steps[0])
-        if not (folder := self.repository / stage.step_name(self._name, step.name)).exists():
-            stage.write(folder)
+        name = stage.step_name(self._name, step.name)
+        if not (folder := self.repository / (name if final else f"trial-{name}")).exists():
+            parsed = stage.write(folder)
+            if not final:
+                self._put_off_warm_up(folder, parsed)
         return folder.name
+
+    def _put_off_warm_up(self, folder: Path, parsed: Any) -> None:
+        self._warmups[folder.name] = parsed
+        (folder / "config.pbtxt").write_text(config.unparse(warmup.left_out(parsed)), encoding="ascii")
+
+    def _warm_up(self, model: Model) -> None:
+        if parsed := self._warmups.get(model.name):
+            warmup.send(model, parsed, lambda path: (self.repository / model.name / path).read_bytes())
 
     def prepare(self, wanted: Iterable[tuple[Candidate, ServingConfig]]) -> None:
         """Save time on what will be served next, most wanted first. Any fault is left for `serving` to find.
@@ -169,9 +237,13 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
 
     def _make_room(self, footprint: int, *, for_the_last: bool) -> None:
         excess, victims = self._in_use + footprint - self.memory, []
+        # On a GPU, those that stay may hold as much as is free.
+        held, free = sum(loaded.gpu_mb or 0 for loaded in self._loaded.values()), self._meter.free()
+        surplus = 0 if free is None else held if for_the_last else (held - free) / 2
         for key, loaded in self._loaded.items():
-            if excess > 0:
+            if excess > 0 or surplus > 0:
                 victims.append(key)
+                surplus -= loaded.gpu_mb or 0
                 excess -= 0 if for_the_last else loaded.footprint
         self._unload(victims)
 
@@ -181,20 +253,29 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
         parsed = self._folder(candidate, serving).write(folder)
         if faults := lint.faults(parsed, folder, BACKENDS[candidate.backend], candidate.artifact):
             raise ServingFault("config", faults[0])
-        if name:
-            stamp_release(folder)
+        stamp_release(folder) if name else self._put_off_warm_up(folder, parsed)
         return folder.name
 
     def _load(self, candidate: Candidate, serving: ServingConfig, name: str | None) -> _Loaded:
         name = self._write_trial(candidate, serving, name)
         started, logged = time.monotonic(), self.log.stat().st_size
-        model = self._load_model(name)
+        model = self._load_trial(name)
         self.load_seconds[candidate.name] = time.monotonic() - started
         runs_code = BACKENDS[candidate.backend].runs_code
-        if self.info.device == "gpu" and (fault := gpu.fall_back(model.config, self.server.logged(logged), runs_code)):
+        if self._on_gpu and (fault := gpu.fall_back(model.config, self.server.logged(logged), runs_code)):
             self.server.client.unload(name)
             raise ServingFault("served", fault)
         return _Loaded(model, self.footprint(candidate, serving))
+
+    def _load_trial(self, name: str) -> Model:
+        model = self._load_model(name)
+        try:
+            self._warm_up(model)
+        except RequestError as error:
+            reason = self.recover() or brief(str(error), 500)
+            self.restart()  # it may hold on to memory, or be stuck
+            raise ServingFault("served", reason) from error
+        return model
 
     def _load_together(self, pairs: Sequence[tuple[Candidate, ServingConfig]]) -> None:
         client = self.server.client
@@ -202,7 +283,8 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
         def load(name: str) -> tuple[Model, float]:
             started = time.monotonic()
             client.load(name)
-            return client.model(name), time.monotonic() - started
+            self._warm_up(model := client.model(name))
+            return model, time.monotonic() - started
 
         pool, loads = ThreadPoolExecutor(self.info.cpus), {}
         try:
@@ -226,7 +308,7 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
         try:
             self.server.client.load(name)
         except RequestError as error:
-            self.restart()  # after a failed warm-up Triton can crash later, and another candidate would be blamed
+            self.restart()  # if Triton crashed later from this, another candidate would be blamed
             raise ServingFault("served", brief(str(error), 500)) from error
         return self.server.client.model(name)
 
@@ -276,7 +358,7 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
         if self._server and self.info.kind != "container":  # it has no clients, and unloading takes seconds
             self._server.process.stop(at_once=True)
         self._stack.close()
-        self._server = None
+        self._server = self._threads = None
         self._loaded.clear()
 
     def __exit__(self, *_: object) -> None:

@@ -14,13 +14,15 @@ from repo_builder.options.values import above_zero, choice, number, path, positi
 from repo_builder.tables import BACKENDS
 
 G = TypeVar("G")
-PRECISIONS = ("fp32", "fp16", "bf16", "int8")
+PRECISIONS = ("fp32", "fp16", "bf16", "int8", "fp8")
 PROBES = (
     *("length", "scale", "negate", "zero", "outlier", "offset"),
     *("integer", "mask", "scalar", "text", "mixed", "trace"),
 )
 DEFAULT_BUDGET = (20.0, 150.0)  # seconds: for a quick model, and the most for a slow one
-_BUDGET = "{:g}, or up to {:g} for a slow model".format(*DEFAULT_BUDGET)
+CLIMBING_BUDGET = 600.0  # the most, where the search also raises the batch
+GPU_BATCH_LIMIT = 1024
+_BUDGET = "{:g}, or up to {:g} for a slow model and {:g} on a GPU".format(*DEFAULT_BUDGET, CLIMBING_BUDGET)
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,13 @@ class ModelOptions:
     max_samples: int = option(200, positive, "N", "stop the dataloader after this many (default: {})")
     batch_sizes: tuple[int, ...] = option(
         (1, 2, 4, 8), values.whole_numbers, "1,2,4,8", "the largest is always accepted by what is promoted", packed=True
+    )
+    batch_limit: int | None = option(
+        None,
+        positive,
+        "N",
+        f"let the search raise the batch this far (default on a GPU: {GPU_BATCH_LIMIT})",
+        needs_model=True,
     )
     shape: tuple[str, ...] = repeated(str, "NAME:MIN:OPT:MAX", "an input's range, as in x:1:16:64", packed=True)
     check_nan: bool = switch("fail what treats NaN in an input otherwise than the model", needs_model=True)
@@ -146,6 +155,7 @@ class SpeedOptions:
 
     objective: str = one_of("throughput", "latency", text="latency ranks at one client")
     max_latency_ms: float | None = option(None, above_zero, "MS", "promote only what keeps its p99 within this")
+    max_gpu_memory_mb: int | None = option(None, positive, "MIB", "promote only what takes at most this of each GPU")
     concurrency: int | None = option(
         None, positive, "N", "requests in flight while measuring (default: twice the largest batch)"
     )
@@ -160,6 +170,9 @@ class ServerOptions:
     image: str | None = option(None, str, "IMAGE", "for --server container (default: a pinned NVIDIA tag)")
     triton_dir: Path | None = option(None, path, "DIR", "for --server local (default: /opt/tritonserver)")
     device: str = one_of("auto", "cpu", "gpu")
+    gpus: tuple[str, ...] = option(
+        (), several(str), "LIST", "use only these, by nvidia-smi's index or UUID (default: all)"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,7 @@ from repo_builder.errors import UsageError
 from repo_builder.release.bucket import parse_address
 from repo_builder.release.history import Release
 from repo_builder.release.manifest import Manifest
+from repo_builder.servers.choice import holder_of
 from repo_builder.servers.container import DEFAULT_IMAGE
 from repo_builder.system import files, templating
 
@@ -27,6 +28,8 @@ class Request:
     target_throughput: float | None = None
     image: str | None = None
     service_account: str | None = None
+    cpus: int | None = None  # for each replica, as is the next
+    gpus: int | None = None
 
 
 @dataclass(frozen=True)
@@ -45,13 +48,23 @@ def render(release: Release, request: Request) -> Manifests:
         raise UsageError(f"{image!r} is not an image's name. Pass --image REGISTRY/NAME:TAG.")
     if request.service_account is not None and not re.fullmatch(_DNS_NAME, request.service_account):
         raise UsageError(f"--service-account {request.service_account!r} is not a Kubernetes name. Check it.")
-    replicas = math.ceil((request.target_throughput or 1e-9) / (UTILISATION * record.trial.throughput))
+    replica = _replica(release, request)
+    replicas = math.ceil((request.target_throughput or 1e-9) / (UTILISATION * replica.throughput))
     if replicas > 10_000:
         raise UsageError(f"--target-throughput would take {replicas:,} replicas. Give it in samples a second.")
     uri, claim, storage_notes = _storage(request)
-    gpus = max(1, server.gpus) if _runs_on_a_gpu(release) else 0
-    notes = (*_caveats(record, image, request, replicas, gpus), *storage_notes)
     locked = record.backend in BACKENDS and not BACKENDS[record.backend].portable
+    known = (engine := holder_of(image)) and engine.image(image)
+    notes = [*_caveats(record, image, request, replicas, replica), *storage_notes]
+    if locked and request.kind == "kserve":
+        notes.append(
+            "Knative refuses the nodeSelector by default. Enable kubernetes.podspec-nodeselector in its "
+            "config-features, or use KServe's Standard deployment mode."
+        )
+    if not known and not image.startswith("nvcr.io/") and request.kind == "kubernetes":
+        notes.append(
+            "The image's entry point must run its arguments, as NVIDIA's does. If it does not, add a `command`."
+        )
     tag = re.search(r":([\w.-]+)$", image) if "@" not in image else None
     text = templating.render(
         f"{request.kind}.yaml.j2",
@@ -63,8 +76,9 @@ def render(release: Release, request: Request) -> Manifests:
         tag=tag[1] if tag else None,
         uri=uri,
         claim=claim,
-        cpus=server.cpus,
-        gpus=gpus,
+        cpus=replica.cpus,
+        gpus=replica.gpus,
+        needs_command=bool(known and not known.runs_its_arguments),
         capability=(server.compute_capability or "").split(".") if locked else [],
         memory=f"{_memory_mib(release)}Mi",
         replicas=replicas,
@@ -73,7 +87,28 @@ def render(release: Release, request: Request) -> Manifests:
         service_account=request.service_account,
         notes=notes,
     )
-    return Manifests(text, image, image == server.image, replicas, notes)
+    return Manifests(text, image, image == server.image, replicas, tuple(notes))
+
+
+@dataclass(frozen=True)
+class _Replica:
+    cpus: int
+    gpus: int
+    throughput: float
+    wanted_cpus: int  # what its config keeps busy
+
+
+def _replica(release: Release, request: Request) -> _Replica:
+    """Not all that the build's machine had: no node of that size could schedule it, let alone a second in a rollout."""
+    record, on_gpu = release.manifest, _runs_on_a_gpu(release)
+    if request.gpus and not on_gpu:
+        raise UsageError(f"{release} runs on the CPU, so --gpus does not apply. Leave it out, or build on a GPU.")
+    gpus, serving = (request.gpus or 1) if on_gpu else 0, record.serving
+    stages = serving.stages.instances * (len(record.steps) - 1) if serving.stages else 0
+    wanted = min(record.server.cpus, serving.instances * max(1, serving.threads) * max(1, gpus) + stages)
+    cpus = request.cpus or wanted
+    share = gpus / max(1, record.server.gpus) if on_gpu else min(1.0, cpus / wanted)
+    return _Replica(cpus, gpus, share * record.trial.throughput, wanted)
 
 
 def _runs_on_a_gpu(release: Release) -> bool:
@@ -118,8 +153,8 @@ def _memory_mib(release: Release) -> int:
     return 256 * math.ceil((2048 + 512 * runtimes + 2 * record.serving.instances * size / 2**20) / 256)
 
 
-def _caveats(record: Manifest, image: str, request: Request, replicas: int, gpus: int) -> list[str]:
-    server, notes = record.server, []
+def _caveats(record: Manifest, image: str, request: Request, replicas: int, replica: _Replica) -> list[str]:
+    server, notes, gpus = record.server, [], replica.gpus
     if image != server.image:
         checker = server.image or f"the {server.kind} Triton {server.version}"
         notes.append(
@@ -129,11 +164,16 @@ def _caveats(record: Manifest, image: str, request: Request, replicas: int, gpus
     if record.runs_code and image == DEFAULT_IMAGE:
         notes.append("The model runs Python code. Pass --image with an image that has its requirements.txt installed.")
     if request.target_throughput:
-        hardware = server.gpu if gpus else record.hardware.get("cpu")
+        hardware = f"{server.gpus} x {server.gpu}" if gpus else record.hardware.get("cpu")
         notes.append(
             f"{count(replicas, 'replica')} for {request.target_throughput:g} samples/s, each at up to "
-            f"{UTILISATION:.0%} of the {record.trial.throughput:,.1f} measured on {hardware}, "
-            f"with {count(server.cpus, 'core')}."
+            f"{UTILISATION:.0%} of {replica.throughput:,.1f}. That is its share of the {record.trial.throughput:,.1f} "
+            f"measured on {hardware}, with {count(server.cpus, 'core')}."
+        )
+    if replica.cpus < replica.wanted_cpus:
+        notes.append(
+            f"The config keeps {replica.wanted_cpus} cores busy, and may run badly on {replica.cpus}. "
+            "To tune it for those, build under that CPU limit."
         )
     if gpus:
         notes.append(

@@ -261,7 +261,7 @@ class _Swap:
             return f"{self.release} is too large to upload ({error}). Name the server's repository with --to.{way}"
         if not isinstance(error, RequestError):
             return str(error)
-        if self.store and re.search("failed to poll|found no version", str(error)):
+        if self.store and re.search("failed to poll|found no version|one version must be available", str(error)):
             way = f"Check that the server's --model-repository is {self.store}."
         elif record.server.device == "gpu" and re.search(r"TensorRT|engine|\bplan\b|GPU|CUDA", str(error)):
             built = record.server

@@ -10,6 +10,7 @@ from repo_builder.release import interface, manifest
 from repo_builder.release.history import Content, Release
 from repo_builder.release.interface import CONFIG
 from repo_builder.triton import config as configs
+from repo_builder.triton import warmup
 from repo_builder.triton.client import Client, RequestError, TooLargeError
 
 
@@ -68,11 +69,22 @@ def load(client: Client, release: Release, version: int) -> None:
     for step in release.manifest.steps:  # or one that fails would take down the ensemble that is serving
         if step not in loaded:
             with _loading(step, 1):
-                client.load(step)
+                client.load(step, warmup.left_out(release.config(step)))
+            _warm_up(client, step, 1, release.config(step), release.step_content(step))
+    config = release.config()
+    config.version_policy.specific.versions[:] = [version]
     with _loading(name, version):
-        client.load(name)
+        client.load(name, warmup.left_out(config) if config.model_warmup else None)
     if not _serves(client, name, version, release.manifest.release_id):
         raise RequestError(f"the server found no version {version} of it in its repository")
+    _warm_up(client, name, version, config, release.content(version))
+
+
+def _warm_up(client: Client, name: str, version: int, config: Any, content: Content) -> None:
+    def read(path: str) -> bytes:
+        return file if isinstance(file := content[path], bytes) else file.read_bytes()
+
+    warmup.send(client.model(name, str(version)), config, read)
 
 
 def _upload(client: Client, name: str, version: int, config: Any, content: Content) -> None:
@@ -80,11 +92,13 @@ def _upload(client: Client, name: str, version: int, config: Any, content: Conte
     config.ClearField("version_policy")
     try:
         with _loading(name, version):
-            client.upload(name, config, {k: v for k, v in content.items() if k not in (CONFIG, manifest.FILE)})
+            files = {path: file for path, file in content.items() if path not in (CONFIG, manifest.FILE)}
+            client.upload(name, warmup.left_out(config), files)
     except LoadError as error:
         # Triton looks for an ensemble's steps on disk, and reports missing ones even though it has loaded the ensemble.
         if not ("failed to poll" in str(error) and _serves(client, name, version, interface.release_id(config))):
             raise
+    _warm_up(client, name, version, config, content)
 
 
 @contextlib.contextmanager

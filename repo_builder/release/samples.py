@@ -31,7 +31,7 @@ def save(folder: Path, gate: Gate, record: Manifest) -> None:
     accepted = gate.cases(record.serving.max_batch_size)
     cases = [case for case in accepted if case.kind == "sample"]
     if record.precision == "fp32":
-        cases = cases[:_MOST] + [case for case in accepted if case.kind == "batch"][-2:]
+        cases = cases[:_MOST] + [case for case in accepted if case.kind == "batch" and case.rows <= _MOST][-2:]
     folder.mkdir()
     for case in cases:
         CaseStore(folder).save(case, gate.store.inputs(case), gate.store.answer(case))

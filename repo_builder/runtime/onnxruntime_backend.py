@@ -44,7 +44,8 @@ class TritonPythonModel:
             inter_op_num_threads=parameter(config, "inter_op_thread_count"),
             execution_mode=modes.ORT_PARALLEL if parameter(config, "execution_mode") == 1 else modes.ORT_SEQUENTIAL,
         )
-        self._respond = Responder(config, runner_of(session, [out["name"] for out in config["output"]]))
+        run = runner_of(session, [output["name"] for output in config["output"]])
+        self._respond = Responder(config, run, fails_together=True)
 
     def execute(self, requests: list[Any]) -> list[Any]:
         return self._respond(requests)

@@ -43,7 +43,7 @@ class TritonPythonModel:
                 raise TypeError(f"the model must return a tensor or a tuple of them, not {type(result).__name__}")
             return {name: results[position].detach().numpy() for name, position in picks}
 
-        self._respond = Responder(config, run)
+        self._respond = Responder(config, run, fails_together=True)
 
     def execute(self, requests: list[Any]) -> list[Any]:
         return self._respond(requests)

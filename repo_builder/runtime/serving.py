@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-import ctypes
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from .structure import Array, Arrays
+from . import old_stub
+from .structure import Arrays
 
-# Stubs built before NumPy 2 corrupt data silently under it: `as_numpy` repeats the first element, and
-# `Tensor(name, array)` is empty. DLPack is right there. Under NumPy 1 it is the reverse: DLPack kills the stub.
-_NUMPY_2 = int(np.__version__.split(".")[0]) >= 2
 _PADDING, _SLACK = 1.5, 20
-_clear_destructor = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)(
-    ("PyCapsule_SetDestructor", ctypes.pythonapi)
-)
+old_stub.mend(pb_utils)
 
 
 def parameter(config: dict[str, Any], key: str) -> int:
@@ -31,16 +25,20 @@ def dtype_of(tensor: dict[str, Any]) -> Any:
 
 
 class Responder:
-    """`pads_to` is for a preprocessing stage: the largest shapes that merging requests may give its outputs."""
+    """`pads_to` is for a preprocessing stage: the largest shapes that merging requests may give its outputs.
+
+    With `fails_together`, a bad request fails all that were merged with it, as it does on NVIDIA's native backends.
+    """
 
     def __init__(
-        self, config: dict[str, Any], run: Callable[[Arrays], Arrays], pads_to: dict[str, list[int]] | None = None
+        self,
+        config: dict[str, Any],
+        run: Callable[[Arrays], Arrays],
+        pads_to: dict[str, list[int]] | None = None,
+        *,
+        fails_together: bool = False,
     ) -> None:
-        has_strings = any(tensor["data_type"] == "TYPE_STRING" for tensor in (*config["input"], *config["output"]))
-        if has_strings and _NUMPY_2 and (reason := os.environ.get("BUILD_REPO_NO_STRINGS")):
-            raise RuntimeError(reason)  # the first string would kill this process
-        self._run, self._pads_to = run, (pads_to or {})
-        self._dlpack = _NUMPY_2 and not has_strings  # a stub that carries strings under NumPy 2 has no need of it
+        self._run, self._pads_to, self._fails_together = run, (pads_to or {}), fails_together
         self._strings = {tensor["name"] for tensor in config["input"] if tensor["data_type"] == "TYPE_STRING"}
         self._optional = any(tensor.get("optional") for tensor in config["input"])
         self._batched = config["max_batch_size"] > 0
@@ -55,22 +53,17 @@ class Responder:
         return [responses[index] for index in range(len(requests))]
 
     def _answer_group(self, requests: Sequence[Any]) -> list[Any]:
-        if self._batched and len(requests) > 1:
+        if self._batched or len(requests) == 1:
             try:
                 return self._answer(requests)
-            except Exception:  # one bad request must not fail the others, so find it by running each alone
-                pass
-        return [self._answer_alone(request) for request in requests]
-
-    def _answer_alone(self, request: Any) -> Any:
-        try:
-            return self._answer([request])[0]
-        except Exception as error:
-            return pb_utils.InferenceResponse([], error=pb_utils.TritonError(f"{type(error).__name__}: {error}"))
+            except Exception as error:
+                if self._fails_together or len(requests) == 1:
+                    fault = f"{type(error).__name__}: {error}"  # one TritonError in two responses crashes Triton
+                    return [pb_utils.InferenceResponse([], error=pb_utils.TritonError(fault)) for _ in requests]
+        return [self._answer_group([request])[0] for request in requests]
 
     def _answer(self, requests: Sequence[Any]) -> list[Any]:
-        parts = [{tensor.name(): self._read(tensor) for tensor in request.inputs()} for request in requests]
-        # Joining copies, even for one request: Triton's buffers are read-only and end with the request.
+        parts = [{tensor.name(): tensor.as_numpy() for tensor in request.inputs()} for request in requests]
         outputs = self._run({name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
         sizes = [len(next(iter(part.values()))) for part in parts] if self._batched else []
         arrays = []
@@ -84,21 +77,13 @@ class Responder:
                 raise ValueError("one long request would slow the others, or have the model refuse them too")
             arrays.append((name, array))
         if len(requests) == 1:
-            return [pb_utils.InferenceResponse([self._write(name, array) for name, array in arrays])]
+            return [pb_utils.InferenceResponse([pb_utils.Tensor(name, array) for name, array in arrays])]
         responses, start = [], 0
         for size in sizes:
-            tensors = [self._write(name, array[start : start + size]) for name, array in arrays]
+            tensors = [pb_utils.Tensor(name, array[start : start + size]) for name, array in arrays]
             responses.append(pb_utils.InferenceResponse(tensors))
             start += size
         return responses
-
-    def _read(self, tensor: Any) -> Any:
-        return np.from_dlpack(tensor) if self._dlpack else tensor.as_numpy()
-
-    def _write(self, name: str, array: Array) -> Any:
-        if self._dlpack and array.size:
-            return pb_utils.Tensor.from_dlpack(name, _Handover(array))
-        return pb_utils.Tensor(name, array)
 
 
 def _with_like_inputs(requests: Sequence[Any]) -> list[list[int]]:
@@ -125,22 +110,3 @@ def _of_like_size(requests: Sequence[Any], strings: set[str]) -> list[list[int]]
         else:
             groups.append([index])
     return groups
-
-
-class _Handover:
-    """An array whose DLPack capsule is the stub's to free.
-
-    The stub marks a capsule as used with a name that NumPy does not know, so NumPy's destructor would log an
-    error for every tensor. It has nothing else to do, and is taken off.
-    """
-
-    def __init__(self, array: Array) -> None:
-        self._array = array
-
-    def __dlpack__(self, **_: Any) -> Any:
-        capsule = self._array.__dlpack__()
-        _clear_destructor(capsule, None)
-        return capsule
-
-    def __dlpack_device__(self) -> Any:
-        return self._array.__dlpack_device__()

@@ -19,8 +19,14 @@ log = logging.getLogger(__name__)
 IMAGE_NAME = re.compile(r"[A-Za-z0-9][\w.:/@-]*", re.ASCII)
 
 
+def choose_gpus(options: ServerOptions) -> list[Gpu]:
+    if options.gpus and options.device == "cpu":
+        raise UsageError("--gpus does not go with --device cpu. Leave one of them out.")
+    return [] if options.device == "cpu" else gpu.detect(options.gpus)
+
+
 def choose_launcher(options: BuildOptions) -> Launcher:
-    gpus = [] if options.device == "cpu" else gpu.detect()
+    gpus = choose_gpus(options)
     kind = choose_kind(options, gpus)
     if options.device == "gpu" and not gpus:
         raise UnavailableError(
@@ -35,9 +41,9 @@ def choose_launcher(options: BuildOptions) -> Launcher:
             return Container(engine, image, gpus, options.step_timeout)
         reasons = ", and ".join(obstacle.reason for engine in ENGINES if (obstacle := engine.obstacle()))
         raise UnavailableError(f"no container can run: {reasons}. Set up one of them, or choose another --server.")
-    if options.device == "gpu":
+    if options.device == "gpu" or options.gpus:
         raise UnavailableError(
-            "the embedded Triton serves on the CPU alone. For --device gpu, use --server container with Docker or "
+            "the embedded Triton serves on the CPU alone. For a GPU, use --server container with Docker or "
             "Podman, or --server local."
         )
     if gpus:

@@ -2,6 +2,8 @@
 
 import hashlib
 import logging
+import re
+import shlex
 import socket
 import tempfile
 from collections.abc import Sequence
@@ -12,7 +14,7 @@ from typing import IO
 from repo_builder.domain import ServerInfo
 from repo_builder.errors import UnavailableError
 from repo_builder.servers import gpu, inventory
-from repo_builder.servers.engines import Engine, Image, last_words, mount
+from repo_builder.servers.engines import Engine, Image, Obstacle, last_words, mount
 from repo_builder.servers.gpu import Gpu
 from repo_builder.servers.inventory import Inventory
 from repo_builder.servers.server import CannotHost, Ports, ask_version, listen_arguments
@@ -21,11 +23,27 @@ from repo_builder.system.processes import Guarded
 
 log = logging.getLogger(__name__)
 DEFAULT_IMAGE = "nvcr.io/nvidia/tritonserver:26.08-py3"
+_LEAST_CAPABILITY, _LEAST_DRIVER = 7.5, 580  # for that image's CUDA 13
+_OLDER_IMAGE = "nvcr.io/nvidia/tritonserver:{}-py3"
+_CPU_TORCH = "--extra-index-url https://download.pytorch.org/whl/cpu"  # PyPI's torch brings gigabytes of CUDA
 DERIVED = "localhost/build-repo-python"
 TOOLKIT_ADVICE = {
     "docker": "Install the NVIDIA Container Toolkit and run `nvidia-ctk runtime configure --runtime=docker`",
     "podman": "Install the NVIDIA Container Toolkit and run `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`",
 }
+# nvidia-smi needs no CUDA, so it works where a model would not. Freeing nothing makes CUDA start.
+_CALL_CUDA = """
+import ctypes
+for name in ("libcudart.so", "libcudart.so.13", "libcudart.so.12"):
+    try:
+        cuda = ctypes.CDLL(name)
+    except OSError:
+        continue
+    cuda.cudaGetErrorString.restype = ctypes.c_char_p
+    code = cuda.cudaFree(None)
+    print("CUDA says: " + cuda.cudaGetErrorString(code).decode() if code else "")
+    break
+"""
 _FIND_HOME = f"""
 server=$(command -v tritonserver || echo {inventory.DEFAULT_HOME}/bin/tritonserver)
 set -- "$(dirname "$(dirname "$(readlink -f "$server")")")"
@@ -48,22 +66,59 @@ def survey(engine: Engine, image: Image) -> Inventory:
     return found
 
 
-def gpu_obstacle(engine: Engine, image: Image, gpus: Sequence[Gpu]) -> str | None:
-    """Why a container of this image gets no GPU, if it does not."""
-    code, text = engine.run(image, ["--network=none", *engine.gpu_flags(gpus)], gpu.QUERY)
-    return f"{engine.name} cannot give a container the GPU: {last_words(text)}" if code or not gpu.parse(text) else None
+def too_old(name: str, gpus: Sequence[Gpu]) -> Obstacle | None:
+    """Why this image cannot use these GPUs, as far as is known without pulling it."""
+    if name != DEFAULT_IMAGE or not gpus or float(gpus[0].compute_capability) >= _LEAST_CAPABILITY:
+        return None
+    return Obstacle(
+        f"the {gpus[0].name} has compute capability {gpus[0].compute_capability}, and {name} needs {_LEAST_CAPABILITY}",
+        f"Pass an older --image, such as {_OLDER_IMAGE.format('24.10')}, or --device cpu.",
+    )
+
+
+def old_driver(name: str, gpus: Sequence[Gpu]) -> Obstacle | None:
+    """It may work all the same: a data-centre GPU has forward compatibility."""
+    if name != DEFAULT_IMAGE or not gpus or (gpus[0].driver or _LEAST_DRIVER) >= _LEAST_DRIVER:
+        return None
+    return Obstacle(
+        f"NVIDIA's driver is {gpus[0].driver}, and except on a data-centre GPU {name} needs {_LEAST_DRIVER} or later",
+        f"If CUDA does not start, update the driver, or pass --image {_OLDER_IMAGE.format('25.07')}.",
+    )
+
+
+def gpu_obstacle(engine: Engine, image: Image, gpus: Sequence[Gpu]) -> Obstacle | None:
+    """Why a container of this image cannot use the GPU, if it cannot."""
+    script = f'{shlex.join(gpu.QUERY)} && {{ python3 -c "$1"; true; }}'
+    code, text = engine.run(image, ["--network=none", *engine.gpu_flags(gpus)], ["sh", "-c", script, "sh", _CALL_CUDA])
+    if code or not gpu.parse(text):
+        reason = f"{engine.name} cannot give a container the GPU: {last_words(text)}"
+        return Obstacle(reason, f"{TOOLKIT_ADVICE[engine.name]}, or pass --device cpu.")
+    if said := re.search("^CUDA says: (.+)", text, re.MULTILINE):
+        reason = f"CUDA does not start in {image.name}: {last_words(said[1])}"
+        return Obstacle(reason, "Update NVIDIA's driver, or pass an older --image, or --device cpu.")
+    return None
+
+
+def _requirements(folders: Sequence[Path]) -> set[str]:
+    files = [file for folder in folders if (file := folder / "requirements.txt").is_file()]
+    lines = [line.strip() for file in files for line in file.read_text("utf-8-sig", "replace").splitlines()]
+    return {line for line in lines if line and not line.startswith("#")}
 
 
 class Container:
     def __init__(self, engine: Engine, name: str, gpus: Sequence[Gpu], timeout: float) -> None:
+        if obstacle := too_old(name, gpus):
+            raise UnavailableError(". ".join(obstacle))
+        if doubt := old_driver(name, gpus):
+            log.warning("%s. %s", *doubt)
         engine.remove_abandoned()
         self._engine, self._gpus, self._timeout = engine, gpus, timeout
         self._base = self._image = engine.image(name) or engine.pull(name)
         self._inventory = found = survey(engine, self._base)
         self._added: list[str] = []  # the requirements that `_image` has beyond `_base`
         self._refusals: dict[str, CannotHost] = {}  # by derived image: a second try could wait out the limit again
-        if gpus and (reason := gpu_obstacle(engine, self._base, gpus)):
-            raise UnavailableError(f"{reason}. {TOOLKIT_ADVICE[engine.name]}, or pass --device cpu.")
+        if gpus and (obstacle := gpu_obstacle(engine, self._base, gpus)):
+            raise UnavailableError(". ".join(obstacle))
         cpus = min(machine.cpu_count(), found.cpus or machine.cpu_count())  # the engine may run in a smaller VM
         info = ServerInfo("container", "", cpus, image=name, engine=engine.name, tensorrt=found.tensorrt)
         self.info = gpu.described(replace(info, image_id=self._base.id), gpus)
@@ -72,18 +127,31 @@ class Container:
     def equip(self, backend: str, folders: Sequence[Path]) -> bool:
         """The stock image's Python backend has little but NumPy, so derive an image with what a model needs."""
         self._inventory.check_can_host(self._base.name, backend, folders)
-        files = [file for folder in folders if (file := folder / "requirements.txt").is_file()]
-        lines = [line.strip() for file in files for line in file.read_text("utf-8-sig", "replace").splitlines()]
-        wanted = {line for line in lines if line and not line.startswith("#")}
-        if all(line in self._added or inventory.pin(line) in self._inventory.packages for line in wanted):
+        if not self._missing(wanted := _requirements(folders)):
             return False
         added = sorted({*self._added, *wanted})
         self._image, self._added = self._derive(added), added
         return True
 
+    def lacks(self, backend: str, folder: Path) -> list[str]:
+        try:
+            self._inventory.check_can_host(self._base.name, backend, [folder])
+        except CannotHost:
+            return []
+        missing = self._missing(wanted := _requirements([folder]))
+        return missing if missing and not self._engine.image(self._recipe(sorted({*self._added, *wanted}))[0]) else []
+
+    def _missing(self, wanted: set[str]) -> list[str]:
+        return sorted(line for line in wanted - {*self._added} if inventory.pin(line) not in self._inventory.packages)
+
+    def _recipe(self, requirements: list[str]) -> tuple[str, str]:
+        """The name of the image that has these, and its requirements.txt."""
+        on_cpu = not self._gpus and any(line.startswith("torch==") for line in requirements)
+        text = "".join(f"{line}\n" for line in [*[_CPU_TORCH] * on_cpu, *requirements])
+        return f"{DERIVED}:{hashlib.sha256((self._base.id + text).encode()).hexdigest()[:16]}", text
+
     def _derive(self, requirements: list[str]) -> Image:
-        text = "".join(f"{line}\n" for line in requirements)
-        name = f"{DERIVED}:{hashlib.sha256((self._base.id + text).encode()).hexdigest()[:16]}"
+        name, text = self._recipe(requirements)
         if image := self._engine.image(name):
             return image
         if name in self._refusals:

@@ -19,6 +19,7 @@ from typing import IO
 from repo_builder import runtime
 from repo_builder.domain import ServerInfo
 from repo_builder.errors import UnavailableError
+from repo_builder.runtime import old_stub
 from repo_builder.servers import wheels
 from repo_builder.servers.server import Ports, listen_arguments
 from repo_builder.system import machine
@@ -33,19 +34,11 @@ WHEEL = wheels.Wheel(
 )
 TRITON_VERSION = "2.51.0"
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+# Added to the module that every Python model imports, so that those which were written by hand work too.
+_MENDING = """
 
-
-# Triton starts this in place of the stub, with the path of a model.py first. See `old_numpy`.
-_STUB = """#!/bin/sh
-export BUILD_REPO_NO_STRINGS="this model has strings, which the embedded Triton cannot carry under NumPy 2"
-if grep -qs TYPE_STRING "${1%/*}/../config.pbtxt" || grep -qs "^LAYOUT = .*'holder'" "$1"; then
-    if said=$("${BUILD_REPO_PYTHON:-python3}" -m repo_builder.servers.old_numpy); then
-        PATH="$said:$PATH"
-    else
-        BUILD_REPO_NO_STRINGS=${said:-$BUILD_REPO_NO_STRINGS}
-    fi
-fi
-exec "$0.bin" "$@"
+import sys, build_repo_old_stub
+build_repo_old_stub.mend(sys.modules[__name__])
 """
 
 
@@ -82,6 +75,9 @@ class Embedded:
     def equip(self, backend: str, folders: Sequence[Path]) -> bool:
         return False
 
+    def lacks(self, backend: str, folder: Path) -> list[str]:
+        return []
+
     def launch(self, repository: Path, ports: Ports, arguments: list[str], log: IO[bytes]) -> Guarded:
         content = wheels.unpacked(WHEEL)
         backends = backend_folder(content)
@@ -97,7 +93,6 @@ class Embedded:
             *arguments,
         ]
         env = dict(machine.BRIEF_SPINNING | os.environ, PYTHONDONTWRITEBYTECODE="1")  # the repository is not ours
-        env["BUILD_REPO_PYTHON"] = sys.executable
         # The stub takes its packages from the first Python on PATH, and may ignore PYTHONPATH.
         env["PATH"] = _prepend([Path(sys.executable).parent], "PATH")
         env["LD_LIBRARY_PATH"] = _prepend([backends / "lib", content / "nvidia_pytriton.libs"], "LD_LIBRARY_PATH")
@@ -112,7 +107,7 @@ def backend_folder(content: Path) -> Path:
     """The backends for this Python and this version of our code, made once."""
     sources = sorted(Path(runtime.__file__).parent.glob("*.py"))
     key = hashlib.sha256(
-        b"".join([f"{_libpython()}{_STUB}".encode(), *(file.read_bytes() for file in sources)])
+        b"".join([f"{_libpython()}{_MENDING}".encode(), *(file.read_bytes() for file in sources)])
     ).hexdigest()
     folder = content.with_name(f"backends-{_PYTHON}-{key[:16]}")
     if folder.is_dir():
@@ -120,9 +115,10 @@ def backend_folder(content: Path) -> Path:
     with wheels.drafted(folder) as draft:
         server, stub = content / "pytriton/tritonserver", draft / "python/triton_python_backend_stub"
         shutil.copytree(server / "backends/python", draft / "python")  # copies: Triton refuses symlinks here
-        shutil.copy2(server / "python_backend_stubs" / _PYTHON / stub.name, f"{stub}.bin")
-        stub.write_text(_STUB)
-        stub.chmod(0o755)
+        shutil.copy2(server / "python_backend_stubs" / _PYTHON / stub.name, stub)
+        shutil.copyfile(old_stub.__file__, stub.with_name("build_repo_old_stub.py"))
+        with stub.with_name("triton_python_backend_utils.py").open("a", encoding="utf-8") as utils:
+            utils.write(_MENDING)
         (draft / "lib").mkdir()
         # The 3.13 stub asks for the wheel's own libpython, which would not match this interpreter's modules.
         bundled = [file.name for file in (content / "nvidia_pytriton.libs").glob(f"libpython3-*.{_PYTHON[2:]}.so*")]

@@ -41,6 +41,11 @@ class Image:
     id: str
     entrypoint: tuple[str, ...]
 
+    @property
+    def runs_its_arguments(self) -> bool:
+        """NVIDIA's entry point sets up CUDA's compatibility libraries and then does. Another might not."""
+        return not self.entrypoint or self.entrypoint[0].endswith("nvidia_entrypoint.sh")
+
 
 class Obstacle(NamedTuple):
     reason: str
@@ -135,8 +140,7 @@ class Engine:
         words = [self.name, "run", f"--name={name}", f"--label={LABEL}={_this_machine()}", "--pull=never"]
         # Without the second, SELinux would refuse every mount, short of relabelling the user's files.
         words += ["--stop-timeout=1", "--security-opt=label=disable", *flags]
-        # NVIDIA's entry point sets up CUDA's compatibility libraries and then runs its arguments. Another might not.
-        if image.entrypoint and not image.entrypoint[0].endswith("nvidia_entrypoint.sh"):
+        if not image.runs_its_arguments:
             words.append("--entrypoint=")
         words += [image.id, *command]
         if save_as:

@@ -10,9 +10,10 @@ from typing import Any
 from tritonclient.grpc import model_config_pb2
 
 from repo_builder.domain import ServerInfo
-from repo_builder.errors import brief
+from repo_builder.errors import UnavailableError, UsageError, brief
 
-QUERY = ("nvidia-smi", "--query-gpu=index,uuid,name,compute_cap", "--format=csv,noheader")
+_COLUMNS = "index,uuid,name,compute_cap,driver_version,memory.total,memory.free"
+QUERY = ("nvidia-smi", f"--query-gpu={_COLUMNS}", "--format=csv,noheader")
 # ONNX Runtime only logs these, and goes on with the next provider in its list.
 _FALL_BACK = re.compile(
     r"Failed to create \w+ExecutionProvider|No graph will run on TensorRT|Falling back to \[?'?C[PU]\w+Provider"
@@ -25,25 +26,50 @@ class Gpu:
     uuid: str
     name: str
     compute_capability: str
+    driver: int | None = None  # its major version
+    memory_mb: int | None = None  # a GPU that shares the host's memory states neither of these
+    free_mb: int | None = None
 
 
 def parse(text: str) -> list[Gpu]:
     """The GPUs in the output of `QUERY`, among whatever else was printed."""
-    return [Gpu(*fields) for fields in re.findall(r"^(\d+), (GPU-\S+), (.+), (\d+\.\d+)\s*$", text, re.MULTILINE)]
+    rows = re.findall(r"^(\d+), (GPU-\S+), (.+?), (\d+\.\d+)(?:, (.*?))?\s*$", text, re.MULTILINE)
+
+    def numbers(rest: str) -> list[int | None]:
+        return [int(found[0]) if (found := re.match(r"\d+", cell)) else None for cell in rest.split(", ")[:3]]
+
+    return [Gpu(index, uuid, name, capability, *numbers(rest)) for index, uuid, name, capability, rest in rows]
 
 
-def detect() -> list[Gpu]:
-    """The GPUs to build for: those that CUDA_VISIBLE_DEVICES allows, of the first one's compute capability.
+def detect(chosen: Sequence[str] = ()) -> list[Gpu]:
+    """The GPUs to build for: those `chosen`, or all that CUDA_VISIBLE_DEVICES allows of the first one's kind.
 
-    Triton puts a model on every GPU that it sees, and a TensorRT plan loads on one kind alone.
+    Triton puts a model on every GPU that it sees, and a TensorRT plan loads on one compute capability alone.
     """
     try:
         found = parse(subprocess.run(QUERY, capture_output=True, text=True, timeout=60, check=False).stdout)
     except (OSError, subprocess.TimeoutExpired):
-        return []
+        found = []
     if found and (allowed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         found = _allowed(found, allowed)
+    found = _named(found, chosen) if chosen else found
     return [gpu for gpu in found if gpu.compute_capability == found[0].compute_capability]
+
+
+def _named(found: Sequence[Gpu], chosen: Sequence[str]) -> list[Gpu]:
+    for entry in (entry for entry in chosen if not (found and _allowed(found, entry))):
+        listed = ", ".join(f"{gpu.index} ({gpu.name})" for gpu in found)
+        way = f"Choose from {listed}." if found else "There is none: check the driver and CUDA_VISIBLE_DEVICES."
+        raise UnavailableError(f"--gpus {entry} is not a GPU that may be used here. {way}")
+    named = _allowed(found, ",".join(chosen))
+    if len({gpu.compute_capability for gpu in named}) > 1:
+        raise UsageError("--gpus names GPUs of different compute capabilities. Choose those of one kind.")
+    return named
+
+
+def free_mb(chosen: Sequence[str]) -> int | None:
+    """The MiB that are free now on the fullest of these GPUs."""
+    return min((gpu.free_mb for gpu in detect(chosen) if gpu.free_mb is not None), default=None)
 
 
 def _allowed(found: Sequence[Gpu], setting: str) -> list[Gpu]:
@@ -66,7 +92,8 @@ def visible(gpus: Sequence[Gpu]) -> str:
 def described(info: ServerInfo, gpus: Sequence[Gpu]) -> ServerInfo:
     if not gpus:
         return info
-    return replace(info, device="gpu", gpu=gpus[0].name, gpus=len(gpus), compute_capability=gpus[0].compute_capability)
+    info = replace(info, device="gpu", gpu=gpus[0].name, gpus=len(gpus), gpu_memory_mb=gpus[0].memory_mb)
+    return replace(info, compute_capability=gpus[0].compute_capability)
 
 
 def fall_back(config: Any, log: str, runs_code: bool) -> str | None:

@@ -25,7 +25,12 @@ library=$(ldd "$1/backends/tensorrt/libtriton_tensorrt.so" 2>/dev/null |
     sed -n 's/.*libnvinfer\.so.* => \(.*\) (0x.*/\1/p')
 test -n "$library" && fact tensorrt "$(basename "$(readlink -f "$library")")"
 test -d "$1/backends/tensorrt" && fact tensorrt "$TRT_VERSION"
-for file in /usr/src/tensorrt/bin/trtexec "$(command -v trtexec)"; do test -x "$file" && fact trtexec "$file"; done
+for file in /usr/src/tensorrt/bin/trtexec "$(command -v trtexec)"; do
+    test -x "$file" || continue
+    fact trtexec "$file"
+    fact trtexec_version "$("$file" --help 2>/dev/null | grep -om1 'TensorRT v[0-9]*')"
+    break
+done
 true
 """
 PACKAGES_SCRIPT = """
@@ -44,6 +49,7 @@ class Inventory:
     python: str | None  # the Python backend's, as in "3.12"
     tensorrt: str | None  # the TensorRT backend's, as in "10.5.0"
     trtexec: str | None
+    trtexec_version: str | None
     packages: frozenset[str]  # as `pin` spells them
 
     def check_can_host(self, where: str, backend: str, folders: Sequence[Path]) -> None:
@@ -64,6 +70,7 @@ def parse(text: str) -> Inventory:
     def first(key: str, form: str = ".+") -> str | None:
         return next((found[0] for value in facts.get(key, ()) if (found := re.search(form, value))), None)
 
+    packed = int(first("trtexec_version", r"\d{6}") or 0)  # its banner writes 10.5.0 as 100500
     return Inventory(
         server=first("server"),
         version=first("version", r"\d+\.\d+\S*"),
@@ -72,6 +79,7 @@ def parse(text: str) -> Inventory:
         python=first("python", r"3\.\d+"),
         tensorrt=first("tensorrt", r"\d+\.\d+\.\d+"),
         trtexec=first("trtexec"),
+        trtexec_version=f"{packed // 10000}.{packed // 100 % 100}.{packed % 100}" if packed else None,
         packages=frozenset(map(pin, facts.get("package", ()))),
     )
 

@@ -50,6 +50,9 @@ class Local:
         self._inventory.check_can_host(f"the Triton in {self._home}", backend, folders)
         return False
 
+    def lacks(self, backend: str, folder: Path) -> list[str]:
+        return []
+
     def launch(self, repository: Path, ports: Ports, arguments: list[str], log: IO[bytes]) -> Guarded:
         shared_memory = f"build_repo_{uuid.uuid4().hex}_"
         command = [

@@ -43,6 +43,9 @@ class Launcher(Protocol):
     def equip(self, backend: str, folders: Sequence[Path]) -> bool:
         """Get ready for a model with these version folders, or raise `CannotHost`. True if that takes a new launch."""
 
+    def lacks(self, backend: str, folder: Path) -> list[str]:
+        """The packages that `equip` would have to download for this version folder."""
+
 
 class CannotHost(Exception):
     """A server lacks what a model needs, through no fault of the model."""

@@ -26,12 +26,11 @@ class Wheel:
     version: str
     platform: str
     sha256: str
-    tag: str = ""  # tells apart the wheels of one version
 
 
 def unpacked(wheel: Wheel) -> Path:
     """The folder with the wheel's content. It appears under its final name only once checked and whole."""
-    folder = machine.cache_folder() / f"{wheel.name}-{wheel.version}{wheel.tag}"
+    folder = machine.cache_folder() / f"{wheel.name}-{wheel.version}"
     if folder.is_dir():
         return folder
     try:

@@ -50,6 +50,10 @@ def seconds_by_phase(before: Any, after: Any) -> dict[str, float]:
     return {phase: (new.ns - old.ns) / max(1, new.count - old.count) / 1e9 for phase, (old, new) in readings.items()}
 
 
+def _as_json(config: Any) -> str:
+    return json_format.MessageToJson(config, preserving_proto_field_name=True, indent=None)
+
+
 class Client:
     """`url` is a gRPC address, or HTTP if it starts with http:// or https://."""
 
@@ -169,8 +173,9 @@ class Client:
         ready = {entry.name for entry in entries if entry.state == "READY"}
         return {entry.name: None if entry.name in ready else entry.reason or "not loaded" for entry in entries}
 
-    def load(self, name: str) -> None:
-        self._call("load_model", name, timeout=self.timeout)
+    def load(self, name: str, config: Any = None) -> None:
+        """From the server's repository; with `config`, under that in place of its own."""
+        self._call("load_model", name, config=config and _as_json(config), timeout=self.timeout)
 
     def upload(self, name: str, config: Any, files: Mapping[str, Path | bytes]) -> None:
         """Load a model from these files, by their paths within its folder. The server keeps them until it stops."""
@@ -180,9 +185,8 @@ class Client:
         content = {
             f"file:{path}": file if isinstance(file, bytes) else file.read_bytes() for path, file in files.items()
         }
-        text = json_format.MessageToJson(config, preserving_proto_field_name=True, indent=None)
         try:
-            self._call("load_model", name, config=text, files=content, timeout=self.timeout)
+            self._call("load_model", name, config=_as_json(config), files=content, timeout=self.timeout)
         except UnavailableError as error:
             if self.http and re.search("Broken pipe|reset by peer|EOF occurred", str(error)) and self.server_version():
                 raise TooLargeError("the connection was closed during the upload") from None  # as proxies refuse it

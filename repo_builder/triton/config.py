@@ -11,9 +11,10 @@ from tritonclient.grpc import model_config_pb2
 from tritonclient.utils import np_to_triton_dtype, serialize_byte_tensor
 
 from repo_builder.domain import Artifact, Graph, ServingConfig, Settings, Signature, TensorSpec
-from repo_builder.runtime.structure import Array, Arrays
+from repo_builder.runtime.structure import Array
 from repo_builder.system import templating
 from repo_builder.triton.client import COLUMNS_PARAMETER
+from repo_builder.triton.warmup import Warmup
 
 LAYOUT_PARAMETER = "build_repo.layout"
 PRECISION_PARAMETER = "build_repo.precision"
@@ -50,11 +51,11 @@ def render(
     artifact: Artifact,
     serving: ServingConfig,
     settings: Settings,
-    scheduling: Mapping[str, Mapping[str, int]],
-    warmup: Arrays,
+    scheduling: Mapping[str, Mapping[str, object]],
+    warmups: Sequence[Warmup],
 ) -> str:
     batched = serving.max_batch_size > 0
-    samples = [TensorSpec(input_, array.dtype.name, array.shape) for input_, array in warmup.items()]
+    samples = [[TensorSpec(key, a.dtype.name, a.shape) for key, a in warmup.inputs.items()] for warmup in warmups]
     return templating.render(
         "config.pbtxt.j2",
         name=name,
@@ -65,7 +66,7 @@ def render(
         kind="KIND_GPU" if artifact.device == "gpu" else "KIND_CPU",
         inputs=[_tensor(spec, batched) for spec in settings.inputs],
         outputs=[_tensor(spec, batched) for spec in artifact.outputs],
-        warmup=[_tensor(spec, batched) for spec in samples],
+        warmups=list(zip(warmups, ([_tensor(spec, batched) for spec in specs] for specs in samples), strict=True)),
     )
 
 
@@ -93,6 +94,10 @@ def own_parameters(signature: Signature, precision: str) -> dict[str, str]:
 
 def parse(text: str) -> Any:
     return text_format.Parse(text, model_config_pb2.ModelConfig())
+
+
+def unparse(config: Any) -> str:
+    return text_format.MessageToString(config, as_utf8=False)
 
 
 def layout_of(config: Any) -> Mapping[str, Any] | None:

@@ -2,17 +2,19 @@
 
 import time
 
-from repo_builder.options import DEFAULT_BUDGET
+from repo_builder.options import CLIMBING_BUDGET, DEFAULT_BUDGET
 
 _LOADS, _WINDOWS = 3, 18  # what it takes to try the other configs and settle the close calls
+_CLIMB = 30  # further loads and windows, to raise the batch
 
 
 class Budget:
     """The clock starts at once. With no `stated` seconds, the total follows from how slow the model turns out to be."""
 
-    def __init__(self, stated: float | None) -> None:
+    def __init__(self, stated: float | None, *, climbs: bool = False) -> None:
         self._stated, self._started, self._screening = stated, time.monotonic(), 0.0
-        self._total = stated or DEFAULT_BUDGET[1]
+        self._most, self._steps = (CLIMBING_BUDGET, _CLIMB) if climbs else (DEFAULT_BUDGET[1], 0)
+        self._total = stated or self._most
         #: Seconds to time a config for. A slow model takes longer, until every client has had a timed answer.
         self.window = min(2.0, max(0.1, (stated or DEFAULT_BUDGET[0]) / 50))
 
@@ -23,8 +25,8 @@ class Budget:
     def share_out(self, load: float, window: float) -> None:
         """Every candidate has been timed once, and the leader took these seconds. Shares are of what is left now."""
         self._screening = time.monotonic() - self._started
-        least, most = DEFAULT_BUDGET
-        self._total = self._stated or min(most, max(least, self._screening + _LOADS * load + _WINDOWS * window))
+        needed = self._screening + (_LOADS + self._steps) * load + (_WINDOWS + 3 * self._steps) * window
+        self._total = self._stated or min(self._most, max(DEFAULT_BUDGET[0], needed))
 
     def allows(self, seconds: float, share: float = 1.0) -> bool:
         """Whether work of this length, begun now, would end within that share."""

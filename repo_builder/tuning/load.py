@@ -1,11 +1,12 @@
 """Keep a served model under a steady load, and time it."""
 
 import asyncio
-import itertools
+import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import grpc
@@ -16,6 +17,9 @@ from repo_builder.errors import brief
 from repo_builder.runtime.structure import Arrays
 from repo_builder.triton.client import Model, RequestError, channel_options, seconds_by_phase
 from repo_builder.triton.config import raw_bytes
+from repo_builder.worker.parent import Worker
+
+_MOST_GENERATORS, _CLIENTS_EACH = 8, 32
 
 
 @dataclass(frozen=True)
@@ -29,27 +33,61 @@ class Window:
     server_seconds: dict[str, float] = field(default_factory=dict)  # per request
 
 
-def measure(model: Model, requests: Sequence[Arrays], clients: int, seconds: float, limit: float) -> Window:
+class Generators(contextlib.ExitStack):
+    """Processes that share a large load. One Python process sends fewer requests a second than a GPU answers."""
+
+    def __init__(self, cpus: int, timeout: float) -> None:
+        super().__init__()
+        self._most, self._timeout, self._workers = min(_MOST_GENERATORS, cpus // 4), timeout, list[Worker]()
+
+    def needed_for(self, clients: int) -> list[Worker]:
+        """None, where this process is enough."""
+        if (number := min(self._most, clients // _CLIENTS_EACH)) < 2:
+            return []
+        new = [self.enter_context(Worker(self._timeout)) for _ in range(number - len(self._workers))]
+        for worker in new:  # so that they all start a window together
+            worker.call(_Load, "", 0, [], 0, 0, 0)
+        self._workers += new
+        return self._workers[:number]
+
+
+@dataclass(frozen=True)
+class _Load:
+    address: str
+    timeout: float
+    messages: list[bytes]
+    clients: int
+    seconds: float
+    limit: float
+
+
+def measure(
+    model: Model, requests: Sequence[Arrays], clients: int, seconds: float, limit: float, workers: Sequence[Worker] = ()
+) -> Window:
     """Keep `clients` requests in flight for `seconds`, or until each has been timed once, but not past `limit`."""
-    messages = [_serialise(model, inputs) for inputs in requests]
+    messages, parts = [_serialise(model, inputs) for inputs in requests], len(workers) or 1
+    whole = _Load(model.client.address, model.client.timeout, messages, clients, seconds, limit)
+    loads = [
+        replace(whole, messages=messages[n::parts] or messages, clients=(clients + n) // parts) for n in range(parts)
+    ]
+    drives = [_Drive(load) for load in loads]
     before, started = model.statistics(), time.perf_counter()
-    drive = _Drive(itertools.cycle(messages), clients, seconds, limit)
-    pool = ThreadPoolExecutor(1)  # a thread of its own: the caller's may already run an event loop, as in Jupyter
+    pool = ThreadPoolExecutor(parts)  # threads of its own: the caller's may already run an event loop, as in Jupyter
     try:
-        pool.submit(asyncio.run, drive.run(model)).result()
-    except grpc.RpcError as error:
-        raise RequestError(f"it failed under load: {brief(str(error.details()))}") from error
+        work = [partial(w.call, d) for w, d in zip(workers, drives, strict=True)] if workers else drives
+        results = [future.result() for future in [pool.submit(one) for one in work]]
     finally:
-        drive.stopped = True
+        drives[0].stopped = True
         pool.shutdown(wait=False)
     elapsed, after = time.perf_counter() - started, model.statistics()
 
-    timed = [cycles[1:] for cycles in drive.cycles]  # the first includes the ramp-up
+    timed = [cycles[1:] for clients_cycles, _ in results for cycles in clients_cycles]  # the first includes the ramp-up
     if all(timed):
         # Each client's own rate. Counting answers in a fixed time would be off by up to a batch.
         throughput = sum(len(cycles) / sum(cycles) for cycles in timed)
     else:
-        throughput, timed = len(drive.all_latencies) / elapsed, [drive.all_latencies]
+        timed = [latencies for _, latencies in results]
+        throughput = sum(map(len, timed)) / elapsed
 
     return Window(
         throughput,
@@ -70,29 +108,35 @@ def _serialise(model: Model, inputs: Arrays) -> bytes:
 
 
 class _Drive:
-    def __init__(self, messages: Iterator[bytes], clients: int, seconds: float, limit: float) -> None:
-        self._messages, self._seconds, self._limit = messages, seconds, limit
-        self.cycles: list[list[float]] = [[] for _ in range(clients)]  # those that ended under full load
+    def __init__(self, load: _Load) -> None:
+        self._load, self._sent = load, 0
+        self.cycles: list[list[float]] = [[] for _ in range(load.clients)]  # those that ended under full load
         self.all_latencies: list[float] = []
         self.stopped = False
 
-    async def run(self, model: Model) -> None:
-        async with grpc.aio.insecure_channel(model.client.address, channel_options(model.client.address)) as channel:
+    def __call__(self) -> tuple[list[list[float]], list[float]]:
+        try:
+            asyncio.run(self._run())
+        except grpc.RpcError as error:
+            raise RequestError(f"it failed under load: {brief(str(error.details()))}") from error
+        return self.cycles, self.all_latencies
+
+    async def _run(self) -> None:
+        async with grpc.aio.insecure_channel(self._load.address, channel_options(self._load.address)) as channel:
             await asyncio.wait_for(channel.channel_ready(), 30)
             infer = channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
             started = time.perf_counter()
-            await asyncio.gather(
-                *(self._client(infer, cycles, started, model.client.timeout) for cycles in self.cycles)
-            )
+            await asyncio.gather(*(self._client(infer, cycles, started) for cycles in self.cycles))
 
-    async def _client(self, infer: Any, cycles: list[float], started: float, timeout: float) -> None:
-        sent = time.perf_counter()
+    async def _client(self, infer: Any, cycles: list[float], started: float) -> None:
+        sent, load = time.perf_counter(), self._load
         while not self.stopped:
-            await infer(next(self._messages), timeout=timeout)
+            self._sent += 1
+            await infer(load.messages[(self._sent - 1) % len(load.messages)], timeout=load.timeout)
             now = time.perf_counter()
             self.all_latencies.append(now - sent)
             if not self.stopped:
                 cycles.append(now - sent)
-                if now - started >= self._seconds:
-                    self.stopped = now - started >= self._limit or all(len(other) > 1 for other in self.cycles)
+                if now - started >= load.seconds:
+                    self.stopped = now - started >= load.limit or all(len(other) > 1 for other in self.cycles)
             sent = now

@@ -23,6 +23,7 @@ class Arm:
     config: ServingConfig
     clients: int
     windows: list[Window] = field(default_factory=list)
+    gpu_memory_mb: int | None = None
 
     @property
     def logs(self) -> list[float]:
@@ -52,6 +53,7 @@ class Arm:
                 phase: 1e3 * statistics.fmean(window.server_seconds[phase] for window in self.windows)
                 for phase in self.windows[0].server_seconds
             },
+            gpu_memory_mb=self.gpu_memory_mb,
         )
 
 
@@ -85,7 +87,12 @@ def choose(arms: Sequence[Arm], spread: float, incumbent: tuple[str, ServingConf
         is_promoted = (arm.candidate.name, arm.config) == incumbent
         unoptimised = arm.candidate.artifact is not None and not arm.candidate.artifact.optimise
         # A queue delay costs every request at light load, and a larger batch costs memory: each must show its worth.
-        batching = bool(arm.config.queue_delay_us), arm.config.max_batch_size
+        batching = (
+            bool(arm.config.queue_delay_us),
+            arm.config.max_batch_size,
+            bool(arm.config.preferred_batch),
+            arm.config.cuda_graphs,
+        )
         return digits, not is_promoted, is_native(arm.candidate.backend), unoptimised, *batching, -arm.score
 
     winner = min(tied, key=preference)

@@ -1,32 +1,32 @@
 """Search candidates and serving configs together, on the real server, within a time budget.
 
-1. Every candidate is timed under the plain config, and the clear losers are dropped.
-2. The rest try other splits of the cores into instances and threads.
-3. The leader tries other settings for an ensemble's stages, and other batch sizes and queue delays.
+1. Every candidate is timed under the plain config, and on many cores under a second. The clear losers are dropped.
+2. The rest try other splits of the cores into instances and threads. On a GPU, they raise the batch and the load.
+3. The leader tries other settings for an ensemble's stages, other batch sizes and queue delays, and CUDA graphs.
 4. What is left of the budget goes to the close calls, interleaved.
 """
 
-import itertools
-import logging
 import math
-import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from repo_builder.backends import BACKENDS
 from repo_builder.domain import Candidate, ServingConfig, Signature
-from repo_builder.lab.lab import Lab, ServingFault
+from repo_builder.lab.lab import Lab
 from repo_builder.options import BuildOptions
 from repo_builder.runtime.structure import Arrays
 from repo_builder.system import machine
 from repo_builder.system.cache import Cache, key_of
-from repo_builder.tuning import load, race, space
-from repo_builder.tuning.budget import Budget
+from repo_builder.tuning import race, space
+from repo_builder.tuning.climb import GAIN, Rung, climb
 from repo_builder.tuning.race import Arm
+from repo_builder.tuning.trials import Trials
 
-log = logging.getLogger(__name__)
 _WITHIN_REACH = math.log(1.3)  # a better config seldom closes a wider gap between two artifacts
 _WORTH_A_SECOND_LOOK = math.log(1.6)  # a single window can be that far out on a shared machine
+_WORTH_A_LARGE_BATCH = math.log(3)  # at a small one, a GPU's time goes on launching kernels, however fast they are
 _ENOUGH_WINDOWS = 8
+_MANY_CORES = 5  # from here on, one instance with all of them says little of what a candidate can do
 
 
 def _is_small(arm: Arm) -> bool:
@@ -45,54 +45,119 @@ class Search:
         incumbent: tuple[str, ServingConfig] | None,
         cache: Cache,
     ) -> None:
-        self._lab, self._signature, self._requests, self._options = lab, signature, requests, options
+        self._lab, self._signature, self._options = lab, signature, options
         self._plain, self.incumbent, self._cache = plain, incumbent, cache
-        self.arms: list[Arm] = []
-        self.faults: dict[str, ServingFault] = {}  # candidates that could not even be measured
+        self.trials = Trials(lab, requests, options, plain)
         self.cut_short = False  # the budget left no time for a second config
-        self._budget = Budget(options.time_budget)
-        self._window_seconds: dict[str, float] = {}
 
     def run(self, candidates: Sequence[Candidate], *, stages_can_merge: bool = False) -> None:
-        self._screen(candidates)
-        if not self.arms:
-            return
-        self._try_layouts(stages_can_merge)
-        self._round(self._contenders(), until=0.6)
-        for best in self._contenders()[:1]:
-            latency, cpus = best.latency_ms(50) / 1000, self._lab.info.cpus
-            variants = space.stagings(best.config, stages_can_merge, cpus, best.clients, latency)
-            self._try([(best.candidate, config) for config in variants], until=0.8)
-        for best in self._contenders()[:1]:
-            compute = best.windows[-1].server_seconds["compute"]
-            variants = space.batchings(best.config, self._signature.batch_limit, best.clients, compute)
-            self._try([(best.candidate, config) for config in variants], until=0.8)
-        while self._round(self._close_calls(), until=1.0):
-            pass
+        trials, climbs = self.trials, space.climbs(self._options, self._lab.info)
+        with trials.generators:
+            self._screen(candidates)
+            if not trials.arms:
+                return
+            if climbs:
+                self._try_stagings(stages_can_merge, until=0.2)  # first, or the stages would hold the model back
+                self._raise_the_batch()
+                self._try(self._promoted(stages_can_merge), until=0.8)
+            else:
+                self._try_layouts(stages_can_merge)
+                trials.round(trials.contenders(), until=0.6)
+                self._try_stagings(stages_can_merge, until=0.8)
+            for best in trials.contenders()[:1]:
+                limit = best.config.max_batch_size if climbs else self._signature.batch_limit
+                variants = space.batchings(best.config, limit, best.clients, best.windows[-1].server_seconds["compute"])
+                self._try([(best.candidate, config) for config in variants], until=0.8)
+            able = [arm for arm in trials.leaders(_WITHIN_REACH) if BACKENDS[arm.candidate.backend].has_cuda_graphs]
+            self._try([(arm.candidate, replace(arm.config, cuda_graphs=True)) for arm in able[:2]], until=0.85)
+            while trials.round(self._close_calls(), until=1.0):
+                pass
         self._remember()
 
     def _screen(self, candidates: Sequence[Candidate]) -> None:
-        plain = self._plain
+        trials, plain, server = self.trials, self._plain, self._lab.info
+        spread = server.device == "cpu" and server.cpus >= _MANY_CORES
+        layouts = sorted(space.layouts(plain, server, self._options.clients), key=lambda c: (-c.instances, c.threads))
+        limit = trials.budget.longest_window / len(candidates)
         for candidate in sorted(candidates, key=lambda candidate: not self._lab.is_loaded(candidate, plain)):
-            self._add(candidate, candidate.within_limit(plain), self._budget.longest_window / len(candidates))
-        for leader in self._near_leader(0.0)[:1]:
+            trials.add(candidate, candidate.within_limit(plain), limit)
+            others = [config for config in layouts if spread and config != plain and self._lab.fits(candidate, config)]
+            if others and candidate.name not in trials.faults:
+                trials.add(candidate, candidate.within_limit(others[0]), limit)
+        for leader in trials.leaders(0.0)[:1]:
             name = leader.candidate.name
-            self._budget.share_out(self._lab.load_seconds[name], self._window_seconds[name])
-        if len(close := self._near_leader(_WORTH_A_SECOND_LOOK)) > 1:
-            self._round(close, until=0.2)
+            trials.budget.share_out(self._lab.load_seconds[name], trials.window_seconds[name])
+        if len(close := trials.leaders(_WORTH_A_SECOND_LOOK)) > 1:
+            trials.round(close, until=0.2)
+
+    def _promoted(self, stages_can_merge: bool) -> list[tuple[Candidate, ServingConfig]]:
+        """What is promoted now, if it is still in the running."""
+        if not (
+            self.incumbent and space.could_be(self.incumbent[1], self._plain, self._lab.info.cpus, stages_can_merge)
+        ):
+            return []
+        name, config = self.incumbent
+        return [(arm.candidate, config) for arm in self.trials.leaders(_WITHIN_REACH)[:3] if arm.candidate.name == name]
 
     def _try_layouts(self, stages_can_merge: bool) -> None:
-        server, incumbent, leaders = self._lab.info, self.incumbent, self._near_leader(_WITHIN_REACH)[:3]
-        layouts = [c for c in space.layouts(self._plain, server, self._options.clients) if c != self._plain]
+        trials, promoted = self.trials, self._promoted(stages_can_merge)
+        layouts = [c for c in space.layouts(self._plain, self._lab.info, self._options.clients) if c != self._plain]
+        leaders = trials.leaders(_WITHIN_REACH)[:3]
         likeliest = [(arm.candidate, c) for c in layouts[:1] for arm in leaders if c.instances > 1 or _is_small(arm)]
-        promoted = []
-        if incumbent and space.could_be(incumbent[1], self._plain, server.cpus, stages_can_merge):
-            promoted = [(arm.candidate, incumbent[1]) for arm in leaders if arm.candidate.name == incumbent[0]]
         # The leader's first other layout is where most of the gain lies, so it may take all the time that is left.
-        in_time = self._try([*promoted, *likeliest], until=0.5, vital=len(promoted) + 1)
-        self.cut_short = not in_time and len({arm.candidate.name for arm in self.arms}) == len(self.arms)
-        for best in self._contenders()[:1]:
+        self._note_time(self._try([*promoted, *likeliest], until=0.5, vital=len(promoted) + 1))
+        for best in trials.contenders()[:1]:
             self._try([(best.candidate, c) for c in layouts[1:] if c.instances > 1 or _is_small(best)], until=0.6)
+
+    def _note_time(self, in_time: bool) -> None:
+        self.cut_short = not in_time and len({arm.candidate.name for arm in self.trials.arms}) == len(self.trials.arms)
+
+    def _try_stagings(self, can_merge: bool, until: float) -> None:
+        for best in self.trials.contenders()[:1]:
+            latency, cpus = best.latency_ms(50) / 1000, self._lab.info.cpus
+            variants = space.stagings(best.config, can_merge, cpus, best.clients, latency)
+            self._try([(best.candidate, config) for config in variants], until)
+
+    def _raise_the_batch(self) -> None:
+        """The leader climbs. Its rivals, then more instances, try where it ended, and climb on if they gain more."""
+        trials = self.trials
+        first, *rivals = trials.leaders(_WORTH_A_LARGE_BATCH)[:5]
+        self._climb(first.candidate, first.config, patience=2)
+        if not trials.arms:
+            return
+        best = trials.leaders(0.0)[0]
+        for rival in rivals:
+            rung = self._rung(rival.candidate, best.config, best.config.batch)
+            if rung and rung.score - rival.score > best.score - first.score + GAIN:
+                self._climb(rival.candidate, best.config, patience=1)
+        for layout in space.layouts(self._plain, self._lab.info, self._options.clients):
+            for best in trials.leaders(0.0)[:1]:
+                config = replace(best.config, instances=layout.instances, threads=layout.threads)
+                shared = max(1, config.batch * best.config.instances // config.instances)  # the same rows in flight
+                rungs = {size: self._rung(best.candidate, config, size) for size in {config.batch, shared}}
+                score, size = max(((rung.score, size) for size, rung in rungs.items() if rung), default=(-math.inf, 0))
+                if score - best.score > GAIN:
+                    self._climb(best.candidate, self._merging_up_to(config, size), patience=1)
+                elif self._lab.info.device == "gpu":
+                    return
+
+    def _merging_up_to(self, config: ServingConfig, size: int) -> ServingConfig:
+        return space.merging_up_to(config, size, self._plain) if config.max_batch_size else config
+
+    def _climb(self, candidate: Candidate, config: ServingConfig, patience: int) -> None:
+        top = candidate.within_limit(replace(config, max_batch_size=self._signature.batch_limit)).max_batch_size
+        climb(lambda size: self._rung(candidate, config, size), config.batch, top, patience)
+
+    def _rung(self, candidate: Candidate, config: ServingConfig, size: int) -> Rung | None:
+        config = candidate.within_limit(self._merging_up_to(config, size))
+        if config.batch > config.max_batch_size > 0:
+            return None
+        if not self.trials.attempt([(candidate, config)], until=0.75):
+            self._note_time(False)
+        if not (arm := self.trials.find(candidate, config)):
+            return None
+        wanted = space.clients_for(config, self._options, self._lab.info)
+        return Rung(arm.score, arm.clients < wanted) if self.trials.meets_bound(arm) else None
 
     def _memory_key(self, candidate: Candidate) -> str:
         assert candidate.artifact
@@ -106,112 +171,37 @@ class Search:
         """Rates from another day cannot be compared with today's. What lost clearly, side by side, can be left out."""
         if self._options.max_latency_ms is not None:
             return
-        for candidate in {arm.candidate.name: arm.candidate for arm in self.arms}.values():
-            own = [arm for arm in self.arms if arm.candidate.name == candidate.name]
+        for candidate in {arm.candidate.name: arm.candidate for arm in self.trials.arms}.values():
+            own = [arm for arm in self.trials.arms if arm.candidate.name == candidate.name]
             best = max(own, key=lambda arm: arm.score)
-            lost = [str(a.config) for a in own if best.score - a.score > 2 * race.margin(best, a, self.spread)]
+            lost = [str(a.config) for a in own if best.score - a.score > 2 * race.margin(best, a, self.trials.spread)]
             self._cache.store(self._memory_key(candidate), {"losers": sorted({*self._known_losers(candidate), *lost})})
-
-    @property
-    def spread(self) -> float:
-        return race.spread_of(self.arms)
 
     def measured(self, candidate: Candidate) -> Candidate:
         """The candidate with its trials, or with the fault that stopped them."""
-        if fault := self.faults.get(candidate.name):
+        if fault := self.trials.faults.get(candidate.name):
             return replace(candidate.failed(fault.stage, fault.reason), log=self._lab.log)
-        arms = [arm for arm in self.arms if arm.candidate.name == candidate.name]
-        best = max(arms, key=lambda arm: (True, arm.score) if self.meets_bound(arm) else (False, -arm.latency_ms(99)))
-        return replace(candidate, trial=best.trial(self.spread), trials=tuple(arm.trial(self.spread) for arm in arms))
-
-    def meets_bound(self, arm: Arm) -> bool:
-        return self._options.max_latency_ms is None or arm.latency_ms(99) <= self._options.max_latency_ms
-
-    def _eligible(self) -> list[Arm]:
-        """The arms within the latency bound; until there is one, the closest."""
-        return [arm for arm in self.arms if self.meets_bound(arm)] or sorted(
-            self.arms, key=lambda arm: arm.latency_ms(99)
-        )[:1]
-
-    def _contenders(self) -> list[Arm]:
-        return race.contenders(self._eligible(), self.spread)
-
-    def _near_leader(self, gap: float) -> list[Arm]:
-        ranked = sorted(self._eligible(), key=lambda arm: -arm.score)
-        return [arm for arm in ranked if ranked[0].score - arm.score <= gap]
+        arms = [arm for arm in self.trials.arms if arm.candidate.name == candidate.name]
+        best = max(
+            arms, key=lambda arm: (True, arm.score) if self.trials.meets_bound(arm) else (False, -arm.latency_ms(99))
+        )
+        return replace(
+            candidate, trial=best.trial(self.trials.spread), trials=tuple(arm.trial(self.trials.spread) for arm in arms)
+        )
 
     def _close_calls(self) -> list[Arm]:
         """The leader and as many of its rivals as there is time for. Alone, it is timed until luck has evened out."""
-        if not self.arms:
+        if not self.trials.arms:
             return []
-        leader, *rivals = self._contenders()[:4]
-        rivals = [arm for arm in rivals if race.margin(leader, arm, self.spread) > race.INDIFFERENCE]
-        while rivals and not self._budget.allows(self._round_cost([leader, *rivals])):
+        leader, *rivals = self.trials.contenders()[:4]
+        rivals = [arm for arm in rivals if race.margin(leader, arm, self.trials.spread) > race.INDIFFERENCE]
+        while rivals and not self.trials.budget.allows(self.trials.round_cost([leader, *rivals])):
             rivals.pop()
         undecided = any(len(arm.windows) < _ENOUGH_WINDOWS for arm in rivals)
         return [leader, *rivals] if undecided or len(leader.windows) < 3 else []
 
-    def _cost(self, candidate: Candidate, config: ServingConfig) -> float:
-        loading = 0.0 if self._lab.is_loaded(candidate, config) else self._lab.load_seconds[candidate.name]
-        return loading + self._window_seconds[candidate.name]
-
-    def _round_cost(self, arms: Sequence[Arm]) -> float:
-        return sum(self._cost(arm.candidate, arm.config) for arm in arms)
-
     def _try(self, tries: Iterable[tuple[Candidate, ServingConfig]], until: float, vital: int = 0) -> bool:
-        """Time those that fit in this share of the budget, or for the first `vital` in all of it. True if all did."""
-        chosen: list[tuple[Candidate, ServingConfig]] = []
-        in_time = True
-        for number, (candidate, asked) in enumerate(tries):
-            config = candidate.within_limit(asked)
-            seen = [*chosen, *((arm.candidate, arm.config) for arm in self.arms)]
-            known = (candidate, config) in seen or str(config) in self._known_losers(candidate)
-            if known or config.max_batch_size > self._signature.batch_limit or not self._lab.fits(candidate, config):
-                continue
-            cost = sum(itertools.starmap(self._cost, [*chosen, (candidate, config)]))
-            if self._budget.allows(cost, 1.0 if number < vital else until):
-                chosen.append((candidate, config))
-            else:
-                in_time = False
-        if chosen:
-            self._lab.prepare([*chosen, *((arm.candidate, arm.config) for arm in self._contenders()[:4])])
-        for candidate, config in chosen:
-            if self._lab.is_loaded(candidate, config) or self._budget.allows(self._cost(candidate, config)):
-                self._add(candidate, config, self._budget.longest_window)
-        return in_time
-
-    def _add(self, candidate: Candidate, config: ServingConfig, limit: float) -> None:
-        arm = Arm(candidate, config, self._options.clients)
-        self.arms.append(arm)
-        self._time(arm, limit)
-
-    def _round(self, arms: Sequence[Arm], until: float) -> bool:
-        """Time each arm once more, if all fit in the time left. The order turns, so drift favours none."""
-        if not arms or not self._budget.allows(self._round_cost(arms), until):
-            return False
-        for arm in arms if len(arms[0].windows) % 2 else reversed(arms):
-            self._time(arm, self._budget.longest_window)
-        return True
-
-    def _time(self, arm: Arm, limit: float) -> None:
-        bound, window = self._options.max_latency_ms, self._budget.window
-        try:
-            with self._lab.serving(arm.candidate, arm.config) as model:
-                # A fast model's first, short window is its warm-up. A slow one's untimed first requests do that job.
-                for seconds in (window,) if arm.windows else (window / 3, window):
-                    started = time.monotonic()
-                    timed = load.measure(model, self._requests, arm.clients, seconds, limit)
-                    self._window_seconds[arm.candidate.name] = time.monotonic() - started
-                    if self._window_seconds[arm.candidate.name] >= window:
-                        break
-                arm.windows.append(timed)
-                # Under a latency bound, the load is part of the answer: find one that this arm can carry.
-                while bound and not self.meets_bound(arm) and arm.clients > 1 and not self._options.concurrency:
-                    arm.clients = max(1, min(arm.clients - 1, int(0.9 * arm.clients * bound / arm.latency_ms(99))))
-                    arm.windows = [load.measure(model, self._requests, arm.clients, window, limit)]
-            log.debug("%s, %s: %.1f samples/s", arm.candidate.name, arm.config, arm.windows[-1].throughput)
-        except ServingFault as fault:
-            log.debug("%s, %s: %s", arm.candidate.name, arm.config, fault)
-            if arm.config == arm.candidate.within_limit(self._plain):
-                self.faults[arm.candidate.name] = fault
-            self.arms = [other for other in self.arms if other is not arm and other.candidate.name not in self.faults]
+        limited = [(candidate, candidate.within_limit(config)) for candidate, config in tries]
+        proved = [pair for pair in limited if pair[1].max_batch_size <= self._signature.batch_limit]
+        new = [(candidate, config) for candidate, config in proved if str(config) not in self._known_losers(candidate)]
+        return self.trials.attempt(new, until, sum(pair in new for pair in limited[:vital]))

@@ -6,9 +6,30 @@ from dataclasses import replace
 from repo_builder.domain import ServerInfo, ServingConfig, Signature
 from repo_builder.options import BuildOptions
 
+_GPU_THREADS = 4  # they only feed the GPU, and each is a core that a replica must ask for
 
-def plain_config(signature: Signature, options: BuildOptions, cpus: int) -> ServingConfig:
-    return ServingConfig(options.max_batch if signature.batched else 0, instances=1, threads=cpus)
+
+def plain_config(signature: Signature, options: BuildOptions, server: ServerInfo) -> ServingConfig:
+    threads = min(server.cpus, _GPU_THREADS) if server.device == "gpu" else server.cpus
+    return ServingConfig(options.max_batch if signature.batched else 0, instances=1, threads=threads)
+
+
+def climbs(options: BuildOptions, server: ServerInfo) -> bool:
+    """Whether the search raises the batch and the load together."""
+    return options.objective == "throughput" and bool(server.device == "gpu" or options.batch_limit)
+
+
+def clients_for(config: ServingConfig, options: BuildOptions, server: ServerInfo) -> int:
+    """In a climb, enough for each instance to have one batch running and one waiting."""
+    if options.concurrency or not climbs(options, server):
+        return options.clients
+    return max(options.clients, 2 * config.batch * config.instances * max(1, server.gpus))
+
+
+def merging_up_to(config: ServingConfig, size: int, plain: ServingConfig) -> ServingConfig:
+    """A request of the largest size in --batch-sizes is always accepted, so below that only the merging is limited."""
+    preferred = size if size < plain.max_batch_size else None
+    return replace(config, max_batch_size=max(size, plain.max_batch_size), preferred_batch=preferred)
 
 
 def could_be(config: ServingConfig, plain: ServingConfig, cpus: int, stages_can_merge: bool) -> bool:
@@ -23,7 +44,9 @@ def layouts(plain: ServingConfig, server: ServerInfo, clients: int) -> Iterator[
     """Other ways to share out the cores or a GPU, likeliest first."""
     cpus = server.cpus
     if server.device == "gpu":  # a second instance copies and launches while the first computes
-        yield from (replace(plain, instances=n, threads=max(1, cpus // n)) for n in (2, 4) if n <= clients)
+        yield from (
+            replace(plain, instances=n, threads=max(1, min(plain.threads, cpus // n))) for n in (2, 4) if n <= clients
+        )
         return
     most = min(cpus, clients)
     for instances in dict.fromkeys([most, *(n for n in (2, 4, 8, 16) if n < most)]):

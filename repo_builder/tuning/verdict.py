@@ -1,9 +1,10 @@
 """Turn a finished search into one winner, whose exact files and config have passed the whole gate last."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from repo_builder.backends import BACKENDS
 from repo_builder.domain import Candidate, ServingConfig, count
 from repo_builder.errors import BuildError
 from repo_builder.options import BuildOptions
@@ -21,13 +22,15 @@ def confirm(
     record: Callable[[Candidate], None],
 ) -> tuple[Candidate, tuple[str, ...]]:
     """The winner, and the candidates that it tied with. If the fastest fails the gate, the next best tries."""
-    arms, failed = [arm for arm in search.arms if search.meets_bound(arm)], set[str]()
+    arms, failed = [arm for arm in search.trials.arms if search.trials.meets_bound(arm)], set[str]()
     while arms:
         # One whose memory ran out at the batch size that was asked for comes into question only if all did.
         full = [arm for arm in arms if not 0 < arm.config.max_batch_size < options.max_batch]
-        arm, tied = race.choose(full or arms, search.spread, search.incumbent)
+        arm, tied = race.choose(full or arms, search.trials.spread, search.incumbent)
         log.info("Checking the winner as it will be promoted: %s, %s", arm.candidate.name, arm.config)
-        record(winner := check(replace(search.measured(arm.candidate), trial=arm.trial(search.spread)), arm.config))
+        record(
+            winner := check(replace(search.measured(arm.candidate), trial=arm.trial(search.trials.spread)), arm.config)
+        )
         if winner.passing:
             return winner, tuple(sorted({other.candidate.name for other in tied} - {winner.name}))
         arms = [a for a in arms if a.candidate.name != winner.name or _is_milder(a.config, arm.config, options)]
@@ -35,13 +38,25 @@ def confirm(
             record(search.measured(arm.candidate))
         else:
             failed.add(winner.name)
-    raise BuildError(_why_none([arm for arm in search.arms if arm.candidate.name not in failed], options))
+    raise BuildError(_why_none([arm for arm in search.trials.arms if arm.candidate.name not in failed], options))
+
+
+def notes(winner: Candidate, options: BuildOptions, batch_limit: int) -> Iterator[str]:
+    assert winner.trial and winner.artifact  # noqa: PT018
+    if winner.trial.gpu_memory_mb:
+        yield f"{winner.name} takes {winner.trial.gpu_memory_mb:,} MiB of each GPU under load."
+    if winner.trial.config.batch >= batch_limit > options.max_batch:
+        yield f"The best batch, {batch_limit}, is the largest that was proved safe. --batch-limit can raise that."
+    if winner.precision == "fp32" and (caveat := BACKENDS[winner.backend].caveat(winner.artifact)):
+        yield f"{winner.name}: {caveat}"
 
 
 def _is_milder(config: ServingConfig, failed: ServingConfig, options: BuildOptions) -> bool:
-    """A fault that came with padding, or with a larger batch than was asked for, says nothing against doing without."""
+    """A fault that came with padding, CUDA graphs or a raised batch says nothing against doing without."""
     if failed.stages and failed.stages.merge:
         return config.stages is not None and not config.stages.merge
+    if failed.cuda_graphs:
+        return not config.cuda_graphs
     return failed.max_batch_size > options.max_batch and config.max_batch_size < failed.max_batch_size
 
 

@@ -17,6 +17,7 @@ import cloudpickle
 
 from repo_builder import runtime
 from repo_builder.runtime import model_files, onnx_session, stages
+from repo_builder.worker.portable import Sources
 from repo_builder.worker.user_code import is_users, user_modules
 
 _CACHED = type(functools.cache(len))
@@ -35,10 +36,11 @@ def dumps(value: Any) -> bytes:
     return content.getvalue()
 
 
-def dump(value: Any, path: Path) -> set[str]:
+def dump(value: Any, path: Path, sources: Sources | None = None) -> set[str]:
     """Write `value` for a server, and return the top-level modules that loading and running it will import.
 
-    If those include torch, the file is for `torch.load`; otherwise it is a plain pickle.
+    If those include torch, the file is for `torch.load`; otherwise it is a plain pickle. With `sources`, functions are
+    stored as their source.
     """
     imported: set[str] = set()
 
@@ -49,8 +51,8 @@ def dump(value: Any, path: Path) -> set[str]:
             if isinstance(item, type) and isinstance(reduced, tuple) and len(reduced) > 2:
                 # By value, with a random id by which other pickles could find it. That would change each build's files.
                 make, (*arguments, _, extra), *rest = reduced
-                return make, (*arguments, None, extra), *rest
-            return reduced
+                reduced = make, (*arguments, None, extra), *rest
+            return sources.reduce(item, reduced) if sources else reduced
 
     for module in (*user_modules(), runtime):  # stock Triton can import neither
         cloudpickle.register_pickle_by_value(module)
@@ -73,6 +75,8 @@ def _modules_behind(item: Any) -> list[str]:
 
 def _reduce_cached(item: Any) -> tuple[Any, ...] | None:
     """pickle stores a function under `functools.cache` by name. One that has loaded something is stored with that."""
+    if type(item) is functools.cached_property:  # before Python 3.12 it holds a lock
+        return functools.cached_property, (item.func,), {"attrname": item.attrname}
     code = getattr(getattr(item, "__wrapped__", None), "__code__", None) if type(item) is _CACHED else None
     if code is None or not is_users(code.co_filename):
         return None

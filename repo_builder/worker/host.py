@@ -43,6 +43,10 @@ def keep(make: Callable[[], object]) -> int:
     return len(_held) - 1
 
 
+def set_variable(name: str, value: str) -> None:
+    os.environ[name] = value
+
+
 def report(text: str = "") -> None:
     """Show progress to the user. With no text, only tell the parent that we are still working."""
     if parent := _parents.get(os.getpid()):

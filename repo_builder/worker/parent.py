@@ -24,6 +24,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
+# Otherwise `torch.cuda.is_available()` starts CUDA, which no later fork could then use.
+_DEFAULTS = {"TOKENIZERS_PARALLELISM": "false", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 # `python -c` puts the working directory on the path, where a stray onnx.py would shadow the real one.
 # The last argument is a file for the worker's process id, and then for its stack when it crashes or is asked.
 _START = (
@@ -48,7 +50,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
                 output=2,
                 fds=fds,
                 # A fixed hash seed keeps set order, and so the fingerprint, the same from run to run.
-                env={"TOKENIZERS_PARALLELISM": "false", **machine.BRIEF_SPINNING, **os.environ, "PYTHONHASHSEED": "0"},
+                env={**_DEFAULTS, **machine.BRIEF_SPINNING, **os.environ, "PYTHONHASHSEED": "0"},
             )
         self._connection = Connection(ours.detach())
 

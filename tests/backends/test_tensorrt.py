@@ -16,20 +16,24 @@ import pytest
 from helpers import DOUBLE, ROOT, build_cli, inspect, scaling_graph, write
 from stand_ins import on_path, require
 
+from repo_builder.accuracy import landmarks
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.accuracy.gate import Gate
-from repo_builder.backends import tensorrt
+from repo_builder.backends import onnx as onnx_backend
+from repo_builder.backends import profiles, tensorrt
 from repo_builder.backends.tensorrt import tools
 from repo_builder.backends.tensorrt.tools import Order
 from repo_builder.commands import model as commands
 from repo_builder.conversion import making, plan
 from repo_builder.domain import Artifact, Candidate, ServerInfo, ServingConfig
+from repo_builder.errors import UnavailableError
 from repo_builder.inspection import loading
 from repo_builder.interfaces import ConversionError, Job
 from repo_builder.lab import lint
 from repo_builder.lab.folders import ModelFolder
 from repo_builder.options import make_options
 from repo_builder.system.cache import Cache
+from repo_builder.triton import config
 from repo_builder.worker.parent import Worker
 
 TEXT = """
@@ -81,8 +85,8 @@ def job_for(server, lengths=(5, 9, 12), **options):
     return Job(None, None, Gate(reference, store, make_options({"name": "m", **options})), server, *folders, base)
 
 
-def convert(job):
-    export = tensorrt.BACKEND.derived[0].make(job)
+def convert(job, route=0):
+    export = tensorrt.BACKEND.derived[route].make(job)
     return export, tensorrt.BACKEND.describe(job)
 
 
@@ -155,7 +159,117 @@ def test_each_precisions_graph_becomes_a_plan(server, monkeypatch):
             attempts = list(plan.plan_round(number, done, gate.reference, options, server))
             done += worker.call(making.convert, job, attempts, Cache(here, None))
     plans = {c.name: c.reason or (c.artifact.folder / "model.plan").is_file() for c in done if c.backend == "tensorrt"}
-    assert plans == {f"tensorrt-{precision}": True for precision in ("fp32", "fp16", "bf16", "int8")}, done
+    assert plans == {f"tensorrt-{precision}": True for precision in ("fp32", "fp16", "bf16", "int8", "fp8")}, done
+    narrow = next(candidate for candidate in done if candidate.name == "onnx-fp8")
+    assert (narrow.status, narrow.fallback_ratio) == ("skipped", 0)
+    assert 0.99 < narrow.checks[-1].scores["cosine"] < 0.9999
+    assert onnx_backend.BACKEND.precision_of(narrow.artifact.folder / "model.onnx") == "fp8"
+
+
+@pytest.mark.parametrize("stated", [{"precisions": "fp8"}, {"only": "tensorrt-fp8"}])
+def test_fp8_needs_a_gpu_that_has_it(stated):
+    plan.check_request(make_options({"name": "m", **stated}), SERVER)
+    with pytest.raises(UnavailableError, match="on this GPU"):
+        plan.check_request(make_options({"name": "m", **stated}), replace(SERVER, compute_capability="8.6"))
+
+
+def test_lengths_that_spread_get_a_profile_each_and_the_gate_reaches_every_one(server):
+    job = job_for(server, (3, 4, 5, 20, 24, 50, 60, 70))
+    export, artifact = convert(job, route=1)
+    artifact = replace(artifact, facts=artifact.facts | export.facts, device="gpu")
+    assert export.facts["typical"] == [[(8, 60, 4)], [(8, 24, 4)], [(8, 4, 4)]]
+    assert artifact.inputs[0].max_shape == (16, 140, 4)
+
+    serving = ServingConfig(12, cuda_graphs=True)
+    candidate = Candidate("tensorrt-profiles-fp32", "tensorrt", "fp32", artifact=artifact)
+    parsed = config.parse(ModelFolder(candidate, job.signature, serving, {}).config_text("m"))
+    assert (list(parsed.instance_group[0].profile), parsed.optimization.cuda.graphs) == (["0", "1", "2"], True)
+    wanted = tensorrt.BACKEND.settings(artifact, "fp32", serving).landmarks
+    assert wanted == tuple(((rows, length, 4),) for length in (60, 24, 4) for rows in (1, 12))
+    for shapes in wanted:
+        case = landmarks.case_at(job.gate, shapes)
+        x, (y,) = job.gate.store.inputs(case)["x"], job.gate.store.answer(case).values()
+        assert (x.shape, landmarks.find(job.gate, case.id)) == (shapes[0], case)
+        np.testing.assert_array_equal(y, np.maximum(x, 0))
+
+
+def test_a_profile_ends_where_the_model_does():
+    body = "x + np.zeros((512, 4), 'f4')[: x.shape[1]] + x[:, 6][:, None]"
+    reference, store = inspect(TEXT.format(lengths=(101, 300)).replace("np.maximum(x, 0)", body))
+    (x,) = profiles.profiled_inputs(Gate(reference, store, make_options({"name": "m"})), 8)
+    assert (x.min_shape, x.max_shape) == ((1, 7, 4), (8, 512, 4))
+    assert {7, 512} <= {case.shapes[0][1] for case in reference.cases}
+
+
+def test_two_lengths_that_share_a_limit_get_a_profile_that_the_model_takes_at_its_greatest():
+    text = """
+    import numpy as np
+
+    def get_model():
+        return lambda a, b: (np.concatenate([a, b], 1) + np.arange(100, dtype="f4")[: a.shape[1] + b.shape[1]]).sum(1)
+
+    def get_dataloader():
+        return [(np.ones((1, m), "f4"), np.ones((1, n), "f4")) for m, n in ((30, 10), (5, 40))]
+    """
+    a, b = (spec.max_shape[1] for spec in inspect(text)[0].signature.inputs)
+    assert (a >= 30, b >= 40, 98 <= a + b <= 100) == (True, True, True)
+
+
+def test_a_profile_beyond_a_position_table_is_a_failed_conversion(server):
+    """TensorRT only warns, and builds a plan that Triton then cannot load."""
+    make = onnx.helper
+    constants = {"table": np.ones((512, 4), "f4"), "zero": np.array([0])}
+    nodes = [
+        make.make_node("Shape", ["x"], ["length"], start=1, end=2),
+        make.make_node("Slice", ["table", "zero", "length", "zero"], ["positions"]),
+        make.make_node("Add", ["x", "positions"], ["y"]),
+    ]
+    ends = ([make.make_tensor_value_info(name, 1, ["n", "length", 4])] for name in "xy")
+    network = make.make_graph(nodes, "g", *ends, [onnx.numpy_helper.from_array(v, k) for k, v in constants.items()])
+    onnx.save(make.make_model(network, opset_imports=[make.make_opsetid("", 20)], ir_version=10), "g.onnx")
+    build(server, Path("g.onnx").absolute(), {"x": ((1, 1, 4), (2, 300, 4), (4, 512, 4))})
+    with pytest.raises(ConversionError, match="not self-consistent"):
+        build(server, Path("g.onnx").absolute(), {"x": ((1, 1, 4), (2, 300, 4), (4, 600, 4))})
+
+
+def test_onnx_runtimes_tensorrt_gets_the_same_profile():
+    job = job_for(SERVER)
+    export = next(route for route in onnx_backend.BACKEND.derived if route.label == "trt").make(job)
+    artifact = replace(job.base, facts=export.facts, device="gpu", accelerator=export.accelerator)
+    candidate = Candidate("onnx-trt-fp32", "onnx", "fp32", artifact=artifact)
+    parsed = config.parse(ModelFolder(candidate, job.signature, ServingConfig(8), {}).config_text("m"))
+    given = parsed.optimization.execution_accelerators.gpu_execution_accelerator[0].parameters
+    assert [given[f"trt_profile_{end}_shapes"] for end in ("min", "opt", "max")] == ["x:1x1x4", "x:8x9x4", "x:16x24x4"]
+    assert (onnx_backend.BACKEND.bounded(parsed), candidate.within_limit(ServingConfig(64)).max_batch_size) == (
+        True,
+        16,
+    )
+
+
+@pytest.mark.parametrize(
+    ("banner", "package", "builder"),
+    [
+        ("100500", "11.4.0", "trtexec"),
+        ("100500", "10.5.0", "trtexec"),
+        ("110100", "10.5.0", "package"),
+        ("110100", None, None),
+    ],
+)
+def test_the_builder_is_whichever_matches_the_server(monkeypatch, tmp_path, banner, package, builder):
+    monkeypatch.setattr(tools, "package_version", lambda: package)
+    on_path(monkeypatch, "trtexec", f'echo "&&&& RUNNING TensorRT.trtexec [TensorRT v{banner}] [b18] # trtexec --help"')
+    server = replace(SERVER, home=tmp_path)
+    assert (tools.uses_trtexec(server), tools.obstacle(server) is None) == (builder == "trtexec", bool(builder))
+
+
+def test_a_plan_leaves_room_on_the_gpu(monkeypatch, tmp_path):
+    """This stand-in for trtexec needs 10 MiB a row."""
+    monkeypatch.setattr(tools, "package_version", lambda: None)
+    script = r"""rows=$(echo "$*" | sed -n 's/.*--maxShapes=x:\([0-9]*\).*/\1/p')
+    echo "[I] [TRT] Total Activation Memory: $((${rows:-0} * 10485760)) bytes"; echo plan >model.plan"""
+    on_path(monkeypatch, "trtexec", script)
+    job = job_for(replace(SERVER, home=tmp_path, gpu_memory_mb=16000), batch_limit=1024)
+    assert (job.signature.batch_limit, convert(job)[1].facts["max_batch"]) == (1024, 256)
 
 
 def build(server, path, shapes):
@@ -212,6 +326,8 @@ def test_trtexec_gets_only_flags_that_10_and_11_both_parse():
         "--optShapes=ids:8x16,a:0:8",
         "--maxShapes=ids:16x64,a:0:16",
     ]
+    several = tools.trtexec_arguments(Order(Path(), shapes, True, [{"ids": ((1, 1), (8, 4), (16, 8))}]), "", "")
+    assert [several[-8], *several[-4::3]] == ["--profile=0", "--profile=1", "--maxShapes=ids:16x8"]
     assert tools.trtexec_arguments(Order(Path(), {}, tf32=True), "m.onnx", ".")[-1] == "--skipInference"
     with pytest.raises(ConversionError, match="without a comma"):
         tools.trtexec_arguments(Order(Path(), {"a,b": shapes["a:0"]}, tf32=True), "m.onnx", ".")

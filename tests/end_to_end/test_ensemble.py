@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,11 +12,8 @@ from helpers import DOUBLE, ROOT, SEARCH, UNPROBED, build_cli, cli, import_file,
 from models import ODD, TEXT, assert_same, native_chain, text_model
 
 import repo_builder
-from repo_builder.servers import old_numpy
 from repo_builder.triton import config
 from repo_builder.triton.client import Client, RequestError
-
-pytestmark = pytest.mark.skipif(sys.version_info >= (3, 13), reason="the embedded server cannot carry strings")
 
 
 def configs(repository):
@@ -172,10 +168,10 @@ def test_a_plain_function_of_strings_gets_and_returns_the_samples_types():
     import numpy as np
 
     def get_model():
-        one = np.ones(3, np.uint8)  # stored under this NumPy, and loaded under the server's
+        version = np.__version__
 
         def model(words, blobs, times, mode):
-            times = times * one[1]
+            assert np.__version__ == version  # the server has the very same
             assert (words.dtype.kind, type(blobs), type(blobs[0]), mode) == ("U", list, bytes, "up")
             return [str(word).upper() * int(n) for word, n in zip(words, times)], [blob[::-1] for blob in blobs]
         return model
@@ -188,12 +184,6 @@ def test_a_plain_function_of_strings_gets_and_returns_the_samples_types():
     with serve() as server:
         answer = repo_builder.connect(server.grpc_url, "m")(np.array(["é"]), [b"\x00\x80\x01"], np.uint8([3]), "up")
     assert answer == (["ÉÉÉ"], [b"\x01\x80\x00"])
-
-
-def test_without_an_old_numpy_strings_are_refused_with_the_ways_out(monkeypatch):
-    monkeypatch.setattr(old_numpy, "_PYTHON", "3.13")
-    with pytest.raises(repo_builder.UnavailableError, match=r"Python 3\.10 to 3\.12, or pass --server container"):
-        repo_builder.build(text_model())
 
 
 @pytest.mark.parametrize(

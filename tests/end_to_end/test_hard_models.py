@@ -1,20 +1,12 @@
 """Build each hard model, serve what is promoted, and send it what production would."""
 
-import copy
-import dataclasses
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
-from helpers import ROOT, build_cli, import_file, serve
+from helpers import ROOT, build_cli, import_file
+from judging import CASES, NO_GRAPH, assert_served_rightly
 
-import repo_builder
-
-CASES = sorted(path.stem for path in (ROOT / "tests/cases").glob("*.py"))
-NO_GRAPH = {"numpy_two_inputs", "caught_raise", "image_list", "optional_input"}
 #: Candidates that must pass (None), or fail with these words.
 VERDICTS = {
     "bf16_weights": {"onnx-legacy-fp32": None, "torchscript-fp32": None},
@@ -33,41 +25,6 @@ VERDICTS = {
 EVERY_RUN = ("call_counter", "image_list", "long_input_branch", "squeezed_output")
 
 
-def call(model, sample):
-    sample = copy.deepcopy(sample)
-    with torch.no_grad():
-        return (
-            model(**sample)
-            if isinstance(sample, Mapping)
-            else model(*sample)
-            if isinstance(sample, tuple)
-            else model(sample)
-        )
-
-
-def assert_same(got, want, tolerance):
-    if dataclasses.is_dataclass(want):
-        want = vars(want)
-    if isinstance(want, Mapping):
-        assert list(got) == list(want)
-        got, want = list(got.values()), list(want.values())
-    if isinstance(want, list | tuple):
-        assert isinstance(got, list) == isinstance(want, list)
-        for pair in zip(got, want, strict=True):
-            assert_same(*pair, tolerance)
-    elif want is None:
-        assert got is None
-    else:
-        assert type(got) is type(want)
-        got, want = np.asarray(got), np.asarray(want.float() if getattr(want, "dtype", 0) is torch.bfloat16 else want)
-        assert (got.dtype, got.shape) == (want.dtype, want.shape)
-        if want.dtype.kind == "f":
-            scale = np.abs(want[np.isfinite(want)]).max(initial=0)
-            np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * scale)
-        else:
-            np.testing.assert_array_equal(got, want)
-
-
 def judge(path, expect, holdout, tolerance=2e-3):
     run = build_cli(path)
     if expect == "refused":
@@ -80,16 +37,7 @@ def judge(path, expect, holdout, tolerance=2e-3):
     compiled = [c for c in run.json["candidates"] if c["backend"] != "python" and c["status"] in ("passed", "promoted")]
     assert bool(compiled) == (path.stem not in NO_GRAPH)
 
-    native = import_file(path).get_model()
-    if isinstance(native, torch.nn.Module):
-        native.eval()
-    with (
-        serve() as server,
-        repo_builder.connect(server.grpc_url, path.stem) as served,
-        ThreadPoolExecutor(8) as pool,
-    ):
-        for sample, answer in zip(holdout * 8, pool.map(lambda sample: call(served, sample), holdout * 8), strict=True):
-            assert_same(answer, call(native, sample), tolerance)
+    assert_served_rightly(path, holdout, tolerance)
     return run
 
 

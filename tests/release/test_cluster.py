@@ -124,7 +124,8 @@ def test_both_kinds_are_valid(capfd, objections, name, uri):
     assert [objections(document) for document in documents] == [None] * 3
     pod = documents[0]["spec"]["template"]["spec"]
     expected = "/models/a b" if uri.startswith("pvc") else uri.replace("$", "$$")
-    assert pod["containers"][0]["args"][0] == f"--model-repository={expected}"
+    assert pod["containers"][0]["args"][:2] == ["tritonserver", f"--model-repository={expected}"]
+    assert "command" not in pod["containers"][0]  # it would skip NVIDIA's entry point
 
     [service] = manifests(capfd, "kserve", "--service-account", "reader", uri=uri)
     assert kserve_objections(service, "V1beta1InferenceService") == []
@@ -132,7 +133,12 @@ def test_both_kinds_are_valid(capfd, objections, name, uri):
     assert model["storageUri"] == ("https://account.blob.core.windows.net/container" if uri[:2] == "as" else uri)
     own = ("modelFormat", "runtime", "runtimeVersion", "protocolVersion", "storageUri")
     container = {"name": "c", **{key: value for key, value in model.items() if key not in own}}
-    assert objections({"kind": "Pod", "metadata": service["metadata"], "spec": {"containers": [container]}}) is None
+    spec = {"containers": [container], "volumes": service["spec"]["predictor"]["volumes"]}
+    assert objections({"kind": "Pod", "metadata": service["metadata"], "spec": spec}) is None
+    assert (spec["volumes"][0]["emptyDir"], container["volumeMounts"][0]["mountPath"]) == (
+        {"medium": "Memory"},
+        "/dev/shm",
+    )
 
     # Both validators can fail.
     pod["containers"][0]["readynessProbe"] = model["storageURL"] = {}
@@ -145,15 +151,22 @@ def test_the_image_hardware_and_rate_are_those_of_the_release(capfd):
     deployment, _, autoscaler = manifests(capfd, "kubernetes", "--target-throughput", "300")
     [service] = manifests(capfd, "kserve", "--target-throughput", "300")
     pod, predictor = deployment["spec"]["template"], service["spec"]["predictor"]
-    # 100 samples a second were measured, and a replica is sized for 70 of them.
-    assert [deployment["spec"]["replicas"], autoscaler["spec"]["minReplicas"], predictor["minReplicas"]] == [5] * 3
+    # 100 samples a second were measured on two GPUs, and a replica with one is sized for 35 of them.
+    assert [deployment["spec"]["replicas"], autoscaler["spec"]["minReplicas"], predictor["minReplicas"]] == [9] * 3
     for holder, container in [(pod, pod["spec"]["containers"][0]), (service, predictor["model"])]:
         assert (container["image"], holder["metadata"]["annotations"]["build-repo/image"]) == (IMAGE, "checked")
         assert container["resources"]["requests"] == container["resources"]["limits"]
-        assert [container["resources"]["limits"][key] for key in ("cpu", "nvidia.com/gpu")] == ["8", "2"]
+        assert [container["resources"]["limits"][key] for key in ("cpu", "nvidia.com/gpu")] == ["1", "1"]
     assert predictor["model"]["runtimeVersion"] == "26.07-py3"
     [by_digest] = manifests(capfd, "kserve", "--image", f"triton@sha256:{'0' * 64}")
     assert "runtimeVersion" not in by_digest["spec"]["predictor"]["model"]
+
+
+def test_flags_size_a_replica(capfd):
+    release(2, server=GPU)
+    deployment = manifests(capfd, "kubernetes", "--target-throughput", "300", "--gpus", "2", "--cpus", "6")[0]
+    limits = deployment["spec"]["template"]["spec"]["containers"][0]["resources"]["limits"]
+    assert (deployment["spec"]["replicas"], limits["cpu"], limits["nvidia.com/gpu"]) == (5, "6", "2")
 
 
 def test_a_plan_is_held_to_its_kind_of_gpu(objections):
@@ -163,6 +176,7 @@ def test_a_plan_is_held_to_its_kind_of_gpu(objections):
     deployment = next(yaml.safe_load_all(cluster.render(plan, cluster.Request("kubernetes", "s3://b")).text))
     assert objections(deployment) is None
     assert list(deployment["spec"]["template"]["spec"]["nodeSelector"].values()) == ["8", "6"]
+    assert "kubernetes.podspec-nodeselector" in cluster.render(plan, cluster.Request("kserve", "s3://b")).text
 
 
 def test_an_image_that_did_not_check_the_release_is_marked():
@@ -181,7 +195,7 @@ def test_triton_runs_with_the_deployments_arguments_and_answers_its_probes(capfd
     write("model_repository/other/config.pbtxt", "another team's, and broken")
     deployment = manifests(capfd, "kubernetes", "--name", "m")[0]
     [container] = deployment["spec"]["template"]["spec"]["containers"]
-    arguments = [argument.replace("$(POD_UID)", "1234") for argument in container["args"][1:]]
+    arguments = [argument.replace("$(POD_UID)", "1234") for argument in container["args"][2:]]
     with triton_in_mode(Path("model_repository").absolute(), *arguments) as (grpc, http):
         paths = [container[f"{kind}Probe"]["httpGet"]["path"] for kind in ("startup", "readiness", "liveness")]
         assert [status(http + path) for path in paths] == [200] * 3
@@ -198,6 +212,7 @@ def test_triton_runs_with_the_deployments_arguments_and_answers_its_probes(capfd
         (["--storage-uri", "s3://b/a\nkind: Secret"], "printable ASCII"),
         (["--storage-uri", "s3://b", "--target-throughput", "nan"], "above 0"),
         (["--storage-uri", "s3://b", "--target-throughput", "1e12"], "replicas"),
+        (["--storage-uri", "s3://b", "--gpus", "1"], "runs on the CPU"),
         (["--storage-uri", "s3://b", "--image", "a b"], "not an image"),
     ],
 )

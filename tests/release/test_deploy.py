@@ -121,6 +121,19 @@ def test_an_interrupted_check_puts_the_old_release_back(server, deploy, monkeypa
     assert (deploy().code, factor_served(server.client)) == (130, 2)
 
 
+@pytest.mark.parametrize("to", [(), ("--to", "served")])
+def test_a_warm_up_goes_as_requests_since_one_that_fails_can_crash_triton(server, deploy, to):
+    release(2)
+    assert deploy(*to).code == 0
+    assert not server.client.model("m").config.model_warmup
+    assert server.client.statistics("m").inference_count >= 4  # beyond the 2 saved samples
+    release(3, kind="failing")
+    done = deploy(*to)
+    assert (done.code, "it fails its warm-up" in done.json["error"]) == (1, True)
+    assert "failed to run warmup" not in server.logged()
+    assert factor_served(server.client) == 2
+
+
 def test_a_failed_first_deploy_leaves_nothing_behind(server, deploy):
     for factor in (None, 5):
         release(factor, native=4)

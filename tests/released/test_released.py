@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from helpers import serve
 from releases import run
-from rendering import CASES, SAMPLE
+from rendering import CASES
 
 import repo_builder
 from repo_builder.cli import summary
@@ -67,7 +67,7 @@ def test_every_flag_is_still_there_and_read_the_same_way(command):
 @pytest.mark.parametrize("case", CASES)
 def test_a_config_is_rendered_to_the_byte(case):
     """A release's id hashes this text, so any other byte would make an unchanged model a new release."""
-    assert ModelFolder(*CASES[case]).config_text("m", SAMPLE) == (RELEASED / "configs" / f"{case}.pbtxt").read_text()
+    assert ModelFolder(*CASES[case]).config_text("m") == (RELEASED / "configs" / f"{case}.pbtxt").read_text()
 
 
 def test_a_result_opens_whole_and_prints_as_it_did():

@@ -11,7 +11,7 @@ import onnx
 import pytest
 import torch
 import tritonclient.grpc as triton
-from helpers import build_cli, cli, scaling_graph, write
+from helpers import build_cli, cli, scaling_graph, serve, write
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 import repo_builder
@@ -141,13 +141,40 @@ def test_every_dtype_comes_back_as_it_was_sent(client, backend, sizes):
 
 
 @pytest.mark.parametrize("backend", CARRIED)
-def test_a_bad_request_fails_alone_among_merged_ones(client, backend):
+def test_a_bad_request_fails_those_merged_with_it_as_on_nvidias_backends_but_not_in_our_own_code(client, backend):
     requests = [request(backend, row) for row in (1, 99, 2, 3)]
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda arrays: infer(client, backend, arrays), requests))
     assert "out of" in str(results[1])
     for number in (0, 2, 3):
-        assert_echoed(results[number], requests[number])
+        if backend == "python":
+            assert_echoed(results[number], requests[number])
+        else:
+            assert "out of" in str(results[number])
+
+
+def test_a_python_model_written_by_hand_gets_and_gives_right_values_under_this_numpy():
+    text = """
+    import numpy as np, triton_python_backend_utils as pb
+
+    class TritonPythonModel:
+        def execute(self, requests):
+            words, x = (pb.get_input_tensor_by_name(requests[0], name).as_numpy() for name in ("words", "x"))
+            columns = pb.Tensor("columns", x.T)
+            assert columns.as_numpy().tolist() == x.T.tolist()
+            said = np.array([*words[::-1], np.__version__], dtype=object)
+            return [pb.InferenceResponse([pb.Tensor("said", said), columns])]
+    """
+    write("model_repository/m/1/model.py", text)
+    tensor = '{} {{ name: "{}" data_type: TYPE_{} dims: {} }}\n'.format
+    listed = [("input", "words", "STRING", [-1]), ("input", "x", "FP64", [2, 3])]
+    listed += [("output", "said", "STRING", [-1]), ("output", "columns", "FP64", [3, 2])]
+    write("model_repository/m/config.pbtxt", 'backend: "python"\n' + "".join(tensor(*entry) for entry in listed))
+    words, x = np.array([b"", b"\x00\xff", "é".encode()], dtype=object), np.arange(6.0).reshape(2, 3)
+    with serve() as server:
+        answer = server.client.model("m")({"words": words, "x": x})
+    assert answer["said"].tolist() == [*words[::-1], np.__version__.encode()]
+    np.testing.assert_array_equal(answer["columns"], x.T)
 
 
 def bare_model(name, config=None):

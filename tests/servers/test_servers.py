@@ -2,13 +2,15 @@
 
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import stand_ins
-from helpers import DOUBLE, ROOT, build_cli, cli, scaling_graph, write
+from helpers import DOUBLE, ROOT, UNPROBED, build_cli, cli, scaling_graph, write
+from models import text_model
 from stand_ins import fake_gpus, on_path, program
 
 import repo_builder
@@ -28,13 +30,6 @@ def _no_engine_and_no_gpu(monkeypatch, tmp_path):
     for name in ("DOCKER_HOST", "CONTAINER_HOST"):
         monkeypatch.setenv(name, f"unix://{tmp_path}/no-daemon.sock")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-
-
-@pytest.fixture
-def home(tmp_path, monkeypatch):
-    folder = tmp_path / "my triton"
-    monkeypatch.setenv("LD_LIBRARY_PATH", str(stand_ins.install_triton(folder)))
-    return folder
 
 
 def launcher(**options):
@@ -157,6 +152,66 @@ def test_gpus_follow_cuda_visible_devices(monkeypatch, setting, uuids):
     if setting is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", setting)
     assert gpu.visible(gpu.detect()) == uuids
+
+
+@pytest.mark.parametrize(
+    ("visible", "chosen", "outcome"),
+    [
+        (None, "1", "GPU-bbbb"),
+        (None, "GPU-cc", "GPU-cccc"),
+        (None, "1, 0", "GPU-bbbb,GPU-aaaa"),
+        ("1,2", "1", "GPU-bbbb"),
+        ("1,2", "0", r"--gpus 0 is not a GPU that may be used here. Choose from 1 \(NVIDIA L4\), 2"),
+        (None, "0,2", "different compute capabilities"),
+        ("", "0", "There is none"),
+    ],
+)
+def test_gpus_are_chosen_by_flag(monkeypatch, visible, chosen, outcome):
+    fake_gpus(monkeypatch)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    options = make_options({"name": "m", "gpus": chosen})
+    if outcome.startswith("GPU-"):
+        assert gpu.visible(choice.choose_gpus(options)) == outcome
+    else:
+        with pytest.raises(repo_builder.RepoBuilderError, match=outcome):
+            choice.choose_gpus(options)
+
+
+def test_the_driver_and_the_memory_are_read_where_they_are_stated():
+    text = "0, GPU-a, NVIDIA A10G, 8.6, 550.54.15, 23028 MiB, 22500 MiB\n1, GPU-b, GB10, 12.1, 580.95.05, [N/A], [N/A]"
+    assert [(g.driver, g.memory_mb, g.free_mb) for g in gpu.parse(text)] == [(550, 23028, 22500), (580, None, None)]
+
+
+@pytest.mark.parametrize(
+    ("listing", "words", "pulls"),
+    [
+        ("0, GPU-a, Tesla V100, 7.0, 580.1, 1 MiB, 1 MiB", "needs 7.5. Pass an older --image", False),
+        ("0, GPU-a, NVIDIA L4, 8.9, 550.54.15, 1 MiB, 1 MiB", "driver is 550", True),
+    ],
+)
+def test_an_old_gpu_is_refused_before_the_pull_and_an_old_driver_is_warned_of(monkeypatch, listing, words, pulls):
+    """This Podman has no image, and pulls none."""
+    fake_gpus(monkeypatch, listing)
+    on_path(monkeypatch, "podman", 'echo "$1" >>asked; test "$1" = ps')
+    monkeypatch.delenv("CONTAINER_HOST")
+    run, report = build_cli(write("m.py", DOUBLE)), cli("doctor", "--json").json
+    assert (run.code, "pull" in Path("asked").read_text().split()) == (3, pulls)
+    assert words in " ".join(run.stderr.split())
+    assert any(words in f"{finding['detail']}. {finding['fix']}" for finding in report["findings"])
+    assert report["server"] == ("container" if pulls else None)
+
+
+def test_a_stage_that_the_server_cannot_run_is_refused_before_any_conversion(home):
+    shutil.rmtree(home / "backends/python")
+    run = build_cli(text_model(), "--triton-dir", home, UNPROBED)
+    assert (run.code, run.json["candidates"]) == (3, [])
+    assert "cannot run the pre- and post-processing" in run.json["error"]
+
+
+def test_strings_work_on_nvidias_own_old_stub(home):
+    run = build_cli(text_model(), "--triton-dir", home, UNPROBED)
+    assert run.json["promoted"] == "python-fp32", run.stderr
 
 
 def test_a_broken_driver_is_no_gpu(monkeypatch):

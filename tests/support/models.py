@@ -100,3 +100,73 @@ def mlp(trap=None):
     graph = onnx.helper.make_graph(nodes, "mlp", *ends, tensors)
     onnx.save(onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 17)], ir_version=9), "net.onnx")
     return write("m.py", MLP)
+
+
+# A preprocess function made of all that Pythons compile or store differently, around a table that is loaded once.
+ORNATE = """
+import collections, dataclasses, enum, functools, json, pathlib, re, typing
+import numpy as np
+
+class Case(enum.Enum):
+    UPPER, LOWER = 1, 2
+
+    def apply(self, text):
+        return text.upper() if self is Case.UPPER else text.lower()
+
+class Span(typing.NamedTuple):
+    word: str
+    weight: float = 1.5
+
+    def doubled(self):
+        return 2 * self.weight
+
+Pair = collections.namedtuple("Pair", "left right", defaults=[7])
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    case: Case = Case.LOWER
+    stop: list[str] = dataclasses.field(default_factory=lambda: ["the"])
+
+class Base:
+    def split(self, text):
+        return re.findall(r"\\w+", text)
+
+@dataclasses.dataclass
+class Tokenizer(Base):
+    table: dict
+    settings: Settings | None = None
+    home: pathlib.Path = pathlib.Path("vocabulary.json")
+
+    def split(self, text):
+        settings = dataclasses.replace(self.settings or Settings())
+        return [Span(word) for word in super().split(settings.case.apply(text)) if word not in settings.stop]
+
+    @functools.cached_property
+    def unknown(self):
+        return len(self.home.suffix)
+
+def get_preprocess():
+    tokenizer = Tokenizer(json.loads(pathlib.Path(__file__).with_name("vocabulary.json").read_text()))
+    total, longest = lambda row: sum(s.doubled() for s in row), lambda row: max([0, *(len(s.word) for s in row)])
+
+    def preprocess(text):
+        rows = [tokenizer.split(line) for line in text]
+        known = [sum(tokenizer.table.get(span.word, tokenizer.unknown) for span in row) for row in rows]
+        return np.float32([[total(row), longest(row), Pair(n).left + Pair(n).right] for row, n in zip(rows, known)])
+    return preprocess
+
+def get_model():
+    return lambda x: x * 2
+
+def get_postprocess():
+    return lambda y: {"said": [f"{row[0]:g} {row[1]:g} {row[2]:g}" for row in y]}
+
+def get_dataloader():
+    return [["The cat sat", "Dog"], ["a b c d"]]
+"""
+ORNATE_CALL, ORNATE_ANSWER = ["THE Cat meows"], {"said": ["12 10 224"]}
+
+
+def ornate_model(folder="src"):
+    write(Path(folder, "vocabulary.json"), '{"cat": 100}')
+    return write(Path(folder, "m.py"), ORNATE)

@@ -81,6 +81,8 @@ def _write_artifact(folder, kind, factor, output):
         torch.jit.trace(layer, torch.ones(1, 3)).save(str(folder / "model.pt"))
     elif kind == "python":
         write(folder / "model.py", TWO_FACED.replace("FACTOR", str(factor)))
+    elif kind == "failing":
+        write(folder / "model.py", "class TritonPythonModel:\n    def execute(self, requests): 1 / 0\n")
     elif kind == "onnx with data":
         (folder / "model.onnx").mkdir()
         (folder / "empty").touch()
@@ -101,7 +103,7 @@ def release(
     With `steps`, two factors, it is an ensemble of those.
     """
     inputs, outputs = ((TensorSpec(tensor, "float32", (-1, 3)),) for tensor in ("x", output))
-    backend = kind.split()[0]
+    backend = "python" if kind == "failing" else kind.split()[0]
     signature = Signature(inputs, outputs, {}, 4, "by construction")
     trial = Trial(SERVING, 8, 100.0, (90.0, 110.0), 1.0, 2.0, (100.0,), 100, 1.0)
     with tempfile.TemporaryDirectory(dir=".") as temporary:

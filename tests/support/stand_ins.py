@@ -57,10 +57,10 @@ def install_triton(home):
     for library in (backends / "lib").iterdir():
         (home / "lib" / library.name).unlink(missing_ok=True)
         shutil.copy(library, home / "lib")
-    for backend in ("python", "onnxruntime"):
-        files.link_tree(backends / backend, home / "backends" / backend)
-    stub = "triton_python_backend_stub"  # NVIDIA's own, in place of whatever the embedded server runs
-    (home / "backends/python" / stub).unlink()
+    files.link_tree(content / "pytriton/tritonserver/backends/python", home / "backends/python")  # with nothing of ours
+    files.link_tree(backends / "onnxruntime", home / "backends/onnxruntime")
+    stub = "triton_python_backend_stub"
+    (home / "backends/python" / stub).unlink(missing_ok=True)
     shutil.copy(content / "pytriton/tritonserver/python_backend_stubs" / PYTHON[6:] / stub, home / "backends/python")
     return home / "lib"
 

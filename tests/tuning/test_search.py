@@ -1,76 +1,47 @@
-"""How the search spends its time. The clock and the rates are simulated, so the machine's speed plays no part."""
-
-import contextlib
-from pathlib import Path
-from types import SimpleNamespace
+"""How the search spends its time on a CPU."""
 
 import pytest
+from simulation import Simulation
 
-from repo_builder.domain import Artifact, Candidate, ServerInfo, ServingConfig
-from repo_builder.options import DEFAULT_BUDGET, make_options
-from repo_builder.system.cache import Cache
-from repo_builder.tuning import budget, load, race, search
+from repo_builder.domain import ServerInfo, ServingConfig
+from repo_builder.options import DEFAULT_BUDGET
 
 pytestmark = pytest.mark.unit
 
 
-class Simulation:
-    """A lab on which a second instance gains 40%, and batching settings change nothing."""
-
-    info, log = ServerInfo("embedded", "", 2), Path()
-
-    def __init__(self, monkeypatch, rates, load_seconds):
-        self.now, self.rates, self.loaded = 0.0, rates, set()
-        self.load_seconds = dict.fromkeys(rates, load_seconds)
-        for module in (budget, search):
-            monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: self.now))
-        monkeypatch.setattr(load, "measure", self.measure)
-
-    def measure(self, rate, _requests, clients, seconds, _limit):
-        self.now += max(seconds, 2 * clients / rate) + clients / rate
-        return load.Window(rate, [clients / rate], 1, 1, {"compute": 8 / rate})
-
-    @contextlib.contextmanager
-    def serving(self, candidate, config):
-        self.now += 0 if self.is_loaded(candidate, config) else self.load_seconds[candidate.name]
-        self.loaded.add((candidate.name, config))
-        yield self.rates[candidate.name] * (1.4 if config.instances == 2 else 1)
-
-    def is_loaded(self, candidate, config):
-        return (candidate.name, config) in self.loaded
-
-    def fits(self, *_):
-        return True
-
-    def prepare(self, _):
-        pass
-
-    def search(self, seconds=None):
-        options, signature = make_options({"name": "m", "time_budget": seconds}), SimpleNamespace(batch_limit=32)
-        run = search.Search(self, signature, [], options, ServingConfig(8, 1, 2), None, Cache(Path("cache"), None))
-        run.run([Candidate(name, "onnx", "fp32", artifact=Artifact(Path(), (), ())) for name in self.rates])
-        return run, race.choose(run.arms, run.spread, None)[0]
+def two_cores(monkeypatch, rates, load_seconds):
+    """A second instance gains 40%, and batching settings change nothing."""
+    curves = {name: lambda c, _, rate=rate: rate * (1.4 if c.instances == 2 else 1) for name, rate in rates.items()}
+    return Simulation(monkeypatch, curves, load_seconds, ServerInfo("embedded", "", 2))
 
 
 @pytest.mark.parametrize(("rate", "load_seconds"), [(5000, 0.3), (300, 1), (50, 3), (15, 5)])
 def test_by_default_a_model_of_any_speed_gets_its_second_instance(monkeypatch, rate, load_seconds):
-    rates = {"slow": rate / 3, "fast": rate, "near": rate / 1.2, "slower": rate / 4}
-    lab = Simulation(monkeypatch, rates, load_seconds)
-    run, winner = lab.search()
-    assert (winner.candidate.name, winner.config, run.cut_short) == ("fast", ServingConfig(8, 2, 1), False)
-    assert len(winner.windows) >= 2
+    lab = two_cores(monkeypatch, {"slow": rate / 3, "fast": rate, "near": rate / 1.2, "slower": rate / 4}, load_seconds)
+    run, winner, trial = lab.search(32)
+    assert (winner, trial.config, run.cut_short) == ("fast", ServingConfig(8, 2, 1), False)
+    assert len(trial.windows) >= 2
     assert lab.now <= DEFAULT_BUDGET[1]
-    assert [len(arm.windows) for arm in run.arms if arm.candidate.name.startswith("slow")] == [1, 1]
+    assert [len(arm.windows) for arm in run.trials.arms if arm.candidate.name.startswith("slow")] == [1, 1]
 
 
 @pytest.mark.parametrize("seconds", range(30, 100, 7))
 def test_a_stated_budget_is_kept_and_goes_first_to_the_second_instance(monkeypatch, seconds):
-    lab = Simulation(monkeypatch, {"fast": 15, "near": 14}, 5)
-    _, winner = lab.search(seconds)
-    assert winner.config.instances == 2
+    lab = two_cores(monkeypatch, {"fast": 15, "near": 14}, 5)
+    assert lab.search(32, time_budget=seconds)[2].config.instances == 2
     assert lab.now <= seconds
 
 
 def test_with_no_time_to_spare_each_candidate_is_timed_once_and_the_search_says_so(monkeypatch):
-    run, winner = Simulation(monkeypatch, {"slow": 5, "fast": 15}, 5).search(1)
-    assert (winner.candidate.name, [len(arm.windows) for arm in run.arms], run.cut_short) == ("fast", [1, 1], True)
+    run, winner, _ = two_cores(monkeypatch, {"slow": 5, "fast": 15}, 5).search(32, time_budget=1)
+    assert (winner, [len(arm.windows) for arm in run.trials.arms], run.cut_short) == ("fast", [1, 1], True)
+
+
+def test_on_64_cores_a_candidate_that_only_instances_speed_up_is_not_screened_out(monkeypatch):
+    def amdahl(rate, serial):
+        return lambda config, _: rate * config.instances / (serial + (1 - serial) / config.threads)
+
+    rates = {"threads": amdahl(100, 0.05), "instances": amdahl(300, 0.8)}
+    assert rates["threads"](ServingConfig(8, 1, 64), 16) > 4 * rates["instances"](ServingConfig(8, 1, 64), 16)
+    _, winner, trial = Simulation(monkeypatch, rates, 1, ServerInfo("container", "", 64)).search(16)
+    assert (winner, trial.config.instances) == ("instances", 16)

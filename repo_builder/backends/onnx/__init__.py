@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from repo_builder import profilers
+from repo_builder.backends import profiles
 from repo_builder.domain import Artifact, Candidate, ServerInfo, ServingConfig, Settings, TensorSpec
 from repo_builder.domain.measurements import Spent
-from repo_builder.interfaces import Backend, Exported, Job, Route, Runner
+from repo_builder.interfaces import Backend, Exported, Job, NotApplicable, Route, Runner
 from repo_builder.runtime import onnx_session
 from repo_builder.runtime.onnx_session import CUDA, NO_OPTIMISATION, graph_file, open_session, runner_of
 from repo_builder.runtime.structure import Arrays
@@ -19,6 +20,8 @@ from repo_builder.tables import later
 
 FILE = "model.onnx"
 MAX_IR, MAX_OPSET = 10, 21  # what ONNX Runtime 1.19, in Triton 24.10, can load
+_PROFILE_KEYS = {end: f"trt_profile_{end}_shapes" for end in ("min", "opt", "max")}
+_ACCELERATED_BATCH = 64  # its engine is built as it loads, too late to settle for less if memory runs out
 
 
 def _served_otherwise(job: Job, **settings: Any) -> Exported:
@@ -27,6 +30,26 @@ def _served_otherwise(job: Job, **settings: Any) -> Exported:
     job.folder.rmdir()
     files.link_tree(job.base.folder, job.folder)
     return replace(Exported(optimise=job.base.optimise), **settings)
+
+
+def _accelerated(job: Job) -> Exported:
+    """Without a profile, ONNX Runtime builds its engine anew inside any request that is larger than those before."""
+    limit = job.signature.batch_limit
+    max_batch = limit and max(job.gate.options.max_batch, min(limit, _ACCELERATED_BATCH))
+    inputs = [spec for spec in profiles.profiled_inputs(job.gate, max_batch) if -1 in spec.shape]
+    if odd := [spec.name for spec in inputs if re.search("[,:]", spec.name)]:
+        raise NotApplicable(f"ONNX Runtime cannot be given a profile for {odd[0]!r}, with its comma or colon")
+    shapes = {
+        key: ",".join(f"{spec.name}:{'x'.join(map(str, getattr(spec, f'{end}_shape')))}" for spec in inputs)
+        for end, key in (_PROFILE_KEYS.items() if inputs else ())
+    }
+    notes, facts = tuple(profiles.limits(inputs, bool(limit))), {"max_batch": max_batch, "profile": shapes}
+    return _served_otherwise(job, accelerator="tensorrt", notes=notes, facts=facts)
+
+
+def _is_bounded(config: Any) -> bool:
+    accelerators = config.optimization.execution_accelerators.gpu_execution_accelerator
+    return any(_PROFILE_KEYS["max"] in accelerator.parameters for accelerator in accelerators)
 
 
 def _describe(job: Job) -> Artifact:
@@ -73,7 +96,8 @@ def _stages(artifact: Artifact) -> dict[str, bool]:
 
 def _settings(artifact: Artifact, precision: str, serving: ServingConfig) -> Settings:
     cuda = {"cuda": {"use_tf32": "0"}} if precision == "fp32" else {}  # TF32 would cost fp32 thirteen bits
-    providers = {artifact.accelerator: {"precision_mode": "FP32"}, **cuda} if artifact.accelerator else cuda
+    engine = {"precision_mode": "FP32", **artifact.facts.get("profile", {})}
+    providers = {artifact.accelerator: engine, **cuda} if artifact.accelerator else cuda
     threads = {"intra_op_thread_count": str(serving.threads)}
     return Settings(threads, providers if artifact.device == "gpu" else {}, _level(artifact) or None)
 
@@ -96,9 +120,11 @@ def _precision_of(file: Path) -> str:
 
     graphs = list(ir.load(file).graphs())
     nodes = [node for graph in graphs for node in graph]
+    types = {value.dtype for graph in graphs for value in graph.initializers.values()}
+    if ir.DataType.FLOAT8E4M3FN in types:
+        return "fp8"
     if any(re.search("Quantize|QLinear|Integer|NBits|^Q[A-Z]", node.op_type) for node in nodes):
         return "int8"
-    types = {value.dtype for graph in graphs for value in graph.initializers.values()}
     types |= {ir.DataType(node.attributes.get_int("to", 0)) for node in nodes if node.op_type == "Cast"}
     return "bf16" if ir.DataType.BFLOAT16 in types else "fp16" if ir.DataType.FLOAT16 in types else "fp32"
 
@@ -107,7 +133,7 @@ def _all_optimised(candidates: Sequence[Candidate]) -> bool:
     return all(candidate.artifact.optimise for candidate in candidates if candidate.artifact)
 
 
-_half, _int8 = (partial(later, f"{__name__}.lowering:{name}") for name in ("to_half", "to_int8"))
+_half, _int8, _fp8 = (partial(later, f"{__name__}.lowering:to_{name}") for name in ("half", "int8", "fp8"))
 _derived = partial(Route, round=2, starts_from="onnx")
 
 BACKEND = Backend(
@@ -117,11 +143,14 @@ BACKEND = Backend(
     adopt=later(f"{__name__}.graphs:save"),
     derived=(
         _derived("unoptimised", partial(_served_otherwise, optimise=False), wanted=_all_optimised, needs_export=True),
-        _derived("trt", partial(_served_otherwise, accelerator="tensorrt"), devices=("gpu",)),
+        _derived("trt", _accelerated, devices=("gpu",)),
         _derived("", _half(precision="fp16"), precision="fp16"),
         _derived("", _half(precision="bf16"), precision="bf16", devices=("gpu",)),
         _derived("dynamic", _int8(calibrated=False), precision="int8", devices=("cpu",)),
         _derived("static", _int8(calibrated=True), precision="int8"),
+        _derived(
+            "", _fp8(), precision="fp8", devices=("gpu",), served=False
+        ),  # ONNX Runtime has no fast kernels for it
     ),
     describe=_describe,
     key=lambda job: job.server.device,  # int8 is laid out differently for a GPU
@@ -129,6 +158,7 @@ BACKEND = Backend(
     faults=_faults,
     load=_load,
     stages=_stages,
+    bounded=_is_bounded,
     confine=later(f"{__name__}.graphs:confine"),
     profile=_profile,
     instance_bytes=100 << 20,

@@ -17,14 +17,14 @@ from repo_builder.runtime.structure import tensors
 _EXTERNAL_FROM = 400 << 20  # protobuf ends at 2 GiB, and well before that a single file doubles the memory to load
 
 
-def _with_opset(model: ir.Model, opset: int) -> ir.Model:
+def with_opset(model: ir.Model, opset: int) -> ir.Model:
     try:
         return ir.from_proto(
             onnx.version_converter.convert_version(ir.to_proto(ir.external_data.load_to_model(model)), opset)
         )
     except Exception as error:
         raise ConversionError(
-            f"the graph has opset {model.opset_imports['']} and cannot be lowered; export it with {opset} or less"
+            f"the graph has opset {model.opset_imports['']} and cannot be converted; export it with opset {opset}"
         ) from error
 
 
@@ -61,7 +61,7 @@ def _reshape(value: ir.Value, shape: list[int]) -> list[ir.Node]:
 def save(job: Job, model: ir.Model) -> None:
     """Name and shape the graph's tensors as the signature does, and write it. They are in the signature's order."""
     if model.opset_imports.get("", 0) > MAX_OPSET:
-        model = _with_opset(model, MAX_OPSET)
+        model = with_opset(model, MAX_OPSET)
     graph, signature = model.graph, job.signature
     if (len(graph.inputs), len(graph.outputs)) != (len(signature.inputs), len(signature.outputs)):
         raise ConversionError(f"the exported graph has {len(graph.inputs)} inputs and {len(graph.outputs)} outputs")

@@ -15,19 +15,20 @@ from onnx_ir.passes import common as passes
 
 from repo_builder.accuracy import lossy
 from repo_builder.accuracy.gate import Judge
-from repo_builder.backends.onnx import FILE, graphs, half, int8, sensitivity, smoothing
+from repo_builder.backends.onnx import FILE, fp8, graphs, half, int8, sensitivity, smoothing
 from repo_builder.domain import Case, count
 from repo_builder.errors import brief
 from repo_builder.interfaces import ConversionError, Exported, Job, NotApplicable, Runner
 from repo_builder.runtime.onnx_session import graph_file, open_session, runner_of
 
 _MARGIN = 0.8  # of the allowed error: the samples that judge the result are not the ones that it was fitted to
+_TOO_FEW = "it needs two samples or more: some to calibrate it, and others to judge it"
 _WIDE_MARGIN = 0.4  # smoothing costs far less speed than a fallback, so it is called on sooner
 
 
 @dataclass(frozen=True)
 class _Lowering:
-    precision: str
+    precision: str  # by whose rounding the nodes are ranked
     source: Path
     nodes: Sequence[str]  # those that could be lowered
     attempt: Callable[[list[str]], Runner]  # lowers these, to be judged
@@ -63,7 +64,7 @@ def to_int8(job: Job, *, calibrated: bool) -> Exported:
     if convolutional and not calibrated:
         raise NotApplicable("nearly all weights are in convolutions, which only calibrated int8 speeds up")
     if calibrated and not samples:
-        raise NotApplicable("it needs two samples or more: some to calibrate it, and others to judge it")
+        raise NotApplicable(_TOO_FEW)
     # Ranges always fit the samples that they came from, so what is done with them is judged on some others too.
     fitting, made = samples[: len(samples) - len(samples) // 4], job.scratch / "quantised" / FILE
     if samples and not convolutional:
@@ -82,6 +83,30 @@ def to_int8(job: Job, *, calibrated: bool) -> Exported:
     _, export = _search(job, _Lowering("int8", source, list(nodes), attempt))
     graphs.write(passes.RemoveUnusedOpsetsPass()(ir.load(made)).model, job.folder / FILE)
     return replace(export, notes=(*export.notes, _calibrated_range(job, fitting))) if calibrated else export
+
+
+def to_fp8(job: Job) -> Exported:
+    source, samples = _prepared(job), lossy.tuning_samples(job.gate.reference)
+    if (model := ir.load(source)).opset_imports[""] < fp8.OPSET:
+        model = passes.NameFixPass()(graphs.with_opset(model, fp8.OPSET)).model
+        ir.save(model, source := source.with_name("raised.onnx"), external_data="raised.data")
+    if not (nodes := list(int8.weighted(model, int8.PRODUCTS))):
+        raise NotApplicable("the graph has no matrix product with fp32 weights")
+    if not samples:
+        raise NotApplicable(_TOO_FEW)
+    fed = (node.inputs[0] for node in model.graph if node.name in nodes)
+    names = list(dict.fromkeys(str(value.name) for value in fed if value is not None))
+    channels = smoothing.channel_peaks(source, names, map(job.gate.store.inputs, samples))
+    peaks = {name: float(sizes.max(initial=0)) for name, sizes in channels.items()}
+
+    def quantised(names: list[str]) -> ir.Model:
+        fp8.quantise(model := ir.load(source), names, peaks)
+        return model
+
+    # Its error is relative to each value, as bf16's is, so the nodes that suffer most are the same.
+    lowered, export = _search(job, _Lowering("bf16", source, nodes, lambda n: sensitivity.runner(quantised(n), source)))
+    graphs.write(quantised(lowered), job.folder / FILE)
+    return replace(export, optimise=False, notes=(*export.notes, _calibrated_range(job, samples)))
 
 
 def _calibrated_range(job: Job, fitting: Sequence[Case]) -> str:

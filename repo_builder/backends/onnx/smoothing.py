@@ -24,7 +24,7 @@ def smooth(source: Path, target: Path, names: Collection[str], inputs: Iterable[
         if node.name in names and (value := _input_of(node)):
             products.setdefault(str(value.name), []).append(node)
     changed = 0
-    for name, peaks in _peaks(source, list(products), inputs).items() if products else ():
+    for name, peaks in channel_peaks(source, list(products), inputs).items() if products else ():
         usual = np.median(peaks[peaks > 0]) if peaks.any() else np.inf
         if peaks.max(initial=0) > _UNEVEN * usual:
             # The square root shares the unevenness between the input and the weights, which are rounded too.
@@ -46,7 +46,7 @@ def _input_of(node: ir.Node) -> ir.Value | None:
     return value if is_own and len(weights.const_value.shape) == 2 else None
 
 
-def _peaks(source: Path, names: Sequence[str], inputs: Iterable[Arrays]) -> dict[str, Array]:
+def channel_peaks(source: Path, names: Sequence[str], inputs: Iterable[Arrays]) -> dict[str, Array]:
     """The largest finite size of each channel of these values."""
     model = ir.load(source)
     values = ir.convenience.create_value_mapping(model.graph)

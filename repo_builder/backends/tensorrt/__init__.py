@@ -1,36 +1,43 @@
 """TensorRT plans, for Triton's `tensorrt` backend. Each is built from the checked ONNX graph of its precision."""
 
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from repo_builder.backends.tensorrt.shapes import batch_ceilings, outputs_for, profiled_inputs
-from repo_builder.domain import Artifact, Settings, TensorSpec
-from repo_builder.interfaces import Backend, ConversionError, Exported, Job, Route
+from repo_builder.backends import profiles
+from repo_builder.domain import Artifact, Reference, ServingConfig, Settings
+from repo_builder.interfaces import Backend, ConversionError, Exported, Job, NotApplicable, Route
 from repo_builder.options import PRECISIONS
 from repo_builder.runtime.onnx_session import graph_file
 from repo_builder.tables import later
 
 PLAN = "model.plan"
+FP8_CAPABILITY = 8.9
+_DECIDING = ("static_shapes", "batch_sizes", "max_gpu_memory_mb")  # the options that decide a plan
 _BUILT_FOR = "max_batch"  # a file in the job's scratch folder
 
 
-def _build(job: Job, *, precision: str) -> Exported:
+def _build(job: Job, *, precision: str, several: bool = False) -> Exported:
     from repo_builder.backends.tensorrt import tools  # it brings gRPC, which the worker must not have
 
     assert job.base
-    graph, ceilings = graph_file(job.base.folder / "model.onnx"), batch_ceilings(job.gate)
-    varying = {spec.name for spec in job.base.inputs if -1 in spec.shape}
+    graph, options = graph_file(job.base.folder / "model.onnx"), job.gate.options
+    if several and (options.static_shapes or not _lengths_spread(job.gate.reference)):
+        raise NotApplicable("one profile is enough for these shapes")
+    varying, ceilings = {spec.name for spec in job.base.inputs if -1 in spec.shape}, profiles.batch_ceilings(job.gate)
+    # An instance holds the memory for its profile's largest request, so room for large batches must leave some over.
+    room = options.max_gpu_memory_mb or job.server.gpu_memory_mb
     for max_batch in ceilings:
-        inputs = profiled_inputs(job.gate, max_batch)
-        shapes = {s.name: (s.min_shape, s.opt_shape, s.max_shape) for s in inputs if s.name in varying}
+        inputs = profiles.profiled_inputs(job.gate, max_batch, static=options.static_shapes)
+        tuned = list(profiles.by_length(job.gate, inputs)) if several else [inputs]
+        shapes = [{s.name: (s.min_shape, s.opt_shape, s.max_shape) for s in p if s.name in varying} for p in tuned]
         # TF32 keeps 10 bits of each product's inputs, which a full-precision candidate's tolerance does not allow.
-        order = tools.Order(graph, shapes, tf32=precision != "fp32")
+        order = tools.Order(graph, shapes[0], precision != "fp32", shapes[1:])
         try:
-            reuse = not job.gate.options.no_cache
-            tools.build(order, job.server, job.scratch, job.folder / PLAN, reuse_timings=reuse)
-            break
+            taken = tools.build(order, job.server, job.scratch, job.folder / PLAN, reuse_timings=not options.no_cache)
+            if not room or taken >> 20 <= room / 4 or max_batch == ceilings[-1]:
+                break
         except tools.OutOfMemory as error:
             if max_batch == ceilings[-1]:
                 raise ConversionError(f"the GPU's memory ran out: lower --batch-sizes or --shape. {error}") from None
@@ -38,15 +45,12 @@ def _build(job: Job, *, precision: str) -> Exported:
     lock = (
         f"The plan loads only on TensorRT {job.server.tensorrt}, at compute capability {job.server.compute_capability}."
     )
-    return Exported(None, (lock, *_limits(inputs, job.signature.batched)))
+    facts = {"typical": [[spec.opt_shape for spec in profile] for profile in tuned]}
+    return Exported(None, (lock, *profiles.limits(inputs, job.signature.batched)), facts=facts)
 
 
-def _limits(inputs: Sequence[TensorSpec], batched: bool) -> Iterator[str]:
-    """The other backends take any size on a varying axis. A plan refuses those beyond its profile."""
-    for spec in inputs:
-        for axis in (axis for axis in range(batched, len(spec.shape)) if spec.shape[axis] < 0):
-            low, high = spec.min_shape[axis], spec.max_shape[axis]
-            yield f"The plan takes sizes {low} to {high} on axis {axis} of {spec.name}; --shape sets that range."
+def _lengths_spread(reference: Reference) -> bool:
+    return len(profiles.length_groups(reference)) > 1
 
 
 def _describe(job: Job) -> Artifact:
@@ -54,9 +58,27 @@ def _describe(job: Job) -> Artifact:
     if job.file:
         return Artifact(job.folder, job.signature.inputs, job.signature.outputs)
     max_batch = int((job.scratch / _BUILT_FOR).read_text())
-    inputs, server = profiled_inputs(job.gate, max_batch), job.server
+    inputs, server = profiles.profiled_inputs(job.gate, max_batch, static=job.gate.options.static_shapes), job.server
     facts = {"max_batch": max_batch, "tensorrt": server.tensorrt, "compute_capability": server.compute_capability}
-    return Artifact(job.folder, inputs, outputs_for(job.gate, inputs), facts)
+    return Artifact(job.folder, inputs, profiles.outputs_for(job.gate, inputs), facts)
+
+
+def _settings(artifact: Artifact, _precision: str, serving: ServingConfig) -> Settings:
+    """Triton runs a batch on the profile whose typical shape is nearest. It captures CUDA graphs at that shape, for
+    one row and for the preferred and the largest batch."""
+    typical = [tuple(map(tuple, shapes)) for shapes in artifact.facts.get("typical", ())]
+    landmarks = typical if len(typical) > 1 or serving.cuda_graphs else []
+    if serving.max_batch_size:
+        sizes = sorted({1, serving.batch, serving.max_batch_size})
+        landmarks = [tuple((rows, *shape[1:]) for shape in shapes) for shapes in landmarks for rows in sizes]
+    return Settings(inputs=artifact.inputs, profiles=max(1, len(typical)), landmarks=tuple(landmarks))
+
+
+def _routes(precision: str) -> Iterator[Route]:
+    route = partial(Route, precision=precision, round=3, starts_from="onnx")
+    route = partial(route, least_capability=FP8_CAPABILITY if precision == "fp8" else 0)
+    yield route("", partial(_build, precision=precision))
+    yield route("profiles", partial(_build, precision=precision, several=True), suits=_lengths_spread)
 
 
 def _faults(config: Any, artifact: Artifact) -> Iterator[str]:
@@ -71,13 +93,10 @@ BACKEND = Backend(
     triton_name="tensorrt",
     takes="plan",  # no source offers it, so it is always a --candidate file's path
     adopt=lambda job, file: shutil.copyfile(file, job.folder / PLAN),
-    derived=tuple(
-        Route("", partial(_build, precision=precision), precision=precision, round=3, starts_from="onnx")
-        for precision in PRECISIONS
-    ),
+    derived=tuple(route for precision in PRECISIONS for route in _routes(precision)),
     describe=_describe,
-    key=lambda job: (job.server, job.gate.options.static_shapes, job.gate.options.batch_sizes),
-    settings=lambda artifact, _precision, _serving: Settings(inputs=artifact.inputs),
+    key=lambda job: (job.server, *(getattr(job.gate.options, name) for name in _DECIDING)),
+    settings=_settings,
     faults=_faults,
     time=later(f"{__name__}.trtexec:time"),
     profile=later(f"{__name__}.trtexec:layers"),
@@ -87,6 +106,7 @@ BACKEND = Backend(
     suffixes=(".plan", ".engine", ".trt"),
     data_files=r"model\.plan",
     portable=False,
-    bounded=True,
+    bounded=lambda _: True,
+    has_cuda_graphs=True,
     converts_alone=True,  # it picks kernels by timing them
 )

@@ -23,6 +23,8 @@ def build(order: dict[str, Any]) -> None:
         def log(self, severity: Any, message: str) -> None:
             if int(severity) <= int(trt.ILogger.Severity.WARNING):
                 print(f"[{'W' if severity == trt.ILogger.Severity.WARNING else 'E'}] {message}", flush=True)
+            elif "Memory" in message:
+                print(f"[I] {message}", flush=True)
 
     logger = Logger()
     if hasattr(trt, "init_libnvinfer_plugins"):  # some ONNX operators are plugins, which Triton also loads
@@ -37,9 +39,9 @@ def build(order: dict[str, Any]) -> None:
     config = builder.create_builder_config()
     if not order["tf32"]:
         config.clear_flag(trt.BuilderFlag.TF32)
-    if order["shapes"]:
+    for shapes in order["profiles"]:
         profile = builder.create_optimization_profile()
-        for name, bounds in order["shapes"].items():
+        for name, bounds in shapes.items():
             profile.set_shape(name, *bounds)
         config.add_optimization_profile(profile)
     cache = Path(order["timing_cache"])

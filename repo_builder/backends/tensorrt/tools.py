@@ -28,6 +28,9 @@ _TIMINGS = "timing.cache"
 _DISTRIBUTIONS = ("tensorrt", "tensorrt-cu13", "tensorrt-cu12")
 
 
+Profile = Mapping[str, Sequence[Sequence[int]]]  # the least, typical and greatest shape of each input that can vary
+
+
 class OutOfMemory(ConversionError):
     """The build may succeed for smaller shapes."""
 
@@ -37,8 +40,14 @@ class Order:
     """What to build."""
 
     onnx: Path  # any external weights lie beside it
-    shapes: Mapping[str, Sequence[Sequence[int]]]  # least, typical and greatest, for each input that can vary
+    shapes: Profile
     tf32: bool
+    narrower: Sequence[Profile] = ()
+
+    @property
+    def profiles(self) -> list[Profile]:
+        """A graph with no varying axis must be given none."""
+        return [self.shapes, *self.narrower] if self.shapes else []
 
 
 def package_version() -> str | None:
@@ -55,14 +64,24 @@ def obstacle(server: ServerInfo) -> str | None:
         return "the server has no TensorRT backend of a known version"
     if int(server.tensorrt.partition(".")[0]) < 10:
         return f"the server runs TensorRT {server.tensorrt}, and plans need 10 or later. Use Triton 24.05 or later"
-    if server.home is None:
+    if server.home is None or uses_trtexec(server):
         return None
     package, advice = package_version(), f"Run pip install 'tensorrt=={server.tensorrt}.*'"
-    if package is None and not local.survey(server.home).trtexec:
-        return f"neither the tensorrt package nor trtexec is installed. {advice}"
+    if package is None:
+        return f"neither the tensorrt package nor a trtexec of version {server.tensorrt} is installed. {advice}"
     if package and package != server.tensorrt:
         return f"the tensorrt package is {package}, and the server's {server.tensorrt} would refuse its plans. {advice}"
     return None
+
+
+def uses_trtexec(server: ServerInfo) -> bool:
+    """It usually came with the server, while pip installs the newest package."""
+    if server.image or not server.home:
+        return bool(server.image)
+    found = local.survey(server.home)
+    if found.trtexec_version:
+        return found.trtexec_version == server.tensorrt
+    return bool(found.trtexec) and package_version() != server.tensorrt
 
 
 def trtexec_arguments(order: Order, folder: str, out: str) -> list[str]:
@@ -71,15 +90,16 @@ def trtexec_arguments(order: Order, folder: str, out: str) -> list[str]:
     words += ["--stronglyTyped", "--skipInference", *([] if order.tf32 else ["--noTF32"])]
     if odd := [name for name in order.shapes if re.search("[,'*]", name)]:
         raise ConversionError(f"trtexec cannot be given the input {odd[0]!r}. Name it without a comma, quote or star")
-    # A graph with no varying axis must be given no shapes.
-    for position, flag in enumerate(("--minShapes", "--optShapes", "--maxShapes") if order.shapes else ()):
-        listed = (f"{name}:{'x'.join(map(str, bounds[position]))}" for name, bounds in order.shapes.items())
-        words.append(f"{flag}={','.join(listed)}")
+    for number, profile in enumerate(order.profiles):
+        words += [f"--profile={number}"] if order.narrower else []
+        for position, flag in enumerate(("--minShapes", "--optShapes", "--maxShapes")):
+            listed = (f"{name}:{'x'.join(map(str, bounds[position]))}" for name, bounds in profile.items())
+            words.append(f"{flag}={','.join(listed)}")
     return words
 
 
-def build(order: Order, server: ServerInfo, scratch: Path, target: Path, *, reuse_timings: bool) -> None:
-    """Write the plan to `target`, and print what the builder said."""
+def build(order: Order, server: ServerInfo, scratch: Path, target: Path, *, reuse_timings: bool) -> int:
+    """Write the plan to `target`, and print what the builder said. Returns the bytes that it says an instance needs."""
     out, kept = scratch / uuid.uuid4().hex, timing_cache(server)
     out.mkdir()
     if reuse_timings:
@@ -94,6 +114,8 @@ def build(order: Order, server: ServerInfo, scratch: Path, target: Path, *, reus
             print(said := log.read().decode(errors="replace"), flush=True)
     if code or not (out / PLAN).is_file():
         raise _failure(said, code)
+    if unsound := re.search("Profile k\\w+ values are not self-consistent.*", said):  # a plan that Triton cannot load
+        raise ConversionError(f"the model does not take its whole range: set --shape. {brief(unsound[0], 200)}")
     if (built := re.search(r"TensorRT version: (\d+\.\d+\.\d+)", said)) and built[1] != server.tensorrt:
         raise ConversionError(f"trtexec is {built[1]}, and the server's {server.tensorrt} would refuse its plans")
     shutil.copyfile(out / PLAN, target)  # not a move: a rootful engine's files belong to root
@@ -101,6 +123,7 @@ def build(order: Order, server: ServerInfo, scratch: Path, target: Path, *, reus
         kept.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(out / _TIMINGS, kept.with_name(out.name))
         kept.with_name(out.name).replace(kept)
+    return sum(map(int, re.findall(r"Total Activation Memory: (\d+)", said)))
 
 
 def timing_cache(server: ServerInfo) -> Path:
@@ -126,9 +149,9 @@ def start_trtexec(
 
 
 def _start(order: Order, server: ServerInfo, out: Path, log: IO[bytes]) -> Guarded:
-    if server.image or (server.home and package_version() is None and local.survey(server.home).trtexec):
+    if uses_trtexec(server):
         return start_trtexec(server, order.onnx.parent, out, partial(trtexec_arguments, order), log)
-    given = {"onnx": order.onnx, "shapes": order.shapes, "tf32": order.tf32, "version": server.tensorrt}
+    given = {"onnx": order.onnx, "profiles": order.profiles, "tf32": order.tf32, "version": server.tensorrt}
     text = json.dumps(given | {"plan": out / PLAN, "timing_cache": out / _TIMINGS}, default=str)
     return _on_the_gpus([sys.executable, str(Path(__file__).with_name("builder.py")), text], out, log)
 

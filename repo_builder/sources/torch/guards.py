@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import linecache
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType

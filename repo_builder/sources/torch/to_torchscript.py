@@ -23,6 +23,7 @@ def traced(job: Job) -> Exported:
 
 
 def _trace(job: Job, wrapper: Any) -> Exported:
+    torch.backends.cudnn.allow_tf32 = False  # each convolution records it. TF32 would cost fp32 thirteen bits.
     with torch.no_grad(), tracing.watching(wrapper) as decisions:
         module = torch.jit.trace(wrapper, example_tensors(job), check_trace=False, strict=False)
     _follow_the_inputs_device(module)

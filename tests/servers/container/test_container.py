@@ -16,6 +16,8 @@ import psutil
 import pytest
 import stand_ins
 from helpers import BUILD_REPO, DOUBLE, ROOT, build_cli, cli, scaling_graph, wait_for, write
+from models import ORNATE_ANSWER, ORNATE_CALL, ornate_model
+from programs import TOOLS
 from stand_ins import fake_gpus, podman, require
 
 import repo_builder
@@ -23,8 +25,9 @@ from repo_builder.backends.tensorrt import tools
 from repo_builder.domain import ServerInfo
 from repo_builder.interfaces import ConversionError
 from repo_builder.options import make_options
-from repo_builder.servers import choice, engines, gpu
+from repo_builder.servers import choice, embedded, engines, gpu, wheels
 from repo_builder.servers.container import DEFAULT_IMAGE, DERIVED
+from repo_builder.servers.server import CannotHost
 from repo_builder.triton.client import Client
 
 # One worker, since the tests count containers.
@@ -214,7 +217,7 @@ def test_a_dead_server_costs_only_the_candidate_that_killed_it(variant):
 
 def test_a_candidate_whose_packages_cannot_be_added_is_skipped(variant):
     image = variant("RUN rm -r /opt/wheels")
-    run = build_cli(graph_model(), "--image", image)
+    run = build_cli(graph_model(), "--image", image, "--backends=onnx,python")
     assert str(run.json["promoted"]).startswith("onnx-"), run.stderr
     python = run.candidates["python-fp32"]
     assert python["status"] == "skipped"
@@ -223,10 +226,58 @@ def test_a_candidate_whose_packages_cannot_be_added_is_skipped(variant):
     assert len(added) == len(set(added)) > 0
 
 
+def test_packages_are_not_added_just_to_time_the_baseline(variant):
+    run = build_cli(graph_model(), "--image", variant("ENV UNSEEN=1"))
+    assert str(run.json["promoted"]).startswith("onnx-"), run.stderr
+    assert "Adding" not in run.stderr
+    assert "name python in --backends" in run.candidates["python-fp32"]["reason"]
+    assert any("no baseline" in note for note in run.json["notes"])
+
+
+def test_a_cpu_build_takes_torch_from_its_cpu_index(variant):
+    """This image's python3 only repeats what pip would be given."""
+    script = '#!/bin/sh\ntest "$2" = pip && echo error: $(cat /tmp/requirements.txt)\nexit 1\n'
+    launcher = choice.choose_launcher(
+        make_options({"name": "m", "image": variant("COPY python3 /opt/tritonserver/bin/", python3=script)})
+    )
+    with pytest.raises(CannotHost, match=r"--extra-index-url \S+/whl/cpu torch==2"):
+        launcher.equip("python", [write("v/requirements.txt", "torch==2.13.0").parent])
+
+
+def test_an_ensemble_is_served_by_another_python_than_built_it(variant):
+    require((TOOLS / "python/ready").exists(), "needs a second Python: run tests/setup/python.sh")
+    other = shutil.copytree(TOOLS / "python", "context/python", symlinks=True, ignore=shutil.ignore_patterns("*.a"))
+    version = next(Path(other, "lib").glob("libpython3.*.so.1.0")).name[9:13]
+    assert f"python{version}" != stand_ins.PYTHON
+    stubs = wheels.unpacked(embedded.WHEEL) / "pytriton/tritonserver/python_backend_stubs"
+    shutil.copy(stubs / version / "triton_python_backend_stub", "context")
+    image = variant(
+        "COPY python /opt/other\nCOPY triton_python_backend_stub /opt/tritonserver/backends/python/\n"
+        f"RUN rm -r /opt/python /opt/venv && cp /opt/other/lib/libpython{version}.so.1.0 /opt/tritonserver/lib\n"
+        "ENV PATH=/opt/tritonserver/bin:/opt/other/bin:/bin"
+    )
+    run = build_cli(ornate_model(), "--image", image)
+    assert run.json["promoted"] == "python-source-fp32", run.stderr
+    shutil.rmtree("src")
+    with repo_builder.serve() as server, repo_builder.connect(server.grpc_url, "m") as served:
+        assert served(ORNATE_CALL) == ORNATE_ANSWER
+
+
+def test_a_gpu_that_nvidia_smi_sees_and_cuda_cannot_start_on_is_refused(variant, monkeypatch):
+    """With NVIDIA's real CUDA runtime, which finds no driver here."""
+    lines = "COPY nvidia-smi /bin/\nRUN cd /opt/tritonserver/lib && cp libcudart-* libcudart.so.12"
+    name = variant(lines, **{"nvidia-smi": f"#!/bin/sh\nprintf '{stand_ins.GPUS}'"})
+    monkeypatch.setattr(engines.Engine, "gpu_flags", lambda *_: [])
+    fake_gpus(monkeypatch)
+    with pytest.raises(repo_builder.UnavailableError, match=r"CUDA does not start in .*driver version is insufficient"):
+        choice.choose_launcher(make_options({"name": "m", "image": name}))
+
+
 def test_an_image_with_its_own_entry_point_user_and_no_version_file(variant):
     image = variant('RUN rm /opt/tritonserver/TRITON_VERSION\nUSER 1000\nENTRYPOINT ["tritonserver", "--help"]')
     run = build_cli(graph_model(), "--image", image, "--backends=onnx")
     assert (run.code, run.json["server_version"]) == (0, "2.51.0"), run.stderr
+    assert 'command: ["tritonserver"]' in cli("manifests", "--kind=kubernetes", "--storage-uri=s3://b").stdout
 
 
 def test_an_image_without_triton_is_refused(variant):
@@ -305,6 +356,7 @@ def test_the_builder_image_builds_on_its_own_triton(variant):
     ]
     podman("build", *more, *files, f"--build-arg=BASE_IMAGE={base}", "--tag", name, ROOT)
     write("m.py", DOUBLE)
+    os.chown(".", 1234, 2345)
     try:
         flags = ["--rm", *more, f"--volume={Path.cwd()}:/work"]
         result = json.loads(podman("run", *flags, name, "--model", "m.py", "--json", "--time-budget", "1"))
@@ -312,3 +364,5 @@ def test_the_builder_image_builds_on_its_own_triton(variant):
         podman("rmi", "--force", name)
     assert (result["server"], result["promoted"]) == ("local", "python-fp32")
     assert Path("model_repository/m/config.pbtxt").is_file()
+    written = [*Path("model_repository").rglob("*"), *Path(".build-repo").rglob("*")]
+    assert {(path.stat().st_uid, path.stat().st_gid) for path in written} == {(1234, 2345)}

@@ -1,0 +1,53 @@
+"""A config's `model_warmup`, and the same as ordinary requests.
+
+A warm-up that fails can crash Triton itself, with any backend. A request that fails cannot. So wherever we load a model
+that has yet to answer on that server, we leave its warm-up out and send it as requests.
+"""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tritonclient.utils import deserialize_bytes_tensor
+
+from repo_builder.runtime.structure import Array, Arrays
+from repo_builder.triton.client import Model, RequestError, numpy_type
+
+
+@dataclass(frozen=True)
+class Warmup:
+    name: str
+    inputs: Arrays  # one row, if the model is batched
+    rows: int = 1  # Triton repeats it
+    count: int = 3
+
+    def file(self, number: int) -> str:
+        """Within the model's warmup folder."""
+        return f"{'input' if self.name == 'sample' else self.name}_{number}"
+
+
+def left_out(config: Any) -> Any:
+    config = copy.deepcopy(config)
+    config.ClearField("model_warmup")
+    return config
+
+
+def send(model: Model, config: Any, read: Callable[[str], bytes]) -> None:
+    """`read` gives a file by its path within the model's folder. Each instance should get a request."""
+    instances = sum(group.count for group in config.instance_group) or 1
+    for warmup in config.model_warmup:
+        rows = warmup.batch_size if config.max_batch_size else None
+        inputs = {name: _array(t, read(f"warmup/{t.input_data_file}"), rows) for name, t in warmup.inputs.items()}
+        try:
+            for _ in range(warmup.count or 1):
+                model.together([inputs] * instances)
+        except RequestError as error:
+            raise RequestError(f"it fails its warm-up: {error}") from error
+
+
+def _array(tensor: Any, content: bytes, rows: int | None) -> Array:
+    dtype = np.dtype(numpy_type(tensor.data_type))
+    values: Array = deserialize_bytes_tensor(content) if dtype.kind == "O" else np.frombuffer(content, dtype)
+    return values.reshape(tensor.dims) if rows is None else np.repeat(values.reshape(1, *tensor.dims), rows, 0)

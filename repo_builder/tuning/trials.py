@@ -1,0 +1,145 @@
+"""The arms of a search, and the timing of them within its budget."""
+
+import itertools
+import logging
+import time
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+from repo_builder.domain import Candidate, ServingConfig
+from repo_builder.lab import gpu_memory
+from repo_builder.lab.lab import Lab, ServingFault
+from repo_builder.options import BuildOptions
+from repo_builder.runtime.structure import Arrays
+from repo_builder.tuning import load, race, space
+from repo_builder.tuning.budget import Budget
+from repo_builder.tuning.race import Arm
+
+log = logging.getLogger(__name__)
+
+
+class Trials:
+    def __init__(self, lab: Lab, requests: Sequence[Arrays], options: BuildOptions, plain: ServingConfig) -> None:
+        self._lab, self._requests, self._options, self._plain = lab, requests, options, plain
+        self.arms: list[Arm] = []
+        self.faults: dict[str, ServingFault] = {}  # candidates that could not even be measured
+        self.budget = Budget(options.time_budget, climbs=space.climbs(options, lab.info))
+        self.window_seconds: dict[str, float] = {}  # by candidate, the last time
+        self.generators = load.Generators(lab.info.cpus, options.step_timeout)
+
+    @property
+    def spread(self) -> float:
+        return race.spread_of(self.arms)
+
+    def find(self, candidate: Candidate, config: ServingConfig) -> Arm | None:
+        return next((arm for arm in self.arms if (arm.candidate.name, arm.config) == (candidate.name, config)), None)
+
+    def meets_bound(self, arm: Arm) -> bool:
+        return self._options.max_latency_ms is None or arm.latency_ms(99) <= self._options.max_latency_ms
+
+    def _eligible(self) -> list[Arm]:
+        """The arms within the latency bound; until there is one, the closest."""
+        within = [arm for arm in self.arms if self.meets_bound(arm)]
+        return within or sorted(self.arms, key=lambda arm: arm.latency_ms(99))[:1]
+
+    def contenders(self) -> list[Arm]:
+        return race.contenders(self._eligible(), self.spread)
+
+    def leaders(self, gap: float) -> list[Arm]:
+        """The best arm of each candidate that is within this gap of the fastest, fastest first."""
+        ranked, best = sorted(self._eligible(), key=lambda arm: -arm.score), dict[str, Arm]()
+        for arm in (arm for arm in ranked if ranked[0].score - arm.score <= gap):
+            best.setdefault(arm.candidate.name, arm)
+        return list(best.values())
+
+    def cost(self, candidate: Candidate, config: ServingConfig) -> float:
+        loading = 0.0 if self._lab.is_loaded(candidate, config) else self._lab.load_seconds[candidate.name]
+        return loading + self.window_seconds[candidate.name]
+
+    def round_cost(self, arms: Sequence[Arm]) -> float:
+        return sum(self.cost(arm.candidate, arm.config) for arm in arms)
+
+    def attempt(self, tries: Iterable[tuple[Candidate, ServingConfig]], until: float, vital: int = 0) -> bool:
+        """Time those that fit in this share of the budget, or for the first `vital` in all of it. True if all did."""
+        chosen: list[tuple[Candidate, ServingConfig]] = []
+        in_time = True
+        for number, (candidate, config) in enumerate(tries):
+            known = (candidate, config) in chosen or self.find(candidate, config) or candidate.name in self.faults
+            if known or not self._lab.fits(candidate, config):
+                continue
+            cost = sum(itertools.starmap(self.cost, [*chosen, (candidate, config)]))
+            if self.budget.allows(cost, 1.0 if number < vital else until):
+                chosen.append((candidate, config))
+            else:
+                in_time = False
+        if chosen:
+            self._lab.prepare([*chosen, *((arm.candidate, arm.config) for arm in self.contenders()[:4])])
+        for candidate, config in chosen:
+            if self._lab.is_loaded(candidate, config) or self.budget.allows(self.cost(candidate, config)):
+                self.add(candidate, config, self.budget.longest_window)
+        return in_time
+
+    def add(self, candidate: Candidate, config: ServingConfig, limit: float) -> None:
+        arm = Arm(candidate, config, space.clients_for(config, self._options, self._lab.info))
+        self.arms.append(arm)
+        self._time(arm, limit)
+
+    def round(self, arms: Sequence[Arm], until: float) -> bool:
+        """Time each arm once more, if all fit in the time left. The order turns, so drift favours none."""
+        if not arms or not self.budget.allows(self.round_cost(arms), until):
+            return False
+        for arm in arms if len(arms[0].windows) % 2 else reversed(arms):
+            self._time(arm, self.budget.longest_window)
+        return True
+
+    def _time(self, arm: Arm, limit: float) -> None:
+        try:
+            self._time_once(arm, limit)
+            arm.gpu_memory_mb = self._lab.gpu_mb(arm.candidate, arm.config)
+            log.debug("%s, %s: %.1f samples/s", arm.candidate.name, arm.config, arm.windows[-1].throughput)
+        except ServingFault as fault:
+            log.debug("%s, %s: %s", arm.candidate.name, arm.config, fault)
+            if gpu_memory.ran_out(fault.reason) and self._lab.was_crowded:
+                self._lab.restart()  # the others may have had the memory
+                self._time(arm, limit)
+                return
+            if arm.config == arm.candidate.within_limit(self._plain):
+                self.faults[arm.candidate.name] = fault
+            self.arms = [other for other in self.arms if other is not arm and other.candidate.name not in self.faults]
+
+    def _time_once(self, arm: Arm, limit: float) -> None:
+        window, name = self.budget.window, arm.candidate.name
+        with self._lab.serving(arm.candidate, arm.config) as model:
+
+            def measure(clients: int, seconds: float) -> load.Window:
+                return load.measure(model, self._requests, clients, seconds, limit, self.generators.needed_for(clients))
+
+            # A fast model's first, short window is its warm-up. A slow one's untimed first requests do that job.
+            for seconds in (window,) if arm.windows else (window / 3, window):
+                started = time.monotonic()
+                timed = measure(arm.clients, seconds)
+                self.window_seconds[name] = time.monotonic() - started
+                if self.window_seconds[name] >= window:
+                    break
+            arm.windows.append(timed)
+            if not self._options.concurrency:
+                self._shed_load(arm, partial(measure, seconds=window))
+
+    def _shed_load(self, arm: Arm, measure: Callable[[int], load.Window]) -> None:
+        """Under a latency bound, the load is part of the answer: find the most that this arm can carry."""
+        bound, too_many = self._options.max_latency_ms, 0
+        while bound and not self.meets_bound(arm) and arm.clients > 1:
+            too_many, arm.clients = (
+                arm.clients,
+                max(1, min(arm.clients - 1, int(0.9 * arm.clients * bound / arm.latency_ms(99)))),
+            )
+            arm.windows = [measure(arm.clients)]
+        while too_many > max(arm.clients + 1, 1.05 * arm.clients) and self.meets_bound(arm):
+            if not self.budget.allows(self.window_seconds[arm.candidate.name], 0.8):
+                break
+            middle = Arm(arm.candidate, arm.config, (arm.clients + too_many) // 2)
+            middle.windows = [measure(middle.clients)]
+            if self.meets_bound(middle) and middle.score > arm.score:
+                arm.clients, arm.windows = middle.clients, middle.windows
+            else:
+                too_many = middle.clients

@@ -1,0 +1,79 @@
+"""The hard models and the examples on NVIDIA's own backends, in the Triton installation that TRITON_DIR names."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, build_cli, cli, import_file, serve
+from judging import CASES, NO_GRAPH, assert_served_rightly
+from releases import factor_served, release, steady_load
+
+from repo_builder.servers import local
+
+pytestmark = pytest.mark.native
+HOME = Path(os.environ.get("TRITON_DIR", "/opt/tritonserver"))
+EXAMPLES = [path for path in sorted((ROOT / "examples").glob("*.py")) if "def get_model" in path.read_text()]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _has_native_backends():
+    assert not local.obstacle(HOME), "Set TRITON_DIR."
+    for backend in ("onnxruntime", "pytorch"):
+        assert (HOME / "backends" / backend / f"libtriton_{backend}.so").is_file()
+
+
+def built_on_both(path):
+    """The two builds. What the embedded server promoted is in embedded/. The second build takes its exports."""
+    first = build_cli(path, "--server=embedded")
+    assert first.code == 0, first.stderr
+    shutil.copytree("model_repository", "embedded")
+    second = build_cli(path, "--triton-dir", HOME)
+    assert (second.code, second.json["server"]) == (0, "local"), second.stderr
+    return first, second
+
+
+def passing(run):
+    return {name for name, candidate in run.candidates.items() if candidate["status"] in ("passed", "promoted")}
+
+
+def assert_the_stand_ins_were_no_kinder(first, second):
+    assert {name: second.candidates.get(name, {}).get("reason") for name in passing(first) - passing(second)} == {}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_hard_model(name):
+    case = import_file(path := ROOT / "tests/cases" / f"{name}.py")
+    if case.EXPECT == "refused":
+        assert "disagrees with itself" in build_cli(path, "--triton-dir", HOME).json["error"]
+        return
+    first, second = built_on_both(path)
+    assert (second.json["max_batch_size"] > 0) == (case.EXPECT != "unbatched")
+    assert any(not passed.startswith("python") for passed in passing(second)) == (name not in NO_GRAPH)
+    for repository in ("embedded", "model_repository"):
+        assert_served_rightly(path, case.get_holdout(), getattr(case, "TOLERANCE", 2e-3), repository, triton_dir=HOME)
+    assert_the_stand_ins_were_no_kinder(first, second)
+
+
+@pytest.mark.xdist_group("large")  # one at a time, for their memory
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
+def test_example(path):
+    first, second = built_on_both(path)
+    with serve("embedded", triton_dir=HOME) as server:
+        checked = cli("check", "--model", path, "--url", server.grpc_url, "--json")
+    assert checked.json["passed"], checked.stderr
+    assert_the_stand_ins_were_no_kinder(first, second)
+
+
+@pytest.mark.parametrize("to", [(), ("--to", "served")])
+def test_deploys_between_the_backends_lose_no_request(to):
+    Path("served").mkdir()
+    with serve("served", triton_dir=HOME) as server:
+        release(2)
+        assert cli("deploy", "--url", server.grpc_url, *to).code == 0
+        with steady_load(server.grpc_url) as outcomes:
+            for factor, kind, code in [(3, "torchscript", 0), (5, "failing", 1), (4, "onnx", 0)]:
+                release(factor, kind=kind)
+                assert cli("deploy", "--url", server.grpc_url, *to).code == code
+        assert factor_served(server.client) == 4
+    assert outcomes.keys() <= {2, 3, 4}
