@@ -3,20 +3,22 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks import building, serving
+from benchmarks import building, native, serving
 from repo_builder.system import machine
 
 PARTS = {
     "serving": serving.models,
     "ensemble": serving.ensemble,
+    "native": native.winners,
     "memory": building.memory,
     "samples": building.samples,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("parts", nargs="*", help=f"some of {', '.join(PARTS)} (default: all)")
-parser.add_argument("--models", default=",".join(serving.MODELS), help="for `serving` (default: %(default)s)")
+parser.add_argument("--models", default=",".join(serving.MODELS), help="for `serving` and `native` (default: %(default)s)")
 parser.add_argument("--rounds", type=int, default=8, help="interleaved rounds (default: %(default)s)")
+parser.add_argument("--triton-dir", type=os.path.abspath, help="for `native`: a Triton with NVIDIA's backends")
 arguments = parser.parse_args()
 if unknown := set(arguments.parts) - PARTS.keys() or set(arguments.models.split(",")) - serving.MODELS.keys():
     parser.error(f"there is no {min(unknown)}")
