@@ -2,17 +2,22 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+DEVELOPING := .venv/.developing
 
 .PHONY: install demo test-tools test test-unit test-container test-gpu test-native test-slow bench docs lint clean
 
-install: $(INSTALLED)
+install: $(DEVELOPING)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt torch==2.13.0 --editable '.[examples,dev]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt torch==2.13.0 --editable '.[hf]'
 	touch $@
 
-demo: install
+$(DEVELOPING): $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[hf,sklearn,tensorflow,jax,dev]'
+	touch $@
+
+demo: $(INSTALLED)
 	$(BIN)/build-repo --model examples/minilm.py
 
 # The programs that the tests need beside Python packages.

@@ -16,7 +16,9 @@ PARTS = {
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("parts", nargs="*", help=f"some of {', '.join(PARTS)} (default: all)")
-parser.add_argument("--models", default=",".join(serving.MODELS), help="for `serving` and `native` (default: %(default)s)")
+parser.add_argument(
+    "--models", default=",".join(serving.MODELS), help="for `serving` and `native` (default: %(default)s)"
+)
 parser.add_argument("--rounds", type=int, default=8, help="interleaved rounds (default: %(default)s)")
 parser.add_argument("--triton-dir", type=os.path.abspath, help="for `native`: a Triton with NVIDIA's backends")
 arguments = parser.parse_args()

@@ -16,17 +16,19 @@ from repo_builder.domain import BuildResult
 from repo_builder.errors import RepoBuilderError, UsageError, describe
 from repo_builder.inspection.model_file import InMemory
 from repo_builder.inspection.widening import check_depth
-from repo_builder.options import BuildOptions, make_options
+from repo_builder.options import BuildOptions, make_options, values
 from repo_builder.options.flags import from_keywords, reclaim
 from repo_builder.options.values import default_name, path
+from repo_builder.runtime.frames import is_frame
 from repo_builder.servers.server import LOOPBACK, Server
 from repo_builder.worker import capture
 
 
-def build(model: Any = None, samples: Iterable[Any] | None = None, **options: Any) -> BuildResult:
+def build(model: Any = None, samples: Iterable[Any] | os.PathLike[str] | None = None, **options: Any) -> BuildResult:
     """Convert, check, measure and promote a model. The options mirror the flags of `build-repo`.
 
-    `model` is the path of a model file or, with `samples`, whatever `get_model()` may return. In its place,
+    `model` is what --model takes, or whatever `get_model()` may return. `samples` is an iterable of them, or what
+    --dataloader takes. In the place of both,
     `package` names a file that `build-repo pack` wrote. Options that build-repo does not know go to the model file's
     functions. If nothing is promoted, this raises a `RepoBuilderError` whose `result` lists the candidates.
     """
@@ -36,15 +38,15 @@ def build(model: Any = None, samples: Iterable[Any] | None = None, **options: An
         return _from_package(path(package), options)
     if samples is None and isinstance(model, (str, os.PathLike)) and Path(model).suffix.lower() == ".zip":
         return _from_package(path(model), options)
-    is_path = isinstance(model, (str, os.PathLike))
-    name = options.get("name") or (default_name(Path(model)) if is_path else "model")
+    named = values.model(model) if isinstance(model, (str, os.PathLike)) else None
+    if isinstance(samples, (str, os.PathLike)):
+        samples, options = None, {**options, "dataloader": samples}
+    name = options.get("name") or (default_name(named) if named else "model")
     settings = make_options({"name": name}, from_keywords({**options, "name": None}))
-    if samples is not None:
-        settings = reclaim(settings)
-        return building.build(_in_memory(model, samples, settings), settings)
-    if not is_path:
-        raise UsageError("a model in memory needs samples. Call build(model, samples, name=...).")
-    return building.build(Path(model).expanduser().absolute(), settings)
+    if named and samples is None:
+        return building.build(named, settings)
+    settings = reclaim(settings)
+    return building.build(_in_memory(model, samples, settings), settings)
 
 
 def _from_package(file: Path, options: dict[str, Any]) -> BuildResult:
@@ -58,12 +60,14 @@ def _refuse_unknown(options: BuildOptions) -> None:
         raise UsageError(f"build() has no option {min(options.model_args)!r}. See build-repo --help for the options.")
 
 
-def _in_memory(model: Any, samples: Iterable[Any], options: BuildOptions) -> InMemory:
+def _in_memory(model: Any, samples: Any, options: BuildOptions) -> InMemory:
     if not options.ignore_unknown_parameters:
         _refuse_unknown(options)
     try:
         # Drawn here, since a generator cannot be pickled. One more than is used, so the build can say it cut them.
-        if not isinstance(samples, Mapping):
+        if is_frame(samples):
+            samples = samples.head(options.max_samples + 1)
+        elif samples is not None and not isinstance(samples, Mapping):
             samples = list(map(_copied, islice(samples, options.max_samples + 1)))
         return InMemory(capture.dumps((model, samples)), tuple(str(Path(entry).absolute()) for entry in sys.path))
     except RepoBuilderError:

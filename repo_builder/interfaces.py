@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Protocol
@@ -22,8 +23,10 @@ from repo_builder.domain import (
     ServingConfig,
     Settings,
     Signature,
+    Step,
 )
 from repo_builder.domain.measurements import Spent
+from repo_builder.options import ModelOptions
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.structure import DTYPES, Array, Arrays
 
@@ -48,6 +51,7 @@ class Parameters:
     rest: str | None = None  # the name of *args
     any_keyword: bool = False
     defaults: dict[str, Any] = field(default_factory=dict)  # those that JSON can hold
+    unnamed: int = 0  # how many it takes by position only
 
     def __str__(self) -> str:
         return f"({', '.join([*self.names, *([f'*{self.rest}'] if self.rest else [])])})"
@@ -85,6 +89,22 @@ class Resized:
 
 
 @dataclass(frozen=True)
+class Input:
+    """What the model itself says of an input: enough to read it from a file, and perhaps to make it up."""
+
+    name: str
+    #: NumPy's name for it, "str" or "bytes". "number" is float64 unless a file says otherwise. None if unknown.
+    dtype: str | None = None
+    shape: tuple[int, ...] | None = None  # batch axis included; -1 where the size varies
+    required: bool = True
+    examples: Sequence[Any] = ()  # rows to make samples of
+
+
+class Title(str):
+    """As the ids of a triple, it is the sample's whole title."""
+
+
+@dataclass(frozen=True)
 class Subject:
     """The model to build, ready to call, and all else that its file gave."""
 
@@ -97,6 +117,33 @@ class Subject:
     module: ModuleType | None = None
     arguments: Mapping[str, Any] = field(default_factory=dict)  # what get_model was given
     notes: tuple[str, ...] = ()
+    has_loader: bool = True  # if not, the samples are yet to be read from a file, or made up
+    made_up: bool = False
+    inputs: tuple[Input, ...] = ()  # from end to end, if the model knows more of them than its parameters tell
+    rows: int = 1  # in each sample that is read from a file
+    #: The library's own way from end to end. The model and its stages must answer as this does.
+    judge: Callable[..., Any] | None = None
+    origin: str | None = None  # where the model was fetched from, with its revision
+    #: Whether its answers are steps, as a tree's are. No rounding excuses the wrong side of one.
+    stepwise: bool = False
+
+    def with_samples(self, change: Callable[[Any, Any], tuple[Any, Any]]) -> Subject:
+        """`change` takes each of the user's samples with its label, or None, and gives both as the model wants them."""
+
+        def changed() -> Iterator[tuple[Any, Any, Any]]:
+            for number, item in enumerate(self.loader):
+                ids, sample, label = item if self.yields_triples else (Title(f"sample {number}"), item, None)
+                yield ids, *change(sample, label)
+
+        return replace(self, loader=changed(), yields_triples=True) if self.has_loader else self
+
+    def peek(self, count: int) -> tuple[list[Any], Subject]:
+        """The first of the user's samples, and a subject whose loader still has them."""
+        if not self.has_loader or isinstance(self.loader, (Mapping, str)) or not isinstance(self.loader, Iterable):
+            return [], self
+        head = list(itertools.islice(rest := iter(self.loader), count))
+        samples = [item[1] for item in head] if self.yields_triples else head
+        return samples, replace(self, loader=itertools.chain(head, rest))
 
     @property
     def weights(self) -> Weights:
@@ -181,6 +228,26 @@ class Recipe:
 
 
 @dataclass(frozen=True)
+class Trees:
+    """A tree ensemble, between two onnx_ir models: from the inputs to its features, and from its scores on."""
+
+    before: Any
+    checkpoint: bytes  # Treelite's
+    after: Any
+    features: int
+    scores: int
+
+
+@dataclass(frozen=True)
+class Part:
+    """One model of an ensemble that a backend serves as one candidate."""
+
+    triton_name: str
+    step: Step  # with its artifact
+    settings: Settings
+
+
+@dataclass(frozen=True)
 class Route:
     """One way to make a candidate: a source's export, or a backend's derivation from a checked artifact."""
 
@@ -223,8 +290,21 @@ class Source:
     open: Callable[[Any], Any]
     parameters: Callable[[Any], Parameters]
     #: By form: "onnx" is an onnx_ir model and "torchscript" a ScriptModule, each with the signature's tensors in
-    #: order, and "callable" is a NativeModel or a Recipe.
+    #: order, "callable" is a NativeModel or a Recipe, and "trees" is a Trees.
     exports: Mapping[str, tuple[Route, ...]]
+    suffixes: tuple[str, ...] = ()  # of the files that --model accepts
+    #: Loads what a Path or name holds, for any source to open. None if it is not this source's to load.
+    read: Callable[[Path | str, ModelOptions], Any] = lambda _given, _options: None
+    #: Says what the model knows of itself, and puts it and the user's samples in the form in which they are served.
+    adapt: Callable[[Subject, ModelOptions], Subject] = lambda subject, _: subject
+    #: A plain function shows its framework only when it runs. Given one, and a way to try any callable on the first
+    #: sample, this returns the callable model if it is of this source.
+    claim: Callable[[Any, Callable[[Any], Any]], Any] = lambda _function, _call: None
+    #: Inputs of its own for the gate, by kind and title, given the samples and the largest batch.
+    probes: Callable[[Subject, NativeModel, Sequence[Arrays], int], Iterable[tuple[str, str, Arrays]]] = lambda *_: ()
+    #: What the cache's key hashes for the model, given a sample.
+    identity: Callable[[NativeModel, Arrays], object] = lambda native, _: native.model
+    forks: bool = True  # False if its framework is known not to work after a fork
     weights: Callable[[Any], Weights] = lambda _: Weights()
     tensors: str = "numpy"  # or "torch": what the model is called with
     text_lists: bool = False  # whether a list of strings is data even if no sample changes it
@@ -255,6 +335,9 @@ class Backend:
     #: What decides its files beside the model, the route and the gate.
     key: Callable[[Job], object] = lambda _: None
     settings: Callable[[Artifact, str, ServingConfig], Settings] = lambda _artifact, _precision, _serving: Settings()
+    #: If its tensors cannot have the model's names and types: the models of the ensemble that gives them those.
+    ensemble: Callable[[Artifact, ServingConfig], Sequence[Part]] | None = None
+    listed: bool = True  # whether a build says why it was skipped, for a model that does not offer its form
     #: What NVIDIA's backend would reject or misread in a parsed config, beyond the rules that all backends share.
     faults: Callable[[Any, Artifact], Iterable[str]] = lambda _config, _artifact: ()
     #: Runs the artifact with no server, on this many threads. Also gives the device that it really got.

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from repo_builder.domain.measurements import Spent
-from repo_builder.runtime.onnx_session import open_session
+from repo_builder.runtime.onnx_session import open_session, runner_of
 from repo_builder.runtime.structure import Arrays
 from repo_builder.system import machine
 
@@ -33,8 +33,9 @@ def with_torch(call: Callable[[], object], trace: Path, *, gpu: bool) -> Spent:
 def with_onnxruntime(graph: Path, inputs: Arrays, trace: Path, *, level: int, gpu: bool = False) -> Spent:
     profiling = {"enable_profiling": True, "profile_file_prefix": str(trace.with_suffix(""))}
     session = open_session(graph, level=level, threads=machine.cpu_count(), gpu=gpu, **profiling)
+    run = runner_of(session)
     for _ in range(WARMUP_RUNS + RUNS):
-        session.run(None, inputs)
+        run(inputs)
     Path(session.end_profiling()).replace(trace)
 
     events = json.loads(trace.read_text(encoding="utf-8", errors="replace"), strict=False)

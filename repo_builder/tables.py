@@ -11,11 +11,17 @@ SOURCES = {
     "function": "repo_builder.sources.function",
     "module": "repo_builder.sources.torch.module",
     "torchscript": "repo_builder.sources.torch.scripted",
+    "program": "repo_builder.sources.torch.program",
     "onnx": "repo_builder.sources.onnx_file",
+    "estimator": "repo_builder.sources.estimators",
+    "tensorflow": "repo_builder.sources.tensorflow",
+    "jax": "repo_builder.sources.jax",
+    "hub": "repo_builder.sources.hub",
 }
 #: Roughly from the quickest to load to the slowest.
 BACKENDS = {
     "onnx": "repo_builder.backends.onnx",
+    "fil": "repo_builder.backends.fil",
     "torchscript": "repo_builder.backends.torchscript",
     "tensorrt": "repo_builder.backends.tensorrt",
     "python": "repo_builder.backends.python",

@@ -45,6 +45,12 @@ def linear_server(linear):
         yield server
 
 
+@pytest.fixture(scope="module")
+def convert():
+    with forked.converter() as function:
+        yield function
+
+
 @pytest.fixture
 def home(tmp_path, monkeypatch):
     """A local Triton."""
@@ -59,3 +65,5 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "linear" in item.fixturenames:
             item.add_marker(pytest.mark.xdist_group("linear"))
+        elif "convert" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))

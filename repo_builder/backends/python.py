@@ -20,6 +20,7 @@ from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.structure import DTYPES, Node
 from repo_builder.system import templating
 from repo_builder.worker import capture
+from repo_builder.worker.portable import Sources
 from repo_builder.worker.user_code import user_modules
 
 _RUNTIME_FILES = (
@@ -37,8 +38,11 @@ def _adopt(job: Job, content: NativeModel | Recipe) -> list[str]:
     if isinstance(content, Recipe):
         return _write_recipe(job, content)
     # The very object that gave the reference answers, with the user's classes and functions inside the pickle.
-    imported = capture.dump((content.model, content.classes), job.folder / "model.pkl")
-    write_pickled(job.folder, job.signature.layout, imported, uses_torch="torch" in imported)
+    # A model with no Python file has no second route, so this one must suit a server with another Python.
+    sources = None if job.network.subject.module else Sources()
+    imported = capture.dump((content.model, content.classes), job.folder / "model.pkl", sources)
+    has_bytecode = not sources or sources.has_bytecode
+    write_pickled(job.folder, job.signature.layout, imported, has_bytecode, uses_torch="torch" in imported)
     return []
 
 

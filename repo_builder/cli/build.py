@@ -2,6 +2,7 @@
 against the native model, and promote the fastest that answers correctly."""
 
 from importlib import metadata
+from pathlib import Path
 
 from repo_builder.cli import parsing
 from repo_builder.cli.output import Output
@@ -32,7 +33,7 @@ def run(parser: Parser, words: list[str], output: Output) -> None:
 
     result = None
     try:
-        result = build.build(build.Package(path) if arguments.package else path, settings)
+        result = build.build(build.Package(Path(path)) if arguments.package else path, settings)
     except RepoBuilderError as error:
         result = error.result
         raise

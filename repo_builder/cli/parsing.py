@@ -52,7 +52,7 @@ class Parser(flags.Parser):
 
 def add_build_flags(parser: Parser, *groups: type, more: Mapping[str, str] = {}) -> None:
     """For a command that takes a model file: --model, `more` flags that name a file, and these groups of options."""
-    model = {"--model": "a Python file with get_model() and get_dataloader()", **more}
+    model = {"--model": "a saved model, hf:NAME[@REVISION], or a Python file with get_model()", **more}
     flags.add_group(parser, ModelOptions, shared=True, first=model)
     for group in groups:
         flags.add_group(parser, group, shared=True)
@@ -67,7 +67,7 @@ def stated(arguments: argparse.Namespace, group: type = ServerOptions) -> dict[s
     return {name: value for name in options_of(group) if (value := getattr(arguments, name, None)) is not None}
 
 
-def model_options(parser: Parser, words: list[str]) -> tuple[argparse.Namespace, Path, BuildOptions]:
+def model_options(parser: Parser, words: list[str]) -> tuple[argparse.Namespace, Path | str, BuildOptions]:
     """Parse a command that takes a model file. Unknown flags are that file's, as is all that follows `--`."""
     parser.more_help = lambda: _print_model_help(words)  # type: ignore[attr-defined]
     end = words.index("--") if "--" in words else len(words)
@@ -76,7 +76,7 @@ def model_options(parser: Parser, words: list[str]) -> tuple[argparse.Namespace,
     package = getattr(arguments, "package", None)
     if bool(arguments.model) == bool(package):
         parser.error("give --model or --package, not both" if package else "--model FILE is required")
-    path, ours = values.path(package or arguments.model), stated(arguments, BuildOptions)
+    path, ours = values.path(package) if package else values.model(arguments.model), stated(arguments, BuildOptions)
     settings = make_options(ours, {"name": arguments.name or values.default_name(path), "model_argv": rest})
     settings = replace(settings, taken=frozenset(parser._option_string_actions) - {"-h", "-v"})
     if package:
@@ -84,14 +84,14 @@ def model_options(parser: Parser, words: list[str]) -> tuple[argparse.Namespace,
 
         if unknown := (settings := flags.reclaim(settings)).model_argv:
             parser.error(f"unknown arguments: {' '.join(unknown)}")
-        settings = replace(settings, name=arguments.name or values.check_name(model_name(path)))
+        settings = replace(settings, name=arguments.name or values.check_name(model_name(Path(path))))
     return arguments, path, settings
 
 
 def _print_model_help(words: list[str]) -> None:
     finder = Parser("See build-repo --help.", add_help=False)
-    for flag in ("--model", "--dataloader"):
-        finder.add_argument(flag, nargs="?", type=values.path)
+    finder.add_argument("--model", nargs="?", type=values.model)
+    finder.add_argument("--dataloader", nargs="?", type=values.path)
     found, _ = finder.parse_known_args(words)
     if found.model:
         from repo_builder.inspection.model_file import check_source, flag_help

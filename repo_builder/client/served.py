@@ -11,7 +11,7 @@ import numpy as np
 
 from repo_builder.errors import UsageError
 from repo_builder.options.values import above_zero, boolean, checked, path
-from repo_builder.runtime import structure
+from repo_builder.runtime import frames, structure
 from repo_builder.runtime.rows import join, shared_rows, take_rows
 from repo_builder.runtime.structure import Arrays, Node, StructureError
 from repo_builder.triton.access import Access, parse_headers
@@ -89,6 +89,8 @@ class ServedModel(AbstractContextManager["ServedModel"]):
     def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Arrays, bool]:
         parameters, call = self._layout["parameters"], self._layout["call"]
         try:
+            if len(args) == 1 and not kwargs and frames.is_frame(args[0]):
+                kwargs, args = self._columns(args[0]), args[1:]
             arguments = structure.with_defaults(parameters, call, structure.bind(parameters, args, kwargs))
             inputs = structure.flatten(call, arguments, "")
             for node, value, where in structure.leaves(call, arguments, ""):
@@ -107,6 +109,30 @@ class ServedModel(AbstractContextManager["ServedModel"]):
                 f"cannot call {self._model.name}: {error}. Pass arguments like the build's samples."
             ) from None
         return inputs, _holds_torch(arguments)
+
+    def _columns(self, frame: Any) -> dict[str, Any]:
+        """A DataFrame as arguments: the columns that they name, or all of it for a model that takes one matrix."""
+        call, columns = self._layout["call"], {str(name): series for name, series in frame.items()}
+        nodes = {key: node for key, node in zip(call["keys"], call["items"], strict=True) if node["type"] == "tensor"}
+        arguments = {}
+        for key, node in nodes.items():
+            if key not in columns and (len(nodes), node["rank"]) != (1, 2):
+                raise StructureError(f"the DataFrame has no column {key}")
+            given, dtype = (
+                frames.column(columns[key]) if key in columns else frame.to_numpy(),
+                self._dtypes[node["name"]],
+            )
+            if dtype.kind == "O":
+                arguments[key] = frames.column(columns[key].astype(object)) if key in columns else given
+                continue
+            try:
+                with np.errstate(invalid="ignore"):
+                    arguments[key] = given.astype(dtype)
+            except (TypeError, ValueError):
+                raise StructureError(f"{key} is not numbers, but the model takes {dtype}") from None
+            if dtype.kind != "f" and (arguments[key] != given).any():
+                raise StructureError(f"{key} has values that do not fit {dtype}, which the model takes")
+        return arguments
 
     def _infer(self, inputs: Arrays) -> Arrays:
         """Rows are independent wherever there is batching, so a call with too many goes in pieces."""

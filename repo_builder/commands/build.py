@@ -22,7 +22,7 @@ from repo_builder.domain import BuildResult, Candidate, ServingConfig, StageConf
 from repo_builder.errors import BuildError, RepoBuilderError, UnavailableError, as_known
 from repo_builder.inspection import loading
 from repo_builder.inspection.fingerprint import fingerprint
-from repo_builder.inspection.model_file import InMemory, check_source
+from repo_builder.inspection.model_file import Given, check_source
 from repo_builder.interfaces import Job, Network
 from repo_builder.lab.admission import Admission
 from repo_builder.lab.folders import steps_of
@@ -35,6 +35,7 @@ from repo_builder.release.manifest import Manifest
 from repo_builder.servers import gpu
 from repo_builder.servers.choice import choose_launcher
 from repo_builder.servers.server import Launcher
+from repo_builder.sources import made_up
 from repo_builder.system import machine
 from repo_builder.system.cache import Cache
 from repo_builder.tuning import verdict
@@ -54,7 +55,7 @@ class Package:
     path: Path
 
 
-def build(source: Path | InMemory | Package, options: BuildOptions) -> BuildResult:
+def build(source: Given | Package, options: BuildOptions) -> BuildResult:
     """Run one build. An error that ends it carries the result so far."""
     started = time.monotonic()
     if not isinstance(source, Package):
@@ -64,10 +65,10 @@ def build(source: Path | InMemory | Package, options: BuildOptions) -> BuildResu
         return _build(worker, source, options, started)
 
 
-def _build(worker: Worker, source: Path | InMemory | Package, options: BuildOptions, started: float) -> BuildResult:
+def _build(worker: Worker, source: Given | Package, options: BuildOptions, started: float) -> BuildResult:
     workspace = Workspace(options.output, options.name)
     try:
-        options, notes = model.settle(worker, source, options) if isinstance(source, Path) else (options, [])
+        options, notes = model.settle(worker, source, options) if isinstance(source, (Path, str)) else (options, [])
         promoted = promote.current(workspace, options.force or options.no_promote)
         launcher = choose_launcher(options)
         plan.check_request(options, launcher.info)
@@ -111,7 +112,7 @@ def _build(worker: Worker, source: Path | InMemory | Package, options: BuildOpti
 
 @dataclass
 class _Build:
-    source: Path | InMemory | Package
+    source: Given | Package
     options: BuildOptions
     workspace: Workspace
     launcher: Launcher
@@ -165,6 +166,8 @@ class _Build:
         held, reference, chain = model.inspect(worker, loaded, replace(self.options, batch_limit=limit), self.folder)
         self.result = replace(self.result, reference=reference, chain=chain)
         self._note(*reference.notes)
+        if reference.made_up:
+            log.warning("%s", made_up.WARNING)
         if not reference.signature.batched:
             self._note(f"Batching is off (max_batch_size: 0) because {reference.signature.batching}.")
         own = chain.reference if chain else reference
@@ -225,7 +228,7 @@ class _Build:
             log.info("  %s: %s", checked.name, checked.status)
 
     def _measure(self, lab: Lab, gate: Gate, plain: ServingConfig) -> Search:
-        unasked = plan.could_be_lower(self.result.candidates, self.options)
+        unasked = plan.could_be_lower(self.result.candidates, self.options) and not gate.reference.made_up
         self._note(*lossy.notes(self.result.candidates, gate.reference, self.options, unasked))
         passing = self._passing()
         incumbent = (self.promoted.candidate, self.promoted.serving) if self.promoted else None

@@ -35,7 +35,7 @@ class RemoteCheck:
     failing_input: Path | None
 
 
-def check_remote(path: Path, options: BuildOptions, client: Client, version: str) -> RemoteCheck:
+def check_remote(path: Path | str, options: BuildOptions, client: Client, version: str) -> RemoteCheck:
     check_source(path, options)
     server_version, model = client.server_version(), find_model(client, options.name, version)
     max_batch = model.config.max_batch_size

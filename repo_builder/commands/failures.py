@@ -20,7 +20,7 @@ def explained(candidate: Candidate, source: object, options: BuildOptions, folde
         inner = candidate.stage != "ensemble" and (folder / "chain").is_dir()
         lines.append(f"The failing input: {CaseStore.of(folder, inner=inner).folder / case}.inputs.npz")
         command = shlex.join(["build-repo", "replay", str(log.parent)])
-    elif isinstance(source, Path):
+    elif isinstance(source, (Path, str)):
         again = replace(options, only=(candidate.name,), no_promote=True)
         command = shlex.join(["build-repo", "--model", str(source), *as_words(again)])
     if candidate.stage in ("served", "ensemble"):

@@ -19,7 +19,7 @@ from repo_builder.worker.host import Handle
 from repo_builder.worker.parent import Worker
 
 
-def settle(worker: Worker, path: Path, options: BuildOptions) -> tuple[BuildOptions, list[str]]:
+def settle(worker: Worker, path: Path | str, options: BuildOptions) -> tuple[BuildOptions, list[str]]:
     """Give each contested option to the model file if it declares that name, and say so. The rest are ours."""
     theirs = worker.call(declared_options, path, options) if flags.contested(options) else set()
     note = "{} goes to the model file, which declares it. {} sets build-repo's own."

@@ -178,6 +178,7 @@ def _absent(candidates: list[Candidate], options: BuildOptions) -> list[Candidat
         Candidate(f"{name}-fp32", name, "fp32", "skipped", reason="is not in the package")
         for name in (() if options.only else options.backends or BACKENDS)
         if all(candidate.backend != name for candidate in candidates)
+        and (options.backends or BACKENDS[name].listed)
         and all(route.starts_from in (None, name) for route in BACKENDS[name].derived)
     ]
 

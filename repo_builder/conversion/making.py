@@ -18,7 +18,7 @@ from repo_builder.backends import BACKENDS
 from repo_builder.conversion import doubts
 from repo_builder.conversion.plan import Attempt, backend_for, routes_of
 from repo_builder.domain import Artifact, Candidate, StageCheck
-from repo_builder.errors import brief, describe
+from repo_builder.errors import UnavailableError, brief, describe
 from repo_builder.interfaces import Backend, ConversionError, Exported, Job, NotApplicable, Runner
 from repo_builder.runtime.loading import lasting_objects
 from repo_builder.runtime.structure import Arrays
@@ -72,7 +72,7 @@ def _make(attempt: Attempt, job: Job, cache: Cache) -> Candidate:
         else:
             with lasting_objects(), _without_cuda():  # the first for the exporters' own modules, and their graphs
                 made = _export(attempt, job)
-    except NotApplicable as error:
+    except (NotApplicable, UnavailableError) as error:
         return replace(candidate, status="skipped", reason=str(error))
     except Exception as error:
         traceback.print_exc()

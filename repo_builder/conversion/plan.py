@@ -76,7 +76,8 @@ def precisions(options: BuildOptions, server: ServerInfo) -> tuple[str, ...]:
     if options.precisions or not options.states_a_gate:
         return options.precisions or ("fp32",)
     if server.device == "gpu":
-        return "fp32", "fp16", *(["bf16"] if float(server.compute_capability or 0) >= 8 else []), "int8", "fp8"
+        capability = float(server.compute_capability or 0)
+        return "fp32", "fp16", *["bf16"] * (capability >= 8), "int8", *["fp8"] * (capability >= 8.9)
     return "fp32", *(["bf16"] if machine.has_bf16() else []), "int8"
 
 
@@ -112,12 +113,17 @@ def plan_round(
 ) -> Iterator[Attempt]:
     """This round's attempts. One whose candidate is already skipped or failed is only there to be listed."""
     asked, source = _asked(options, server), SOURCES[reference.source]
+    if reference.made_up:
+        asked = [(backend, route) for backend, route in asked if route.precision == "fp32"]
+        if not asked and not options.candidate:
+            raise UsageError("a lower precision cannot be judged on made-up samples. Give real ones with --dataloader.")
     taken = {candidate.name for candidate in done if candidate.status != "skipped" or candidate.artifact}
     for backend in BACKENDS.values():
         obstacle = _obstacle(backend, reference, server) or backend.obstacle(server)
         usable = routes_of(backend, source)
         own = [candidate for candidate in done if candidate.backend == backend.name]
-        listed = not options.only and (not options.backends or backend.name in options.backends)
+        unasked = not options.backends and bool(backend.listed or usable)
+        listed = not options.only and (unasked or backend.name in options.backends)
         if (
             listed
             and not own
@@ -146,11 +152,17 @@ def plan_round(
                 yield Attempt(candidate, usable.index(route), base, None, derived, only_a_base=not is_asked)
     for attempt in _files(options) if number == 0 else ():
         candidate = attempt.candidate
-        if obstacle := _obstacle(BACKENDS[candidate.backend], reference, server):
+        assert attempt.file
+        precision, obstacle = (
+            _precision(attempt.file, reference),
+            _obstacle(BACKENDS[candidate.backend], reference, server),
+        )
+        if reference.made_up and precision != "fp32":
+            obstacle = "a lower precision cannot be judged on made-up samples"
+        if obstacle:
             yield Attempt(Candidate(candidate.name, candidate.backend, "fp32", "skipped", reason=obstacle))
         elif has_model and (not options.only or candidate.name in options.only):
-            assert attempt.file
-            yield replace(attempt, candidate=replace(candidate, precision=_precision(attempt.file, reference)))
+            yield replace(attempt, candidate=replace(candidate, precision=precision))
 
 
 def _precision(file: Path, reference: Reference) -> str:

@@ -93,6 +93,8 @@ class Reference:
     notes: tuple[str, ...] = ()
     ranges: tuple[Range, ...] = ()
     nan_cases: tuple[Case, ...] = ()  # whose answers are reported, and fail no candidate
+    made_up: bool = False  # the samples are from the model's signature, and not the user's
+    origin: str | None = None  # where the model was fetched from, with its revision
 
     def is_beyond(self, shapes: Sequence[tuple[int, ...]]) -> bool:
         """Whether inputs of these shapes are outside what --shape states."""

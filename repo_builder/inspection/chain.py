@@ -78,7 +78,9 @@ def inspect_all(loaded: Loaded, options: BuildOptions, folder: Path) -> Inspecte
     post = _postprocessor(network.native, hooks["get_postprocess"]) if "get_postprocess" in hooks else None
     names = {} if post else {"outputs": [spec.name for spec in inner.signature.outputs]}
     source = replace(function.SOURCE, weights=lambda _: replace(subject.weights, size=None))  # for rounding noise
-    joined = replace(subject, model=_Whole(network.native, pre, post), source=source, names=names, notes=())
+    source = replace(source, forks=network.forkable)
+    judge = subject.judge or _Whole(network.native, pre, post)
+    joined = replace(subject, model=judge, source=source, names=names, notes=())
     whole, outer = inspect(joined, raw, replace(options, shape=() if pre else options.shape), store, is_chain=True)
     post = post and replace(post, layout={**post.layout, "result": whole.native.layout["result"]})
 

@@ -70,7 +70,7 @@ class Examiner:
                 moved = np.inf if isinstance(other, Lost) else distance(other[name], want)
                 noise[number][name] = max(noise[number][name], moved)
 
-        for seed in range(draws):
+        for seed in range(0 if self.subject.stepwise else draws):
             for number, other in enumerate(self.ask(native, inputs, seed)):
                 note(number, other)
         if rounding := self.subject.source.other_rounding:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
 from repo_builder.inspection import first_run, surroundings
 from repo_builder.inspection.loading import Loaded
@@ -34,7 +35,11 @@ class _Hasher(capture.Pickler):
             content = item.detach().contiguous().reshape(-1).view(torch.uint8).numpy()
             return str, (f"{item.dtype}{item.shape}{hashlib.sha256(content).hexdigest()}",), vars(item) or None
         if isinstance(item, OnnxFunction):
-            return str, ([files.sha256(file) for file in onnx_files(item.path).values()],)
+            return str, ([item.by_row, *map(files.sha256, onnx_files(item.path).values())],)
+        if isinstance(item, np.ndarray) and item.dtype.names:  # as a tree's nodes are, with any bytes between fields
+            return str, ([item[name].copy() for name in item.dtype.names],)
+        if isinstance(own := getattr(item, "__dict__", None), dict) and "_stop_words_id" in own:  # a memory address
+            return str, (type(item), own | {"_stop_words_id": None})
         reduced = super().reducer_override(item)
         if isinstance(item, type) and isinstance(reduced, tuple) and len(reduced) > 2:  # by value, with a random id
             return str, (item.__qualname__,), (item.__bases__, reduced[2])
@@ -56,7 +61,8 @@ def fingerprint(loaded: Loaded) -> str | None:
                 report()
         for module in user_modules():
             cloudpickle.register_pickle_by_value(module)
-        hasher.dump((subject.model, dict(subject.names), subject.hooks, subject.arguments))
+        model = subject.source.identity(native, samples.items[0].inputs)
+        hasher.dump((model, dict(subject.names), subject.hooks, subject.arguments, subject.origin, subject.made_up))
         hasher.dump([(drawn.layout, drawn.items) for drawn in (samples, loaded.raw)])
         own = [files.sha256(path) for path in sorted(_own_sources())]
         hasher.dump((surroundings.digest(read, variables), own, sys.version))

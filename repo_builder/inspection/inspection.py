@@ -52,7 +52,10 @@ def inspect(
     rows = row_axis(axes, names)
     explorer = Explorer(study, samples, axes, rows, scalars)
     ceiling = largest_batch(study, options)
-    tried = explorer.within_rows(given) + explorer.along_rows(ceiling, batched=True)
+    own = subject.source.probes(subject, native, [sample.inputs for sample in samples], options.max_batch)
+    tried = explorer.within_rows([*given, *itertools.starmap(probes.Probe, own)]) + explorer.along_rows(
+        ceiling, batched=True
+    )
     with_nan = study.examine(probes.nan_probes(samples, axes, study.thorough))
     tried, with_nan = ([*tried, *with_nan], []) if options.check_nan else (tried, with_nan)
     _check_state(study, [*tried, *with_nan, *study.unstable])
@@ -97,6 +100,8 @@ def inspect(
         notes=(*subject.notes, *drawn.notes, *study.notes),
         ranges=tuple(Range(name, index, axis.low, axis.high) for axis in stated for name, index in axis.members),
         nan_cases=tuple(itertools.starmap(save, enumerate(with_nan))),
+        made_up=subject.made_up,
+        origin=subject.origin,
     )
     samples.clear()  # they are on disk now, and every fork would carry them
     further = replace(study, samples=study.samples[:1], unstable=[]).further

@@ -4,13 +4,12 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from repo_builder.errors import UsageError
-from repo_builder.inspection import first_run, strings
+from repo_builder.inspection import first_run, sample_files, strings
 from repo_builder.inspection.batching import label_rows
-from repo_builder.inspection.model_file import InMemory, load_subject
+from repo_builder.inspection.model_file import NO_DATALOADER, Given, InMemory, load_subject
 from repo_builder.inspection.samples import Sample, Samples, draw
 from repo_builder.inspection.snapshot import Snapshot
 from repo_builder.interfaces import Subject
@@ -19,7 +18,7 @@ from repo_builder.runtime import stages, structure
 from repo_builder.runtime.loading import lasting_objects
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.rows import shared_rows, take_rows
-from repo_builder.sources import function
+from repo_builder.sources import SOURCES, function, made_up
 from repo_builder.worker.user_code import running
 
 
@@ -31,9 +30,11 @@ class Loaded:
     untouched: Snapshot  # of the model, before its first call
 
 
-def load(source: Path | InMemory, options: BuildOptions) -> Loaded:
+def load(source: Given, options: BuildOptions) -> Loaded:
     with lasting_objects():
         subject = load_subject(source, options)
+    if not subject.has_loader:
+        subject = _with_samples(subject, source, options)
     untouched = Snapshot(subject.model, *subject.hooks.values())
     if "get_preprocess" in subject.hooks:
         samples, raw = _draw_both(subject, options)
@@ -43,7 +44,7 @@ def load(source: Path | InMemory, options: BuildOptions) -> Loaded:
     first = max(range(len(raw.items)), key=lambda n: sum(array.size > 0 for array in samples.items[n].inputs.values()))
     for items in {id(drawn): drawn.items for drawn in (samples, raw)}.values():
         items.insert(0, items.pop(first))
-    loaded = Loaded(subject, samples, raw, untouched)
+    loaded = Loaded(_claimed(subject, samples), samples, raw, untouched)
     if options.max_metric_drop is not None:
         if "get_metric" not in subject.hooks:
             raise UsageError("--max-metric-drop needs get_metric() in the model file. Add it, or state another gate.")
@@ -52,9 +53,40 @@ def load(source: Path | InMemory, options: BuildOptions) -> Loaded:
     return loaded
 
 
+def _front(subject: Subject) -> Subject:
+    """What a request meets first."""
+    preprocess = subject.hooks.get("get_preprocess")
+    return replace(subject, model=preprocess, source=function.SOURCE, names={}) if preprocess else subject
+
+
+def _with_samples(subject: Subject, source: Given, options: BuildOptions) -> Subject:
+    if options.dataloader:
+        readings = sample_files.readings(options.dataloader, _front(subject), options)
+        takers = (one for one in readings if first_run.accepts(one, draw(one, replace(options, max_samples=1))))
+        read = next(takers, readings[-1]) if len(readings) > 1 else readings[0]
+        return replace(read, model=subject.model, source=subject.source, names=subject.names)
+    if made := made_up.with_samples(subject):
+        return made
+    if subject.module:
+        raise UsageError(f"{source} {NO_DATALOADER}")
+    how = "Call build(model, samples)" if isinstance(source, InMemory) else "Name a file of them with --dataloader"
+    raise UsageError(f"the model needs samples, since it does not say enough of its inputs to make any up. {how}.")
+
+
+def _claimed(subject: Subject, samples: Samples) -> Subject:
+    def call(model: Any) -> Any:
+        with contextlib.suppress(Exception):  # inspection will say what is wrong
+            return NativeModel(model, samples.layout, samples.classes).call(samples.items[0].inputs)
+        return None
+
+    for source in SOURCES.values() if subject.source is function.SOURCE else ():
+        if (model := source.claim(subject.model, call)) is not None:
+            return replace(subject, model=model, source=source)
+    return subject
+
+
 def _draw_both(subject: Subject, options: BuildOptions) -> tuple[Samples, Samples]:
-    preprocess = subject.hooks["get_preprocess"]
-    stage = replace(subject, model=preprocess, source=function.SOURCE, names={})
+    preprocess, stage = subject.hooks["get_preprocess"], _front(subject)
     raw = draw(stage, options, partial(first_run.accepts, stage))
     structure.without_torch(raw.layout["call"])
     pre = NativeModel(stages.Before(preprocess), raw.layout, raw.classes)

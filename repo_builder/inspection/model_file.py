@@ -3,24 +3,32 @@
 import functools
 import importlib.machinery
 import importlib.util
-import os
 import pickle
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from repo_builder.errors import UsageError
-from repo_builder.inspection import flags
-from repo_builder.interfaces import Source, Subject
+from repo_builder.inspection import flags, opening, sample_files
+from repo_builder.interfaces import Subject
 from repo_builder.options import BuildOptions
 from repo_builder.options.flags import Parser
 from repo_builder.sources import SOURCES
 from repo_builder.worker.user_code import running
 
 HOOKS = ("get_verify_function", "get_metric", "get_preprocess", "get_postprocess")
+NO_DATALOADER = (
+    "defines no get_dataloader(). Add `def get_dataloader(): ...`, returning an iterable of samples, or name a file "
+    "of them with --dataloader."
+)
+_NOT_MODELS = {
+    ".plan": "which cannot be judged without the model that it was made from. Give that, and this as a --candidate",
+    ".safetensors": "which holds only weights. Give its Hugging Face folder, or a Python file that loads it",
+    ".ckpt": "which holds only weights. Give a Python file whose get_model() loads it",
+}
 
 
 @dataclass(frozen=True)
@@ -31,79 +39,109 @@ class InMemory:
     search_path: tuple[str, ...]
 
 
-def check_source(source: Path | InMemory, options: BuildOptions) -> None:
-    for flag, path in (("--model", source), ("--dataloader", options.dataloader)):
-        if isinstance(path, Path) and not path.is_file():
-            raise UsageError(
-                f"{path} {'is a folder' if path.is_dir() else 'does not exist'}. Give {flag} a Python file."
-            )
-    if isinstance(source, Path) and source.suffix.lower() in (".onnx", ".pt", ".pth", ".plan", ".safetensors"):
-        raise UsageError(
-            f"--model takes a Python file, not {source.name}. Write one whose get_model() returns that model."
-        )
+@dataclass(frozen=True)
+class _Code:
+    """The user's Python files, if there are any: the model's, and then the samples'."""
+
+    modules: list[ModuleType]
+    get_model: Callable[..., Any] | None
+    get_samples: Callable[..., Any] | None
+
+    @property
+    def functions(self) -> list[Callable[..., Any]]:
+        return [function for function in (self.get_model, self.get_samples) if function]
 
 
-def load_subject(source: Path | InMemory, options: BuildOptions) -> Subject:
+Given = Path | str | InMemory  # a str is a name on the Hub
+
+
+def check_source(source: Given, options: BuildOptions) -> None:
+    if isinstance(source, Path) and not source.exists():
+        hub = " For a model on the Hugging Face Hub, write hf:NAME." * (not is_saved_model(source))
+        raise UsageError(f"{source} does not exist. Give --model a saved model or a Python file.{hub}")
+    if options.dataloader and not options.dataloader.exists():
+        raise UsageError(f"{options.dataloader} does not exist. Give --dataloader a file of samples, or a Python file.")
+    if isinstance(source, Path) and source.is_file() and source.suffix.lower() in _NOT_MODELS:
+        raise UsageError(f"--model cannot take {source.name}, {_NOT_MODELS[source.suffix.lower()]}.")
+
+
+def is_saved_model(given: Given) -> bool:
+    if not isinstance(given, Path):
+        return True
+    return given.is_dir() or any(given.suffix.lower() in source.suffixes for source in SOURCES.values())
+
+
+def load_subject(source: Given, options: BuildOptions) -> Subject:
+    """Its samples are the user's, if any code gives them."""
+    code = _open(None if isinstance(source, InMemory) else source, options.dataloader)
+    arguments, notes = flags.parse(_parser(code), code.functions, options)
+    given: Any = source
+    loader: Any = None
+    folder, model_arguments = Path.cwd(), {}
     if isinstance(source, InMemory):
         sys.path[:0] = source.search_path
         with running("the model could not be passed to the worker", "Put it in a model file instead."):
-            given, samples = pickle.loads(source.pickled)
-        model, kind, names = _prepare(given, Path.cwd())
-        return Subject(model, kind, samples, names=names)
-
-    modules, get_model, get_samples = _open(source, options.dataloader)
-    functions = [get_model, get_samples]
-    (model_arguments, sample_arguments), notes = flags.parse(_parser(modules, functions), functions, options)
-    with running("get_model() failed"):
-        given = get_model(**model_arguments)
-    model, kind, names = _prepare(given, source.parent)
-    triples = not hasattr(modules[-1], "get_dataloader")
-    with running(f"{get_samples.__name__}() failed"):
-        loader = get_samples(**sample_arguments)
-        if callable(loader) and not isinstance(loader, Iterable):
-            loader = loader()
+            given, loader = pickle.loads(source.pickled)
+    elif code.get_model:
+        folder, model_arguments = Path(source).parent, arguments[0]
+        with running("get_model() failed"):
+            given = code.get_model(**model_arguments)
+    model, kind, names = opening.opened(given, folder, options)
+    has_loader, triples = loader is not None, False
+    if code.get_samples and not has_loader:
+        has_loader, triples = True, not hasattr(code.modules[-1], "get_dataloader")
+        with running(f"{code.get_samples.__name__}() failed"):
+            loader = code.get_samples(**arguments[-1])
+            if callable(loader) and not isinstance(loader, Iterable):
+                loader = loader()
     hooks = {}
     for name in HOOKS:
-        if owner := next((module for module in modules if hasattr(module, name)), None):
+        if owner := next((module for module in code.modules if hasattr(module, name)), None):
             with running(f"{name}() failed"):
                 hooks[name] = getattr(owner, name)()
             if not callable(hooks[name]):
                 raise UsageError(f"{name}() returned {type(hooks[name]).__name__}. It must return a function.")
-    return Subject(model, kind, loader, triples, names, hooks, modules[0], model_arguments, tuple(notes))
+    module = code.modules[0] if code.get_model else None
+    subject = Subject(model, kind, loader, triples, names, hooks, module, model_arguments, tuple(notes), has_loader)
+    with running(f"{kind.noun} could not be set up"):
+        subject = kind.adapt(subject, options)
+    if options.task and not subject.judge:
+        raise UsageError(
+            f"--task is for a Hugging Face folder, name or pipeline, and this is {kind.noun}. Leave it out."
+        )
+    return subject
 
 
-def flag_help(path: Path, dataloader: Path | None) -> str:
-    modules, *functions = _open(path, dataloader)
-    return _parser(modules, functions).format_help()
+def flag_help(path: Path | str, dataloader: Path | None) -> str:
+    return _parser(_open(path, dataloader)).format_help()
 
 
-def declared_options(path: Path, options: BuildOptions) -> set[str]:
-    modules, *functions = _open(path, options.dataloader)
-    return flags.declared(_parser(modules, functions), functions, options)
+def declared_options(path: Path | str, options: BuildOptions) -> set[str]:
+    code = _open(path, options.dataloader)
+    return flags.declared(_parser(code), code.functions, options)
 
 
-def _parser(modules: list[ModuleType], functions: list[Callable[..., Any]]) -> Parser:
+def _parser(code: _Code) -> Parser:
+    updates = [module.update_argparser for module in code.modules if hasattr(module, "update_argparser")]
     with running("the model file's flags could not be set up"):
-        return flags.make_parser(functions, [m.update_argparser for m in modules if hasattr(m, "update_argparser")])
+        return flags.make_parser(code.functions, updates)
 
 
 @functools.cache  # a file may be asked for its flags before it is loaded
-def _open(path: Path, dataloader: Path | None) -> tuple[list[ModuleType], Callable[..., Any], Callable[..., Any]]:
-    sys.argv = [str(path)]
-    modules = [_import_file(file) for file in dict.fromkeys([path, dataloader or path])]
-    get_model = getattr(modules[0], "get_model", None)
-    if not callable(get_model):
-        raise UsageError(
-            f"{path} defines no get_model(). Add `def get_model(): ...`, returning a torch module, a function on "
-            "NumPy arrays, or the path of an ONNX or TorchScript file."
-        )
-    get_samples = getattr(modules[-1], "get_dataloader", None) or getattr(modules[-1], "get_dataloader_fn", None)
-    if not callable(get_samples):
-        raise UsageError(
-            f"{dataloader or path} defines no get_dataloader(). Add `def get_dataloader(): ...`, returning an "
-            "iterable of samples, or name a file that has one with --dataloader."
-        )
-    return modules, get_model, get_samples
+def _open(given: Path | str | None, dataloader: Path | None) -> _Code:
+    path = given if isinstance(given, Path) and not is_saved_model(given) else None
+    holds_data = bool(dataloader and sample_files.holds_data(dataloader))
+    loader_file = None if holds_data else dataloader or path
+    sys.argv = [str(path or dataloader or "build-repo")]
+    modules = [_import_file(file) for file in dict.fromkeys([path, loader_file]) if file]
+    get_model, get_samples = getattr(modules[0], "get_model", None) if path else None, None
+    if path and not callable(get_model):
+        raise UsageError(f"{path} defines no get_model(). Add `def get_model(): ...`, returning {opening.MODELS}.")
+    if loader_file:
+        get_samples = getattr(modules[-1], "get_dataloader", None) or getattr(modules[-1], "get_dataloader_fn", None)
+    if loader_file and dataloader and not callable(get_samples):
+        raise UsageError(f"{dataloader} {NO_DATALOADER}")
+    return _Code(modules, get_model, get_samples if callable(get_samples) else None)
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -126,24 +164,3 @@ def _import_file(path: Path) -> ModuleType:
         sys.dont_write_bytecode = True
         exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), module.__dict__)
     return module
-
-
-def _prepare(given: Any, folder: Path) -> tuple[Any, Source, dict[str, list[str]]]:
-    """The callable model, its source, and the tensor names that came with it."""
-    names = {}
-    if isinstance(given, tuple) and len(given) == 2 and isinstance(given[1], Mapping):
-        given, raw = given
-        if odd := raw.keys() - {"inputs", "outputs"}:
-            raise UsageError(f'get_model() returned names under {min(odd)!r}. Use "inputs" and "outputs".')
-        names = {side: [items] if isinstance(items, str) else list(items) for side, items in raw.items()}
-    if isinstance(given, (str, os.PathLike)):
-        given = next((p.absolute() for p in (Path(given), folder / given) if p.is_file()), os.fspath(given))
-    for name in reversed(list(SOURCES)):
-        if (model := SOURCES[name].open(given)) is not None:
-            return model, SOURCES[name], names
-    if isinstance(given, str):
-        raise UsageError(f"{Path(given).absolute()} does not exist. Give the path of an ONNX or TorchScript file.")
-    raise UsageError(
-        f"the model is {'a class' if isinstance(given, type) else type(given).__name__}, which cannot be served. "
-        "Return a torch module, a function on NumPy arrays, or the path of an ONNX or TorchScript file."
-    )

@@ -12,7 +12,7 @@ import numpy as np
 from repo_builder.errors import UsageError, brief
 from repo_builder.inspection import calls, strings
 from repo_builder.inspection.widening import check_depth, widened
-from repo_builder.interfaces import Parameters, Subject
+from repo_builder.interfaces import Parameters, Subject, Title
 from repo_builder.options import ModelOptions
 from repo_builder.runtime import structure
 from repo_builder.runtime.structure import Arrays, Node, StructureError
@@ -52,7 +52,8 @@ class _Calls:
     def bound(self, sample: Any) -> tuple[dict[str, Any], int]:
         """Its arguments by name, and how many of them it passes by position."""
         args, kwargs = calls.as_call(sample, self.parameters, self.subject.names.get("inputs", ()))
-        return structure.bind(self.binding, args, kwargs), min(len(args), len(self.parameters.positional))
+        by_position = max(self.parameters.unnamed, min(len(args), len(self.parameters.positional)))
+        return structure.bind(self.binding, args, kwargs), by_position
 
     def add(self, title: str, sample: Any, label: Any, others: Iterable[Any] = ()) -> Arrays:
         arguments, by_position = self.bound(sample)
@@ -164,7 +165,8 @@ def _read(subject: Subject, parameters: Parameters) -> Iterator[tuple[str, Any, 
             elif isinstance(item, (tuple, list)) and len(item) == 3:
                 ids = np.ravel(np.asarray(_as_numpy(item[0]), dtype=object))
                 named = brief(", ".join(map(str, ids)), 40)
-                yield f"sample {index} (id {named})", as_sample(item[1], parameters), item[2]
+                title = str(item[0]) if isinstance(item[0], Title) else f"sample {index} (id {named})"
+                yield title, as_sample(item[1], parameters), item[2]
             else:
                 raise UsageError(
                     "get_dataloader_fn() must return a generator function that yields (ids, inputs, labels)."

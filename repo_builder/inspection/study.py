@@ -54,6 +54,8 @@ def make_examiner(
     sizes = [max(array.size for array in sample.inputs.values()) for sample in samples]
     growth = 4 * options.max_batch * max(sizes) / max(1, sizes[0])  # the largest probe over the first sample
     examiner = Examiner(subject, min(options.step_timeout / 2, 3 + 10 * seconds * growth), log)
+    if not subject.source.forks:
+        return replace(examiner, forks=False)
     trial = replace(examiner, timeout=min(examiner.timeout, 10 + 20 * seconds))
     (answer,) = trial.ask(lambda item: native.call(item) is None, [first])
     return replace(examiner, forks=not isinstance(answer, Lost))
@@ -107,7 +109,9 @@ class Study:
         # Where the weights cannot be seen, only its speed tells that a model is large.
         small = min(times) < 0.2 if weights.size is None else weights.size < 4 << 20
         row_seconds = statistics.median(t / max(1, rows_of(s.inputs)) for t, s in zip(times, items, strict=True))
-        study = cls(native, examiner, tolerance, small and elements < 20_000, row_seconds)
+        study = cls(
+            native, examiner, tolerance, small and elements < 20_000 and not examiner.subject.stepwise, row_seconds
+        )
         study.samples = [
             Answered("sample", s.title, s.inputs, a, label=s.label) for s, a in zip(items, answers, strict=True)
         ]

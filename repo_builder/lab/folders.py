@@ -7,12 +7,14 @@ import json
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from repo_builder import kinds
 from repo_builder.backends import BACKENDS
 from repo_builder.domain import NATIVE_BACKEND, Candidate, Graph, ServingConfig, Signature, StageConfig, Step
+from repo_builder.interfaces import Part
 from repo_builder.runtime.rows import take_rows
 from repo_builder.runtime.structure import Arrays
 from repo_builder.system import files
@@ -64,9 +66,30 @@ class ModelFolder:
         content = key_of(files.hashes(self.candidate.artifact.folder), self.config_text(role), warmup)
         return f"{ensemble}.{content[:8]}.{role}"
 
+    def _write_parts(self, folder: Path, parts: Sequence[Part]) -> None:
+        """A trial's steps are its own, so that they can be unloaded with it."""
+        names, scheduling = [], kinds.of(self.signature).scheduling(self.serving)
+        for part in parts:
+            artifact = part.step.artifact
+            assert artifact
+            settings = replace(part.settings, inputs=artifact.inputs)
+            render = partial(config.render, backend=part.triton_name, artifact=artifact, serving=self.serving)
+            render = partial(render, settings=settings, scheduling=scheduling, warmups=())
+            names.append(
+                f"{folder.name}.{key_of(files.hashes(artifact.folder), render(part.step.name))[:8]}.{part.step.name}"
+            )
+            shutil.rmtree(home := folder.with_name(names[-1]), ignore_errors=True)
+            files.link_tree(artifact.folder, home / "1")
+            (home / "config.pbtxt").write_text(render(home.name), encoding="ascii")
+        graph = Graph(self.signature, tuple(part.step for part in parts))
+        write_ensemble(folder, graph, names, self.serving.max_batch_size, self.candidate.precision)
+
     def write(self, folder: Path) -> Any:
         """Write the model that `folder` names, as version 1, and return its config as Triton will read it."""
         assert self.candidate.artifact
+        if ensemble := BACKENDS[self.candidate.backend].ensemble:
+            self._write_parts(folder, ensemble(self.candidate.artifact, self.serving))
+            return config.parse((folder / "config.pbtxt").read_text(encoding="ascii"))
         shutil.rmtree(folder, ignore_errors=True)
         files.link_tree(self.candidate.artifact.folder, folder / "1")
         (folder / "warmup").mkdir()

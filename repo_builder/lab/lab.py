@@ -310,7 +310,9 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
         except RequestError as error:
             self.restart()  # if Triton crashed later from this, another candidate would be blamed
             raise ServingFault("served", brief(str(error), 500)) from error
-        return self.server.client.model(name)
+        model = self.server.client.model(name)
+        steps = model.config.ensemble_scheduling.step  # an ensemble merges nothing itself
+        return replace(model, batcher=steps[len(steps) // 2].model_name) if steps else model
 
     def recover(self, server: Server | None = None) -> str | None:
         """If the server has died or stopped answering, say how, and have the next use start a new one."""
@@ -335,7 +337,9 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
     @contextlib.contextmanager
     def _unloading(self, keys: Sequence[_Key]) -> Iterator[None]:
         """Triton unloads in the background. Wait after the block, or dying instances would disturb what comes next."""
-        names = [self._loaded.pop(key).model.name for key in keys]
+        models = [self._loaded.pop(key).model for key in keys]
+        steps = [step.model_name for model in models for step in model.config.ensemble_scheduling.step]
+        names = [*(model.name for model in models), *steps]
         if names and not self._loaded and self.info.kind == "embedded":  # a new server is quicker
             self.restart()
         server = self._server

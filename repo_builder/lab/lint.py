@@ -21,6 +21,8 @@ from repo_builder.triton.config import data_type
 
 
 def faults(config: Any, folder: Path, backend: Backend, artifact: Artifact) -> list[str]:
+    if backend.ensemble:  # Triton itself holds an ensemble to its steps
+        return []
     return [
         *_general_faults(config, folder),
         *_tensor_faults("input", config.input, artifact.inputs, config.max_batch_size > 0, backend),

@@ -18,6 +18,7 @@ PRECISIONS = ("fp32", "fp16", "bf16", "int8", "fp8")
 PROBES = (
     *("length", "scale", "negate", "zero", "outlier", "offset"),
     *("integer", "mask", "scalar", "text", "mixed", "trace"),
+    *("threshold", "missing", "category"),
 )
 DEFAULT_BUDGET = (20.0, 150.0)  # seconds: for a quick model, and the most for a slow one
 CLIMBING_BUDGET = 600.0  # the most, where the search also raises the batch
@@ -68,9 +69,15 @@ class ModelOptions:
     """the model"""
 
     name: str = option(MISSING, values.check_name, "N", "the model's name in Triton (default: the file's stem)")
-    dataloader: Path | None = option(None, path, "FILE", "take the samples from this file instead", needs_model=True)
+    dataloader: Path | None = option(
+        None, path, "FILE", "the samples: a data file, a folder of images or audio, or a Python file", needs_model=True
+    )
+    task: str | None = option(
+        None, values.task, "TASK", f"for a Hugging Face model: {', '.join(values.TASKS)}", needs_model=True
+    )
+    trust_code: bool = switch("load a pickle, a Hub model's own code, or the Python code in a --package")
     label: str | None = option(
-        None, str, "INDEX_OR_KEY", "which item of a sample is its label, or 'none'", needs_model=True
+        None, str, "INDEX_OR_KEY", "which item or column of a sample is its label, or 'none'", needs_model=True
     )
     max_samples: int = option(200, positive, "N", "stop the dataloader after this many (default: {})")
     batch_sizes: tuple[int, ...] = option(
@@ -119,7 +126,6 @@ class CandidateOptions:
         0.3, share, "X", "share of a lower precision's nodes that may stay in fp32 (default: {})", packed=True
     )
     static_shapes: bool = switch("build TensorRT plans for the samples' shapes alone", packed=True)
-    trust_code: bool = switch("with --package: also try its Python-backend candidate, which runs its code")
     no_cache: bool = switch("convert and measure again, even what has not changed", keyed=False)
 
 

@@ -9,14 +9,28 @@ from typing import Any
 
 from repo_builder.errors import UsageError
 
+HUB = "hf:"
+#: Each with the other names that Hugging Face has for it.
+TASKS = {
+    "embeddings": ("embedding", "feature-extraction", "sentence-similarity"),
+    "reranking": ("rerank", "text-ranking"),
+    "text-classification": ("sentiment-analysis",),
+    "image-classification": (),
+    "speech": ("automatic-speech-recognition", "ctc"),
+}
+
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def default_name(model_file: Path) -> str:
+def default_name(given: Path | str) -> str:
     """The file's stem, with accents dropped and "_" for whatever else a name cannot hold."""
-    letters = "".join(c for c in unicodedata.normalize("NFKD", model_file.stem) if not unicodedata.combining(c))
+    if isinstance(given, str):
+        stem = given.removeprefix(HUB).partition("@")[0].rpartition("/")[2]
+    else:
+        stem = given.name if given.is_dir() else given.stem
+    letters = "".join(c for c in unicodedata.normalize("NFKD", stem) if not unicodedata.combining(c))
     name = re.sub(r"[^A-Za-z0-9_.-]+", "_", letters).lstrip(".-")[:128]
     return name if name.strip("_") else "model"
 
@@ -84,6 +98,16 @@ def whole_numbers(value: Any) -> tuple[int, ...]:
 
 def path(value: Any) -> Path:
     return Path(value).expanduser().absolute()
+
+
+def model(value: Any) -> Path | str:
+    """A name on the Hub stays text."""
+    return value if isinstance(value, str) and value.startswith(HUB) and not Path(value).exists() else path(value)
+
+
+def task(value: Any) -> str:
+    word = str(value).strip().lower().replace("_", "-").replace(" ", "-")
+    return choice(TASKS)(next((name for name, others in TASKS.items() if word in others), word))
 
 
 positive, share, amount = number(int, 1), number(float, 0, 1), number(float, 0)

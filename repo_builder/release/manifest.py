@@ -36,6 +36,7 @@ class Manifest:
     files: dict[str, str]  # SHA-256 by path within the model's folder
     steps: dict[str, dict[str, str]] = field(default_factory=dict)  # the same for each step model of an ensemble
     restored_from: int | None = None  # for a rollback, the version that a build gave this content
+    origin: str | None = None  # for a model from the Hub: hf:NAME@REVISION
     #: Only where a release is published: the steps of the one before it, which the next publication removes.
     old_steps: tuple[str, ...] = ()
     #: The text that it was read from, which may have fields of a newer build-repo. It is not itself a field there.
@@ -52,7 +53,7 @@ class Manifest:
 
     @property
     def runs_code(self) -> bool:
-        return bool(self.steps) or (self.backend in BACKENDS and BACKENDS[self.backend].runs_code)
+        return bool(self.serving.stages) or (self.backend in BACKENDS and BACKENDS[self.backend].runs_code)
 
     def path_as(self, path: str, version: int) -> str:
         """Where one of `files` goes when the release is given another version number."""

@@ -23,6 +23,7 @@ from repo_builder.triton import config
 from repo_builder.workspace import Workspace
 
 _TOOLS = ("triton-repo-builder", "torch", "onnx", "onnxscript", "onnxruntime", "onnxruntime-gpu", "tensorrt", "numpy")
+_TOOLS_OF_EXTRAS = ("transformers", "scikit-learn", "xgboost", "lightgbm", "tensorflow", "jax")
 
 
 @dataclass(frozen=True)
@@ -169,7 +170,7 @@ def _describe(checked: Path, steps: Sequence[Path], winner: Candidate, result: B
     release_id = interface.release_id(config.parse((checked / "config.pbtxt").read_text(encoding="utf-8")))
     assert release_id and winner.trial and result.server_info  # noqa: PT018
     tools = {"python": platform.python_version()}
-    for tool in _TOOLS:
+    for tool in (*_TOOLS, *_TOOLS_OF_EXTRAS):
         with contextlib.suppress(metadata.PackageNotFoundError):
             tools[tool] = metadata.version(tool)
     return Manifest(
@@ -189,6 +190,7 @@ def _describe(checked: Path, steps: Sequence[Path], winner: Candidate, result: B
         server=result.server_info,
         hardware={"cpu": machine.cpu_name(), "platform": f"{sys.platform}-{platform.machine()}"},
         tools=tools,
+        origin=gate.reference.origin,
         files=files.hashes(checked),
         steps={step.name: files.hashes(step) for step in steps},
     )

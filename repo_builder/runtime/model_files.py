@@ -8,11 +8,16 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from .onnx_session import NO_OPTIMISATION, open_session, runner_of
+from .onnx_session import NO_OPTIMISATION, open_session
 
 
 class OnnxFunction:
-    """An ONNX file as a function of its inputs. The graph as written is the reference, so nothing is optimised."""
+    """An ONNX file as a function of its inputs. The graph as written is the reference, so nothing is optimised.
+
+    With `by_row`, a graph that takes one row is run once for each.
+    """
+
+    by_row = False
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -28,16 +33,22 @@ class OnnxFunction:
         import numpy as np
 
         inputs = {**{i.name: value for i, value in zip(self.session.get_inputs(), args, strict=False)}, **kwargs}
-        return runner_of(self.session)({name: np.asarray(value) for name, value in inputs.items()})
+        arrays = {name: np.asarray(value) for name, value in inputs.items()}
+        names = [output.name for output in self.session.get_outputs()]
+        if not self.by_row:
+            return dict(zip(names, self.session.run(names, arrays), strict=True))
+        rows = (dict(zip(arrays, row, strict=True)) for row in zip(*(a[:, None] for a in arrays.values()), strict=True))
+        answers = zip(*(self.session.run(names, row) for row in rows), strict=True)
+        return dict(zip(names, map(np.concatenate, answers), strict=True))
 
 
-def onnx_from_files(files: dict[str, bytes]) -> OnnxFunction:
+def onnx_from_files(files: dict[str, bytes], by_row: bool = False) -> OnnxFunction:
     with tempfile.TemporaryDirectory() as folder:
         for name, content in files.items():
             Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, name).write_bytes(content)
         function = OnnxFunction(Path(folder, next(iter(files))))
-        _ = function.session
+        _, function.by_row = function.session, by_row
     return function
 
 
@@ -45,3 +56,10 @@ def torchscript_from_bytes(content: bytes) -> Any:
     import torch
 
     return torch.jit.load(io.BytesIO(content), map_location="cpu")
+
+
+def program_from_bytes(content: bytes, as_module: bool = False) -> Any:
+    import torch
+
+    program = torch.export.load(io.BytesIO(content))
+    return program.module() if as_module else program

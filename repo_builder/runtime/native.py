@@ -13,6 +13,8 @@ from .structure import Array, Arrays, Node, flatten, from_array, rebuild, unbind
 
 def prepared(module: Any) -> Any:
     """A torch module as it is served, wherever get_model() was called."""
+    if hasattr(module, "range_constraints"):  # an exported program's mode is in its graph, so these two only raise
+        vars(module).pop("train", None), vars(module).pop("eval", None)
     module.cpu().eval()
     config = getattr(module, "config", None)
     if (

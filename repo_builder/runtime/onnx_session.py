@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 #: `optimization { graph { level } }` in a config. Any other level turns all optimisations on.
 GRAPH_LEVELS = {-1: "ORT_ENABLE_BASIC", 1: "ORT_ENABLE_EXTENDED", 2: "ORT_DISABLE_ALL"}
 NO_OPTIMISATION = 2
@@ -45,10 +47,20 @@ def open_session(path: Path, *, level: int = 0, threads: int = 0, gpu: bool = Fa
 def runner_of(session: Any, names: Sequence[str] = ()) -> Callable[[dict[str, Any]], dict[str, Any]]:
     """The session as a function of named arrays. It gives these outputs, or all."""
     names = names or [output.name for output in session.get_outputs()]
-    return lambda inputs: dict(zip(names, session.run(names, inputs), strict=True))
+    tensors = (*session.get_inputs(), *session.get_outputs())
+    strings = {tensor.name for tensor in tensors if tensor.type == "tensor(string)"}
+
+    def run(inputs: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(names, session.run(names, inputs), strict=True))
+
+    def converted(arrays: dict[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:
+        """Triton has bytes, and ONNX Runtime's Python side str."""
+        return arrays | {name: np.frompyfunc(convert, 1, 1)(arrays[name]) for name in strings.intersection(arrays)}
+
+    return (lambda inputs: converted(run(converted(inputs, bytes.decode)), str.encode)) if strings else run
 
 
 def numpy_dtype(onnx_type: str) -> str:
     """NumPy's name for a type such as "tensor(float)"."""
     name = onnx_type.removeprefix("tensor(").removesuffix(")")
-    return {"float": "float32", "double": "float64"}.get(name, name)
+    return {"float": "float32", "double": "float64", "string": "object"}.get(name, name)

@@ -31,7 +31,9 @@ class TritonPythonModel:
         ):
             for tensor in [] if listed else tensors:
                 dims = [size if isinstance(size, int) else -1 for size in tensor.shape]
-                data_type = "TYPE_" + numpy_dtype(tensor.type).upper().replace("FLOAT", "FP")
+                data_type = "TYPE_" + numpy_dtype(tensor.type).upper().replace("FLOAT", "FP").replace(
+                    "OBJECT", "STRING"
+                )
                 add({"name": tensor.name, "data_type": data_type, "dims": dims[config["max_batch_size"] > 0 :]})
         return model_config
 

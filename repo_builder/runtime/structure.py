@@ -59,6 +59,18 @@ def is_torch(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def framework_of(value: object) -> str | None:
+    """ "jax" or "tensorflow", for a tensor of one of those."""
+    for name, kind in (("jax", "Array"), ("tensorflow", "Tensor")):
+        if isinstance(value, getattr(sys.modules.get(name), kind, ())):
+            return name
+    return None
+
+
+def holds_tensors(value: Any, framework: str) -> bool:
+    return framework_of(value) == framework or any(holds_tensors(v, framework) for v in (members(value) or {}).values())
+
+
 def string_kind(value: Any) -> str | None:
     """ "str" or "bytes", for one of those, an array or plain tuple of them, or lists of them."""
     if isinstance(value, (str, bytes)):
@@ -98,7 +110,7 @@ def outline(value: Any, path: str, classes: dict[str, type], texts: Collection[s
     inside = members(value)
     if inside is None:
         rank = to_array(value, path).ndim
-        narrow = {"bfloat16": True} if is_torch(value) and str(value.dtype) == "torch.bfloat16" else {}
+        narrow = {"bfloat16": True} if "bfloat16" in str(getattr(value, "dtype", "")) else {}
         return {"type": "tensor", "form": _form(value), "rank": rank, **narrow}
     if odd := [key for key in inside if not isinstance(key, (str, int))]:
         raise StructureError(f"{path} has the key {odd[0]!r}, but only strings and integers can be keys")
@@ -213,8 +225,9 @@ def to_array(value: Any, path: str) -> Array:
             return to_array(value.float(), path)
         if dtype in DTYPES:
             return np.asarray(value.detach().cpu().resolve_neg().numpy())
-    elif isinstance(value, (np.ndarray, np.generic, bool, int, float)):
+    elif isinstance(value, (np.ndarray, np.generic, bool, int, float)) or framework_of(value):
         array = np.asarray(value)
+        array = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
         dtype = array.dtype.name
         if dtype in DTYPES:
             return array if array.dtype.isnative else array.astype(dtype)
@@ -350,7 +363,7 @@ def unbind(parameters: Node, arguments: Mapping[str, Any]) -> tuple[list[Any], d
 def _form(value: Any) -> str:
     if is_torch(value):
         return "torch"
-    if isinstance(value, (np.ndarray, np.generic)):
+    if isinstance(value, (np.ndarray, np.generic)) or framework_of(value):
         return "numpy"
     return "bool" if isinstance(value, bool) else "int" if isinstance(value, int) else "float"
 

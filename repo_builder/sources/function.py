@@ -35,6 +35,7 @@ def parameters(function: Any) -> Parameters:
         required=[p.name for p in named if p.default is p.empty],
         rest=next((p.name for p in found if p.kind is p.VAR_POSITIONAL), None),
         any_keyword=any(p.kind is p.VAR_KEYWORD for p in found),
+        unnamed=sum(p.kind is p.POSITIONAL_ONLY and p.default is p.empty for p in named),
         defaults={p.name: p.default for p in named if is_plain(p.default)},
     )
 

@@ -1,5 +1,7 @@
 """An ONNX file, as the model or as a --candidate."""
 
+import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -8,12 +10,28 @@ from typing import Any
 import numpy as np
 
 from repo_builder import interfaces, profilers
+from repo_builder.accuracy.compare import compare, scale_of
 from repo_builder.domain.measurements import Spent
-from repo_builder.interfaces import ConversionError, Exported, Job, Network, Parameters, Route, Source, Weights
+from repo_builder.errors import describe
+from repo_builder.interfaces import (
+    ConversionError,
+    Exported,
+    Input,
+    Job,
+    Network,
+    Parameters,
+    Route,
+    Source,
+    Subject,
+    Weights,
+)
+from repo_builder.options import ModelOptions
 from repo_builder.runtime.model_files import OnnxFunction
-from repo_builder.runtime.onnx_session import NO_OPTIMISATION, onnx_files
+from repo_builder.runtime.onnx_session import NO_OPTIMISATION, numpy_dtype, onnx_files, open_session
 from repo_builder.runtime.structure import Arrays
+from repo_builder.sources import made_up
 from repo_builder.sources.function import AS_IT_IS
+from repo_builder.tables import later
 from repo_builder.worker.user_code import running
 
 
@@ -30,11 +48,51 @@ def _parameters(model: OnnxFunction) -> Parameters:
     return Parameters(names, names, names)
 
 
+def _adapt(subject: Subject, _: ModelOptions) -> Subject:
+    def described(tensor: Any) -> Input:
+        shape = tuple(size if isinstance(size, int) and size > 0 else -1 for size in tensor.shape)
+        return Input(tensor.name, numpy_dtype(tensor.type).replace("object", "str"), shape)
+
+    session = subject.model.session
+    inputs, outputs = (tuple(map(described, side)) for side in (session.get_inputs(), session.get_outputs()))
+    # With rank 1, a batched config would give the tensor another rank on the wire than a released one did.
+    if all(len(item.shape or ()) > 1 for item in (*inputs, *outputs)) and {(i.shape or ())[0] for i in inputs} == {1}:
+        free = tuple(replace(item, shape=(-1, *(item.shape or ())[1:])) for item in inputs)
+        if obstacle := _against_freeing(subject.model, free):
+            note = f"The graph fixes its batch axis at 1. That stays, since with more rows {obstacle}."
+        else:
+            note, inputs = "The graph fixes its batch axis at 1. That was freed, and is judged row by row.", free
+        subject.model.by_row, subject = not obstacle, replace(subject, notes=(*subject.notes, note))
+    return subject if "get_preprocess" in subject.hooks else replace(subject, inputs=inputs)
+
+
+def _against_freeing(model: OnnxFunction, inputs: Sequence[Input]) -> str | None:
+    """A first look, on made-up rows. The gate has the last word."""
+    import onnx_ir as ir
+
+    from repo_builder.sources.one_row import freed
+
+    model.by_row = True
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            ir.save(freed(ir.load(model.path)), path := Path(folder, "freed.onnx"), external_data="freed.data")
+            session = open_session(path, level=NO_OPTIMISATION, log_severity_level=4)
+            for sample in made_up.make(inputs)[:2]:
+                for (name, want), got in zip(model(**sample).items(), session.run(None, sample), strict=True):
+                    if compare(name, got, want, 1e-3 * scale_of(want)).fault:
+                        return f"{name} is not as it is for each row alone"
+    except Exception as error:
+        return f"it fails: {describe(error, 120)}"
+    return None
+
+
 def _export(job: Job, *, optimise: bool = True) -> Exported:
     """Put the graph's tensors in the signature's order: by name if they share the names, and otherwise as they are."""
     import onnx_ir as ir
 
     model, signature = ir.load(job.file or job.network.subject.model.path), job.signature
+    if not job.file and job.network.subject.model.by_row:
+        model = later("repo_builder.sources.one_row:freed")(model)
     sides = ("inputs", model.graph.inputs, signature.inputs), ("outputs", model.graph.outputs, signature.outputs)
     for side, values, specs in sides:
         listed = {value.name: value for value in values if side == "outputs" or not value.is_initializer()}
@@ -52,6 +110,8 @@ def _profile(network: Network, inputs: Arrays, trace: Path) -> Spent:
     names = _parameters(model).names
     bind = replace(network.native, model=lambda *args, **kwargs: {**dict(zip(names, args, strict=False)), **kwargs})
     given = {name: np.asarray(value) for name, value in bind.call(inputs).items()}
+    given |= {name: np.frompyfunc(str.encode, 1, 1)(array) for name, array in given.items() if array.dtype.kind in "OU"}
+    given = {name: array[:1] if model.by_row else array for name, array in given.items()}
     return profilers.with_onnxruntime(model.path, given, trace, level=NO_OPTIMISATION)
 
 
@@ -60,6 +120,8 @@ SOURCE = Source(
     name="onnx",
     noun="an ONNX file",
     open=_open,
+    suffixes=(".onnx",),
+    adapt=_adapt,
     parameters=_parameters,
     exports={"onnx": (Route("", _export), _UNOPTIMISED), "callable": (AS_IT_IS,)},
     weights=lambda model: Weights(sum(file.stat().st_size for file in onnx_files(model.path).values())),

@@ -118,7 +118,10 @@ def _reduce_file_model(item: Any) -> tuple[Any, ...] | None:
         content = io.BytesIO()
         torch.jit.save(item, content)
         return model_files.torchscript_from_bytes, (content.getvalue(),)
+    if torch and isinstance(item, torch.export.ExportedProgram):
+        torch.export.save(item, content := io.BytesIO())
+        return model_files.program_from_bytes, (content.getvalue(),)
     if isinstance(item, model_files.OnnxFunction):
         files = onnx_session.onnx_files(item.path)
-        return model_files.onnx_from_files, ({name: file.read_bytes() for name, file in files.items()},)
+        return model_files.onnx_from_files, ({name: file.read_bytes() for name, file in files.items()}, item.by_row)
     return None

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.unit
 
 
 @pytest.mark.parametrize(
-    ("capability", "expected"), [("7.5", ("fp32", "fp16", "int8")), ("9.0", ("fp32", "fp16", "bf16", "int8"))]
+    ("capability", "expected"), [("7.5", ("fp32", "fp16", "int8")), ("9.0", ("fp32", "fp16", "bf16", "int8", "fp8"))]
 )
 def test_a_gpu_gets_the_precisions_that_it_has(capability, expected):
     server = ServerInfo("container", "2.72.0", 8, "gpu", compute_capability=capability)

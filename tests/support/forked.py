@@ -3,6 +3,7 @@
 All that a command then starts is new: its worker, its Triton and their imports.
 """
 
+import contextlib
 import importlib
 import multiprocessing
 import os
@@ -13,11 +14,17 @@ from multiprocessing import forkserver
 from pathlib import Path
 from unittest import mock
 
+from repo_builder.accuracy.gate import gates_of
 from repo_builder.cli.main import main
+from repo_builder.conversion import making, plan
+from repo_builder.domain import BuildResult, ServerInfo
 from repo_builder.inspection import chain, loading
+from repo_builder.interfaces import Job
+from repo_builder.options import make_options
 from repo_builder.report import drawing, plots
 from repo_builder.runtime.loading import lasting_objects
 from repo_builder.system import templating
+from repo_builder.system.cache import Cache
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload([__name__])
@@ -73,6 +80,38 @@ def command(words, cwd, timeout):
 
 def _inspection(path, options, folder):
     return chain.inspect_all(loading.load(path, options), options, folder).reference
+
+
+def _conversion(path, options, folder):
+    loaded = loading.load(path, options)
+    inspected, server, done = chain.inspect_all(loaded, options, folder), ServerInfo("embedded", "", 1), []
+    gate, _ = gates_of(
+        BuildResult("m", folder, options=options, reference=inspected.reference, chain=inspected.chain, folder=folder)
+    )
+    job = Job(inspected.network, None, gate, server, folder / "candidates", folder)
+    for number in range(2):
+        attempts = [a for a in plan.plan_round(number, done, gate.reference, options, server) if a.candidate.passing]
+        done += making.convert(job, attempts, Cache(folder / "cache", None))
+    return gate, {candidate.name: candidate for candidate in done}
+
+
+def _converted_in(cwd, *arguments):
+    os.chdir(cwd)
+    return _conversion(*arguments)
+
+
+@contextlib.contextmanager
+def converter():
+    """Inspects, converts and checks models with no server. They share a process, and so their framework's import."""
+    with ProcessPoolExecutor(1, _CONTEXT, _move_to, (Path.cwd(), dict(os.environ))) as pool:
+
+        def convert(path, **options):
+            settings = make_options({"name": "m", "backends": "onnx", **options})
+            return pool.submit(
+                _converted_in, Path.cwd(), path, settings, Path(tempfile.mkdtemp(dir=Path.cwd()))
+            ).result()
+
+        yield convert
 
 
 def inspection(path, options, folder):

@@ -14,7 +14,7 @@ from repo_builder.domain.measurements import Spent
 from repo_builder.interfaces import Backend, Exported, Job, NotApplicable, Route, Runner
 from repo_builder.runtime import onnx_session
 from repo_builder.runtime.onnx_session import CUDA, NO_OPTIMISATION, graph_file, open_session, runner_of
-from repo_builder.runtime.structure import Arrays
+from repo_builder.runtime.structure import DTYPES, Arrays
 from repo_builder.system import files
 from repo_builder.tables import later
 
@@ -162,6 +162,7 @@ BACKEND = Backend(
     confine=later(f"{__name__}.graphs:confine"),
     profile=_profile,
     instance_bytes=100 << 20,
+    dtypes=DTYPES | {"object"},
     suffixes=(".onnx",),
     precision_of=_precision_of,
     parts=lambda file: onnx_session.onnx_files(file).values(),

@@ -59,15 +59,20 @@ def _reshape(value: ir.Value, shape: list[int]) -> list[ir.Node]:
 
 
 def save(job: Job, model: ir.Model) -> None:
-    """Name and shape the graph's tensors as the signature does, and write it. They are in the signature's order."""
     if model.opset_imports.get("", 0) > MAX_OPSET:
         model = with_opset(model, MAX_OPSET)
-    graph, signature = model.graph, job.signature
+    _carry_scalars(model.graph)
+    if len(model.graph.outputs) == len(job.signature.outputs):
+        _restore_ranks(model.graph, job.signature)
+    save_as(model, job.signature, job.folder / FILE)
+
+
+def save_as(model: ir.Model, signature: Signature, path: Path) -> None:
+    """Name and shape the graph's tensors as the signature does, and write it. They are in the signature's order."""
+    graph = model.graph
     if (len(graph.inputs), len(graph.outputs)) != (len(signature.inputs), len(signature.outputs)):
         raise ConversionError(f"the exported graph has {len(graph.inputs)} inputs and {len(graph.outputs)} outputs")
 
-    _carry_scalars(graph)
-    _restore_ranks(graph, signature)
     declared = [value.shape for value in graph.inputs]
     for position, value in enumerate(list(graph.outputs)):
         if value.producer() is None or value in graph.outputs[:position]:  # one value cannot have two names
@@ -90,7 +95,7 @@ def save(job: Job, model: ir.Model) -> None:
         _declare(value, spec, signature.batched)
     for value, spec in zip(graph.outputs, signature.outputs, strict=True):
         _declare(value, spec, signature.batched)
-    write(model, job.folder / FILE)
+    write(model, path)
 
 
 def confine(artifact: Artifact, ranges: Sequence[Range]) -> None:

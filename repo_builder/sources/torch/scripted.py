@@ -38,6 +38,7 @@ SOURCE = replace(
     name="torchscript",
     noun="a TorchScript model",
     open=_open,
+    suffixes=(".pt", ".pth", ".ts", ".torchscript"),
     parameters=parameters,
     decisions=None,  # they are all in its graph
     exports={

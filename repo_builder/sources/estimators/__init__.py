@@ -1,0 +1,108 @@
+"""scikit-learn estimators and pipelines, and XGBoost and LightGBM models: as objects, pickles or their own files."""
+
+import inspect
+import json
+import sys
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from repo_builder.errors import UsageError
+from repo_builder.interfaces import Parameters, Route, Source, none_passed
+from repo_builder.options import ModelOptions
+from repo_builder.runtime.estimator import Estimator
+from repo_builder.sources import function
+from repo_builder.system.extras import required
+from repo_builder.tables import later
+from repo_builder.worker.user_code import running
+
+_PICKLES, _BOOSTERS = (".joblib", ".pkl", ".pickle"), (".json", ".ubj", ".bst", ".xgb", ".model", ".txt", ".lgb")
+_LIBRARIES = ("sklearn", "xgboost", "lightgbm", "joblib", "pandas", "scipy")
+
+
+def _read(given: Path | str, options: ModelOptions) -> Any:
+    # TorchScript, under whatever name, is a ZIP file.
+    if isinstance(given, str) or given.suffix.lower() not in SOURCE.suffixes or zipfile.is_zipfile(given):
+        return None
+    if given.is_dir():
+        return None
+    if given.suffix.lower() in _PICKLES:
+        if not options.trust_code:
+            raise UsageError(
+                f"{given.name} is a pickle, and loading one runs code. If you trust it, pass --trust-code."
+            )
+        return _unpickled(given)
+    with given.open("rb") as file:
+        is_lightgbm = file.read(7).lstrip(b"\xef\xbb\xbf").startswith(b"tree")
+    advice = "Give a file that its save_model() wrote. Samples go to --dataloader."
+    with running(f"{given.name} is neither an XGBoost nor a LightGBM model", advice), required("sklearn", given.name):
+        if is_lightgbm:
+            import lightgbm
+
+            return lightgbm.Booster(model_str=given.read_text(encoding="utf-8-sig"))
+        import xgboost
+
+        booster = xgboost.Booster(model_file=(content := bytearray(given.read_bytes() or b" ")))
+        # Only the wrapper that saved it stops at the best iteration.
+        kind = json.loads(booster.attr("scikit_learn") or "{}").get("_estimator_type")
+        if wrapper := {"classifier": xgboost.XGBClassifier, "regressor": xgboost.XGBRegressor}.get(kind):
+            (model := wrapper()).load_model(content)
+            return model
+        return booster
+
+
+def _unpickled(path: Path) -> Any:
+    sys.path.append(str(path.parent))  # for the user's own classes
+    with running(
+        f"{path.name} cannot be loaded", "Load it in a Python file's get_model(), beside the classes it names."
+    ):
+        with required("sklearn", path.name):
+            import joblib
+
+        try:
+            return joblib.load(path)
+        except ModuleNotFoundError as error:
+            if error.name not in _LIBRARIES:
+                raise
+            with required("sklearn", path.name):
+                raise
+
+
+def _is_estimator(given: Any) -> bool:
+    homes = {kind.__module__.partition(".")[0] for kind in type(given).__mro__}
+    return not homes.isdisjoint(_LIBRARIES[:3]) and hasattr(given, "predict") and not callable(given)
+
+
+def _open(given: Any) -> Any:
+    """A bound `predict` or `predict_proba` is called as it is, and so keeps a function's tensors."""
+    is_method = inspect.ismethod(given) and given.__name__ in ("predict", "predict_proba")
+    return given if _is_estimator(given) or (is_method and _is_estimator(given.__self__)) else None
+
+
+def _parameters(model: Any) -> Parameters:
+    return (
+        Parameters(model.names, model.names, model.names)
+        if isinstance(model, Estimator)
+        else function.parameters(model)
+    )
+
+
+SOURCE = Source(
+    name="estimator",
+    noun="an estimator",
+    open=_open,
+    parameters=_parameters,
+    exports={
+        "onnx": (
+            Route("", later(f"{__name__}.exports:exact")),
+            Route("library", later(f"{__name__}.exports:by_library"), round=1, wanted=none_passed),
+        ),
+        "trees": (Route("", later(f"{__name__}.exports:as_trees")),),
+        "callable": (function.AS_IT_IS, function.from_its_file()),
+    },
+    suffixes=(*_PICKLES, *_BOOSTERS),
+    read=_read,
+    adapt=later(f"{__name__}.adapting:adapt"),
+    probes=later(f"{__name__}.probes:probes"),
+    text_lists=True,
+)

@@ -1,0 +1,36 @@
+"""A Hugging Face model: by name, in a folder, or as a pipeline or a SentenceTransformer.
+
+It becomes a torch module between two stages, which the library's own way from end to end then judges.
+"""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from repo_builder.interfaces import Source
+from repo_builder.options import ModelOptions
+from repo_builder.sources import function
+from repo_builder.tables import later
+
+_CLASSES = {"transformers.pipelines": ("Pipeline",), "sentence_transformers": ("SentenceTransformer", "CrossEncoder")}
+
+
+def _read(given: Path | str, options: ModelOptions) -> Any:
+    is_ours = isinstance(given, str) or any((given / name).is_file() for name in ("config.json", "modules.json"))
+    return later(f"{__name__}.fetching:load")(given, options) if is_ours else None
+
+
+def _open(given: Any) -> Any:
+    loaded = ((module, name) for home, names in _CLASSES.items() if (module := sys.modules.get(home)) for name in names)
+    return given if any(isinstance(given, getattr(module, name)) for module, name in loaded) else None
+
+
+SOURCE = Source(
+    name="hub",
+    noun="a Hugging Face model",
+    open=_open,
+    parameters=function.parameters,
+    exports={},
+    read=_read,
+    adapt=later(f"{__name__}.tasks:adapt"),
+)

@@ -1,0 +1,121 @@
+"""Load a Hugging Face name or folder as its task's pipeline, SentenceTransformer or CrossEncoder."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from repo_builder.errors import RepoBuilderError, UnavailableError, UsageError, describe
+from repo_builder.options import ModelOptions
+from repo_builder.options.values import HUB, TASKS
+from repo_builder.system.extras import required
+
+PIPELINES = {task: task for task in ("text-classification", "image-classification")} | {"speech": TASKS["speech"][0]}
+_HEADS = {
+    "SequenceClassification": "text-classification",
+    "ImageClassification": "image-classification",
+    "CTC": "speech",
+}
+_NOT_INCLUDED = r"(?i)\b(torchvision|timm|ffmpeg|torchaudio|torchcodec|kenlm|pyctcdecode|sentencepiece)\b"
+
+
+def load(given: Path | str, options: ModelOptions) -> Any:
+    with required("hf", "a Hugging Face model"):
+        import sentence_transformers
+        import transformers
+
+    transformers.logging.disable_progress_bar()
+    with explained(given):
+        name, revision, folder = (str(given), None, given) if isinstance(given, Path) else _resolved(given)
+        files = {file.name: json.loads(file.read_bytes()) for file in folder.glob("*.json") if file.name in _DESCRIBING}
+        types = [str(module.get("type")) for module in files.get("modules.json", ())]
+        if not options.trust_code and not all(kind.startswith("sentence_transformers.") for kind in types):
+            raise ValueError("trust_remote_code")
+        task = options.task or _task(given, files)
+        settings = {"revision": revision, "trust_remote_code": options.trust_code, "device": "cpu"}
+        if task in PIPELINES:
+            model = transformers.pipeline(PIPELINES[task], name, dtype="float32", **settings)
+        else:
+            kind = (
+                sentence_transformers.CrossEncoder if task == "reranking" else sentence_transformers.SentenceTransformer
+            )
+            model = kind(name, model_kwargs={"dtype": "float32"}, **settings)
+    head = type(getattr(model, "model", None)).__name__
+    saved = files.get("config.json", {}).get("architectures") or [head]
+    if task != "embeddings" and head not in saved:
+        raise UsageError(
+            f"{given} is a {saved[0]}, with no weights for {task}. Choose a model that was trained for it."
+        )
+    model.fetched_from = f"{HUB}{name}@{revision}" if revision else None
+    return model
+
+
+_DESCRIBING = ("config.json", "modules.json", "config_sentence_transformers.json")
+
+
+def _resolved(given: str) -> tuple[str, str, Path]:
+    """Its name, the commit that its revision is now, and a folder with the files that describe it."""
+    from huggingface_hub import errors, hf_hub_download
+
+    name, _, revision = given.removeprefix(HUB).partition("@")
+    paths: list[Path] = []
+    for file in _DESCRIBING:
+        try:
+            paths.append(
+                Path(hf_hub_download(name, file, revision=paths[0].parent.name if paths else revision or None))
+            )
+        except errors.LocalEntryNotFoundError as error:
+            if not paths:
+                cause = describe(error.__cause__ or error, 160)
+                raise UnavailableError(
+                    f"{given} cannot be fetched: {cause}. Check its name and the network."
+                ) from error
+        except errors.EntryNotFoundError:
+            continue
+        except (errors.HfHubHTTPError, errors.HFValidationError) as error:
+            raise UsageError(
+                f"the Hub does not give {given}: {describe(error, 160)}. Check the name and revision, and for a "
+                "private model set HF_TOKEN."
+            ) from error
+    if not paths:
+        raise UsageError(f"{given} has no config.json, so transformers cannot load it. Download its files instead.")
+    return name, paths[0].parent.name, paths[0].parent
+
+
+def _task(given: Path | str, files: dict[str, Any]) -> str:
+    config = files.get("config.json", {})
+    architecture = (config.get("architectures") or [""])[0]
+    if files.get("config_sentence_transformers.json", {}).get("model_type") == "CrossEncoder":
+        return "reranking"
+    if "modules.json" in files:
+        return "embeddings"
+    if "architecture" in config and "pretrained_cfg" in config:  # timm's
+        return "image-classification"
+    task = next((task for head, task in _HEADS.items() if re.search(f"For{head}", architecture)), None)
+    if task == "text-classification" and len(config.get("id2label") or "ab") == 1:
+        is_cross_encoder = any(key.startswith(("sbert_ce", "sentence_transformers")) for key in config)
+        return "reranking" if is_cross_encoder or not config.get("problem_type") else task
+    if task or (re.fullmatch(r"\w+(?<!Head)Model", architecture) and "vocab_size" in config):
+        return task or "embeddings"
+    raise UsageError(
+        f"{given} is {f'a {architecture}' if architecture else 'of no stated architecture'}, which is of none of these "
+        f"tasks: {', '.join(TASKS)}. Name one with --task, or write a Python file around it."
+    )
+
+
+@contextlib.contextmanager
+def explained(given: object) -> Iterator[None]:
+    try:
+        yield
+    except RepoBuilderError:
+        raise
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise UsageError(f"{given} comes with code of its own. If you trust it, pass --trust-code.") from error
+        if found := re.search(_NOT_INCLUDED, str(error)):
+            raise UnavailableError(
+                f"{given} needs {found[1].lower()}, which the hf extra leaves out. Install it, here and on the server."
+            ) from error
+        raise UsageError(f"{given} cannot be loaded: {describe(error, 200)}. Check its files, and --task.") from error

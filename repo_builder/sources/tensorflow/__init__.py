@@ -1,0 +1,63 @@
+"""A Keras model, a SavedModel or a TensorFlow function. Triton's TensorFlow backend is gone, so it becomes ONNX."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from repo_builder.interfaces import Route, Source, none_passed
+from repo_builder.options import ModelOptions
+from repo_builder.runtime.structure import holds_tensors
+from repo_builder.system.extras import required
+from repo_builder.tables import later
+from repo_builder.worker.user_code import running
+
+_KERAS = (".keras", ".h5", ".hdf5")
+_wrapped = later(f"{__name__}.models:wrapped")
+
+
+def _read(given: Path | str, options: ModelOptions) -> Any:
+    if isinstance(given, str):
+        return None
+    given = given.parent if given.name == "saved_model.pb" else given
+    if not ((given / "saved_model.pb").is_file() or given.suffix.lower() in _KERAS):
+        return None
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    with required("tensorflow", given.name):
+        import tensorflow  # noqa: F401
+    advice = "Load it in a Python file's get_model(), with any layers of your own. A Lambda layer needs --trust-code."
+    with running(f"{given.name} cannot be loaded", advice):
+        return later(f"{__name__}.models:load")(given, options.trust_code)
+
+
+def _open(given: Any) -> Any:
+    return _wrapped(given) if sys.modules.get("tensorflow") else None
+
+
+def _claim(function: Any, call: Callable[[Any], Any]) -> Any:
+    is_ours = sys.modules.get("tensorflow") and holds_tensors(call(function), "tensorflow")
+    return later(f"{__name__}.models:of_function")(function) if is_ours else None
+
+
+SOURCE = Source(
+    name="tensorflow",
+    noun="a TensorFlow model",
+    open=_open,
+    parameters=lambda model: model.parameters,
+    exports={
+        "onnx": (Route("", later(f"{__name__}.exports:to_onnx")),),
+        "callable": (
+            Route("", later(f"{__name__}.exports:saved")),
+            Route("pickled", later(f"{__name__}.exports:pickled"), round=1, wanted=none_passed),
+        ),
+    },
+    suffixes=(*_KERAS, ".pb"),
+    read=_read,
+    adapt=later(f"{__name__}.models:adapt"),
+    claim=_claim,
+    identity=later(f"{__name__}.exports:identity"),
+    forks=False,
+    weights=later(f"{__name__}.models:weights"),
+    text_lists=True,
+)

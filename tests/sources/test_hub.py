@@ -1,0 +1,190 @@
+"""Hugging Face models: tiny ones in folders, and pretrained ones by name."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+import transformers
+from helpers import ROOT, build_cli, import_file, serve, write
+from PIL import Image
+
+import repo_builder
+from repo_builder.errors import UnavailableError, UsageError
+
+SENTENCES = import_file(ROOT / "examples/sentences.py").SENTENCES
+TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+TINY |= {"initializer_range": 0.5}
+slow = pytest.mark.slow
+
+
+def bert(kind=transformers.BertModel, **settings):
+    torch.manual_seed(0)
+    words = [
+        "[PAD]",
+        "[UNK]",
+        "[CLS]",
+        "[SEP]",
+        "[MASK]",
+        *sorted(set(re.findall(r"\w+", " ".join(SENTENCES).lower()))),
+    ]
+    vocabulary = {word: number for number, word in enumerate(words)}
+    transformers.BertTokenizer(vocab=vocabulary, model_max_length=24).save_pretrained("tiny")
+    kind(
+        transformers.BertConfig(vocab_size=len(words), max_position_embeddings=24, **TINY, **settings)
+    ).save_pretrained("tiny")
+    return Path("tiny").absolute()
+
+
+def vit():
+    config = transformers.ViTConfig(image_size=16, patch_size=8, num_labels=3, **TINY)
+    transformers.ViTForImageClassification(config).save_pretrained("tiny")
+    write("tiny/preprocessor_config.json", '{"image_processor_type": "ViTImageProcessor", "size": 16}')
+    return Path("tiny").absolute()
+
+
+def wav2vec():
+    torch.manual_seed(0)
+    write("vocab.json", json.dumps({token: n for n, token in enumerate(["<pad>", "<s>", "</s>", "<unk>", *"|ABC"])}))
+    transformers.Wav2Vec2CTCTokenizer("vocab.json").save_pretrained("tiny")
+    transformers.Wav2Vec2FeatureExtractor().save_pretrained("tiny")
+    sizes = {"conv_dim": [8, 8], "conv_stride": [20, 16], "conv_kernel": [40, 16], "num_conv_pos_embeddings": 16}
+    transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(vocab_size=8, **sizes, **TINY)).save_pretrained("tiny")
+    return Path("tiny").absolute()
+
+
+def texts():
+    write("texts.txt", "\n".join(SENTENCES[:8]))
+    return "texts.txt", {"text": SENTENCES[8:19]}
+
+
+def pairs():
+    rows = [json.dumps({"text": SENTENCES[n], "text_pair": SENTENCES[n + 1]}) for n in range(8)]
+    write("pairs.jsonl", "\n".join(rows))
+    return "pairs.jsonl", {"text": SENTENCES[8:13], "text_pair": SENTENCES[13:18]}
+
+
+def images():
+    Path("images").mkdir()
+    for number, pixels in enumerate(np.random.default_rng(0).integers(256, size=(6, 5, 5, 3), dtype=np.uint8)):
+        Image.fromarray(pixels).resize((60 + number, 50)).save(f"images/{number}.{('png', 'jpg')[number % 2]}")
+    return "images", {"image": [path.read_bytes() for path in sorted(Path("images").iterdir())]}
+
+
+def clips():
+    Path("clips").mkdir()
+    for number in range(4):
+        soundfile.write(f"clips/{number}.wav", np.sin(np.arange(6000 + 1500 * number) ** 1.3 / (9 + number)) / 2, 16000)
+    return "clips", {"audio": [path.read_bytes() for path in sorted(Path("clips").iterdir())]}
+
+
+def embedded(name, text):
+    from sentence_transformers import SentenceTransformer
+
+    return {"embedding": SentenceTransformer(name).encode(text)}
+
+
+def reranked(name, text, text_pair):
+    from sentence_transformers import CrossEncoder
+
+    return {"score": CrossEncoder(name).predict(list(zip(text, text_pair, strict=True)))}
+
+
+def classified(name, text=None, image=None):
+    if text:
+        best = transformers.pipeline("text-classification", name)(text, truncation=True)
+    else:
+        files = list(map(str, sorted(Path("images").iterdir())))
+        best = [ranking[0] for ranking in transformers.pipeline("image-classification", name)(files)]
+    return {key: [row[key] for row in best] for key in ("label", "score")}
+
+
+def transcribed(name, audio):
+    listen = transformers.pipeline("automatic-speech-recognition", name)
+    heard = [listen(soundfile.read(path, dtype="float32")[0]) for path in sorted(Path("clips").iterdir())]
+    return {"result": [json.dumps(answer) for answer in heard]}
+
+
+def assert_serves(given, samples, library, *words):
+    (file, request), name = samples(), str(given).removeprefix("hf:")
+    run = build_cli(given, "--dataloader", file, "--name=m", *words)
+    assert run.code == 0, run.stderr
+    assert (run.json["promoted"].partition("-")[0], run.json["max_batch_size"] > 1) == ("onnx", True), run.stderr
+    with serve() as server, repo_builder.connect(server.grpc_url, "m") as served:
+        got, want = served(**request), library(name, **request)
+    assert list(got) == list(want)
+    for key, values in want.items():
+        assert got[key] == (values if isinstance(values[0], str) else pytest.approx(np.array(values), abs=1e-3))
+
+
+CLASSIFIER = transformers.BertForSequenceClassification
+TASKS = {
+    "embeddings": (bert, texts, embedded),
+    "reranking": (lambda: bert(CLASSIFIER, num_labels=1), pairs, reranked),
+    "text-classification": (lambda: bert(CLASSIFIER, num_labels=3), texts, classified),
+    "image-classification": (vit, images, classified),
+    "speech": (wav2vec, clips, transcribed),
+}
+PRETRAINED = {
+    "embeddings": "sentence-transformers/all-MiniLM-L6-v2",
+    "reranking": "cross-encoder/ms-marco-MiniLM-L6-v2",
+    "text-classification": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+    "image-classification": "microsoft/resnet-50",
+    "speech": "facebook/wav2vec2-base-960h",
+}
+
+
+@pytest.mark.parametrize("task", [t if t == "embeddings" else pytest.param(t, marks=slow) for t in TASKS])
+def test_a_folder_is_served_as_its_library_answers(task):
+    make, *rest = TASKS[task]
+    assert_serves(make(), *rest, "--only=onnx-legacy-fp32", "--batch-sizes=1,2")
+
+
+@slow
+@pytest.mark.xdist_group("large")
+@pytest.mark.parametrize("task", PRETRAINED)
+def test_a_name_is_served_as_its_library_answers(task):
+    assert_serves(f"hf:{PRETRAINED[task]}", *TASKS[task][1:], "--backends=onnx", "--batch-sizes=1,2,4")
+    origin = json.loads(Path("model_repository/m/manifest.json").read_text())["origin"]
+    assert re.fullmatch(rf"hf:{PRETRAINED[task]}@[0-9a-f]{{40}}", origin)
+
+
+def tensors_of(reference):
+    return [spec.name for spec in (*reference.signature.inputs, *reference.signature.outputs)]
+
+
+PIPELINE = """
+import transformers
+def get_model(): return transformers.pipeline("text-classification", "tiny")
+def get_dataloader(): return {samples}
+"""
+
+
+def test_a_pipeline_is_split_unless_it_could_be_served_as_a_callable(convert):
+    bert(CLASSIFIER)
+    quick = {"only": "onnx-legacy-fp32", "batch_sizes": "1,2"}
+    gate, candidates = convert(write("lists.py", PIPELINE.format(samples=[["a cat"], ["the", "a dog"]])), **quick)
+    assert tensors_of(gate.reference) == ["input_ids", "attention_mask", "token_type_ids", "logits"]
+    assert candidates["onnx-legacy-fp32"].passing
+    gate, _ = convert(write("strings.py", PIPELINE.format(samples=["a cat", "the dog"])), **quick)
+    assert tensors_of(gate.reference) == ["inputs", "output__0.label", "output__0.score"]
+    assert "--task text-classification would convert it" in " ".join(gate.reference.notes)
+
+
+def test_what_cannot_be_loaded_says_why(convert):
+    folder = bert(transformers.BertForMaskedLM)
+    with pytest.raises(UsageError, match=r"BertForMaskedLM, which is of none of these tasks.*--task"):
+        convert(folder)
+    with pytest.raises(UsageError, match="no weights for text-classification"):
+        convert(folder, task="sentiment_analysis")
+    write("tiny/own.py", "open('ran', 'w')")
+    write("tiny/modules.json", '[{"idx": 0, "name": "0", "path": "", "type": "own.Module"}]')
+    with pytest.raises(UsageError, match=r"code of its own.*--trust-code"):
+        convert(folder)
+    assert not Path("ran").exists()
+    write("timm/config.json", '{"architecture": "resnet18", "num_classes": 2, "pretrained_cfg": {}}')
+    with pytest.raises(UnavailableError, match="needs timm, which the hf extra leaves out"):
+        convert(Path("timm").absolute())
