@@ -3,12 +3,13 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks import building, native, serving
+from benchmarks import building, estimators, native, serving
 from repo_builder.system import machine
 
 PARTS = {
     "serving": serving.models,
     "ensemble": serving.ensemble,
+    "trees": estimators.trees,
     "native": native.winners,
     "memory": building.memory,
     "samples": building.samples,

@@ -196,8 +196,8 @@ def _integer_changes(array: Array, seen: list[Array], rng: np.random.Generator) 
 
 def _scalar_changes(array: Array) -> Iterator[Change]:
     value = array.item()
-    if isinstance(value, bool):
-        others: list[float] = [not value]
+    if isinstance(value, (bool, bytes)):  # text has probes of its own
+        others: list[float] = [not value] * isinstance(value, bool)
     elif isinstance(value, int):  # often a count or an index, so these stay small
         limits = np.iinfo(array.dtype)
         others = [v for v in (0, 1, value - 1, value + 1, 2 * value + 1, -value) if limits.min <= v <= limits.max]

@@ -79,6 +79,8 @@ def _check_merged(judge: Judge, model: Served, cases: Sequence[Case], max_batch:
             # From both ends of the list in turn: samples come first in it, and probes last.
             mixed = [case for pair in zip(group, reversed(group), strict=True) for case in pair][: len(group)]
             burst = list(itertools.islice(itertools.cycle(mixed), max(min(size, 256), min(len(mixed), 32))))
+            if size == 256:  # a stage gives each text its own length, and Triton merges only neighbours of one shape
+                burst = [case for case in burst[:128] for _ in range(2)]
             before = model.statistics()
             if not _burst(judge, model, burst):
                 return merged

@@ -148,3 +148,8 @@ def test_independent_rows_are_batched(body):
 def test_a_model_that_disagrees_with_itself_is_refused_with_the_cause(body, cause):
     with pytest.raises(BuildError, match=f"disagrees with itself: .*{re.escape(cause)}.*get_verify_function"):
         inspected(body)
+
+
+def test_a_lone_string_that_varies_is_probed_as_text():
+    reference, _ = inspect("get_model = lambda: lambda text: len(text)\nget_dataloader = lambda: ['a', 'bc']")
+    assert {case.kind for case in reference.cases} == {"sample", "text"}

@@ -166,10 +166,10 @@ def get_dataloader(): return {samples}
 def test_a_pipeline_is_split_unless_it_could_be_served_as_a_callable(convert):
     bert(CLASSIFIER)
     quick = {"only": "onnx-legacy-fp32", "batch_sizes": "1,2"}
-    gate, candidates = convert(write("lists.py", PIPELINE.format(samples=[["a cat"], ["the", "a dog"]])), **quick)
+    gate, candidates = convert(write("lists.py", PIPELINE.format(samples=["a cat", ["the", "a dog"]])), **quick)
     assert tensors_of(gate.reference) == ["input_ids", "attention_mask", "token_type_ids", "logits"]
     assert candidates["onnx-legacy-fp32"].passing
-    gate, _ = convert(write("strings.py", PIPELINE.format(samples=["a cat", "the dog"])), **quick)
+    gate, _ = convert(write("alike.py", PIPELINE.format(samples=[["a cat"], ["the dog"]])), **quick)
     assert tensors_of(gate.reference) == ["inputs", "output__0.label", "output__0.score"]
     assert "--task text-classification would convert it" in " ".join(gate.reference.notes)
 

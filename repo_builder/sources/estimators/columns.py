@@ -4,6 +4,7 @@ skl2onnx works in float32 and folds a scaler's arithmetic, which moves values ac
 that usually come before trees are written here, and all others are left to it.
 """
 
+import contextlib
 import itertools
 import warnings
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import onnxruntime
 import skl2onnx
 from skl2onnx.common.data_types import DoubleTensorType, FloatTensorType
 
@@ -20,6 +22,7 @@ from repo_builder.runtime.structure import Array
 from repo_builder.sources.estimators import parts, texts
 from repo_builder.sources.sketch import OPSETS, Sketch
 
+_IN_FLOAT32 = {"LinearClassifier", "LinearRegressor", "Scaler", "Normalizer"}  # whatever they are given
 _UNSEEN = "\x01unseen"
 _REFUSED = 1 << 30  # as an index into a table, it fails the request
 
@@ -81,14 +84,13 @@ def transformed(g: Sketch, steps: Sequence[Any], columns: list[Column]) -> list[
 
 def by_skl2onnx(g: Sketch, step: Any, columns: Sequence[Column]) -> tuple[list[str], np.dtype[Any]]:
     dtype = float_type(columns)
-    tensor = (FloatTensorType if dtype == np.float32 else DoubleTensorType)([None, len(columns)])
-    try:  # without the operators that compute in float32, whatever they are given
-        model = converted(
-            step, [("x", tensor)], black_op={"LinearClassifier", "LinearRegressor", "Scaler", "Normalizer"}
-        )
-    except (NotImplementedError, RuntimeError):
-        model = converted(step, [("x", tensor)])
-    return g.include(model, [matrix(g, columns, dtype)]), dtype
+    if dtype == np.float64:
+        with contextlib.suppress(Exception):  # then the converter or the runtime has only a float32 form
+            model = converted(step, [("x", DoubleTensorType([None, len(columns)]))], black_op=_IN_FLOAT32)
+            onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+            return g.include(model, [matrix(g, columns, dtype)]), dtype
+    model = converted(step, [("x", FloatTensorType([None, len(columns)]))])
+    return g.include(model, [matrix(g, columns, np.float32)]), dtype
 
 
 def converted(step: Any, tensors: list[tuple[str, Any]], **settings: Any) -> Any:

@@ -102,7 +102,7 @@ def _is_new(samples: Sequence[Any], is_pipeline: bool) -> bool:
             isinstance(first, Mapping) and any(isinstance(v, Mapping) or torch.is_tensor(v) for v in first.values())
         )
     is_texts = all(isinstance(sample, list) and all(isinstance(item, str) for item in sample) for sample in samples)
-    is_single = all(isinstance(sample, (str, np.ndarray)) for sample in samples)
+    is_single = all(isinstance(sample, np.ndarray) for sample in samples)
     return not (is_single or (is_texts and len(set(map(len, samples))) == 1))
 
 

@@ -1,0 +1,41 @@
+"""Tree ensembles: what is promoted, beside the same estimator in an unbatched Python-backend model."""
+
+import contextlib
+from functools import partial
+from statistics import geometric_mean
+
+from benchmarks.bench import Bench
+from benchmarks.rounds import Ratio, interleaved
+from benchmarks.running import build, show
+from benchmarks.serving import EAGER
+
+
+def trees(folder, arguments):
+    import joblib
+    import numpy as np
+    from sklearn.datasets import make_classification
+    from sklearn.ensemble import RandomForestClassifier
+    from xgboost import XGBClassifier
+
+    rows, classes = make_classification(5200, 30, n_informative=12, random_state=0)
+    models = {
+        "random forest": RandomForestClassifier(100, max_depth=12, random_state=0),
+        "XGBoost": XGBClassifier(n_estimators=300, max_depth=6, n_jobs=1),
+    }
+    columns = {}
+    for name, model in models.items():
+        (home := folder / name.replace(" ", "-")).mkdir(parents=True)
+        joblib.dump(model.fit(rows[200:], classes[200:]), home / "m.joblib")
+        np.save(home / "rows.npy", rows[:200])
+        result, seconds, _ = build(home, home / "m.joblib", "--dataloader", home / "rows.npy", "--trust-code")
+        with contextlib.ExitStack() as stack:
+            bench = Bench(stack, home, result)
+            arms = {"promoted": bench.analyse, "eager": partial(bench.analyse, bench.candidate("python"), EAGER)}
+            rates = interleaved(arms, arguments.rounds)
+        columns[name] = {
+            "promoted": f"{result.promoted}; {result.winner.trial.config}",
+            "samples/s": f"{geometric_mean(rates['promoted']):.0f}",
+            "over eager": Ratio.of(rates["promoted"], rates["eager"]),
+            "cold build": f"{seconds:.0f} s",
+        }
+    show(columns)
