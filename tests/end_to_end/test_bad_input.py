@@ -44,7 +44,8 @@ def test_a_wrong_model_file(fault):
 
 def test_a_missing_file_or_a_folder():
     assert_refused(build_cli("absent.py"), "absent.py does not exist")
-    assert_refused(build_cli(write("m.py", DOUBLE), "--dataloader", "."), "is a folder", "--dataloader")
+    assert_refused(build_cli(write("m.py", DOUBLE), "--dataloader", "."), "holds no images or audio")
+    assert_refused(build_cli("."), "is a folder", "--model")
 
 
 @pytest.mark.parametrize("output", ["m.py", "m.py/below", "/proc/repository", "dangling"])
