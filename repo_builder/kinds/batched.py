@@ -21,7 +21,8 @@ def _scheduling(serving: ServingConfig) -> dict[str, dict[str, object]]:
     preferred = [serving.preferred_batch] if serving.preferred_batch else None
     fields = {"preferred_batch_size": preferred, "max_queue_delay_microseconds": serving.queue_delay_us}
     stated: dict[str, object] = {name: value for name, value in fields.items() if value}
-    return {"dynamic_batching": stated} if serving.stages is None or serving.stages.merge else {}
+    merges = serving.max_batch_size and (serving.stages is None or serving.stages.merge)
+    return {"dynamic_batching": stated} if merges else {}
 
 
 def _in_company(judge: Judge, model: Served, cases: Sequence[Case], max_batch: int) -> bool | None:

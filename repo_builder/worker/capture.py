@@ -3,6 +3,7 @@
 import contextlib
 import dis
 import functools
+import importlib
 import inspect
 import io
 import os
@@ -26,6 +27,9 @@ _watching: list[set[str]] = []
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, item: Any) -> Any:
+        if isinstance(item, types.ModuleType) and type(item) is not types.ModuleType:
+            # cloudpickle takes torch.classes along with any function that has torch and an attribute of that name.
+            return importlib.import_module, (item.__name__,)
         return _reduce_file_model(item) or _reduce_cached(item) or super().reducer_override(item)
 
 

@@ -1,7 +1,9 @@
 """Stock Triton has no repo_builder. The embedded one can import it, and so would hide a pickle that names it."""
 
+import pickle
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 from helpers import scaling_graph, write
@@ -38,3 +40,9 @@ def test_every_kind_of_pickle_runs_without_the_package():
     subprocess.run([sys.executable, write("dump.py", DUMP)], check=True)
     Path("net.onnx").unlink()
     assert subprocess.check_output([sys.executable, "-c", LOAD], text=True) == "[[2.0, 4.0, 6.0]]\n" * 3 + "[0, 1]\n"
+
+
+def test_a_function_that_has_an_attribute_named_like_one_of_torchs_modules_is_stored():
+    scope = {"__name__": "nowhere"}
+    exec("import torch\ndef count(model): return torch.tensor(model.classes)", scope)
+    assert pickle.loads(capture.dumps(scope["count"]))(types.SimpleNamespace(classes=3)) == 3
