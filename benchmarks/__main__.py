@@ -3,13 +3,14 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks import building, estimators, native, serving
+from benchmarks import building, estimators, native, serving, splitting
 from repo_builder.system import machine
 
 PARTS = {
     "serving": serving.models,
     "ensemble": serving.ensemble,
     "trees": estimators.trees,
+    "split": splitting.models,
     "native": native.winners,
     "memory": building.memory,
     "samples": building.samples,

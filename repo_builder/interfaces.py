@@ -24,6 +24,7 @@ from repo_builder.domain import (
     Settings,
     Signature,
     Step,
+    Turn,
 )
 from repo_builder.domain.measurements import Spent
 from repo_builder.options import ModelOptions
@@ -126,6 +127,9 @@ class Subject:
     origin: str | None = None  # where the model was fetched from, with its revision
     #: Whether its answers are steps, as a tree's are. No rounding excuses the wrong side of one.
     stepwise: bool = False
+    as_json: bool = False  # its result is served as that, even if the samples' results have one form
+    by_row: bool = False  # rows cannot share a request unless they are alike, so `connect` sends each alone
+    context: frozenset[str] = frozenset()  # what the preprocess function makes for the postprocess function alone
 
     def with_samples(self, change: Callable[[Any, Any], tuple[Any, Any]]) -> Subject:
         """`change` takes each of the user's samples with its label, or None, and gives both as the model wants them."""
@@ -178,6 +182,7 @@ class Job:
     base: Artifact | None = None  # for a route that starts from another candidate
     file: Path | None = None  # from --candidate
     precision: str = "fp32"
+    parts: Sequence[Compiled] = ()  # for a backend that is `of_parts`
 
     @property
     def signature(self) -> Signature:
@@ -240,11 +245,22 @@ class Trees:
 
 @dataclass(frozen=True)
 class Part:
-    """One model of an ensemble that a backend serves as one candidate."""
+    """One of several models that a backend serves as one candidate."""
 
     triton_name: str
     step: Step  # with its artifact
     settings: Settings
+    serving: ServingConfig | None = None  # if not the candidate's own
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A submodule that has been built and checked as a model of its own."""
+
+    name: str
+    part: Any  # a runtime.parts.Part, which calls it in the module's place
+    signature: Signature
+    artifacts: Mapping[str, Artifact]  # by candidate, with the fastest at full precision as ""
 
 
 @dataclass(frozen=True)
@@ -290,7 +306,8 @@ class Source:
     open: Callable[[Any], Any]
     parameters: Callable[[Any], Parameters]
     #: By form: "onnx" is an onnx_ir model and "torchscript" a ScriptModule, each with the signature's tensors in
-    #: order, "callable" is a NativeModel or a Recipe, and "trees" is a Trees.
+    #: order, "callable" is a NativeModel or a Recipe, "trees" is a Trees, and "parts" is the name of the candidate
+    #: to take of each of the job's parts.
     exports: Mapping[str, tuple[Route, ...]]
     suffixes: tuple[str, ...] = ()  # of the files that --model accepts
     #: Loads what a Path or name holds, for any source to open. None if it is not this source's to load.
@@ -337,6 +354,9 @@ class Backend:
     settings: Callable[[Artifact, str, ServingConfig], Settings] = lambda _artifact, _precision, _serving: Settings()
     #: If its tensors cannot have the model's names and types: the models of the ensemble that gives them those.
     ensemble: Callable[[Artifact, ServingConfig], Sequence[Part]] | None = None
+    #: The further models that it calls, whose files are in folders within its own.
+    callees: Callable[[Artifact, ServingConfig], Sequence[Part]] = lambda *_: ()
+    of_parts: str | None = None  # the backend that builds its parts, wherever that cannot take the whole model
     listed: bool = True  # whether a build says why it was skipped, for a model that does not offer its form
     #: What NVIDIA's backend would reject or misread in a parsed config, beyond the rules that all backends share.
     faults: Callable[[Any, Artifact], Iterable[str]] = lambda _config, _artifact: ()
@@ -350,6 +370,8 @@ class Backend:
     bounded: Callable[[Any], bool] = lambda _: False
     #: What to know about a full-precision artifact on the device that serves it, whether it passes or fails.
     caveat: Callable[[Artifact], str | None] = lambda _: None
+    #: Its own names for a state's input and output, where Triton holds the state. None if its code must.
+    state_names: Callable[[Artifact, str, str], tuple[str, str]] | None = lambda _, given, returned: (given, returned)
     has_cuda_graphs: bool = False
     shares_threads: bool = False  # NVIDIA's backend has one thread count for all its models in a server
     takes_any_call: bool = False  # one with optional inputs or lists of any length
@@ -377,6 +399,7 @@ class Backend:
 class Served(Protocol):
     def __call__(self, inputs: Arrays) -> Arrays: ...
     def together(self, requests: Sequence[Arrays]) -> list[Arrays]: ...
+    def in_sequences(self, requests: Sequence[Arrays], turns: Sequence[Turn]) -> list[Arrays]: ...
     def statistics(self) -> Any: ...
 
 
@@ -390,5 +413,7 @@ class Kind:
     #: The requests that a client would make of one sample.
     requests: Callable[[Arrays], list[Arrays]]
     send: Callable[[Served, Arrays], Arrays] = lambda model, inputs: model(inputs)
+    #: In the place of all that: judges the model in its own way, and says whether requests were merged.
+    converse: Callable[[Judge, Served], bool | None] | None = None
     #: Judges cases among other requests, given the largest batch. Whether they were merged; None if none could be.
     in_company: Callable[[Judge, Served, Sequence[Case], int], bool | None] = lambda *_: None

@@ -31,7 +31,7 @@ def with_torch(call: Callable[[], object], trace: Path, *, gpu: bool) -> Spent:
 
 
 def with_onnxruntime(graph: Path, inputs: Arrays, trace: Path, *, level: int, gpu: bool = False) -> Spent:
-    profiling = {"enable_profiling": True, "profile_file_prefix": str(trace.with_suffix(""))}
+    profiling: dict[str, Any] = {"enable_profiling": True, "profile_file_prefix": str(trace.with_suffix(""))}
     session = open_session(graph, level=level, threads=machine.cpu_count(), gpu=gpu, **profiling)
     run = runner_of(session)
     for _ in range(WARMUP_RUNS + RUNS):

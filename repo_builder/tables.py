@@ -25,6 +25,7 @@ BACKENDS = {
     "torchscript": "repo_builder.backends.torchscript",
     "tensorrt": "repo_builder.backends.tensorrt",
     "python": "repo_builder.backends.python",
+    "split": "repo_builder.backends.split",
 }
 
 

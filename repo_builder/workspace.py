@@ -14,7 +14,7 @@ from repo_builder.domain import BuildResult
 from repo_builder.errors import UsageError
 from repo_builder.system import stored
 
-RESULT_FORMAT = 1
+RESULT_FORMAT = 2
 _DEPTH = 4  # of .build-repo/REPOSITORY/NAME/builds, within the project
 
 
@@ -93,7 +93,7 @@ class Workspace:
 
 def save_result(result: BuildResult) -> None:
     assert result.folder
-    stored.save(result.folder / "result.json", result, RESULT_FORMAT)
+    stored.save(result.folder / "result.json", result, result.format_version)
 
 
 def read_result(folder: Path) -> BuildResult:

@@ -1,11 +1,13 @@
 """Compare an answer with the native one, and say where and by how much they differ."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from repo_builder.accuracy import structured
+from repo_builder.accuracy.structured import ByField
 from repo_builder.runtime.structure import Array, Arrays
 
 # By the least precise float type in the model, as shares of an output's scale: the strict tolerance, the most
@@ -35,9 +37,17 @@ def scale_of(array: Array) -> float:
     return top
 
 
-def typical_scales(answers: Sequence[Arrays]) -> dict[str, float]:
+def typical_scales(answers: Sequence[Arrays], as_json: Collection[str] = ()) -> dict[str, float]:
+    """An output that is JSON has an entry too, which marks it as that, and one for each of its fields."""
     names = [name for name, array in answers[0].items() if array.dtype.kind == "f"]
-    return {name: statistics.median_low(scale_of(answer[name]) for answer in answers) for name in names}
+    scales = {name: statistics.median_low(scale_of(answer[name]) for answer in answers) for name in names}
+    for name in as_json:
+        each = [structured.scales_in(structured.values_in(answer[name])) for answer in answers]
+        fields = {own for found in each for own in found}
+        scales |= {name: 0.0} | {
+            name + f: statistics.median_low(found[f] for found in each if f in found) for f in fields
+        }
+    return scales
 
 
 @dataclass(frozen=True)
@@ -50,11 +60,18 @@ class Tolerance:
     def scale(self, name: str, want: Array) -> float:
         return max(scale_of(want), _FLOOR * self.scales.get(name, 0.0))
 
-    def allowance(self, name: str, want: Array, noise: float, *, probe: bool = False) -> Array | float:
+    def allowance(self, name: str, want: Array, noise: float, *, probe: bool = False) -> Array | float | ByField:
         """The absolute error allowed at each position."""
+        strict, widest, _ = _LIMITS[self.coarsest_float]
+        if want.dtype == object and name in self.scales:
+            floors = {
+                key.removeprefix(name): _FLOOR * scale for key, scale in self.scales.items() if key.startswith(name)
+            }
+            if self.atol is None and self.rtol is None:
+                return ByField(max(strict, min(_NOISE_MARGIN * noise, widest)), floors)
+            return ByField(self.rtol or 0.0, floors, self.atol)
         if want.dtype.kind != "f":
             return 0.0
-        strict, widest, _ = _LIMITS[self.coarsest_float]
         sizes = np.abs(np.nan_to_num(want.astype(np.float64), posinf=0, neginf=0))
         scale, peak = self.scale(name, want), float(sizes.max(initial=0))
         rounding = min(_NOISE_MARGIN * noise, widest * max(scale, peak))
@@ -70,7 +87,7 @@ class Tolerance:
 
     def is_unstable(self, name: str, want: Array, noise: float) -> bool:
         if want.dtype.kind != "f":
-            return noise > 0
+            return noise > (_LIMITS[self.coarsest_float][2] if name in self.scales else 0)
         return noise > _LIMITS[self.coarsest_float][2] * max(self.scale(name, want), _magnitudes(want).max(initial=0))
 
 
@@ -86,12 +103,15 @@ class Comparison:
     allowed: float | None = None
 
 
-def compare(name: str, got: Array, want: Array, allowance: Array | float) -> Comparison:
+def compare(name: str, got: Array, want: Array, allowance: Array | float | ByField) -> Comparison:
     """Floats must be within `allowance`, and all else equal. NaN and infinity match by position."""
     if (got.dtype, got.shape) != (want.dtype, want.shape):
         return Comparison(f"{name} is {got.dtype}{list(got.shape)}, expected {want.dtype}{list(want.shape)}")
     if not want.size:
         return Comparison(None, comparable=True)
+    if isinstance(allowance, ByField):
+        wrong_value, largest, _ = structured.differences(name, got, want, allowance)
+        return Comparison(wrong_value, True, largest, largest)
     if want.dtype == object:
         return _compare_strings(name, got, want)
     finite = np.isfinite(got) & np.isfinite(want)
@@ -137,6 +157,11 @@ def _norm(values: Array) -> float:
 
 
 def distance(got: Array, want: Array) -> float:
-    """The largest difference; infinite if the two cannot be compared, or are integers and differ."""
+    """The largest difference; infinite if the two cannot be compared, or are integers and differ.
+
+    Between strings that are JSON, it is a share of the field's scale.
+    """
+    if want.dtype == object and got.shape == want.shape and (got != want).any():
+        return structured.differences("", got, want, ByField(0.0))[2] or np.inf
     result = compare("", got, want, 0.0)
     return np.inf if not result.comparable or (result.fault and want.dtype.kind != "f") else result.max_abs

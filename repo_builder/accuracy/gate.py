@@ -84,6 +84,7 @@ class Opinion:
 UserCheck = Callable[[Gate, dict[str, Arrays]], Opinion]
 
 
+_REAL = ("sample", "sequence")
 OR_A_RANGE = ", and a range stated with --shape may"
 
 
@@ -137,7 +138,7 @@ class Judge:
 
     def see(self, case: Case, answer: Arrays, how: str = "") -> None:
         self._seen[case.id] = case
-        if case.kind == "sample" and self.gate.asks_user:
+        if case.kind in _REAL and self.gate.asks_user:
             self._answers[case.id] = answer
         comparable = {}
         for name, want in self.gate.store.answer(case).items():
@@ -174,7 +175,7 @@ class Judge:
         result = compare(
             name, got, want, tolerance.allowance(name, want, case.noise.get(name, 0.0), probe=case.is_probe)
         )
-        if case.kind == "sample" and got.shape == want.shape:
+        if case.kind in _REAL and got.shape == want.shape:
             self._record(case, name, result, tolerance.scale(name, want))
         if result.fault and (not result.comparable or self.gate.holds_to_tolerance(want)):
             advises = self.gate.advises and result.comparable and want.dtype.kind == "f"

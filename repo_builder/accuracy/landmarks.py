@@ -26,7 +26,7 @@ def case_at(gate: Gate, shapes: Sequence[tuple[int, ...]]) -> Case | None:
 def find(gate: Gate, case_id: str) -> Case:
     """A case of the reference, or one that `case_at` made."""
     own, _, rows = case_id.partition(_TIMES)
-    case = next(case for case in gate.reference.cases if case.id == own)
+    case = next(case for case in (*gate.reference.cases, *gate.reference.sequences) if case.id == own)
     return _repeated(gate, case, int(rows)) if rows else case
 
 

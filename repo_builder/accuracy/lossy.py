@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from repo_builder.accuracy.compare import cosine, scale_of
+from repo_builder.accuracy.compare import cosine, distance, scale_of
 from repo_builder.domain import Candidate, Case, Reference, count
 from repo_builder.options import GateOptions
 from repo_builder.runtime.rows import take_rows
@@ -78,6 +78,8 @@ class Scorecard:
         has_classes = want.ndim > self._batched and want.shape[-1] > 1
         if want.size and (has_classes or not is_float):
             same = got.argmax(-1) == want.argmax(-1) if is_float else got == want
+            if want.dtype == object and name in self._scales:  # as JSON, all but its floats must agree
+                same = np.array(distance(got, want) < np.inf)
             rows = self._agreement.setdefault(name, {})
             rows[key] = min(rows.get(key, (same.size, same.size)), (int(same.sum()), same.size))
         if not is_float:

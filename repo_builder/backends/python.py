@@ -29,6 +29,7 @@ _RUNTIME_FILES = (
     "native.py",
     "old_stub.py",
     "serving.py",
+    "states.py",
     "source_code.py",
     "structure.py",
 )
@@ -96,7 +97,9 @@ def _write(folder: Path, layout: Node, imported: Iterable[str], **values: Any) -
     for name in _RUNTIME_FILES:
         shutil.copyfile(Path(runtime.__file__).with_name(name), folder / "triton_glue" / name)
     text = templating.render(
-        "model.py.j2", layout=layout, **{"pads_to": None, "files": {}, "without_torch": False, "secrets": {}, **values}
+        "model.py.j2",
+        layout=layout,
+        **{"pads_to": None, "files": {}, "without_torch": False, "secrets": {}, "has_parts": False, **values},
     )
     (folder / "model.py").write_text(text, encoding="utf-8")
     (folder / "requirements.txt").write_text(requirements({"numpy", *imported}), encoding="utf-8")
@@ -120,6 +123,7 @@ BACKEND = Backend(
     settings=lambda _artifact, _precision, serving: Settings({"INTRA_OP_THREAD_COUNT": str(serving.threads)}),
     dtypes=DTYPES | {"object"},
     key=lambda _: sorted(name for name in os.environ if name.startswith("BUILD_REPO_")),
+    state_names=None,  # there, Triton's own state silently stays at its first value
     runs_code=True,
     takes_any_call=True,
 )

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
+from repo_builder.client.sequence import Conversation, without_states
 from repo_builder.errors import UsageError
 from repo_builder.options.values import above_zero, boolean, checked, path
 from repo_builder.runtime import frames, structure
@@ -62,11 +65,25 @@ class ServedModel(AbstractContextManager["ServedModel"]):
         self._layout = layout_of(model.config) or _plain_layout(model)
         if self._layout["version"] > structure.LAYOUT_VERSION:
             raise UsageError(f"{model.name} was built by a newer build-repo. Upgrade build-repo to call it.")
+        self._layout = without_states(self._layout)
         self._dtypes = {tensor.name: np.dtype(numpy_type(tensor.data_type)) for tensor in model.config.input}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._model.keeps_state:
+            raise UsageError(f"{self._model.name} keeps state. Call it within `with served.sequence() as step:`.")
+        return self._call(self._infer, *args, **kwargs)
+
+    @contextlib.contextmanager
+    def sequence(self) -> Iterator[Callable[..., Any]]:
+        """One sequence, from a state of zeros. What this yields is called like the model, without its state."""
+        if not self._model.keeps_state:
+            raise UsageError(f"{self._model.name} keeps no state. Call it directly, or build it with --state.")
+        with contextlib.closing(Conversation(self._model)) as conversation:
+            yield functools.partial(self._call, conversation.send)
+
+    def _call(self, infer: Callable[[Arrays], Arrays], /, *args: Any, **kwargs: Any) -> Any:
         inputs, as_torch = self._flatten(args, kwargs)
-        outputs = self._infer(inputs)
+        outputs = infer(inputs)
         lead = inputs.get(self._layout.get("rows_from", ""))
 
         def leaf(node: Node) -> Any:
@@ -137,6 +154,8 @@ class ServedModel(AbstractContextManager["ServedModel"]):
     def _infer(self, inputs: Arrays) -> Arrays:
         """Rows are independent wherever there is batching, so a call with too many goes in pieces."""
         limit = self._model.config.max_batch_size
+        if self._layout.get("by_row") and (rows := shared_rows(inputs) or 0) > 1:
+            return join(self._model.together([take_rows(inputs, row, row + 1) for row in range(rows)]))
         if not limit or self._layout.get("whole_calls") or (rows := shared_rows(inputs) or 0) <= limit:
             return self._model(inputs)
         return join(self._model.together([take_rows(inputs, at, at + limit) for at in range(0, rows, limit)]))

@@ -14,7 +14,7 @@ from typing import Any
 from repo_builder.errors import UnavailableError, UsageError, brief
 from repo_builder.system import files
 
-FORMAT = 1
+FORMAT = 2
 INDEX = "package.json"
 MAX_BYTES = 64 << 30
 MAX_FILES = 100_000
@@ -35,7 +35,7 @@ def write(path: Path, index: Mapping[str, Any], content: Mapping[str, Path]) -> 
             for name, file in content.items():
                 with file.open("rb") as source, archive.open(zipfile.ZipInfo(name), "w", force_zip64=True) as target:
                     hashes[name] = files.digest(source, target)
-            archive.writestr(zipfile.ZipInfo(INDEX), json.dumps({"format_version": FORMAT, **index, "files": hashes}))
+            archive.writestr(zipfile.ZipInfo(INDEX), json.dumps({**index, "files": hashes}))
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -5,7 +5,7 @@ import logging
 import shutil
 import time
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,14 +16,14 @@ from repo_builder.accuracy import lossy
 from repo_builder.accuracy.gate import Gate, gates_of
 from repo_builder.backends import BACKENDS
 from repo_builder.client import sample
-from repo_builder.commands import compare, failures, model, package, rebuild
+from repo_builder.commands import compare, failures, model, package, rebuild, split
 from repo_builder.conversion import making, plan
 from repo_builder.domain import BuildResult, Candidate, ServingConfig, StageConfig, count
 from repo_builder.errors import BuildError, RepoBuilderError, UnavailableError, as_known
 from repo_builder.inspection import loading
 from repo_builder.inspection.fingerprint import fingerprint
 from repo_builder.inspection.model_file import Given, check_source
-from repo_builder.interfaces import Job, Network
+from repo_builder.interfaces import Compiled, Job, Network
 from repo_builder.lab.admission import Admission
 from repo_builder.lab.folders import steps_of
 from repo_builder.lab.lab import Lab
@@ -120,6 +120,7 @@ class _Build:
     folder: Path
     result: BuildResult  # so far
     cache: Cache
+    parts: Sequence[Compiled] | None = None  # in the worker, once they have been looked for
 
     def stages(self, worker: Worker) -> None:
         held = model.Held(worker)
@@ -208,15 +209,36 @@ class _Build:
         attempts = list(
             plan.plan_round(number, self.result.candidates, gate.reference, self.options, server, has_model=has_model)
         )
+        job = Job(cast(Network, held.network), held.user_check, gate, server, self.folder / "candidates", self.folder)
+        job, attempts = self._with_parts(held, job, attempts)
         self._update(attempt.candidate for attempt in attempts)
         attempts = [attempt for attempt in attempts if attempt.candidate.passing]
         if not attempts:
             return []
         log.info("Converting" if number == 0 else "Trying more routes")
-        job = Job(cast(Network, held.network), held.user_check, gate, server, self.folder / "candidates", self.folder)
         made = held.worker.call(making.convert, job, attempts, self.cache)
         self._update(made)
         return [candidate for candidate in made if candidate.passing]
+
+    def _with_parts(self, held: model.Held, job: Job, attempts: list[plan.Attempt]) -> tuple[Job, list[plan.Attempt]]:
+        """A model is split where it cannot be converted whole, or where the user asks for that."""
+        own = [attempt for attempt in attempts if BACKENDS[attempt.candidate.backend].of_parts]
+        if not own:
+            return job, attempts
+        backend, options = BACKENDS[own[0].candidate.backend], self.options
+        is_asked = backend.name in options.backends or any(a.candidate.name in options.only for a in own)
+        if self.parts is None and backend.of_parts and any(attempt.candidate.passing for attempt in own):
+            needed = is_asked or not any(c.sound and c.backend == backend.of_parts for c in self.result.candidates)
+            handle = held.worker.hold(split.build, job, backend.of_parts, self.cache, needed=needed).there
+            self.parts = handle if held.worker.call(len, handle) else ()
+        if self.parts:
+            return replace(job, parts=self.parts), attempts
+        reason = "the model calls no torch module that can be compiled"
+        skipped = [
+            replace(a, candidate=replace(a.candidate, status="skipped", reason=a.candidate.reason or reason))
+            for a in own
+        ]
+        return job, [*(attempt for attempt in attempts if attempt not in own), *skipped[:is_asked]]
 
     def _check(self, candidates: list[Candidate], admission: Admission, config: ServingConfig) -> None:
         if candidates:

@@ -12,8 +12,8 @@ from repo_builder.accuracy.cases import CaseStore
 from repo_builder.accuracy.gate import Gate
 from repo_builder.client.served import find_model
 from repo_builder.commands.model import inspect, settle
-from repo_builder.domain import Case, Signature, StageCheck, TensorSpec, count
-from repo_builder.errors import BuildError
+from repo_builder.domain import Case, Signature, StageCheck, TensorSpec, Turn, count
+from repo_builder.errors import BuildError, UsageError
 from repo_builder.inspection.loading import load
 from repo_builder.inspection.model_file import check_source
 from repo_builder.kinds import check_served
@@ -47,6 +47,9 @@ def check_remote(path: Path | str, options: BuildOptions, client: Client, versio
         options, notes = settle(worker, path, options)
         held, reference, _ = inspect(worker, worker.hold(load, path, options), options, Path(folder))
         store = CaseStore.of(Path(folder))
+        if model.keeps_state != bool(reference.signature.states):
+            has = "has" if model.keeps_state else "has no"
+            raise UsageError(f"the served model {has} sequence_batching. Pass --state exactly as its build did.")
         gate, signature = Gate(reference, store, options, lossy=_is_lossy(model, options)), reference.signature
         adapted = _Adapted(replace(model, batcher=(inner := _batching_step(model))), signature)
         bounded = is_bounded(model)
@@ -68,7 +71,7 @@ def check_remote(path: Path | str, options: BuildOptions, client: Client, versio
         if check.merged is False and not check.fault:
             notes.append("The server merged none of the concurrent requests, so merging was not checked.")
         saved = None
-        if case := next((case for case in cases if case.id == check.failed_case), None):
+        if case := next((case for case in (*cases, *reference.sequences) if case.id == check.failed_case), None):
             saved = Path(tempfile.mkdtemp(prefix="build-repo-check-"), "failing-input.npz")
             shutil.copyfile(store.inputs_file(case), saved)
         if check.fault:
@@ -95,8 +98,8 @@ class _Adapted:
     def __init__(self, model: Model, signature: Signature) -> None:
         self._model, self._signature = model, signature
         self.notes: list[str] = []
-        self._inputs = self._pair("inputs", signature.inputs, model.config.input)
-        self._outputs = self._pair("outputs", signature.outputs, model.config.output)
+        self._inputs = self._pair("inputs", signature.on_the_wire(signature.inputs), model.config.input)
+        self._outputs = self._pair("outputs", signature.on_the_wire(signature.outputs), model.config.output)
 
     def _pair(self, side: str, specs: Sequence[TensorSpec], listed: Any) -> dict[str, Any]:
         by_name, names = {tensor.name: tensor for tensor in listed}, [spec.name for spec in specs]
@@ -117,6 +120,8 @@ class _Adapted:
     def admits(self, case: Case) -> bool:
         limit = self._model.config.max_batch_size
         for spec, native in zip(self._signature.inputs, case.shapes, strict=True):
+            if spec.name in self._signature.states:
+                continue
             shape, dims = self._wire_shape(spec.name, native), self._inputs[spec.name].dims
             if (limit and shape and shape[0] > limit) or any(
                 dim not in (-1, n) for dim, n in zip(dims, shape[bool(limit) :], strict=False)
@@ -129,7 +134,7 @@ class _Adapted:
 
     def _receive(self, answer: Arrays) -> Arrays:
         outputs = {}
-        for spec in self._signature.outputs:
+        for spec in self._signature.on_the_wire(self._signature.outputs):
             if (array := answer.get(self._outputs[spec.name].name)) is not None:
                 outputs[spec.name] = array[:, 0] if len(spec.shape) == 1 and array.shape[1:] == (1,) else array
         return outputs
@@ -139,6 +144,9 @@ class _Adapted:
 
     def together(self, requests: Sequence[Arrays]) -> list[Arrays]:
         return [self._receive(answer) for answer in self._model.together([self._send(inputs) for inputs in requests])]
+
+    def in_sequences(self, requests: Sequence[Arrays], turns: Sequence[Turn]) -> list[Arrays]:
+        return list(map(self._receive, self._model.in_sequences(list(map(self._send, requests)), turns)))
 
     def statistics(self) -> Any:
         return self._model.statistics()

@@ -54,7 +54,8 @@ def pack(workspace: Workspace, path: Path) -> BuildResult:
         packed = replace(result, candidates=tuple(candidates), options=options, report=None, sweep=None)
         packed = replace(packed, perf_analyzer=(), notes=(), fingerprint=None)  # these, too, speak of this machine
         packed = stored.with_paths(packed, lambda p: p.relative_to(folder) if p.is_relative_to(folder) else Path())
-        archive.write(path, {"model": result.model, "result": stored.plain(packed)}, content)
+        index = {"format_version": result.format_version, "model": result.model, "result": stored.plain(packed)}
+        archive.write(path, index, content)
     return packed
 
 
@@ -126,7 +127,11 @@ def _read_result(package: Archive, folder: Path) -> BuildResult:
         raise refusal(package.path, f"its results cannot be read ({brief(str(error), 120)})") from None
     if not (result.reference and result.options and all(reference.samples for reference in _references(result))):
         raise refusal(package.path, "it has no samples")
-    cases = [case for reference in _references(result) for case in (*reference.cases, *reference.nan_cases)]
+    cases = [
+        case
+        for reference in _references(result)
+        for case in (*reference.cases, *reference.nan_cases, *reference.sequences)
+    ]
     for name in (*(case.id for case in cases), *(candidate.name for candidate in result.candidates)):
         try:
             check_name(name)  # these become file names
@@ -202,7 +207,7 @@ def _check_cases(path: Path, reference: Reference, store: CaseStore) -> None:
             with zipfile.ZipFile(file) as arrays:
                 if sum(entry.file_size for entry in arrays.infolist()) > file.stat().st_size:
                     raise ValueError(f"{file.name} unpacks to over the limit of its own size")
-        for case in (*reference.cases, *reference.nan_cases):
+        for case in (*reference.cases, *reference.nan_cases, *reference.sequences):
             store.inputs(case), store.answer(case)
     except Exception as error:
         raise refusal(path, f"its cases cannot be read ({describe(error, 120)})") from None

@@ -37,7 +37,7 @@ class _Made:
     artifact: Artifact
 
 
-def convert(shared: Job, attempts: Sequence[Attempt], cache: Cache) -> list[Candidate]:
+def convert(shared: Job, attempts: Sequence[Attempt], cache: Cache, *, quietly: bool = False) -> list[Candidate]:
     """Each attempt's candidate, with its files and log in a folder of its name within `shared.folder`."""
     tasks, gate = [], shared.gate
     for attempt in attempts:
@@ -58,7 +58,7 @@ def convert(shared: Job, attempts: Sequence[Attempt], cache: Cache) -> list[Cand
             result = attempts[index].candidate.failed("convert", f"the conversion {result.reason}{advice}")
         shutil.rmtree(log.with_name("scratch"), ignore_errors=True)
         made[index] = replace(result, log=log)
-        report(f"  {result.name}: {'converted' if result.sound else result.status}")
+        report("" if quietly else f"  {result.name}: {'converted' if result.sound else result.status}")
     return [made[index] for index in sorted(made)]
 
 

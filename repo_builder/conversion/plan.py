@@ -122,7 +122,7 @@ def plan_round(
         obstacle = _obstacle(backend, reference, server) or backend.obstacle(server)
         usable = routes_of(backend, source)
         own = [candidate for candidate in done if candidate.backend == backend.name]
-        unasked = not options.backends and bool(backend.listed or usable)
+        unasked = not options.backends and bool(backend.listed or (usable and not backend.of_parts))
         listed = not options.only and (unasked or backend.name in options.backends)
         if (
             listed

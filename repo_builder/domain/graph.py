@@ -1,6 +1,6 @@
 """A service as Triton runs it: steps that hand each other named tensors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from repo_builder.domain.candidate import Artifact
 from repo_builder.domain.signature import Reference, Signature
@@ -12,6 +12,8 @@ class Stage:
 
     signature: Signature
     artifact: Artifact
+    #: For each tensor that it takes beside the model's outputs: "request" or "pre", and that one's name for it.
+    context: dict[str, tuple[str, str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Chain:
     pre: Stage | None
     post: Stage | None
     can_merge: bool  # whether the stages may run several requests as one batch
+
+    POST_SAMPLE = "chain/post-sample.npz"  # in a build's folder, where that stage takes more than the model's outputs
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,9 @@ def graph_of(whole: Reference, chain: Chain | None) -> Graph:
         prefix = f"_{prefix}"
     takes, gives = ({spec.name: prefix + spec.name for spec in specs} for specs in (inner.inputs, inner.outputs))
     model = Step("model", inner, takes if pre else dict(zip(takes, given, strict=True)), gives if post else wanted)
-    before = [Step("pre", pre.signature, given, takes, pre.artifact)] if pre else []
-    after = [Step("post", post.signature, gives, wanted, post.artifact)] if post else []
+    made = {spec.name: prefix + spec.name for spec in pre.signature.outputs} if pre else {}
+    shared = {"request": given, "pre": made}
+    asked = {own: shared[side][name] for own, (side, name) in post.context.items()} if post else {}
+    before = [Step("pre", pre.signature, given, made, pre.artifact)] if pre else []
+    after = [Step("post", post.signature, gives | asked, wanted, post.artifact)] if post else []
     return Graph(outer, (*before, model, *after))

@@ -76,6 +76,12 @@ class BuildResult:
     folder: Path | None = None  # this build's logs, cases and artifacts
 
     @property
+    def format_version(self) -> int:
+        if self.reference and (self.reference.made_up or (self.chain and self.chain.post and self.chain.post.context)):
+            return 2
+        return self.reference.signature.format_version if self.reference else 1
+
+    @property
     def server(self) -> str | None:
         return self.server_info.kind if self.server_info else None
 

@@ -1,6 +1,7 @@
 """What is known of the native model: its tensors, and the inputs that it was asked about."""
 
-from collections.abc import Sequence
+import uuid
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,10 +48,34 @@ class Signature:
     batch_limit: int
     #: The evidence for batching, or the reason against it.
     batching: str
+    #: The inputs that stay on the server within a sequence, each with the output that it becomes.
+    states: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def format_version(self) -> int:
+        """Of a file that holds it. An older build-repo would take a sequence for a request, and JSON for plain text."""
+        return 2 if self.layout.get("version", 1) > 2 else 1
+
+    def on_the_wire(self, specs: Iterable[TensorSpec]) -> tuple[TensorSpec, ...]:
+        return tuple(spec for spec in specs if spec.name not in (*self.states, *self.states.values()))
 
     @property
     def batched(self) -> bool:
         return self.batch_limit > 0
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A request's place in a sequence."""
+
+    sequence: int
+    start: bool
+    end: bool
+
+    @staticmethod
+    def new_sequence() -> int:
+        """An id that no other client of the server has, with room above it."""
+        return 1 + (uuid.uuid4().int >> 66)
 
 
 @dataclass(frozen=True)
@@ -68,7 +93,7 @@ class Case:
 
     @property
     def is_probe(self) -> bool:
-        return self.kind not in ("sample", "batch")
+        return self.kind not in ("sample", "batch", "sequence")
 
     def fits(self, inputs: Sequence[TensorSpec]) -> bool:
         pairs = [(spec, shape) for spec, shape in zip(inputs, self.shapes, strict=True) if shape]
@@ -93,6 +118,8 @@ class Reference:
     notes: tuple[str, ...] = ()
     ranges: tuple[Range, ...] = ()
     nan_cases: tuple[Case, ...] = ()  # whose answers are reported, and fail no candidate
+    #: For a model with state: whole sequences from zeros, each with its steps' tensors joined along axis 0.
+    sequences: tuple[Case, ...] = ()
     made_up: bool = False  # the samples are from the model's signature, and not the user's
     origin: str | None = None  # where the model was fetched from, with its revision
 

@@ -3,26 +3,29 @@
 import contextlib
 import copy
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from repo_builder.accuracy.cases import CaseStore
-from repo_builder.domain import Chain, Reference
+from repo_builder.accuracy.cases import CaseStore, write_arrays
+from repo_builder.domain import Chain, Reference, TensorSpec
 from repo_builder.errors import UsageError
-from repo_builder.inspection import calls, stage_files, strings, text_probes
+from repo_builder.inspection import calls, context, first_run, sequences, stage_files, strings, text_probes
+from repo_builder.inspection.context import Finish
 from repo_builder.inspection.inspection import inspect
 from repo_builder.inspection.loading import Loaded, preprocessed
 from repo_builder.inspection.probes import Probe
-from repo_builder.inspection.samples import Sample, as_sample
-from repo_builder.interfaces import Network
+from repo_builder.inspection.samples import Sample, Samples, as_sample
+from repo_builder.interfaces import Network, Subject
 from repo_builder.options import BuildOptions
 from repo_builder.runtime import stages, structure
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.rows import join, shared_rows, take_rows
 from repo_builder.runtime.structure import Arrays, Node
 from repo_builder.sources import function
+
+_CONTEXT = "context:"  # before the name of a preprocess output that is not for the model
 
 
 @dataclass(frozen=True)
@@ -37,18 +40,22 @@ class Inspected:
 class _Whole:
     """The native chain, as one function."""
 
-    def __init__(self, model: NativeModel, pre: NativeModel | None, post: NativeModel | None) -> None:
-        self._model, self._pre, self._post = model, pre, post
+    def __init__(self, model: NativeModel, request: Node, pre: NativeModel | None, post: Finish | None) -> None:
+        self._model, self._request, self._pre, self._post = model, request, pre, post
+
+    def handed_on(self, request: Arrays, made: Arrays) -> Arrays:
+        """What the postprocess function gets."""
+        before, sources = {"request": request, "pre": made}, self._post.sources if self._post else {}
+        return self._model(made) | {own: before[side][name] for own, (side, name) in sources.items()}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        layout = self._model.layout
+        layout, arguments = self._model.layout, structure.bind(self._request["parameters"], args, kwargs)
+        request = made = structure.flatten(self._request["call"], arguments, "")
         if self._pre:
-            inputs = structure.flatten(self._pre.layout["result"], self._pre.model(*args, **kwargs), "result")
-        else:
-            inputs = structure.flatten(layout["call"], structure.bind(layout["parameters"], args, kwargs), "")
-        answer = self._model(inputs)
+            made = structure.flatten(self._pre.layout["result"], self._pre.model(*args, **kwargs), "result")
+        answer = self.handed_on(request, made)
         if self._post:
-            return self._post.call(answer)
+            return self._post.native.call(answer)
 
         def leaf(node: Node) -> Any:
             return structure.from_array(node, answer[node["name"]], as_torch=node["form"] == "torch")
@@ -61,8 +68,11 @@ def inspect_all(loaded: Loaded, options: BuildOptions, folder: Path) -> Inspecte
     subject, raw, hooks = loaded.subject, loaded.raw, loaded.subject.hooks
     store, inner_store = CaseStore.of(folder), CaseStore.of(folder, inner=True)
     if "get_preprocess" not in hooks and "get_postprocess" not in hooks:
+        raw = sequences.batch_first(subject, raw, options)
         network, reference = inspect(subject, raw, options, store, untouched=loaded.untouched)
         return Inspected(network, network, reference)
+    if options.state:
+        raise UsageError("--state does not go with pre- or post-processing stages. Do that work inside the model.")
     if any(structure.is_flexible(drawn.layout["call"]) for drawn in (raw, loaded.samples)):
         raise UsageError(
             "an ensemble cannot carry optional inputs, or lists of varying length. Make all samples alike, or do the "
@@ -75,14 +85,23 @@ def inspect_all(loaded: Loaded, options: BuildOptions, folder: Path) -> Inspecte
     if not pre:
         items = [Sample(c.title, inner_store.inputs(c), network.labels.get(c.id)) for c in inner.samples]
         raw = replace(raw, items=items, layout=_without_result(network.native.layout), notes=())
-    post = _postprocessor(network.native, hooks["get_postprocess"]) if "get_postprocess" in hooks else None
-    names = {} if post else {"outputs": [spec.name for spec in inner.signature.outputs]}
+    finish = None
+    if "get_postprocess" in hooks:
+        finish = context.finish(network.native, hooks["get_postprocess"], raw.layout["call"], pre)
+    names = {} if finish else {"outputs": [spec.name for spec in inner.signature.outputs]}
     source = replace(function.SOURCE, weights=lambda _: replace(subject.weights, size=None))  # for rounding noise
-    source = replace(source, forks=network.forkable)
-    judge = subject.judge or _Whole(network.native, pre, post)
-    joined = replace(subject, model=judge, source=source, names=names, notes=())
+    source, own = replace(source, forks=network.forkable), _Whole(network.native, raw.layout, pre, finish)
+    joined = replace(subject, model=subject.judge or own, source=source, names=names, notes=())
+    if finish and (subject.as_json or not _gives_tensors(joined, raw)):
+        finish.native.model.as_json, joined = True, replace(joined, as_json=True)
     whole, outer = inspect(joined, raw, replace(options, shape=() if pre else options.shape), store, is_chain=True)
-    post = post and replace(post, layout={**post.layout, "result": whole.native.layout["result"]})
+    result = {"result": whole.native.layout["result"]}
+    post = replace(finish.native, layout=finish.native.layout | result) if finish else None
+    if subject.by_row:
+        outer = replace(outer, signature=replace(outer.signature, layout={**outer.signature.layout, "by_row": True}))
+    requests = [store.inputs(case) for case in outer.samples]
+    made = [pre(request) if pre else request for request in requests]
+    keeps_rows &= all(map(shared_rows, requests, made))
 
     has_scalar = any(
         not node["rank"] for side in ("call", "result") for _, node in structure.tensors(outer.signature.layout[side])
@@ -108,10 +127,25 @@ def inspect_all(loaded: Loaded, options: BuildOptions, folder: Path) -> Inspecte
         for n, spec in enumerate(inner.signature.inputs)
         if -1 in spec.shape[1:]
     }
-    request, answer = store.inputs(outer.samples[0]), inner_store.answer(inner.samples[0])
-    before = stage("pre", pre, outer.signature.inputs, inner.signature.inputs, request, pads_to=pads_to)
-    after = stage("post", post, inner.signature.outputs, outer.signature.outputs, answer)
+    specs = {"request": {spec.name: spec for spec in outer.signature.inputs}}
+    specs["pre"] = {name: TensorSpec(name, array.dtype.name, (-1,) * array.ndim) for name, array in made[0].items()}
+    specs["pre"] |= {spec.name: spec for spec in inner.signature.inputs}
+    sources, answer = finish.sources if finish else {}, own.handed_on(requests[0], made[0])
+    asked = tuple(replace(specs[side][name], name=own_name) for own_name, (side, name) in sources.items())
+    extra = tuple(spec for name, spec in specs["pre"].items() if name.startswith(_CONTEXT))
+    before = stage("pre", pre, outer.signature.inputs, inner.signature.inputs + extra, requests[0], pads_to=pads_to)
+    after = stage("post", post, inner.signature.outputs + asked, outer.signature.outputs, answer)
+    if sources:
+        after = replace(after, context=sources)
+        write_arrays(folder / Chain.POST_SAMPLE, answer)
     return Inspected(network, whole, outer, Chain(inner, before, after, can_merge), post)
+
+
+def _gives_tensors(joined: Subject, raw: Samples) -> bool:
+    """A fault of the postprocess function itself shows again, where its result is taken as it is."""
+    with contextlib.suppress(UsageError):
+        return first_run.has_one_form(NativeModel(joined.model, raw.layout, dict(raw.classes)), joined, raw.items)
+    return False
 
 
 def _without_result(layout: Node) -> Node:
@@ -128,13 +162,19 @@ class _Slot:
 def _preprocessor(loaded: Loaded) -> NativeModel:
     """The preprocess function, from the ensemble's inputs to the model's."""
     subject, raw, layout = loaded.subject, loaded.raw, loaded.samples.layout
-    pre = NativeModel(stages.Before(subject.hooks["get_preprocess"]), copy.deepcopy(raw.layout), dict(raw.classes))
+    before = stages.Before(subject.hooks["get_preprocess"], subject.context)
+    pre = NativeModel(before, copy.deepcopy(raw.layout), dict(raw.classes))
     result = preprocessed(pre, raw.items[0])
     others = (preprocessed(pre, item) for item in raw.items)
     texts = strings.data_paths(result, others, "", lists=subject.source.text_lists)
-    tree = structure.outline(result, "", {}, texts)
+    try:
+        tree = structure.outline(result, "", {}, texts | subject.context)
+    except structure.StructureError as error:
+        raise UsageError(f"the preprocess function's {error}.") from error
+    for keys, node in structure.tensors(tree):  # those that the model takes get its names below
+        node["name"] = _CONTEXT + ".".join(map(str, keys))
     parameters = subject.source.parameters(subject.model)
-    sample = as_sample(structure.rebuild(tree, _Slot, {}), parameters)
+    sample = as_sample(context.for_the_model(structure.rebuild(tree, _Slot, {}), subject.context), parameters)
     arguments = structure.bind(
         layout["parameters"], *calls.as_call(sample, parameters, subject.names.get("inputs", ()))
     )
@@ -156,32 +196,11 @@ def _other_shapes(pre: NativeModel, samples: Sequence[Sample]) -> Iterator[Probe
             raw.append(Probe("length", "the first two rows of the samples", join(singles[:2])))
     for probe in raw:
         with contextlib.suppress(Exception):  # what the function rejects never reaches the model
-            yield replace(probe, title=f"{probe.title}, preprocessed", inputs=pre(probe.inputs))
+            yield replace(probe, title=f"{probe.title}, preprocessed", inputs=_of_the_model(pre(probe.inputs)))
 
 
-def _postprocessor(model: NativeModel, postprocess: Callable[..., Any]) -> NativeModel:
-    """The postprocess function on the model's outputs. Its result is outlined later, with the whole chain's."""
-    tree = copy.deepcopy(model.layout["result"])
-    structure.without_torch(tree)
-    keys = None
-    if tree["type"] == "dict":
-        tree.pop("class", None)  # or the stage would import the model's library to rebuild it
-        parameters = function.parameters(postprocess)
-        keys = [key for key in tree["keys"] if parameters.accepts(key)]
-        if not keys and len(parameters.required) == 1:
-            keys = None
-        elif missing := set(parameters.required) - set(keys):
-            given = ", ".join(map(str, tree["keys"]))
-            raise UsageError(
-                f"the postprocess function takes {min(missing)}, but the model returns {given}. "
-                "Name its parameters after those."
-            )
-    used = {key: kind for key, kind in model.classes.items() if repr(key) in repr(tree)}
-    layout = {
-        "parameters": {"positional": ["result"], "rest": None, "by_position": 1},
-        "call": {"type": "dict", "keys": ["result"], "items": [tree]},
-    }
-    return NativeModel(stages.After(postprocess, keys), layout, used)
+def _of_the_model(made: Arrays) -> Arrays:
+    return {name: array for name, array in made.items() if not name.startswith(_CONTEXT)}
 
 
 def _unbatched(reference: Reference, reason: str) -> Reference:

@@ -1,8 +1,9 @@
 """Run the native model on the user's samples, to learn how to call it and what it returns."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from repo_builder.accuracy.axes import Axis, resize
 from repo_builder.errors import UsageError
@@ -12,7 +13,19 @@ from repo_builder.inspection.samples import Sample, Samples
 from repo_builder.inspection.widening import check_depth, widened
 from repo_builder.interfaces import Subject
 from repo_builder.runtime.native import NativeModel
-from repo_builder.runtime.structure import Arrays, Node, StructureError, is_flexible, outline, tensors
+from repo_builder.runtime.rows import shared_rows
+from repo_builder.runtime.structure import (
+    Arrays,
+    Node,
+    StructureError,
+    flatten,
+    is_flexible,
+    json_node,
+    members,
+    outline,
+    tensors,
+    version_of,
+)
 from repo_builder.worker.forks import Lost
 from repo_builder.worker.user_code import running
 
@@ -55,17 +68,11 @@ def with_result(
     """Add the result's tree to the layout. It is taken from several rows, since `squeeze()` drops the axis of one."""
     leading = next((axis for axis in axes if axis.leading and axis.size(samples[0].inputs)), None)
     sample = max(samples, key=lambda sample: min(2, leading.size(sample.inputs))) if leading else samples[0]
-    with running(f"the model rejects {sample.title}", _ADVICE):
-        value = native.call(sample.inputs)
-        check_depth(value, "the model's result")
-        others = (native.call(other.inputs) for other in samples)
-        texts = strings.data_paths(value, others, "result", lists=subject.source.text_lists)
+    if subject.as_json or (subject.source.text_lists and not has_one_form(native, subject, samples)):
+        layout = {**native.layout, "result": _as_json(native, subject, samples)}
+        return replace(native, layout=layout | {"version": version_of(layout)})
     try:
-        result = outline(value, "result", native.classes, texts)
-        for other in samples if is_flexible(native.layout["call"]) else ():  # a list in may give a list out
-            with running(f"the model rejects {other.title}", _ADVICE):
-                theirs = native.call(other.inputs)
-            result = widened(result, value, theirs, native.classes, optional=False)
+        result = _outlined(native, subject, samples, sample)
     except StructureError as error:
         raise UsageError(f"the model's {error}.") from error
     layout = {**native.layout, "result": result}
@@ -80,6 +87,55 @@ def with_result(
     if not calls.name_outputs(result, subject.names.get("outputs"), [n["name"] for _, n in tensors(layout["call"])]):
         raise UsageError("the model returns no tensor, array or number. Have it return its answer.")
     return replace(native, layout=layout)
+
+
+def _result_for(native: NativeModel, sample: Sample) -> Any:
+    with running(f"the model rejects {sample.title}", _ADVICE):
+        value = native.call(sample.inputs)
+    check_depth(value, "the model's result")
+    return value
+
+
+def _outlined(native: NativeModel, subject: Subject, samples: Sequence[Sample], sample: Sample) -> Node:
+    value, others = _result_for(native, sample), (_result_for(native, other) for other in samples)
+    texts = strings.data_paths(value, others, "result", lists=subject.source.text_lists)
+    result = outline(value, "result", native.classes, texts)
+    for other in samples if is_flexible(native.layout["call"]) else ():  # a list in may give a list out
+        result = widened(result, value, _result_for(native, other), native.classes, optional=False)
+    return result
+
+
+def has_one_form(native: NativeModel, subject: Subject, samples: Sequence[Sample]) -> bool:
+    """False only where a result with lists in it cannot be served as tensors."""
+    if not _holds_lists(_result_for(native, samples[0])):
+        return True
+    try:
+        tree = _outlined(native, subject, samples, samples[0])
+        for number, (_, node) in enumerate(tensors(tree)):
+            node["name"] = str(number)
+        return all(flatten(tree, _result_for(native, sample), "result") for sample in samples)
+    except StructureError:
+        return False
+
+
+def _holds_lists(value: Any) -> bool:
+    return isinstance(value, list) or any(map(_holds_lists, (members(value) or {}).values()))
+
+
+def _as_json(native: NativeModel, subject: Subject, samples: Sequence[Sample]) -> Node:
+    """One string a row, if the results have an entry for each. Otherwise one for the whole."""
+
+    def holder(sample: Sample) -> str | None:
+        value, rows = _result_for(native, sample), shared_rows(sample.inputs)
+        columns = list(value.values()) if isinstance(value, Mapping) else [value]
+        by_row = all((isinstance(c, (list, tuple)) or getattr(c, "ndim", 0)) and len(c) == rows for c in columns)
+        return None if not (by_row and columns) else "columns" if isinstance(value, Mapping) else "list"
+
+    (found, *others), taken = set(map(holder, samples)), [node["name"] for _, node in tensors(native.layout["call"])]
+    node = json_node(found) if found and not others else json_node("list", rank=0)
+    return node | {
+        "name": next(iter(subject.names.get("outputs", ())), "result_out" if "result" in taken else "result")
+    }
 
 
 def _matching(*trees: Node) -> Iterator[tuple[Node, ...]]:

@@ -18,13 +18,17 @@ def verify(inspected: Inspected | None, gate: Gate, answers: dict[str, Arrays]) 
     finish, hooks = None if gate.reference.is_chain else inspected.finish, network.subject.hooks
     result = (inspected.whole if finish else network).native.layout["result"]
     texts = {node["name"]: {**node, "holder": "O", "rank": 1} for _, node in tensors(result) if "holder" in node}
+    if finish and "context" in finish.layout["call"]["keys"]:  # only a whole request can be finished
+        return Opinion()
 
     def present(answer: Arrays) -> Arrays:
         """As the user's functions get it: the end result, with text as str."""
         answer = finish(answer) if finish else answer
-        return answer | {name: from_array(node, answer[name], as_torch=False) for name, node in texts.items()}
+        return answer | {
+            name: from_array(node, answer[name], as_torch=False) for name, node in texts.items() if name in answer
+        }
 
-    cases = [case for case in gate.reference.samples if case.id in answers]
+    cases = [case for case in (*gate.reference.samples, *gate.reference.sequences) if case.id in answers]
     served = {case.id: present(answers[case.id]) for case in cases}
     expected = {case.id: present(gate.store.answer(case)) for case in cases}
     if gate.reference.has_verify and (fault := _verified(hooks, list(served.values()), list(expected.values()))):

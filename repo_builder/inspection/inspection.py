@@ -8,7 +8,7 @@ from functools import partial
 from repo_builder.accuracy.axes import Axis, find_axes, row_axis
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.domain import Case, Range, Reference, Signature, TensorSpec
-from repo_builder.inspection import first_run, probes, reach, state
+from repo_builder.inspection import first_run, probes, reach, sequences, state
 from repo_builder.inspection.batching import Proof, largest_batch, prove_batching
 from repo_builder.inspection.exploring import Explorer
 from repo_builder.inspection.samples import Sample, Samples
@@ -44,6 +44,7 @@ def inspect(
         seen = [sample.inputs for sample in samples] + [probe.inputs for probe in given]
         axes = _with_those_in(find(seen, shapes=()), axes, samples)
     native = first_run.with_result(native, subject, samples, axes, examiner)
+    states = sequences.paired(native, options)
     study = Study.of_samples(samples, native, examiner)
     state.check(study, study.samples[:8] * (3 if study.thorough else 1), untouched or Snapshot())
     study.samples = study.with_noise(study.samples)
@@ -86,9 +87,14 @@ def inspect(
     outputs = _output_specs([*kept, *tried], bool(proof.limit))
     stated = [axis for axis in axes if axis.stated and not (axis is rows and proof.limit)]
     labels = {case.id: item.label for case, item in zip(cases, kept, strict=True) if item.label is not None}
+    signature = Signature(inputs, outputs, native.layout, proof.limit, proof.words)
+    signature = sequences.with_states(signature, states, bool(rows))
+    loops = sequences.run(study, signature, bool(rows)) if states else []
+    loop_cases = [replace(save(number, item), rows=steps, far=False) for number, (steps, item) in enumerate(loops)]
     reference = Reference(
         source=subject.source.name,
-        signature=Signature(inputs, outputs, native.layout, proof.limit, proof.words),
+        signature=signature,
+        sequences=tuple(loop_cases),
         cases=cases,
         scales=study.tolerance.scales,
         coarsest_float=study.tolerance.coarsest_float,

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from repo_builder.errors import UsageError
-from repo_builder.inspection import first_run, sample_files, strings
+from repo_builder.inspection import context, first_run, sample_files, strings
 from repo_builder.inspection.batching import label_rows
 from repo_builder.inspection.model_file import NO_DATALOADER, Given, InMemory, load_subject
 from repo_builder.inspection.samples import Sample, Samples, draw
@@ -37,7 +37,7 @@ def load(source: Given, options: BuildOptions) -> Loaded:
         subject = _with_samples(subject, source, options)
     untouched = Snapshot(subject.model, *subject.hooks.values())
     if "get_preprocess" in subject.hooks:
-        samples, raw = _draw_both(subject, options)
+        subject, samples, raw = _draw_both(subject, options)
     else:
         samples = raw = draw(subject, options, partial(first_run.accepts, subject))
     # The first sample shows how to call the model, and warms it up. So it is one with the most inputs that are filled.
@@ -85,17 +85,20 @@ def _claimed(subject: Subject, samples: Samples) -> Subject:
     return subject
 
 
-def _draw_both(subject: Subject, options: BuildOptions) -> tuple[Samples, Samples]:
+def _draw_both(subject: Subject, options: BuildOptions) -> tuple[Subject, Samples, Samples]:
     preprocess, stage = subject.hooks["get_preprocess"], _front(subject)
     raw = draw(stage, options, partial(first_run.accepts, stage))
     structure.without_torch(raw.layout["call"])
-    pre = NativeModel(stages.Before(preprocess), raw.layout, raw.classes)
+    with running(f"the preprocess function rejects {raw.items[0].title}", "Make the samples match what it takes."):
+        made = NativeModel(preprocess, raw.layout, raw.classes).call(raw.items[0].inputs)
+    subject = replace(subject, context=context.kept_from_the_model(subject, made, options))
+    pre = NativeModel(stages.Before(preprocess, subject.context), raw.layout, raw.classes)
     items = [piece for item in raw.items for piece in _pieces(pre, item, options.max_batch)]
 
-    loader = ((0, preprocessed(pre, item), item.label) for item in items)
+    loader = ((0, context.for_the_model(preprocessed(pre, item), subject.context), item.label) for item in items)
     drawn = draw(replace(subject, loader=loader, yields_triples=True), replace(options, max_samples=len(items)))
     titled = [replace(own, title=item.title) for own, item in zip(drawn.items, items, strict=False)]
-    return replace(drawn, items=titled), replace(raw, items=items[: len(titled)])
+    return subject, replace(drawn, items=titled), replace(raw, items=items[: len(titled)])
 
 
 def preprocessed(pre: NativeModel, sample: Sample) -> Any:

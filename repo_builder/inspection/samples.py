@@ -59,8 +59,9 @@ class _Calls:
         arguments, by_position = self.bound(sample)
         if not self.items:
             self.binding["by_position"] = by_position
-            rest = (self.bound(other)[0] for other in others)
+            rest = self._bound_all(others)
             texts = strings.data_paths(arguments, rest, "", lists=self.subject.source.text_lists)
+            texts |= strings.ragged_paths(arguments, rest) if self.subject.source.text_lists else set()
             self._adopt(structure.outline(arguments, "", self.classes, texts), {})
         arguments = structure.with_defaults(self.binding, self.tree, arguments)
         try:
@@ -70,6 +71,13 @@ class _Calls:
             inputs = structure.flatten(self.tree, arguments, "")
         self.items.append(Sample(title, inputs, _as_numpy(label)))
         return inputs
+
+    def _bound_all(self, samples: Iterable[Any]) -> list[dict[str, Any]]:
+        """As far as they can be. The one that cannot is named when its turn comes."""
+        bound: list[dict[str, Any]] = []
+        with contextlib.suppress(StructureError, LookupError, TypeError):
+            bound.extend(self.bound(sample)[0] for sample in samples)
+        return bound
 
     def _widen(self, arguments: dict[str, Any]) -> None:
         # A number that the samples so far left to its default is an input after all, so they get that value.
@@ -109,7 +117,7 @@ class _Calls:
         if names := self.subject.names.get("inputs"):
             self._adopt(copy.deepcopy(self.tree), {}, names)
         _agree_on_dtypes(self.tree, self.items)
-        layout = {"version": 1 + structure.is_flexible(self.tree), "parameters": self.binding, "call": self.tree}
+        layout = {"version": structure.version_of({"call": self.tree}), "parameters": self.binding, "call": self.tree}
         return Samples(self.items, layout, self.classes, tuple(notes))
 
 
@@ -119,8 +127,11 @@ def draw(subject: Subject, options: ModelOptions, accepts: Callable[[Samples], b
     parameters, notes = seen.parameters, []
     drawn: Iterator[tuple[str, Any, Any]] = itertools.islice(_read(subject, parameters), options.max_samples + 1)
     head = list(itertools.islice(drawn, 1))
-    if head and strings.has_text(head[0][1]):  # only the other samples can tell whether a string is data
+    # Only the other samples can tell whether a string is data, and whether lists are ragged.
+    if head and (strings.has_text(head[0][1]) or strings.has_lists_of_lists(head[0][1])):
         head = [copy.deepcopy(entry) for entry in itertools.chain(head, drawn)]
+        if len(parameters.positional) == 1 and not parameters.rest and _are_ragged_batches([s for _, s, _ in head]):
+            head = [(title, (sample,), label) for title, sample, label in head]
 
     def works(sample: Any) -> bool:
         with contextlib.suppress(StructureError, UsageError):
@@ -177,6 +188,10 @@ def as_sample(item: Any, parameters: Parameters) -> Any:
     """A list of strings is one batch, not as many arguments."""
     is_batch = isinstance(item, list) and bool(item) and all(isinstance(entry, (str, bytes)) for entry in item)
     return (item,) if is_batch and len(parameters.required) <= 1 else item
+
+
+def _are_ragged_batches(samples: Sequence[Any]) -> bool:
+    return all(map(strings.is_list_of_lists, samples)) and len({len(sample) for sample in samples}) > 1
 
 
 def _keyed_by_tensor_names(sample: Any, subject: Subject) -> bool:

@@ -25,6 +25,7 @@ from repo_builder.runtime.structure import Arrays, is_torch
 from repo_builder.worker.forks import Lost, Task, isolated
 
 _HIDDEN = "it keeps hidden state between calls, or has a random generator of its own"
+_AS_TENSORS = " To have the server keep state, take it as an input, return it, and pass --state INPUT=OUTPUT."
 _LONGEST = 1 << 20  # that a growing container is made
 
 
@@ -51,6 +52,8 @@ def check(study: Study, items: Sequence[Answered], untouched: Snapshot | None = 
                 raise BuildError(
                     f"{problem}. {finding.evidence}. Make the model deterministic, or add "
                     "get_verify_function() to the model file to say which answers are acceptable."
+                    + _AS_TENSORS
+                    * ("keeps state" in problem)
                 )
             study.random_outputs.append(finding.output)
             study.notes.append(f"Only your verify function judges the values of {finding.output}, since {problem}.")

@@ -23,6 +23,34 @@ def data_paths(first: Any, others: Iterable[Any], path: str, *, lists: bool) -> 
     return data
 
 
+def ragged_paths(first: Any, others: Iterable[Any]) -> set[str]:
+    """The paths to lists of lists of numbers, whose lengths differ between the samples."""
+    lengths = dict(_lists_of_lists(first, ""))
+    return {
+        where
+        for other in (others if lengths else ())
+        for where, own in _lists_of_lists(other, "")
+        if lengths.get(where, own) != own
+    }
+
+
+def has_lists_of_lists(value: Any) -> bool:
+    return any(_lists_of_lists(value, ""))
+
+
+def is_list_of_lists(value: Any) -> bool:
+    rows = value if type(value) is list and all(type(row) is list for row in value) else []
+    return bool(rows) and all(type(item) in (int, float) for row in rows for item in row)
+
+
+def _lists_of_lists(value: Any, path: str) -> Iterator[tuple[str, list[int]]]:
+    if is_list_of_lists(value):
+        yield path, list(map(len, value))
+    else:
+        for key, item in (members(value) or {}).items():
+            yield from _lists_of_lists(item, step(path, key))
+
+
 def has_text(value: Any) -> bool:
     return any(_is_text(leaf) for _, leaf in _leaves(value, ""))
 

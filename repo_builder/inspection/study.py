@@ -104,7 +104,8 @@ class Study:
         nodes = [node for side in ("call", "result") for _, node in tensors(native.layout[side])]
         if weights.bfloat16 or any(node.get("bfloat16") for node in nodes):
             coarsest = "bfloat16"
-        tolerance = Tolerance(typical_scales(answers), coarsest)
+        as_json = [node["name"] for _, node in tensors(native.layout["result"]) if node["form"] == "json"]
+        tolerance = Tolerance(typical_scales(answers, as_json), coarsest)
         elements = max(sum(array.size for array in sample.inputs.values()) for sample in items)
         # Where the weights cannot be seen, only its speed tells that a model is large.
         small = min(times) < 0.2 if weights.size is None else weights.size < 4 << 20

@@ -26,6 +26,11 @@ def probes(samples: Sequence[Sample]) -> Iterator[Probe]:
             own = array.flat[0] or b"a"
             changes = {words: text.encode() for words, text in _TEXTS.items()}
             changes |= {"doubled": own + b" " + own, "very long": b" ".join([own] * (_LONG // len(own) + 1))}
+            if own.startswith(b"[") and own.endswith(b"]"):  # a ragged list, as JSON
+                changes |= {
+                    "holding no entries": b"[]",
+                    "forty times as long": b"[" + b",".join([own[1:-1]] * 40) + b"]",
+                }
             for words, value in changes.items():
                 changed = np.array([value] * array.size, dtype=object).reshape(array.shape)
                 yield Probe("text", f"{first.title} with {name} {words}", {**base, name: changed}, words == "very long")

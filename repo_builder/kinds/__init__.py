@@ -8,7 +8,7 @@ from repo_builder.accuracy import nan
 from repo_builder.accuracy.gate import Gate, Judge, UserCheck
 from repo_builder.domain import Case, Signature, StageCheck
 from repo_builder.interfaces import Kind, Served
-from repo_builder.kinds import batched
+from repo_builder.kinds import batched, sequences
 from repo_builder.runtime.structure import Arrays
 from repo_builder.triton.config import raw_bytes
 
@@ -16,12 +16,16 @@ _UNBATCHED = Kind("unbatched", scheduling=lambda _: {}, requests=lambda inputs: 
 
 
 def of(signature: Signature) -> Kind:
+    if signature.states:
+        return sequences.kind(signature)
     return batched.KIND if signature.batched else _UNBATCHED
 
 
 def check_served(gate: Gate, model: Served, cases: Sequence[Case], max_batch: int, user_check: UserCheck) -> StageCheck:
     """`merged` in the result is False if the server never merged the requests, so that merging is still unchecked."""
     judge, kind = Judge(gate, "served", user_check), of(gate.reference.signature)
+    if kind.converse:
+        return judge.verdict(kind.converse(judge, model))
     judge.replay(partial(kind.send, model), cases)
     judge.ask_user()
     answered = [case for case in cases if case.id not in judge.refused]

@@ -43,19 +43,33 @@ class ModelFolder:
     def warmups(self) -> list[Warmup]:
         """A GPU's libraries choose their kernels anew for each shape, and take their memory at the first large one."""
         assert self.candidate.artifact
+        if self.signature.states or self._callees:  # Triton would send it without a state, or before they are loaded
+            return []
         rows = self.serving.max_batch_size
         first, longest = (take_rows(one, 0, 1) if rows else one for one in (self.sample, self.longest or {}))
         on_gpu = self.candidate.artifact.device == "gpu"
         warmups = [Warmup("sample", first), *[Warmup("largest", longest, rows or 1, 1)] * on_gpu]
         return [w for w in warmups if w.inputs and all(a.size for a in w.inputs.values())]  # Triton refuses a size of 0
 
-    def config_text(self, name: str) -> str:
+    @property
+    def _callees(self) -> Sequence[Part]:
+        assert self.candidate.artifact
+        return BACKENDS[self.candidate.backend].callees(self.candidate.artifact, self.serving)
+
+    def config_text(self, name: str, callees: Sequence[str] = ()) -> str:
         artifact, precision, serving = self.candidate.artifact, self.candidate.precision, self.serving
         assert artifact
         backend, scheduling = BACKENDS[self.candidate.backend], kinds.of(self.signature).scheduling(serving)
         settings = backend.settings(artifact, precision, serving)
         ours = {} if serving.stages else config.own_parameters(self.signature, precision)
-        inputs = settings.inputs or self.signature.inputs
+        ours |= {config.PARTS_PARAMETER: json.dumps(callees)} if callees else {}
+        if self.signature.states and backend.state_names:
+            text = config.states_text(config.states(self.signature, partial(backend.state_names, artifact)))
+            scheduling = {block: {**fields, "state": text} for block, fields in scheduling.items()}
+        elif self.signature.states:
+            ours[config.STATE_PARAMETER] = json.dumps(config.states(self.signature, lambda *names: names))
+        inputs = self.signature.on_the_wire(settings.inputs or self.signature.inputs)
+        artifact = replace(artifact, outputs=self.signature.on_the_wire(artifact.outputs))
         settings = replace(settings, parameters=settings.parameters | ours, inputs=inputs)
         return config.render(name, backend.triton_name, artifact, serving, settings, scheduling, self.warmups)
 
@@ -66,38 +80,50 @@ class ModelFolder:
         content = key_of(files.hashes(self.candidate.artifact.folder), self.config_text(role), warmup)
         return f"{ensemble}.{content[:8]}.{role}"
 
-    def _write_parts(self, folder: Path, parts: Sequence[Part]) -> None:
-        """A trial's steps are its own, so that they can be unloaded with it."""
-        names, scheduling = [], kinds.of(self.signature).scheduling(self.serving)
+    def _write_parts(self, folder: Path, parts: Sequence[Part]) -> list[str]:
+        """A trial's parts are its own, so that they can be unloaded with it."""
+        names = []
         for part in parts:
-            artifact = part.step.artifact
+            artifact, signature = part.step.artifact, part.step.signature
             assert artifact
-            settings = replace(part.settings, inputs=artifact.inputs)
-            render = partial(config.render, backend=part.triton_name, artifact=artifact, serving=self.serving)
-            render = partial(render, settings=settings, scheduling=scheduling, warmups=())
-            names.append(
-                f"{folder.name}.{key_of(files.hashes(artifact.folder), render(part.step.name))[:8]}.{part.step.name}"
+            serving = part.serving or self.serving
+            settings, scheduling = (
+                replace(part.settings, inputs=signature.inputs),
+                kinds.of(signature).scheduling(serving),
             )
+            render = partial(config.render, backend=part.triton_name, artifact=artifact, serving=serving)
+            render = partial(render, settings=settings, scheduling=scheduling, warmups=())
+            content = key_of(files.hashes(artifact.folder), render(part.step.name))
+            names.append(f"{folder.name}.{content[:8]}.{part.step.name}")
             shutil.rmtree(home := folder.with_name(names[-1]), ignore_errors=True)
             files.link_tree(artifact.folder, home / "1")
             (home / "config.pbtxt").write_text(render(home.name), encoding="ascii")
-        graph = Graph(self.signature, tuple(part.step for part in parts))
-        write_ensemble(folder, graph, names, self.serving.max_batch_size, self.candidate.precision)
+        return names
 
     def write(self, folder: Path) -> Any:
         """Write the model that `folder` names, as version 1, and return its config as Triton will read it."""
-        assert self.candidate.artifact
+        artifact = self.candidate.artifact
+        assert artifact
         if ensemble := BACKENDS[self.candidate.backend].ensemble:
-            self._write_parts(folder, ensemble(self.candidate.artifact, self.serving))
-            return config.parse((folder / "config.pbtxt").read_text(encoding="ascii"))
+            parts = ensemble(artifact, self.serving)
+            graph, names = Graph(self.signature, tuple(part.step for part in parts)), self._write_parts(folder, parts)
+            write_ensemble(folder, graph, names, self.serving.max_batch_size, self.candidate.precision)
+            return _config_in(folder)
         shutil.rmtree(folder, ignore_errors=True)
-        files.link_tree(self.candidate.artifact.folder, folder / "1")
-        (folder / "warmup").mkdir()
+        files.link_tree(artifact.folder, folder / "1")
+        for own in filter(None, (part.step.artifact for part in self._callees)):
+            shutil.rmtree(folder / "1" / own.folder.relative_to(artifact.folder))
         for warmup in self.warmups:
+            (folder / "warmup").mkdir(exist_ok=True)
             for number, array in enumerate(warmup.inputs.values()):
                 (folder / "warmup" / warmup.file(number)).write_bytes(config.raw_bytes(array))
-        (folder / "config.pbtxt").write_text(text := self.config_text(folder.name), encoding="ascii")
+        text = self.config_text(folder.name, self._write_parts(folder, self._callees))
+        (folder / "config.pbtxt").write_text(text, encoding="ascii")
         return config.parse(text)
+
+
+def _config_in(folder: Path) -> Any:
+    return config.parse((folder / "config.pbtxt").read_text(encoding="ascii"))
 
 
 def write_ensemble(folder: Path, graph: Graph, models: Sequence[str], max_batch_size: int, precision: str) -> None:
@@ -116,6 +142,6 @@ def stamp_release(folder: Path) -> None:
 
 
 def steps_of(folder: Path) -> list[Path]:
-    """The folders of the models that the model in `folder` calls."""
-    parsed = config.parse((folder / "config.pbtxt").read_text(encoding="ascii"))
-    return [folder.with_name(step.model_name) for step in parsed.ensemble_scheduling.step]
+    """The folders of the models that the model in `folder` calls, and of those that they call."""
+    called = [folder.with_name(name) for name in config.steps_of(_config_in(folder))]
+    return [inner for step in called for inner in (*steps_of(step), step)]

@@ -14,9 +14,10 @@ from typing import Any
 
 import psutil
 
+from repo_builder.accuracy.cases import read_arrays
 from repo_builder.accuracy.gate import gates_of
 from repo_builder.backends import BACKENDS
-from repo_builder.domain import NATIVE_BACKEND, BuildResult, Candidate, Case, ServingConfig, StageConfig
+from repo_builder.domain import NATIVE_BACKEND, BuildResult, Candidate, Case, Chain, ServingConfig, StageConfig
 from repo_builder.domain.graph import Step, graph_of
 from repo_builder.errors import RepoBuilderError, UnavailableError, brief
 from repo_builder.lab import gpu_memory, lint
@@ -27,6 +28,7 @@ from repo_builder.system import files
 from repo_builder.triton import config, warmup
 from repo_builder.triton.client import Model, RequestError
 
+_PART_BYTES = 100 << 20
 _PATIENCE = 60  # seconds for loads side by side; a load on its own has the whole step timeout
 _Key = tuple[str, ServingConfig, str | None]  # the candidate's name, its config, and the name to promote it under
 
@@ -50,6 +52,12 @@ def _row_size(case: Case) -> float:
     return sum(map(math.prod, case.shapes)) / max(1, case.rows)
 
 
+def _counting_batches(model: Model) -> Model:
+    """An ensemble merges nothing itself."""
+    steps = model.config.ensemble_scheduling.step
+    return replace(model, batcher=steps[len(steps) // 2].model_name) if steps else model
+
+
 class Lab(contextlib.AbstractContextManager["Lab"]):
     """Starts its server on first use, and again after a candidate has killed it."""
 
@@ -59,6 +67,8 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
         self.repository, self.log = folder / "trials", folder / "triton.log"
         self._launcher, self._timeout = launcher, whole.options.step_timeout
         answer = inner.store.answer(inner.reference.samples[0])
+        if result.folder and result.chain and result.chain.post and result.chain.post.context:
+            answer = read_arrays(result.folder / Chain.POST_SAMPLE)
         self._samples = {"pre": whole.first_sample(), "model": inner.first_sample(), "post": answer}  # by step
         self._longest = inner.store.inputs(max(inner.reference.samples, key=_row_size)) if self._on_gpu else None
         self._meter = gpu_memory.Meter(whole.options, self._on_gpu)
@@ -90,9 +100,9 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
 
     def footprint(self, candidate: Candidate, serving: ServingConfig) -> int:
         assert candidate.artifact
-        return serving.instances * (
-            files.size_of(candidate.artifact.folder) + BACKENDS[candidate.backend].instance_bytes
-        )
+        backend = BACKENDS[candidate.backend]
+        parts = len(backend.callees(candidate.artifact, serving)) * _PART_BYTES
+        return parts + serving.instances * (files.size_of(candidate.artifact.folder) + backend.instance_bytes)
 
     def fits(self, candidate: Candidate, serving: ServingConfig) -> bool:
         """Whether trying this many instances would leave the machine enough memory."""
@@ -251,7 +261,9 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
         assert candidate.artifact
         folder = self.repository / (name or f"trial-{next(self._numbers)}-{candidate.name}")
         parsed = self._folder(candidate, serving).write(folder)
-        if faults := lint.faults(parsed, folder, BACKENDS[candidate.backend], candidate.artifact):
+        if faults := lint.faults(
+            parsed, folder, BACKENDS[candidate.backend], candidate.artifact, self._graph.searched.signature
+        ):
             raise ServingFault("config", faults[0])
         stamp_release(folder) if name else self._put_off_warm_up(folder, parsed)
         return folder.name
@@ -282,8 +294,8 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
 
         def load(name: str) -> tuple[Model, float]:
             started = time.monotonic()
-            client.load(name)
-            self._warm_up(model := client.model(name))
+            self._load_with_parts(name)
+            self._warm_up(model := _counting_batches(client.model(name)))
             return model, time.monotonic() - started
 
         pool, loads = ThreadPoolExecutor(self.info.cpus), {}
@@ -306,13 +318,18 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
 
     def _load_model(self, name: str) -> Model:
         try:
-            self.server.client.load(name)
+            self._load_with_parts(name)
         except RequestError as error:
             self.restart()  # if Triton crashed later from this, another candidate would be blamed
             raise ServingFault("served", brief(str(error), 500)) from error
-        model = self.server.client.model(name)
-        steps = model.config.ensemble_scheduling.step  # an ensemble merges nothing itself
-        return replace(model, batcher=steps[len(steps) // 2].model_name) if steps else model
+        return _counting_batches(self.server.client.model(name))
+
+    def _load_with_parts(self, name: str) -> None:
+        """Triton loads an ensemble's steps with it, but not the models that a host calls."""
+        self.server.client.load(name)
+        served = self.server.client.model(name).config
+        for part in [] if served.ensemble_scheduling.step else config.steps_of(served):
+            self.server.client.load(part)
 
     def recover(self, server: Server | None = None) -> str | None:
         """If the server has died or stopped answering, say how, and have the next use start a new one."""
@@ -338,7 +355,7 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
     def _unloading(self, keys: Sequence[_Key]) -> Iterator[None]:
         """Triton unloads in the background. Wait after the block, or dying instances would disturb what comes next."""
         models = [self._loaded.pop(key).model for key in keys]
-        steps = [step.model_name for model in models for step in model.config.ensemble_scheduling.step]
+        steps = [step for model in models for step in config.steps_of(model.config)]
         names = [*(model.name for model in models), *steps]
         if names and not self._loaded and self.info.kind == "embedded":  # a new server is quicker
             self.restart()

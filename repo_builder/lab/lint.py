@@ -14,19 +14,27 @@ import numpy as np
 from tritonclient.grpc import model_config_pb2
 from tritonclient.utils import deserialize_bytes_tensor
 
-from repo_builder.domain import Artifact, TensorSpec
+from repo_builder.domain import Artifact, Signature, TensorSpec
 from repo_builder.interfaces import Backend
 from repo_builder.triton.client import numpy_type
 from repo_builder.triton.config import data_type
 
+_STATELESS = Signature((), (), {}, 0, "")
 
-def faults(config: Any, folder: Path, backend: Backend, artifact: Artifact) -> list[str]:
+
+def faults(
+    config: Any, folder: Path, backend: Backend, artifact: Artifact, signature: Signature = _STATELESS
+) -> list[str]:
     if backend.ensemble:  # Triton itself holds an ensemble to its steps
         return []
+    states = config.sequence_batching.state
+    if any(not state.dims or not state.initial_state for state in states):
+        return ["Triton's own state needs an initial value, and an axis beside the batch; give it shape [rows, 1]"]
+    inputs, outputs = map(signature.on_the_wire, (artifact.inputs, artifact.outputs))
     return [
         *_general_faults(config, folder),
-        *_tensor_faults("input", config.input, artifact.inputs, config.max_batch_size > 0, backend),
-        *_tensor_faults("output", config.output, artifact.outputs, config.max_batch_size > 0, backend),
+        *_tensor_faults("input", config.input, inputs, config.max_batch_size > 0, backend),
+        *_tensor_faults("output", config.output, outputs, config.max_batch_size > 0, backend),
         *_warmup_faults(config, folder),
         *backend.faults(config, artifact),
     ]
@@ -35,7 +43,7 @@ def faults(config: Any, folder: Path, backend: Backend, artifact: Artifact) -> l
 def _general_faults(config: Any, folder: Path) -> Iterator[str]:
     if config.name != folder.name:
         yield f"the config is named {config.name}, but its folder {folder.name}"
-    if config.HasField("dynamic_batching") != (config.max_batch_size > 0):
+    if config.HasField("dynamic_batching") != (config.max_batch_size > 0 and not config.HasField("sequence_batching")):
         yield "dynamic_batching must be there exactly when max_batch_size is above 0"
     if any(size > config.max_batch_size for size in config.dynamic_batching.preferred_batch_size):
         yield "a preferred batch size is above max_batch_size"

@@ -91,6 +91,7 @@ class ModelOptions:
         needs_model=True,
     )
     shape: tuple[str, ...] = repeated(str, "NAME:MIN:OPT:MAX", "an input's range, as in x:1:16:64", packed=True)
+    state: tuple[str, ...] = repeated(values.pair, "INPUT=OUTPUT", "keep this tensor on the server within a sequence")
     check_nan: bool = switch("fail what treats NaN in an input otherwise than the model", needs_model=True)
     step_timeout: float = option(
         900.0, above_zero, "SECONDS", "limit for loading, and for each conversion (default: {:g})"

@@ -16,6 +16,8 @@ TASKS = {
     "reranking": ("rerank", "text-ranking"),
     "text-classification": ("sentiment-analysis",),
     "image-classification": (),
+    "token-classification": ("ner",),
+    "object-detection": ("detection",),
     "speech": ("automatic-speech-recognition", "ctc"),
 }
 
@@ -103,6 +105,13 @@ def path(value: Any) -> Path:
 def model(value: Any) -> Path | str:
     """A name on the Hub stays text."""
     return value if isinstance(value, str) and value.startswith(HUB) and not Path(value).exists() else path(value)
+
+
+def pair(value: Any) -> str:
+    sides = [side.strip() for side in (value if isinstance(value, (tuple, list)) else str(value).split("="))]
+    if len(sides) != 2 or not all(sides):
+        raise ValueError("expected INPUT=OUTPUT, as in h=h")
+    return "=".join(sides)
 
 
 def task(value: Any) -> str:

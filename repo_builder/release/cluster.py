@@ -70,6 +70,7 @@ def render(release: Release, request: Request) -> Manifests:
         f"{request.kind}.yaml.j2",
         name=_resource_name(record.model),
         model=record.model,
+        parts=[step for step in record.steps if re.search(r"\.part\d+$", step)],  # Triton loads an ensemble's own steps
         release_id=record.release_id,
         image=image,
         image_checked=image == server.image,

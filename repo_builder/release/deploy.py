@@ -17,6 +17,10 @@ from repo_builder.triton.client import Client, RequestError, TooLargeError
 from repo_builder.workspace import Workspace
 
 log = logging.getLogger(__name__)
+_ENDS_SEQUENCES = (
+    "Loading a release ends the sequences that are open, since their state stays with the old version. Each gets an "
+    "error at its next request, and must start again."
+)
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,8 @@ def _deliver(
         if storage.has(store, there, release):
             return Deployment(release.manifest, there.version, unchanged=True)
         version = max(release.manifest.version, there.version + 1)
+        if there.config and there.config.HasField("sequence_batching"):
+            log.warning("%s", _ENDS_SEQUENCES)
         storage.publish(store, release, version, history.releases(workspace))
         return Deployment(release.manifest, version, notes=_needs(release.manifest, version))
 
@@ -108,6 +114,9 @@ class _Swap:
                 return Deployment(record, old.version, unchanged=True, check=check)
         if old:
             self._refuse_harm(old, force)
+        ending = (_ENDS_SEQUENCES,) if old and old.config.HasField("sequence_batching") else ()
+        for warning in ending:
+            log.warning("%s", warning)
 
         # Triton keeps the old weights when a loaded version's number comes again.
         version, held = max(record.version, old.version + 1 if old else 1), self.there.version if self.there else 0
@@ -128,7 +137,7 @@ class _Swap:
             kind = BuildError if isinstance(error, RequestError) else type(error)
             raise kind(f"{self._why(error)} {outcome}") from error
         self._retire(version)
-        notes = _needs(record, version)
+        notes = (*ending, *_needs(record, version))
         if not self.store:
             notes += (
                 "An upload does not survive a restart of the server. To make it last, add --to with its repository.",

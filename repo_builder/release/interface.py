@@ -7,7 +7,7 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
 from repo_builder.errors import BuildError, brief
-from repo_builder.triton.config import RELEASE_PARAMETER
+from repo_builder.triton.config import RELEASE_PARAMETER, steps_of
 
 CONFIG = "config.pbtxt"
 
@@ -21,7 +21,7 @@ def parse(data: bytes | None, *, newer_fields: bool = False) -> Any | None:
 
 
 def steps(config: Any | None) -> set[str]:
-    return {step.model_name for step in config.ensemble_scheduling.step} if config else set()
+    return set(steps_of(config)) if config else set()
 
 
 def release_id(config: Any) -> str | None:

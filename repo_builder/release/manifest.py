@@ -12,7 +12,7 @@ from repo_builder.options import GateOptions
 from repo_builder.system import files, stored
 
 FILE = "manifest.json"
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Manifest:
 
 
 def encode(manifest: Manifest) -> bytes:
-    return stored.dumps(manifest, FORMAT, manifest.text).encode()
+    return stored.dumps(manifest, manifest.signature.format_version, manifest.text).encode()
 
 
 def decode(source: Path | bytes) -> Manifest:

@@ -1,19 +1,19 @@
 """The reference samples that are saved with a release, to check it wherever it is loaded later."""
 
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from repo_builder import kinds
 from repo_builder.accuracy.cases import CaseStore
-from repo_builder.accuracy.gate import Gate
+from repo_builder.accuracy.gate import Gate, Opinion
 from repo_builder.domain import Reference, StageCheck
 from repo_builder.errors import BuildError, describe
 from repo_builder.options import BuildOptions
 from repo_builder.release.manifest import Manifest
-from repo_builder.runtime.structure import Arrays
 from repo_builder.system import stored
+from repo_builder.triton.client import Model
 
-FORMAT = 1
+FORMAT = 2
 _FILE = "reference.json"
 _MOST = 32
 
@@ -22,7 +22,9 @@ _MOST = 32
 class Replay:
     gate: Gate
 
-    def __call__(self, model: Callable[[Arrays], Arrays]) -> StageCheck:
+    def __call__(self, model: Model) -> StageCheck:
+        if self.gate.reference.sequences:
+            return kinds.check_served(self.gate, model, (), 0, lambda *_: Opinion())
         return self.gate.check("served", model, self.gate.reference.cases)
 
 
@@ -33,16 +35,17 @@ def save(folder: Path, gate: Gate, record: Manifest) -> None:
     if record.precision == "fp32":
         cases = cases[:_MOST] + [case for case in accepted if case.kind == "batch" and case.rows <= _MOST][-2:]
     folder.mkdir()
-    for case in cases:
+    for case in (*cases, *gate.reference.sequences):
         CaseStore(folder).save(case, gate.store.inputs(case), gate.store.answer(case))
-    stored.save(folder / _FILE, replace(gate.reference, cases=tuple(cases), nan_cases=(), has_verify=False), FORMAT)
+    kept = replace(gate.reference, cases=tuple(cases), nan_cases=(), has_verify=False)
+    stored.save(folder / _FILE, kept, kept.signature.format_version)
 
 
 def load(folder: Path, record: Manifest) -> Replay:
     """The release's own gate, less the hooks, which need the model file."""
     reference, store = stored.load(folder / _FILE, Reference, FORMAT), CaseStore(folder)
     try:
-        for case in reference.cases:  # now, or a damaged file would pass for a wrong answer
+        for case in (*reference.cases, *reference.sequences):  # now, or a damaged file would pass for a wrong answer
             store.inputs(case), store.answer(case)
     except Exception as error:
         raise BuildError(f"the samples in {folder} are damaged ({describe(error, 100)}). Build again.") from error

@@ -22,14 +22,16 @@ def client(result: BuildResult) -> str | None:
     case = min(result.reference.samples, key=lambda c: sum(math.prod(shape[batched:]) or 1e18 for shape in c.shapes))
     if not store.inputs_file(case).is_file():
         return None
-    inputs = store.inputs(case)
+    signature = result.reference.signature
+    inputs = {name: array for name, array in store.inputs(case).items() if name not in signature.states}
     if batched:  # one value per row travels as [rows, 1]
         inputs = {name: a[:, None] if a.ndim == 1 else a for name, a in take_rows(inputs, 0, 1).items()}
     return templating.render(
         "client.py.j2",
         model=result.model,
         inputs=[(name, np_to_triton_dtype(array.dtype), literal(array)) for name, array in inputs.items()],
-        outputs=[spec.name for spec in result.reference.signature.outputs],
+        outputs=[spec.name for spec in signature.on_the_wire(signature.outputs)],
+        in_sequence=bool(signature.states),
     )
 
 

@@ -53,6 +53,12 @@ class ClassifyImages(torch.nn.Module):
         return {"logits": self.model(pixel_values=pixel_values.to(self.model.dtype)).logits.float()}
 
 
+class Detect(ClassifyImages):
+    def forward(self, pixel_values: Any) -> dict[str, Any]:
+        found = self.model(pixel_values=pixel_values.to(self.model.dtype))
+        return {"logits": found.logits.float(), "pred_boxes": found.pred_boxes.float()}
+
+
 class Listen(torch.nn.Module):
     """wav2vec 2.0's base models normalise over all of a clip, so padding would change its transcript. Not here."""
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
 
-from .structure import Array, Arrays, Node, flatten, from_array, rebuild, unbind
+from .structure import Array, Arrays, Node, flatten, from_array, moved, rebuild, unbind
 
 
 def prepared(module: Any) -> Any:
@@ -41,7 +41,8 @@ class NativeModel:
         return value.to(self.device) if self.device and node["form"] == "torch" else value
 
     def arguments(self, leaf: Callable[[Node], Any], present: Container[str]) -> tuple[list[Any], dict[str, Any]]:
-        return unbind(self.layout["parameters"], rebuild(self.layout["call"], leaf, self.classes, present))
+        call = rebuild(self.layout["call"], lambda node: moved(node, leaf(node), to_front=False), self.classes, present)
+        return unbind(self.layout["parameters"], call)
 
     def call_with(self, leaf: Callable[[Node], Any], present: Container[str]) -> Any:
         args, kwargs = self.arguments(leaf, present)

@@ -28,8 +28,10 @@ def onnx_files(path: Path) -> dict[str, Path]:
     return {name: path.parent / name for name in names}
 
 
-def open_session(path: Path, *, level: int = 0, threads: int = 0, gpu: bool = False, **settings: Any) -> Any:
-    """`settings` are further attributes of ONNX Runtime's SessionOptions."""
+def open_session(
+    path: Path, *, level: int = 0, threads: int = 0, gpu: bool = False, spins: bool = True, **settings: Any
+) -> Any:
+    """`settings` are further attributes of SessionOptions. Threads that spin when idle would starve the next session."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -38,6 +40,8 @@ def open_session(path: Path, *, level: int = 0, threads: int = 0, gpu: bool = Fa
     )
     options.intra_op_num_threads = threads
     options.log_severity_level = 3
+    if not spins:
+        options.add_session_config_entry("session.force_spinning_stop", "1")
     for name, value in settings.items():
         setattr(options, name, value)
     providers = [*[CUDA] * gpu, "CPUExecutionProvider"]

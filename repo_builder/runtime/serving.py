@@ -9,6 +9,7 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from . import old_stub
+from .states import States
 from .structure import Arrays
 
 _PADDING, _SLACK = 1.5, 20
@@ -18,6 +19,11 @@ old_stub.mend(pb_utils)
 def parameter(config: dict[str, Any], key: str) -> int:
     """A whole-number entry of the config's `parameters`; 0 if it is absent."""
     return int(config.get("parameters", {}).get(key, {}).get("string_value", 0))
+
+
+def state_names(config: dict[str, Any], side: str) -> list[str]:
+    """`side` is "input" or "output"."""
+    return [state[f"{side}_name"] for state in (config.get("sequence_batching") or {}).get("state", ())]
 
 
 def dtype_of(tensor: dict[str, Any]) -> Any:
@@ -42,6 +48,7 @@ class Responder:
         self._strings = {tensor["name"] for tensor in config["input"] if tensor["data_type"] == "TYPE_STRING"}
         self._optional = any(tensor.get("optional") for tensor in config["input"])
         self._batched = config["max_batch_size"] > 0
+        self._states = States(config)
         self._dtypes = {output["name"]: dtype_of(output) for output in config["output"]}
 
     def __call__(self, requests: Sequence[Any]) -> list[Any]:
@@ -64,6 +71,8 @@ class Responder:
 
     def _answer(self, requests: Sequence[Any]) -> list[Any]:
         parts = [{tensor.name(): tensor.as_numpy() for tensor in request.inputs()} for request in requests]
+        if self._states.outputs:
+            parts = [part | self._states.before(request) for part, request in zip(parts, requests, strict=True)]
         outputs = self._run({name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
         sizes = [len(next(iter(part.values()))) for part in parts] if self._batched else []
         arrays = []
@@ -76,6 +85,8 @@ class Responder:
             if len(requests) > 1 and name in self._pads_to and np.greater(array.shape[1:], self._pads_to[name]).any():
                 raise ValueError("one long request would slow the others, or have the model refuse them too")
             arrays.append((name, array))
+        for row, request in enumerate(requests) if self._states.outputs else ():
+            self._states.after(request, {name: a[row : row + 1] for name, a in outputs.items()} if sizes else outputs)
         if len(requests) == 1:
             return [pb_utils.InferenceResponse([pb_utils.Tensor(name, array) for name, array in arrays])]
         responses, start = [], 0

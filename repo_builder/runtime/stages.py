@@ -3,28 +3,36 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 
 class Before:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
+    """What the function gives under the keys in `context` is not for the model, and stays as it is."""
+
+    def __init__(self, function: Callable[..., Any], context: Collection[str] = ()) -> None:
+        self.function, self.context = function, sorted(context)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return _with_arrays(self.function(*args, **kwargs))
+        value = self.function(*args, **kwargs)
+        if self.context:
+            return {key: item if key in self.context else _with_arrays(item) for key, item in value.items()}
+        return _with_arrays(value)
 
 
 class After:
     """`keys` are those of the model's result that the function takes as keyword arguments; None passes it whole."""
 
-    def __init__(self, function: Callable[..., Any], keys: list[str] | None) -> None:
-        self.function, self.keys = function, keys
+    def __init__(self, function: Callable[..., Any], keys: list[str] | None, as_json: bool = False) -> None:
+        self.function, self.keys, self.as_json = function, keys, as_json
 
-    def __call__(self, result: Any) -> Any:
-        value = self.function(result) if self.keys is None else self.function(**{k: result[k] for k in self.keys})
+    def __call__(self, result: Any, context: Mapping[str, Any] = {}) -> Any:
+        args, kwargs = ([result], {}) if self.keys is None else ([], {key: result[key] for key in self.keys})
+        value = self.function(*args, **kwargs, **context)
+        if self.as_json:
+            return value
         if isinstance(value, list) and value and all(isinstance(row, Mapping) for row in value):  # a record a row
             value = {key: [row[key] for row in value] for key in value[0]}
         return _with_arrays(value)

@@ -4,6 +4,7 @@ A value's structure is a tree of JSON nodes:
 
     {"type": "tensor", "name": "x.0", "form": "torch" | "numpy" | "int" | "float" | "bool", "rank": 2}
     {"type": "tensor", "name": "text", "form": "str" | "bytes", "rank": 1, "holder": "list" | "tuple" | "U" | "S" | "O"}
+    {"type": "tensor", "name": "result", "form": "json", "rank": 1, "holder": "list" | "columns"}
     {"type": "constant", "value": null}
     {"type": "list" | "tuple" | "namedtuple" | "dict" | "dataclass", "keys": [...], "items": [...], "class": "m:C"}
     {"type": "repeated", "as": "list" | "tuple", "item": {...}, "keys": ["values", "shapes"], "items": [...]}
@@ -11,6 +12,10 @@ A value's structure is a tree of JSON nodes:
 A "repeated" node is a list of any length. Each tensor of its "item" travels as two: the values of all its entries,
 end to end, and their shapes, one a row. A node with "optional" may be left out ("omitted") or be None ("none"), and
 then has no tensors. Only these two make a layout version 2. A tensor with "bfloat16" travels as float32.
+
+A "json" tensor has one JSON string for each entry of a list, or each row of a dict of columns; with rank 0, one for the
+whole value. A tensor with "state" stays on the server, and one with "batch_axis" travels with that axis first. These make
+a layout version 3. With state, "sequence_rows" says whether each row is a sequence of its own.
 
 A model's *layout* is {"version", "parameters", "call", "result"}. "parameters" binds a call's arguments to names,
 "call" is the tree of those named arguments, and "result" is the tree of the result. It travels in the model's config.
@@ -21,6 +26,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import json
 import math
 import sys
 from collections import namedtuple
@@ -30,7 +36,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-LAYOUT_VERSION = 2  # the newest that can be read
+LAYOUT_VERSION = 3  # the newest that can be read
 DTYPES = frozenset(
     ["bool", "float16", "float32", "float64", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))]
 )
@@ -100,8 +106,10 @@ def members(value: Any) -> dict[Any, Any] | None:
 def outline(value: Any, path: str, classes: dict[str, type], texts: Collection[str] = ()) -> Node:
     """A value's tree, with its tensors not yet named. The classes that it mentions are added to `classes`.
 
-    A str, or a list of them, is a constant unless its path is in `texts`.
+    A str, or a list of them, is a constant unless its path is in `texts`. Any other list there travels as JSON.
     """
+    if path in texts and isinstance(value, list) and not string_kind(value):
+        return json_node("list")
     if (form := string_kind(value)) and (form == "bytes" or path in texts or isinstance(value, np.ndarray)):
         holder = value.dtype.kind if isinstance(value, np.ndarray) else "tuple" if isinstance(value, tuple) else "list"
         return {"type": "tensor", "form": form, "rank": _to_strings(value, path).ndim, "holder": holder}
@@ -125,6 +133,30 @@ def outline(value: Any, path: str, classes: dict[str, type], texts: Collection[s
         node["class"] = f"{type(value).__module__}:{type(value).__qualname__}"
         classes[node["class"]] = type(value)
     return node
+
+
+def json_node(holder: str, rank: int = 1) -> Node:
+    return {"type": "tensor", "form": "json", "rank": rank, "holder": holder}
+
+
+def version_of(layout: Node) -> int:
+    nodes = [node for side in ("call", "result") if side in layout for _, node in tensors(layout[side])]
+    return 3 if any(node["form"] == "json" or "state" in node for node in nodes) else 1 + is_flexible(layout["call"])
+
+
+def moved(node: Node, value: Any, *, to_front: bool) -> Any:
+    """An array or any framework's tensor, with its batch axis first, or back where the model has it."""
+    if not (axis := node.get("batch_axis")):
+        return value
+    rest = [*range(axis + 1, node["rank"])]
+    order = [axis, *range(axis), *rest] if to_front else [*range(1, axis + 1), 0, *rest]
+    if is_torch(value):
+        return value.permute(order).contiguous()
+    return (
+        sys.modules["tensorflow"].transpose(value, order)
+        if framework_of(value) == "tensorflow"
+        else value.transpose(order)
+    )
 
 
 def tensors(node: Node, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Node]]:
@@ -167,7 +199,7 @@ def leaves(node: Node, value: Any, path: str) -> Iterator[tuple[Node, Any, str]]
     if node["type"] == "tensor":
         if (inside is not None and "holder" not in node) or value is None:
             raise StructureError(f"{path} is {_what(value)}, but it is a tensor or a number in the first sample")
-        yield node, value, path
+        yield node, moved(node, value, to_front=True), path
         return
     if inside is None:
         raise StructureError(f"{path} is {_what(value)}, but it is a {node['type']} in the first sample")
@@ -251,7 +283,35 @@ def _to_strings(value: Any, path: str) -> Array:
     return np.array(encoded, dtype=object).reshape(array.shape)
 
 
+def _to_json(node: Node, value: Any, path: str) -> Array:
+    def plain(item: Any) -> Any:
+        if (inside := members(item)) is not None:
+            return inside
+        if not hasattr(item, "tolist"):
+            raise StructureError(f"{path} holds {_what(item)}, which JSON cannot; use strings, numbers and arrays")
+        return item.tolist()
+
+    if node["holder"] == "columns" and isinstance(value, Mapping):
+        value = [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)]
+    if node["rank"] and not isinstance(value, (list, tuple, np.ndarray)):
+        raise StructureError(f"{path} is {_what(value)}, but it is a list in the first sample")
+    texts = [json.dumps(row, default=plain, ensure_ascii=False) for row in (value if node["rank"] else [value])]
+    return _to_strings(texts if node["rank"] else texts[0], path)
+
+
+def _from_json(node: Node, array: Array) -> Any:
+    try:
+        rows = [json.loads(item) for item in array.flat]
+    except (ValueError, RecursionError) as error:
+        raise StructureError(f"{node['name']} is not JSON: {error}") from None
+    if node["holder"] == "columns":
+        return {key: [row[key] for row in rows] for key in next(iter(rows), ())}
+    return rows if node["rank"] else rows[0]
+
+
 def _from_strings(node: Node, array: Array) -> Any:
+    if node["form"] == "json":
+        return _from_json(node, array)
     try:
         items = [item.decode() if node["form"] == "str" else item for item in array.flat]
     except UnicodeDecodeError as error:
@@ -269,7 +329,10 @@ def flatten(node: Node, value: Any, path: str, *, one_row: bool = False) -> Arra
     """
     arrays = {}
     for leaf, item, where in leaves(node, value, path):
-        array = _to_strings(item, where) if "holder" in leaf else to_array(item, where)
+        if leaf["form"] == "json":
+            array = _to_json(leaf, item, where)
+        else:
+            array = _to_strings(item, where) if "holder" in leaf else to_array(item, where)
         if one_row and leaf.get("squeezed") and array.ndim == leaf["rank"] - 1:
             array = array[None]
         if array.ndim != leaf["rank"]:

@@ -11,6 +11,16 @@ from repo_builder.interfaces import ConversionError, Exported, Job, Parameters, 
 AS_IT_IS = Route("", lambda job: Exported(job.network.native))
 
 
+def _split(label: str, precision: str = "fp32", *, served: bool = False) -> Route:
+    """With its parts in the host's own process, or `served` as models of their own."""
+    exported = Exported("" if precision == "fp32" else f"onnx-{label}-{precision}", facts={"served": served})
+    later = {} if precision == "fp32" else {"rests_on": "split-fp32"}
+    return Route(label, lambda _: exported, precision, 2 + bool(later), devices=("cpu",), **later)  # type: ignore[arg-type]
+
+
+SPLITS = _split(""), _split("bls", served=True), _split("dynamic", "int8"), _split("static", "int8")
+
+
 def from_its_file(save_weights: Callable[[Job], Path | None] = lambda _: None) -> Route:
     """For a model that cannot be pickled, or a server on another Python: call get_model() there."""
 
@@ -49,6 +59,6 @@ SOURCE = Source(
     noun="a function on NumPy arrays",
     open=lambda given: given if callable(given) and not isinstance(given, type) else None,
     parameters=parameters,
-    exports={"callable": (AS_IT_IS, from_its_file())},
+    exports={"callable": (AS_IT_IS, from_its_file()), "parts": SPLITS},
     text_lists=True,
 )

@@ -11,6 +11,7 @@ import numpy as np
 
 from repo_builder import interfaces, profilers
 from repo_builder.accuracy.compare import compare, scale_of
+from repo_builder.domain import Signature
 from repo_builder.domain.measurements import Spent
 from repo_builder.errors import describe
 from repo_builder.interfaces import (
@@ -28,7 +29,7 @@ from repo_builder.interfaces import (
 from repo_builder.options import ModelOptions
 from repo_builder.runtime.model_files import OnnxFunction
 from repo_builder.runtime.onnx_session import NO_OPTIMISATION, numpy_dtype, onnx_files, open_session
-from repo_builder.runtime.structure import Arrays
+from repo_builder.runtime.structure import Arrays, tensors
 from repo_builder.sources import made_up
 from repo_builder.sources.function import AS_IT_IS
 from repo_builder.tables import later
@@ -101,7 +102,27 @@ def _export(job: Job, *, optimise: bool = True) -> Exported:
             raise ConversionError(f"the file has {side} {list(listed)}, and the model {[spec.name for spec in specs]}")
         values.clear()
         values.extend([listed[spec.name] for spec in specs] if named else listed.values())
+    if signature.states:
+        _batch_first(model.graph, signature)
     return Exported(model, optimise=optimise)
+
+
+def _batch_first(graph: Any, signature: Signature) -> None:
+    """Have the graph take and give its states with their batch axis first."""
+    import onnx_ir as ir
+
+    nodes = {node["name"]: node for side in ("call", "result") for _, node in tensors(signature.layout[side])}
+    for position, (spec, value) in enumerate(zip(signature.inputs, list(graph.inputs), strict=True)):
+        if axis := nodes[spec.name].get("batch_axis"):
+            graph.inputs[position] = ir.Value(name=f"{value.name}_batch_first", type=value.type)
+            order = [*range(1, axis + 1), 0, *range(axis + 1, len(spec.shape))]
+            graph.insert_before(graph[0], back := ir.node("Transpose", [graph.inputs[position]], {"perm": order}))
+            value.replace_all_uses_with(back.outputs[0], replace_graph_outputs=True)
+    for position, (spec, value) in enumerate(zip(signature.outputs, list(graph.outputs), strict=True)):
+        if axis := nodes[spec.name].get("batch_axis"):
+            order = [axis, *range(axis), *range(axis + 1, len(spec.shape))]
+            graph.append(forth := ir.node("Transpose", [value], {"perm": order}))
+            graph.outputs[position] = forth.outputs[0]
 
 
 def _profile(network: Network, inputs: Arrays, trace: Path) -> Spent:

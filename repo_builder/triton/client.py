@@ -20,6 +20,7 @@ from tritonclient import grpc as triton_grpc
 from tritonclient.grpc import model_config_pb2, service_pb2
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype, triton_to_np_dtype
 
+from repo_builder.domain import Turn
 from repo_builder.errors import BuildError, UnavailableError, UsageError, brief, refusal_in
 from repo_builder.runtime.structure import Arrays
 from repo_builder.triton.access import Access
@@ -223,9 +224,12 @@ class Client:
     def infer(self, name: str, version: str, arrays: Arrays) -> Any:
         return self._call("infer", name, self._inputs(arrays), version, timeout=self.timeout)
 
-    def infer_together(self, name: str, version: str, requests: Sequence[Arrays]) -> list[Any]:
+    def infer_together(
+        self, name: str, version: str, requests: Sequence[Arrays], turns: Sequence[Turn] = ()
+    ) -> list[Any]:
         """Send all the requests before waiting for any."""
-        prepared = [self._inputs(arrays) for arrays in requests]
+        places = [{"sequence_id": t.sequence, "sequence_start": t.start, "sequence_end": t.end} for t in turns]
+        prepared = list(zip(map(self._inputs, requests), places or [{}] * len(requests), strict=True))
         with self._errors():
             results = (self._http_together if self.http else self._grpc_together)(name, version, prepared)
             if error := next((result for result in results if isinstance(result, Exception)), None):
@@ -238,9 +242,9 @@ class Client:
 
         client = self._client
 
-        def send(inputs: Any) -> Any:
+        def send(request: Any) -> Any:
             try:
-                return client.infer(name, inputs, version, **self._headers)
+                return client.infer(name, request[0], version, **request[1], **self._headers)
             except Exception as error:  # gevent would print it
                 return error
 
@@ -248,13 +252,14 @@ class Client:
 
     def _grpc_together(self, name: str, version: str, prepared: Sequence[Any]) -> list[Any]:
         boxes: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in prepared]
-        for inputs, box in zip(prepared, boxes, strict=True):
+        for (inputs, place), box in zip(prepared, boxes, strict=True):
             self._client.async_infer(
                 name,
                 inputs,
                 lambda result, error, box=box: box.put(error or result),
                 version,
                 client_timeout=self.timeout,
+                **place,
                 **self._headers,
             )
         return [box.get() for box in boxes]
@@ -311,7 +316,19 @@ class Model:
             return tensor.name in json.loads(self.config.parameters[COLUMNS_PARAMETER].string_value)
         return bool(self.config.max_batch_size and tensor.HasField("reshape") and not tensor.reshape.shape)
 
+    @property
+    def keeps_state(self) -> bool:
+        return bool(self.config.HasField("sequence_batching"))
+
+    def in_sequences(self, requests: Sequence[Arrays], turns: Sequence[Turn]) -> list[Arrays]:
+        results = self.client.infer_together(self.name, self.version, list(map(self.to_wire, requests)), turns)
+        return [self._from_wire(result) for result in results]
+
     def __call__(self, inputs: Arrays) -> Arrays:
+        """To a model that keeps state, this is a sequence of one request."""
+        if self.keeps_state:
+            sent = {tensor.name: inputs[tensor.name] for tensor in self.config.input if tensor.name in inputs}
+            return self.in_sequences([sent], [Turn(Turn.new_sequence(), start=True, end=True)])[0]
         return self._from_wire(self.client.infer(self.name, self.version, self.to_wire(inputs)))
 
     def together(self, requests: Sequence[Arrays]) -> list[Arrays]:

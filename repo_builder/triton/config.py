@@ -1,12 +1,12 @@
 """The text of a config.pbtxt."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from google.protobuf import text_format
+from google.protobuf import json_format, text_format
 from tritonclient.grpc import model_config_pb2
 from tritonclient.utils import np_to_triton_dtype, serialize_byte_tensor
 
@@ -18,6 +18,8 @@ from repo_builder.triton.warmup import Warmup
 
 LAYOUT_PARAMETER = "build_repo.layout"
 PRECISION_PARAMETER = "build_repo.precision"
+PARTS_PARAMETER = "build_repo.parts"
+STATE_PARAMETER = "build_repo.state"
 RELEASE_PARAMETER = "build_repo.release"
 
 
@@ -43,6 +45,29 @@ def _tensor(spec: TensorSpec, batched: bool) -> _Tensor:
     """With batching, `dims` leaves out axis 0. It may not be empty, so one value per row is [1], reshaped to []."""
     dims = spec.shape[batched:]
     return _Tensor(spec.name, data_type(spec.dtype), dims or (1,), not dims, spec.optional)
+
+
+def states(signature: Signature, names: Callable[[str, str], tuple[str, str]]) -> list[dict[str, Any]]:
+    """As `sequence_batching` lists them. A sequence has one row."""
+    specs, listed = {spec.name: spec for spec in signature.inputs}, []
+    for given, returned in signature.states.items():
+        rows, *rest = specs[given].opt_shape
+        dims = rest if signature.batched else [1 if signature.layout["sequence_rows"] else rows, *rest]
+        own = dict(zip(("input_name", "output_name"), names(given, returned), strict=True))
+        listed.append({**own, "data_type": data_type(specs[given].dtype), "dims": dims})
+    return listed
+
+
+def states_text(listed: Sequence[Mapping[str, Any]]) -> str:
+    """Without an initial state, a sequence starts from whatever was in memory."""
+    blocks = []
+    for state in listed:
+        zeros = {"name": "zeros", "data_type": state["data_type"], "dims": state["dims"], "zero_data": True}
+        message = json_format.ParseDict(
+            {**state, "initial_state": [zeros]}, model_config_pb2.ModelSequenceBatching.State()
+        )
+        blocks.append(f"{{ {text_format.MessageToString(message, as_one_line=True, as_utf8=False)} }}")
+    return f"[ {', '.join(blocks)} ]"
 
 
 def render(
@@ -98,6 +123,12 @@ def parse(text: str) -> Any:
 
 def unparse(config: Any) -> str:
     return text_format.MessageToString(config, as_utf8=False)
+
+
+def steps_of(config: Any) -> list[str]:
+    """The models that it calls: an ensemble's steps, or a host's parts."""
+    parts = json.loads(config.parameters[PARTS_PARAMETER].string_value) if PARTS_PARAMETER in config.parameters else []
+    return [*(step.model_name for step in config.ensemble_scheduling.step), *parts]
 
 
 def layout_of(config: Any) -> Mapping[str, Any] | None:

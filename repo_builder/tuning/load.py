@@ -13,6 +13,7 @@ import grpc
 from tritonclient.grpc import service_pb2
 from tritonclient.utils import np_to_triton_dtype
 
+from repo_builder.domain import Turn
 from repo_builder.errors import brief
 from repo_builder.runtime.structure import Arrays
 from repo_builder.triton.client import Model, RequestError, channel_options, seconds_by_phase
@@ -59,6 +60,7 @@ class _Load:
     clients: int
     seconds: float
     limit: float
+    in_sequences: bool = False  # each client then sends one
 
 
 def measure(
@@ -66,7 +68,7 @@ def measure(
 ) -> Window:
     """Keep `clients` requests in flight for `seconds`, or until each has been timed once, but not past `limit`."""
     messages, parts = [_serialise(model, inputs) for inputs in requests], len(workers) or 1
-    whole = _Load(model.client.address, model.client.timeout, messages, clients, seconds, limit)
+    whole = _Load(model.client.address, model.client.timeout, messages, clients, seconds, limit, model.keeps_state)
     loads = [
         replace(whole, messages=messages[n::parts] or messages, clients=(clients + n) // parts) for n in range(parts)
     ]
@@ -107,6 +109,17 @@ def _serialise(model: Model, inputs: Arrays) -> bytes:
     return bytes(request.SerializeToString())
 
 
+def _place(turn: Turn) -> bytes:
+    """Protobuf merges two messages that are sent end to end."""
+    request = service_pb2.ModelInferRequest()
+    request.parameters["sequence_id"].int64_param = turn.sequence
+    request.parameters["sequence_start"].bool_param, request.parameters["sequence_end"].bool_param = (
+        turn.start,
+        turn.end,
+    )
+    return bytes(request.SerializeToString())
+
+
 class _Drive:
     def __init__(self, load: _Load) -> None:
         self._load, self._sent = load, 0
@@ -130,9 +143,12 @@ class _Drive:
 
     async def _client(self, infer: Any, cycles: list[float], started: float) -> None:
         sent, load = time.perf_counter(), self._load
+        own, ends = Turn.new_sequence(), ((True, False), (False, False), (False, True))
+        place, middle, last = (_place(Turn(own, *flags)) * load.in_sequences for flags in ends)
         while not self.stopped:
             self._sent += 1
-            await infer(load.messages[(self._sent - 1) % len(load.messages)], timeout=load.timeout)
+            await infer(load.messages[(self._sent - 1) % len(load.messages)] + place, timeout=load.timeout)
+            place = middle
             now = time.perf_counter()
             self.all_latencies.append(now - sent)
             if not self.stopped:
@@ -140,3 +156,5 @@ class _Drive:
                 if now - started >= load.seconds:
                     self.stopped = now - started >= load.limit or all(len(other) > 1 for other in self.cycles)
             sent = now
+        if last and place == middle:
+            await infer(load.messages[0] + last, timeout=load.timeout)

@@ -1,13 +1,15 @@
 """The hard models and the examples on NVIDIA's own backends, in the Triton installation that TRITON_DIR names."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, build_cli, cli, import_file, serve
+from helpers import ROOT, build_cli, cli, import_file, serve, write
 from judging import CASES, NO_GRAPH, assert_served_rightly
 from releases import factor_served, release, steady_load
+from streams import GRU, assert_sequences_are_right
 
 from repo_builder.servers import local
 
@@ -23,12 +25,12 @@ def _has_native_backends():
         assert (HOME / "backends" / backend / f"libtriton_{backend}.so").is_file()
 
 
-def built_on_both(path):
+def built_on_both(path, *words):
     """The two builds. What the embedded server promoted is in embedded/. The second build takes its exports."""
-    first = build_cli(path, "--server=embedded")
+    first = build_cli(path, "--server=embedded", *words)
     assert first.code == 0, first.stderr
     shutil.copytree("model_repository", "embedded")
-    second = build_cli(path, "--triton-dir", HOME)
+    second = build_cli(path, "--triton-dir", HOME, *words)
     assert (second.code, second.json["server"]) == (0, "local"), second.stderr
     return first, second
 
@@ -58,9 +60,10 @@ def test_hard_model(name):
 @pytest.mark.xdist_group("large")  # one at a time, for their memory
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
 def test_example(path):
-    first, second = built_on_both(path)
+    words = re.findall(r"build-repo --model \S+ (--.*)", path.read_text())  # as its own docstring builds it
+    first, second = built_on_both(path, *(words := " ".join(words).split()))
     with serve("embedded", triton_dir=HOME) as server:
-        checked = cli("check", "--model", path, "--url", server.grpc_url, "--json")
+        checked = cli("check", "--model", path, "--url", server.grpc_url, "--json", *words)
     assert checked.json["passed"], checked.stderr
     assert_the_stand_ins_were_no_kinder(first, second)
 
@@ -77,3 +80,17 @@ def test_deploys_between_the_backends_lose_no_request(to):
                 assert cli("deploy", "--url", server.grpc_url, *to).code == code
         assert factor_served(server.client) == 4
     assert outcomes.keys() <= {2, 3, 4}
+
+
+@pytest.mark.parametrize("candidate", ["onnx-fp32", "onnx-legacy-fp32", "torchscript-fp32", "python-fp32"])
+def test_interleaved_sequences(candidate):
+    run = build_cli(path := write("m.py", GRU), "--state=h=h", "--only", candidate, "--triton-dir", HOME)
+    assert run.json["max_batch_size"], run.stderr
+    with serve(triton_dir=HOME) as server:
+        assert_sequences_are_right(server.grpc_url, path)
+
+
+def test_an_estimator_with_strings():
+    models = ROOT / "tests/sources/models/estimators.py"
+    run = build_cli(models, "--which", "forest on a table with text", "--only=onnx-fp32", "--triton-dir", HOME)
+    assert run.json["promoted"], run.stderr

@@ -46,6 +46,15 @@ def vit():
     return Path("tiny").absolute()
 
 
+def yolos():
+    torch.manual_seed(0)
+    config = transformers.YolosConfig(image_size=[32, 32], patch_size=8, num_detection_tokens=4, num_labels=3, **TINY)
+    transformers.YolosForObjectDetection(config).save_pretrained("tiny")
+    size = {"shortest_edge": 64, "longest_edge": 96}
+    write("tiny/preprocessor_config.json", json.dumps({"image_processor_type": "YolosImageProcessor", "size": size}))
+    return Path("tiny").absolute()
+
+
 def wav2vec():
     torch.manual_seed(0)
     write("vocab.json", json.dumps({token: n for n, token in enumerate(["<pad>", "<s>", "</s>", "<unk>", *"|ABC"])}))
@@ -104,8 +113,26 @@ def classified(name, text=None, image=None):
 
 def transcribed(name, audio):
     listen = transformers.pipeline("automatic-speech-recognition", name)
-    heard = [listen(soundfile.read(path, dtype="float32")[0]) for path in sorted(Path("clips").iterdir())]
-    return {"result": [json.dumps(answer) for answer in heard]}
+    return [listen(soundfile.read(path, dtype="float32")[0]) for path in sorted(Path("clips").iterdir())]
+
+
+def tagged(name, text):
+    return transformers.pipeline("token-classification", name)(text)
+
+
+def detected(name, image):
+    return transformers.pipeline("object-detection", name)(list(map(str, sorted(Path("images").iterdir()))))
+
+
+def assert_alike(got, want):
+    if isinstance(want, dict):
+        assert list(got) == list(want)
+        got, want = list(got.values()), list(want.values())
+    if isinstance(want, list):
+        for pair in zip(got, want, strict=True):
+            assert_alike(*pair)
+    else:
+        assert got == (want if isinstance(want, str) else pytest.approx(want, abs=1e-3))
 
 
 def assert_serves(given, samples, library, *words):
@@ -114,10 +141,7 @@ def assert_serves(given, samples, library, *words):
     assert run.code == 0, run.stderr
     assert (run.json["promoted"].partition("-")[0], run.json["max_batch_size"] > 1) == ("onnx", True), run.stderr
     with serve() as server, repo_builder.connect(server.grpc_url, "m") as served:
-        got, want = served(**request), library(name, **request)
-    assert list(got) == list(want)
-    for key, values in want.items():
-        assert got[key] == (values if isinstance(values[0], str) else pytest.approx(np.array(values), abs=1e-3))
+        assert_alike(served(**request), library(name, **request))
 
 
 CLASSIFIER = transformers.BertForSequenceClassification
@@ -126,6 +150,8 @@ TASKS = {
     "reranking": (lambda: bert(CLASSIFIER, num_labels=1), pairs, reranked),
     "text-classification": (lambda: bert(CLASSIFIER, num_labels=3), texts, classified),
     "image-classification": (vit, images, classified),
+    "token-classification": (lambda: bert(transformers.BertForTokenClassification, num_labels=3), texts, tagged),
+    "object-detection": (yolos, images, detected),
     "speech": (wav2vec, clips, transcribed),
 }
 PRETRAINED = {
@@ -133,6 +159,7 @@ PRETRAINED = {
     "reranking": "cross-encoder/ms-marco-MiniLM-L6-v2",
     "text-classification": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     "image-classification": "microsoft/resnet-50",
+    "token-classification": "dslim/bert-base-NER",
     "speech": "facebook/wav2vec2-base-960h",
 }
 

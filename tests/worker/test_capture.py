@@ -8,6 +8,8 @@ from pathlib import Path
 
 from helpers import scaling_graph, write
 
+from repo_builder.worker import capture
+
 DUMP = """
 import functools, pathlib, torch
 from repo_builder.runtime import model_files, stages

@@ -41,9 +41,9 @@ def _carry_scalars(graph: ir.Graph) -> None:
 
 def _restore_ranks(graph: ir.Graph, signature: Signature) -> None:
     """A scalar is carried as shape [1], and a squeezed batch axis comes back. Optimisers drop the wrapper's own fix."""
-    for position, ((_, node), spec) in enumerate(
-        zip(tensors(signature.layout["result"]), signature.outputs, strict=True)
-    ):
+    nodes_by_name = {node["name"]: node for _, node in tensors(signature.layout["result"])}
+    for position, spec in enumerate(signature.outputs):
+        node = nodes_by_name[spec.name]
         if node["rank"] == 0 or (node.get("squeezed") and -1 not in spec.shape[1:]):
             graph.outputs[position].shape = None
             nodes = _reshape(graph.outputs[position], [-1, *spec.shape[1:]] if node["rank"] else [1])

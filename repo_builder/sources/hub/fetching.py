@@ -12,10 +12,14 @@ from repo_builder.options import ModelOptions
 from repo_builder.options.values import HUB, TASKS
 from repo_builder.system.extras import required
 
-PIPELINES = {task: task for task in ("text-classification", "image-classification")} | {"speech": TASKS["speech"][0]}
+PIPELINES = {task: task for task in TASKS if task.endswith(("classification", "detection"))} | {
+    "speech": TASKS["speech"][0]
+}
 _HEADS = {
     "SequenceClassification": "text-classification",
     "ImageClassification": "image-classification",
+    "TokenClassification": "token-classification",
+    "ObjectDetection": "object-detection",
     "CTC": "speech",
 }
 _NOT_INCLUDED = r"(?i)\b(torchvision|timm|ffmpeg|torchaudio|torchcodec|kenlm|pyctcdecode|sentencepiece)\b"

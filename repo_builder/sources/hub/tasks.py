@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from repo_builder.options import ModelOptions
 from repo_builder.runtime import hub_networks as networks
 from repo_builder.runtime import hub_stages as stages
 from repo_builder.runtime.native import prepared
+from repo_builder.runtime.rows import rows_of, take_rows
 from repo_builder.sources import function
 from repo_builder.sources.hub.fetching import PIPELINES
 from repo_builder.sources.torch import module
@@ -40,6 +41,8 @@ class _Split:
     network: Any
     after: Callable[..., Any] | None
     judge: Callable[..., Any]
+    as_json: bool = False
+    by_row: bool = False
 
 
 def adapt(subject: Subject, options: ModelOptions) -> Subject:
@@ -54,7 +57,11 @@ def adapt(subject: Subject, options: ModelOptions) -> Subject:
         raise UsageError(
             f"a Hugging Face task brings its own stages. Remove {min(has_stages)}(), or return the network."
         )
-    if not task or has_stages or not (is_fetched or options.task or _is_new(head, is_pipeline)):
+    # A tagger's results differ in form, so no plain callable could serve them.
+    is_new = (
+        is_fetched or options.task or task in ("token-classification", "object-detection") or _is_new(head, is_pipeline)
+    )
+    if not task or has_stages or not is_new:
         # As the function or module that it also is, which a released build-repo served under these tensors.
         source = function.SOURCE if is_pipeline else module.SOURCE
         note = f"It is served as the plain callable that it is. --task {task} would convert it, with other tensors."
@@ -79,9 +86,16 @@ def adapt(subject: Subject, options: ModelOptions) -> Subject:
     subject = replace(
         subject, model=prepared(split.network), source=module.SOURCE, hooks=hooks, module=None, notes=notes
     )
-    subject = replace(subject, inputs=split.inputs, rows=2, judge=split.judge, origin=origin)
+    subject = replace(subject, inputs=split.inputs, rows=2 - split.by_row, judge=split.judge, origin=origin)
+    subject = replace(subject, as_json=split.as_json, by_row=split.by_row)
     rate = getattr(getattr(model, "feature_extractor", None), "sampling_rate", 0)
-    return subject.with_samples(partial(_as_tensors, split.inputs, rate, options.label))
+    subject = subject.with_samples(partial(_as_tensors, split.inputs, rate, options.label))
+    return replace(subject, loader=_row_by_row(subject.loader)) if split.by_row and subject.has_loader else subject
+
+
+def _row_by_row(triples: Iterable[Any]) -> Iterator[Any]:
+    for title, tensors, _ in triples:
+        yield from ((title, take_rows(tensors, row, row + 1), None) for row in range(rows_of(tensors)))
 
 
 def _task_of(model: Any) -> str | None:
@@ -166,20 +180,55 @@ def _text_classification(pipeline: Any) -> _Split:
     return _Split(inputs, before, networks.Classify(pipeline.model), _best_class(pipeline), judge)
 
 
-def _image_classification(pipeline: Any) -> _Split:
+def _token_classification(pipeline: Any) -> _Split:
+    stated, tokenizer = pipeline._postprocess_params, pipeline.tokenizer
+    if pipeline._preprocess_params.get("tokenizer_params") or pipeline._preprocess_params.get("is_split_into_words"):
+        raise UsageError("a pipeline with a stride, or on split words, cannot be converted. Set it up without.")
+    settings = dict.fromkeys(("padding", "truncation", "return_offsets_mapping", "return_special_tokens_mask"), True)
+    before, strategy = (
+        stages.Tokenise(tokenizer, settings),
+        getattr(stated.get("aggregation_strategy"), "value", "none"),
+    )
+    after = stages.Entities(tokenizer, pipeline.model.config.id2label, strategy, stated.get("ignore_labels", ["O"]))
+    network = networks.Classify(pipeline.model)
+    return _Split((_TEXT,), before, network, after, lambda text: _call(pipeline, list(text)), as_json=True)
+
+
+def _images() -> tuple[Input]:
     with required("hf", "reading images"):
         from PIL import Image
 
-    def judge(image: Any) -> dict[str, Any]:
-        return _best_of(_call(pipeline, [Image.open(io.BytesIO(content)) for content in image], top_k=1))
+    grids = np.random.default_rng(0).integers(256, size=(6, 6, 6, 3), dtype=np.uint8)
+    blurs = [Image.fromarray(grid).resize((240, 200 + 20 * number)) for number, grid in enumerate(grids)]
+    return (Input("image", "bytes", (-1,), examples=[_encoded(blur, 0) for blur in blurs]),)
 
-    rng = np.random.default_rng(0)
-    blurs = [
-        Image.fromarray(rng.integers(256, size=(6, 6, 3), dtype=np.uint8)).resize((240, 200 + 20 * n)) for n in range(6)
-    ]
-    inputs = (Input("image", "bytes", (-1,), examples=[_encoded(blur, 0) for blur in blurs]),)
+
+def _opened(image: Any) -> list[Any]:
+    from PIL import Image
+
+    return [Image.open(io.BytesIO(content)) for content in image]
+
+
+def _image_classification(pipeline: Any) -> _Split:
+    def judge(image: Any) -> dict[str, Any]:
+        return _best_of(_call(pipeline, _opened(image), top_k=1))
+
     before = stages.PrepareImages(pipeline.image_processor)
-    return _Split(inputs, before, networks.ClassifyImages(pipeline.model), _best_class(pipeline), judge)
+    return _Split(_images(), before, networks.ClassifyImages(pipeline.model), _best_class(pipeline), judge)
+
+
+def _object_detection(pipeline: Any) -> _Split:
+    before, threshold = (
+        stages.PrepareScenes(pipeline.image_processor),
+        pipeline._postprocess_params.get("threshold", 0.5),
+    )
+
+    def judge(image: Any) -> Any:
+        before(image)  # what that refuses is no request of this service
+        return _call(pipeline, _opened(image))
+
+    after = stages.Objects(pipeline.image_processor, pipeline.model.config.id2label, threshold)
+    return _Split(_images(), before, networks.Detect(pipeline.model), after, judge, as_json=True, by_row=True)
 
 
 def _speech(pipeline: Any) -> _Split:
@@ -190,14 +239,14 @@ def _speech(pipeline: Any) -> _Split:
         raise UsageError("this speech model decodes with a language model. Load it without, or write a Python file.")
     rate = pipeline.feature_extractor.sampling_rate
 
-    def judge(audio: Any) -> dict[str, Any]:
+    def judge(audio: Any) -> Any:
         clips = [{"raw": stages.decoded_audio(content, rate), "sampling_rate": rate} for content in audio]
-        return {"result": [stages.as_json(answer["text"]) for answer in _call(pipeline, clips)]}
+        return [{"text": answer["text"]} for answer in _call(pipeline, clips)]
 
     sweeps = [0.3 * np.sin(np.linspace(0, 40 + 9 * n, rate // 2 + n * rate // 8) ** 2) for n in range(6)]
     inputs = (Input("audio", "bytes", (-1,), examples=[_encoded(sweep, rate) for sweep in sweeps]),)
     before, after = stages.PrepareAudio(pipeline.feature_extractor), stages.Transcribe(pipeline.tokenizer)
-    return _Split(inputs, before, networks.Listen(pipeline.model), after, judge)
+    return _Split(inputs, before, networks.Listen(pipeline.model), after, judge, as_json=True)
 
 
 _SPLITS = {
@@ -205,6 +254,8 @@ _SPLITS = {
     "reranking": _reranking,
     "text-classification": _text_classification,
     "image-classification": _image_classification,
+    "token-classification": _token_classification,
+    "object-detection": _object_detection,
     "speech": _speech,
 }
 

@@ -25,7 +25,7 @@ _CALLS = ("jit", "pjit", "closed_call", "core_call", "remat2", "checkpoint", "cu
 _OPERATORS = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.BitXor: "Pow", ast.Pow: "Pow"}
 
 
-def _traced(native: NativeModel, shapes: dict[str, Any], outputs: bool = True) -> Any:
+def _traced(native: NativeModel, shapes: dict[str, Any], outputs: Sequence[str] = ()) -> Any:
     def flat(*arrays: Any) -> Any:
         given = dict(zip(shapes, arrays, strict=True))
 
@@ -33,14 +33,17 @@ def _traced(native: NativeModel, shapes: dict[str, Any], outputs: bool = True) -
             return given[node["name"]] if node["rank"] else given[node["name"]].reshape(())
 
         result = native.call_with(leaf, given)
-        return [value for _, value, _ in structure.leaves(native.layout["result"], result, "")] if outputs else result
+        if not outputs:
+            return result
+        named = {node["name"]: value for node, value, _ in structure.leaves(native.layout["result"], result, "")}
+        return [named[name] for name in outputs]
 
     return jax.make_jaxpr(flat)(*shapes.values())
 
 
 def identity(native: NativeModel, inputs: Arrays) -> object:
     """Pickles of Flax's modules differ from run to run. A jaxpr prints no constant of an inner function."""
-    traced = _traced(native, inputs, outputs=False)
+    traced = _traced(native, inputs)
     text = jax.jit(jax.extend.core.jaxpr_as_fun(traced)).lower(*inputs.values()).as_text()
     return text, [np.asarray(constant) for constant in traced.consts]
 
@@ -65,7 +68,7 @@ def export(job: Job) -> Exported:
         sizes |= {name: g.Gather(g.Shape(value), [axis]) for axis, name in enumerate(names) if spec.shape[axis] < 0}
         dtype = jax.dtypes.canonicalize_dtype(spec.dtype)
         shapes[spec.name] = jax.ShapeDtypeStruct(jax.export.symbolic_shape(",".join(names), scope=scope), dtype)
-    traced = _traced(job.network.native, shapes)
+    traced = _traced(job.network.native, shapes, [spec.name for spec in job.signature.outputs])
     values = [g.cast(value, shape.dtype) for value, shape in zip(inputs, shapes.values(), strict=True)]
     results = Translator(g, sizes).run(traced, values)
     outputs = [

@@ -51,7 +51,10 @@ def to_onnx(job: Job) -> Exported:
 
     def flat(*tensors: Any) -> list[Any]:
         result = _flat(native, list(specs))(*tensors)
-        return [value for _, value, _ in structure.leaves(native.layout["result"], result, "result")]
+        outputs = {
+            node["name"]: value for node, value, _ in structure.leaves(native.layout["result"], result, "result")
+        }
+        return [outputs[spec.name] for spec in job.signature.outputs]
 
     model, _ = tf2onnx.convert.from_function(tf.function(flat), list(specs.values()), opset=_OPSET)
     return Exported(ir.from_proto(model))
@@ -64,9 +67,12 @@ def saved(job: Job) -> Exported:
         return Exported(replace(native, model=SavedModel(stored.files, stored.entry, stored.names)))
 
     def leaf(node: Node) -> Any:
-        return tf.TensorSpec(specs[node["name"]].shape if node["rank"] else [], specs[node["name"]].dtype)
+        shape = list(specs[node["name"]].shape) if node["rank"] else []
+        shape.insert(node["batch_axis"], shape.pop(0)) if "batch_axis" in node else None
+        return tf.TensorSpec(shape, specs[node["name"]].dtype)
 
-    holder, (args, kwargs) = tf.Module(), native.arguments(leaf, specs)
+    holder, call = tf.Module(), structure.rebuild(native.layout["call"], leaf, native.classes)
+    args, kwargs = structure.unbind(native.layout["parameters"], call)
     holder.call = tf.function(lambda *args, **kwargs: native.model(*args, **kwargs))
     holder.held = [native.model.owner, *holder.call.get_concrete_function(*args, **kwargs).variables]
     tf.saved_model.save(holder, str(folder := job.scratch / "saved"), signatures={})

@@ -45,8 +45,9 @@ def flat_module(job: Job, *, script: bool = False, model: Any = None, layout: No
         as_numbers = [a.name for a in model.forward.schema.arguments if "Tensor" not in str(a.type)]
 
     names = [spec.name for spec in job.signature.inputs]
-    usable = all(n.isascii() and n.isidentifier() and not keyword.iskeyword(n) and n not in _RESERVED for n in names)
-    variables = {name: name if usable else f"input_{index}" for index, name in enumerate(names)}
+    sent = [name for name in names if name not in job.signature.states]
+    usable = all(n.isascii() and n.isidentifier() and not keyword.iskeyword(n) and n not in _RESERVED for n in sent)
+    variables = {name: name if usable and name in sent else f"input_{index}" for index, name in enumerate(names)}
     built: list[Node] = []
 
     def expression(node: Node, numbers: bool) -> str:
@@ -54,6 +55,7 @@ def flat_module(job: Job, *, script: bool = False, model: Any = None, layout: No
             return ascii(node["value"])
         if node["type"] == "tensor":
             value = variables[node["name"]] + (".reshape([])" if node["rank"] == 0 else "")
+            value += f".movedim(0, {node['batch_axis']}).contiguous()" if "batch_axis" in node else ""
             value += ".to(torch.bfloat16)" if node.get("bfloat16") else ""
             if node["form"] in ("int", "float", "bool") and numbers:
                 return f"{node['form']}({value})"
@@ -161,6 +163,7 @@ def _output(
         "access": access,
         "cast": None if leaf["form"] == "torch" else spec.dtype,
         "widened": leaf.get("bfloat16"),
+        "batch_axis": leaf.get("batch_axis"),
         "scalar": leaf["rank"] == 0,
         # Counted from the end, so that they hold whether or not axis 0 was squeezed away.
         "tail": [(size, axis - len(shape)) for axis, size in enumerate(shape)][1:] if leaf.get("squeezed") else None,

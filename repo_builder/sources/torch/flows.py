@@ -20,7 +20,7 @@ from torch.utils import _pytree as pytree
 from repo_builder.interfaces import Flow
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.rows import rows_of
-from repo_builder.runtime.structure import Arrays, Node, flatten, leaves
+from repo_builder.runtime.structure import Arrays, Node, flatten, leaves, tensors
 from repo_builder.sources.torch import guards
 from repo_builder.sources.torch.rounding import Interceptor
 
@@ -205,11 +205,12 @@ def follow(native: NativeModel, inputs: Arrays, by_rows: bool) -> Flow:
             follower.mark(value, own_bits(value) if by_rows else torch.tensor(0))
         return value
 
-    args, kwargs = native.arguments(leaf, inputs)
-    with torch.no_grad(), follower:
-        result = native.model(*args, **kwargs)
+    given = {node["name"]: leaf(node) for _, node in tensors(native.layout["call"]) if node["name"] in inputs}
+    with torch.no_grad(), follower:  # it follows a state's batch axis to its place, and back
+        result = native.call_with(lambda node: given[node["name"]], inputs)
+        outputs = list(leaves(native.layout["result"], result, "result")) if by_rows else []
     crossing = None
-    for _, output, _ in leaves(native.layout["result"], result, "result") if by_rows else ():
+    for _, output, _ in outputs:
         shadow = follower.shadow(output)
         if shadow and output.shape[:1] == (follower.rows,) and (follower.bits(output) & ~own_bits(output)).any():
             crossing = shadow.mixed_at or "a place where rows are moved"

@@ -75,6 +75,7 @@ SOURCE = Source(
             ),
         ),
         "callable": (function.AS_IT_IS, function.from_its_file(_save_weights)),
+        "parts": function.SPLITS,
     },
     weights=_weights,
     tensors="torch",

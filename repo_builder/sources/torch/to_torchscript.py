@@ -73,7 +73,7 @@ def from_file(job: Job) -> Exported:
         node["name"] = ""
     for position, (path, node) in enumerate(ours.items()):
         match = theirs[path] if ours.keys() <= theirs.keys() else list(theirs.values())[position]
-        match.update(name=node["name"], squeezed=node.get("squeezed"))
+        match.update({key: node[key] for key in ("name", "squeezed", "batch_axis") if key in node})
     return Exported(flat_module(job, script=True, model=model, layout={**layout, "result": result}))
 
 

@@ -1,0 +1,40 @@
+"""Models that no exporter takes whole: the split candidates, beside the tuned Python one."""
+
+import contextlib
+import sys
+from functools import partial
+from statistics import geometric_mean
+
+from benchmarks.bench import Bench
+from benchmarks.rounds import Ratio, interleaved
+from benchmarks.running import EXAMPLES, MODELS, build, show
+
+DYNAMIC = {
+    "early exit": MODELS / "exits.py",
+    "layer skipping": MODELS / "skips.py",
+    "two networks": EXAMPLES / "search.py",
+}
+
+
+def models(folder, arguments):
+    columns, row = {}, "split over Python"
+    for name, model in DYNAMIC.items():
+        home = folder / model.stem
+        result, seconds, _ = build(home / "all", model)
+        python = build(home / "python", model, "--backends", "python")[0]  # alone, it has the whole search to itself
+        with contextlib.ExitStack() as stack:
+            ours, theirs = Bench(stack, home / "all", result), Bench(stack, home / "python", python)
+            split = ours.candidate("split")
+            rates = interleaved({"split": partial(ours.analyse, split), "python": theirs.analyse}, arguments.rounds)
+        own = {c.name: c.throughput for c in result.candidates if c.throughput}
+        columns[name] = {
+            "candidates that pass": ", ".join(own),
+            "split": f"{split.name}; {split.trial.config}",
+            "Python": python.winner.trial.config,
+            "samples/s": f"{geometric_mean(rates['split']):.0f}",
+            row: Ratio.of(rates["split"], rates["python"]),
+            "BLS over in process, as the build measured": f"{own.get('split-bls-fp32', 0) / own['split-fp32']:.2f}",
+            "cold build": f"{seconds:.0f} s",
+        }
+        show({name: columns[name]}, sys.stderr)
+    show({**columns, "geometric mean": {row: Ratio.mean([cells[row] for cells in columns.values()])}})
