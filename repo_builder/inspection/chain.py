@@ -81,7 +81,8 @@ def inspect_all(loaded: Loaded, options: BuildOptions, folder: Path) -> Inspecte
     pre = _preprocessor(loaded) if "get_preprocess" in hooks else None
     keeps_rows = all(shared_rows(a.inputs, b.inputs) for a, b in zip(raw.items, loaded.samples.items, strict=True))
     others = list(_other_shapes(pre, raw.items)) if pre else ()
-    network, inner = inspect(subject, loaded.samples, options, inner_store, others, untouched=loaded.untouched)
+    alone = replace(subject, as_json=False)  # that is said of the whole
+    network, inner = inspect(alone, loaded.samples, options, inner_store, others, untouched=loaded.untouched)
     if not pre:
         items = [Sample(c.title, inner_store.inputs(c), network.labels.get(c.id)) for c in inner.samples]
         raw = replace(raw, items=items, layout=_without_result(network.native.layout), notes=())
@@ -167,8 +168,11 @@ def _preprocessor(loaded: Loaded) -> NativeModel:
     result = preprocessed(pre, raw.items[0])
     others = (preprocessed(pre, item) for item in raw.items)
     texts = strings.data_paths(result, others, "", lists=subject.source.text_lists)
+    # A list for the postprocess function travels as JSON, unless it has one string a row.
+    lists = [key for key in subject.context if isinstance(result[key], list)]
+    nested = {key: [[]] for key in lists if not all(isinstance(item, (str, bytes)) for item in result[key])}
     try:
-        tree = structure.outline(result, "", {}, texts | subject.context)
+        tree = structure.outline(result | nested if nested else result, "", {}, texts | subject.context)
     except structure.StructureError as error:
         raise UsageError(f"the preprocess function's {error}.") from error
     for keys, node in structure.tensors(tree):  # those that the model takes get its names below

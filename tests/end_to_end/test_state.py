@@ -32,7 +32,7 @@ def test_interleaved_sequences_are_right_and_a_deploy_says_that_it_ends_them():
             step(torch.zeros(1, 2, 3))
             deployed = cli("deploy", "--url", server.grpc_url)
             assert deployed.code == 0, deployed.stderr
-            assert deployed.stderr.index("ends the sequences that are open") < deployed.stderr.index("Loading")
+            assert deployed.stderr.index("ends the sequences that are open") < deployed.stderr.index("as version 2")
             with pytest.raises(BuildError, match="START flag"):
                 step(torch.zeros(1, 2, 3))
 
