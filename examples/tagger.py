@@ -1,4 +1,4 @@
-"""Named entities, as spans of the text. The postprocess function asks for the request's text and the tokens' offsets."""
+"""Named entities, as spans of the text. The postprocess function asks for the text and the tokens' offsets."""
 
 import numpy as np
 from transformers import AutoConfig, AutoModelForTokenClassification, AutoTokenizer

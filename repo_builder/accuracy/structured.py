@@ -49,7 +49,7 @@ def scales_in(values: list[Value]) -> dict[str, float]:
 
 
 def differences(name: str, got: Array, want: Array, allowance: ByField) -> tuple[str | None, float, float]:
-    """The first fault, the largest error, and the largest as a share of its scale. That is infinite for another form."""
+    """The first fault, the largest error, and the largest as a share of its scale. For another form, infinity."""
     try:
         ours, theirs = values_in(got), values_in(want)
     except (ValueError, RecursionError):

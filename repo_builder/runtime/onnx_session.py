@@ -31,7 +31,7 @@ def onnx_files(path: Path) -> dict[str, Path]:
 def open_session(
     path: Path, *, level: int = 0, threads: int = 0, gpu: bool = False, spins: bool = True, **settings: Any
 ) -> Any:
-    """`settings` are further attributes of SessionOptions. Threads that spin when idle would starve the next session."""
+    """`settings` are further attributes of SessionOptions. Threads that spin on would starve the next session."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()

@@ -14,8 +14,8 @@ end to end, and their shapes, one a row. A node with "optional" may be left out 
 then has no tensors. Only these two make a layout version 2. A tensor with "bfloat16" travels as float32.
 
 A "json" tensor has one JSON string for each entry of a list, or each row of a dict of columns; with rank 0, one for the
-whole value. A tensor with "state" stays on the server, and one with "batch_axis" travels with that axis first. These make
-a layout version 3. With state, "sequence_rows" says whether each row is a sequence of its own.
+whole value. A tensor with "state" stays on the server, and one with "batch_axis" travels with that axis first. These
+make a layout version 3. With state, "sequence_rows" says whether each row is a sequence of its own.
 
 A model's *layout* is {"version", "parameters", "call", "result"}. "parameters" binds a call's arguments to names,
 "call" is the tree of those named arguments, and "result" is the tree of the result. It travels in the model's config.
