@@ -36,7 +36,7 @@ def samples(*args, **kwargs):
     [
         CLEAN,
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
-        "age;fee;city\n31;1,5;São Paulo\n;;\n\n40;;007\n",
+        "age;fee;city\n31;1,5;São Paulo \n;;\n\n40;;007\n",
         "sep=;\nCustomers, by city;;\n\nCITY ; Age;id;fee\nSão Paulo;31;a;1,50\n007;40;b;#N/A\n",
         "\tage\tfee\tcity\t\n0\t31\t1.5\tSão Paulo\t\n1\t40.0\tNA\t007\t",
         '"age", "fee", "city"\r"31", "1,5", "São Paulo"\r"40", "", "007"\r',

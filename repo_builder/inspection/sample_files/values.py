@@ -138,6 +138,7 @@ def _number(cell: Cell) -> float:
     text = cell.text.strip().lower().replace("\N{MINUS SIGN}", "-")
     if text in _MISSING or text in _TRUTH:
         return _TRUTH.get(text, math.nan)
+    text = re.sub(r"(?<=\d)[\s'](?=\d{3}(?!\d))", "", text)  # between thousands
     point, group = ",." if cell.decimal_comma else ".,"
     if group in text:
         grouped = re.fullmatch(rf"[-+]?[1-9]\d{{0,2}}([{group}]\d{{3}})+([{point}]\d*)?", text)
