@@ -99,6 +99,7 @@ class Input:
     shape: tuple[int, ...] | None = None  # batch axis included; -1 where the size varies
     required: bool = True
     examples: Sequence[Any] = ()  # rows to make samples of
+    row_axes: tuple[int, ...] = (0,)  # those that are as long as the batch
 
 
 class Title(str):

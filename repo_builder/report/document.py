@@ -154,12 +154,12 @@ def _inspection(result: BuildResult) -> Inspection | None:
         return None
     signature, probed = reference.signature, result.chain.reference if result.chain else reference
     return Inspection(
-        inputs=signature.inputs,
-        outputs=signature.outputs,
+        inputs=signature.on_the_wire(signature.inputs),
+        outputs=signature.on_the_wire(signature.outputs),
         batch_limit=signature.batch_limit,
         batching=signature.batching,
         has_verify=reference.has_verify or probed.has_verify,
-        cases=tuple(CheckedCase(case.id, case.kind, case.title) for case in probed.cases),
+        cases=tuple(CheckedCase(case.id, case.kind, case.title) for case in (*probed.cases, *probed.sequences)),
         dropped_probes=probed.dropped_probes,
     )
 

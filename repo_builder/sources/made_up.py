@@ -37,7 +37,9 @@ def _array(item: Input, number: int, rng: np.random.Generator) -> Array:
     """Axes that vary get the same size in all inputs, as a mask needs. An image's sides suit most strides."""
     stated = item.shape or ()
     length = 32 * (2 + number % 2) if len(stated) > 3 else 16 + 8 * (number % 3)
-    shape = [size if size >= 0 else length if axis else 2 + number % 2 for axis, size in enumerate(stated)]
+    shape = [
+        size if size >= 0 else 2 + number % 2 if axis in item.row_axes else length for axis, size in enumerate(stated)
+    ]
     dtype = {"str": "O", "bytes": "O", "number": "float64"}.get(item.dtype or "", item.dtype)
     if len(item.examples):
         return np.array([item.examples[index] for index in rng.integers(len(item.examples), size=shape[0])], dtype)

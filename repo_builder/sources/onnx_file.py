@@ -52,9 +52,11 @@ def _parameters(model: OnnxFunction) -> Parameters:
 def _adapt(subject: Subject, _: ModelOptions) -> Subject:
     def described(tensor: Any) -> Input:
         shape = tuple(size if isinstance(size, int) and size > 0 else -1 for size in tensor.shape)
-        return Input(tensor.name, numpy_dtype(tensor.type).replace("object", "str"), shape)
+        rows = (0, *(axis for axis, size in enumerate(tensor.shape) if size and size in leading))
+        return Input(tensor.name, numpy_dtype(tensor.type).replace("object", "str"), shape, row_axes=rows)
 
     session = subject.model.session
+    leading = {size for tensor in session.get_inputs() for size in tensor.shape[:1]}
     inputs, outputs = (tuple(map(described, side)) for side in (session.get_inputs(), session.get_outputs()))
     # With rank 1, a batched config would give the tensor another rank on the wire than a released one did.
     if all(len(item.shape or ()) > 1 for item in (*inputs, *outputs)) and {(i.shape or ())[0] for i in inputs} == {1}:

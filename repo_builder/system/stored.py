@@ -56,7 +56,9 @@ def dumps(value: Any, format_version: int, read_from: str = "{}") -> str:
 
 def _with_unknown(value: Any, new: Any, old: Any) -> Any:
     if is_dataclass(value) and isinstance(old, dict):
-        added = {f.name for f in fields(value) if old and f.name not in old and getattr(value, f.name) == f.default}
+        added = {
+            f.name for f in fields(value) if old and f.name not in old and getattr(value, f.name) in (f.default, {})
+        }
         known = {key: _with_unknown(getattr(value, key), new[key], old.get(key)) for key in new if key not in added}
         return known | {key: item for key, item in old.items() if key not in known}
     if isinstance(value, tuple) and isinstance(old, list) and len(old) == len(value):

@@ -100,3 +100,24 @@ def test_a_pickle_in_a_pt2_file_is_not_run(convert):
     with pytest.raises(UsageError, match="--trust-code"):
         convert(Path("net.pt2").absolute())
     assert not Path("ran").exists()
+
+
+def test_a_pickled_module_needs_trust(convert):
+    torch.save(net(), "net.pt")
+    np.save("rows.npy", ROWS[:2])
+    with pytest.raises(UsageError, match="--trust-code"):
+        convert(Path("net.pt").absolute(), dataloader="rows.npy")
+    _, candidates = convert(Path("net.pt").absolute(), dataloader="rows.npy", trust_code=True, only="onnx-legacy-fp32")
+    assert candidates["onnx-legacy-fp32"].passing
+
+
+def test_an_onnx_files_state_has_its_batch_axis_moved_to_the_front(convert):
+    graph = "g (float[n, 3] x, float[2, n, 3] h) => (float[2, n, 3] next, float[n, 3] y)"
+    body = "s = Add(h, x) next = Tanh(s) y = ReduceMean<axes = [0], keepdims = 0>(next)"
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 17]> {graph} {{ {body} }}'), "net.onnx")
+    gate, candidates = convert(Path("net.onnx").absolute(), state="h=next")
+    assert [(spec.name, spec.shape) for spec in gate.reference.signature.outputs] == [
+        ("y", (-1, 3)),
+        ("next", (-1, 2, 3)),
+    ]
+    assert candidates["onnx-fp32"].passing, candidates["onnx-fp32"].reason

@@ -37,7 +37,10 @@ def rows(path: Path, request: Request) -> Generator[Row, None, None]:
                         f"row {number} of {path.name} has {len(record)} cells, and row {start} has {len(first)}. "
                         f"Give each row the same columns, and put quotes around a cell that holds {separator!r}."
                     )
-                yield Row(f"row {number} of {path.name}", {name: Cell(record[n].strip(), comma) for n, name in columns.items()})
+                yield Row(
+                    f"row {number} of {path.name}",
+                    {name: Cell(record[n].strip(), comma) for n, name in columns.items()},
+                )
 
 
 def _records(lines: Iterable[str], separator: str) -> Iterator[Numbered]:

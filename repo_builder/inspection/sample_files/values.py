@@ -70,7 +70,7 @@ def of_input(
         return arrays
     dtype = np.result_type(*{array.dtype for array in arrays})
     is_stated = isinstance(cells[0], (np.ndarray, np.generic))
-    if dtype.kind == "f" or not (is_stated or whole_numbers or dtype.kind == "b"):
+    if dtype.kind == "f" or not (is_stated or (whole_numbers and not kind) or dtype.kind == "b"):
         dtype = np.dtype((None if kind else floats) or (dtype if is_stated else "float64"))
     return [array.astype(dtype) for array in arrays]
 
