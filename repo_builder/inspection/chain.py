@@ -170,7 +170,7 @@ def _preprocessor(loaded: Loaded) -> NativeModel:
     texts = strings.data_paths(result, others, "", lists=subject.source.text_lists)
     # A list for the postprocess function travels as JSON, unless it has one string a row.
     lists = [key for key in subject.context if isinstance(result[key], list)]
-    nested = {key: [[]] for key in lists if not all(isinstance(item, (str, bytes)) for item in result[key])}
+    nested = {key: [[0]] for key in lists if not all(isinstance(item, (str, bytes)) for item in result[key])}
     try:
         tree = structure.outline(result | nested if nested else result, "", {}, texts | subject.context)
     except structure.StructureError as error:
