@@ -1,5 +1,6 @@
 """Run the native model on the user's samples, to learn how to call it and what it returns."""
 
+import contextlib
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -70,7 +71,9 @@ def with_result(
     sample = max(samples, key=lambda sample: min(2, leading.size(sample.inputs))) if leading else samples[0]
     if subject.as_json or (subject.source.text_lists and not has_one_form(native, subject, samples)):
         layout = {**native.layout, "result": _as_json(native, subject, samples)}
-        return replace(native, layout=layout | {"version": version_of(layout)})
+        with contextlib.suppress(StructureError):  # what JSON cannot hold, no tensor can; the outline names its place
+            flatten(layout["result"], _result_for(native, sample), "result")
+            return replace(native, layout=layout | {"version": version_of(layout)})
     try:
         result = _outlined(native, subject, samples, sample)
     except StructureError as error:

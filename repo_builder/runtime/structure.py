@@ -152,11 +152,7 @@ def moved(node: Node, value: Any, *, to_front: bool) -> Any:
     order = [axis, *range(axis), *rest] if to_front else [*range(1, axis + 1), 0, *rest]
     if is_torch(value):
         return value.permute(order).contiguous()
-    return (
-        sys.modules["tensorflow"].transpose(value, order)
-        if framework_of(value) == "tensorflow"
-        else value.transpose(order)
-    )
+    return value.transpose(order) if hasattr(value, "transpose") else sys.modules["tensorflow"].transpose(value, order)
 
 
 def tensors(node: Node, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Node]]:

@@ -180,7 +180,7 @@ UNSOUND = {
     "artifact": (lambda p: altered(p, index=lambda i: candidate_in(i)["artifact"].update(folder="..")), "leaves its"),
     "name": (lambda p: altered(p, index=lambda i: candidate_in(i).update(name="../../escaped")), "leaves its"),
     "case": (lambda p: altered(p, index=lambda i: i["result"]["reference"]["cases"][0].update(id="../x")), "leaves"),
-    "newer": (lambda p: altered(p, index=lambda i: i.update(format_version=2)), "newer build-repo"),
+    "newer": (lambda p: altered(p, index=lambda i: i.update(format_version=99)), "newer build-repo"),
     "no results": (lambda p: altered(p, index=lambda i: i.update(result=[])), "results cannot be read"),
     "bomb": (lambda p: altered(p, {"cases/z": bytes(80 << 20)}, compression=zipfile.ZIP_DEFLATED), "over the limit"),
     "inner bomb": (

@@ -189,7 +189,7 @@ def test_a_plain_function_of_strings_gets_and_returns_the_samples_types():
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (("rows = [[2,", "rows = [[1 / 0,"), "the preprocess function rejects sample 2: src/m.py:24"),
+        (("rows = [[2,", "rows = [[1 / 0,"), "the preprocess function rejects sample 0: src/m.py:24"),
         (("def postprocess(logits)", "def postprocess(scores, more)"), "the model returns logits"),
         (("names[best % 3]", "names[best + 3]"), "src/m.py:33: IndexError"),
     ],

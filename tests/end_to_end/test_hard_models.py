@@ -34,7 +34,8 @@ def judge(path, expect, holdout, tolerance=2e-3):
         return run
     assert run.code == 0, run.stderr
     assert (run.json["max_batch_size"] > 0) == (expect != "unbatched"), run.json["batching"]
-    compiled = [c for c in run.json["candidates"] if c["backend"] != "python" and c["status"] in ("passed", "promoted")]
+    whole = [c for c in run.json["candidates"] if c["backend"] not in ("python", "split")]
+    compiled = [c for c in whole if c["status"] in ("passed", "promoted")]
     assert bool(compiled) == (path.stem not in NO_GRAPH)
 
     assert_served_rightly(path, holdout, tolerance)

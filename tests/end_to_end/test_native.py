@@ -51,7 +51,7 @@ def test_hard_model(name):
         return
     first, second = built_on_both(path)
     assert (second.json["max_batch_size"] > 0) == (case.EXPECT != "unbatched")
-    assert any(not passed.startswith("python") for passed in passing(second)) == (name not in NO_GRAPH)
+    assert any(not passed.startswith(("python", "split")) for passed in passing(second)) == (name not in NO_GRAPH)
     for repository in ("embedded", "model_repository"):
         assert_served_rightly(path, case.get_holdout(), getattr(case, "TOLERANCE", 2e-3), repository, triton_dir=HOME)
     assert_the_stand_ins_were_no_kinder(first, second)

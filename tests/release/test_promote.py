@@ -148,7 +148,7 @@ def test_a_wrong_repository_or_name_is_explained_and_nothing_is_made(capfd, word
 def test_a_manifest_from_a_newer_tool_is_not_misread(capfd):
     release(2)
     record = json.loads((MODEL / "manifest.json").read_text())
-    (MODEL / "manifest.json").write_text(json.dumps({**record, "format_version": 2}))
+    (MODEL / "manifest.json").write_text(json.dumps({**record, "format_version": 99}))
     assert "newer build-repo" in run(capfd, "deploy", "--to", "x").json["error"]
     (MODEL / "manifest.json").write_text(json.dumps({**record, "steps": {"other": {}}}))
     assert "cannot be read" in run(capfd, "deploy", "--to", "x").json["error"]

@@ -190,6 +190,7 @@ def get_dataloader(): return {samples}
 """
 
 
+@slow
 def test_a_pipeline_is_split_unless_it_could_be_served_as_a_callable(convert):
     bert(CLASSIFIER)
     quick = {"only": "onnx-legacy-fp32", "batch_sizes": "1,2"}

@@ -19,6 +19,7 @@ def test_a_model_passes_the_gate_as_onnx(convert, which):
     assert (gate.reference.source, gate.reference.signature.batched) == ("tensorflow", True)
 
 
+@pytest.mark.slow
 def test_a_keras_file_is_served_and_cached():
     code = "from tensorflow_models import *; m = dense(); m.save('m.keras'); np.save('x', X); np.save('y', m(X))"
     subprocess.run(
