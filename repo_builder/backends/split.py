@@ -48,12 +48,15 @@ def _describe(job: Job) -> Artifact:
 
 
 def _callees(artifact: Artifact, serving: ServingConfig) -> list[Part]:
-    """Fewer instances of a part than of the host, so that the hosts' calls meet in it."""
+    """Fewer instances of a part than of the host, so that the hosts' calls meet in it.
+
+    Each has one thread, since the idle threads of one part would spin while the next one works.
+    """
     parts = []
     for signature, own in (
         TypeAdapter(_Described).validate_python(artifact.facts["parts"]) if artifact.facts["served"] else ()
     ):
-        config = ServingConfig(signature.batch_limit, (serving.instances + 1) // 2, serving.threads)
+        config = ServingConfig(signature.batch_limit, (serving.instances + 1) // 2, threads=1)
         step = Step(own.folder.name, signature, {}, {}, replace(own, folder=artifact.folder / own.folder))
         parts.append(Part(onnx.BACKEND.triton_name, step, onnx.BACKEND.settings(own, "fp32", config), config))
     return parts
