@@ -371,8 +371,8 @@ class Backend:
     bounded: Callable[[Any], bool] = lambda _: False
     #: What to know about a full-precision artifact on the device that serves it, whether it passes or fails.
     caveat: Callable[[Artifact], str | None] = lambda _: None
-    #: Its own names for a state's input and output, where Triton holds the state. None if its code must.
-    state_names: Callable[[Artifact, str, str], tuple[str, str]] | None = lambda _, given, returned: (given, returned)
+    #: Who keeps a sequence's state: "triton", its own "code", or None if nothing can under the model's tensor names.
+    state_keeper: str | None = "triton"
     has_cuda_graphs: bool = False
     shares_threads: bool = False  # NVIDIA's backend has one thread count for all its models in a server
     takes_any_call: bool = False  # one with optional inputs or lists of any length

@@ -123,7 +123,7 @@ BACKEND = Backend(
     settings=lambda _artifact, _precision, serving: Settings({"INTRA_OP_THREAD_COUNT": str(serving.threads)}),
     dtypes=DTYPES | {"object"},
     key=lambda _: sorted(name for name in os.environ if name.startswith("BUILD_REPO_")),
-    state_names=None,  # there, Triton's own state silently stays at its first value
+    state_keeper="code",  # there, Triton's own state silently stays at its first value
     runs_code=True,
     takes_any_call=True,
 )

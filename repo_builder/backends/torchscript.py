@@ -100,9 +100,7 @@ def _faults(config: Any, artifact: Artifact) -> Iterator[str]:
         ("outputs", config.output, artifact.outputs, ()),
     ):
         names = [tensor.name for tensor in listed]
-        places = {spec.name: number for number, spec in enumerate(specs) if spec.name in names}
-        by_order = config.sequence_batching.state and arguments and not set(names) <= set(arguments)
-        if by_order or dict(zip(names, positions(names, arguments), strict=True)) != places:
+        if dict(zip(names, positions(names, arguments), strict=True)) != {s.name: n for n, s in enumerate(specs)}:
             yield f"the PyTorch backend would bind the {side} {names} in the wrong order; rename them in get_model()"
     if 0 in artifact.facts["ranks"]:
         yield "the PyTorch backend cannot return a tensor of rank 0"
@@ -110,12 +108,6 @@ def _faults(config: Any, artifact: Artifact) -> Iterator[str]:
         yield "the file is in training mode, and the PyTorch backend never calls eval()"
     if "INTER_OP_THREAD_COUNT" in config.parameters:
         yield "INTER_OP_THREAD_COUNT makes libtorch throw when the model is loaded a second time"
-
-
-def _state_names(artifact: Artifact, given: str, returned: str) -> tuple[str, str]:
-    """The backend finds a state's input by the argument's name, and its output by the number in its name."""
-    inputs, outputs = ([spec.name for spec in side] for side in (artifact.inputs, artifact.outputs))
-    return artifact.facts["arguments"][inputs.index(given)], f"state__{outputs.index(returned)}"
 
 
 def _precision_of(file: Path) -> str:
@@ -139,7 +131,7 @@ BACKEND = Backend(
     confine=_confine,
     stages=lambda _: {"exported": False},  # a fault that only optimising shows is put down to the server's stage
     caveat=_caveat,
-    state_names=_state_names,
+    state_keeper=None,  # NVIDIA's backend has state only where every tensor is named like x__0
     shares_threads=True,
     first_calls=2,  # it profiles the first, and compiles during the second
     dtypes=DTYPES - {"uint16", "uint32", "uint64"},

@@ -200,6 +200,8 @@ def _obstacle(backend: Backend, reference: Reference, server: ServerInfo) -> str
         return "needs an NVIDIA GPU"
     if is_flexible(reference.signature.layout["call"]) and not backend.takes_any_call:
         return "a graph has fixed inputs, and the samples have one that is optional, or a list of varying length"
+    if reference.signature.states and not backend.state_keeper:
+        return f"Triton's {backend.triton_name} backend cannot keep state under this model's tensor names"
     for spec in (*reference.signature.inputs, *reference.signature.outputs):
         if spec.dtype not in backend.dtypes:
             kind = "strings" if spec.dtype == "object" else spec.dtype

@@ -90,7 +90,6 @@ def paired(native: NativeModel, options: BuildOptions) -> dict[str, str]:
 
 
 def with_states(signature: Signature, states: dict[str, str], has_rows: bool) -> Signature:
-    """The PyTorch backend binds outputs by their place in the config, unless their names number them."""
     specs = {spec.name: spec for spec in (*signature.inputs, *signature.outputs)}
     for before, after in ((specs[name], specs[other]) for name, other in states.items()):
         if (before.dtype, before.shape[1:]) != (after.dtype, after.shape[1:]) or -1 in before.shape[1:]:
@@ -98,10 +97,8 @@ def with_states(signature: Signature, states: dict[str, str], has_rows: bool) ->
                 f"--state: {before.name} is {before.dtype}{list(before.shape)} and {after.name} is {after.dtype}"
                 f"{list(after.shape)}. Triton mixes up a state that grows, so give both one fixed shape and type."
             )
-    is_numbered = all("__" in spec.name for spec in signature.outputs)
-    outputs = sorted(signature.outputs, key=lambda spec: not is_numbered and spec.name in states.values())
     layout = signature.layout | ({"sequence_rows": has_rows} if states else {})
-    return replace(signature, outputs=tuple(outputs), states=states, layout=layout)
+    return replace(signature, states=states, layout=layout)
 
 
 @dataclass(frozen=True)

@@ -86,7 +86,9 @@ class _Trial:
             if self._explained:
                 return
             if self._cause and untouched:
-                yield from self._replay(witnesses[:1] * (2048 if study.thorough else 16))
+                yield from self._replay(
+                    witnesses[:1] * (min(2048, 16 + int(8 / study.row_seconds)) if study.thorough else 16)
+                )
             yield from self._much_later(start, witnesses, items)
             if untouched and (changed := untouched.changes()):
                 self._cause = _blame(changed)

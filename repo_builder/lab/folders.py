@@ -63,11 +63,11 @@ class ModelFolder:
         settings = backend.settings(artifact, precision, serving)
         ours = {} if serving.stages else config.own_parameters(self.signature, precision)
         ours |= {config.PARTS_PARAMETER: json.dumps(callees)} if callees else {}
-        if self.signature.states and backend.state_names:
-            text = config.states_text(config.states(self.signature, partial(backend.state_names, artifact)))
+        if self.signature.states and backend.state_keeper == "triton":
+            text = config.states_text(config.states(self.signature))
             scheduling = {block: {**fields, "state": text} for block, fields in scheduling.items()}
         elif self.signature.states:
-            ours[config.STATE_PARAMETER] = json.dumps(config.states(self.signature, lambda *names: names))
+            ours[config.STATE_PARAMETER] = json.dumps(config.states(self.signature))
         inputs = self.signature.on_the_wire(settings.inputs or self.signature.inputs)
         artifact = replace(artifact, outputs=self.signature.on_the_wire(artifact.outputs))
         settings = replace(settings, parameters=settings.parameters | ours, inputs=inputs)

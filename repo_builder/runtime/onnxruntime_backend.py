@@ -10,7 +10,7 @@ import onnxruntime
 import triton_python_backend_utils as pb_utils
 
 from .onnx_session import NO_OPTIMISATION, numpy_dtype, open_session, runner_of
-from .serving import Responder, parameter, state_names
+from .serving import Responder, parameter
 
 
 def _model_path(config: dict[str, Any]) -> Path:
@@ -46,7 +46,8 @@ class TritonPythonModel:
             inter_op_num_threads=parameter(config, "inter_op_thread_count"),
             execution_mode=modes.ORT_PARALLEL if parameter(config, "execution_mode") == 1 else modes.ORT_SEQUENTIAL,
         )
-        run = runner_of(session, [output["name"] for output in config["output"]] + state_names(config, "output"))
+        states = [state["output_name"] for state in (config.get("sequence_batching") or {}).get("state", ())]
+        run = runner_of(session, [output["name"] for output in config["output"]] + states)
         self._respond = Responder(config, run, fails_together=True)
 
     def execute(self, requests: list[Any]) -> list[Any]:

@@ -9,7 +9,7 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from .loading import lasting_objects
-from .serving import Responder, parameter, state_names
+from .serving import Responder, parameter
 from .structure import Arrays
 from .torchscript_binding import positions
 
@@ -32,10 +32,8 @@ class TritonPythonModel:
         module = torch.jit.load(path, map_location="cpu")
         arguments = [argument.name for argument in module.forward.schema.arguments[1:]]
         inputs, outputs = ([tensor["name"] for tensor in config[side]] for side in ("input", "output"))
-        inputs += state_names(config, "input")
         ordered = [name for _, name in sorted(zip(positions(inputs, arguments), inputs, strict=True))]
         picks = list(zip(outputs, positions(outputs), strict=True))
-        picks += [(name, int(name.partition("__")[2])) for name in state_names(config, "output")]
 
         def run(arrays: Arrays) -> Arrays:
             with torch.inference_mode(), torch.jit.optimized_execution(optimise):  # type: ignore[attr-defined]

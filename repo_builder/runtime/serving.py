@@ -21,11 +21,6 @@ def parameter(config: dict[str, Any], key: str) -> int:
     return int(config.get("parameters", {}).get(key, {}).get("string_value", 0))
 
 
-def state_names(config: dict[str, Any], side: str) -> list[str]:
-    """`side` is "input" or "output"."""
-    return [state[f"{side}_name"] for state in (config.get("sequence_batching") or {}).get("state", ())]
-
-
 def dtype_of(tensor: dict[str, Any]) -> Any:
     return np.dtype(pb_utils.triton_string_to_numpy(tensor["data_type"]))
 

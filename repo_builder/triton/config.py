@@ -1,7 +1,7 @@
 """The text of a config.pbtxt."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -47,13 +47,13 @@ def _tensor(spec: TensorSpec, batched: bool) -> _Tensor:
     return _Tensor(spec.name, data_type(spec.dtype), dims or (1,), not dims, spec.optional)
 
 
-def states(signature: Signature, names: Callable[[str, str], tuple[str, str]]) -> list[dict[str, Any]]:
+def states(signature: Signature) -> list[dict[str, Any]]:
     """As `sequence_batching` lists them. A sequence has one row."""
     specs, listed = {spec.name: spec for spec in signature.inputs}, []
     for given, returned in signature.states.items():
         rows, *rest = specs[given].opt_shape
         dims = rest if signature.batched else [1 if signature.layout["sequence_rows"] else rows, *rest]
-        own = dict(zip(("input_name", "output_name"), names(given, returned), strict=True))
+        own = {"input_name": given, "output_name": returned}
         listed.append({**own, "data_type": data_type(specs[given].dtype), "dims": dims})
     return listed
 

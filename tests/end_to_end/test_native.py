@@ -82,7 +82,7 @@ def test_deploys_between_the_backends_lose_no_request(to):
     assert outcomes.keys() <= {2, 3, 4}
 
 
-@pytest.mark.parametrize("candidate", ["onnx-fp32", "onnx-legacy-fp32", "torchscript-fp32", "python-fp32"])
+@pytest.mark.parametrize("candidate", ["onnx-fp32", "onnx-legacy-fp32", "python-fp32"])
 def test_interleaved_sequences(candidate):
     run = build_cli(path := write("m.py", GRU), "--state=h=h", "--only", candidate, "--triton-dir", HOME)
     assert run.json["max_batch_size"], run.stderr

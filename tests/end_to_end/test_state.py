@@ -12,12 +12,12 @@ from streams import GRU, assert_sequences_are_right
 import repo_builder
 from repo_builder.errors import BuildError, UsageError
 
-THREE = "--only=onnx-legacy-fp32,torchscript-fp32,python-fp32"
+BOTH = "--only=onnx-legacy-fp32,python-fp32"
 
 
 def test_interleaved_sequences_are_right_and_a_deploy_says_that_it_ends_them():
-    run = build_cli(path := write("m.py", GRU), "--state", "h=h", THREE, UNPROBED)
-    assert [candidate["reason"] for candidate in run.json["candidates"]] == [None] * 3, run.stderr
+    run = build_cli(path := write("m.py", GRU), "--state", "h=h", BOTH, UNPROBED)
+    assert [candidate["reason"] for candidate in run.json["candidates"]] == [None] * 2, run.stderr
     assert run.json["max_batch_size"] >= 8
     assert json.loads(Path("model_repository/m/manifest.json").read_text())["format_version"] == 2
     with serve() as server, repo_builder.connect(server.grpc_url, "m") as served:

@@ -117,7 +117,7 @@ def test_an_onnx_files_state_has_its_batch_axis_moved_to_the_front(convert):
     onnx.save(onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 17]> {graph} {{ {body} }}'), "net.onnx")
     gate, candidates = convert(Path("net.onnx").absolute(), state="h=next")
     assert [(spec.name, spec.shape) for spec in gate.reference.signature.outputs] == [
-        ("y", (-1, 3)),
         ("next", (-1, 2, 3)),
+        ("y", (-1, 3)),
     ]
     assert candidates["onnx-fp32"].passing, candidates["onnx-fp32"].reason

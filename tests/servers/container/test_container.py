@@ -252,9 +252,9 @@ def test_an_ensemble_is_served_by_another_python_than_built_it(variant):
     assert f"python{version}" != stand_ins.PYTHON
     stubs = wheels.unpacked(embedded.WHEEL) / "pytriton/tritonserver/python_backend_stubs"
     shutil.copy(stubs / version / "triton_python_backend_stub", "context")
-    linked = subprocess.run(["ldd", other / "bin/python3"], capture_output=True, text=True).stdout
+    linked = subprocess.run(["ldd", f"{other}/bin/python3"], capture_output=True, text=True).stdout
     for library in re.findall(r"=> (/(?:usr/)?lib\S+)", linked):
-        shutil.copy(library, other / "lib")
+        shutil.copy(library, f"{other}/lib")
     image = variant(
         "COPY python /opt/other\nCOPY triton_python_backend_stub /opt/tritonserver/backends/python/\n"
         f"RUN rm -r /opt/python /opt/venv && cp /opt/other/lib/libpython{version}.so.1.0 /opt/tritonserver/lib\n"
