@@ -252,15 +252,18 @@ def test_an_ensemble_is_served_by_another_python_than_built_it(variant):
     assert f"python{version}" != stand_ins.PYTHON
     stubs = wheels.unpacked(embedded.WHEEL) / "pytriton/tritonserver/python_backend_stubs"
     shutil.copy(stubs / version / "triton_python_backend_stub", "context")
-    linked = subprocess.run(["ldd", f"{other}/bin/python3"], capture_output=True, text=True).stdout
-    for library in re.findall(r"=> (/(?:usr/)?lib\S+)", linked):
-        shutil.copy(library, f"{other}/lib")
+    Path("context/host").mkdir()
+    binaries = [f"{other}/bin/python3", *Path(other, "lib").glob("python3.*/lib-dynload/*.so")]
+    linked = subprocess.run(["ldd", *binaries], capture_output=True, text=True).stdout
+    for library in set(re.findall(r"=> (/(?:usr/)?lib\S+)", linked)):
+        shutil.copy(library, "context/host")
     image = variant(
+        "COPY host /lib/host\n"
         "COPY python /opt/other\nCOPY triton_python_backend_stub /opt/tritonserver/backends/python/\n"
         f"RUN rm -r /opt/python /opt/venv && cp /opt/other/lib/libpython{version}.so.1.0 /opt/tritonserver/lib\n"
         "ENV PATH=/opt/tritonserver/bin:/opt/other/bin:/bin"
     )
-    run = build_cli(ornate_model(), "--image", image)
+    run = build_cli(ornate_model(), "--image", image, "--step-timeout=90")
     assert run.json["promoted"] == "python-source-fp32", run.stderr
     shutil.rmtree("src")
     with repo_builder.serve() as server, repo_builder.connect(server.grpc_url, "m") as served:
