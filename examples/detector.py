@@ -1,4 +1,7 @@
-"""JPEG bytes in, boxes in the original's pixels out. `size` goes from the preprocess function around the network."""
+"""JPEG bytes in, boxes in the original's pixels out. `size` goes from the preprocess function around the network.
+
+This checkpoint needs `pip install timm`.
+"""
 
 import io
 from pathlib import Path

@@ -60,6 +60,8 @@ def test_hard_model(name):
 @pytest.mark.xdist_group("large")  # one at a time, for their memory
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
 def test_example(path):
+    for package in re.findall(r"needs `pip install (\w+)`", path.read_text()):
+        pytest.importorskip(package)
     words = re.findall(r"build-repo --model \S+ (--.*)", path.read_text())  # as its own docstring builds it
     first, second = built_on_both(path, *(words := " ".join(words).split()))
     with serve("embedded", triton_dir=HOME) as server:
