@@ -48,6 +48,7 @@ def refusal_in(text: str) -> str | None:
     """The words with which an artifact refused a size, out of all that its runtime and the server wrap them in."""
     # Not in quotes: TorchScript's account of any error shows the source around it.
     found = re.search(r"(?<!\x22)(?<!\(')refused: axis \d+ of .*?, the range that was checked", text)
+    found = found or re.search(r"(?<=Name:')refused: .*?(?=' Status Message)", text)
     return found[0] if found else None
 
 

@@ -252,6 +252,8 @@ class Part:
     step: Step  # with its artifact
     settings: Settings
     serving: ServingConfig | None = None  # if not the candidate's own
+    merges: bool = True
+    warm: Runner | None = None  # its inputs, from the candidate's, if it is worth a warm-up
 
 
 @dataclass(frozen=True)
@@ -280,6 +282,9 @@ class Route:
     #: The backend whose fastest sound artifact this route starts from: its own backend's in fp32, or another's in
     #: the route's precision.
     starts_from: str | None = None
+    keeps_precision: bool = False  # it starts from its own backend's artifact in the route's precision
+    prefers: str | None = None  # a candidate to start from, if it is sound, rather than the fastest
+    is_base: bool = True  # False if only a route that prefers its candidate may start from that
     devices: tuple[str, ...] = ("cpu", "gpu")
     needs_export: bool = False  # for a derived route that is not worth trying on a --candidate file or a package
     suits: Callable[[Reference], bool] = lambda _: True  # whether it is worth trying on this model unasked
@@ -353,8 +358,8 @@ class Backend:
     #: What decides its files beside the model, the route and the gate.
     key: Callable[[Job], object] = lambda _: None
     settings: Callable[[Artifact, str, ServingConfig], Settings] = lambda _artifact, _precision, _serving: Settings()
-    #: If its tensors cannot have the model's names and types: the models of the ensemble that gives them those.
-    ensemble: Callable[[Artifact, ServingConfig], Sequence[Part]] | None = None
+    #: For an artifact that is served as an ensemble, given its precision: the steps.
+    ensemble: Callable[[Artifact, str, ServingConfig], Sequence[Part]] = lambda *_: ()
     #: The further models that it calls, whose files are in folders within its own.
     callees: Callable[[Artifact, ServingConfig], Sequence[Part]] = lambda *_: ()
     of_parts: str | None = None  # the backend that builds its parts, wherever that cannot take the whole model
@@ -402,6 +407,7 @@ class Served(Protocol):
     def together(self, requests: Sequence[Arrays]) -> list[Arrays]: ...
     def in_sequences(self, requests: Sequence[Arrays], turns: Sequence[Turn]) -> list[Arrays]: ...
     def statistics(self) -> Any: ...
+    def is_ragged(self) -> bool: ...
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ def _describe(job: Job) -> Artifact:
     return Artifact(job.folder, job.signature.inputs, job.signature.outputs, {"widths": widths})
 
 
-def _ensemble(artifact: Artifact, serving: ServingConfig) -> list[Part]:
+def _ensemble(artifact: Artifact, _: str, serving: ServingConfig) -> list[Part]:
     widths, parts = artifact.facts["widths"], []
     parameters = {
         "model_type": "treelite_checkpoint",

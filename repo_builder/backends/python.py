@@ -28,6 +28,7 @@ _RUNTIME_FILES = (
     "loading.py",
     "native.py",
     "old_stub.py",
+    "ragged.py",
     "serving.py",
     "states.py",
     "source_code.py",

@@ -88,8 +88,7 @@ def _is_lossy(model: Model, options: BuildOptions) -> bool:
 
 def _batching_step(model: Model) -> str | None:
     """An ensemble merges nothing itself, so its steps' statistics are the ones that tell."""
-    steps = (model.client.model(step.model_name) for step in model.config.ensemble_scheduling.step)
-    return next((step.name for step in steps if step.config.HasField("dynamic_batching")), None)
+    return next((step.name for step in model.steps() if step.config.HasField("dynamic_batching")), None)
 
 
 class _Adapted:
@@ -150,3 +149,6 @@ class _Adapted:
 
     def statistics(self) -> Any:
         return self._model.statistics()
+
+    def is_ragged(self) -> bool:
+        return self._model.is_ragged()

@@ -81,7 +81,7 @@ def _make(attempt: Attempt, job: Job, cache: Cache) -> Candidate:
     artifact = replace(
         made.artifact, folder=job.folder, key=key, optimise=export.optimise, accelerator=export.accelerator
     )
-    artifact = replace(artifact, facts=artifact.facts | export.facts)
+    artifact = replace(artifact, facts=artifact.facts | export.facts, is_base=attempt.is_base)
     candidate = replace(candidate, artifact=artifact, notes=export.notes, fallback_ratio=export.fallback_ratio)
     candidate = _check(candidate, artifact, job, export)
     if export.frozen_decision and "trace" not in job.gate.options.skip_probes:
@@ -122,7 +122,9 @@ def _export(attempt: Attempt, job: Job) -> _Made:
         notes = backend.adopt(job, exported.content)
         exported = replace(exported, notes=(*exported.notes, *notes)) if isinstance(notes, list) else exported
     exported = replace(exported, content=None)  # one copy of the weights at a time
-    return _Made(exported, _confined(backend.describe(job), backend, job, exported, derived=attempt.derived))
+    artifact = backend.describe(job)
+    artifact = replace(artifact, facts=artifact.facts | exported.facts)
+    return _Made(exported, _confined(artifact, backend, job, exported, derived=attempt.derived))
 
 
 def candidate_hashes(file: Path) -> list[str]:

@@ -40,6 +40,7 @@ class Attempt:
     file: Path | None = None
     derived: bool = False  # by one of the backend's own routes, and so without the model
     only_a_base: bool = False  # for other candidates to start from; it is not served
+    is_base: bool = True
 
 
 def candidate_name(backend: Backend, route: Route) -> str:
@@ -149,7 +150,7 @@ def plan_round(
                 base or not route.starts_from
             ):
                 candidate = Candidate(name, backend.name, route.precision)
-                yield Attempt(candidate, usable.index(route), base, None, derived, only_a_base=not is_asked)
+                yield Attempt(candidate, usable.index(route), base, None, derived, not is_asked, route.is_base)
     for attempt in _files(options) if number == 0 else ():
         candidate = attempt.candidate
         assert attempt.file
@@ -184,14 +185,22 @@ def _no_route(usable: Sequence[Route], source: Source, wanted: Sequence[str]) ->
 def _is_base(backend: Backend, route: Route, asked: Sequence[tuple[Backend, Route]], server: ServerInfo) -> bool:
     """Whether a route that was asked for may start from this one's artifact."""
     users = [(owner, other) for owner, other in asked if other.starts_from == backend.name]
+    if not route.is_base:
+        return any(other.prefers == candidate_name(backend, route) for _, other in users)
     if route.precision == "fp32":
         return bool(users) and not route.starts_from
-    return server.device in route.devices and any(o is not backend and r.precision == route.precision for o, r in users)
+    alike = (r.precision == route.precision and (o is not backend or r.keeps_precision) for o, r in users)
+    return server.device in route.devices and any(alike)
 
 
 def _fastest_for(backend: Backend, routes: Sequence[Route], done: Sequence[Candidate]) -> Artifact | None:
-    wanted = {(r.starts_from, "fp32" if r.starts_from == backend.name else r.precision) for r in routes}
-    artifacts = [c.artifact for c in done if (c.backend, c.precision) in wanted and c.sound and c.artifact]
+    wanted = {
+        (r.starts_from, "fp32" if r.starts_from == backend.name and not r.keeps_precision else r.precision)
+        for r in routes
+    }
+    sound = {c.name: c.artifact for c in done if (c.backend, c.precision) in wanted and c.sound and c.artifact}
+    preferred = [sound[route.prefers] for route in routes if route.prefers in sound]
+    artifacts = preferred or [artifact for artifact in sound.values() if artifact.is_base]
     return min(artifacts, key=lambda artifact: artifact.seconds, default=None)
 
 

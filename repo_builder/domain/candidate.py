@@ -62,6 +62,7 @@ class Artifact:
     key: str = ""  # of all that decided its files
     seconds: float = 0.0  # to answer a few samples in process: enough to choose between two exports
     confined: bool = False  # it refuses sizes outside the ranges that --shape states
+    is_base: bool = True  # whether routes that do not name it may start from it
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,8 @@ class Settings:
     accelerators: dict[str, dict[str, str]] = field(default_factory=dict)  # for a GPU, in the order to try them
     graph_level: int | None = None
     inputs: tuple[TensorSpec, ...] = ()  # where the artifact takes less than the model does
+    ragged: tuple[str, ...] = ()  # the inputs that merge whatever their shapes
+    scattered: dict[str, str] = field(default_factory=dict)  # outputs, each with the input whose shapes cut it
     profiles: int = 1  # how many of a plan's optimisation profiles each instance uses
     #: The inputs' shapes for each kind of request that runs other kernels than the rest, which the gate must so reach.
     landmarks: tuple[tuple[tuple[int, ...], ...], ...] = ()

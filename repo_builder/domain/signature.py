@@ -65,6 +65,16 @@ class Signature:
 
 
 @dataclass(frozen=True)
+class Padding:
+    """How rows can be made longer, on axis 1, without a change to their answers."""
+
+    fills: dict[str, int]  # by input
+    per_token: tuple[str, ...]  # the outputs that grow with them
+    low: int  # it was proved for the lengths from here
+    high: int  # to here
+
+
+@dataclass(frozen=True)
 class Turn:
     """A request's place in a sequence."""
 
@@ -122,6 +132,14 @@ class Reference:
     sequences: tuple[Case, ...] = ()
     made_up: bool = False  # the samples are from the model's signature, and not the user's
     origin: str | None = None  # where the model was fetched from, with its revision
+    padding: Padding | None = None
+    no_padding: str | None = None  # why not, for a batched model whose requests differ in shape
+
+    def length(self, case: Case) -> int:
+        """On the axis that can be padded."""
+        assert self.padding
+        shapes = zip(self.signature.inputs, case.shapes, strict=True)
+        return next(shape[1] for spec, shape in shapes if spec.name in self.padding.fills)
 
     def is_beyond(self, shapes: Sequence[tuple[int, ...]]) -> bool:
         """Whether inputs of these shapes are outside what --shape states."""

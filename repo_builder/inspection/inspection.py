@@ -11,6 +11,7 @@ from repo_builder.domain import Case, Range, Reference, Signature, TensorSpec
 from repo_builder.inspection import first_run, probes, reach, sequences, state
 from repo_builder.inspection.batching import Proof, largest_batch, prove_batching
 from repo_builder.inspection.exploring import Explorer
+from repo_builder.inspection.padding import prove_padding
 from repo_builder.inspection.samples import Sample, Samples
 from repo_builder.inspection.snapshot import Snapshot
 from repo_builder.inspection.study import Answered, Study, make_examiner
@@ -27,6 +28,7 @@ def inspect(
     given: Sequence[probes.Probe] = (),
     *,
     is_chain: bool = False,
+    is_part: bool = False,
     untouched: Snapshot | None = None,
 ) -> tuple[Network, Reference]:
     """`given` are further probes, whose shapes also show which axes vary."""
@@ -91,6 +93,7 @@ def inspect(
     signature = sequences.with_states(signature, states, bool(rows))
     loops = sequences.run(study, signature, bool(rows)) if states else []
     loop_cases = [replace(save(number, item), rows=steps, far=False) for number, (steps, item) in enumerate(loops)]
+    padding = None if is_chain or is_part else prove_padding(study, kept, axes, explorer.masks, signature)
     reference = Reference(
         source=subject.source.name,
         signature=signature,
@@ -108,6 +111,8 @@ def inspect(
         nan_cases=tuple(itertools.starmap(save, enumerate(with_nan))),
         made_up=subject.made_up,
         origin=subject.origin,
+        padding=None if isinstance(padding, str) else padding,
+        no_padding=padding if isinstance(padding, str) else None,
     )
     samples.clear()  # they are on disk now, and every fork would carry them
     further = replace(study, samples=study.samples[:1], unstable=[]).further

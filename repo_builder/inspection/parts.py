@@ -193,7 +193,7 @@ def inspected(module: Any, record: Record, options: BuildOptions, store: CaseSto
     drawn = samples.draw(subject, options)
     names = list(drawn.items[0].inputs)
     given = [Probe("outlier", f"call {n} on the probes", _named(names, call)) for n, call in enumerate(others)]
-    network, reference = inspection.inspect(subject, drawn, options, store, given)
+    network, reference = inspection.inspect(subject, drawn, options, store, given, is_part=True)
     part, signature = Part(module, record.call, record.result), reference.signature
     part.inputs = {spec.name: (spec.min_shape, spec.max_shape) for spec in signature.inputs}
     part.ties = [[(names.index(name), index) for name, index in axis.members] for axis in network.axes]

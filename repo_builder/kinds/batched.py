@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import random
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,6 +28,9 @@ def _scheduling(serving: ServingConfig) -> dict[str, dict[str, object]]:
 
 def _in_company(judge: Judge, model: Served, cases: Sequence[Case], max_batch: int) -> bool | None:
     merged = _check_merged(judge, model, cases, max_batch)
+    if merged is not None and not judge.fault and not judge.gate.reference.is_chain and model.is_ragged():
+        mixed = _check_mixed(judge, model, cases, max_batch)
+        merged = merged if mixed is None else mixed
     if merged and judge.gate.lossy and not judge.fault:
         # A lower precision may scale a batch as a whole, so every sample is judged in company too.
         samples = [case for case in cases if case.kind == "sample"]
@@ -82,14 +86,40 @@ def _check_merged(judge: Judge, model: Served, cases: Sequence[Case], max_batch:
             burst = list(itertools.islice(itertools.cycle(mixed), max(min(size, 256), min(len(mixed), 32))))
             if size == 256:  # a stage gives each text its own length, and Triton merges only neighbours of one shape
                 burst = [case for case in burst[:128] for _ in range(2)]
-            before = model.statistics()
-            if not _burst(judge, model, burst):
+            merged |= _merges(judge, model, burst)
+            if judge.fault:
                 return merged
-            after = model.statistics()
-            served = after.inference_stats.success.count - before.inference_stats.success.count
-            merged |= after.execution_count - before.execution_count < served
-        if merged or judge.fault:
+        if merged:
             break
+    return merged
+
+
+def _merges(judge: Judge, model: Served, burst: Sequence[Case]) -> bool:
+    before = model.statistics()
+    if not _burst(judge, model, burst):
+        return False
+    after = model.statistics()
+    served = after.inference_stats.success.count - before.inference_stats.success.count
+    return bool(after.execution_count - before.execution_count < served)
+
+
+def _check_mixed(judge: Judge, model: Served, cases: Sequence[Case], max_batch: int) -> bool | None:
+    """Send every small case in a burst whose shapes all differ, so that any merge is one of different lengths."""
+    groups: dict[Any, list[Case]] = {}
+    for case in cases:
+        if 0 < case.rows <= max_batch // 2 and case.kind not in ("batch", "mixed") and not case.far:
+            groups.setdefault(tuple(shape[1:] for shape in case.shapes), []).append(case)
+    if len(groups) < 2:
+        return None
+    merged, shuffler, rounds = False, random.Random(0), max(map(len, groups.values()))
+    for number in range(max(rounds, 20)):
+        if judge.fault or (merged and number >= rounds):
+            break
+        due = [group for group in groups.values() if number < len(group)]
+        others = [group for group in groups.values() if number >= len(group)]
+        company = shuffler.sample(others, min(len(others), max(0, (3 if merged else 16) - len(due))))
+        burst = [group[number % len(group)] for group in (*due, *company)]
+        merged |= _merges(judge, model, shuffler.sample(burst, len(burst)))
     return merged
 
 

@@ -15,8 +15,7 @@ from repo_builder.triton.client import Model
 
 def is_bounded(model: Model) -> bool:
     """Whether it, or one of its steps, refuses the sizes beyond a profile."""
-    steps = [model.client.model(step.model_name) for step in model.config.ensemble_scheduling.step]
-    configs = [one.config for one in (model, *steps)]
+    configs = [one.config for one in (model, *model.steps())]
     return any(b.triton_name == config.backend and b.bounded(config) for b in BACKENDS.values() for config in configs)
 
 

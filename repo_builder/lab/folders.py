@@ -76,8 +76,7 @@ class ModelFolder:
     def step_name(self, ensemble: str, role: str) -> str:
         """One config governs all of a model's versions, so a changed step is a new model, under a name of its own."""
         assert self.candidate.artifact
-        warmup = [config.raw_bytes(array) for warmup in self.warmups for array in warmup.inputs.values()]
-        content = key_of(files.hashes(self.candidate.artifact.folder), self.config_text(role), warmup)
+        content = key_of(files.hashes(self.candidate.artifact.folder), self.config_text(role), _contents(self.warmups))
         return f"{ensemble}.{content[:8]}.{role}"
 
     def _write_parts(self, folder: Path, parts: Sequence[Part]) -> list[str]:
@@ -87,16 +86,16 @@ class ModelFolder:
             artifact, signature = part.step.artifact, part.step.signature
             assert artifact
             serving = part.serving or self.serving
-            settings, scheduling = (
-                replace(part.settings, inputs=signature.inputs),
-                kinds.of(signature).scheduling(serving),
-            )
+            settings = replace(part.settings, inputs=signature.inputs)
+            scheduling = kinds.of(signature).scheduling(serving) if part.merges else {}
+            warmups = [replace(warmup, inputs=part.warm(warmup.inputs)) for warmup in self.warmups if part.warm]
             render = partial(config.render, backend=part.triton_name, artifact=artifact, serving=serving)
-            render = partial(render, settings=settings, scheduling=scheduling, warmups=())
-            content = key_of(files.hashes(artifact.folder), render(part.step.name))
+            render = partial(render, settings=settings, scheduling=scheduling, warmups=warmups)
+            content = key_of(files.hashes(artifact.folder), render(part.step.name), _contents(warmups))
             names.append(f"{folder.name}.{content[:8]}.{part.step.name}")
             shutil.rmtree(home := folder.with_name(names[-1]), ignore_errors=True)
             files.link_tree(artifact.folder, home / "1")
+            _write_warmups(home, warmups)
             (home / "config.pbtxt").write_text(render(home.name), encoding="ascii")
         return names
 
@@ -104,25 +103,32 @@ class ModelFolder:
         """Write the model that `folder` names, as version 1, and return its config as Triton will read it."""
         artifact = self.candidate.artifact
         assert artifact
-        if ensemble := BACKENDS[self.candidate.backend].ensemble:
-            parts = ensemble(artifact, self.serving)
+        if parts := BACKENDS[self.candidate.backend].ensemble(artifact, self.candidate.precision, self.serving):
             graph, names = Graph(self.signature, tuple(part.step for part in parts)), self._write_parts(folder, parts)
             write_ensemble(folder, graph, names, self.serving.max_batch_size, self.candidate.precision)
-            return _config_in(folder)
+            return config_in(folder)
         shutil.rmtree(folder, ignore_errors=True)
         files.link_tree(artifact.folder, folder / "1")
         for own in filter(None, (part.step.artifact for part in self._callees)):
             shutil.rmtree(folder / "1" / own.folder.relative_to(artifact.folder))
-        for warmup in self.warmups:
-            (folder / "warmup").mkdir(exist_ok=True)
-            for number, array in enumerate(warmup.inputs.values()):
-                (folder / "warmup" / warmup.file(number)).write_bytes(config.raw_bytes(array))
+        _write_warmups(folder, self.warmups)
         text = self.config_text(folder.name, self._write_parts(folder, self._callees))
         (folder / "config.pbtxt").write_text(text, encoding="ascii")
         return config.parse(text)
 
 
-def _config_in(folder: Path) -> Any:
+def _contents(warmups: Sequence[Warmup]) -> list[bytes]:
+    return [config.raw_bytes(array) for warmup in warmups for array in warmup.inputs.values()]
+
+
+def _write_warmups(folder: Path, warmups: Sequence[Warmup]) -> None:
+    for warmup in warmups:
+        (folder / "warmup").mkdir(exist_ok=True)
+        for number, array in enumerate(warmup.inputs.values()):
+            (folder / "warmup" / warmup.file(number)).write_bytes(config.raw_bytes(array))
+
+
+def config_in(folder: Path) -> Any:
     return config.parse((folder / "config.pbtxt").read_text(encoding="ascii"))
 
 
@@ -143,5 +149,5 @@ def stamp_release(folder: Path) -> None:
 
 def steps_of(folder: Path) -> list[Path]:
     """The folders of the models that the model in `folder` calls, and of those that they call."""
-    called = [folder.with_name(name) for name in config.steps_of(_config_in(folder))]
+    called = [folder.with_name(name) for name in config.steps_of(config_in(folder))]
     return [inner for step in called for inner in (*steps_of(step), step)]

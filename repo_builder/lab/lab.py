@@ -21,7 +21,7 @@ from repo_builder.domain import NATIVE_BACKEND, BuildResult, Candidate, Case, Ch
 from repo_builder.domain.graph import Step, graph_of
 from repo_builder.errors import RepoBuilderError, UnavailableError, brief
 from repo_builder.lab import gpu_memory, lint
-from repo_builder.lab.folders import ModelFolder, stamp_release, write_ensemble
+from repo_builder.lab.folders import ModelFolder, config_in, stamp_release, steps_of, write_ensemble
 from repo_builder.servers import gpu
 from repo_builder.servers.server import CannotHost, Launcher, Server, running
 from repo_builder.system import files
@@ -195,7 +195,7 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
             served = self._load_model(folder.name)  # and with it the stages that are not loaded yet
             for stage in [] if name else [stage for stage in names if stage != model.name]:
                 self._warm_up(self.server.client.model(stage))
-            self._ensembles[model.name, stages] = replace(served, batcher=model.name)
+            self._ensembles[model.name, stages] = replace(served, batcher=model.batcher or model.name)
         return self._ensembles[model.name, stages]
 
     def _write_stage(self, step: Step, stages: StageConfig, *, final: bool) -> str:
@@ -212,6 +212,8 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
         (folder / "config.pbtxt").write_text(config.unparse(warmup.left_out(parsed)), encoding="ascii")
 
     def _warm_up(self, model: Model) -> None:
+        for step in model.config.ensemble_scheduling.step:
+            self._warm_up(model.client.model(step.model_name))
         if parsed := self._warmups.get(model.name):
             warmup.send(model, parsed, lambda path: (self.repository / model.name / path).read_bytes())
 
@@ -265,7 +267,10 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
             parsed, folder, BACKENDS[candidate.backend], candidate.artifact, self._graph.searched.signature
         ):
             raise ServingFault("config", faults[0])
-        stamp_release(folder) if name else self._put_off_warm_up(folder, parsed)
+        if name:
+            stamp_release(folder)
+        for own in [] if name else [folder, *steps_of(folder)]:
+            self._put_off_warm_up(own, config_in(own))
         return folder.name
 
     def _load(self, candidate: Candidate, serving: ServingConfig, name: str | None) -> _Loaded:
@@ -274,7 +279,8 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
         model = self._load_trial(name)
         self.load_seconds[candidate.name] = time.monotonic() - started
         runs_code = BACKENDS[candidate.backend].runs_code
-        if self._on_gpu and (fault := gpu.fall_back(model.config, self.server.logged(logged), runs_code)):
+        working = (model.client.model(model.batcher) if model.batcher else model).config
+        if self._on_gpu and (fault := gpu.fall_back(working, self.server.logged(logged), runs_code)):
             self.server.client.unload(name)
             raise ServingFault("served", fault)
         return _Loaded(model, self.footprint(candidate, serving))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from . import old_stub
+from . import old_stub, ragged
 from .states import States
 from .structure import Arrays
 
@@ -45,6 +46,15 @@ class Responder:
         self._batched = config["max_batch_size"] > 0
         self._states = States(config)
         self._dtypes = {output["name"]: dtype_of(output) for output in config["output"]}
+        # The Python backend merges ragged requests too, but leaves the rest of that to the model.
+        self._ragged = {tensor["name"] for tensor in config["input"] if tensor.get("allow_ragged_batch")}
+        self._batch_inputs = config.get("batch_input", ())
+        dims = {output["name"]: output["dims"] for output in config["output"]}
+        self._scattered = {
+            name: (dims[name], entry["source_input"][0])
+            for entry in config.get("batch_output", ())
+            for name in entry["target_name"]
+        }
 
     def __call__(self, requests: Sequence[Any]) -> list[Any]:
         if not self._pads_to and not self._optional:
@@ -68,28 +78,32 @@ class Responder:
         parts = [{tensor.name(): tensor.as_numpy() for tensor in request.inputs()} for request in requests]
         if self._states.outputs:
             parts = [part | self._states.before(request) for part, request in zip(parts, requests, strict=True)]
-        outputs = self._run({name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
+        inputs = ragged.merged(parts, self._ragged)
+        for entry in self._batch_inputs:
+            made = ragged.batch_input(entry["kind"], [p[entry["source_input"][0]] for p in parts], dtype_of(entry))
+            inputs.update(dict.fromkeys(entry["target_name"], made))
+        outputs = self._run(inputs)
         sizes = [len(next(iter(part.values()))) for part in parts] if self._batched else []
-        arrays = []
+        ends, pieces = list(itertools.accumulate(sizes)), {}
         for name, dtype in self._dtypes.items():
             array = np.require(outputs[name], requirements=("C", "W"))
             if array.dtype != dtype:
                 raise TypeError(f"output {name} is {array.dtype}, but the config says {dtype}")
+            if name in self._scattered:
+                dims, source = self._scattered[name]
+                pieces[name] = ragged.scattered(array, dims, [part[source] for part in parts])
+                continue
             if self._batched and array.shape[:1] != (sum(sizes),):
                 raise ValueError(f"output {name} has shape {array.shape} for a batch of {sum(sizes)}")
             if len(requests) > 1 and name in self._pads_to and np.greater(array.shape[1:], self._pads_to[name]).any():
                 raise ValueError("one long request would slow the others, or have the model refuse them too")
-            arrays.append((name, array))
+            pieces[name] = [array[end - size : end] for size, end in zip(sizes, ends, strict=True)] or [array]
         for row, request in enumerate(requests) if self._states.outputs else ():
             self._states.after(request, {name: a[row : row + 1] for name, a in outputs.items()} if sizes else outputs)
-        if len(requests) == 1:
-            return [pb_utils.InferenceResponse([pb_utils.Tensor(name, array) for name, array in arrays])]
-        responses, start = [], 0
-        for size in sizes:
-            tensors = [pb_utils.Tensor(name, array[start : start + size]) for name, array in arrays]
-            responses.append(pb_utils.InferenceResponse(tensors))
-            start += size
-        return responses
+        return [
+            pb_utils.InferenceResponse([pb_utils.Tensor(name, own[number]) for name, own in pieces.items()])
+            for number in range(len(requests))
+        ]
 
 
 def _with_like_inputs(requests: Sequence[Any]) -> list[list[int]]:

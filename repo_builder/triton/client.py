@@ -335,5 +335,13 @@ class Model:
         results = self.client.infer_together(self.name, self.version, [self.to_wire(inputs) for inputs in requests])
         return [self._from_wire(result) for result in results]
 
+    def steps(self) -> list[Model]:
+        """An ensemble's, with those of any ensemble among them."""
+        own = [self.client.model(step.model_name) for step in self.config.ensemble_scheduling.step]
+        return [inner for step in own for inner in (step, *step.steps())]
+
+    def is_ragged(self) -> bool:
+        return any(tensor.allow_ragged_batch for one in (self, *self.steps()) for tensor in one.config.input)
+
     def statistics(self) -> Any:
         return self.client.statistics(*((self.batcher,) if self.batcher else (self.name, self.version)))

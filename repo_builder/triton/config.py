@@ -30,6 +30,7 @@ class _Tensor:
     dims: tuple[int, ...]
     per_row_scalar: bool
     optional: bool
+    ragged: bool = False
 
 
 def data_type(dtype: str) -> str:
@@ -89,7 +90,7 @@ def render(
         settings=settings,
         scheduling=scheduling,
         kind="KIND_GPU" if artifact.device == "gpu" else "KIND_CPU",
-        inputs=[_tensor(spec, batched) for spec in settings.inputs],
+        inputs=[replace(_tensor(spec, batched), ragged=spec.name in settings.ragged) for spec in settings.inputs],
         outputs=[_tensor(spec, batched) for spec in artifact.outputs],
         warmups=list(zip(warmups, ([_tensor(spec, batched) for spec in specs] for specs in samples), strict=True)),
     )

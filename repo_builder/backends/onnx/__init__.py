@@ -9,16 +9,17 @@ from typing import Any
 
 from repo_builder import profilers
 from repo_builder.backends import profiles
+from repo_builder.backends.onnx import ragged
 from repo_builder.domain import Artifact, Candidate, ServerInfo, ServingConfig, Settings, TensorSpec
 from repo_builder.domain.measurements import Spent
-from repo_builder.interfaces import Backend, Exported, Job, NotApplicable, Route, Runner
+from repo_builder.interfaces import Backend, Exported, Job, NotApplicable, Part, Route, Runner
 from repo_builder.runtime import onnx_session
 from repo_builder.runtime.onnx_session import CUDA, NO_OPTIMISATION, graph_file, open_session, runner_of
 from repo_builder.runtime.structure import DTYPES, Arrays
 from repo_builder.system import files
 from repo_builder.tables import later
 
-FILE = "model.onnx"
+FILE = ragged.FILE
 MAX_IR, MAX_OPSET = 10, 21  # what ONNX Runtime 1.19, in Triton 24.10, can load
 _PROFILE_KEYS = {end: f"trt_profile_{end}_shapes" for end in ("min", "opt", "max")}
 _ACCELERATED_BATCH = 64  # its engine is built as it loads, too late to settle for less if memory runs out
@@ -60,6 +61,8 @@ def _describe(job: Job) -> Artifact:
         shapes = ((t, tuple(size if isinstance(size, int) else -1 for size in t.shape)) for t in tensors)
         return tuple(TensorSpec(t.name, onnx_session.numpy_dtype(t.type), shape) for t, shape in shapes)
 
+    if job.base and (job.folder / ragged.NETWORK).exists():  # clients see the tensors of the graph within it
+        return Artifact(job.folder, job.base.inputs, job.base.outputs, job.base.facts)
     model = onnx.load(graph_file(job.folder / FILE), load_external_data=False)
     facts = {
         "ir_version": model.ir_version,
@@ -75,12 +78,20 @@ def _describe(job: Job) -> Artifact:
 
 def _load(artifact: Artifact, threads: int) -> tuple[Runner, str]:
     on_gpu = artifact.device == "gpu"
-    session = open_session(artifact.folder / FILE, level=_level(artifact), threads=threads, gpu=on_gpu)
-    return runner_of(session), "gpu" if CUDA in session.get_providers() else "cpu"
+    session = open_session(_graph(artifact), level=_level(artifact), threads=threads, gpu=on_gpu)
+    run, device = runner_of(session), "gpu" if CUDA in session.get_providers() else "cpu"
+    if not ragged.is_ragged(artifact):
+        return run, device
+    together = ragged.in_process(artifact, run)
+    return lambda inputs: together([inputs])[0], device
+
+
+def _graph(artifact: Artifact) -> Path:
+    return (ragged.network_of(artifact) if ragged.is_ragged(artifact) else artifact).folder / FILE
 
 
 def _profile(artifact: Artifact, inputs: Arrays, _: ServerInfo, trace: Path) -> Spent:
-    graph = artifact.folder / FILE
+    graph, inputs = _graph(artifact), ragged.with_lanes(artifact)([inputs]) if ragged.is_ragged(artifact) else inputs
     return profilers.with_onnxruntime(graph, inputs, trace, level=_level(artifact), gpu=artifact.device == "gpu")
 
 
@@ -100,6 +111,12 @@ def _settings(artifact: Artifact, precision: str, serving: ServingConfig) -> Set
     providers = {artifact.accelerator: engine, **cuda} if artifact.accelerator else cuda
     threads = {"intra_op_thread_count": str(serving.threads)}
     return Settings(threads, providers if artifact.device == "gpu" else {}, _level(artifact) or None)
+
+
+def _ensemble(artifact: Artifact, precision: str, serving: ServingConfig) -> list[Part]:
+    return (
+        ragged.parts(artifact, _settings(artifact, precision, serving), serving) if ragged.is_ragged(artifact) else []
+    )
 
 
 def _faults(config: Any, artifact: Artifact) -> Iterator[str]:
@@ -135,6 +152,14 @@ def _all_optimised(candidates: Sequence[Candidate]) -> bool:
 
 _half, _int8, _fp8 = (partial(later, f"{__name__}.lowering:to_{name}") for name in ("half", "int8", "fp8"))
 _derived = partial(Route, round=2, starts_from="onnx")
+_ragged = partial(
+    _derived,
+    "ragged",
+    later(f"{__name__}.rebuilding:to_ragged"),
+    keeps_precision=True,
+    is_base=False,
+    suits=lambda reference: bool(reference.padding),
+)
 
 BACKEND = Backend(
     name="onnx",
@@ -151,9 +176,14 @@ BACKEND = Backend(
         _derived(
             "", _fp8(), precision="fp8", devices=("gpu",), served=False
         ),  # ONNX Runtime has no fast kernels for it
+        _ragged(),
+        _ragged(precision="fp16", round=3),
+        _ragged(precision="bf16", round=3, devices=("gpu",)),
+        _ragged(precision="int8", round=3),
     ),
+    ensemble=_ensemble,
     describe=_describe,
-    key=lambda job: job.server.device,  # int8 is laid out differently for a GPU
+    key=lambda job: (job.server.device, job.gate.reference.padding),  # int8 is laid out differently for a GPU
     settings=_settings,
     faults=_faults,
     load=_load,
@@ -166,5 +196,5 @@ BACKEND = Backend(
     suffixes=(".onnx",),
     precision_of=_precision_of,
     parts=lambda file: onnx_session.onnx_files(file).values(),
-    data_files=r"model\.onnx(/(model\.onnx|[\w.-]+\.data))?",
+    data_files=r"(guard/|network/)?model\.onnx(/(model\.onnx|[\w.-]+\.data))?",
 )

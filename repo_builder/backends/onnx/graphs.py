@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -12,9 +13,36 @@ from repo_builder.backends.onnx import FILE, MAX_IR, MAX_OPSET
 from repo_builder.domain import Artifact, Range, Signature, TensorSpec
 from repo_builder.interfaces import ConversionError, Job
 from repo_builder.runtime.onnx_session import graph_file
-from repo_builder.runtime.structure import tensors
+from repo_builder.runtime.structure import Array, tensors
 
 _EXTERNAL_FROM = 400 << 20  # protobuf ends at 2 GiB, and well before that a single file doubles the memory to load
+
+
+class Nodes:
+    """Collects new nodes for a graph. A list of numbers or an array, as an input, becomes a constant."""
+
+    def __init__(self, prefix: str) -> None:
+        self.nodes, self._prefix = list[ir.Node](), prefix
+
+    def __call__(
+        self, kind: str, *inputs: ir.Value | Array | list[int], name: str | None = None, **attributes: Any
+    ) -> ir.Value:
+        given = [v if isinstance(v, ir.Value) else self("Constant", value=ir.tensor(np.asarray(v))) for v in inputs]
+        return self._added(ir.node(kind, given, attributes, name=name))[0]
+
+    def like(self, node: ir.Node, inputs: Sequence[ir.Value | None]) -> Sequence[ir.Value]:
+        return self._added(ir.Node(node.domain, node.op_type, inputs, node.attributes, num_outputs=len(node.outputs)))
+
+    def one_unless(self, fault: ir.Value, refusal: str) -> ir.Value:
+        """[1]. A graph cannot raise, so on a fault this is a Reshape that fails, and whose name says why."""
+        return self("Reshape", [1], self("Add", self("Cast", fault, to=int(ir.DataType.INT64)), [1]), name=refusal)
+
+    def _added(self, node: ir.Node) -> Sequence[ir.Value]:
+        node.name = node.name or f"{self._prefix}_{len(self.nodes)}"
+        for number, value in enumerate(node.outputs):
+            value.name = f"{self._prefix}_{len(self.nodes)}_{number}"
+        self.nodes.append(node)
+        return node.outputs
 
 
 def with_opset(model: ir.Model, opset: int) -> ir.Model:
@@ -99,33 +127,20 @@ def save_as(model: ir.Model, signature: Signature, path: Path) -> None:
 
 
 def confine(artifact: Artifact, ranges: Sequence[Range]) -> None:
-    """A graph cannot raise. So an input passes a Reshape that fails on other sizes, and whose name says why."""
     path = artifact.folder / FILE
     model = ir.external_data.load_to_model(ir.load(graph_file(path)))
-    inputs, added = {value.name: value for value in model.graph.inputs}, list[ir.Node]()
-
-    def add(kind: str, *values: ir.Value | list[int], name: str | None = None, **attributes: int) -> ir.Value:
-        given = [value if isinstance(value, ir.Value) else constant(value) for value in values]
-        added.append(ir.node(kind, given, attributes, outputs=[ir.Value(name=f"range_{len(added)}")], name=name))
-        return added[-1].outputs[0]
-
-    def constant(numbers: list[int]) -> ir.Value:
-        output = ir.Value(name=f"range_{len(added)}")
-        added.append(ir.node("Constant", [], {"value": ir.tensor(np.array(numbers, np.int64))}, outputs=[output]))
-        return output
-
+    inputs, add = {value.name: value for value in model.graph.inputs}, Nodes("range")
     for name in dict.fromkeys(limit.name for limit in ranges):
         checked = value = inputs[name]
         uses = list(value.uses())
         for limit in (limit for limit in ranges if limit.name == name):
             size = add("Gather", add("Shape", value), [limit.axis])
             outside = add("Or", add("Less", size, [limit.low]), add("Greater", size, [limit.high]))
-            length = add("Add", add("Cast", outside, to=int(ir.DataType.INT64)), [1])
-            checked = add("Expand", checked, add("Reshape", [1], length, name=limit.refusal))
+            checked = add("Expand", checked, add.one_unless(outside, limit.refusal))
         checked.type, checked.shape = value.type, value.shape
         for node, position in uses:
             node.replace_input_with(position, checked)
-    model.graph.insert_before(model.graph[0], added)
+    model.graph.insert_before(model.graph[0], add.nodes)
     shutil.rmtree(path) if path.is_dir() else path.unlink()
     write(model, path)
 

@@ -1,0 +1,137 @@
+"""Run the layers that treat each token alone on the real tokens only, and pad again for the rest, such as attention.
+
+A value holds tokens if its shape is [rows, length, channels] or [length, rows, channels], or has those two axes as one.
+Packed, it keeps its rank, as [1, tokens, channels] or [tokens, channels], so no node's attributes need to change.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from repo_builder.backends.onnx.graphs import Nodes
+from repo_builder.backends.onnx.observed import Shapes
+
+_PRODUCTS = ("MatMul", "MatMulInteger", "Gemm")
+_ELEMENTWISE = (
+    *("Abs", "Add", "Cast", "Clip", "Div", "Elu", "Erf", "Exp", "Gelu", "HardSigmoid", "HardSwish", "Identity"),
+    *("LeakyRelu", "Log", "Max", "Min", "Mish", "Mul", "Neg", "Pow", "Reciprocal", "Relu", "Sigmoid", "Softplus"),
+    *("Sqrt", "Sub", "Tanh", "Where", "QuantizeLinear", "DequantizeLinear"),
+)
+# Their result has the tokens' axes only if they work along the channels.
+_BY_SHAPE = ("Concat", "Split", "ReduceL2", "ReduceMax", "ReduceMean", "ReduceSum")
+_BY_AXIS = ("LayerNormalization", "Softmax", "LogSoftmax")
+_REARRANGING = ("Reshape", "Transpose")
+
+
+@dataclass(frozen=True)
+class Seen:
+    shapes: Shapes
+    sizes: Sequence[tuple[int, ...]]  # the rows and the length of each run
+
+
+@dataclass(frozen=True)
+class _Layout:
+    rows_first: bool
+    rank: int
+    channels: int
+
+    @property
+    def packed(self) -> list[int]:
+        return [1, -1, self.channels][-self.rank :]
+
+
+def pack(graph: ir.Graph, seen: Seen, add: Nodes, kept: ir.Value, tokens: ir.Value) -> bool:
+    """`kept` is each token's place among the rows' places, and `tokens` is the token for each, as [rows, length]."""
+    layouts = _layouts(graph, seen)
+    if not (chosen := _around_products([node for node in graph if _is_per_token(node, layouts, seen)])):
+        return False
+    rows, length = (add("Gather", add("Shape", tokens), [axis]) for axis in (0, 1))
+    turned = add("Add", add("Mul", add("Mod", kept, length), rows), add("Div", kept, length))
+    places, sources = {True: kept, False: turned}, {True: tokens, False: add("Transpose", tokens)}
+    packed: dict[ir.Value, ir.Value] = {}
+
+    def packed_form(value: ir.Value | None) -> ir.Value:
+        assert value is not None
+        if value not in packed:
+            layout = layouts[value]
+            listed = add("Gather", add("Reshape", value, [-1, layout.channels]), places[layout.rows_first])
+            packed[value] = add("Reshape", listed, layout.packed)
+        return packed[value]
+
+    for node in chosen:
+        if node.op_type in _REARRANGING:
+            results = [add("Reshape", packed_form(node.inputs[0]), layouts[node.outputs[0]].packed)]
+        else:
+            given = [packed_form(value) if value in layouts else value for value in node.inputs]
+            results = list(add.like(node, given))
+        for old, result in zip(node.outputs, results, strict=True):
+            layout = layouts[old]
+            source = sources[layout.rows_first]
+            listed = add("Reshape", result, [-1, layout.channels])
+            padded = add("Gather", listed, source if layout.rank == 3 else add("Reshape", source, [-1]))
+            old.replace_all_uses_with(padded, replace_graph_outputs=True)
+            packed[padded], layouts[padded] = result, layout
+    return True
+
+
+def _layouts(graph: ir.Graph, seen: Seen) -> dict[ir.Value | None, _Layout]:
+    def order(value: ir.Value | None) -> bool | None:
+        leading = [shape[:2] for shape in seen.shapes.get(str(value and value.name), ())]
+        return True if leading == list(seen.sizes) else False if leading == [s[::-1] for s in seen.sizes] else None
+
+    layouts: dict[ir.Value | None, _Layout] = {}
+    for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
+        shapes, node = seen.shapes.get(str(value.name), []), value.producer()
+        if len({(len(shape), shape[-1:]) for shape in shapes}) != 1:
+            continue
+        rows_first = order(value) if len(shapes[0]) == 3 else None
+        if node and [shape[:-1] for shape in shapes] == [(math.prod(size),) for size in seen.sizes]:
+            inherited = (layouts[given].rows_first for given in node.inputs if given in layouts)
+            rows_first = order(node.inputs[0]) if node.op_type == "Reshape" else None
+            rows_first = next(inherited, None) if rows_first is None else rows_first
+        if rows_first is not None and shapes[0][-1]:
+            layouts[value] = _Layout(rows_first, len(shapes[0]), shapes[0][-1])
+    return layouts
+
+
+def _is_per_token(node: ir.Node, layouts: dict[ir.Value | None, _Layout], seen: Seen) -> bool:
+    if node.domain or not all(value in layouts for value in node.outputs) or not node.inputs:
+        return False
+    result, first = layouts[node.outputs[0]], layouts.get(node.inputs[0])
+    if node.op_type in _REARRANGING:
+        turns = node.op_type == "Transpose"
+        return bool(first and first.channels == result.channels and (first.rows_first != result.rows_first) == turns)
+
+    def fixed_shape(value: ir.Value) -> tuple[int, ...] | None:
+        if value.const_value is not None:
+            return tuple(value.const_value.shape.numpy())
+        shapes = set(seen.shapes.get(str(value.name), ()))
+        return shapes.pop() if len(shapes) == 1 else None
+
+    def is_shared(value: ir.Value | None) -> bool:
+        shape = () if value is None else fixed_shape(value)
+        return shape is not None and math.prod(shape[:-1]) == 1
+
+    def is_alike(value: ir.Value | None) -> bool:
+        return value in layouts and (layouts[value].rows_first, layouts[value].rank) == (result.rows_first, result.rank)
+
+    if node.op_type in _PRODUCTS:
+        tokens, weights, *rest = node.inputs
+        is_matrix = weights is not None and len(fixed_shape(weights) or ()) == 2
+        return is_alike(tokens) and is_matrix and not node.attributes.get_int("transA") and all(map(is_shared, rest))
+    along_channels = node.op_type in _BY_AXIS and node.attributes.get_int("axis", -1) in (-1, result.rank - 1)
+    return (along_channels or node.op_type in (*_ELEMENTWISE, *_BY_SHAPE)) and all(
+        is_alike(value) or is_shared(value) for value in node.inputs
+    )
+
+
+def _around_products(nodes: Sequence[ir.Node]) -> list[ir.Node]:
+    """Those that are joined to a matrix product. Anywhere else, packing would cost more than it saves."""
+    able, waiting, chosen = set(nodes), [node for node in nodes if node.op_type in _PRODUCTS], set[ir.Node]()
+    while waiting:
+        if (node := waiting.pop()) in able and node not in chosen:
+            chosen.add(node)
+            waiting += [*node.predecessors(), *node.successors()]
+    return [node for node in nodes if node in chosen]

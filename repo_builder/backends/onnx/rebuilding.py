@@ -1,0 +1,152 @@
+"""Make a ragged candidate's two graphs from a checked one. `ragged` says how they work together."""
+
+import itertools
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from repo_builder.accuracy.gate import Judge
+from repo_builder.backends.onnx import graphs, observed, packing, ragged
+from repo_builder.backends.onnx.graphs import Nodes
+from repo_builder.backends.onnx.ragged import FILE, GUARD, LANE, NETWORK
+from repo_builder.domain import Artifact, Case, Padding, Signature
+from repo_builder.interfaces import Exported, Job, NotApplicable
+from repo_builder.runtime.onnx_session import NO_OPTIMISATION, open_session, runner_of
+
+_FIRST_LANE = 128  # up to here padding costs little. Each further lane is twice as long as the last.
+_KEEPS_VALUES = ("Cast", "Identity", "Reshape", "Unsqueeze", "Squeeze", "Flatten", "Transpose", "Expand")
+_INT32, _INT64 = int(ir.DataType.INT32), int(ir.DataType.INT64)
+
+
+def to_ragged(job: Job) -> Exported:
+    base, padding = job.base, job.gate.reference.padding
+    assert base
+    if not padding:
+        raise NotApplicable(job.gate.reference.no_padding or "the samples do not vary in length, or rows cannot merge")
+    facts = {"ragged": list(padding.fills), "per_token": list(padding.per_token)}
+    made = Artifact(job.folder, job.signature.inputs, job.signature.outputs, facts, base.optimise)
+    source = observed.typed(base, job.scratch)
+    (job.folder / GUARD).mkdir()
+    _write_guard(ir.load(source), job.signature, padding, made)
+    runs = [] if base.facts.get("needs_gpu") else observed.runs(job)
+    first = next(iter(padding.fills))
+    sizes = [inputs[first].shape[:2] for inputs in runs]
+    note = "It pads the rows of a batch to one length."
+    if runs and _write_network(ir.load(source), job, made, packing.Seen(observed.shapes(source, runs), sizes)):
+        if not (fault := _fault(job, made)):
+            note = "It runs the per-token layers on the packed tokens, with no padding."
+            return Exported(None, (note,), optimise=base.optimise, facts=facts | {"packed": True})
+        print(f"The answers depend on the values at padded places, so the tokens are not packed: {fault}")
+    _write_network(ir.load(source), job, made, None)
+    return Exported(None, (note,), optimise=base.optimise, facts=facts)
+
+
+def _write_guard(network: ir.Model, signature: Signature, padding: Padding, made: Artifact) -> None:
+    add = Nodes("guard")
+    inputs = {spec.name: ir.Value(name=spec.name) for spec in signature.inputs}
+    first, *others = padding.fills
+    rows, length = (add("Gather", add("Shape", inputs[first]), [axis]) for axis in (0, 1))
+    ones = []
+    for name in others:
+        differs = add("Not", add("Equal", add("Gather", add("Shape", inputs[name]), [1]), length))
+        ones.append(add.one_unless(differs, f"refused: {name} must be as long as {first}"))
+    for name, size in _tables(network):
+        ids = add("Concat", add("Reshape", add("Cast", inputs[name], to=_INT64), [-1]), [0], axis=0)
+        outside = add("Or", add("Less", ids, [-size]), add("Greater", ids, [size - 1]))
+        found = add("Cast", add("ReduceMax", add("Cast", outside, to=_INT32)), to=int(ir.DataType.BOOL))
+        ones.append(add.one_unless(found, f"refused: the ids in {name} must be below {size}"))
+    ends = list(itertools.takewhile(padding.high.__gt__, (_FIRST_LANE << step for step in itertools.count())))
+    shared = add("ReduceSum", add("Cast", add("Greater", length, [-1, *ends]), to=_INT64))
+    unproved = add("Or", add("Less", length, [padding.low]), add("Greater", length, [padding.high]))
+    width = add("Where", unproved, add("Add", length, [len(ends) + 2]), shared)
+    for one in ones:
+        width = add("Mul", width, one)
+    lane = add("Expand", add("Cast", length, to=_INT32), add("Concat", rows, width, axis=0))
+    graph = ir.Graph(list(inputs.values()), [lane], nodes=add.nodes, opset_imports={"": 17}, name=GUARD)
+    graphs.save_as(ir.Model(graph, ir_version=8), replace(signature, outputs=(LANE,)), made.folder / GUARD / FILE)
+
+
+def _tables(model: ir.Model) -> Iterator[tuple[str, int]]:
+    """The inputs that are looked up, as they are, in a table; with its size."""
+    sizes: dict[str, int] = {}
+    for node in (node for node in model.graph if node.op_type == "Gather"):
+        table, ids = node.inputs
+        while ids is not None and (producer := ids.producer()) and producer.op_type in _KEEPS_VALUES:
+            ids = producer.inputs[0]
+        if table is not None and table.const_value is not None and ids is not None and ids.is_graph_input():
+            size = table.const_value.shape.numpy()[node.attributes.get_int("axis", 0)]
+            sizes[str(ids.name)] = min(size, sizes.get(str(ids.name), size))
+    yield from sizes.items()
+
+
+def _write_network(model: ir.Model, job: Job, made: Artifact, seen: packing.Seen | None) -> bool:
+    """With `seen`, the tokens are packed. False, and nothing written, if no layer could take them so."""
+    graph, add, padding = model.graph, Nodes("ragged"), job.gate.reference.padding
+    assert padding
+    lane = ir.Value(name=LANE.name)
+    lengths = add("Cast", add("Gather", lane, [0], axis=1), to=_INT64)
+    places = add("Range", np.array(0), add("ReduceMax", lengths, keepdims=0), np.array(1))
+    valid, starts = add("Less", places, lengths), add("CumSum", lengths, np.array(0), exclusive=1)
+    tokens = add("Add", starts, places)
+    kept = add("Reshape", add("NonZero", add("Reshape", valid, [-1])), [-1])
+    # A padded place gets its own row's first token, so that one client's NaN never reaches another's row.
+    if seen and not packing.pack(graph, seen, add, kept, add("Where", valid, tokens, starts)):
+        return False
+
+    inputs, outputs = list(job.signature.inputs), list(job.signature.outputs)
+    or_the_fill = add("Where", valid, tokens, add("Shape", kept))
+    for position, spec in enumerate(inputs):
+        if spec.name in padding.fills:
+            old, flat = graph.inputs[position], ir.Value(name=f"flat_{position}", type=graph.inputs[position].type)
+            fill = np.full((1, *spec.shape[2:]), padding.fills[spec.name], spec.dtype)
+            listed = add("Concat", add("Reshape", flat, [-1, *spec.shape[2:]]), fill, axis=0)
+            old.replace_all_uses_with(add("Gather", listed, or_the_fill), replace_graph_outputs=True)
+            graph.inputs[position], inputs[position] = flat, replace(spec, shape=(-1,))
+    for position, spec in enumerate(outputs):
+        if spec.name in padding.per_token:
+            old = graph.outputs[position]
+            graph.outputs[position] = add("Gather", add("Reshape", old, [-1, *spec.shape[2:]]), kept)
+            outputs[position] = replace(spec, shape=spec.shape[1:])
+    graph.inputs.append(lane)
+    graph.extend(add.nodes)
+    graph.sort()
+    passes.RemoveUnusedNodesPass()(model)
+    shutil.rmtree(made.folder / NETWORK, ignore_errors=True)
+    (made.folder / NETWORK).mkdir()
+    flat_form = replace(job.signature, inputs=(*inputs, LANE), outputs=tuple(outputs), batch_limit=0)
+    graphs.save_as(model, flat_form, made.folder / NETWORK / FILE)
+    return True
+
+
+def _fault(job: Job, made: Artifact) -> str | None:
+    """Judge batches that mix the lengths. The server's gate does so again, on whichever graph is kept."""
+    gate, level = job.gate, 0 if made.optimise else NO_OPTIMISATION
+    judge = Judge(gate, "converted")
+    try:
+        run = ragged.in_process(made, runner_of(open_session(made.folder / NETWORK / FILE, level=level, threads=1)))
+        for cases in _mixed(job):
+            for case, answer in zip(cases, run(list(map(gate.store.inputs, cases))), strict=True):
+                judge.see(case, answer)
+    except Exception as error:
+        return str(error)
+    return judge.fault
+
+
+def _mixed(job: Job) -> Iterator[Sequence[Case]]:
+    reference = job.gate.reference
+    padding = reference.padding
+    assert padding
+    cases = [c for c in reference.cases if 0 < c.rows <= 8 and c.kind not in ("batch", "mixed") and not c.far]
+    cases = [case for case in cases if padding.low <= reference.length(case) <= min(padding.high, _FIRST_LANE)] or [
+        case for case in cases if padding.low <= reference.length(case) <= padding.high
+    ]
+    cases = sorted(cases, key=reference.length)[:: 1 if reference.weight_bytes < 4 << 20 else 1 + len(cases) // 12]
+    batches = 1 + len(cases) // 4
+    for start in range(batches):
+        group = cases[start::batches]
+        lanes = itertools.groupby(group, lambda case: ((reference.length(case) - 1) // _FIRST_LANE).bit_length())
+        yield from (list(lane) for _, lane in lanes)
