@@ -391,6 +391,7 @@ class Backend:
     devices: tuple[str, ...] = ("cpu", "gpu")
     #: Why its routes cannot work for this server, as with a missing tool.
     obstacle: Callable[[ServerInfo], str | None] = lambda _: None
+    unsupported: str | None = None  # a pattern for the words of a server whose runtime lacks an artifact's operator
     suffixes: tuple[str, ...] = ()  # of the files that --candidate accepts
     parts: Callable[[Path], Iterable[Path]] = lambda file: [file]  # such a file, with those that it names
     #: The lowest precision that such a file computes in, if that can be read from it. Else its name may say.

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from repo_builder.runtime.structure import Arrays
 from repo_builder.worker.forks import Lost
 
 _MOST_FILLS, _TOGETHER = 12, 8
+_FURTHER, _SECONDS = (64, 128, 256, 512), 3
 _Batch = tuple[Sequence[Answered], int]  # and the length that they are padded to
 
 
@@ -56,8 +58,18 @@ def prove_padding(
         elif fault := _fault(study, padding, batches):
             faults.insert(0, fault)  # it came closer
         else:
-            return padding
+            return _extended(study, padding, samples[0], axis)
     return faults[0]
+
+
+def _extended(study: Study, padding: Padding, short: Answered, axis: Axis) -> Padding:
+    """Real requests are often far longer than the samples."""
+    for length in (length for length in _FURTHER if length > padding.high and axis.allows(length)):
+        seconds = study.row_seconds * short.rows * length / axis.typical
+        if seconds > _SECONDS or _fault(study, padding, [([short], length)]):
+            break
+        padding = replace(padding, high=length)
+    return padding
 
 
 def _fills(study: Study, sample: Arrays, names: Sequence[str], masks: Collection[str]) -> Iterator[dict[str, int]]:

@@ -1,5 +1,6 @@
 """All that a candidate must pass on the build's server: its own gate and, within an ensemble, the end-to-end one."""
 
+import re
 from dataclasses import dataclass, replace
 
 from repo_builder.accuracy import landmarks
@@ -98,7 +99,8 @@ def check_on_server(
         # Another backend may still start from a graph that this server cannot load. Python code has a second route.
         artifact = None if backend.runs_code else candidate.artifact
         skipped = replace(candidate, status="skipped", reason=error.reason, artifact=artifact)
-        checked = skipped if error.stage == "server" else candidate.failed(error.stage, error.reason)
+        lacks = error.stage == "server" or (backend.unsupported and re.search(backend.unsupported, error.reason))
+        checked = skipped if lacks else candidate.failed(error.stage, error.reason)
     if not checked.passing:
         lab.unload(candidate)
     return checked

@@ -69,6 +69,7 @@ def _describe(job: Job) -> Artifact:
         "opset": max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0),
         "needs_gpu": job.base is not None and job.precision == "bf16",  # there are no CPU kernels for it
     }
+    facts |= {"attention": True} if _has_attention(model.graph) else {}
     del model
     if job.base and facts["needs_gpu"]:
         return Artifact(job.folder, job.base.inputs, job.base.outputs, facts)
@@ -150,8 +151,25 @@ def _all_optimised(candidates: Sequence[Candidate]) -> bool:
     return all(candidate.artifact.optimise for candidate in candidates if candidate.artifact)
 
 
+def _attends(candidates: Sequence[Candidate]) -> bool:
+    """Without attention, ONNX Runtime fuses as much by itself when it loads a graph."""
+    return any(candidate.artifact.facts.get("attention") for candidate in candidates if candidate.artifact)
+
+
+def _has_attention(graph: Any) -> bool:
+    """Whether a Softmax weighs the rows of a product."""
+    weights: set[str] = set()
+    for node in graph.node:
+        if node.op_type == "MatMul" and node.input[0] in weights:
+            return True
+        if node.op_type == "Softmax" or (node.op_type in ("Where", "Cast") and not weights.isdisjoint(node.input)):
+            weights.update(node.output)
+    return False
+
+
 _half, _int8, _fp8 = (partial(later, f"{__name__}.lowering:to_{name}") for name in ("half", "int8", "fp8"))
 _derived = partial(Route, round=2, starts_from="onnx")
+_fused = partial(_derived, "fused", round=3, rests_on="onnx-fused-fp32", prefers="onnx-fused-fp32", is_base=False)
 _ragged = partial(
     _derived,
     "ragged",
@@ -176,12 +194,17 @@ BACKEND = Backend(
         _derived(
             "", _fp8(), precision="fp8", devices=("gpu",), served=False
         ),  # ONNX Runtime has no fast kernels for it
+        _derived("fused", later(f"{__name__}.fusing:to_fused"), wanted=_attends, prefers="onnx-fp32", is_base=False),
+        _fused(_half(precision="fp16"), "fp16"),
+        _fused(_half(precision="bf16"), "bf16", devices=("gpu",)),
+        _fused(_int8(calibrated=False), "int8", devices=("cpu",)),
         _ragged(),
         _ragged(precision="fp16", round=3),
         _ragged(precision="bf16", round=3, devices=("gpu",)),
         _ragged(precision="int8", round=3),
     ),
     ensemble=_ensemble,
+    unsupported=r"com\.microsoft:\S+ is not a registered function/op",
     describe=_describe,
     key=lambda job: (job.server.device, job.gate.reference.padding),  # int8 is laid out differently for a GPU
     settings=_settings,

@@ -11,6 +11,8 @@ TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 _FLOAT = ir.DataType.FLOAT
 # ONNX Runtime has bf16 kernels for few operators, and these are where the time goes.
 _BF16_OPERATORS = ("MatMul", "Gemm", "Conv")
+# Its own operators have no schema in ONNX. As `fusing` writes them, all their tensors have the one float type.
+_FUSED = ("MultiHeadAttention", "SkipLayerNormalization", "BiasGelu", "FastGelu")
 
 
 def narrowable(model: ir.Model, precision: str) -> dict[str, list[int]]:
@@ -18,6 +20,8 @@ def narrowable(model: ir.Model, precision: str) -> dict[str, list[int]]:
     allowed, found = f"tensor({TYPES[precision].name.lower()})", {}
     for node in model.graph:
         has_subgraph = any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values())
+        if node.op_type in _FUSED and precision == "fp16":
+            found[str(node.name)] = [position for position, value in enumerate(node.inputs) if value is not None]
         if node.domain or has_subgraph or (precision == "bf16" and node.op_type not in _BF16_OPERATORS):
             continue
         if any(value.dtype is None for value in (*node.inputs, *node.outputs) if value is not None):

@@ -5,7 +5,7 @@ Packed, it keeps its rank, as [1, tokens, channels] or [tokens, channels], so no
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -45,7 +45,8 @@ class _Layout:
 def pack(graph: ir.Graph, seen: Seen, add: Nodes, kept: ir.Value, tokens: ir.Value) -> bool:
     """`kept` is each token's place among the rows' places, and `tokens` is the token for each, as [rows, length]."""
     layouts = _layouts(graph, seen)
-    if not (chosen := _around_products([node for node in graph if _is_per_token(node, layouts, seen)])):
+    able = [node for node in _unmasked(graph, layouts) if _is_per_token(node, layouts, seen)]
+    if not (chosen := _around_products(able)):
         return False
     rows, length = (add("Gather", add("Shape", tokens), [axis]) for axis in (0, 1))
     turned = add("Add", add("Mul", add("Mod", kept, length), rows), add("Div", kept, length))
@@ -94,6 +95,17 @@ def _layouts(graph: ir.Graph, seen: Seen) -> dict[ir.Value | None, _Layout]:
         if rows_first is not None and shapes[0][-1]:
             layouts[value] = _Layout(rows_first, len(shapes[0]), shapes[0][-1])
     return layouts
+
+
+def _unmasked(graph: ir.Graph, layouts: Collection[ir.Value | None]) -> Iterator[ir.Node]:
+    """Not those that read tokens straight from the inputs. Applying a mask decides what the padded places hold."""
+    learned: set[ir.Value | None] = set()
+    for node in graph:
+        is_table = node.op_type == "Gather" and node.inputs[0] is not None and node.inputs[0].const_value is not None
+        if is_table or node.op_type in _PRODUCTS or (node.op_type != "Shape" and not learned.isdisjoint(node.inputs)):
+            learned.update(node.outputs)
+        if node.op_type in _PRODUCTS or all(value in learned for value in node.inputs if value in layouts):
+            yield node
 
 
 def _is_per_token(node: ir.Node, layouts: dict[ir.Value | None, _Layout], seen: Seen) -> bool:

@@ -1,0 +1,56 @@
+"""Put attention, skip-normalisation and GELU in ONNX Runtime's own operators, which are its fast path on a GPU."""
+
+from collections import Counter
+
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+from onnxscript import optimizer
+from onnxscript.rewriter.ort_fusions import bias_gelu, erfgelu, gelu, sdpa, sdpa_via_mha, skip_normalization
+
+from repo_builder.backends.onnx import FILE, graphs, observed
+from repo_builder.backends.onnx.graphs import Nodes
+from repo_builder.interfaces import Exported, Job, NotApplicable
+
+# ONNX Runtime 1.19, in Triton 24.10, has all that these make. The projections stay outside the attention operator, as
+# plain products: its int8 form has one scale for a whole batch, so one request could blur the others.
+_FUSIONS = (
+    erfgelu.fuse_erfgelu,
+    skip_normalization.fuse_skip_layer_normalization,
+    sdpa.fuse_sdpa,
+    sdpa_via_mha.replace_sdpa_by_mha,
+    gelu.fuse_gelu,
+    bias_gelu.fuse_bias_gelu,
+)
+_BIAS = 5  # among MultiHeadAttention's inputs
+
+
+def to_fused(job: Job) -> Exported:
+    assert job.base
+    source = observed.typed(job.base, job.scratch)
+    model = ir.load(source)
+    declared = {value: value.shape for value in (*model.graph.inputs, *model.graph.outputs)}
+    # Sizes that were equal on two runs are only assumed to be so. They steer the matching, and nothing is folded.
+    observed.declare(model, observed.shapes(source, observed.runs(job)))
+    for fuse in _FUSIONS:
+        fuse(model, apply_shape_inference=False)
+    for node in [node for node in model.graph if node.op_type == "MultiHeadAttention"]:
+        _spread_bias(model.graph, node)
+    for value in (*model.graph.inputs, *(value for node in model.graph for value in node.outputs)):
+        value.shape = declared.get(value)
+    optimizer.inline(model)
+    passes.RemoveUnusedNodesPass()(model)
+    if not (made := Counter(node.op_type for node in model.graph if node.domain == "com.microsoft")):
+        raise NotApplicable("the graph has no attention, skip-normalisation or GELU in a form that can be fused")
+    graphs.save_as(passes.NameFixPass()(model).model, job.signature, job.folder / FILE)
+    note = f"It has {', '.join(f'{number} {kind}' for kind, number in made.items())}."
+    return Exported(None, (note,), optimise=job.base.optimise)
+
+
+def _spread_bias(graph: ir.Graph, node: ir.Node) -> None:
+    """Before 1.20, the operator takes a bias only as [rows, heads, queries, keys]."""
+    query, key, *_ = node.inputs
+    if len(node.inputs) > _BIAS and (bias := node.inputs[_BIAS]) is not None and query is not None and key is not None:
+        add, heads = Nodes(f"bias_of_{node.name}"), node.attributes.get_int("num_heads", 1)
+        rows, queries, keys = (add("Gather", add("Shape", v), [axis]) for v, axis in ((query, 0), (query, 1), (key, 1)))
+        node.replace_input_with(_BIAS, add("Expand", bias, add("Concat", rows, [heads], queries, keys, axis=0)))
+        graph.insert_before(node, add.nodes)
