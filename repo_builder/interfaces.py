@@ -311,9 +311,9 @@ class Source:
     #: The callable model, or None if `given` is not of this source. It is a file's Path, a name or any object.
     open: Callable[[Any], Any]
     parameters: Callable[[Any], Parameters]
-    #: By form: "onnx" is an onnx_ir model and "torchscript" a ScriptModule, each with the signature's tensors in
-    #: order, "callable" is a NativeModel or a Recipe, "trees" is a Trees, and "parts" is the name of the candidate
-    #: to take of each of the job's parts.
+    #: By form: "onnx" is an onnx_ir model, "torchscript" a ScriptModule and "program" an ExportedProgram, each with
+    #: the signature's tensors in order, "callable" is a NativeModel or a Recipe, "trees" is a Trees, and "parts" is
+    #: the name of the candidate to take of each of the job's parts.
     exports: Mapping[str, tuple[Route, ...]]
     suffixes: tuple[str, ...] = ()  # of the files that --model accepts
     #: Loads what a Path or name holds, for any source to open. None if it is not this source's to load.
@@ -363,6 +363,7 @@ class Backend:
     #: The further models that it calls, whose files are in folders within its own.
     callees: Callable[[Artifact, ServingConfig], Sequence[Part]] = lambda *_: ()
     of_parts: str | None = None  # the backend that builds its parts, wherever that cannot take the whole model
+    instead_of: str | None = None  # unless it is asked for, it is tried only if that backend has nothing sound
     listed: bool = True  # whether a build says why it was skipped, for a model that does not offer its form
     #: What NVIDIA's backend would reject or misread in a parsed config, beyond the rules that all backends share.
     faults: Callable[[Any, Artifact], Iterable[str]] = lambda _config, _artifact: ()

@@ -23,6 +23,7 @@ BACKENDS = {
     "onnx": "repo_builder.backends.onnx",
     "fil": "repo_builder.backends.fil",
     "torchscript": "repo_builder.backends.torchscript",
+    "aoti": "repo_builder.backends.aoti",
     "tensorrt": "repo_builder.backends.tensorrt",
     "python": "repo_builder.backends.python",
     "split": "repo_builder.backends.split",

@@ -172,6 +172,8 @@ class _Build:
         if not reference.signature.batched:
             self._note(f"Batching is off (max_batch_size: 0) because {reference.signature.batching}.")
         own = chain.reference if chain else reference
+        if own.no_padding:
+            self._note(f"Requests of different shapes are not merged, because {own.no_padding}.")
         probes = count(sum(case.is_probe for case in own.cases), "probe")
         log.info("  %s, %s (%d more dropped)", count(len(own.samples), "sample"), probes, len(own.dropped_probes))
         return held

@@ -120,10 +120,14 @@ def plan_round(
             raise UsageError("a lower precision cannot be judged on made-up samples. Give real ones with --dataloader.")
     taken = {candidate.name for candidate in done if candidate.status != "skipped" or candidate.artifact}
     for backend in BACKENDS.values():
+        if backend.instead_of and not (options.backends or options.only) and not _stands_in(backend, done, number):
+            continue
         obstacle = _obstacle(backend, reference, server) or backend.obstacle(server)
         usable = routes_of(backend, source)
         own = [candidate for candidate in done if candidate.backend == backend.name]
-        unasked = not options.backends and bool(backend.listed or (usable and not backend.of_parts))
+        unasked = not options.backends and bool(
+            backend.listed or (usable and not (backend.of_parts or backend.instead_of))
+        )
         listed = not options.only and (unasked or backend.name in options.backends)
         if (
             listed
@@ -164,6 +168,10 @@ def plan_round(
             yield Attempt(Candidate(candidate.name, candidate.backend, "fp32", "skipped", reason=obstacle))
         elif has_model and (not options.only or candidate.name in options.only):
             yield replace(attempt, candidate=replace(candidate, precision=precision))
+
+
+def _stands_in(backend: Backend, done: Sequence[Candidate], number: int) -> bool:
+    return bool(number) and not any(candidate.sound for candidate in done if candidate.backend == backend.instead_of)
 
 
 def _precision(file: Path, reference: Reference) -> str:

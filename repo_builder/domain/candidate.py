@@ -112,6 +112,7 @@ class Settings:
     accelerators: dict[str, dict[str, str]] = field(default_factory=dict)  # for a GPU, in the order to try them
     graph_level: int | None = None
     inputs: tuple[TensorSpec, ...] = ()  # where the artifact takes less than the model does
+    platform: str | None = None  # where the backend does not imply it
     ragged: tuple[str, ...] = ()  # the inputs that merge whatever their shapes
     scattered: dict[str, str] = field(default_factory=dict)  # outputs, each with the input whose shapes cut it
     profiles: int = 1  # how many of a plan's optimisation profiles each instance uses

@@ -19,7 +19,7 @@ from repo_builder.runtime.rows import take_rows
 from repo_builder.runtime.structure import Arrays
 from repo_builder.system import files
 from repo_builder.system.cache import key_of
-from repo_builder.triton import config
+from repo_builder.triton import config, platforms
 from repo_builder.triton.warmup import Warmup
 
 
@@ -87,7 +87,7 @@ class ModelFolder:
             assert artifact
             serving = part.serving or self.serving
             settings = replace(part.settings, inputs=signature.inputs)
-            scheduling = kinds.of(signature).scheduling(serving) if part.merges else {}
+            scheduling = kinds.of(signature).scheduling(serving) if part.merges and serving.max_batch_size else {}
             warmups = [replace(warmup, inputs=part.warm(warmup.inputs)) for warmup in self.warmups if part.warm]
             render = partial(config.render, backend=part.triton_name, artifact=artifact, serving=serving)
             render = partial(render, settings=settings, scheduling=scheduling, warmups=warmups)
@@ -97,6 +97,10 @@ class ModelFolder:
             files.link_tree(artifact.folder, home / "1")
             _write_warmups(home, warmups)
             (home / "config.pbtxt").write_text(render(home.name), encoding="ascii")
+            if settings.platform:
+                (home / "configs").mkdir()
+                text = config.unparse(platforms.for_embedded(config_in(home)))
+                (home / "configs" / f"{platforms.EMBEDDED_CONFIG}.pbtxt").write_text(text, encoding="ascii")
         return names
 
     def write(self, folder: Path) -> Any:

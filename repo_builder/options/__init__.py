@@ -56,6 +56,11 @@ def some_of(choices: Collection[str], metavar: str, text: str, **facts: Any) -> 
     return option((), several(choice(choices)), metavar, text.format(",".join(choices)), **facts)
 
 
+def _backend(given: Any) -> Any:
+    """Triton's own name for AOTInductor's platform is taken too."""
+    return choice(BACKENDS)(given.replace("torch_aoti", "aoti") if isinstance(given, str) else given)
+
+
 def repeated(parse: Callable[[Any], Any], metavar: str, text: str, **facts: Any) -> Any:
     return option((), several(parse, commas=False), metavar, text, repeated=True, needs_model=True, **facts)
 
@@ -117,7 +122,9 @@ class RepositoryOptions:
 class CandidateOptions:
     """candidates"""
 
-    backends: tuple[str, ...] = some_of(BACKENDS, "LIST", "some of {} (default: all that can run)")
+    backends: tuple[str, ...] = option(
+        (), several(_backend), "LIST", f"some of {','.join(BACKENDS)} (default: all that can run)"
+    )
     precisions: tuple[str, ...] = some_of(
         PRECISIONS, "LIST", "some of {} (default: all that the gate allows)", packed=True
     )

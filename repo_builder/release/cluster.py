@@ -56,7 +56,9 @@ def render(release: Release, request: Request) -> Manifests:
     locked = record.backend in BACKENDS and not BACKENDS[record.backend].portable
     known = (engine := holder_of(image)) and engine.image(image)
     notes = [*_caveats(record, image, request, replicas, replica), *storage_notes]
-    if locked and request.kind == "kserve":
+    if locked and not server.compute_capability:
+        notes.append(f"It is native code for {record.hardware.get('cpu')}. Keep its pods on nodes with such a CPU.")
+    elif locked and request.kind == "kserve":
         notes.append(
             "Knative refuses the nodeSelector by default. Enable kubernetes.podspec-nodeselector in its "
             "config-features, or use KServe's Standard deployment mode."
@@ -80,7 +82,7 @@ def render(release: Release, request: Request) -> Manifests:
         cpus=replica.cpus,
         gpus=replica.gpus,
         needs_command=bool(known and not known.runs_its_arguments),
-        capability=(server.compute_capability or "").split(".") if locked else [],
+        capability=server.compute_capability.split(".") if locked and server.compute_capability else [],
         memory=f"{_memory_mib(release)}Mi",
         replicas=replicas,
         max_replicas=max(2 * replicas, 4),
@@ -105,11 +107,15 @@ def _replica(release: Release, request: Request) -> _Replica:
     if request.gpus and not on_gpu:
         raise UsageError(f"{release} runs on the CPU, so --gpus does not apply. Leave it out, or build on a GPU.")
     gpus, serving = (request.gpus or 1) if on_gpu else 0, record.serving
-    stages = serving.stages.instances * (len(record.steps) - 1) if serving.stages else 0
+    stages = serving.stages.instances * _stages(record) if serving.stages else 0
     wanted = min(record.server.cpus, serving.instances * max(1, serving.threads) * max(1, gpus) + stages)
     cpus = request.cpus or wanted
     share = gpus / max(1, record.server.gpus) if on_gpu else min(1.0, cpus / wanted)
     return _Replica(cpus, gpus, share * record.trial.throughput, wanted)
+
+
+def _stages(record: Manifest) -> int:
+    return sum(step.endswith((".pre", ".post")) for step in record.steps)
 
 
 def _runs_on_a_gpu(release: Release) -> bool:
@@ -150,7 +156,7 @@ def _memory_mib(release: Release) -> int:
     record = release.manifest
     size = sum(files.size_of(release.models / name) for name in (record.model, *record.steps))
     stages = record.serving.stages
-    runtimes = record.serving.instances + (stages.instances * (len(record.steps) - 1) if stages else 0)
+    runtimes = record.serving.instances + (stages.instances * _stages(record) if stages else 0)
     return 256 * math.ceil((2048 + 512 * runtimes + 2 * record.serving.instances * size / 2**20) / 256)
 
 

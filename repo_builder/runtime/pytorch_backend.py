@@ -3,15 +3,30 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
+from .aoti import load_package
 from .loading import lasting_objects
 from .serving import Responder, parameter
 from .structure import Arrays
 from .torchscript_binding import positions
+
+
+def _compiled(path: Path, config: dict[str, Any]) -> Callable[[Arrays], Arrays]:
+    """The `torch_aoti` platform, with its tensors named by position."""
+    import torch
+
+    package, outputs = load_package(path), [tensor["name"] for tensor in config["output"]]
+
+    def run(arrays: Arrays) -> Arrays:
+        results = package([torch.from_numpy(arrays[f"INPUT__{number}"]) for number in range(len(config["input"]))])
+        return {name: results[int(name.removeprefix("OUTPUT__"))].numpy() for name in outputs}
+
+    return run
 
 
 class TritonPythonModel:
@@ -29,6 +44,9 @@ class TritonPythonModel:
 
         # The native backend never calls eval(), so neither do we.
         path = Path(pb_utils.get_model_dir(), config.get("default_model_filename") or "model.pt")
+        if path.suffix == ".pt2":
+            self._respond = Responder(config, _compiled(path, config), fails_together=True)
+            return
         module = torch.jit.load(path, map_location="cpu")
         arguments = [argument.name for argument in module.forward.schema.arguments[1:]]
         inputs, outputs = ([tensor["name"] for tensor in config[side]] for side in ("input", "output"))

@@ -24,6 +24,7 @@ from repo_builder.servers import wheels
 from repo_builder.servers.server import Ports, listen_arguments
 from repo_builder.system import machine
 from repo_builder.system.processes import Guarded
+from repo_builder.triton.platforms import EMBEDDED_CONFIG, EMBEDDED_VERSION
 
 WHEEL = wheels.Wheel(
     purpose="the Triton server",
@@ -32,7 +33,7 @@ WHEEL = wheels.Wheel(
     platform="manylinux_2_35_x86_64",
     sha256="21f063ff93bb426d0c06b7a55e7eb9efcfe62c0dddd9a908e9877e18710128df",
 )
-TRITON_VERSION = "2.51.0"
+TRITON_VERSION = EMBEDDED_VERSION
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 # Added to the module that every Python model imports, so that those which were written by hand work too.
 _MENDING = """
@@ -89,6 +90,7 @@ class Embedded:
             f"--backend-directory={backends if shlex.quote(str(backends)) == str(backends) else '/proc/self/cwd'}",
             f"--backend-config=python,shm-region-prefix-name={shared_memory}",
             "--pinned-memory-pool-byte-size=0",
+            f"--model-config-name={EMBEDDED_CONFIG}",
             *listen_arguments(ports),
             *arguments,
         ]

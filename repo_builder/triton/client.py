@@ -23,6 +23,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype, tri
 from repo_builder.domain import Turn
 from repo_builder.errors import BuildError, UnavailableError, UsageError, brief, refusal_in
 from repo_builder.runtime.structure import Arrays
+from repo_builder.triton import platforms
 from repo_builder.triton.access import Access
 
 #: An ensemble cannot reshape its tensors, so this lists those with one value per row.
@@ -176,7 +177,7 @@ class Client:
 
     def load(self, name: str, config: Any = None) -> None:
         """From the server's repository; with `config`, under that in place of its own."""
-        self._call("load_model", name, config=config and _as_json(config), timeout=self.timeout)
+        self._call("load_model", name, config=config and self._as_json(config), timeout=self.timeout)
 
     def upload(self, name: str, config: Any, files: Mapping[str, Path | bytes]) -> None:
         """Load a model from these files, by their paths within its folder. The server keeps them until it stops."""
@@ -187,11 +188,15 @@ class Client:
             f"file:{path}": file if isinstance(file, bytes) else file.read_bytes() for path, file in files.items()
         }
         try:
-            self._call("load_model", name, config=_as_json(config), files=content, timeout=self.timeout)
+            self._call("load_model", name, config=self._as_json(config), files=content, timeout=self.timeout)
         except UnavailableError as error:
             if self.http and re.search("Broken pipe|reset by peer|EOF occurred", str(error)) and self.server_version():
                 raise TooLargeError("the connection was closed during the upload") from None  # as proxies refuse it
             raise
+
+    def _as_json(self, config: Any) -> str:
+        too_new = config.platform == platforms.AOTI and self.server_version() == platforms.EMBEDDED_VERSION
+        return _as_json(platforms.for_embedded(config) if too_new else config)
 
     def unload(self, name: str) -> None:
         self._call("unload_model", name)

@@ -92,7 +92,8 @@ def _graph(artifact: Artifact) -> Path:
 
 
 def _profile(artifact: Artifact, inputs: Arrays, _: ServerInfo, trace: Path) -> Spent:
-    graph, inputs = _graph(artifact), ragged.with_lanes(artifact)([inputs]) if ragged.is_ragged(artifact) else inputs
+    artifact, inputs = ragged.as_one_graph(artifact, inputs)
+    graph = artifact.folder / FILE
     return profilers.with_onnxruntime(graph, inputs, trace, level=_level(artifact), gpu=artifact.device == "gpu")
 
 
@@ -115,9 +116,8 @@ def _settings(artifact: Artifact, precision: str, serving: ServingConfig) -> Set
 
 
 def _ensemble(artifact: Artifact, precision: str, serving: ServingConfig) -> list[Part]:
-    return (
-        ragged.parts(artifact, _settings(artifact, precision, serving), serving) if ragged.is_ragged(artifact) else []
-    )
+    settings = _settings(artifact, precision, serving)
+    return ragged.parts(artifact, settings, serving, BACKEND.triton_name) if ragged.is_ragged(artifact) else []
 
 
 def _faults(config: Any, artifact: Artifact) -> Iterator[str]:

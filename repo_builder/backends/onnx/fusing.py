@@ -9,6 +9,7 @@ from onnxscript.rewriter.ort_fusions import bias_gelu, erfgelu, gelu, sdpa, sdpa
 
 from repo_builder.backends.onnx import FILE, graphs, observed
 from repo_builder.backends.onnx.graphs import Nodes
+from repo_builder.backends.onnx.half import BIAS
 from repo_builder.interfaces import Exported, Job, NotApplicable
 
 # ONNX Runtime 1.19, in Triton 24.10, has all that these make. The projections stay outside the attention operator, as
@@ -21,7 +22,6 @@ _FUSIONS = (
     gelu.fuse_gelu,
     bias_gelu.fuse_bias_gelu,
 )
-_BIAS = 5  # among MultiHeadAttention's inputs
 
 
 def to_fused(job: Job) -> Exported:
@@ -49,8 +49,8 @@ def to_fused(job: Job) -> Exported:
 def _spread_bias(graph: ir.Graph, node: ir.Node) -> None:
     """Before 1.20, the operator takes a bias only as [rows, heads, queries, keys]."""
     query, key, *_ = node.inputs
-    if len(node.inputs) > _BIAS and (bias := node.inputs[_BIAS]) is not None and query is not None and key is not None:
+    if len(node.inputs) > BIAS and (bias := node.inputs[BIAS]) is not None and query is not None and key is not None:
         add, heads = Nodes(f"bias_of_{node.name}"), node.attributes.get_int("num_heads", 1)
         rows, queries, keys = (add("Gather", add("Shape", v), [axis]) for v, axis in ((query, 0), (query, 1), (key, 1)))
-        node.replace_input_with(_BIAS, add("Expand", bias, add("Concat", rows, [heads], queries, keys, axis=0)))
+        node.replace_input_with(BIAS, add("Expand", bias, add("Concat", rows, [heads], queries, keys, axis=0)))
         graph.insert_before(node, add.nodes)

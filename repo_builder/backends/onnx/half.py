@@ -3,14 +3,20 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from repo_builder.backends.onnx.graphs import Nodes
 
 TYPES = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 _FLOAT = ir.DataType.FLOAT
 # ONNX Runtime has bf16 kernels for few operators, and these are where the time goes.
 _BF16_OPERATORS = ("MatMul", "Gemm", "Conv")
+BIAS = 5  # among MultiHeadAttention's inputs
+_LEAST_FP16 = 6e-8
+_KEEP_TINY = ("Expand", "Reshape", "Unsqueeze", "Squeeze", "Sqrt", "Identity")
 # Its own operators have no schema in ONNX. As `fusing` writes them, all their tensors have the one float type.
 _FUSED = ("MultiHeadAttention", "SkipLayerNormalization", "BiasGelu", "FastGelu")
 
@@ -33,6 +39,34 @@ def narrowable(model: ir.Model, precision: str) -> dict[str, list[int]]:
         if results and results <= variables and results == set(inputs.values()):
             found[str(node.name)] = list(inputs)
     return found
+
+
+def underflowing(model: ir.Model) -> set[str]:
+    """The nodes from a guard against zero, such as `clamp(min=1e-9)`, to the division that it protects."""
+    tiny, found = set[ir.Value | None](), set[str]()
+    for node in model.graph:
+        fixed = [value.const_value for value in node.inputs if value is not None and value.const_value is not None]
+        floors = [abs(t.numpy().item()) for t in fixed if t.size == 1 and t.dtype == _FLOAT]
+        guards = node.op_type in ("Add", "Clip", "Max") and any(0 < floor < _LEAST_FP16 for floor in floors)
+        if guards or (node.op_type in _KEEP_TINY and not tiny.isdisjoint(node.inputs)):
+            tiny.update(node.outputs)
+        if not tiny.isdisjoint((*node.inputs, *node.outputs)):
+            found.add(str(node.name))
+    return found
+
+
+def bound_biases(model: ir.Model) -> None:
+    """A mask for attention holds the least fp32 number. One that fp16 can hold hides a token as well."""
+    add = Nodes("bounded")
+    for node in model.graph:
+        if node.op_type == "MultiHeadAttention" and len(node.inputs) > BIAS and (bias := node.inputs[BIAS]):
+            spread = bias.producer()
+            assert spread is not None and spread.inputs[0] is not None  # noqa: PT018
+            bounded = add("Max", spread.inputs[0], np.array(-30_000, np.float32))
+            bounded.type = bias.type
+            spread.replace_input_with(0, bounded)
+    model.graph.extend(add.nodes)
+    model.graph.sort()
 
 
 def _floats(values: Any, formal: Any) -> Iterator[tuple[int, str]]:

@@ -37,7 +37,9 @@ class _Lowering:
 
 def to_half(job: Job, precision: str) -> Exported:
     source = _prepared(job)
-    nodes = list(half.narrowable(ir.load(source), precision))
+    half.bound_biases(model := ir.load(source))
+    ir.save(model, source)
+    nodes = list(half.narrowable(model, precision))
     if not nodes:
         raise NotApplicable(f"the graph has no fp32 node that can run in {precision}")
     gate, overflowing = job.gate, set()
@@ -45,6 +47,7 @@ def to_half(job: Job, precision: str) -> Exported:
         probes = [case for case in gate.reference.cases if case.is_probe and not gate.reference.is_beyond(case.shapes)]
         cases = [*lossy.tuning_samples(gate.reference), *probes]
         overflowing = sensitivity.overflowing(source, nodes, map(gate.store.inputs, cases))
+        overflowing |= half.underflowing(model).intersection(nodes)
     attempt = partial(sensitivity.simulated, source, precision=precision)
     lowered, export = _search(job, _Lowering(precision, source, nodes, attempt, frozenset(overflowing)))
     model = ir.load(source)

@@ -1,4 +1,4 @@
-"""A candidate that merges requests of different lengths. It is an ensemble of two ONNX graphs.
+"""A candidate that merges requests of different lengths. It is an ensemble of a guard and the network.
 
 The network takes `allow_ragged_batch` inputs, which arrive flat, and a `lane` tensor with each row's length.
 
@@ -35,6 +35,11 @@ def with_lanes(artifact: Artifact) -> Callable[[Sequence[Arrays]], Arrays]:
     return lambda requests: merged([request | guard(request) for request in requests], artifact.facts["ragged"])
 
 
+def as_one_graph(artifact: Artifact, inputs: Arrays) -> tuple[Artifact, Arrays]:
+    """For a profiler: any artifact's one graph, and what that is given for a request."""
+    return (network_of(artifact), with_lanes(artifact)([inputs])) if is_ragged(artifact) else (artifact, inputs)
+
+
 def in_process(artifact: Artifact, network: Runner) -> Callable[[Sequence[Arrays]], list[Arrays]]:
     """A function that answers requests as one batch."""
     batch, source = with_lanes(artifact), artifact.facts["ragged"][0]
@@ -50,7 +55,7 @@ def in_process(artifact: Artifact, network: Runner) -> Callable[[Sequence[Arrays
     return run
 
 
-def parts(artifact: Artifact, settings: Settings, serving: ServingConfig) -> list[Part]:
+def parts(artifact: Artifact, settings: Settings, serving: ServingConfig, backend: str) -> list[Part]:
     def step(name: str, own: Artifact) -> Step:
         takes, gives = ({spec.name: spec.name for spec in side} for side in (own.inputs, own.outputs))
         return Step(name, Signature(own.inputs, own.outputs, {}, 1, ""), takes, gives, own)
@@ -64,5 +69,5 @@ def parts(artifact: Artifact, settings: Settings, serving: ServingConfig) -> lis
     alone = ServingConfig(serving.max_batch_size)
     return [
         Part("onnxruntime", guard, Settings({"intra_op_thread_count": "1"}), alone, merges=False),
-        Part("onnxruntime", step(NETWORK, network_of(artifact)), settings, warm=warm),
+        Part(backend, step(NETWORK, network_of(artifact)), settings, replace(serving, cuda_graphs=False), warm=warm),
     ]

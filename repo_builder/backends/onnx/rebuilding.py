@@ -1,6 +1,7 @@
 """Make a ragged candidate's two graphs from a checked one. `ragged` says how they work together."""
 
 import itertools
+import math
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -15,7 +16,7 @@ from repo_builder.backends.onnx.graphs import Nodes
 from repo_builder.backends.onnx.ragged import FILE, GUARD, LANE, NETWORK
 from repo_builder.domain import Artifact, Case, Padding, Signature
 from repo_builder.interfaces import Exported, Job, NotApplicable
-from repo_builder.runtime.onnx_session import NO_OPTIMISATION, open_session, runner_of
+from repo_builder.runtime.onnx_session import NO_OPTIMISATION, graph_file, open_session, runner_of
 
 _FIRST_LANE = 128  # up to here padding costs little. Each further lane is twice as long as the last.
 _KEEPS_VALUES = ("Cast", "Identity", "Reshape", "Unsqueeze", "Squeeze", "Flatten", "Transpose", "Expand")
@@ -23,15 +24,11 @@ _INT32, _INT64 = int(ir.DataType.INT32), int(ir.DataType.INT64)
 
 
 def to_ragged(job: Job) -> Exported:
-    base, padding = job.base, job.gate.reference.padding
+    base, (padding, made) = job.base, _begun(job)
     assert base
-    if not padding:
-        raise NotApplicable(job.gate.reference.no_padding or "the samples do not vary in length, or rows cannot merge")
-    facts = {"ragged": list(padding.fills), "per_token": list(padding.per_token)}
-    made = Artifact(job.folder, job.signature.inputs, job.signature.outputs, facts, base.optimise)
+    facts = made.facts
     source = observed.typed(base, job.scratch)
-    (job.folder / GUARD).mkdir()
-    _write_guard(ir.load(source), job.signature, padding, made)
+    _write_guard(ir.load(source), job.signature, padding, made, [])
     runs = [] if base.facts.get("needs_gpu") else observed.runs(job)
     first = next(iter(padding.fills))
     sizes = [inputs[first].shape[:2] for inputs in runs]
@@ -45,7 +42,32 @@ def to_ragged(job: Job) -> Exported:
     return Exported(None, (note,), optimise=base.optimise, facts=facts)
 
 
-def _write_guard(network: ir.Model, signature: Signature, padding: Padding, made: Artifact) -> None:
+def in_steps(job: Job, longest: int) -> Artifact:
+    """For TensorRT, whose shapes should not follow from values: rows are padded to their lane's width."""
+    assert job.base
+    (padding, made), reference = _begun(job), job.gate.reference
+    padding = replace(padding, high=min(padding.high, longest))
+    first = 8 * math.ceil(max(map(reference.length, reference.samples)) / 8)
+    source = graph_file(job.base.folder / FILE)
+    _write_guard(ir.load(source), job.signature, padding, made, [*_doubling(first, padding.high), padding.high])
+    _write_network(ir.load(source), job, made, None, stepped=True)
+    return made
+
+
+def _begun(job: Job) -> tuple[Padding, Artifact]:
+    assert job.base
+    if not (padding := job.gate.reference.padding):
+        raise NotApplicable(job.gate.reference.no_padding or "the samples do not vary in length, or rows cannot merge")
+    (job.folder / GUARD).mkdir()
+    facts = {"ragged": list(padding.fills), "per_token": list(padding.per_token)}
+    return padding, Artifact(job.folder, job.signature.inputs, job.signature.outputs, facts, job.base.optimise)
+
+
+def _doubling(first: int, end: int) -> list[int]:
+    return list(itertools.takewhile(end.__gt__, (first << step for step in itertools.count())))
+
+
+def _write_guard(network: ir.Model, signature: Signature, padding: Padding, made: Artifact, steps: list[int]) -> None:
     add = Nodes("guard")
     inputs = {spec.name: ir.Value(name=spec.name) for spec in signature.inputs}
     first, *others = padding.fills
@@ -59,10 +81,13 @@ def _write_guard(network: ir.Model, signature: Signature, padding: Padding, made
         outside = add("Or", add("Less", ids, [-size]), add("Greater", ids, [size - 1]))
         found = add("Cast", add("ReduceMax", add("Cast", outside, to=_INT32)), to=int(ir.DataType.BOOL))
         ones.append(add.one_unless(found, f"refused: the ids in {name} must be below {size}"))
-    ends = list(itertools.takewhile(padding.high.__gt__, (_FIRST_LANE << step for step in itertools.count())))
+    ends = steps[:-1] if steps else _doubling(_FIRST_LANE, padding.high)
     shared = add("ReduceSum", add("Cast", add("Greater", length, [-1, *ends]), to=_INT64))
     unproved = add("Or", add("Less", length, [padding.low]), add("Greater", length, [padding.high]))
-    width = add("Where", unproved, add("Add", length, [len(ends) + 2]), shared)
+    own, shared = (
+        (length, add("Gather", [0, *steps], shared)) if steps else (add("Add", length, [len(ends) + 2]), shared)
+    )
+    width = add("Where", unproved, own, shared)
     for one in ones:
         width = add("Mul", width, one)
     lane = add("Expand", add("Cast", length, to=_INT32), add("Concat", rows, width, axis=0))
@@ -83,29 +108,41 @@ def _tables(model: ir.Model) -> Iterator[tuple[str, int]]:
     yield from sizes.items()
 
 
-def _write_network(model: ir.Model, job: Job, made: Artifact, seen: packing.Seen | None) -> bool:
+def _write_network(
+    model: ir.Model, job: Job, made: Artifact, seen: packing.Seen | None, *, stepped: bool = False
+) -> bool:
     """With `seen`, the tokens are packed. False, and nothing written, if no layer could take them so."""
     graph, add, padding = model.graph, Nodes("ragged"), job.gate.reference.padding
     assert padding
     lane = ir.Value(name=LANE.name)
     lengths = add("Cast", add("Gather", lane, [0], axis=1), to=_INT64)
-    places = add("Range", np.array(0), add("ReduceMax", lengths, keepdims=0), np.array(1))
+    longest = add("Gather", add("Shape", lane), np.array(1)) if stepped else add("ReduceMax", lengths, keepdims=0)
+    places = add("Range", np.array(0), longest, np.array(1))
     valid, starts = add("Less", places, lengths), add("CumSum", lengths, np.array(0), exclusive=1)
     tokens = add("Add", starts, places)
-    kept = add("Reshape", add("NonZero", add("Reshape", valid, [-1])), [-1])
+    inputs, outputs = list(job.signature.inputs), list(job.signature.outputs)
+    flats = {
+        n: ir.Value(name=f"flat_{n}", type=graph.inputs[n].type)
+        for n, s in enumerate(inputs)
+        if s.name in padding.fills
+    }
+    listed = {n: add("Reshape", flat, [-1, *inputs[n].shape[2:]]) for n, flat in flats.items()}
+    total = add("Gather", add("Shape", next(iter(listed.values()))), [0])
+    or_the_fill = add("Where", valid, tokens, total)
+    # Each token's place among all the rows' places. NonZero would find them, with a shape that follows from values.
+    every = add("Range", np.array(0), add("Size", valid), np.array(1))
+    room = add("Expand", [0], add("Add", total, [1]))
+    kept = add("Slice", add("ScatterElements", room, add("Reshape", or_the_fill, [-1]), every), [0], total)
     # A padded place gets its own row's first token, so that one client's NaN never reaches another's row.
     if seen and not packing.pack(graph, seen, add, kept, add("Where", valid, tokens, starts)):
         return False
 
-    inputs, outputs = list(job.signature.inputs), list(job.signature.outputs)
-    or_the_fill = add("Where", valid, tokens, add("Shape", kept))
-    for position, spec in enumerate(inputs):
-        if spec.name in padding.fills:
-            old, flat = graph.inputs[position], ir.Value(name=f"flat_{position}", type=graph.inputs[position].type)
-            fill = np.full((1, *spec.shape[2:]), padding.fills[spec.name], spec.dtype)
-            listed = add("Concat", add("Reshape", flat, [-1, *spec.shape[2:]]), fill, axis=0)
-            old.replace_all_uses_with(add("Gather", listed, or_the_fill), replace_graph_outputs=True)
-            graph.inputs[position], inputs[position] = flat, replace(spec, shape=(-1,))
+    for position, flat in flats.items():
+        spec = inputs[position]
+        fill = np.full((1, *spec.shape[2:]), padding.fills[spec.name], spec.dtype)
+        rows = add("Gather", add("Concat", listed[position], fill, axis=0), or_the_fill)
+        graph.inputs[position].replace_all_uses_with(rows, replace_graph_outputs=True)
+        graph.inputs[position], inputs[position] = flat, replace(spec, shape=(-1,))
     for position, spec in enumerate(outputs):
         if spec.name in padding.per_token:
             old = graph.outputs[position]

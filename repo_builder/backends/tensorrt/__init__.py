@@ -1,13 +1,16 @@
 """TensorRT plans, for Triton's `tensorrt` backend. Each is built from the checked ONNX graph of its precision."""
 
+import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from repo_builder.backends import profiles
-from repo_builder.domain import Artifact, Reference, ServingConfig, Settings
-from repo_builder.interfaces import Backend, ConversionError, Exported, Job, NotApplicable, Route
+from repo_builder.backends.onnx import ragged
+from repo_builder.domain import Artifact, Reference, ServingConfig, Settings, TensorSpec
+from repo_builder.interfaces import Backend, ConversionError, Exported, Job, NotApplicable, Part, Route
 from repo_builder.options import PRECISIONS
 from repo_builder.runtime.onnx_session import graph_file
 from repo_builder.tables import later
@@ -18,7 +21,7 @@ _DECIDING = ("static_shapes", "batch_sizes", "max_gpu_memory_mb")  # the options
 _BUILT_FOR = "max_batch"  # a file in the job's scratch folder
 
 
-def _build(job: Job, *, precision: str, several: bool = False) -> Exported:
+def _build(job: Job, *, precision: str, several: bool = False, merged: bool = False) -> Exported:
     from repo_builder.backends.tensorrt import tools  # it brings gRPC, which the worker must not have
 
     assert job.base
@@ -26,16 +29,21 @@ def _build(job: Job, *, precision: str, several: bool = False) -> Exported:
     if several and (options.static_shapes or not _lengths_spread(job.gate.reference)):
         raise NotApplicable("one profile is enough for these shapes")
     varying, ceilings = {spec.name for spec in job.base.inputs if -1 in spec.shape}, profiles.batch_ceilings(job.gate)
+    plan, facts = job.folder / PLAN, dict[str, Any]()
+    if merged:
+        graph, facts = _ragged_graph(job)
+        plan = job.folder / ragged.NETWORK / PLAN
     # An instance holds the memory for its profile's largest request, so room for large batches must leave some over.
     room = options.max_gpu_memory_mb or job.server.gpu_memory_mb
     for max_batch in ceilings:
         inputs = profiles.profiled_inputs(job.gate, max_batch, static=options.static_shapes)
         tuned = list(profiles.by_length(job.gate, inputs)) if several else [inputs]
         shapes = [{s.name: (s.min_shape, s.opt_shape, s.max_shape) for s in p if s.name in varying} for p in tuned]
+        shapes = [_flat(inputs, facts["ragged"])] if merged else shapes
         # TF32 keeps 10 bits of each product's inputs, which a full-precision candidate's tolerance does not allow.
         order = tools.Order(graph, shapes[0], precision != "fp32", shapes[1:])
         try:
-            taken = tools.build(order, job.server, job.scratch, job.folder / PLAN, reuse_timings=not options.no_cache)
+            taken = tools.build(order, job.server, job.scratch, plan, reuse_timings=not options.no_cache)
             if not room or taken >> 20 <= room / 4 or max_batch == ceilings[-1]:
                 break
         except tools.OutOfMemory as error:
@@ -45,8 +53,30 @@ def _build(job: Job, *, precision: str, several: bool = False) -> Exported:
     lock = (
         f"The plan loads only on TensorRT {job.server.tensorrt}, at compute capability {job.server.compute_capability}."
     )
-    facts = {"typical": [[spec.opt_shape for spec in profile] for profile in tuned]}
+    facts = facts or {"typical": [[spec.opt_shape for spec in profile] for profile in tuned]}
     return Exported(None, (lock, *profiles.limits(inputs, job.signature.batched)), facts=facts)
+
+
+def _ragged_graph(job: Job) -> tuple[Path, dict[str, Any]]:
+    from repo_builder.backends.onnx import rebuilding
+
+    if job.gate.options.static_shapes:
+        raise NotApplicable("--static-shapes leaves one length")
+    inputs = profiles.profiled_inputs(job.gate, 1)
+    made = rebuilding.in_steps(job, max((s.max_shape[1] for s in inputs if -1 in s.shape[1:2]), default=0))
+    moved = (job.folder / ragged.NETWORK / ragged.FILE).rename(job.scratch / ragged.FILE)
+    return graph_file(moved), made.facts
+
+
+def _flat(inputs: Sequence[TensorSpec], names: Sequence[str]) -> dict[str, Any]:
+    """The profile of a ragged candidate's network."""
+    ends = {spec.name: (spec.min_shape, spec.opt_shape, spec.max_shape) for spec in inputs}
+    flat = {name: tuple((math.prod(shape),) for shape in ends[name]) for name in names}
+    return ends | flat | {ragged.LANE.name: tuple(shape[:2] for shape in ends[names[0]])}
+
+
+def _ensemble(artifact: Artifact, _: str, serving: ServingConfig) -> list[Part]:
+    return ragged.parts(artifact, Settings(), serving, BACKEND.triton_name) if ragged.is_ragged(artifact) else []
 
 
 def _lengths_spread(reference: Reference) -> bool:
@@ -79,6 +109,7 @@ def _routes(precision: str) -> Iterator[Route]:
     route = partial(route, least_capability=FP8_CAPABILITY if precision == "fp8" else 0)
     yield route("", partial(_build, precision=precision))
     yield route("profiles", partial(_build, precision=precision, several=True), suits=_lengths_spread)
+    yield route("ragged", partial(_build, precision=precision, merged=True), suits=lambda known: bool(known.padding))
 
 
 def _faults(config: Any, artifact: Artifact) -> Iterator[str]:
@@ -95,8 +126,9 @@ BACKEND = Backend(
     adopt=lambda job, file: shutil.copyfile(file, job.folder / PLAN),
     derived=tuple(route for precision in PRECISIONS for route in _routes(precision)),
     describe=_describe,
-    key=lambda job: (job.server, *(getattr(job.gate.options, name) for name in _DECIDING)),
+    key=lambda job: (job.server, job.gate.reference.padding, *(getattr(job.gate.options, name) for name in _DECIDING)),
     settings=_settings,
+    ensemble=_ensemble,
     faults=_faults,
     time=later(f"{__name__}.trtexec:time"),
     profile=later(f"{__name__}.trtexec:layers"),

@@ -5,6 +5,7 @@ import re
 import tempfile
 from pathlib import Path
 
+from repo_builder.backends.onnx import ragged
 from repo_builder.backends.tensorrt import PLAN
 from repo_builder.backends.tensorrt.tools import start_trtexec
 from repo_builder.domain import Artifact, ServerInfo
@@ -38,6 +39,7 @@ def layers(plan: Artifact, inputs: Arrays, server: ServerInfo, trace: Path) -> S
 
 def _run(plan: Artifact, inputs: Arrays, flags: list[str], export: str, server: ServerInfo, scratch: Path) -> str:
     """The text of the file that the `export` flag writes."""
+    plan, inputs = ragged.as_one_graph(plan, inputs)
     varying = [spec.name for spec in plan.inputs if -1 in spec.shape]
     words = [*flags, "--duration=0", f"{export}={_RESULT}"]
     words.append("--loadInputs=" + ",".join(f"{name}:input_{number}" for number, name in enumerate(inputs)))

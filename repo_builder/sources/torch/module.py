@@ -74,6 +74,7 @@ SOURCE = Source(
                 starts_from="torchscript",
             ),
         ),
+        "program": (Route("", later(f"{__package__}.to_program:exported"), round=2),),
         "callable": (function.AS_IT_IS, function.from_its_file(_save_weights)),
         "parts": function.SPLITS,
     },

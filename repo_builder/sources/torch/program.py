@@ -99,6 +99,7 @@ SOURCE = replace(
     exports={
         "onnx": tuple(route for route in module.SOURCE.exports["onnx"] if route.label != "script"),
         "torchscript": tuple(route for route in module.SOURCE.exports["torchscript"] if route.label or route.round),
+        "program": module.SOURCE.exports["program"],
         "callable": (Route("", _as_stored),),
     },
 )

@@ -14,7 +14,7 @@ import torch
 from repo_builder.domain import TensorSpec
 from repo_builder.interfaces import Exported, Job
 from repo_builder.runtime.structure import tensors
-from repo_builder.sources.torch import assumptions, tracing
+from repo_builder.sources.torch import to_program, tracing
 from repo_builder.sources.torch.flat_module import example_tensors, flat_module
 
 OPSET = 20  # the newest that the legacy exporter and TensorRT 10.5 both know
@@ -22,17 +22,11 @@ OPSET = 20  # the newest that the legacy exporter and TensorRT 10.5 both know
 
 def dynamo(job: Job, *, optimise: bool = True) -> Exported:
     torch.backends.mha.set_fastpath_enabled(False)  # the fused attention kernels have no ONNX form
-    shapes = [dict.fromkeys(_varying(spec), torch.export.Dim.DYNAMIC) for spec in job.signature.inputs]
+    shapes = to_program.dynamic_shapes(job)
     settings: dict[str, Any] = {"dynamic_shapes": shapes, "opset_version": OPSET, "optimize": optimise}
     with torch.no_grad():
         program: Any = torch.onnx.export(_in_float32(job), example_tensors(job), dynamo=True, **settings)
-    # It keeps or refuses a decision on values that it meets, but sees nothing of the paths that it did not take.
-    known = job.network.decisions
-    unseen = [place for place, always in known.on_values.items() if not always]
-    frozen = f"the exporter did not keep a decision on the input's values, at {unseen[0]}" if unseen else known.caught
-    doubts = assumptions.broken_at(program.exported_program, job)
-    assumes = doubts or assumptions.has_hidden_ones(program.exported_program)
-    return Exported(program.model, (), frozen, known.unsettled if assumes else {}, doubts, optimise=optimise)
+    return replace(to_program.with_doubts(program.model, program.exported_program, job), optimise=optimise)
 
 
 def _in_float32(job: Job, *, script: bool = False) -> Any:

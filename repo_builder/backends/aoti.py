@@ -1,0 +1,110 @@
+"""AOTInductor packages, for the `torch_aoti` platform of Triton's `pytorch` backend.
+
+That platform names tensors by position, so a candidate is an ensemble whose one step is the package.
+"""
+
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from typing import Any
+
+from repo_builder.domain import Artifact, ServerInfo, ServingConfig, Settings, Signature, Step
+from repo_builder.interfaces import Backend, ConversionError, Job, NotApplicable, Part, Runner
+from repo_builder.runtime.structure import DTYPES, Arrays
+from repo_builder.system import machine
+from repo_builder.triton.platforms import AOTI
+
+FILE = "model.pt2"
+_SINCE = [2, 70]  # the first whose backend batches
+# In a process of its own: CUDA cannot start in a fork, and the compiler starts workers.
+_COMPILE = """
+import sys, torch, torch._inductor
+from torch.export.passes import move_to_device_pass
+source, target, device = sys.argv[1:]
+torch.backends.cudnn.allow_tf32 = False
+program = move_to_device_pass(torch.export.load(source), device)
+program.example_inputs = torch.utils._pytree.tree_map(lambda tensor: tensor.to(device), program.example_inputs)
+with torch.no_grad():
+    torch._inductor.aoti_compile_and_package(program, package_path=target)
+"""
+
+
+def _adopt(job: Job, program: Any) -> list[str]:
+    import torch
+
+    torch.export.save(program, source := job.scratch / "program.pt2")
+    on_gpu = job.server.device == "gpu"
+    command = [sys.executable, "-c", _COMPILE, str(source), str(job.folder / FILE), "cuda" if on_gpu else "cpu"]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", cwd=job.scratch, check=False)
+    print(done.stdout, done.stderr)
+    if "InvalidCxxCompiler" in done.stderr:
+        raise NotApplicable("AOTInductor needs a C++ compiler. Install g++")
+    if done.returncode:
+        causes = [line for line in done.stderr.splitlines() if "Error" in line and not line.startswith(" ")]
+        raise ConversionError(f"AOTInductor cannot compile it: {causes[-1] if causes else 'see the log'}")
+    hardware = f"compute capability {job.server.compute_capability}" if on_gpu else f"a CPU like {machine.cpu_name()}"
+    return [f"The package is native code. It runs only on {hardware}, with torch {torch.__version__}."]
+
+
+def _describe(job: Job) -> Artifact:
+    return Artifact(job.folder, job.signature.inputs, job.signature.outputs, {"device": job.server.device})
+
+
+def _load(artifact: Artifact, threads: int) -> tuple[Runner, str]:
+    import torch
+
+    from repo_builder.runtime.aoti import load_package
+
+    torch.set_num_threads(threads)
+    package, device = load_package(artifact.folder / FILE), artifact.facts["device"]
+
+    def run(inputs: Arrays) -> Arrays:
+        given = [
+            torch.tensor(inputs[spec.name], device="cuda" if device == "gpu" else "cpu") for spec in artifact.inputs
+        ]
+        return {spec.name: t.cpu().numpy() for spec, t in zip(artifact.outputs, package(given), strict=True)}
+
+    return run, device
+
+
+def _ensemble(artifact: Artifact, _: str, serving: ServingConfig) -> list[Part]:
+    sides = (("INPUT", artifact.inputs), ("OUTPUT", artifact.outputs))
+    inputs, outputs = (tuple(replace(s, name=f"{side}__{n}") for n, s in enumerate(specs)) for side, specs in sides)
+    takes, gives = (
+        {own.name: spec.name for own, spec in zip(*pair, strict=True)}
+        for pair in ((inputs, artifact.inputs), (outputs, artifact.outputs))
+    )
+    own = replace(artifact, inputs=inputs, outputs=outputs)
+    step = Step("package", Signature(inputs, outputs, {}, 1, ""), takes, gives, own)
+    return [Part("pytorch", step, Settings({"INTRA_OP_THREAD_COUNT": str(serving.threads)}, platform=AOTI))]
+
+
+def _obstacle(server: ServerInfo) -> str | None:
+    if server.kind != "embedded" and [int(part) for part in re.findall(r"\d+", server.version)[:2]] < _SINCE:
+        return f"{AOTI} needs Triton 2.70 (26.06) or later, and this server is {server.version}"
+    return None
+
+
+def _key(job: Job) -> object:
+    return job.server.device, job.server.compute_capability, machine.processor().get("flags")
+
+
+BACKEND = Backend(
+    name="aoti",
+    triton_name="pytorch",
+    takes="program",
+    adopt=_adopt,
+    describe=_describe,
+    key=_key,
+    ensemble=_ensemble,
+    load=_load,
+    stages=lambda artifact: {"exported": False} if artifact.facts["device"] == "cpu" else {},
+    instead_of="onnx",
+    listed=False,
+    obstacle=_obstacle,
+    state_keeper=None,
+    shares_threads=True,
+    dtypes=DTYPES - {"uint16", "uint32", "uint64"},
+    portable=False,
+)
