@@ -5,8 +5,8 @@ import logging
 import shutil
 import time
 import traceback
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import cast
@@ -46,6 +46,7 @@ from repo_builder.worker.parent import Worker
 from repo_builder.workspace import Workspace
 
 log = logging.getLogger(__name__)
+_COSTLY = 4 << 20  # from this many bytes of weights, no case runs both before the embedded server and on it
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,8 @@ class _Build:
     result: BuildResult  # so far
     cache: Cache
     parts: Sequence[Compiled] | None = None  # in the worker, once they have been looked for
+    #: For the candidates that left their probes to the server: finds the earlier stage that a failure is due to.
+    rechecks: dict[str, Callable[[], Candidate | None]] = field(default_factory=dict)
 
     def stages(self, worker: Worker) -> None:
         held = model.Held(worker)
@@ -182,7 +185,7 @@ class _Build:
         """Convert and check, round by round. What needs packages downloaded waits, in case nothing else passes."""
         put_off: list[Candidate] = []
         for number in range(-1, plan.rounds()):
-            made = self._passing() if number < 0 else self._convert(held, admission.inner, number)
+            made = self._passing() if number < 0 else self._convert(held, admission, plain, number)
             waiting = [candidate for candidate in made if self._put_off(candidate)]
             self._check([candidate for candidate in made if candidate not in waiting], admission, plain)
             put_off += waiting
@@ -191,7 +194,7 @@ class _Build:
         elif put_off:
             self._check(put_off, admission, plain)
             for number in range(1, plan.rounds()):
-                self._check([] if self._passing() else self._convert(held, admission.inner, number), admission, plain)
+                self._check([] if self._passing() else self._convert(held, admission, plain, number), admission, plain)
 
     def _passing(self) -> list[Candidate]:
         return [candidate for candidate in self.result.candidates if candidate.passing]
@@ -206,8 +209,8 @@ class _Build:
             self._update([replace(candidate, status="skipped", reason=reason)])
         return bool(lacking)
 
-    def _convert(self, held: model.Held, gate: Gate, number: int) -> list[Candidate]:
-        server, has_model = self.launcher.info, held.network is not None
+    def _convert(self, held: model.Held, admission: Admission, plain: ServingConfig, number: int) -> list[Candidate]:
+        gate, server, has_model = admission.inner, self.launcher.info, held.network is not None
         attempts = list(
             plan.plan_round(number, self.result.candidates, gate.reference, self.options, server, has_model=has_model)
         )
@@ -218,7 +221,19 @@ class _Build:
         if not attempts:
             return []
         log.info("Converting" if number == 0 else "Trying more routes")
-        made = held.worker.call(making.convert, job, attempts, self.cache)
+        size, is_embedded = gate.reference.weight_bytes, server.kind == "embedded"
+        for attempt in attempts if is_embedded and size >= _COSTLY else ():
+            if not attempt.only_a_base:
+                self.rechecks[attempt.candidate.name] = partial(
+                    held.worker.call, making.recheck, job, attempt, self.cache
+                )
+        attempts = [replace(a, server_checks=a.candidate.name in self.rechecks) for a in attempts]
+
+        def load(candidate: Candidate) -> None:
+            if candidate.passing and is_embedded and size < making.LARGE:
+                admission.lab.prepare([(candidate, candidate.within_limit(plain))], early=True)
+
+        made = held.worker.call_meanwhile(partial(making.convert, job, attempts, self.cache), load)
         self._update(made)
         return [candidate for candidate in made if candidate.passing]
 
@@ -248,7 +263,10 @@ class _Build:
             passing = [*candidates, *self._passing()]
             admission.lab.prepare((candidate, candidate.within_limit(config)) for candidate in passing)
         for candidate in candidates:
-            self._update([checked := admission.first(candidate, config)])
+            checked = admission.first(candidate, config)
+            if checked.status == "failed" and (recheck := self.rechecks.get(checked.name)):
+                checked = recheck() or checked
+            self._update([checked])
             log.info("  %s: %s", checked.name, checked.status)
 
     def _measure(self, lab: Lab, gate: Gate, plain: ServingConfig) -> Search:

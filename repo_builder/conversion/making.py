@@ -26,9 +26,9 @@ from repo_builder.sources import SOURCES
 from repo_builder.system import files, machine, stored
 from repo_builder.system.cache import Cache, key_of
 from repo_builder.worker.forks import Lost, Task, isolated
-from repo_builder.worker.host import report
+from repo_builder.worker.host import offer, report
 
-_LARGE = 400 << 20  # an exporter holds the weights several times over, so models this big convert one at a time
+LARGE = 400 << 20  # an exporter holds the weights several times over, so models this big convert one at a time
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def convert(shared: Job, attempts: Sequence[Attempt], cache: Cache, *, quietly: 
         job.scratch.mkdir()
         forks = attempt.derived or job.network.forkable
         tasks.append(Task(partial(map, _make, [attempt], [job], [cache]), home / "log.txt", forks))
-    alone = gate.reference.weight_bytes > _LARGE or any(BACKENDS[a.candidate.backend].converts_alone for a in attempts)
+    alone = gate.reference.weight_bytes > LARGE or any(BACKENDS[a.candidate.backend].converts_alone for a in attempts)
     made = {}
     for index, result in isolated(tasks, gate.options.step_timeout, width=1 if alone else min(4, machine.cpu_count())):
         log = tasks[index].log
@@ -59,7 +59,14 @@ def convert(shared: Job, attempts: Sequence[Attempt], cache: Cache, *, quietly: 
         shutil.rmtree(log.with_name("scratch"), ignore_errors=True)
         made[index] = replace(result, log=log)
         report("" if quietly else f"  {result.name}: {'converted' if result.sound else result.status}")
+        offer(made[index])
     return [made[index] for index in sorted(made)]
+
+
+def recheck(shared: Job, attempt: Attempt, cache: Cache) -> Candidate | None:
+    """The candidate, if it fails with every case run before the server."""
+    (candidate,) = convert(shared, [attempt], cache, quietly=True)
+    return candidate if candidate.status == "failed" else None
 
 
 def _make(attempt: Attempt, job: Job, cache: Cache) -> Candidate:
@@ -83,7 +90,7 @@ def _make(attempt: Attempt, job: Job, cache: Cache) -> Candidate:
     )
     artifact = replace(artifact, facts=artifact.facts | export.facts, is_base=attempt.is_base)
     candidate = replace(candidate, artifact=artifact, notes=export.notes, fallback_ratio=export.fallback_ratio)
-    candidate = _check(candidate, artifact, job, export)
+    candidate = _check(candidate, artifact, job, export, samples_only=attempt.server_checks)
     if export.frozen_decision and "trace" not in job.gate.options.skip_probes:
         # Even if a probe has failed too, this is the cause, and the line to look at.
         found = (candidate.reason or "").replace("--skip-probes ", "--skip-probes trace,")
@@ -150,10 +157,10 @@ def _key(attempt: Attempt, job: Job) -> str:
     )
 
 
-def _check(candidate: Candidate, artifact: Artifact, job: Job, export: Exported) -> Candidate:
+def _check(candidate: Candidate, artifact: Artifact, job: Job, export: Exported, *, samples_only: bool) -> Candidate:
     """The last stage runs every case. Earlier ones run the samples, and whichever case failed, to place the blame."""
     gate, checks = job.gate, list[StageCheck]()
-    cases = gate.cases(gate.options.max_batch)
+    cases = [case for case in gate.cases(gate.options.max_batch) if case.kind == "sample" or not samples_only]
     backend = BACKENDS[candidate.backend]
     stages = list(backend.stages(artifact).items())
     if job.base:  # the stages before this one were checked on what it started from
@@ -213,6 +220,8 @@ def _time(run: Runner, gate: Gate) -> float:
         for inputs in batch:
             run(inputs)
         times.append(time.process_time() - started)
+        if times[-1] > 0.2:  # the checks have warmed it up, and this is long enough to trust
+            break
     return min(times)
 
 

@@ -41,6 +41,7 @@ class Attempt:
     derived: bool = False  # by one of the backend's own routes, and so without the model
     only_a_base: bool = False  # for other candidates to start from; it is not served
     is_base: bool = True
+    server_checks: bool = False  # the server will run every case on this same runtime, so only the samples run before
 
 
 def candidate_name(backend: Backend, route: Route) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import resource
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +17,7 @@ from repo_builder.errors import describe
 from repo_builder.inspection.hints import NO_HINTS, Hints
 from repo_builder.interfaces import Subject
 from repo_builder.runtime.structure import Array, Arrays
+from repo_builder.system import machine
 from repo_builder.worker.forks import Lost, Task, isolated
 
 T = TypeVar("T")
@@ -29,20 +31,25 @@ class Examiner:
     #: False for a model that does not work after a fork, as with JAX or TensorFlow inside a function.
     forks: bool = True
     hints: Hints = NO_HINTS
+    width: int = 1  # how many forks share the inputs, and the cores
 
     def ask(
         self, question: Callable[[Arrays], T], inputs: Sequence[Arrays], seed: int | None = None
     ) -> Iterator[T | Lost]:
         """Yield `question(i)` for each input, or why there is no answer. A seed turns on the rounding noise."""
 
-        def work(start: int) -> Iterator[T | Lost]:
+        width = max(1, min(self.width if self.forks else 1, len(inputs)))
+
+        def work(numbers: Sequence[int]) -> Iterator[T | Lost]:
             if self.forks:
-                _limit_memory()
+                _limit_memory(width)
+            if width > 1 and (torch := sys.modules.get("torch")):
+                torch.set_num_threads(max(1, machine.cpu_count() // width))
             weights = self.subject.weights.arrays if seed is not None else []
             for array in weights:
                 _flip_low_bits(array, seed or 0)
             try:
-                for item in inputs[start:]:
+                for item in (inputs[number] for number in numbers):
                     try:
                         with np.errstate(all="ignore"):
                             answer: T | Lost = question(item if seed is None else _jittered(item, seed, self.hints))
@@ -53,11 +60,16 @@ class Examiner:
                 for array in [] if self.forks else weights:
                     _flip_low_bits(array, seed or 0)
 
-        done, lead = 0, 0 if seed is None else 30  # time to change the weights
-        while done < len(inputs):  # a fork that is lost costs one input, and the next goes on from there
-            for _, result in isolated([Task(partial(work, done), self.log, self.forks)], self.timeout, lead=lead):
-                if (done := done + 1) <= len(inputs):
-                    yield result
+        shares = [list(range(start, len(inputs), width)) for start in range(width)]
+        results, done, lead = dict[int, T | Lost](), 0, 0 if seed is None else 30  # time to change the weights
+        while shares := [share for share in shares if share]:  # a fork that is lost costs one input; the next goes on
+            tasks = [Task(partial(work, tuple(share)), self.log, self.forks) for share in shares]
+            for index, result in isolated(tasks, width * self.timeout, lead=lead, width=width):
+                if shares[index]:
+                    results[shares[index].pop(0)] = result
+                while done in results:
+                    done += 1
+                    yield results.pop(done - 1)
 
     def noise(
         self, native: Callable[[Arrays], Arrays], inputs: Sequence[Arrays], answers: Sequence[Arrays], draws: int
@@ -116,8 +128,8 @@ def _flip_low_bits(array: Array, seed: int) -> None:
         block.view(unsigned)[:] ^= pattern[: block.size] * normal
 
 
-def _limit_memory() -> None:
+def _limit_memory(forks: int) -> None:
     """Make a probe that asks for absurd amounts of memory fail, instead of waking the kernel's OOM killer."""
     with contextlib.suppress(AttributeError, ValueError, OSError):
-        limit = psutil.Process().memory_info().data + psutil.virtual_memory().available // 3
+        limit = psutil.Process().memory_info().data + psutil.virtual_memory().available // (2 + forks)
         resource.setrlimit(resource.RLIMIT_DATA, (limit, resource.getrlimit(resource.RLIMIT_DATA)[1]))

@@ -22,6 +22,7 @@ from repo_builder.options import ModelOptions
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.rows import rows_of
 from repo_builder.runtime.structure import Arrays, tensors
+from repo_builder.system import machine
 from repo_builder.worker.forks import Lost
 from repo_builder.worker.host import report
 
@@ -110,6 +111,8 @@ class Study:
         # Where the weights cannot be seen, only its speed tells that a model is large.
         small = min(times) < 0.2 if weights.size is None else weights.size < 4 << 20
         row_seconds = statistics.median(t / max(1, rows_of(s.inputs)) for t, s in zip(times, items, strict=True))
+        if weights.size and not small:  # a small input keeps few threads busy. Each fork may copy the weights.
+            examiner = replace(examiner, width=min(4, machine.cpu_count(), max(1, (512 << 20) // weights.size)))
         study = cls(
             native, examiner, tolerance, small and elements < 20_000 and not examiner.subject.stepwise, row_seconds
         )

@@ -217,11 +217,12 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
         if parsed := self._warmups.get(model.name):
             warmup.send(model, parsed, lambda path: (self.repository / model.name / path).read_bytes())
 
-    def prepare(self, wanted: Iterable[tuple[Candidate, ServingConfig]]) -> None:
+    def prepare(self, wanted: Iterable[tuple[Candidate, ServingConfig]], *, early: bool = False) -> None:
         """Save time on what will be served next, most wanted first. Any fault is left for `serving` to find.
 
         On the embedded server each instance imports its own runtime, and each unload is a second or more of waiting.
-        So loads go side by side, and what is in the way goes meanwhile.
+        So loads go side by side, and what is in the way goes meanwhile. `early` is while the build is busy with
+        something else: then even one load is worth it, if there is room.
         """
         if self.info.kind != "embedded":
             return
@@ -233,9 +234,11 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
                 break
             pairs = more
         missing = [pair for key, pair in pairs.items() if key not in self._loaded]
-        if len(missing) < 2:
-            return
         needed = self._in_use + sum(itertools.starmap(self.footprint, missing))
+        if early and missing and needed <= self.memory:
+            self._load_together(missing)
+        if early or len(missing) < 2:
+            return
         others = [key for key in self._loaded if key not in pairs] if needed > 2 / 3 * self.memory else []
         with self._unloading(others):
             if needed <= self.memory:

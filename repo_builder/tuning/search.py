@@ -3,7 +3,7 @@
 1. Every candidate is timed under the plain config, and on many cores under a second. The clear losers are dropped.
 2. The rest try other splits of the cores into instances and threads. On a GPU, they raise the batch and the load.
 3. The leader tries other settings for an ensemble's stages, other batch sizes and queue delays, and CUDA graphs.
-4. What is left of the budget goes to the close calls, interleaved.
+4. The close calls are timed again, interleaved, until they are settled or the budget ends.
 """
 
 import math
@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from repo_builder.backends import BACKENDS
-from repo_builder.domain import Candidate, ServingConfig, Signature
+from repo_builder.domain import Candidate, ServingConfig, Signature, is_native
 from repo_builder.lab.lab import Lab
 from repo_builder.options import BuildOptions
 from repo_builder.runtime.structure import Arrays
@@ -26,6 +26,8 @@ _WITHIN_REACH = math.log(1.3)  # a better config seldom closes a wider gap betwe
 _WORTH_A_SECOND_LOOK = math.log(1.6)  # a single window can be that far out on a shared machine
 _WORTH_A_LARGE_BATCH = math.log(3)  # at a small one, a GPU's time goes on launching kernels, however fast they are
 _ENOUGH_WINDOWS = 8
+_LONG_CALL, _BANDWIDTH = 0.2, 5e9  # seconds, and the bytes of weights that a core reads in one
+_SMALL_LOSS = 0.06  # unless a budget is stated, the search ends once no rival can be faster by more than this
 _MANY_CORES = 5  # from here on, one instance with all of them says little of what a candidate can do
 
 
@@ -60,11 +62,12 @@ class Search:
                 self._try_stagings(stages_can_merge, until=0.2)  # first, or the stages would hold the model back
                 self._raise_the_batch()
                 self._try(self._promoted(stages_can_merge), until=0.8)
+                self._try([pair for best in trials.leaders(0.0)[:1] for pair in self._baseline(best.config)], until=0.9)
             else:
                 self._try_layouts(stages_can_merge)
                 trials.round(trials.contenders(), until=0.6)
                 self._try_stagings(stages_can_merge, until=0.8)
-            for best in trials.contenders()[:1]:
+            for best in filter(self._batching_matters, trials.contenders()[:1]):
                 limit = best.config.max_batch_size if climbs else self._signature.batch_limit
                 variants = space.batchings(best.config, limit, best.clients, best.windows[-1].server_seconds["compute"])
                 self._try([(best.candidate, config) for config in variants], until=0.8)
@@ -87,7 +90,9 @@ class Search:
         for leader in trials.leaders(0.0)[:1]:
             name = leader.candidate.name
             trials.budget.share_out(self._lab.load_seconds[name], trials.window_seconds[name])
-        if len(close := trials.leaders(_WORTH_A_SECOND_LOOK)) > 1:
+        # A slow model's window is long, and so its first one is seldom far out.
+        gap = _WORTH_A_SECOND_LOOK if min(trials.window_seconds.values(), default=0) < 1.5 else 0.0
+        if len(close := trials.leaders(gap)) > 1:
             trials.round(close, until=0.2)
 
     def _promoted(self, stages_can_merge: bool) -> list[tuple[Candidate, ServingConfig]]:
@@ -104,10 +109,23 @@ class Search:
         layouts = [c for c in space.layouts(self._plain, self._lab.info, self._options.clients) if c != self._plain]
         leaders = trials.leaders(_WITHIN_REACH)[:3]
         likeliest = [(arm.candidate, c) for c in layouts[:1] for arm in leaders if c.instances > 1 or _is_small(arm)]
+        likeliest[1:1] = [pair for _, config in likeliest[:1] for pair in self._baseline(config)]
         # The leader's first other layout is where most of the gain lies, so it may take all the time that is left.
         self._note_time(self._try([*promoted, *likeliest], until=0.5, vital=len(promoted) + 1))
         for best in trials.contenders()[:1]:
             self._try([(best.candidate, c) for c in layouts[1:] if c.instances > 1 or _is_small(best)], until=0.6)
+
+    def _baseline(self, config: ServingConfig) -> list[tuple[Candidate, ServingConfig]]:
+        """Speed-ups are stated over the native model, so it gets to try what helps the others."""
+        natives = [arm.candidate for arm in self.trials.arms if is_native(arm.candidate.backend)]
+        return [(candidate, config) for candidate in natives[:1]]
+
+    def _batching_matters(self, arm: Arm) -> bool:
+        """A larger batch saves calls, and passes over the weights. A long call on a CPU spends little on either."""
+        seconds = arm.windows[-1].server_seconds["compute"]
+        if self._lab.info.device == "gpu" or self._options.time_budget or seconds < _LONG_CALL:
+            return True
+        return self._lab.footprint(arm.candidate, replace(arm.config, instances=1)) / _BANDWIDTH > seconds / 5
 
     def _note_time(self, in_time: bool) -> None:
         self.cut_short = not in_time and len({arm.candidate.name for arm in self.trials.arms}) == len(self.trials.arms)
@@ -195,6 +213,9 @@ class Search:
             return []
         leader, *rivals = self.trials.contenders()[:4]
         rivals = [arm for arm in rivals if race.margin(leader, arm, self.trials.spread) > race.INDIFFERENCE]
+        if not self._options.time_budget:
+            spread = self.trials.spread
+            rivals = [a for a in rivals if a.score + race.margin(leader, a, spread) > leader.score + _SMALL_LOSS]
         while rivals and not self.trials.budget.allows(self.trials.round_cost([leader, *rivals])):
             rivals.pop()
         undecided = any(len(arm.windows) < _ENOUGH_WINDOWS for arm in rivals)

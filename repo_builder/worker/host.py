@@ -53,6 +53,12 @@ def report(text: str = "") -> None:
         parent.send(("progress", text))
 
 
+def offer(value: object) -> None:
+    """Hand the parent a part of the result early, in case it has a use for the wait."""
+    if parent := _parents.get(os.getpid()):
+        parent.send(("offer", value))
+
+
 def main(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
     connection = _parents[os.getpid()] = Connection(descriptor)

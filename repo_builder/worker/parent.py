@@ -56,16 +56,25 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
 
     def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Run a function in the worker. The time limit starts again whenever it reports progress."""
+        return self.call_meanwhile(partial(function, *args, **kwargs), lambda _: None)
+
+    def call_meanwhile(self, work: Callable[[], T], use: Callable[[Any], None]) -> T:
+        """Like `call`. Whenever the worker has nothing to say, `use` gets one of the values that it has offered."""
+        offered: list[Any] = []
         try:
-            self._connection.send(partial(function, *args, **kwargs))
+            self._connection.send(work)
             while self._connection.poll(self._timeout):
                 kind, value = self._connection.recv()
                 if kind == "result":
                     return cast(T, value)
                 if kind == "error":
                     raise cast(RepoBuilderError, value)
-                if value:
+                if kind == "offer":
+                    offered.append(value)
+                elif value:
                     log.info("%s", value)
+                while offered and not self._connection.poll():
+                    use(offered.pop())
         except (EOFError, ConnectionError):
             ending = how_it_ended(self._process.wait()) + self._where()
             raise UsageError(f"the process running your model {ending}. Run the model by itself to see why.") from None
