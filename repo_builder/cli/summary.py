@@ -29,6 +29,7 @@ def as_json(result: BuildResult) -> dict[str, Any]:
         "report": str(result.report) if result.report else None,
         "perf_analyzer": shlex.join(result.perf_analyzer) or None,
         "batching": result.reference.signature.batching if result.reference else None,
+        "baseline": words.baseline(result),
         "notes": list(result.notes),
         "candidates": [_candidate_json(candidate, result) for candidate in result.candidates],
     }
@@ -39,6 +40,7 @@ def _candidate_json(candidate: Candidate, result: BuildResult) -> dict[str, Any]
     return {
         **{name: getattr(candidate, name) for name in plain},
         "speedup": result.speedup(candidate),
+        "untuned_speedup": result.untuned_speedup(candidate),
         "config": stored.plain(candidate.trial.config) if candidate.trial else None,
         "worst_sample": candidate.checks[-1].worst_sample if candidate.checks else None,
         "scores": stored.plain(words.scores_of(candidate)),
@@ -54,6 +56,8 @@ def show(result: BuildResult, console: Console) -> None:
     if candidates := words.ranked(result):
         console.print()
         console.print(_table(candidates, result))
+    if baseline := words.baseline(result):
+        terminal.paragraph(console, baseline)
     remarks = [(f"{c.name}: ", remark) for c in candidates if (remark := _remark(c, result))]
     for group in (remarks, [("", note) for note in result.notes]):
         if group:

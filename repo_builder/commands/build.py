@@ -221,6 +221,8 @@ class _Build:
         if not attempts:
             return []
         log.info("Converting" if number == 0 else "Trying more routes")
+        if gate.reference.is_large:  # an exporter holds the weights several times over
+            admission.lab.restart()
         size, is_embedded = gate.reference.weight_bytes, server.kind == "embedded"
         for attempt in attempts if is_embedded and size >= _COSTLY else ():
             if not attempt.only_a_base:
@@ -230,7 +232,7 @@ class _Build:
         attempts = [replace(a, server_checks=a.candidate.name in self.rechecks) for a in attempts]
 
         def load(candidate: Candidate) -> None:
-            if candidate.passing and is_embedded and size < making.LARGE:
+            if candidate.passing and is_embedded and not gate.reference.is_large:
                 admission.lab.prepare([(candidate, candidate.within_limit(plain))], early=True)
 
         made = held.worker.call_meanwhile(partial(making.convert, job, attempts, self.cache), load)

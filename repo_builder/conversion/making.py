@@ -28,8 +28,6 @@ from repo_builder.system.cache import Cache, key_of
 from repo_builder.worker.forks import Lost, Task, isolated
 from repo_builder.worker.host import offer, report
 
-LARGE = 400 << 20  # an exporter holds the weights several times over, so models this big convert one at a time
-
 
 @dataclass(frozen=True)
 class _Made:
@@ -49,7 +47,7 @@ def convert(shared: Job, attempts: Sequence[Attempt], cache: Cache, *, quietly: 
         job.scratch.mkdir()
         forks = attempt.derived or job.network.forkable
         tasks.append(Task(partial(map, _make, [attempt], [job], [cache]), home / "log.txt", forks))
-    alone = gate.reference.weight_bytes > LARGE or any(BACKENDS[a.candidate.backend].converts_alone for a in attempts)
+    alone = gate.reference.is_large or any(BACKENDS[a.candidate.backend].converts_alone for a in attempts)
     made = {}
     for index, result in isolated(tasks, gate.options.step_timeout, width=1 if alone else min(4, machine.cpu_count())):
         log = tasks[index].log

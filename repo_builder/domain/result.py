@@ -93,3 +93,12 @@ class BuildResult:
         """Throughput over that of the native code on Triton's Python backend."""
         native = next((c.throughput for c in self.candidates if is_native(c.backend) and c.throughput), None)
         return candidate.throughput / native if native and candidate.throughput else None
+
+    def untuned_speedup(self, candidate: Candidate) -> float | None:
+        """The same, with both under the config that every candidate is first timed with."""
+        native = self.baseline
+        return candidate.trials[0].throughput / native.trials[0].throughput if native and candidate.trials else None
+
+    @property
+    def baseline(self) -> Candidate | None:
+        return next((c for c in self.candidates if is_native(c.backend) and c.trials), None)

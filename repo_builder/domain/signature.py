@@ -147,5 +147,10 @@ class Reference:
         return any(named[r.name] and not r.low <= named[r.name][r.axis] <= r.high for r in self.ranges)
 
     @property
+    def is_large(self) -> bool:
+        """Whether further copies of the weights are worth some time to avoid."""
+        return self.weight_bytes > 400 << 20
+
+    @property
     def samples(self) -> tuple[Case, ...]:
         return tuple(case for case in self.cases if case.kind == "sample")

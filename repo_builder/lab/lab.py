@@ -81,7 +81,8 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
         self._loaded: dict[_Key, _Loaded] = {}  # least recently used first
         self.load_seconds: dict[str, float] = {}  # by candidate, the last time
         self._numbers = itertools.count(1)
-        self.memory = min(3 << 30, psutil.virtual_memory().available // 2)  # bytes that loaded models may take
+        # The bytes that loaded models may take. The worker has the weights too.
+        self.memory = min((3 << 30) - inner.reference.weight_bytes, psutil.virtual_memory().available // 2)
 
     @property
     def _on_gpu(self) -> bool:

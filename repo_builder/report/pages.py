@@ -47,6 +47,7 @@ def _shared(report: Report, result: BuildResult) -> dict[str, Any]:
         "words": words,
         "count": count,
         "is_native": is_native,
+        "baseline": words.baseline(result),
         "facts": {c.name: words.precision_facts(c, result.options) for c in result.candidates},
     }
 

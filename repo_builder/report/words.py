@@ -71,3 +71,12 @@ def times(value: float | None) -> str:
 
 def percent(share: float) -> str:
     return "under 0.1%" if 0 < share < 0.001 else f"{share:.1%}".replace(".0%", "%")
+
+
+def baseline(result: BuildResult) -> str | None:
+    """What the speed-ups are over, and how much of the winner's is not from tuning."""
+    native, winner = result.baseline, next((c for c in result.candidates if c.name == result.chosen), None)
+    if not (native and winner and winner is not native and (untuned := result.untuned_speedup(winner))):
+        return None
+    tuned = f"tuned, as the best of {len(native.trials)} configs" if len(native.trials) > 1 else "untuned"
+    return f"Speed-ups are over {native.name}, {tuned}. With neither tuned, {winner.name}'s is {times(untuned)}."

@@ -6,7 +6,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-import onnxruntime
 import triton_python_backend_utils as pb_utils
 
 from .onnx_session import NO_OPTIMISATION, numpy_dtype, open_session, runner_of
@@ -38,6 +37,8 @@ class TritonPythonModel:
         return model_config
 
     def initialize(self, args: dict[str, str]) -> None:
+        import onnxruntime  # not at the top: Triton also imports this file just to complete the config
+
         config, modes = json.loads(args["model_config"]), onnxruntime.ExecutionMode
         session = open_session(
             _model_path(config),

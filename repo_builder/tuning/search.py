@@ -28,6 +28,7 @@ _WORTH_A_LARGE_BATCH = math.log(3)  # at a small one, a GPU's time goes on launc
 _ENOUGH_WINDOWS = 8
 _LONG_CALL, _BANDWIDTH = 0.2, 5e9  # seconds, and the bytes of weights that a core reads in one
 _SMALL_LOSS = 0.06  # unless a budget is stated, the search ends once no rival can be faster by more than this
+_FULL = 0.7  # of the maximum batch
 _MANY_CORES = 5  # from here on, one instance with all of them says little of what a candidate can do
 
 
@@ -68,9 +69,7 @@ class Search:
                 trials.round(trials.contenders(), until=0.6)
                 self._try_stagings(stages_can_merge, until=0.8)
             for best in filter(self._batching_matters, trials.contenders()[:1]):
-                limit = best.config.max_batch_size if climbs else self._signature.batch_limit
-                variants = space.batchings(best.config, limit, best.clients, best.windows[-1].server_seconds["compute"])
-                self._try([(best.candidate, config) for config in variants], until=0.8)
+                self._try_batchings(best, best.config.max_batch_size if climbs else self._signature.batch_limit)
             able = [arm for arm in trials.leaders(_WITHIN_REACH) if BACKENDS[arm.candidate.backend].has_cuda_graphs]
             self._try([(arm.candidate, replace(arm.config, cuda_graphs=True)) for arm in able[:2]], until=0.85)
             while trials.round(self._close_calls(), until=1.0):
@@ -119,6 +118,17 @@ class Search:
         """Speed-ups are stated over the native model, so it gets to try what helps the others."""
         natives = [arm.candidate for arm in self.trials.arms if is_native(arm.candidate.backend)]
         return [(candidate, config) for candidate in natives[:1]]
+
+    def _try_batchings(self, best: Arm, limit: int) -> None:
+        variants = list(space.batchings(best.config, limit, best.clients, best.windows[-1].server_seconds["compute"]))
+        if not self._options.time_budget:
+            # A larger maximum is for batches that reach this one: by themselves, or once they wait for company.
+            own = [config for config in variants if config.max_batch_size == best.config.max_batch_size]
+            is_full = best.trial(0).mean_batch > _FULL * best.config.max_batch_size
+            self._try([(best.candidate, config) for config in (variants if is_full else own)], until=0.8)
+            if self.trials.leaders(0.0)[:1] == [best]:
+                return
+        self._try([(best.candidate, config) for config in variants], until=0.8)
 
     def _batching_matters(self, arm: Arm) -> bool:
         """A larger batch saves calls, and passes over the weights. A long call on a CPU spends little on either."""

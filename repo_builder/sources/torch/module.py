@@ -57,7 +57,9 @@ SOURCE = Source(
     exports={
         "onnx": (
             Route("", to_onnx("dynamo")),
-            Route("legacy", to_onnx("legacy")),
+            # It holds the weights three more times, so for a large model it is only a fallback.
+            Route("legacy", to_onnx("legacy"), suits=lambda reference: not reference.is_large),
+            Route("legacy", to_onnx("legacy"), round=1, wanted=none_passed),
             Route("unoptimised", to_onnx("dynamo", optimise=False), round=1, wanted=default_is_wrong),
             # Scripting keeps branches and loops, which become ONNX If and Loop.
             Route("script", to_onnx("legacy", script=True), round=1, wanted=none_passed),
