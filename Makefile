@@ -46,7 +46,7 @@ test-native: install
 	TRITON_DIR='$(abspath $(TRITON_DIR))' $(BIN)/pytest --numprocesses 2 --dist loadgroup -m native
 
 bench: install
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks $(if $(wildcard $(TRITON_DIR)),--triton-dir '$(TRITON_DIR)')
 
 test-slow: install
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m slow

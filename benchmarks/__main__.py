@@ -1,27 +1,29 @@
 import argparse
 import os
-import tempfile
+import shutil
 from pathlib import Path
 
 from benchmarks import building, estimators, native, serving, splitting
-from repo_builder.system import machine
+from repo_builder.system import files, machine
+from repo_builder.system.cache import key_of
 
 PARTS = {
+    "split": splitting.models,
+    "cold": building.cold,
     "serving": serving.models,
+    "lengths": serving.lengths,
+    "memory": building.memory,
     "ensemble": serving.ensemble,
     "trees": estimators.trees,
-    "split": splitting.models,
     "native": native.winners,
-    "memory": building.memory,
     "samples": building.samples,
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("parts", nargs="*", help=f"some of {', '.join(PARTS)} (default: all)")
-parser.add_argument(
-    "--models", default=",".join(serving.MODELS), help="for `serving` and `native` (default: %(default)s)"
-)
-parser.add_argument("--rounds", type=int, default=8, help="interleaved rounds (default: %(default)s)")
+parser.add_argument("--models", default=",".join(serving.MODELS), help="for `serving` (default: %(default)s)")
+parser.add_argument("--rounds", type=int, default=4, help="interleaved rounds (default: %(default)s)")
+parser.add_argument("--afresh", action="store_true", help="do not go on from an earlier run of the same code")
 parser.add_argument("--triton-dir", type=os.path.abspath, help="for `native`: a Triton with NVIDIA's backends")
 arguments = parser.parse_args()
 if unknown := set(arguments.parts) - PARTS.keys() or set(arguments.models.split(",")) - serving.MODELS.keys():
@@ -30,7 +32,13 @@ if arguments.rounds < 3:
     parser.error("an interval needs 3 rounds or more")
 
 print(f"{machine.cpu_name()}, {machine.cpu_count()} cores", flush=True)
-with tempfile.TemporaryDirectory() as folder:
-    os.chdir(folder)
-    for part in arguments.parts or PARTS:
-        PARTS[part](Path(folder, part), arguments)
+root = Path(__file__).parents[1]
+code = [files.sha256(path) for path in sorted((root / "repo_builder").rglob("*.py"))]
+folder = root / ".build-repo/bench" / key_of(code, machine.cpu_name(), arguments.rounds)[:12]
+for old in folder.parent.glob("*"):
+    if arguments.afresh or old != folder:
+        shutil.rmtree(old)
+folder.mkdir(parents=True, exist_ok=True)
+os.chdir(folder)
+for part in arguments.parts or PARTS:
+    PARTS[part](folder / part, arguments)

@@ -6,7 +6,7 @@ from statistics import geometric_mean
 
 from benchmarks.bench import Bench
 from benchmarks.rounds import Ratio, interleaved
-from benchmarks.running import build, show
+from benchmarks.running import build, once, show
 from benchmarks.serving import EAGER
 
 
@@ -22,20 +22,22 @@ def trees(folder, arguments):
         "random forest": RandomForestClassifier(100, max_depth=12, random_state=0),
         "XGBoost": XGBClassifier(n_estimators=300, max_depth=6, n_jobs=1),
     }
-    columns = {}
-    for name, model in models.items():
-        (home := folder / name.replace(" ", "-")).mkdir(parents=True)
+
+    def column(home, model):
         joblib.dump(model.fit(rows[200:], classes[200:]), home / "m.joblib")
         np.save(home / "rows.npy", rows[:200])
-        result, seconds, _ = build(home, home / "m.joblib", "--dataloader", home / "rows.npy", "--trust-code")
+        flags = ["--dataloader", home / "rows.npy", "--trust-code"]
+        result, seconds, _ = build(home / "build", home / "m.joblib", *flags)
         with contextlib.ExitStack() as stack:
             bench = Bench(stack, home, result)
             arms = {"promoted": bench.analyse, "eager": partial(bench.analyse, bench.candidate("python"), EAGER)}
             rates = interleaved(arms, arguments.rounds)
-        columns[name] = {
+        return {
             "promoted": f"{result.promoted}; {result.winner.trial.config}",
             "samples/s": f"{geometric_mean(rates['promoted']):.0f}",
             "over eager": Ratio.of(rates["promoted"], rates["eager"]),
             "cold build": f"{seconds:.0f} s",
         }
-    show(columns)
+
+    homes = {name: folder / name.replace(" ", "-") for name in models}
+    show({name: once(home / "cells.pickle", partial(column, home, models[name])) for name, home in homes.items()})

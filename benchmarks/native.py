@@ -7,8 +7,7 @@ from functools import partial
 from benchmarks import serving
 from benchmarks.bench import Bench
 from benchmarks.rounds import Ratio, interleaved
-from benchmarks.running import EXAMPLES, build, show
-from repo_builder.system import files
+from benchmarks.running import EXAMPLES, build, once, show
 
 _CASES = EXAMPLES.with_name("tests") / "cases"
 SMALL = {
@@ -19,7 +18,6 @@ SMALL = {
 
 def _model(home, model, flags, arguments):
     embedded = build(home / "embedded", model, *flags, "--server", "embedded")[0]
-    files.link_tree(*(home / side / ".build-repo/models/.cache" for side in ("embedded", "native")))  # the same exports
     native = build(home / "native", model, *flags, "--triton-dir", arguments.triton_dir)[0]
     theirs = next(candidate for candidate in native.candidates if candidate.name == embedded.promoted)
     with contextlib.ExitStack() as stack:
@@ -39,7 +37,7 @@ def winners(folder, arguments):
         print("`native` needs --triton-dir, and is left out.", file=sys.stderr)
         return
     columns, row = {}, "the embedded pick over the other"
-    for name, (model, *flags) in (SMALL | {name: serving.MODELS[name] for name in arguments.models.split(",")}).items():
-        columns[name] = _model(folder / name, model, flags, arguments)
+    for name, (model, *flags) in (SMALL | {"minilm-mixed": serving.MODELS["minilm-mixed"]}).items():
+        columns[name] = once(folder / f"{name}.pickle", partial(_model, folder / name, model, flags, arguments))
         show({name: columns[name]}, sys.stderr)
     show({**columns, "geometric mean": {row: Ratio.mean([cells[row] for cells in columns.values()])}})

@@ -1,16 +1,20 @@
 """What is promoted, beside its baselines, under perf_analyzer in interleaved rounds."""
 
 import contextlib
+import itertools
+import random
 import sys
 import time
 from dataclasses import replace
 from functools import partial
 from statistics import geometric_mean
 
+import numpy as np
+
 from benchmarks import running
 from benchmarks.bench import Bench
 from benchmarks.rounds import Ratio, interleaved
-from benchmarks.running import EXAMPLES, build, show
+from benchmarks.running import EXAMPLES, build, once, run_build, show
 from repo_builder.domain import ServingConfig
 from repo_builder.inspection import loading
 from repo_builder.worker.parent import Worker
@@ -41,7 +45,7 @@ def _load_seconds(model, options):
 def _model(home, model, flags, rounds):
     """One column of the table."""
     exact, cold, _ = build(home / "exact", model, *flags)
-    again, loading = build(home / "exact", model, *flags)[1], _load_seconds(model, exact.options)
+    again, loading = run_build(home / "exact", model, *flags)[0], _load_seconds(model, exact.options)
     lossy = build(home / "lossy", model, *flags, "--min-cosine", "0.98")[0]
     with contextlib.ExitStack() as stack:
         bench, other = Bench(stack, home / "exact", exact), Bench(stack, home / "lossy", lossy)
@@ -76,7 +80,7 @@ def models(folder, arguments):
     columns, ratios = {}, {}
     for name in arguments.models.split(","):
         model, *flags = MODELS[name]
-        columns[name] = _model(folder / name, model, flags, arguments.rounds)
+        columns[name] = once(folder / f"{name}.pickle", partial(_model, folder / name, model, flags, arguments.rounds))
         show({name: columns[name]}, sys.stderr)
         for row, cell in columns[name].items():
             if isinstance(cell, Ratio):
@@ -84,7 +88,27 @@ def models(folder, arguments):
     show({**columns, "geometric mean": {row: Ratio.mean(cells) for row, cells in ratios.items()}})
 
 
+def lengths(folder, arguments):
+    show({"MiniLM": once(folder / "cells.pickle", partial(_lengths, folder.with_name("serving"), arguments.rounds))})
+
+
+def _lengths(builds, rounds):
+    """The build for mixed lengths, sent each of 6 to 26 tokens equally often; and the build for 16 tokens."""
+    with contextlib.ExitStack() as stack:
+        homes = {name: builds / name / "exact" for name in ("minilm-mixed", "minilm-16")}
+        mixed, equal = (Bench(stack, home, build(home, *MODELS[name])[0]) for name, home in homes.items())
+        sizes = random.Random(0).sample([*range(6, 27)] * 3, 63)
+        pairs = zip(itertools.cycle(mixed.requests), sizes)
+        mixed.requests = [{name: np.resize(array, (1, size)) for name, array in one.items()} for one, size in pairs]
+        rates = interleaved({"mixed": mixed.analyse, "equal": equal.analyse}, 2 * rounds)
+    return {"lengths 6 to 26 over 16 tokens": Ratio.of(rates["mixed"], rates["equal"])}
+
+
 def ensemble(folder, arguments):
+    show({"sentiment": once(folder / "cells.pickle", partial(_ensemble, folder, arguments))})
+
+
+def _ensemble(folder, arguments):
     chain = build(folder / "ensemble", EXAMPLES / "sentiment.py")[0]
     native = build(folder / "native", running.MODELS / "distilbert.py", "--whole", "true", "--time-budget", "1")[0]
     with contextlib.ExitStack() as stack:
@@ -92,9 +116,8 @@ def ensemble(folder, arguments):
         rates = interleaved(
             {"ensemble": ours.analyse, "native": partial(theirs.analyse, None, EAGER)}, arguments.rounds
         )
-    cells = {
+    return {
         "promoted": f"{chain.promoted}; {chain.winner.trial.config}",
         "samples/s": f"{geometric_mean(rates['ensemble']):.0f}",
         "over the native chain in one unbatched model": Ratio.of(rates["ensemble"], rates["native"]),
     }
-    show({"sentiment": cells})

@@ -7,34 +7,39 @@ from statistics import geometric_mean
 
 from benchmarks.bench import Bench
 from benchmarks.rounds import Ratio, interleaved
-from benchmarks.running import EXAMPLES, MODELS, build, show
+from benchmarks.running import EXAMPLES, MODELS, build, once, show
 
 DYNAMIC = {
     "early exit": MODELS / "exits.py",
     "layer skipping": MODELS / "skips.py",
     "two networks": EXAMPLES / "search.py",
 }
+ROW = "split over Python"
+
+
+def _model(home, model, rounds):
+    result, seconds, _ = build(home / "all", model)
+    python = build(home / "python", model, "--backends", "python")[0]  # alone, it has the whole search to itself
+    with contextlib.ExitStack() as stack:
+        ours, theirs = Bench(stack, home / "all", result), Bench(stack, home / "python", python)
+        split = ours.candidate("split")
+        rates = interleaved({"split": partial(ours.analyse, split), "python": theirs.analyse}, rounds)
+    own = {c.name: c.trials[0].throughput for c in result.candidates if c.trials}
+    return {
+        "candidates that pass": ", ".join(own),
+        "split": f"{split.name}; {split.trial.config}",
+        "Python": python.winner.trial.config,
+        "samples/s": f"{geometric_mean(rates['split']):.0f}",
+        ROW: Ratio.of(rates["split"], rates["python"]),
+        "BLS over in process, both untuned": f"{own.get('split-bls-fp32', 0) / own['split-fp32']:.2f}",
+        "cold build": f"{seconds:.0f} s",
+    }
 
 
 def models(folder, arguments):
-    columns, row = {}, "split over Python"
+    columns = {}
     for name, model in DYNAMIC.items():
         home = folder / model.stem
-        result, seconds, _ = build(home / "all", model)
-        python = build(home / "python", model, "--backends", "python")[0]  # alone, it has the whole search to itself
-        with contextlib.ExitStack() as stack:
-            ours, theirs = Bench(stack, home / "all", result), Bench(stack, home / "python", python)
-            split = ours.candidate("split")
-            rates = interleaved({"split": partial(ours.analyse, split), "python": theirs.analyse}, arguments.rounds)
-        own = {c.name: c.throughput for c in result.candidates if c.throughput}
-        columns[name] = {
-            "candidates that pass": ", ".join(own),
-            "split": f"{split.name}; {split.trial.config}",
-            "Python": python.winner.trial.config,
-            "samples/s": f"{geometric_mean(rates['split']):.0f}",
-            row: Ratio.of(rates["split"], rates["python"]),
-            "BLS over in process, as the build measured": f"{own.get('split-bls-fp32', 0) / own['split-fp32']:.2f}",
-            "cold build": f"{seconds:.0f} s",
-        }
+        columns[name] = once(home / "cells.pickle", partial(_model, home, model, arguments.rounds))
         show({name: columns[name]}, sys.stderr)
-    show({**columns, "geometric mean": {row: Ratio.mean([cells[row] for cells in columns.values()])}})
+    show({**columns, "geometric mean": {ROW: Ratio.mean([cells[ROW] for cells in columns.values()])}})
