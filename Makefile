@@ -14,7 +14,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 $(DEVELOPING): $(INSTALLED)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[hf,sklearn,tensorflow,jax,dev]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[hf,generate,sklearn,tensorflow,jax,dev]'
 	touch $@
 
 demo: $(INSTALLED)
@@ -53,6 +53,7 @@ test-slow: install
 
 docs: install
 	$(BIN)/python scripts/command_reference.py >docs/commands.md
+	$(BIN)/python scripts/project_schema.py >templates/build-repo.schema.json
 
 lint: install
 	$(BIN)/ruff check .

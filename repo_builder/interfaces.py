@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -28,6 +29,7 @@ from repo_builder.domain import (
 )
 from repo_builder.domain.measurements import Spent
 from repo_builder.options import ModelOptions
+from repo_builder.runtime.generation import Facts, encoded, heard
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.structure import DTYPES, Array, Arrays
 
@@ -131,6 +133,7 @@ class Subject:
     as_json: bool = False  # its result is served as that, even if the samples' results have one form
     by_row: bool = False  # rows cannot share a request unless they are alike, so `connect` sends each alone
     context: frozenset[str] = frozenset()  # what the preprocess function makes for the postprocess function alone
+    open_axes: tuple[Member, ...] = ()  # on which clients may send any size, whatever the samples show
 
     def with_samples(self, change: Callable[[Any, Any], tuple[Any, Any]]) -> Subject:
         """`change` takes each of the user's samples with its label, or None, and gives both as the model wants them."""
@@ -153,6 +156,55 @@ class Subject:
     @property
     def weights(self) -> Weights:
         return self.source.weights(self.model)
+
+
+@dataclass(frozen=True, eq=False)
+class Hosted:
+    """A hand-written model folder, while a copy of it is served."""
+
+    name: str
+    address: str  # for HTTP
+    repository: Path  # of the copy
+    configs: dict[str, dict[str, Any]]  # as Triton has completed them: its own, and those of an ensemble's steps
+    versions: dict[str, int]  # that answer
+    notes: tuple[str, ...] = ()
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.configs[self.name]
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether it could be batched with no change on the wire, where a batched tensor has two axes or more."""
+        return all(len(self.wire_shape(tensor)) > 1 for tensor in (*self.config["input"], *self.config["output"]))
+
+    def wire_shape(self, tensor: Mapping[str, Any]) -> tuple[int, ...]:
+        return *[-1] * bool(self.config.get("max_batch_size")), *map(int, tensor["dims"])
+
+    def version_folder(self, name: str) -> Path:
+        return self.repository / name / str(self.versions[name])
+
+
+@dataclass(frozen=True, eq=False)
+class Writer:
+    """A transformers model that generates text, with what reads its prompts."""
+
+    model: Any
+    tokenizer: Any
+    extractor: Any | None  # of features, if it listens
+    facts: Facts
+    origin: str | None = None
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The settings of its generation config that have a value."""
+        stated = json.loads(self.model.generation_config.to_json_string(use_diff=False))
+        return {name: value for name, value in stated.items() if value is not None}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> list[int]:
+        """Only reads the prompts, which shows whether they are samples for it. Inspection has it generate."""
+        (prompts,) = *args, *kwargs.values()
+        return [len(heard(self.extractor, one) if self.extractor else encoded(self.tokenizer, one)) for one in prompts]
 
 
 @dataclass(frozen=True)
@@ -312,8 +364,9 @@ class Source:
     open: Callable[[Any], Any]
     parameters: Callable[[Any], Parameters]
     #: By form: "onnx" is an onnx_ir model, "torchscript" a ScriptModule and "program" an ExportedProgram, each with
-    #: the signature's tensors in order, "callable" is a NativeModel or a Recipe, "trees" is a Trees, and "parts" is
-    #: the name of the candidate to take of each of the job's parts.
+    #: the signature's tensors in order, "callable" is a NativeModel, a Recipe or a Writer, "trees" is a Trees,
+    #: "parts" is the name of the candidate to take of each of the job's parts, "writer" and "hub writer" are a Writer,
+    #: and "folder" is a Hosted with how to configure it.
     exports: Mapping[str, tuple[Route, ...]]
     suffixes: tuple[str, ...] = ()  # of the files that --model accepts
     #: Loads what a Path or name holds, for any source to open. None if it is not this source's to load.
@@ -360,6 +413,8 @@ class Backend:
     settings: Callable[[Artifact, str, ServingConfig], Settings] = lambda _artifact, _precision, _serving: Settings()
     #: For an artifact that is served as an ensemble, given its precision: the steps.
     ensemble: Callable[[Artifact, str, ServingConfig], Sequence[Part]] = lambda *_: ()
+    #: Writes the model's folder and its steps, with configs that are not ours. The text goes into the steps' names.
+    lay_out: Callable[[Artifact, ServingConfig, Path, str], None] | None = None
     #: The further models that it calls, whose files are in folders within its own.
     callees: Callable[[Artifact, ServingConfig], Sequence[Part]] = lambda *_: ()
     of_parts: str | None = None  # the backend that builds its parts, wherever that cannot take the whole model
@@ -410,6 +465,7 @@ class Served(Protocol):
     def in_sequences(self, requests: Sequence[Arrays], turns: Sequence[Turn]) -> list[Arrays]: ...
     def statistics(self) -> Any: ...
     def is_ragged(self) -> bool: ...
+    def generate(self, requests: Sequence[Arrays]) -> list[list[Arrays] | Exception]: ...
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,8 @@ SOURCES = {
     "estimator": "repo_builder.sources.estimators",
     "tensorflow": "repo_builder.sources.tensorflow",
     "jax": "repo_builder.sources.jax",
+    "generation": "repo_builder.sources.hub.generation",
+    "folder": "repo_builder.sources.triton_folder",
     "hub": "repo_builder.sources.hub",
 }
 #: Roughly from the quickest to load to the slowest.
@@ -25,7 +27,10 @@ BACKENDS = {
     "torchscript": "repo_builder.backends.torchscript",
     "aoti": "repo_builder.backends.aoti",
     "tensorrt": "repo_builder.backends.tensorrt",
+    "ctranslate2": "repo_builder.backends.ctranslate2",
+    "vllm": "repo_builder.backends.vllm",
     "python": "repo_builder.backends.python",
+    "original": "repo_builder.backends.original",
     "split": "repo_builder.backends.split",
 }
 

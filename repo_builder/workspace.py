@@ -14,7 +14,7 @@ from repo_builder.domain import BuildResult
 from repo_builder.errors import UsageError
 from repo_builder.system import stored
 
-RESULT_FORMAT = 2
+RESULT_FORMAT = 3
 _DEPTH = 4  # of .build-repo/REPOSITORY/NAME/builds, within the project
 
 

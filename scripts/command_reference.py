@@ -1,9 +1,8 @@
 """Print docs/commands.md, from the commands' own parsers. `make docs` writes it."""
 
 import argparse
-import importlib
 
-from repo_builder.cli.parsing import COMMANDS, Parser
+from repo_builder.cli.parsing import COMMANDS, parser_of
 
 HEAD = """\
 # Commands
@@ -27,11 +26,9 @@ def table(title, actions):
 
 
 def sections():
-    parsers = {
-        name: Parser.of(name, importlib.import_module(f"repo_builder.cli.{name}")) for name in ("build", *COMMANDS)
-    }
+    parsers = {name: parser_of(name)[1] for name in (None, *COMMANDS)}
     yield HEAD
-    yield table("output", [action for action in parsers["build"]._actions if action.dest in COMMON])
+    yield table("output", [action for action in parsers[None]._actions if action.dest in COMMON])
     for parser in parsers.values():
         yield f"## {parser.prog}\n"
         yield f"{parser.description}\n"

@@ -112,8 +112,13 @@ class Judge:
         self.refused: set[str] = set()
         self._failed_case: Case | None = None
         self._failed_kinds: dict[str, None] = {}
-        self._card = lossy.Scorecard(gate.reference, gate.options) if gate.lossy else None
+        self._card = (
+            lossy.Scorecard(gate.reference, gate.options)
+            if gate.lossy and not gate.reference.signature.generates
+            else None
+        )
         self.scores: dict[str, float] = {}
+        self.note: str | None = None
 
     def replay(self, run: Callable[[Arrays], Arrays], cases: Iterable[Case]) -> None:
         """Judge each case alone.
@@ -155,6 +160,14 @@ class Judge:
             got = {name: answer[name] for name in comparable}
             if fault := self._card.see(case, self.gate.store.inputs(case), got, comparable):
                 self.fail(case, fault, how)
+
+    def count(self, case: Case) -> None:
+        """For a kind that compares answers in its own way."""
+        self._seen[case.id] = case
+
+    def keep(self, answers: dict[str, Arrays]) -> None:
+        if self.gate.asks_user or self.gate.lossy:
+            self._answers.update(answers)
 
     def ask_user(self, how: str = "") -> None:
         if self._user_check and self._answers and not self.fault:
@@ -222,4 +235,5 @@ class Judge:
             failed_case=self._failed_case.id if self._failed_case else None,
             merged=merged,
             scores=self.scores,
+            note=self.note,
         )

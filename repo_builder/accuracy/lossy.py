@@ -30,7 +30,10 @@ def held_out(reference: Reference) -> list[Case]:
 
 def notes(candidates: Sequence[Candidate], reference: Reference, options: GateOptions, unasked: bool) -> Iterator[str]:
     """What the user should know of the lower precisions in this build. `unasked` ones could have been made."""
-    if unasked:
+    if reference.signature.generates:
+        if not options.states_a_gate and not reference.made_up:
+            yield "Lower precisions are often faster. To try them, state a gate, such as --min-top1 0.9."
+    elif unasked:
         yield "Lower precisions are often faster. To try them, state a gate, such as --min-cosine 0.99."
     elif any(candidate.passing and candidate.precision != "fp32" for candidate in candidates):
         rows = sum(case.rows for case in held_out(reference))

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from repo_builder import runtime
+from repo_builder.backends import engines
 from repo_builder.domain import Settings
-from repo_builder.interfaces import Backend, ConversionError, Job, Recipe
+from repo_builder.interfaces import Backend, ConversionError, Job, Recipe, Writer
 from repo_builder.options.secrets import is_secret
 from repo_builder.options.values import flag
 from repo_builder.runtime.native import NativeModel
@@ -36,7 +37,10 @@ _RUNTIME_FILES = (
 )
 
 
-def _adopt(job: Job, content: NativeModel | Recipe) -> list[str]:
+def _adopt(job: Job, content: NativeModel | Recipe | Writer) -> list[str]:
+    if isinstance(content, Writer):
+        engines.with_transformers(job, content)
+        return []
     if isinstance(content, Recipe):
         return _write_recipe(job, content)
     # The very object that gave the reference answers, with the user's classes and functions inside the pickle.

@@ -22,6 +22,7 @@ def run(parser: Parser, words: list[str], output: Output) -> None:
     from repo_builder.cli import terminal
     from repo_builder.commands.compare import compare
     from repo_builder.domain import is_native
+    from repo_builder.report.words import generates, unit
     from repo_builder.system import stored
 
     result = compare(workspace, levels, seconds, parsing.stated(arguments))
@@ -30,11 +31,13 @@ def run(parser: Parser, words: list[str], output: Output) -> None:
 
     python = {candidate.name for candidate in result.candidates if is_native(candidate.backend)}
     native = {point.concurrency: point.throughput for point in result.sweep.points if point.candidate in python}
-    table = terminal.table("candidate", figures=("clients", "samples/s", "p50 ms", "p99 ms", "speed-up"))
+    times = ("first token p50 ms", "p99 ms", "between ms") if generates(result) else ("p50 ms", "p99 ms")
+    table = terminal.table("candidate", figures=("clients", unit(result), *times, "speed-up"))
     for point in result.sweep.points:
-        figures = (f"{value:,.1f}" for value in (point.throughput, point.p50_ms, point.p99_ms))
+        values = (point.throughput, point.p50_ms, point.p99_ms, point.between_tokens_ms)[: 1 + len(times)]
+        figures = ("-" if value is None else f"{value:,.1f}" for value in values)
         speedup = f"{point.throughput / native[point.concurrency]:.2f}x" if point.concurrency in native else "-"
         name = point.candidate + " (native)" * (point.candidate in python)
         table.add_row(name, str(point.concurrency), *figures, speedup)
-    places = {"CSV files": result.sweep.folder, "Report": result.report}
+    places = {"CSV files": not generates(result) and result.sweep.folder, "Report": result.report}
     output.say(table, *result.sweep.notes, *(f"{what}: {short(path)}" for what, path in places.items() if path))

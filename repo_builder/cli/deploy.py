@@ -2,24 +2,78 @@
 publish it to a folder or an object store (--to), or both, so that it survives
 a restart. If it does not load or answers wrongly, the old one keeps serving."""
 
-from repo_builder.cli import release_flags
+from __future__ import annotations
+
+import argparse
+from typing import TYPE_CHECKING
+
+from repo_builder.cli import parsing, release_flags
 from repo_builder.cli.output import Output
 from repo_builder.cli.parsing import Parser
+from repo_builder.errors import BuildError, RepoBuilderError, UsageError
+
+if TYPE_CHECKING:
+    from repo_builder.workspace import Workspace
 
 
 def add_flags(parser: Parser) -> None:
-    parser.usage = "build-repo deploy [REPO] --name N [--url HOST:PORT] [--to DIR_OR_URL] [flags]"
-    release_flags.add_model(parser)
+    parser.usage = "build-repo deploy [REPO] --name N|--all [--url HOST:PORT] [--to DIR_OR_URL] [flags]"
+    release_flags.add_model(parser, repeated=True)
+    parser.add_argument("--all", action="store_true", help="every model that was built there")
+    parsing.add_project_flags(parser, "in place of REPO: where this [env.ENV] of the project builds to")
     release_flags.add_destinations(parser)
 
 
 def run(parser: Parser, words: list[str], output: Output) -> None:
-    arguments, workspace = release_flags.parse(parser, words)
+    arguments = release_flags.parse_words(parser, words)
+    several = arguments.all or len(arguments.name or ()) > 1
+    output.update({"models": []} if several else {})
+    if arguments.all and arguments.name:
+        parser.error("give --name or --all, not both")
+    workspaces = _workspaces(arguments)
     if arguments.url is None and arguments.to is None:
         parser.error("give --url, --to or both")
-    output.update(model=workspace.name, version=None)
+    if not several:
+        _deploy(workspaces[0], arguments, output)
+        return
+    errors = {}
+    for workspace in workspaces:
+        own = Output(schema_version=output["schema_version"], error=None)
+        own.as_json = output.as_json
+        output["models"].append(own)
+        try:
+            _deploy(workspace, arguments, own)
+        except RepoBuilderError as error:
+            errors[workspace.name], own["error"] = error, str(error)
+            own.say(f"{workspace.name}: {error}", style="red", stderr=True)
+    if errors:
+        kinds = set(map(type, errors.values()))
+        kind = kinds.pop() if len(kinds) == 1 and len(errors) == len(workspaces) else BuildError
+        failure = BuildError(f"{len(errors)} of {len(workspaces)} were not deployed: {', '.join(errors)}.")
+        failure.exit_code = kind.exit_code
+        raise failure
 
+
+def _workspaces(arguments: argparse.Namespace) -> list[Workspace]:
+    from repo_builder.options import project
+    from repo_builder.options.values import check_name
+    from repo_builder.release import history
+    from repo_builder.workspace import Workspace
+
+    names = list(dict.fromkeys(arguments.name or ()))
+    if arguments.env or arguments.project:
+        entries = project.load(project.find(arguments.project), arguments.env).chosen(names).values()
+        if arguments.all or names or len(entries) == 1:
+            return [Workspace(entry.options["output"], entry.options["name"]) for entry in entries]
+        raise UsageError("the project has several models. Pass --name, or --all.")
+    repository = arguments.repository
+    names = names or (history.models_in(repository) if arguments.all else [history.only_model(repository)])
+    return [Workspace(repository, check_name(name)) for name in names]
+
+
+def _deploy(workspace: Workspace, arguments: argparse.Namespace, output: Output) -> None:
     from repo_builder.release.deploy import deploy
 
+    output.update(model=workspace.name, version=None)
     deployment = deploy(workspace, release_flags.client(arguments), arguments.to, arguments.force)
     release_flags.show(deployment, arguments, output)

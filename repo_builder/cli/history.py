@@ -7,22 +7,32 @@ from repo_builder.cli.parsing import Parser
 
 def add_flags(parser: Parser) -> None:
     release_flags.add_model(parser)
+    parser.add_argument("--to", metavar="DIR_OR_URL", help="list what was published to this store instead")
 
 
 def run(parser: Parser, words: list[str], output: Output) -> None:
-    _, workspace = release_flags.parse(parser, words)
+    arguments, workspace = release_flags.parse(parser, words)
     output.update(model=workspace.name, current=None, releases=[])
 
     from rich.table import Column
 
     from repo_builder.cli import terminal
-    from repo_builder.release import history
+    from repo_builder.release import history, storage
+    from repo_builder.release.ledger import Ledger
     from repo_builder.system import stored
 
-    records, current = history.listing(workspace)
+    if arguments.to is None:
+        records, current = history.listing(workspace)
+    else:
+        store = storage.open_store(arguments.to, workspace)
+        records, current = (
+            Ledger.of(store, workspace.name).records(),
+            storage.look(store, workspace.name).version or None,
+        )
     output.update(current=current, releases=[stored.plain(record) for record in records])
     columns = Column("version", no_wrap=True), Column("made (UTC)", no_wrap=True), Column("candidate", overflow="fold")
-    table = terminal.table(*columns, figures=("samples/s", "p99 ms"), collapse_padding=True)
+    unit = "tokens/s" if records and records[-1].signature.generates else "samples/s"
+    table = terminal.table(*columns, figures=(unit, "p99 ms"), collapse_padding=True)
     table.add_column()
     for record in records:
         promoted = record.version == current

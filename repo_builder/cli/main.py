@@ -1,3 +1,4 @@
+# PYTHON_ARGCOMPLETE_OK
 """The entry point: pick the command, and turn every ending into an exit code and a short message."""
 
 import contextlib
@@ -10,7 +11,7 @@ import traceback
 from collections.abc import Sequence
 
 from repo_builder.cli.output import Output, progress
-from repo_builder.cli.parsing import COMMANDS, Command, Parser
+from repo_builder.cli.parsing import COMMANDS, parser_of
 from repo_builder.errors import as_known
 
 SCHEMA_VERSION = 1
@@ -19,8 +20,10 @@ INTERRUPTED = 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    name = words.pop(0) if words and words[0] in COMMANDS else "build"
-    command: Command = importlib.import_module(f"repo_builder.cli.{name}")
+    name = words.pop(0) if words and words[0] in COMMANDS else None
+    if "_ARGCOMPLETE" in os.environ:
+        importlib.import_module("repo_builder.cli.completion").complete()
+    command, parser = parser_of(name)
     output = Output(schema_version=SCHEMA_VERSION, error=None)
     # Read before parsing, since they also govern how a parsing error is reported.
     output.as_json, verbose = "--json" in words, bool({"-v", "--verbose"} & set(words))
@@ -30,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     try:
         with progress(verbose):
-            command.run(Parser.of(name, command), words, output)
+            command.run(parser, words, output)
         code = 0
     except KeyboardInterrupt:
         code, output["error"] = INTERRUPTED, "interrupted"

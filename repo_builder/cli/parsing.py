@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -12,8 +13,10 @@ from repo_builder.cli.output import Output
 from repo_builder.options import BuildOptions, ModelOptions, ServerOptions, flags, make_options, options_of, values
 
 DEFAULT = "(default: %(default)s)"
-#: Each is a module in this package. With none of these as its first word, the command is `build`.
+#: Each is a module in this package. With none of these as its first word, the command builds one model.
 COMMANDS = {
+    "init": "start a project: write build-repo.toml and a model file",
+    "build": "build the models in build-repo.toml",
     "serve": "serve a repository until stopped",
     "check": "run the accuracy gate against any running Triton",
     "compare": "sweep the last build's passing candidates with perf_analyzer",
@@ -24,6 +27,7 @@ COMMANDS = {
     "pack": "save the last build as one file, for --package",
     "doctor": "say what this machine can build and serve, and how to get the rest",
     "replay": "send a failed candidate its saved failing input again",
+    "completion": "print the script for a shell's completion",
 }
 
 
@@ -37,6 +41,7 @@ class Parser(flags.Parser):
     @classmethod
     def of(cls, name: str, command: Command) -> Parser:
         prog, layout = "build-repo" if name == "build" else f"build-repo {name}", argparse.RawDescriptionHelpFormatter
+        prog = getattr(command, "PROG", prog)
         parser = cls(f"See {prog} --help.", prog=prog, description=command.__doc__, formatter_class=layout)
         command.add_flags(parser)
         group = parser.add_argument_group("output")
@@ -50,9 +55,23 @@ class Parser(flags.Parser):
             hook()
 
 
+def parser_of(name: str | None) -> tuple[Command, Parser]:
+    module = {None: "build", "build": "project"}.get(name, name)
+    command: Command = importlib.import_module(f"repo_builder.cli.{module}")
+    return command, Parser.of(name or "build", command)
+
+
+def add_project_flags(parser: Parser, text: str = "merge this [env.ENV] over the rest") -> None:
+    parser.add_argument("--env", help=text)
+    parser.add_argument("--project", metavar="FILE", type=values.path, help="(default: the nearest build-repo.toml)")
+
+
 def add_build_flags(parser: Parser, *groups: type, more: Mapping[str, str] = {}) -> None:
     """For a command that takes a model file: --model, `more` flags that name a file, and these groups of options."""
-    model = {"--model": "a saved model, hf:NAME[@REVISION], or a Python file with get_model()", **more}
+    model = {
+        "--model": "a saved model, a Triton model's folder, hf:NAME[@REVISION], or a Python file with get_model()",
+        **more,
+    }
     flags.add_group(parser, ModelOptions, shared=True, first=model)
     for group in groups:
         flags.add_group(parser, group, shared=True)

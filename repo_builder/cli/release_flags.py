@@ -25,9 +25,10 @@ def add_number(parser: Parser, name: str, convert: Callable[[Any], Any], text: s
     parser.add_argument(flag(name), metavar="N", type=partial(checked, name, convert=convert), help=text)
 
 
-def add_model(parser: Parser) -> None:
+def add_model(parser: Parser, *, repeated: bool = False) -> None:
     parser.add_argument("repository", metavar="REPO", nargs="?", type=path, default="model_repository", help=DEFAULT)
-    parser.add_argument("--name", metavar="N", help="the model (default: the only one that was built there)")
+    text = "the model (default: the only one that was built there)" + " (repeatable)" * repeated
+    parser.add_argument("--name", metavar="N", action="append" if repeated else "store", help=text)
 
 
 def add_connection(parser: Parser, *, required: bool = False) -> None:
@@ -47,7 +48,7 @@ def add_destinations(parser: Parser) -> None:
     add_connection(parser)
 
 
-def parse(parser: Parser, words: list[str]) -> tuple[argparse.Namespace, Workspace]:
+def parse_words(parser: Parser, words: list[str]) -> argparse.Namespace:
     arguments, rest = parser.parse_known_args(words)
     if getattr(arguments, "header", None):
         from repo_builder.triton.access import parse_headers
@@ -56,6 +57,11 @@ def parse(parser: Parser, words: list[str]) -> tuple[argparse.Namespace, Workspa
         rest = [word if word.startswith("--") else "..." for word in rest]
     if rest:
         parser.error(f"unknown arguments: {' '.join(word.partition('=')[0] for word in rest)}")
+    return arguments
+
+
+def parse(parser: Parser, words: list[str]) -> tuple[argparse.Namespace, Workspace]:
+    arguments = parse_words(parser, words)
 
     from repo_builder.release import history
     from repo_builder.workspace import Workspace

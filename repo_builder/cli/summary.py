@@ -10,7 +10,7 @@ from rich.text import Text
 
 from repo_builder.cli import terminal
 from repo_builder.cli.output import command, short
-from repo_builder.domain import BuildResult, Candidate, count
+from repo_builder.domain import BuildResult, Candidate, Trial, count
 from repo_builder.errors import brief
 from repo_builder.report import words
 from repo_builder.system import stored
@@ -30,6 +30,7 @@ def as_json(result: BuildResult) -> dict[str, Any]:
         "perf_analyzer": shlex.join(result.perf_analyzer) or None,
         "batching": result.reference.signature.batching if result.reference else None,
         "baseline": words.baseline(result),
+        "config_difference": result.config_difference,
         "notes": list(result.notes),
         "candidates": [_candidate_json(candidate, result) for candidate in result.candidates],
     }
@@ -41,6 +42,7 @@ def _candidate_json(candidate: Candidate, result: BuildResult) -> dict[str, Any]
         **{name: getattr(candidate, name) for name in plain},
         "speedup": result.speedup(candidate),
         "untuned_speedup": result.untuned_speedup(candidate),
+        **(_token_figures(candidate.trial) if candidate.trial and words.generates(result) else {}),
         "config": stored.plain(candidate.trial.config) if candidate.trial else None,
         "worst_sample": candidate.checks[-1].worst_sample if candidate.checks else None,
         "scores": stored.plain(words.scores_of(candidate)),
@@ -49,6 +51,11 @@ def _candidate_json(candidate: Candidate, result: BuildResult) -> dict[str, Any]
         "log": str(candidate.log) if candidate.log else None,
         "reproduce": candidate.reproduce,
     }
+
+
+def _token_figures(trial: Trial) -> dict[str, float | None]:
+    first = {"first_token_p50_ms": trial.p50_ms, "first_token_p99_ms": trial.p99_ms}
+    return {"tokens_per_second": trial.throughput, **first, "between_tokens_ms": trial.between_tokens_ms}
 
 
 def show(result: BuildResult, console: Console) -> None:
@@ -64,6 +71,9 @@ def show(result: BuildResult, console: Console) -> None:
             console.print()
         for label, text in group:
             terminal.paragraph(console, brief(text, 600), label=label)
+    if result.config_difference:
+        console.print()
+        console.print(Text(result.config_difference), soft_wrap=True)
     if candidates or result.report:
         console.print()
     _show_verdict(result, console)
@@ -78,18 +88,31 @@ def show(result: BuildResult, console: Console) -> None:
         console.print(f"Next: {command('build-repo', 'serve', result.repository)}", soft_wrap=True)
 
 
+def show_project(results: list[BuildResult], console: Console) -> None:
+    columns = Column("model", overflow="fold"), Column("status", no_wrap=True), Column("candidate", overflow="fold")
+    table = terminal.table(*columns, figures=("version", "a second", "speed-up"), collapse_padding=True)
+    console.print()
+    for result in results:
+        best = None if result.error else next((c for c in result.candidates if c.name == result.chosen), None)
+        done = "unchanged" if result.unchanged else "promoted" if result.promoted else "passed"
+        status = Text("failed", "red") if result.error else Text(done, _STYLES.get(done, "dim"))
+        figures = words.rate(best and best.throughput), words.times(best and result.speedup(best))
+        table.add_row(result.model, status, best.name if best else "-", str(result.version or "-"), *figures)
+        if result.error:
+            where = f" Its report: {short(result.report)}" if result.report else ""
+            terminal.paragraph(console, brief(result.error, 600) + where, label=f"{result.model}: ")
+    console.print(table)
+
+
 def _table(candidates: list[Candidate], result: BuildResult) -> Table:
     columns = Column("candidate", overflow="fold"), Column("status", no_wrap=True)
-    table = terminal.table(*columns, figures=("error", "samples/s", "p99 ms", "speed-up"), collapse_padding=True)
-    for candidate in candidates:
-        table.add_row(
-            candidate.name,
-            Text(candidate.status, _STYLES[candidate.status]),
-            words.error(candidate.max_abs_error),
-            words.rate(candidate.throughput),
-            words.ms(candidate.p99_ms),
-            words.times(result.speedup(candidate)),
-        )
+    generates = words.generates(result)
+    heads = ("tokens/s", "first p99 ms", "between ms") if generates else ("error", "samples/s", "p99 ms")
+    table = terminal.table(*columns, figures=(*heads, "speed-up"), collapse_padding=True)
+    for c in candidates:
+        figures = [words.error(c.max_abs_error), words.rate(c.throughput), words.ms(c.p99_ms)]
+        figures = [*figures[1:], words.ms(c.trial and c.trial.between_tokens_ms)] if generates else figures
+        table.add_row(c.name, Text(c.status, _STYLES[c.status]), *figures, words.times(result.speedup(c)))
     return table
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from repo_builder.client import generation
 from repo_builder.client.sequence import Conversation, without_states
 from repo_builder.errors import UsageError
 from repo_builder.options.values import above_zero, boolean, checked, path
@@ -69,9 +70,19 @@ class ServedModel(AbstractContextManager["ServedModel"]):
         self._dtypes = {tensor.name: np.dtype(numpy_type(tensor.data_type)) for tensor in model.config.input}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if takes := self._layout.get("generation", {}).get("takes"):
+            if len(prompts := [*args, *([kwargs.pop(takes)] if takes in kwargs else [])]) != 1:
+                raise UsageError(f"{self._model.name} generates text. Pass one prompt, or a list of them.")
+            return generation.text(self._model, takes, prompts[0], kwargs)
         if self._model.keeps_state:
             raise UsageError(f"{self._model.name} keeps state. Call it within `with served.sequence() as step:`.")
         return self._call(self._infer, *args, **kwargs)
+
+    def stream(self, prompt: Any, **settings: Any) -> Iterator[str]:
+        """Generated text, piece by piece. Closing it cancels the request. `settings` are such as `max_tokens`."""
+        if not (takes := self._layout.get("generation", {}).get("takes")):
+            raise UsageError(f"{self._model.name} generates no text. Call it directly.")
+        return generation.pieces(self._model, generation.request(takes, prompt, {**settings, "stream": True}))
 
     @contextlib.contextmanager
     def sequence(self) -> Iterator[Callable[..., Any]]:
@@ -101,6 +112,8 @@ class ServedModel(AbstractContextManager["ServedModel"]):
         """
         from repo_builder.client.profile import profile
 
+        if "generation" in self._layout:
+            raise UsageError(f"{self._model.name} generates text, so one latency says little. Run build-repo compare.")
         return profile(self._model, self._infer, self._flatten(args, kwargs)[0] if args or kwargs else None)
 
     def _flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Arrays, bool]:

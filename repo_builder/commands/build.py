@@ -16,14 +16,14 @@ from repo_builder.accuracy import lossy
 from repo_builder.accuracy.gate import Gate, gates_of
 from repo_builder.backends import BACKENDS
 from repo_builder.client import sample
-from repo_builder.commands import compare, failures, model, package, rebuild, split
+from repo_builder.commands import adopt, compare, failures, model, package, rebuild, regression, split
 from repo_builder.conversion import making, plan
 from repo_builder.domain import BuildResult, Candidate, ServingConfig, StageConfig, count
 from repo_builder.errors import BuildError, RepoBuilderError, UnavailableError, as_known
 from repo_builder.inspection import loading
 from repo_builder.inspection.fingerprint import fingerprint
 from repo_builder.inspection.model_file import Given, check_source
-from repo_builder.interfaces import Compiled, Job, Network
+from repo_builder.interfaces import Compiled, Hosted, Job, Network
 from repo_builder.lab.admission import Admission
 from repo_builder.lab.folders import steps_of
 from repo_builder.lab.lab import Lab
@@ -38,6 +38,7 @@ from repo_builder.servers.server import Launcher
 from repo_builder.sources import made_up
 from repo_builder.system import machine
 from repo_builder.system.cache import Cache
+from repo_builder.triton.overlay import Overlay
 from repo_builder.tuning import verdict
 from repo_builder.tuning.search import Search
 from repo_builder.tuning.space import plain_config
@@ -61,6 +62,8 @@ def build(source: Given | Package, options: BuildOptions) -> BuildResult:
     started = time.monotonic()
     if not isinstance(source, Package):
         check_source(source, options)
+    if isinstance(source, Path) and adopt.is_model_folder(source):
+        adopt.refuse_overwriting(source, options.output)
     Workspace(options.output, options.name).check_writable()
     with Worker(options.step_timeout) as worker:
         return _build(worker, source, options, started)
@@ -71,7 +74,8 @@ def _build(worker: Worker, source: Given | Package, options: BuildOptions, start
     try:
         options, notes = model.settle(worker, source, options) if isinstance(source, (Path, str)) else (options, [])
         promoted = promote.current(workspace, options.force or options.no_promote)
-        launcher = choose_launcher(options)
+        launcher = choose_launcher((overlay := Overlay.of(options)).settled(options))
+        overlay.refuse_for_server(launcher.info)
         plan.check_request(options, launcher.info)
         if options.gpus:  # for the builders of plans, and the report's benchmarks
             worker.call(set_variable, "CUDA_VISIBLE_DEVICES", gpu.visible(gpu.detect(options.gpus)))
@@ -122,29 +126,47 @@ class _Build:
     result: BuildResult  # so far
     cache: Cache
     parts: Sequence[Compiled] | None = None  # in the worker, once they have been looked for
+    hosted: Hosted | None = None  # the folder that is being adopted
     #: For the candidates that left their probes to the server: finds the earlier stage that a failure is due to.
     rechecks: dict[str, Callable[[], Candidate | None]] = field(default_factory=dict)
 
     def stages(self, worker: Worker) -> None:
+        with contextlib.ExitStack() as stack:
+            if isinstance(self.source, Path) and adopt.is_model_folder(self.source):
+                serving = adopt.hosted(self.source, self.launcher, self.folder, self.options.step_timeout)
+                self.hosted = stack.enter_context(serving)
+                self.options = adopt.options_for(self.hosted, self.source, self.options)
+            self.options = Overlay.of(self.options).settled(self.options)
+            self.result = replace(self.result, options=self.options)
+            self._stages(worker)
+
+    def _stages(self, worker: Worker) -> None:
         held = model.Held(worker)
         if isinstance(self.source, Package):
             self._unpack(self.source)
         else:
             log.info("Loading the model and its samples")
-            loaded = worker.hold(loading.load, self.source, self.options)
+            loaded = worker.hold(loading.load, self.hosted or self.source, self.options)
             if self._is_unchanged(worker.call(fingerprint, loaded.there)):
                 return
             held = self._inspect(worker, loaded)
         gate, whole = gates_of(self.result)
+        Overlay.of(self.options).refuse_for_model(whole.reference)
         with contextlib.ExitStack() as stack:
             stack.push(partial(self._profile, held, gate))
             lab = stack.enter_context(Lab(self.launcher, self.folder, self.result))
             lab.check_stages()
             admission = Admission(lab, gate, whole, held.ask_user)
             plain = plain_config(gate.reference.signature, self.options, lab.info)
-            plain = replace(plain, stages=StageConfig() if self.result.chain else None)
+            plain = lab.overlay.pin(replace(plain, stages=StageConfig() if self.result.chain else None))
+            plain = lab.overlay.pin(replace(plain, threads=max(1, plain.threads // plain.instances)))
             self._admit(held, admission, plain)
             winner = self._confirm(self._measure(lab, whole, plain), admission)
+            if self.hosted:
+                self._note(*adopt.notes_on(self.hosted, checked := lab.repository / self.options.name))
+                self.result = replace(self.result, config_difference=adopt.difference(self.hosted, checked))
+            if self.options.max_regression is not None:
+                self._note(regression.check(lab, winner, whole, self.workspace))
             self._promote(winner, lab.repository / self.options.name, whole)
 
     def _unpack(self, source: Package) -> None:
@@ -172,7 +194,7 @@ class _Build:
         self._note(*reference.notes)
         if reference.made_up:
             log.warning("%s", made_up.WARNING)
-        if not reference.signature.batched:
+        if not (reference.signature.batched or reference.signature.generates):
             self._note(f"Batching is off (max_batch_size: 0) because {reference.signature.batching}.")
         own = chain.reference if chain else reference
         if own.no_padding:
@@ -299,6 +321,7 @@ class _Build:
         self.result = replace(self.result, chosen=winner.name, tied=rivals)
         if nan_note := next((check.nan_note for check in reversed(winner.checks) if check.nan_note), None):
             self._note(f"{winner.name} {nan_note}")
+        self._note(*(f"{winner.name} {check.note}" for check in winner.checks if check.note))
         if winner.artifact and winner.artifact.confined:
             self._note(f"{winner.name} is right only for the sizes that --shape states, and refuses all others.")
         self._note(*verdict.notes(winner, self.options, admission.inner.reference.signature.batch_limit))
@@ -315,7 +338,8 @@ class _Build:
             return
         steps = steps_of(checked)
         command = compare.command_for(self.workspace, gate, winner.trial.clients, self.launcher.info)
-        promotion = promote.promote(checked, steps, winner, self.result, gate, self.workspace)
+        identity = rebuild.release_key(self.cache.scope, self.options, self.launcher.info)
+        promotion = promote.promote(checked, steps, winner, self.result, gate, self.workspace, identity)
         self._update([replace(winner, status="promoted")])
         self.result = replace(self.result, version=promotion.version, unchanged=promotion.unchanged)
         self.result = replace(self.result, promoted=winner.name, perf_analyzer=command)
@@ -332,8 +356,8 @@ class _Build:
 
     def _profile(self, held: model.Held, gate: Gate, kind: type[BaseException] | None, *_: object) -> None:
         """Once the server has stopped. A build that missed its latency bound needs the profile most."""
-        if kind in (None, BuildError):
-            self._note(*collection.collect(held.worker, held.network, gate, self.result))
+        if kind in (None, BuildError) and not gate.reference.signature.generates:
+            self._note(*collection.collect(held.worker, None if self.hosted else held.network, gate, self.result))
 
     def _update(self, candidates: Iterable[Candidate]) -> None:
         by_name = {candidate.name: candidate for candidate in (*self.result.candidates, *candidates)}

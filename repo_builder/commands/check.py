@@ -1,5 +1,6 @@
 """Run the gate against a model on somebody's running Triton, whoever wrote its config."""
 
+import contextlib
 import logging
 import shutil
 import tempfile
@@ -11,15 +12,17 @@ from typing import Any
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.accuracy.gate import Gate
 from repo_builder.client.served import find_model
+from repo_builder.commands import adopt
 from repo_builder.commands.model import inspect, settle
 from repo_builder.domain import Case, Signature, StageCheck, TensorSpec, Turn, count
 from repo_builder.errors import BuildError, UsageError
 from repo_builder.inspection.loading import load
-from repo_builder.inspection.model_file import check_source
+from repo_builder.inspection.model_file import Given, check_source
 from repo_builder.kinds import check_served
 from repo_builder.lab.admission import is_bounded
 from repo_builder.options import BuildOptions
 from repo_builder.runtime.structure import Arrays
+from repo_builder.servers.choice import choose_launcher
 from repo_builder.triton.client import Client, Model
 from repo_builder.triton.config import PRECISION_PARAMETER
 from repo_builder.worker.parent import Worker
@@ -42,14 +45,27 @@ def check_remote(path: Path | str, options: BuildOptions, client: Client, versio
     if max_batch:  # what is served decides which batch sizes must be right
         options = replace(options, batch_sizes=(*(size for size in options.batch_sizes if size < max_batch), max_batch))
     options = replace(options, concurrency=1)
-    with tempfile.TemporaryDirectory() as folder, Worker(options.step_timeout) as worker:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Worker(options.step_timeout) as worker,
+        contextlib.ExitStack() as stack,
+    ):
         log.info("Inspecting the native model")
         options, notes = settle(worker, path, options)
-        held, reference, _ = inspect(worker, worker.hold(load, path, options), options, Path(folder))
+        given: Given = path
+        if isinstance(path, Path) and adopt.is_model_folder(path):
+            given = stack.enter_context(
+                adopt.hosted(path, choose_launcher(options), Path(folder), options.step_timeout)
+            )
+        held, reference, _ = inspect(worker, worker.hold(load, given, options), options, Path(folder))
         store = CaseStore.of(Path(folder))
         if model.keeps_state != bool(reference.signature.states):
             has = "has" if model.keeps_state else "has no"
             raise UsageError(f"the served model {has} sequence_batching. Pass --state exactly as its build did.")
+        if model.config.model_transaction_policy.decoupled != reference.signature.generates:
+            raise UsageError(
+                "only one of the served model and the native one generates text. Check --name and --model."
+            )
         gate, signature = Gate(reference, store, options, lossy=_is_lossy(model, options)), reference.signature
         adapted = _Adapted(replace(model, batcher=(inner := _batching_step(model))), signature)
         bounded = is_bounded(model)
@@ -68,6 +84,7 @@ def check_remote(path: Path | str, options: BuildOptions, client: Client, versio
         else:
             check = check_served(gate, adapted, cases, merges, held.ask_user)
         notes += [f"{options.name} {check.nan_note}"] if check.nan_note else []
+        notes += [f"{options.name} {check.note}"] if check.note else []
         if check.merged is False and not check.fault:
             notes.append("The server merged none of the concurrent requests, so merging was not checked.")
         saved = None
@@ -152,3 +169,6 @@ class _Adapted:
 
     def is_ragged(self) -> bool:
         return self._model.is_ragged()
+
+    def generate(self, requests: Sequence[Arrays]) -> list[list[Arrays] | Exception]:
+        return self._model.generate(requests)

@@ -15,8 +15,12 @@ from repo_builder.domain import BuildResult, Candidate, ServerInfo, Sweep, Sweep
 from repo_builder.errors import BuildError, UnavailableError
 from repo_builder.lab.lab import Lab, ServingFault
 from repo_builder.options import make_options
+from repo_builder.report.words import unit
 from repo_builder.servers import perf_analyzer
 from repo_builder.servers.choice import choose_launcher
+from repo_builder.triton.client import Model
+from repo_builder.tuning import load
+from repo_builder.tuning.race import Arm
 from repo_builder.workspace import Workspace, save_result
 
 log = logging.getLogger(__name__)
@@ -35,8 +39,6 @@ def compare(
     else:
         del built_on["server"]
     launcher = choose_launcher(make_options(built_on, server_flags, {"name": result.model}))
-    program = perf_analyzer.locate(fetch=True)
-    assert program
     candidates = sorted((c for c in result.candidates if c.passing and c.trial), key=lambda c: -(c.throughput or 0))
     levels = levels or _default_levels(result.options.clients)
 
@@ -44,20 +46,33 @@ def compare(
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     data = folder / "input-data.json"
-    perf_analyzer.write_input_data(data, kinds.workload(gate), gate.reference.signature)
+    generates, requests = gate.reference.signature.generates, kinds.workload(gate)
+    program = None if generates else perf_analyzer.locate(fetch=True)
+    if program:
+        perf_analyzer.write_input_data(data, requests, gate.reference.signature)
     points: list[SweepPoint] = []
-    notes = []
+    notes = ["perf_analyzer counts no tokens, so this is the build's own load."] * generates
+
+    def measure(model: Model, candidate: Candidate, clients: int) -> SweepPoint:
+        if not program:
+            assert candidate.trial
+            windows = [load.measure(model, requests, clients, seconds, 60) for _ in range(3)]
+            trial = Arm(candidate, candidate.trial.config, clients, windows).trial(0)
+            return SweepPoint(
+                candidate.name, clients, trial.throughput, trial.p50_ms, trial.p99_ms, trial.between_tokens_ms
+            )
+        words = perf_analyzer.command(program, model.name, model.client.address, data, clients)
+        table, window = folder / f"{candidate.name}-{clients}.csv", max(seconds, _window(candidate, clients))
+        return perf_analyzer.measure(words, candidate.name, table, window, 60 + 20 * window)
+
     with tempfile.TemporaryDirectory(dir=folder) as scratch, Lab(launcher, Path(scratch), result) as lab:
         for number, clients in enumerate(levels):  # interleaved, so that drift in the machine favours none
             for candidate in candidates[:: -1 if number % 2 else 1]:
                 assert candidate.trial
                 try:
                     with lab.serving(candidate, candidate.trial.config) as model:
-                        words = perf_analyzer.command(program, model.name, model.client.address, data, clients)
-                        table = folder / f"{candidate.name}-{clients}.csv"
-                        window = max(seconds, _window(candidate, clients))
-                        points.append(perf_analyzer.measure(words, candidate.name, table, window, 60 + 20 * window))
-                    log.info("%s at %d: %.1f samples/s", candidate.name, clients, points[-1].throughput)
+                        points.append(measure(model, candidate, clients))
+                    log.info("%s at %d: %.1f %s", candidate.name, clients, points[-1].throughput, unit(result))
                 except ServingFault as fault:
                     notes.append(f"{candidate.name} has no row for concurrency {clients}: {fault.reason}.")
     if not points:
@@ -73,6 +88,8 @@ def compare(
 
 def command_for(workspace: Workspace, gate: Gate, clients: int, server: ServerInfo) -> tuple[str, ...]:
     """Write the samples for perf_analyzer, and return its command line for the model under `build-repo serve`."""
+    if gate.reference.signature.generates:
+        return ()
     data, program = workspace.root / "perf_analyzer-input.json", None
     perf_analyzer.write_input_data(data, kinds.workload(gate), gate.reference.signature)
     with contextlib.suppress(UnavailableError):  # it needs the embedded server's libraries

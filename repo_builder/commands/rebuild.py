@@ -7,18 +7,31 @@ from pathlib import Path
 from repo_builder.conversion.making import candidate_hashes
 from repo_builder.domain import BuildResult, ServerInfo
 from repo_builder.errors import RepoBuilderError
-from repo_builder.options import OPTIONS, BuildOptions, ModelArguments
+from repo_builder.options import OPTIONS, BuildOptions, ModelArguments, ReportOptions, options_of
 from repo_builder.release import history
 from repo_builder.system import files, machine
 from repo_builder.system.cache import key_of
+from repo_builder.triton.overlay import Overlay
 from repo_builder.workspace import Workspace
+
+_OF_THE_PLACE = {"output", "dataloader", "candidate", "config", "triton_dir", "keep", "step_timeout", "time_budget"}
+_OF_THE_PLACE |= {"server", "gpus", *options_of(ReportOptions)}
 
 
 def build_key(model: str | None, options: BuildOptions, server: ServerInfo) -> str | None:
     """`model` is the fingerprint of the model, its samples and the tools."""
     deciding = {name: getattr(options, name) for name, option in OPTIONS.items() if option.keyed}
     given = [digest for file in options.candidate for digest in candidate_hashes(file)]
-    return model and key_of(model, deciding, repr(options.part(ModelArguments)), given, server, machine.cpu_name())
+    own = repr(options.part(ModelArguments)), Overlay.of(options).key
+    return model and key_of(model, deciding, own, given, server, machine.cpu_name())
+
+
+def release_key(model: str | None, options: BuildOptions, server: ServerInfo) -> str | None:
+    """The same in any checkout and on any such machine: it has no path, and nothing that only timing depends on."""
+    deciding = {name: getattr(options, name) for name, o in OPTIONS.items() if o.keyed and name not in _OF_THE_PLACE}
+    given = [digest for file in options.candidate for digest in candidate_hashes(file)]
+    target = server.kind, server.version, server.image, server.device, server.compute_capability
+    return model and key_of(model, deciding, Overlay.of(options).key, given, target)[:32]
 
 
 def same_build(key: str | None, options: BuildOptions, workspace: Workspace) -> BuildResult | None:

@@ -26,11 +26,13 @@ def serve(repository: str | os.PathLike[str], options: BuildOptions, **ports: An
     launcher = _launcher_for(options.output, options)
     descriptor, log = tempfile.mkstemp(prefix="triton-", suffix=".log")
     os.close(descriptor)
-    with running(launcher, options.output, Path(log), arguments=["--load-model=*"], **ports) as server:
+    configs = (interface.parse(file.read_bytes(), newer_fields=True) for file in options.output.glob("*/config.pbtxt"))
+    cache = [interface.CACHE_ARGUMENT] * any(config and config.response_cache.enable for config in configs)
+    with running(launcher, options.output, Path(log), arguments=["--load-model=*", *cache], **ports) as server:
         for name, fault in server.client.states().items():
             if fault:
                 raise BuildError(
-                    f"Triton cannot load {name}: {_load_fault(name, fault, Path(log))}. "
+                    f"Triton cannot load {name}: {load_fault(name, fault, Path(log))}. "
                     f"Mend or remove it. The log is {log}."
                 )
         try:
@@ -66,7 +68,7 @@ def _checked_on(model: Path) -> str | None:
     return None
 
 
-def _load_fault(name: str, stated: str, log: Path) -> str:
+def load_fault(name: str, stated: str, log: Path) -> str:
     """A model whose config cannot be read has no state on the server. Only the log says why."""
     text = log.read_text(errors="replace")
     if typo := re.search(rf"ModelConfig: (\d+):\d+: (.*)\n.*'{re.escape(name)}': failed to read text proto", text):

@@ -126,8 +126,10 @@ def plan_round(
         obstacle = _obstacle(backend, reference, server) or backend.obstacle(server)
         usable = routes_of(backend, source)
         own = [candidate for candidate in done if candidate.backend == backend.name]
-        unasked = not options.backends and bool(
-            backend.listed or (usable and not (backend.of_parts or backend.instead_of))
+        unasked = (
+            not options.backends
+            and bool(usable or not reference.signature.generates)
+            and bool(backend.listed or (usable and not (backend.of_parts or backend.instead_of)))
         )
         listed = not options.only and (unasked or backend.name in options.backends)
         if (

@@ -1,7 +1,7 @@
 """The frozen types that pass between the stages. Their field names are the keys of stored JSON, so never rename one."""
 
 from repo_builder.domain.candidate import NATIVE_BACKEND, Artifact, Candidate, OutputError, ServingConfig, Settings
-from repo_builder.domain.candidate import StageCheck, StageConfig, Status, Trial, count, is_native
+from repo_builder.domain.candidate import ORIGINAL_BACKEND, StageCheck, StageConfig, Status, Trial, count, is_native
 from repo_builder.domain.graph import Chain, Graph, Stage, Step, graph_of
 from repo_builder.domain.result import BuildResult, ServerInfo, Sweep, SweepPoint
 from repo_builder.domain.signature import Case, Padding, Range, Reference, Signature, TensorSpec, Turn

@@ -9,12 +9,12 @@ from typing import Any, Literal
 from repo_builder.domain.signature import TensorSpec
 
 Status = Literal["promoted", "passed", "failed", "skipped"]
-NATIVE_BACKEND = "python"
+NATIVE_BACKEND, ORIGINAL_BACKEND = "python", "original"
 
 
 def is_native(backend: str) -> bool:
-    """Whether this backend serves the user's own code, against which every speed-up is stated."""
-    return backend == NATIVE_BACKEND
+    """Whether this backend serves the user's own code or folder, against which every speed-up is stated."""
+    return backend in (NATIVE_BACKEND, ORIGINAL_BACKEND)
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ class StageCheck:
     #: For a lower precision: the least "cosine", the "top1" agreement and the "metric_drop" that it was judged by.
     scores: dict[str, float] = field(default_factory=dict)
     nan_note: str | None = None  # served stage: how it treats NaN in an input otherwise than the native model
+    note: str | None = None  # what was excused, to follow the candidate's name
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Artifact:
     facts: dict[str, Any] = field(default_factory=dict)
     optimise: bool = True  # whether the runtime may rewrite the graph
     accelerator: str | None = None  # ONNX Runtime's, on a GPU
-    device: str = "cpu"  # where it is served
+    device: str = "cpu"  # where it is served; "model" if that chooses for itself
     key: str = ""  # of all that decided its files
     seconds: float = 0.0  # to answer a few samples in process: enough to choose between two exports
     confined: bool = False  # it refuses sizes outside the ranges that --shape states
@@ -101,7 +102,8 @@ class ServingConfig:
         batching += f", merging up to {self.preferred_batch}" if self.preferred_batch else ""
         delay += ", CUDA graphs" if self.cuda_graphs else ""
         stages = f"; {self.stages}" if self.stages else ""
-        return f"{count(self.instances, 'instance')} of {count(self.threads, 'thread')}, {batching}{delay}{stages}"
+        threads = count(self.threads, "thread") if self.threads else "default threads"
+        return f"{count(self.instances, 'instance')} of {threads}, {batching}{delay}{stages}"
 
 
 @dataclass(frozen=True)
@@ -136,6 +138,8 @@ class Trial:
     #: Mean time per request in "queue", "input", "compute" and "output", from the server's statistics.
     server_ms: dict[str, float] = field(default_factory=dict)
     gpu_memory_mb: int | None = None  # MiB of each GPU, under load
+    #: For generated text. Its throughput is then in tokens, and its latencies are to the first.
+    between_tokens_ms: float | None = None
 
 
 @dataclass(frozen=True)
@@ -185,7 +189,9 @@ class Candidate:
         return self.trial.p99_ms if self.trial else None
 
     def within_limit(self, config: ServingConfig) -> ServingConfig:
-        """Where it cannot take batches this large, the largest that it can."""
+        """Where it cannot take batches this large, the largest that it can. An adopted folder may have one config."""
+        if self.artifact and (written := self.artifact.facts.get("serving")):
+            return ServingConfig(**written)
         built_for = self.artifact.facts.get("max_batch") if self.artifact else None
         limits = filter(None, (config.max_batch_size, self.max_batch, built_for))
         return replace(config, max_batch_size=min(limits)) if config.max_batch_size else config

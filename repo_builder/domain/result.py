@@ -37,6 +37,7 @@ class SweepPoint:
     throughput: float
     p50_ms: float
     p99_ms: float
+    between_tokens_ms: float | None = None  # as in a Trial
 
 
 @dataclass(frozen=True)
@@ -74,11 +75,12 @@ class BuildResult:
     sweep: Sweep | None = None  # once `build-repo compare` has run
     report: Path | None = None  # report.html
     folder: Path | None = None  # this build's logs, cases and artifacts
+    config_difference: str | None = None  # for an adopted folder: a unified diff
 
     @property
     def format_version(self) -> int:
         if self.reference and (self.reference.made_up or (self.chain and self.chain.post and self.chain.post.context)):
-            return 2
+            return max(2, self.reference.signature.format_version)
         return self.reference.signature.format_version if self.reference else 1
 
     @property

@@ -54,7 +54,11 @@ class Signature:
     @property
     def format_version(self) -> int:
         """Of a file that holds it. An older build-repo would take a sequence for a request, and JSON for plain text."""
-        return 2 if self.layout.get("version", 1) > 2 else 1
+        return 3 if self.generates else 2 if self.layout.get("version", 1) > 2 else 1
+
+    @property
+    def generates(self) -> bool:
+        return "generation" in self.layout
 
     def on_the_wire(self, specs: Iterable[TensorSpec]) -> tuple[TensorSpec, ...]:
         return tuple(spec for spec in specs if spec.name not in (*self.states, *self.states.values()))

@@ -72,6 +72,8 @@ def prove_batching(
     def refuse(reason: str, merges: Sequence[Answered] = ()) -> Proof:
         return Proof(0, reason, study.samples, merges)
 
+    if options.unbatched:
+        return refuse(options.unbatched)
     if study.random_outputs:
         return refuse("the model disagrees with itself, so merging cannot be shown to be safe")
     if has_lists(study.native.layout["call"]):

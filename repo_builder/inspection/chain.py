@@ -11,13 +11,13 @@ from typing import Any
 from repo_builder.accuracy.cases import CaseStore, write_arrays
 from repo_builder.domain import Chain, Reference, TensorSpec
 from repo_builder.errors import UsageError
-from repo_builder.inspection import calls, context, first_run, sequences, stage_files, strings, text_probes
+from repo_builder.inspection import calls, context, first_run, generation, sequences, stage_files, strings, text_probes
 from repo_builder.inspection.context import Finish
 from repo_builder.inspection.inspection import inspect
 from repo_builder.inspection.loading import Loaded, preprocessed
 from repo_builder.inspection.probes import Probe
 from repo_builder.inspection.samples import Sample, Samples, as_sample
-from repo_builder.interfaces import Network, Subject
+from repo_builder.interfaces import Network, Subject, Writer
 from repo_builder.options import BuildOptions
 from repo_builder.runtime import stages, structure
 from repo_builder.runtime.native import NativeModel
@@ -67,6 +67,9 @@ def inspect_all(loaded: Loaded, options: BuildOptions, folder: Path) -> Inspecte
     """The cases from end to end go in `folder`/cases, and all else of a chain in `folder`/chain."""
     subject, raw, hooks = loaded.subject, loaded.raw, loaded.subject.hooks
     store, inner_store = CaseStore.of(folder), CaseStore.of(folder, inner=True)
+    if isinstance(subject.model, Writer):
+        network, reference = generation.inspect(subject, raw, options, store)
+        return Inspected(network, network, reference)
     if "get_preprocess" not in hooks and "get_postprocess" not in hooks:
         raw = sequences.batch_first(subject, raw, options)
         network, reference = inspect(subject, raw, options, store, untouched=loaded.untouched)

@@ -1,10 +1,11 @@
 """Hash all that decides a model's artifacts: its weights, code, samples and tools. It runs in the worker."""
 
 import hashlib
+import os
 import pickle
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +26,19 @@ from repo_builder.worker.user_code import user_modules
 class _Hasher(capture.Pickler):
     """Pickles the user's code by value, with the globals that it reads, and leaves out what differs by process."""
 
-    def __init__(self) -> None:
-        self.digest = hashlib.sha256()
+    def __init__(self, homes: Iterable[Path]) -> None:
+        self.digest, self._homes = hashlib.sha256(), sorted((f"{home}{os.sep}" for home in homes), key=len)[::-1]
         super().__init__(types.SimpleNamespace(write=self.digest.update), pickle.HIGHEST_PROTOCOL)
+
+    def persistent_id(self, item: Any) -> Any:
+        """A path within the project, as it would be in any checkout."""
+        if isinstance(item, Path) or (type(item) is str and item.startswith(os.sep)):
+            text = f"{item}{os.sep}"
+            return next(
+                (text.removeprefix(home).encode(errors="replace") for home in self._homes if text.startswith(home)),
+                None,
+            )
+        return None
 
     def reducer_override(self, item: Any) -> Any:
         torch = sys.modules.get("torch")
@@ -49,7 +60,7 @@ class _Hasher(capture.Pickler):
 def fingerprint(loaded: Loaded) -> str | None:
     """None for a model that cannot be pickled, and so cannot be known to be the same."""
     subject, samples = loaded.subject, loaded.samples
-    hasher = _Hasher()
+    hasher = _Hasher({Path.cwd(), *(Path(str(module.__file__)).parent for module in user_modules())} - {Path(os.sep)})
     try:
         # A model may read files or settings while it runs, so its answers count too.
         with capture.files_read() as read, surroundings.variables_read() as variables:

@@ -6,12 +6,21 @@ from typing import Any
 
 from repo_builder.accuracy import lossy
 from repo_builder.accuracy.gate import Gate, Opinion
+from repo_builder.inspection import generation
 from repo_builder.inspection.chain import Inspected
 from repo_builder.runtime.structure import Arrays, from_array, tensors
 from repo_builder.worker.user_code import blame
 
 
 def verify(inspected: Inspected | None, gate: Gate, answers: dict[str, Arrays]) -> Opinion:
+    if not (gate.reference.signature.generates and gate.lossy and gate.options.min_top1 is not None):
+        return _ask_hooks(inspected, gate, answers)
+    opinion = _ask_hooks(inspected, gate, answers) if gate.asks_user else Opinion()
+    scores = generation.agreement(inspected.network.subject.model, gate, answers).scores if inspected else {}
+    return Opinion(opinion.fault, opinion.scores | scores)
+
+
+def _ask_hooks(inspected: Inspected | None, gate: Gate, answers: dict[str, Arrays]) -> Opinion:
     if not inspected:
         return Opinion("your verify function or metric judges this model, and a package does not carry it")
     network = inspected.whole if gate.reference.is_chain else inspected.network
@@ -36,7 +45,8 @@ def verify(inspected: Inspected | None, gate: Gate, answers: dict[str, Arrays]) 
     if not gate.uses_metric:
         return Opinion()
     # While fallbacks are chosen, only tuning samples are answered.
-    ids = [case.id for case in lossy.held_out(gate.reference) if case.id in answers] or list(served)
+    unseen = [] if gate.reference.signature.generates else lossy.held_out(gate.reference)
+    ids = [case.id for case in unseen if case.id in answers] or list(served)
     try:
         native, ours = (
             float(hooks["get_metric"]([side[id_] for id_ in ids], [network.labels[id_] for id_ in ids]))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from repo_builder.accuracy.axes import Axis, find_axes, row_axis
+from repo_builder.accuracy.axes import Axis, Member, find_axes, resize, row_axis
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.domain import Case, Range, Reference, Signature, TensorSpec
 from repo_builder.inspection import first_run, probes, reach, sequences, state
@@ -42,6 +42,7 @@ def inspect(
 
     find = partial(find_axes, scalars=scalars, accepts=accepts, shapes=options.shape, max_batch=options.max_batch)
     axes = find([sample.inputs for sample in samples])
+    given = [*given, *_at_other_sizes(samples[0], subject.open_axes, axes)]
     if given:
         seen = [sample.inputs for sample in samples] + [probe.inputs for probe in given]
         axes = _with_those_in(find(seen, shapes=()), axes, samples)
@@ -124,6 +125,19 @@ def _check_state(study: Study, items: Sequence[Answered]) -> None:
     """A large model is asked again about all other sizes, and about a share of the other values."""
     if items and not study.random_outputs:
         state.check(study, [i for n, i in enumerate(items) if study.thorough or i.kind == "length" or not n % 4])
+
+
+def _at_other_sizes(sample: Sample, members: Sequence[Member], known: Sequence[Axis]) -> list[probes.Probe]:
+    """For the axes that must stay open though no sample varies on them. Those of one size change together."""
+    groups: dict[int, list[Member]] = {}
+    for name, index in members:
+        if name in sample.inputs and not any((name, index) in axis.members for axis in known):
+            groups.setdefault(sample.inputs[name].shape[index], []).append((name, index))
+    axes = {Axis(tuple(group), 1, size, 2 * size): 2 * size for size, group in groups.items()}
+    return [
+        probes.Probe("length", f"{sample.title} with {axis} doubled", resize(sample.inputs, axis, size))
+        for axis, size in axes.items()
+    ]
 
 
 def _with_those_in(seen: Sequence[Axis], known: Sequence[Axis], samples: Sequence[Sample]) -> tuple[Axis, ...]:

@@ -13,7 +13,7 @@ from typing import Any
 
 from repo_builder.errors import UsageError
 from repo_builder.inspection import flags, opening, sample_files
-from repo_builder.interfaces import Subject
+from repo_builder.interfaces import Hosted, Subject
 from repo_builder.options import BuildOptions
 from repo_builder.options.flags import Parser
 from repo_builder.sources import SOURCES
@@ -52,7 +52,7 @@ class _Code:
         return [function for function in (self.get_model, self.get_samples) if function]
 
 
-Given = Path | str | InMemory  # a str is a name on the Hub
+Given = Path | str | InMemory | Hosted  # a str is a name on the Hub
 
 
 def check_source(source: Given, options: BuildOptions) -> None:
@@ -73,7 +73,7 @@ def is_saved_model(given: Given) -> bool:
 
 def load_subject(source: Given, options: BuildOptions) -> Subject:
     """Its samples are the user's, if any code gives them."""
-    code = _open(None if isinstance(source, InMemory) else source, options.dataloader)
+    code = _open(source if isinstance(source, (Path, str)) else None, options.dataloader)
     arguments, notes = flags.parse(_parser(code), code.functions, options)
     given: Any = source
     loader: Any = None
@@ -82,7 +82,7 @@ def load_subject(source: Given, options: BuildOptions) -> Subject:
         sys.path[:0] = source.search_path
         with running("the model could not be passed to the worker", "Put it in a model file instead."):
             given, loader = pickle.loads(source.pickled)
-    elif code.get_model:
+    elif code.get_model and isinstance(source, Path):
         folder, model_arguments = Path(source).parent, arguments[0]
         with running("get_model() failed"):
             given = code.get_model(**model_arguments)

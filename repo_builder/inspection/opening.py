@@ -31,7 +31,7 @@ def opened(given: Any, folder: Path, options: ModelOptions) -> tuple[Any, Source
         if isinstance(given, Path) and given.is_dir():
             raise UsageError(
                 f"{given} is a folder, with neither a Hugging Face model's config.json nor a saved_model.pb in it. "
-                "Give --model a saved model or a Python file."
+                "Give --model a saved model, a Python file, or one model's folder in a Triton repository."
             )
     for source in sources:
         if (model := source.open(given)) is not None:

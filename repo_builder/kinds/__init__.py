@@ -8,7 +8,7 @@ from repo_builder.accuracy import nan
 from repo_builder.accuracy.gate import Gate, Judge, UserCheck
 from repo_builder.domain import Case, Signature, StageCheck
 from repo_builder.interfaces import Kind, Served
-from repo_builder.kinds import batched, sequences
+from repo_builder.kinds import batched, generation, sequences
 from repo_builder.runtime.structure import Arrays
 from repo_builder.triton.config import raw_bytes
 
@@ -16,6 +16,8 @@ _UNBATCHED = Kind("unbatched", scheduling=lambda _: {}, requests=lambda inputs: 
 
 
 def of(signature: Signature) -> Kind:
+    if signature.generates:
+        return generation.KIND
     if signature.states:
         return sequences.kind(signature)
     return batched.KIND if signature.batched else _UNBATCHED

@@ -46,7 +46,7 @@ class Admission:
         if candidate.precision == "fp32" and (caveat := BACKENDS[candidate.backend].caveat(artifact)):
             reason = f"{checked.reason}. {caveat}" if checked.status == "failed" else checked.reason
             checked = replace(checked, notes=(*checked.notes, caveat), reason=reason)
-        if checked.passing and config.max_batch_size < plain.max_batch_size:
+        if checked.passing and config.max_batch_size < plain.max_batch_size and not BACKENDS[candidate.backend].lay_out:
             note = f"The GPU's memory runs out at larger batches, so it takes at most {config.max_batch_size} rows."
             return replace(checked, notes=(*checked.notes, note))
         return checked
@@ -83,7 +83,8 @@ def check_on_server(
     def run(config: ServingConfig, name: str | None) -> StageCheck:
         with lab.serving(candidate, config, name) as model:
             within = [case for case in cases if not case.far] if is_bounded(model) else cases
-            return check_served(gate, model, within, config.max_batch_size, user_check)
+            merges = not backend.lay_out or any(m.config.HasField("dynamic_batching") for m in (model, *model.steps()))
+            return check_served(gate, model, within, config.max_batch_size * merges, user_check)
 
     try:
         check = run(config, name)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from repo_builder.domain import NATIVE_BACKEND, Candidate, Graph, ServingConfig,
 from repo_builder.interfaces import Part
 from repo_builder.runtime.rows import take_rows
 from repo_builder.runtime.structure import Arrays
-from repo_builder.system import files
+from repo_builder.system import files, templating
 from repo_builder.system.cache import key_of
 from repo_builder.triton import config, platforms
 from repo_builder.triton.warmup import Warmup
@@ -30,6 +30,7 @@ class ModelFolder:
     serving: ServingConfig
     sample: Arrays  # to warm it up with, since Triton's own random data is raw bytes
     longest: Arrays | None = None  # of the samples
+    salt: str = ""  # for the names of steps: what else will be laid over their configs
 
     @classmethod
     def of_stage(cls, step: Step, stages: StageConfig, sample: Arrays, *, first: bool) -> ModelFolder:
@@ -43,7 +44,8 @@ class ModelFolder:
     def warmups(self) -> list[Warmup]:
         """A GPU's libraries choose their kernels anew for each shape, and take their memory at the first large one."""
         assert self.candidate.artifact
-        if self.signature.states or self._callees:  # Triton would send it without a state, or before they are loaded
+        # Triton would send it without a state, or before they are loaded. And it would not wait for generated text.
+        if self.signature.states or self._callees or self.signature.generates:
             return []
         rows = self.serving.max_batch_size
         first, longest = (take_rows(one, 0, 1) if rows else one for one in (self.sample, self.longest or {}))
@@ -76,7 +78,12 @@ class ModelFolder:
     def step_name(self, ensemble: str, role: str) -> str:
         """One config governs all of a model's versions, so a changed step is a new model, under a name of its own."""
         assert self.candidate.artifact
-        content = key_of(files.hashes(self.candidate.artifact.folder), self.config_text(role), _contents(self.warmups))
+        content = key_of(
+            files.hashes(self.candidate.artifact.folder),
+            self.config_text(role),
+            _contents(self.warmups),
+            *[self.salt] * bool(self.salt),
+        )
         return f"{ensemble}.{content[:8]}.{role}"
 
     def _write_parts(self, folder: Path, parts: Sequence[Part]) -> list[str]:
@@ -87,11 +94,13 @@ class ModelFolder:
             assert artifact
             serving = part.serving or self.serving
             settings = replace(part.settings, inputs=signature.inputs)
-            scheduling = kinds.of(signature).scheduling(serving) if part.merges and serving.max_batch_size else {}
+            scheduling = kinds.of(signature).scheduling(serving) if part.merges else {}
             warmups = [replace(warmup, inputs=part.warm(warmup.inputs)) for warmup in self.warmups if part.warm]
             render = partial(config.render, backend=part.triton_name, artifact=artifact, serving=serving)
             render = partial(render, settings=settings, scheduling=scheduling, warmups=warmups)
-            content = key_of(files.hashes(artifact.folder), render(part.step.name), _contents(warmups))
+            content = key_of(
+                files.hashes(artifact.folder), render(part.step.name), *filter(None, (_contents(warmups), self.salt))
+            )
             names.append(f"{folder.name}.{content[:8]}.{part.step.name}")
             shutil.rmtree(home := folder.with_name(names[-1]), ignore_errors=True)
             files.link_tree(artifact.folder, home / "1")
@@ -99,7 +108,7 @@ class ModelFolder:
             (home / "config.pbtxt").write_text(render(home.name), encoding="ascii")
             if settings.platform:
                 (home / "configs").mkdir()
-                text = config.unparse(platforms.for_embedded(config_in(home)))
+                text = config.unparse(platforms.for_embedded(config.read(home)))
                 (home / "configs" / f"{platforms.EMBEDDED_CONFIG}.pbtxt").write_text(text, encoding="ascii")
         return names
 
@@ -107,10 +116,14 @@ class ModelFolder:
         """Write the model that `folder` names, as version 1, and return its config as Triton will read it."""
         artifact = self.candidate.artifact
         assert artifact
+        if lay_out := BACKENDS[self.candidate.backend].lay_out:
+            lay_out(artifact, self.serving, folder, self.salt)
+            _add_parameters(folder, config.own_parameters(self.signature, self.candidate.precision))
+            return config.read(folder)
         if parts := BACKENDS[self.candidate.backend].ensemble(artifact, self.candidate.precision, self.serving):
             graph, names = Graph(self.signature, tuple(part.step for part in parts)), self._write_parts(folder, parts)
             write_ensemble(folder, graph, names, self.serving.max_batch_size, self.candidate.precision)
-            return config_in(folder)
+            return config.read(folder)
         shutil.rmtree(folder, ignore_errors=True)
         files.link_tree(artifact.folder, folder / "1")
         for own in filter(None, (part.step.artifact for part in self._callees)):
@@ -132,10 +145,6 @@ def _write_warmups(folder: Path, warmups: Sequence[Warmup]) -> None:
             (folder / "warmup" / warmup.file(number)).write_bytes(config.raw_bytes(array))
 
 
-def config_in(folder: Path) -> Any:
-    return config.parse((folder / "config.pbtxt").read_text(encoding="ascii"))
-
-
 def write_ensemble(folder: Path, graph: Graph, models: Sequence[str], max_batch_size: int, precision: str) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     (folder / "1").mkdir(parents=True)
@@ -147,11 +156,16 @@ def write_ensemble(folder: Path, graph: Graph, models: Sequence[str], max_batch_
 def stamp_release(folder: Path) -> None:
     """Add an id of the model's files and config to that config, so a server can be asked which release it has."""
     digest = hashlib.sha256(json.dumps(files.hashes(folder)).encode()).hexdigest()[:16]
+    _add_parameters(folder, {config.RELEASE_PARAMETER: digest})
+
+
+def _add_parameters(folder: Path, parameters: Mapping[str, str]) -> None:
     with (folder / "config.pbtxt").open("a", encoding="ascii") as file:
-        file.write(f'parameters {{ key: "{config.RELEASE_PARAMETER}" value {{ string_value: "{digest}" }} }}\n')
+        for key, value in parameters.items():
+            file.write(f'parameters {{ key: "{key}" value {{ string_value: {templating.pbtxt(value)} }} }}\n')
 
 
 def steps_of(folder: Path) -> list[Path]:
     """The folders of the models that the model in `folder` calls, and of those that they call."""
-    called = [folder.with_name(name) for name in config.steps_of(config_in(folder))]
+    called = [folder.with_name(name) for name in config.steps_of(config.read(folder))]
     return [inner for step in called for inner in (*steps_of(step), step)]

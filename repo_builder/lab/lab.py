@@ -21,12 +21,13 @@ from repo_builder.domain import NATIVE_BACKEND, BuildResult, Candidate, Case, Ch
 from repo_builder.domain.graph import Step, graph_of
 from repo_builder.errors import RepoBuilderError, UnavailableError, brief
 from repo_builder.lab import gpu_memory, lint
-from repo_builder.lab.folders import ModelFolder, config_in, stamp_release, steps_of, write_ensemble
+from repo_builder.lab.folders import ModelFolder, stamp_release, steps_of, write_ensemble
 from repo_builder.servers import gpu
 from repo_builder.servers.server import CannotHost, Launcher, Server, running
 from repo_builder.system import files
 from repo_builder.triton import config, warmup
 from repo_builder.triton.client import Model, RequestError
+from repo_builder.triton.overlay import Overlay
 
 _PART_BYTES = 100 << 20
 _PATIENCE = 60  # seconds for loads side by side; a load on its own has the whole step timeout
@@ -55,7 +56,11 @@ def _row_size(case: Case) -> float:
 def _counting_batches(model: Model) -> Model:
     """An ensemble merges nothing itself."""
     steps = model.config.ensemble_scheduling.step
-    return replace(model, batcher=steps[len(steps) // 2].model_name) if steps else model
+    if not steps:
+        return model
+    middle = steps[len(steps) // 2].model_name
+    merging = [step.name for step in model.steps() if step.config.HasField("dynamic_batching")]
+    return replace(model, batcher=middle if middle in merging or not merging else merging[0])
 
 
 class Lab(contextlib.AbstractContextManager["Lab"]):
@@ -72,6 +77,7 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
         self._samples = {"pre": whole.first_sample(), "model": inner.first_sample(), "post": answer}  # by step
         self._longest = inner.store.inputs(max(inner.reference.samples, key=_row_size)) if self._on_gpu else None
         self._meter = gpu_memory.Meter(whole.options, self._on_gpu)
+        self.overlay = Overlay.of(whole.options)
         self._threads: int | None = None  # the count that a backend which shares one has been given
         self.was_crowded = False  # whether other models were loaded beside the one that was served last
         self._ensembles: dict[tuple[str, StageConfig], Model] = {}  # by the inner model's name, which no load reuses
@@ -180,7 +186,9 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
 
     def _folder(self, candidate: Candidate, serving: ServingConfig) -> ModelFolder:
         step = self._graph.searched
-        return ModelFolder(candidate, step.signature, serving, self._samples[step.name], self._longest)
+        return ModelFolder(
+            candidate, step.signature, serving, self._samples[step.name], self._longest, self.overlay.key
+        )
 
     def _around(self, model: Model, precision: str, stages: StageConfig, name: str | None) -> Model:
         """The ensemble that has `model` as its searched step."""
@@ -191,6 +199,7 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
                 self._write_stage(step, stages, final=bool(name)) if step.artifact else model.name for step in steps
             ]
             write_ensemble(folder, self._graph, names, model.config.max_batch_size, precision)
+            self.overlay.lay_over(folder, outer=True, inner=False, final=bool(name))
             if name:
                 stamp_release(folder)
             served = self._load_model(folder.name)  # and with it the stages that are not loaded yet
@@ -266,7 +275,9 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
     def _write_trial(self, candidate: Candidate, serving: ServingConfig, name: str | None = None) -> str:
         assert candidate.artifact
         folder = self.repository / (name or f"trial-{next(self._numbers)}-{candidate.name}")
-        parsed = self._folder(candidate, serving).write(folder)
+        self._folder(candidate, serving).write(folder)
+        self.overlay.lay_over(folder, outer=len(self._graph.steps) == 1, inner=True, final=bool(name))
+        parsed = config.read(folder)
         if faults := lint.faults(
             parsed, folder, BACKENDS[candidate.backend], candidate.artifact, self._graph.searched.signature
         ):
@@ -274,7 +285,7 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
         if name:
             stamp_release(folder)
         for own in [] if name else [folder, *steps_of(folder)]:
-            self._put_off_warm_up(own, config_in(own))
+            self._put_off_warm_up(own, config.read(own))
         return folder.name
 
     def _load(self, candidate: Candidate, serving: ServingConfig, name: str | None) -> _Loaded:
@@ -288,6 +299,18 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
             self.server.client.unload(name)
             raise ServingFault("served", fault)
         return _Loaded(model, self.footprint(candidate, serving))
+
+    def load_beside(self, folder: Path) -> Model:
+        """A promoted model, with its steps, under another name."""
+        home = self.repository / f"promoted-{next(self._numbers)}"
+        for source, target in [(folder, home), *((step, home.with_name(step.name)) for step in steps_of(folder))]:
+            if not target.exists():
+                files.link_tree(source, target)
+                parsed = config.read(target)
+                parsed.name = target.name
+                (target / "config.pbtxt").unlink()  # a link to the release's own
+                self._put_off_warm_up(target, parsed)
+        return self._load_trial(home.name)
 
     def _load_trial(self, name: str) -> Model:
         model = self._load_model(name)

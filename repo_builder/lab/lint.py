@@ -25,7 +25,7 @@ _STATELESS = Signature((), (), {}, 0, "")
 def faults(
     config: Any, folder: Path, backend: Backend, artifact: Artifact, signature: Signature = _STATELESS
 ) -> list[str]:
-    if config.ensemble_scheduling.step:  # Triton itself holds an ensemble to its steps
+    if config.ensemble_scheduling.step or backend.lay_out:  # Triton holds these to their steps; or it is not ours
         return []
     states = config.sequence_batching.state
     if any(not state.dims or not state.initial_state for state in states):

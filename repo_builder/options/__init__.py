@@ -116,6 +116,13 @@ class RepositoryOptions:
     force: bool = switch("replace a model folder that build-repo did not write", keyed=False)
     no_promote: bool = switch("do everything but change the repository")
     keep: int | None = option(None, positive, "N", "keep only the newest N releases (default: all)")
+    config: tuple[str, ...] = option(
+        (),
+        values.configs,
+        "FILE.pbtxt",
+        "fields of your own for config.pbtxt; the search tunes the rest",
+        repeated=True,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,6 +181,12 @@ class SpeedOptions:
         None, positive, "N", "requests in flight while measuring (default: twice the largest batch)"
     )
     time_budget: float | None = option(None, above_zero, "SECONDS", f"for measuring and searching (default: {_BUDGET})")
+    max_regression: float | None = option(
+        None, number(float, 0, 100), "PERCENT", "fail if the winner is this much slower than the promoted", keyed=False
+    )
+    against: str | None = option(
+        None, str, "DIR_OR_URL", "for --max-regression: compare with what this store has instead", keyed=False
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -226,6 +239,9 @@ class BuildOptions(
     stated: frozenset[str] = field(default=frozenset(), compare=False, repr=False, metadata={"exclude": True})
     #: The flags of the command that is running, which so cannot reach the model file. It is not stored.
     taken: frozenset[str] = field(default=frozenset(), compare=False, repr=False, metadata={"exclude": True})
+
+    #: Why the model may not be batched, whatever it allows. It follows from the rest, and is not stored.
+    unbatched: str = field(default="", compare=False, repr=False, metadata={"exclude": True})
 
     @property
     def clients(self) -> int:

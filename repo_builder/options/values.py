@@ -1,9 +1,10 @@
 """Read an option's value, as typed or as given from Python. A converter raises ValueError with what it expected."""
 
+import json
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ TASKS = {
     "image-classification": (),
     "token-classification": ("ner",),
     "object-detection": ("detection",),
+    "text-generation": ("generation", "text2text-generation", "translation", "summarization"),
     "speech": ("automatic-speech-recognition", "ctc"),
 }
 
@@ -105,6 +107,16 @@ def path(value: Any) -> Path:
 def model(value: Any) -> Path | str:
     """A name on the Hub stays text."""
     return value if isinstance(value, str) and value.startswith(HUB) and not Path(value).exists() else path(value)
+
+
+def configs(value: Any) -> tuple[str, ...]:
+    """Each is a file's path, or fields as JSON."""
+
+    def one(item: Any) -> str:
+        item = json.dumps(item, default=str) if isinstance(item, Mapping) else item
+        return item if isinstance(item, str) and item.startswith("{") else str(path(item))
+
+    return tuple(map(one, value if isinstance(value, (list, tuple)) else [value]))
 
 
 def pair(value: Any) -> str:

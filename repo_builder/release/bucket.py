@@ -114,6 +114,10 @@ class Bucket:
         expected[record.model] = {k: v for k, v in _pinned(release, version).items() if k != manifest.FILE}
         return all(self._matches(model, content) for model, content in expected.items())
 
+    def has_files(self, model: str, hashes: dict[str, str]) -> bool:
+        present = hashes.keys() <= set(self._paths(model))
+        return present and all(self._digest(f"{model}/{path}") == digest for path, digest in hashes.items())
+
     def put(self, release: Release, version: int) -> None:
         """Steps go first. Their names are new, so nothing uses them until the model's own config is written."""
         name, content = release.manifest.model, _pinned(release, version)

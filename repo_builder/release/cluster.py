@@ -10,6 +10,7 @@ from repo_builder.domain import count
 from repo_builder.errors import UsageError
 from repo_builder.release.bucket import parse_address
 from repo_builder.release.history import Release
+from repo_builder.release.interface import CACHE_ARGUMENT, CACHE_MIB
 from repo_builder.release.manifest import Manifest
 from repo_builder.servers.choice import holder_of
 from repo_builder.servers.container import DEFAULT_IMAGE
@@ -73,6 +74,7 @@ def render(release: Release, request: Request) -> Manifests:
         name=_resource_name(record.model),
         model=record.model,
         parts=[step for step in record.steps if re.search(r"\.part\d+$", step)],  # Triton loads an ensemble's own steps
+        cache=CACHE_ARGUMENT if release.config().response_cache.enable else None,
         release_id=record.release_id,
         image=image,
         image_checked=image == server.image,
@@ -157,7 +159,8 @@ def _memory_mib(release: Release) -> int:
     size = sum(files.size_of(release.models / name) for name in (record.model, *record.steps))
     stages = record.serving.stages
     runtimes = record.serving.instances + (stages.instances * _stages(record) if stages else 0)
-    return 256 * math.ceil((2048 + 512 * runtimes + 2 * record.serving.instances * size / 2**20) / 256)
+    cache = CACHE_MIB * release.config().response_cache.enable
+    return 256 * math.ceil((2048 + int(cache) + 512 * runtimes + 2 * record.serving.instances * size / 2**20) / 256)
 
 
 def _caveats(record: Manifest, image: str, request: Request, replicas: int, replica: _Replica) -> list[str]:

@@ -3,13 +3,15 @@
 import contextlib
 import logging
 import re
+import shutil
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from repo_builder.domain import StageCheck, count
 from repo_builder.errors import BuildError, RepoBuilderError, UsageError
 from repo_builder.release import history, interface, live, promote, samples, storage
 from repo_builder.release.history import Release
+from repo_builder.release.ledger import Ledger
 from repo_builder.release.live import LoadError, Serving
 from repo_builder.release.manifest import Manifest
 from repo_builder.release.storage import Published, Store
@@ -21,6 +23,7 @@ _ENDS_SEQUENCES = (
     "Loading a release ends the sequences that are open, since their state stays with the old version. Each gets an "
     "error at its next request, and must start again."
 )
+_SAME_BUILD = "It was built from the same model, samples and options. To publish this tuning of it too, pass --force."
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ def deploy(workspace: Workspace, client: Client | None, to: str | None, force: b
     """Deploy the promoted release."""
     if not workspace.model.exists() and not workspace.root.exists():
         history.promoted(workspace)  # says so, before the lock makes any folder
-    return _deliver(workspace, client, to, force, lambda _: history.promoted(workspace))
+    return _deliver(workspace, client, to, force, lambda *_: history.promoted(workspace), restoring=False)
 
 
 def roll_back(
@@ -44,8 +47,16 @@ def roll_back(
 ) -> Deployment:
     """Deploy the release of this version or, with none, the one before the release that is there."""
 
-    def choose(release_id: str | None) -> Release:
-        there = history.with_id(history.releases(workspace), release_id)
+    def choose(release_id: str | None, ledger: Ledger | None, published: Published | None) -> Release:
+        known = history.releases(workspace)
+        if ledger and any(not history.with_id(known, record.release_id) for record in ledger.records()):
+            # Others have published there, so only its own history says what came before.
+            record = ledger.choose(version, release_id)
+            copy = history.with_id(known, record.release_id)
+            if copy and not copy.damage():
+                return copy
+            return ledger.fetch(record, workspace.root / "fetched", published.record if published else None)
+        there = history.with_id(known, release_id)
         if there is None and version is None:
             raise UsageError(
                 f"{client.url if client else to} has no release of {workspace.name} that is in the history here, so "
@@ -53,33 +64,72 @@ def roll_back(
             )
         return history.to_restore(workspace, there.manifest if there else None, version)
 
-    if not workspace.releases.is_dir():
+    if not workspace.releases.is_dir() and to is None:
         history.to_restore(workspace, None, version)  # says so, before the lock makes any folder
-    return _deliver(workspace, client, to, force, choose)
+    return _deliver(workspace, client, to, force, choose, restoring=True)
 
 
 def _deliver(
-    workspace: Workspace, client: Client | None, to: str | None, force: bool, choose: Callable[[str | None], Release]
+    workspace: Workspace,
+    client: Client | None,
+    to: str | None,
+    force: bool,
+    choose: Callable[[str | None, Ledger | None, Published | None], Release],
+    *,
+    restoring: bool,
 ) -> Deployment:
     """`choose` gets the id of the release that is there now."""
-    with workspace.lock():
+    with workspace.lock(), contextlib.ExitStack() as stack:
+        stack.callback(shutil.rmtree, workspace.root / "fetched", ignore_errors=True)
         promote.settle(workspace)
         store = None if to is None else storage.open_store(to, workspace)
-        there = storage.look(store, workspace.name) if store else None
-        old = live.serving(client, workspace.name) if client else None
-        release = choose((old.release_id if old else None) if client else there.release_id if there else None)
+        there, ledger = (
+            (storage.look(store, workspace.name), Ledger.of(store, workspace.name)) if store else (None, None)
+        )
+        old, known = live.serving(client, workspace.name) if client else None, history.releases(workspace)
+        release_id = (old.release_id if old else None) if client else there.release_id if there else None
+        release = choose(release_id, ledger, there)
         if store and there and not force:
             storage.refuse_harm(store, there, release)
+            if (
+                not restoring
+                and there.record
+                and release_id == there.release_id
+                and storage.is_twin(store, there, release)
+            ):
+                return Deployment(there.record, there.version, unchanged=True, notes=(_SAME_BUILD,))
         if client:
-            return _Swap(client, release, history.releases(workspace), old, store, there).run(force)
-        assert store and there  # noqa: PT018
-        if storage.has(store, there, release):
-            return Deployment(release.manifest, there.version, unchanged=True)
-        version = max(release.manifest.version, there.version + 1)
-        if there.config and there.config.HasField("sequence_batching"):
-            log.warning("%s", _ENDS_SEQUENCES)
-        storage.publish(store, release, version, history.releases(workspace))
-        return Deployment(release.manifest, version, notes=_needs(release.manifest, version))
+            done = _Swap(client, release, known, old, store, there).run(force)
+        else:
+            assert store and there  # noqa: PT018
+            done = _publish(store, there, release, known)
+        notes = _entered(ledger, there, release, done.version, known, restoring) if ledger and there else ()
+        return replace(done, notes=(*done.notes, *notes))
+
+
+def _publish(store: Store, there: Published, release: Release, known: list[Release]) -> Deployment:
+    if storage.has(store, there, release):
+        return Deployment(release.manifest, there.version, unchanged=True)
+    version = max(release.manifest.version, there.version + 1)
+    if there.config and there.config.HasField("sequence_batching"):
+        log.warning("%s", _ENDS_SEQUENCES)
+    storage.publish(store, release, version, known)
+    return Deployment(release.manifest, version, notes=_needs(release.manifest, version))
+
+
+def _entered(
+    ledger: Ledger, there: Published, release: Release, version: int, known: list[Release], restoring: bool
+) -> tuple[str, ...]:
+    """Enter a publication in the store's history, and the one before it if that is missing there."""
+    try:
+        records = ledger.records()
+    except RepoBuilderError as error:
+        return (f"It is published, but {error}",)
+    entered = {record.version for record in records}
+    if (earlier := history.with_id(known, there.release_id)) and there.version not in {*entered, version}:
+        ledger.add(earlier, there.version)
+    first = next((r.version for r in records if restoring and r.release_id == release.manifest.release_id), None)
+    return () if version in entered else tuple(filter(None, [ledger.add(release, version, first)]))
 
 
 @dataclass

@@ -132,11 +132,15 @@ def listing(workspace: Workspace) -> tuple[list[Manifest], int | None]:
     return records, current
 
 
+def models_in(repository: Path) -> list[str]:
+    if names := sorted(file.parent.name for file in repository.glob(f"*/{manifest.FILE}")):
+        return names
+    raise UsageError(f"{repository} has no model that build-repo promoted. Check REPO, or pass --name.")
+
+
 def only_model(repository: Path) -> str:
     """The model that a command means when it names none."""
-    names = sorted(file.parent.name for file in repository.glob(f"*/{manifest.FILE}"))
-    if not names:
-        raise UsageError(f"{repository} has no model that build-repo promoted. Check REPO, or pass --name.")
+    names = models_in(repository)
     if len(names) > 1:
         raise UsageError(f"{repository} has several models. Pass --name with one of: {', '.join(names)}.")
     return names[0]

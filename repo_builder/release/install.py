@@ -46,6 +46,9 @@ class Folder:
     def holds(self, release: Release, version: int) -> bool:
         return not Release(release.manifest.numbered(version), self.repository, None).damage()
 
+    def has_files(self, model: str, hashes: dict[str, str]) -> bool:
+        return not manifest.difference(self.repository / model, hashes)
+
     def put(self, release: Release, version: int) -> None:
         """Steps go first. Their names are new, so nothing uses them until the model itself is swapped."""
         record = release.manifest

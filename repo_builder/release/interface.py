@@ -10,6 +10,8 @@ from repo_builder.errors import BuildError, brief
 from repo_builder.triton.config import RELEASE_PARAMETER, steps_of
 
 CONFIG = "config.pbtxt"
+CACHE_MIB = 256
+CACHE_ARGUMENT = f"--cache-config=local,size={CACHE_MIB << 20}"  # without it, a config's response_cache does nothing
 
 
 def parse(data: bytes | None, *, newer_fields: bool = False) -> Any | None:

@@ -12,7 +12,7 @@ from repo_builder.options import GateOptions
 from repo_builder.system import files, stored
 
 FILE = "manifest.json"
-FORMAT = 2
+FORMAT = 3
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Manifest:
     steps: dict[str, dict[str, str]] = field(default_factory=dict)  # the same for each step model of an ensemble
     restored_from: int | None = None  # for a rollback, the version that a build gave this content
     origin: str | None = None  # for a model from the Hub: hf:NAME@REVISION
+    fingerprint: str | None = None  # of the model, samples, options and tools that it was built from
     #: Only where a release is published: the steps of the one before it, which the next publication removes.
     old_steps: tuple[str, ...] = ()
     #: The text that it was read from, which may have fields of a newer build-repo. It is not itself a field there.

@@ -53,11 +53,17 @@ def current(workspace: Workspace, force: bool) -> Manifest | None:
 
 
 def promote(
-    checked: Path, steps: Sequence[Path], winner: Candidate, result: BuildResult, gate: Gate, workspace: Workspace
+    checked: Path,
+    steps: Sequence[Path],
+    winner: Candidate,
+    result: BuildResult,
+    gate: Gate,
+    workspace: Workspace,
+    fingerprint: str | None = None,
 ) -> Promotion:
     """`checked` is the model folder that passed the gate, as version 1. For an ensemble, `steps` are its models."""
     assert result.options
-    record = _describe(checked, steps, winner, result, gate)
+    record = replace(_describe(checked, steps, winner, result, gate), fingerprint=fingerprint)
     with _changing(workspace, result.options.keep) as draft:
         promoted = current(workspace, result.options.force)
         if promoted and _is_promoted(record, promoted, workspace):

@@ -13,7 +13,7 @@ from repo_builder.release.manifest import Manifest
 from repo_builder.system import stored
 from repo_builder.triton.client import Model
 
-FORMAT = 2
+FORMAT = 3
 _FILE = "reference.json"
 _MOST = 32
 
@@ -23,7 +23,7 @@ class Replay:
     gate: Gate
 
     def __call__(self, model: Model) -> StageCheck:
-        if self.gate.reference.sequences:
+        if self.gate.reference.sequences or self.gate.reference.signature.generates:
             return kinds.check_served(self.gate, model, (), 0, lambda *_: Opinion())
         return self.gate.check("served", model, self.gate.reference.cases)
 

@@ -76,6 +76,17 @@ def has(store: Store, there: Published, release: Release) -> bool:
     return there.release_id == release.manifest.release_id and store.holds(release, there.version)
 
 
+def is_twin(store: Store, there: Published, release: Release) -> bool:
+    """Whether it has, whole, another release of the same build, for which timing chose otherwise."""
+    ours, theirs = release.manifest, there.record
+    if not (theirs and ours.fingerprint and ours.fingerprint == theirs.fingerprint):
+        return False
+    if ours.release_id == there.release_id or theirs.release_id != there.release_id:
+        return False
+    expected = {theirs.model: theirs.files, **theirs.steps}
+    return all(store.has_files(model, hashes) for model, hashes in expected.items())
+
+
 def publish(store: Store, release: Release, version: int, known: Sequence[Release] = ()) -> None:
     """The steps of the release that this replaces stay until `tidy`, or the next time.
 

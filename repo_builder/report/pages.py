@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -20,7 +21,7 @@ _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", "@": "@&#8203;"}  # the las
 def html(report: Report, result: BuildResult, folder: Path) -> str:
     figures, fault = {}, None
     try:
-        for plot in plots.plots(report):
+        for plot in map(_in_tokens, plots.plots(report)) if words.generates(result) else plots.plots(report):
             figures[plot.key] = plot, drawing.svg(plot, result.folder and result.folder / "plots")
     except Exception as error:  # the tables are worth having without them
         log.debug("drawing failed", exc_info=True)
@@ -36,6 +37,12 @@ def html(report: Report, result: BuildResult, folder: Path) -> str:
     return re.sub(rf"\x1b\[[0-9;]*[A-Za-z]|{HIDDEN}", "", page)
 
 
+def _in_tokens(plot: plots.Plot) -> plots.Plot:
+    labels = {"samples a second": "tokens a second", "p99 latency, ms": "p99 time to the first token, ms"}
+    x, y = (replace(axis, label=labels.get(axis.label, axis.label)) for axis in (plot.x, plot.y))
+    return replace(plot, x=x, y=y)
+
+
 def markdown(report: Report, result: BuildResult) -> str:
     return templating.render("report.md.j2", **_shared(report, result), text=markdown_text)
 
@@ -47,6 +54,8 @@ def _shared(report: Report, result: BuildResult) -> dict[str, Any]:
         "words": words,
         "count": count,
         "is_native": is_native,
+        "unit": words.unit(result),
+        "generates": words.generates(result),
         "baseline": words.baseline(result),
         "facts": {c.name: words.precision_facts(c, result.options) for c in result.candidates},
     }

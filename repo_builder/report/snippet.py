@@ -23,6 +23,11 @@ def client(result: BuildResult) -> str | None:
     if not store.inputs_file(case).is_file():
         return None
     signature = result.reference.signature
+    if signature.generates:
+        prompt = store.inputs(case).get("text_input", [b""])[0].decode()
+        return templating.render(
+            "generation-client.py.j2", model=result.model, audio=signature.inputs[0].name == "audio", prompt=prompt
+        )
     inputs = {name: array for name, array in store.inputs(case).items() if name not in signature.states}
     if batched:  # one value per row travels as [rows, 1]
         inputs = {name: a[:, None] if a.ndim == 1 else a for name, a in take_rows(inputs, 0, 1).items()}

@@ -78,5 +78,15 @@ def baseline(result: BuildResult) -> str | None:
     native, winner = result.baseline, next((c for c in result.candidates if c.name == result.chosen), None)
     if not (native and winner and winner is not native and (untuned := result.untuned_speedup(winner))):
         return None
+    if native.artifact and "serving" in native.artifact.facts:
+        return f"{winner.name} serves {times(result.speedup(winner))} the rate of {native.name}, the folder as it is."
     tuned = f"tuned, as the best of {len(native.trials)} configs" if len(native.trials) > 1 else "untuned"
     return f"Speed-ups are over {native.name}, {tuned}. With neither tuned, {winner.name}'s is {times(untuned)}."
+
+
+def generates(result: BuildResult) -> bool:
+    return bool(result.reference and result.reference.signature.generates)
+
+
+def unit(result: BuildResult) -> str:
+    return "tokens/s" if generates(result) else "samples/s"

@@ -90,6 +90,7 @@ class Embedded:
             f"--backend-directory={backends if shlex.quote(str(backends)) == str(backends) else '/proc/self/cwd'}",
             f"--backend-config=python,shm-region-prefix-name={shared_memory}",
             "--pinned-memory-pool-byte-size=0",
+            f"--cache-directory={content / 'pytriton/tritonserver/caches'}",
             f"--model-config-name={EMBEDDED_CONFIG}",
             *listen_arguments(ports),
             *arguments,

@@ -60,6 +60,7 @@ class Local:
             f"--model-repository={repository}",
             "--backend-directory=/proc/self/cwd/backends",  # the Python backend hands this to a shell, unquoted
             f"--repoagent-directory={self._home / 'repoagents'}",
+            f"--cache-directory={self._home / 'caches'}",
             f"--backend-config=python,shm-region-prefix-name={shared_memory}",
             *listen_arguments(ports),
             *arguments,

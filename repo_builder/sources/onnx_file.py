@@ -61,7 +61,7 @@ def _adapt(subject: Subject, _: ModelOptions) -> Subject:
     # With rank 1, a batched config would give the tensor another rank on the wire than a released one did.
     if all(len(item.shape or ()) > 1 for item in (*inputs, *outputs)) and {(i.shape or ())[0] for i in inputs} == {1}:
         free = tuple(replace(item, shape=(-1, *(item.shape or ())[1:])) for item in inputs)
-        if obstacle := _against_freeing(subject.model, free):
+        if obstacle := against_freeing(subject.model, free):
             note = f"The graph fixes its batch axis at 1. That stays, since with more rows {obstacle}."
         else:
             note, inputs = "The graph fixes its batch axis at 1. That was freed, and is judged row by row.", free
@@ -69,7 +69,7 @@ def _adapt(subject: Subject, _: ModelOptions) -> Subject:
     return subject if "get_preprocess" in subject.hooks else replace(subject, inputs=inputs)
 
 
-def _against_freeing(model: OnnxFunction, inputs: Sequence[Input]) -> str | None:
+def against_freeing(model: OnnxFunction, inputs: Sequence[Input]) -> str | None:
     """A first look, on made-up rows. The gate has the last word."""
     import onnx_ir as ir
 
@@ -90,12 +90,16 @@ def _against_freeing(model: OnnxFunction, inputs: Sequence[Input]) -> str | None
 
 
 def _export(job: Job, *, optimise: bool = True) -> Exported:
-    """Put the graph's tensors in the signature's order: by name if they share the names, and otherwise as they are."""
     import onnx_ir as ir
 
-    model, signature = ir.load(job.file or job.network.subject.model.path), job.signature
+    model = ir.load(job.file or job.network.subject.model.path)
     if not job.file and job.network.subject.model.by_row:
         model = later("repo_builder.sources.one_row:freed")(model)
+    return replace(in_order(model, job.signature), optimise=optimise)
+
+
+def in_order(model: Any, signature: Signature) -> Exported:
+    """Put the graph's tensors in the signature's order: by name if they share the names, and otherwise as they are."""
     sides = ("inputs", model.graph.inputs, signature.inputs), ("outputs", model.graph.outputs, signature.outputs)
     for side, values, specs in sides:
         listed = {value.name: value for value in values if side == "outputs" or not value.is_initializer()}
@@ -106,7 +110,7 @@ def _export(job: Job, *, optimise: bool = True) -> Exported:
         values.extend([listed[spec.name] for spec in specs] if named else listed.values())
     if signature.states:
         _batch_first(model.graph, signature)
-    return Exported(model, optimise=optimise)
+    return Exported(model)
 
 
 def _batch_first(graph: Any, signature: Signature) -> None:

@@ -11,7 +11,7 @@ _PACKAGE = Path(__file__).parents[1]
 FOLDER = _PACKAGE / "templates" if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent / "templates"
 
 
-def _pbtxt_string(value: object) -> str:
+def pbtxt(value: object) -> str:
     """Quote text for protobuf's text format, so that no name can end the string or add a field."""
     escaped = (
         f"\\{chr(byte)}" if byte in b'"\\' else chr(byte) if 32 <= byte < 127 else f"\\{byte:03o}"
@@ -30,7 +30,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.filters.update(pbtxt=_pbtxt_string, python=ascii)
+    environment.filters.update(pbtxt=pbtxt, python=ascii)
     return environment
 
 

@@ -9,6 +9,7 @@ import re
 import ssl
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
@@ -23,7 +24,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype, tri
 from repo_builder.domain import Turn
 from repo_builder.errors import BuildError, UnavailableError, UsageError, brief, refusal_in
 from repo_builder.runtime.structure import Arrays
-from repo_builder.triton import platforms
+from repo_builder.triton import platforms, streams
 from repo_builder.triton.access import Access
 
 #: An ensemble cannot reshape its tensors, so this lists those with one value per row.
@@ -241,6 +242,14 @@ class Client:
                 raise error
             return results
 
+    def stream(self, name: str, version: str, arrays: Arrays) -> Iterator[Arrays]:
+        headers = self._headers.get("headers", {})
+        with self._errors():
+            if self.http:
+                yield from streams.over_http(self._client, name, version, arrays, headers)
+            else:
+                yield from streams.over_grpc(self._client, name, version, self._inputs(arrays), headers, self.timeout)
+
     def _http_together(self, name: str, version: str, prepared: Sequence[Any]) -> list[Any]:
         """Not by `async_infer`: it sleeps 10 ms after each request, so a fast model would never see two at once."""
         from gevent.pool import Group  # type: ignore[import-untyped]
@@ -339,6 +348,23 @@ class Model:
     def together(self, requests: Sequence[Arrays]) -> list[Arrays]:
         results = self.client.infer_together(self.name, self.version, [self.to_wire(inputs) for inputs in requests])
         return [self._from_wire(result) for result in results]
+
+    def generate(self, requests: Sequence[Arrays]) -> list[list[Arrays] | Exception]:
+        """From a decoupled model, all at once: each request's responses, or why it failed."""
+
+        def one(inputs: Arrays) -> list[Arrays] | Exception:
+            try:
+                return list(self.client.stream(self.name, self.version, inputs))
+            except RequestError as error:
+                return error
+
+        if len(requests) < 2:
+            return list(map(one, requests))
+        pool = ThreadPoolExecutor(min(64, len(requests)))
+        try:
+            return list(pool.map(one, requests))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
 
     def steps(self) -> list[Model]:
         """An ensemble's, with those of any ensemble among them."""

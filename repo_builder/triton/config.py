@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -48,6 +49,13 @@ def _tensor(spec: TensorSpec, batched: bool) -> _Tensor:
     return _Tensor(spec.name, data_type(spec.dtype), dims or (1,), not dims, spec.optional)
 
 
+def tensor_fields(spec: TensorSpec, batched: bool) -> dict[str, Any]:
+    """As protobuf's JSON has them."""
+    tensor = _tensor(spec, batched)
+    own = {"name": tensor.name, "data_type": tensor.data_type, "dims": list(map(str, tensor.dims))}
+    return {**own, "optional": tensor.optional, **({"reshape": {}} if tensor.per_row_scalar else {})}
+
+
 def states(signature: Signature) -> list[dict[str, Any]]:
     """As `sequence_batching` lists them. A sequence has one row."""
     specs, listed = {spec.name: spec for spec in signature.inputs}, []
@@ -89,7 +97,7 @@ def render(
         serving=serving,
         settings=settings,
         scheduling=scheduling,
-        kind="KIND_GPU" if artifact.device == "gpu" else "KIND_CPU",
+        kind=f"KIND_{artifact.device.upper()}",
         inputs=[replace(_tensor(spec, batched), ragged=spec.name in settings.ragged) for spec in settings.inputs],
         outputs=[_tensor(spec, batched) for spec in artifact.outputs],
         warmups=list(zip(warmups, ([_tensor(spec, batched) for spec in specs] for specs in samples), strict=True)),
@@ -120,6 +128,10 @@ def own_parameters(signature: Signature, precision: str) -> dict[str, str]:
 
 def parse(text: str) -> Any:
     return text_format.Parse(text, model_config_pb2.ModelConfig())
+
+
+def read(folder: Path) -> Any:
+    return parse((folder / "config.pbtxt").read_text(encoding="utf-8"))
 
 
 def unparse(config: Any) -> str:

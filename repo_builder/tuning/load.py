@@ -18,6 +18,7 @@ from repo_builder.errors import brief
 from repo_builder.runtime.structure import Arrays
 from repo_builder.triton.client import Model, RequestError, channel_options, seconds_by_phase
 from repo_builder.triton.config import raw_bytes
+from repo_builder.tuning.streams import Streams
 from repo_builder.worker.parent import Worker
 
 _MOST_GENERATORS, _CLIENTS_EACH = 8, 32
@@ -32,6 +33,7 @@ class Window:
     rows: int  # these three are from the server's statistics
     executions: int
     server_seconds: dict[str, float] = field(default_factory=dict)  # per request
+    between_tokens: list[float] = field(default_factory=list)  # for generated text, whose latencies are to the first
 
 
 class Generators(contextlib.ExitStack):
@@ -68,6 +70,8 @@ def measure(
 ) -> Window:
     """Keep `clients` requests in flight for `seconds`, or until each has been timed once, but not past `limit`."""
     messages, parts = [_serialise(model, inputs) for inputs in requests], len(workers) or 1
+    if model.config.model_transaction_policy.decoupled:
+        return _measure_streams(Streams(model.client.address, model.client.timeout, messages, clients, seconds))
     whole = _Load(model.client.address, model.client.timeout, messages, clients, seconds, limit, model.keeps_state)
     loads = [
         replace(whole, messages=messages[n::parts] or messages, clients=(clients + n) // parts) for n in range(parts)
@@ -98,6 +102,17 @@ def measure(
         after.execution_count - before.execution_count,
         seconds_by_phase(before, after),
     )
+
+
+def _measure_streams(load: Streams) -> Window:
+    pool = ThreadPoolExecutor(1)
+    try:
+        pool.submit(load).result()
+    finally:
+        load.seconds = 0
+        pool.shutdown(wait=False)
+    calls = len(load.first)  # Triton sees only how long a request takes to hand over
+    return Window(load.tokens / load.elapsed, load.first, calls, calls, {"compute": load.elapsed / calls}, load.between)
 
 
 def _serialise(model: Model, inputs: Arrays) -> bytes:

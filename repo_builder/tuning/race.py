@@ -39,7 +39,9 @@ class Arm:
 
     def trial(self, spread: float) -> Trial:
         margin = _Z * spread / math.sqrt(len(self.windows))
+        between = [seconds for window in self.windows for seconds in window.between_tokens]
         return Trial(
+            between_tokens_ms=1e3 * statistics.fmean(between) if between else None,
             config=self.config,
             clients=self.clients,
             throughput=math.exp(self.score),

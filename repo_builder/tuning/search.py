@@ -28,6 +28,7 @@ _WORTH_A_LARGE_BATCH = math.log(3)  # at a small one, a GPU's time goes on launc
 _ENOUGH_WINDOWS = 8
 _LONG_CALL, _BANDWIDTH = 0.2, 5e9  # seconds, and the bytes of weights that a core reads in one
 _SMALL_LOSS = 0.06  # unless a budget is stated, the search ends once no rival can be faster by more than this
+_LONG_WINDOW = 1.5  # seconds
 _FULL = 0.7  # of the maximum batch
 _MANY_CORES = 5  # from here on, one instance with all of them says little of what a candidate can do
 
@@ -66,7 +67,7 @@ class Search:
                 self._try([pair for best in trials.leaders(0.0)[:1] for pair in self._baseline(best.config)], until=0.9)
             else:
                 self._try_layouts(stages_can_merge)
-                trials.round(trials.contenders(), until=0.6)
+                trials.round([] if self._is_slow else trials.contenders(), until=0.6)
                 self._try_stagings(stages_can_merge, until=0.8)
             for best in filter(self._batching_matters, trials.contenders()[:1]):
                 self._try_batchings(best, best.config.max_batch_size if climbs else self._signature.batch_limit)
@@ -84,15 +85,25 @@ class Search:
         for candidate in sorted(candidates, key=lambda candidate: not self._lab.is_loaded(candidate, plain)):
             trials.add(candidate, candidate.within_limit(plain), limit)
             others = [config for config in layouts if spread and config != plain and self._lab.fits(candidate, config)]
-            if others and candidate.name not in trials.faults:
-                trials.add(candidate, candidate.within_limit(others[0]), limit)
+            if (
+                others
+                and candidate.name not in trials.faults
+                and not trials.find(candidate, self._fitted(candidate, others[0]))
+            ):
+                trials.add(candidate, self._fitted(candidate, others[0]), limit)
         for leader in trials.leaders(0.0)[:1]:
             name = leader.candidate.name
             trials.budget.share_out(self._lab.load_seconds[name], trials.window_seconds[name])
-        # A slow model's window is long, and so its first one is seldom far out.
-        gap = _WORTH_A_SECOND_LOOK if min(trials.window_seconds.values(), default=0) < 1.5 else 0.0
-        if len(close := trials.leaders(gap)) > 1:
+        if len(close := trials.leaders(_WORTH_A_SECOND_LOOK)) > 1 and not self._is_slow:
             trials.round(close, until=0.2)
+
+    @property
+    def _is_slow(self) -> bool:
+        """Whether every window is so long that it is costly, and seldom far out. A stated budget is for using."""
+        return not self._options.time_budget and min(self.trials.window_seconds.values(), default=0) > _LONG_WINDOW
+
+    def _fitted(self, candidate: Candidate, config: ServingConfig) -> ServingConfig:
+        return candidate.within_limit(self._lab.overlay.pin(config))
 
     def _promoted(self, stages_can_merge: bool) -> list[tuple[Candidate, ServingConfig]]:
         """What is promoted now, if it is still in the running."""
@@ -107,6 +118,10 @@ class Search:
         trials, promoted = self.trials, self._promoted(stages_can_merge)
         layouts = [c for c in space.layouts(self._plain, self._lab.info, self._options.clients) if c != self._plain]
         leaders = trials.leaders(_WITHIN_REACH)[:3]
+        if self._is_slow:  # graphs of one backend gain alike from a layout, so its fastest tries for all
+            leaders = [
+                a for n, a in enumerate(leaders) if all(a.candidate.backend != b.candidate.backend for b in leaders[:n])
+            ]
         likeliest = [(arm.candidate, c) for c in layouts[:1] for arm in leaders if c.instances > 1 or _is_small(arm)]
         likeliest[1:1] = [pair for _, config in likeliest[:1] for pair in self._baseline(config)]
         # The leader's first other layout is where most of the gain lies, so it may take all the time that is left.
@@ -177,7 +192,7 @@ class Search:
         climb(lambda size: self._rung(candidate, config, size), config.batch, top, patience)
 
     def _rung(self, candidate: Candidate, config: ServingConfig, size: int) -> Rung | None:
-        config = candidate.within_limit(self._merging_up_to(config, size))
+        config = self._fitted(candidate, self._merging_up_to(config, size))
         if config.batch > config.max_batch_size > 0:
             return None
         if not self.trials.attempt([(candidate, config)], until=0.75):
@@ -224,15 +239,15 @@ class Search:
         leader, *rivals = self.trials.contenders()[:4]
         rivals = [arm for arm in rivals if race.margin(leader, arm, self.trials.spread) > race.INDIFFERENCE]
         if not self._options.time_budget:
-            spread = self.trials.spread
-            rivals = [a for a in rivals if a.score + race.margin(leader, a, spread) > leader.score + _SMALL_LOSS]
+            spread, loss = self.trials.spread, _SMALL_LOSS * (1 + self._is_slow)
+            rivals = [a for a in rivals if a.score + race.margin(leader, a, spread) > leader.score + loss]
         while rivals and not self.trials.budget.allows(self.trials.round_cost([leader, *rivals])):
             rivals.pop()
         undecided = any(len(arm.windows) < _ENOUGH_WINDOWS for arm in rivals)
         return [leader, *rivals] if undecided or len(leader.windows) < 3 else []
 
     def _try(self, tries: Iterable[tuple[Candidate, ServingConfig]], until: float, vital: int = 0) -> bool:
-        limited = [(candidate, candidate.within_limit(config)) for candidate, config in tries]
+        limited = [(candidate, self._fitted(candidate, config)) for candidate, config in tries]
         proved = [pair for pair in limited if pair[1].max_batch_size <= self._signature.batch_limit]
         new = [(candidate, config) for candidate, config in proved if str(config) not in self._known_losers(candidate)]
         return self.trials.attempt(new, until, sum(pair in new for pair in limited[:vital]))

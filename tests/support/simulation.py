@@ -10,6 +10,7 @@ from repo_builder.domain import Artifact, Candidate, ServerInfo
 from repo_builder.lab.lab import ServingFault
 from repo_builder.options import make_options
 from repo_builder.system.cache import Cache
+from repo_builder.triton.overlay import Overlay
 from repo_builder.tuning import budget, load, search, space, trials, verdict
 
 GPU = ServerInfo("local", "", 16, "gpu", gpus=1)
@@ -25,7 +26,7 @@ class Simulation:
     info: ServerInfo = GPU
     noise: float = 0.0
     seed: int = 0
-    log, was_crowded = Path(), False
+    log, was_crowded, overlay = Path(), False, Overlay()
 
     def __post_init__(self):
         self.now, self.loaded, self.tried, self.random = 0.0, set(), set(), random.Random(self.seed)

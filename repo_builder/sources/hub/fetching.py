@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from repo_builder.errors import RepoBuilderError, UnavailableError, UsageError, describe
+from repo_builder.interfaces import Writer
 from repo_builder.options import ModelOptions
 from repo_builder.options.values import HUB, TASKS
 from repo_builder.system.extras import required
@@ -21,13 +22,13 @@ _HEADS = {
     "TokenClassification": "token-classification",
     "ObjectDetection": "object-detection",
     "CTC": "speech",
+    "(CausalLM|ConditionalGeneration)": "text-generation",
 }
 _NOT_INCLUDED = r"(?i)\b(torchvision|timm|ffmpeg|torchaudio|torchcodec|kenlm|pyctcdecode|sentencepiece)\b"
 
 
 def load(given: Path | str, options: ModelOptions) -> Any:
     with required("hf", "a Hugging Face model"):
-        import sentence_transformers
         import transformers
 
     transformers.logging.disable_progress_bar()
@@ -39,9 +40,13 @@ def load(given: Path | str, options: ModelOptions) -> Any:
             raise ValueError("trust_remote_code")
         task = options.task or _task(given, files)
         settings = {"revision": revision, "trust_remote_code": options.trust_code, "device": "cpu"}
+        if task == "text-generation" or (task == "speech" and files["config.json"].get("model_type") == "whisper"):
+            return _writer(name, revision, options)
         if task in PIPELINES:
             model = transformers.pipeline(PIPELINES[task], name, dtype="float32", **settings)
         else:
+            with required("hf", "a Hugging Face model"):
+                import sentence_transformers
             kind = (
                 sentence_transformers.CrossEncoder if task == "reranking" else sentence_transformers.SentenceTransformer
             )
@@ -54,6 +59,26 @@ def load(given: Path | str, options: ModelOptions) -> Any:
         )
     model.fetched_from = f"{HUB}{name}@{revision}" if revision else None
     return model
+
+
+def _writer(name: str, revision: str | None, options: ModelOptions) -> Writer:
+    import transformers
+
+    from repo_builder.runtime.generation_transformers import AUTO
+    from repo_builder.sources.hub.generation import writer_of
+
+    settings = {"revision": revision, "trust_remote_code": options.trust_code}
+    config = transformers.AutoConfig.from_pretrained(name, **settings)
+    kind = "speech" if config.model_type == "whisper" else "encoder-decoder" if config.is_encoder_decoder else "decoder"
+    model, found = getattr(transformers, AUTO[kind]).from_pretrained(
+        name, dtype="float32", output_loading_info=True, **settings
+    )
+    if found["missing_keys"]:
+        raise UsageError(f"{name} has no weights for {min(found['missing_keys'])}. Choose a model that generates text.")
+    processor = (transformers.AutoProcessor if kind == "speech" else transformers.AutoTokenizer).from_pretrained(
+        name, **settings
+    )
+    return writer_of(model, processor, f"{HUB}{name}@{revision}" if revision else None)
 
 
 _DESCRIBING = ("config.json", "modules.json", "config_sentence_transformers.json")
@@ -97,6 +122,8 @@ def _task(given: Path | str, files: dict[str, Any]) -> str:
         return "embeddings"
     if "architecture" in config and "pretrained_cfg" in config:  # timm's
         return "image-classification"
+    if architecture.endswith("LMHeadModel"):
+        return "text-generation"
     task = next((task for head, task in _HEADS.items() if re.search(f"For{head}", architecture)), None)
     if task == "text-classification" and len(config.get("id2label") or "ab") == 1:
         is_cross_encoder = any(key.startswith(("sbert_ce", "sentence_transformers")) for key in config)

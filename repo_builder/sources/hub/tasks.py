@@ -19,6 +19,7 @@ from repo_builder.runtime import hub_stages as stages
 from repo_builder.runtime.native import prepared
 from repo_builder.runtime.rows import rows_of, take_rows
 from repo_builder.sources import function
+from repo_builder.sources.hub import generation
 from repo_builder.sources.hub.fetching import PIPELINES
 from repo_builder.sources.torch import module
 from repo_builder.system.extras import required
@@ -48,6 +49,12 @@ class _Split:
 def adapt(subject: Subject, options: ModelOptions) -> Subject:
     model, is_pipeline = subject.model, hasattr(subject.model, "postprocess")
     task = _task_of(model)
+    if is_pipeline and not task and not subject.hooks.keys() & {"get_preprocess", "get_postprocess"}:
+        head, subject = subject.peek(options.max_samples)
+        if (options.task in ("text-generation", "speech") or _is_new(head, True)) and (
+            writer := generation.of_pipeline(model)
+        ):
+            return generation.adapt(replace(subject, model=writer), options)
     if options.task not in (None, task):
         raise UsageError(f"--task is {options.task}, and this model is set up for {task or model.task}. Leave it out.")
     head, subject = subject.peek(options.max_samples)
@@ -89,7 +96,7 @@ def adapt(subject: Subject, options: ModelOptions) -> Subject:
     subject = replace(subject, inputs=split.inputs, rows=2 - split.by_row, judge=split.judge, origin=origin)
     subject = replace(subject, as_json=split.as_json, by_row=split.by_row)
     rate = getattr(getattr(model, "feature_extractor", None), "sampling_rate", 0)
-    subject = subject.with_samples(partial(_as_tensors, split.inputs, rate, options.label))
+    subject = subject.with_samples(partial(as_tensors, split.inputs, rate, options.label))
     return replace(subject, loader=_row_by_row(subject.loader)) if split.by_row and subject.has_loader else subject
 
 
@@ -231,6 +238,11 @@ def _object_detection(pipeline: Any) -> _Split:
     return _Split(_images(), before, networks.Detect(pipeline.model), after, judge, as_json=True, by_row=True)
 
 
+def sweeps(rate: int) -> list[bytes]:
+    """Audio files to make samples of."""
+    return [_encoded(0.3 * np.sin(np.linspace(0, 40 + 9 * n, rate // 2 + n * rate // 8) ** 2), rate) for n in range(6)]
+
+
 def _speech(pipeline: Any) -> _Split:
     with required("hf", "reading audio"):
         import soundfile  # noqa: F401
@@ -243,8 +255,7 @@ def _speech(pipeline: Any) -> _Split:
         clips = [{"raw": stages.decoded_audio(content, rate), "sampling_rate": rate} for content in audio]
         return [{"text": answer["text"]} for answer in _call(pipeline, clips)]
 
-    sweeps = [0.3 * np.sin(np.linspace(0, 40 + 9 * n, rate // 2 + n * rate // 8) ** 2) for n in range(6)]
-    inputs = (Input("audio", "bytes", (-1,), examples=[_encoded(sweep, rate) for sweep in sweeps]),)
+    inputs = (Input("audio", "bytes", (-1,), examples=sweeps(rate)),)
     before, after = stages.PrepareAudio(pipeline.feature_extractor), stages.Transcribe(pipeline.tokenizer)
     return _Split(inputs, before, networks.Listen(pipeline.model), after, judge, as_json=True)
 
@@ -260,7 +271,7 @@ _SPLITS = {
 }
 
 
-def _as_tensors(inputs: Sequence[Input], rate: int, stated: str | None, sample: Any, label: Any) -> tuple[Any, Any]:
+def as_tensors(inputs: Sequence[Input], rate: int, stated: str | None, sample: Any, label: Any) -> tuple[Any, Any]:
     """From the forms that the libraries take: one item or a list, a mapping, and for two texts a pair or pairs."""
     names, needs_pair = [item.name for item in inputs], len(inputs) > 1 and inputs[1].required
     is_pair = needs_pair and isinstance(sample, (list, tuple)) and len(sample) == 2 and isinstance(sample[1], str)

@@ -39,11 +39,15 @@ def _in_float32(job: Job, *, script: bool = False) -> Any:
     return flat_module(job, script=script, model=copy.deepcopy(job.network.native.model).float(), layout=layout)
 
 
-def legacy(job: Job, *, script: bool = False) -> Exported:
+def of_scripted(job: Job, wrapper: Any) -> Exported:
+    return legacy(job, script=True, wrapper=wrapper)
+
+
+def legacy(job: Job, *, script: bool = False, wrapper: Any = None) -> Exported:
     if "dynamic_axes" not in inspect.signature(torch.onnx.export).parameters:
         raise NotImplementedError("this torch has no legacy ONNX exporter")
     torch.backends.mha.set_fastpath_enabled(False)
-    wrapper, path = _in_float32(job, script=script), job.scratch / "model.onnx"
+    wrapper, path = _in_float32(job, script=script) if wrapper is None else wrapper, job.scratch / "model.onnx"
     inputs = {f"flat_input_{number}": spec for number, spec in enumerate(job.signature.inputs)}
     outputs = {f"flat_output_{number}": spec for number, spec in enumerate(job.signature.outputs)}
     axes = {name: {axis: f"{name}_{axis}" for axis in _varying(spec)} for name, spec in (inputs | outputs).items()}

@@ -1,0 +1,55 @@
+"""Triton's `vllm` backend, behind a Python model that gives it the interface of the other engines."""
+
+import json
+from dataclasses import replace
+
+from repo_builder.backends import engines, python
+from repo_builder.domain import Artifact, ServingConfig, Settings, Signature, Step, TensorSpec
+from repo_builder.interfaces import Backend, Job, NotApplicable, Part, Writer
+
+_FOLDER = "engine"
+_TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+# Those of the backend's tensors that are used. It would add the rest itself, if the server completed configs.
+_FLAGS = ("stream", "exclude_input_in_output", "return_num_output_tokens")
+_INPUTS = (
+    TensorSpec("text_input", "object", (1,)),
+    TensorSpec("sampling_parameters", "object", (1,), optional=True),
+    *(TensorSpec(name, "bool", (1,), optional=True) for name in _FLAGS),
+)
+_OUTPUTS = TensorSpec("text_output", "object", (-1,)), TensorSpec("num_output_tokens", "uint32", (-1,))
+
+
+def _adopt(job: Job, writer: Writer) -> list[str]:
+    """The backend takes a path in model.json from the server's working directory, so the weights cannot go along."""
+    if writer.facts.kind != "decoder" or not writer.origin:
+        raise NotApplicable("it is tried only for a decoder-only model that is given as hf:NAME")
+    if setting := engines.unfollowed(writer, {"repetition_penalty", "min_new_tokens"}):
+        raise NotApplicable(f"vLLM is not given {setting}")
+    name, _, revision = writer.origin.removeprefix("hf:").partition("@")
+    arguments = {"model": name, "revision": revision, "tokenizer_revision": revision, "dtype": _TYPES[job.precision]}
+    more = {"gpu_memory_utilization": 0.4, "trust_remote_code": job.gate.options.trust_code}  # it is not alone there
+    (job.folder / _FOLDER).mkdir()
+    (job.folder / _FOLDER / "model.json").write_text(json.dumps(arguments | more))
+    engines.write(job, writer, "vllm", _TYPES[job.precision], set(), writer.config)
+    return [f"The server fetches {writer.origin} from the Hub when it loads."]
+
+
+def _callees(artifact: Artifact, _: ServingConfig) -> list[Part]:
+    signature = Signature(_INPUTS, _OUTPUTS, {"generation": {}}, 0, "")
+    own = replace(artifact, folder=artifact.folder / _FOLDER, inputs=_INPUTS, outputs=_OUTPUTS, device="model")
+    return [Part("vllm", Step("part1", signature, {}, {}, own), Settings(), ServingConfig(0))]
+
+
+BACKEND = Backend(
+    name="vllm",
+    triton_name="python",
+    takes="hub writer",
+    adopt=_adopt,
+    callees=_callees,
+    unsupported="unable to find backend library for backend 'vllm'",
+    dtypes=python.BACKEND.dtypes,
+    devices=("gpu",),
+    listed=False,
+    runs_code=True,
+    takes_any_call=True,
+)

@@ -1,0 +1,58 @@
+"""The responses of a decoupled model, one by one. Closing either iterator cancels its request.
+
+tritonclient has one gRPC stream for each client, and nothing for /generate_stream. So these use its connections.
+"""
+
+import base64
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import quote
+
+import grpc
+import numpy as np
+from tritonclient.grpc import InferResult, service_pb2
+from tritonclient.utils import InferenceServerException
+
+from repo_builder.runtime.structure import Arrays
+
+
+def over_grpc(
+    client: Any, name: str, version: str, inputs: list[Any], headers: Mapping[str, str], timeout: float
+) -> Iterator[Arrays]:
+    request = service_pb2.ModelInferRequest(model_name=name, model_version=version)
+    request.inputs.extend(tensor._get_tensor() for tensor in inputs)
+    request.raw_input_contents.extend(tensor._get_content() for tensor in inputs)
+    metadata = [(key.lower(), value) for key, value in headers.items()]
+    call = client._client_stub.ModelStreamInfer(iter([request]), metadata=metadata, timeout=timeout)
+    try:
+        for reply in call:
+            if reply.error_message:
+                raise InferenceServerException(reply.error_message)
+            result = InferResult(reply.infer_response)
+            if outputs := {output.name: result.as_numpy(output.name) for output in reply.infer_response.outputs}:
+                yield outputs
+    except grpc.RpcError as error:
+        raise InferenceServerException(error.details(), str(error.code())) from error
+    finally:
+        call.cancel()
+
+
+def over_http(client: Any, name: str, version: str, arrays: Arrays, headers: Mapping[str, str]) -> Iterator[Arrays]:
+    def plain(key: str, item: Any) -> Any:
+        return (base64.b64encode(item) if key == "audio" else item).decode() if isinstance(item, bytes) else item
+
+    body = {key: [plain(key, item) for item in array.tolist()] for key, array in arrays.items()}
+    path = f"v2/models/{quote(name)}{f'/versions/{version}' if version else ''}/generate_stream"
+    response = client._post(path, json.dumps(body).encode(), dict(headers) or None, None)
+    try:
+        if response.status_code != 200:
+            raise InferenceServerException(response.read().decode(errors="replace"), str(response.status_code))
+        while line := response.readline(b"\n"):
+            if line.startswith(b"data:"):  # an error can follow the 200
+                if "error" in (event := json.loads(line.removeprefix(b"data:"))):
+                    raise InferenceServerException(event["error"])
+                numbers = {key: np.atleast_1d(event[key]) for key in ("token_ids", "num_output_tokens") if key in event}
+                yield {"text_output": np.array([event.get("text_output", "").encode()], object), **numbers}
+    finally:
+        response.release()

@@ -1,0 +1,65 @@
+"""Keep a model that generates text under a steady load, and time its tokens."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import grpc
+from tritonclient.grpc import service_pb2
+
+from repo_builder.errors import brief
+from repo_builder.triton.client import RequestError, channel_options
+
+
+@dataclass
+class Streams:
+    """Each client sends requests for `seconds`, and at least one. The time runs until the last has ended."""
+
+    address: str
+    timeout: float
+    messages: Sequence[bytes]
+    clients: int
+    seconds: float
+    tokens: int = 0
+    elapsed: float = 0.0
+    first: list[float] = field(default_factory=list)  # each request's seconds to its first token
+    between: list[float] = field(default_factory=list)  # and from one token to the next, on average
+
+    def __call__(self) -> None:
+        try:
+            asyncio.run(self._run())
+        except grpc.RpcError as error:
+            raise RequestError(f"it failed under load: {brief(str(error.details()))}") from error
+
+    async def _run(self) -> None:
+        async with grpc.aio.insecure_channel(self.address, channel_options(self.address)) as channel:
+            await asyncio.wait_for(channel.channel_ready(), 30)
+            parse = service_pb2.ModelStreamInferResponse.FromString
+            call = channel.stream_stream("/inference.GRPCInferenceService/ModelStreamInfer", None, parse)
+            messages, started = itertools.cycle(self.messages), time.perf_counter()
+
+            async def client() -> None:
+                await self._request(call, next(messages))
+                while time.perf_counter() - started < self.seconds:
+                    await self._request(call, next(messages))
+
+            await asyncio.gather(*(client() for _ in range(self.clients)))
+            self.elapsed = time.perf_counter() - started
+
+    async def _request(self, call: Any, message: bytes) -> None:
+        sent, arrivals = time.perf_counter(), list[tuple[float, int]]()
+        async for reply in call(iter([message]), timeout=self.timeout):
+            if reply.error_message:
+                raise RequestError(f"it failed under load: {brief(reply.error_message)}")
+            outputs = zip(reply.infer_response.outputs, reply.infer_response.raw_output_contents, strict=True)
+            counts = (
+                int.from_bytes(content, "little") for output, content in outputs if output.name == "num_output_tokens"
+            )
+            arrivals.append((time.perf_counter(), sum(counts)))
+        self.tokens += max(1, sum(count for _, count in arrivals))  # to end at once takes a token too
+        self.first.append(arrivals[0][0] - sent)
+        if later := sum(count for _, count in arrivals[1:]):
+            self.between.append((arrivals[-1][0] - arrivals[0][0]) / later)

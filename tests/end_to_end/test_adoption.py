@@ -1,0 +1,134 @@
+"""Model folders as people write them by hand."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from helpers import UNPROBED, build_cli, scaling_graph, serve, write
+
+from repo_builder.system import files
+from repo_builder.triton import config
+
+X = np.random.default_rng(0).standard_normal((2, 3), np.float32)
+PYTHON = """
+import triton_python_backend_utils as pb
+
+class TritonPythonModel:
+    def execute(self, requests):
+        xs = [pb.get_input_tensor_by_name(request, "x").as_numpy() for request in requests]
+        return [pb.InferenceResponse([pb.Tensor("y", {answer})]) for x in xs]
+"""
+
+
+def tensors(dims, names=("x", "y"), more=""):
+    given, returned = (f'name: "{name}" data_type: TYPE_FP32 dims: {dims}' for name in names)
+    return f"input [ {{ {given} }} ]\noutput [ {{ {returned} {more} }} ]\n"
+
+
+def graph(name, text=None, version=1, **options):
+    Path(f"old/{name}/{version}").mkdir(parents=True)
+    model = onnx.load(path := scaling_graph(f"old/{name}/{version}/model.onnx", 2, **options))
+    model.ir_version = 8
+    onnx.save(model, path)
+    if text:
+        write(f"old/{name}/config.pbtxt", text)
+
+
+def adopt(name, *words):
+    before = files.hashes(Path("old"))
+    run = build_cli(f"old/{name}", UNPROBED, *words)
+    assert run.json["promoted"], run.stderr
+    assert files.hashes(Path("old")) == before
+    return run, config.read(Path("model_repository", name))
+
+
+def answer(name, inputs):
+    with serve() as server:
+        return server.client.model(name)(inputs)
+
+
+def test_a_platform_no_name_odd_tensors_labels_and_a_fixed_row():
+    names, more = ("input:0", "dense/Soft max:0"), 'label_filename: "classes.txt"'
+    own = 'parameters { key: "team" value { string_value: "a \\"b\\"" } } instance_group [ { kind: KIND_GPU } ]'
+    graph("net", f'platform: "onnxruntime_onnx"\n{tensors([1, 3], names, more)}{own}', 3, names=names, batch=1)
+    write("old/net/classes.txt", "cat\ndog\nbird\n")
+    run, promoted = adopt("net", "--backends=onnx")
+    assert promoted.HasField("dynamic_batching")
+    assert promoted.parameters["team"].string_value == 'a "b"'
+    assert Path("model_repository/net", promoted.output[0].label_filename).read_text() == "cat\ndog\nbird\n"
+    assert "+dynamic_batching" in run.json["config_difference"]
+    np.testing.assert_allclose(answer("net", {names[0]: X[:1]})[names[1]], 2 * X[:1])
+
+
+def test_no_config_at_all_and_the_gain_is_over_the_folder():
+    graph("bare")
+    run, _ = adopt("bare")
+    assert run.candidates["original-fp32"]["speedup"] == 1
+    assert all(run.candidates[name]["throughput"] for name in ("original-tuned-fp32", "onnx-fp32"))
+    np.testing.assert_allclose(answer("bare", {"x": np.tile(X, (20, 1))})["y"], 2 * np.tile(X, (20, 1)))
+    assert build_cli("old/bare", UNPROBED).json["unchanged"]
+
+
+def test_a_reshape_and_an_axis_that_no_sample_varies_on():
+    nodes = [onnx.helper.make_node("ReduceSum", ["x"], ["y"], axes=[1], keepdims=0)]
+    x, y = (onnx.helper.make_tensor_value_info(n, 1, s) for n, s in (("x", ["n", "m"]), ("y", ["n"])))
+    opsets = [onnx.helper.make_opsetid("", 11)]
+    Path("old/sum/1").mkdir(parents=True)
+    model = onnx.helper.make_model(onnx.helper.make_graph(nodes, "g", [x], [y]), opset_imports=opsets, ir_version=7)
+    onnx.save(model, "old/sum/1/model.onnx")
+    write(
+        "old/sum/config.pbtxt",
+        """backend: "onnxruntime" max_batch_size: 16 input { name: "x" data_type: TYPE_FP32 dims: -1 }
+        output { name: "y" data_type: TYPE_FP32 dims: 1 reshape { } }""",
+    )
+    np.savez("samples.npz", x=np.tile(X, (4, 1)))
+    _, promoted = adopt("sum", "--dataloader=samples.npz", "--only=onnx-fp32")
+    assert (promoted.max_batch_size, list(promoted.input[0].dims), list(promoted.output[0].dims)) == (16, [-1], [1])
+    np.testing.assert_allclose(answer("sum", {"x": X[:, :2]})["y"], X[:, :2].sum(1, keepdims=True), rtol=1e-6)
+
+
+class Difference(torch.nn.Module):
+    def forward(self, first, second):
+        return first - 2 * second
+
+
+def test_torchscript_whose_inputs_are_listed_out_of_order():
+    listed = "".join(f'input {{ name: "IN__{n}" data_type: TYPE_FP32 dims: 3 }}\n' for n in (1, 0))
+    returned = 'output { name: "OUT__0" data_type: TYPE_FP32 dims: 3 }'
+    write("old/ts/config.pbtxt", f'platform: "pytorch_libtorch" max_batch_size: 4\n{listed}{returned}')
+    Path("old/ts/1").mkdir()
+    torch.jit.script(Difference().eval()).save("old/ts/1/model.pt")
+    adopt("ts", "--only=onnx-fp32")
+    np.testing.assert_allclose(answer("ts", {"IN__0": X, "IN__1": X[::-1].copy()})["OUT__0"], X - 2 * X[::-1])
+
+
+def test_an_ensembles_steps_are_tuned():
+    graph("twice", f'backend: "onnxruntime" max_batch_size: 8\n{tensors([3])}')
+    write("old/plus/config.pbtxt", f'backend: "python" max_batch_size: 8\n{tensors([3])}')
+    write("old/plus/1/model.py", PYTHON.format(answer="x + 1"))
+    step = '{{ model_name: "{}" model_version: -1 input_map {{ key: "x" value: "{}" }} output_map {{ key: "y" value: "{}" }} }}'  # noqa: E501
+    steps = f"{step.format('twice', 'x', 'between')}, {step.format('plus', 'between', 'y')}"
+    scheduling = f"ensemble_scheduling {{ step [ {steps} ] }}"
+    write("old/both/config.pbtxt", f'platform: "ensemble" max_batch_size: 8\n{tensors([3])}{scheduling}')
+    Path("old/both/1").mkdir()
+    _, promoted = adopt("both", "--only=original-tuned-fp32")
+    assert all(config.read(Path("model_repository", s)).HasField("dynamic_batching") for s in config.steps_of(promoted))
+    np.testing.assert_allclose(answer("both", {"x": X})["y"], 2 * X + 1)
+
+
+def test_a_folder_that_merges_unsafely_is_promoted_without_that():
+    write("old/mean/config.pbtxt", f'backend: "python" max_batch_size: 8 dynamic_batching {{ }}\n{tensors([3])}')
+    write("old/mean/1/model.py", PYTHON.format(answer="x - x.mean(0)"))
+    run, promoted = adopt("mean")
+    assert "rows affect each other" in run.candidates["original-fp32"]["reason"]
+    assert (promoted.max_batch_size, promoted.HasField("dynamic_batching")) == (8, False)
+
+
+@pytest.mark.parametrize("output", ["old", "old/../old/", "old/net/inner"])
+def test_the_original_is_never_written_to(output):
+    graph("net")
+    run = build_cli("old/net", "--output", output, "--force")
+    assert (run.code, "never written to" in run.stderr) == (2, True)
+    assert sorted(map(str, Path().rglob("*"))) == ["old", "old/net", "old/net/1", "old/net/1/model.onnx"]

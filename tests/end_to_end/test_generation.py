@@ -1,0 +1,183 @@
+"""Generated text, through stock clients and `connect`."""
+
+import base64
+import json
+import time
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import build_cli, cli, import_file, serve, write
+from writers import TINY, native_text
+
+import repo_builder
+
+shared = pytest.mark.xdist_group("writer")
+PROMPT = "Once upon a time"
+
+
+def post(server, ending, name="m", **body):
+    return urllib.request.urlopen(f"{server.http_url}/v2/models/{name}/{ending}", json.dumps(body).encode()).read()
+
+
+def generated(server, **body):
+    return json.loads(post(server, "generate", **body))["text_output"]
+
+
+def statuses(run):
+    return {name: candidate["reason"] or "passed" for name, candidate in run.candidates.items()}
+
+
+@pytest.fixture(scope="module")
+def decoder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("decoder")
+    run = build_cli(write(folder / "m.py", TINY), cwd=folder)
+    assert run.code == 0, run.stderr
+    return run
+
+
+@pytest.fixture(scope="module")
+def server(decoder):
+    with serve(decoder.json["repository"]) as server:
+        yield server
+
+
+@shared
+def test_each_engine_passes_and_is_measured_in_tokens(decoder):
+    assert statuses(decoder) == {
+        "ctranslate2-fp32": "passed",
+        "python-fp32": "passed",
+        "vllm-fp32": "needs an NVIDIA GPU",
+    }
+    winner = decoder.candidates[decoder.json["promoted"]]
+    assert all(winner[key] > 0 for key in ("tokens_per_second", "first_token_p99_ms", "between_tokens_ms"))
+    assert "tokens/s" in Path(decoder.json["report"]).read_text()
+    assert not [note for note in decoder.json["notes"] if "report" in note]
+
+
+@shared
+def test_a_stock_client_gets_the_native_text_whole_and_streamed(decoder, server):
+    want = native_text(*import_file(decoder.model).get_model(), PROMPT, 40)
+    assert generated(server, text_input=PROMPT, max_tokens=40) == want
+    assert generated(server, text_input=PROMPT, parameters={"max_tokens": 40, "temperature": 0}) == want
+    events = post(server, "generate_stream", text_input=PROMPT, max_tokens=40, stream=True).split(b"\n\n")[:-1]
+    pieces = [json.loads(event.removeprefix(b"data: "))["text_output"] for event in events]
+    assert ("".join(pieces), len(pieces) > 5) == (want, True)
+    for url in (server.grpc_url, server.http_url):
+        with repo_builder.connect(url, "m") as served:
+            assert "".join(served.stream(PROMPT, max_tokens=40)) == served(PROMPT, max_tokens=40) == want
+            assert "".join(served.stream(PROMPT, stop=[want[9:12], "never"])) == want.partition(want[9:12])[0]
+
+
+@shared
+def test_sampling_chat_and_bad_requests(server):
+    with repo_builder.connect(server.grpc_url, "m") as served:
+        drawn = [served(PROMPT, temperature=2, top_p=0.95, seed=seed, max_tokens=20) for seed in (1, 2, 1)]
+        assert drawn[0] == drawn[2] != drawn[1]
+        assert served("Hi", chat=True, max_tokens=9) == served("[user] Hi[you]", max_tokens=9)
+        with pytest.raises(repo_builder.BuildError, match="200 tokens, and the model's context limit is 96"):
+            served("a" * 200)
+    for wrong in ({"max_tokens": 0}, {"temperature": -1}, {"top_p": 2}):
+        with pytest.raises(urllib.error.HTTPError):
+            generated(server, text_input=PROMPT, **wrong)
+
+
+@shared
+def test_check_compare_and_pack(decoder, server):
+    home = decoder.model.parent
+    assert cli("check", "--model", decoder.model, "--url", server.grpc_url, "--json").json["passed"]
+    points = cli("compare", "--concurrency=2", "--interval=0.1", "--json", cwd=home).json["points"]
+    assert [point["between_tokens_ms"] > 0 for point in points] == [True, True]
+    assert cli("pack", "--output-path", package := Path("m.zip").absolute(), cwd=home).code == 0
+    run = cli("--package", package, "--trust-code", "--only=ctranslate2-fp32", "--time-budget=0.2", "--json")
+    assert run.json["promoted"], run.stderr
+
+
+def endure(server, name, requests, want):
+    """A tenth are cancelled midway."""
+    with repo_builder.connect(server.grpc_url, name) as served, ThreadPoolExecutor(8) as pool:
+
+        def one(number):
+            pieces = served.stream(PROMPT, max_tokens=40)
+            return (next(pieces), pieces.close()) and want if number % 10 == 0 else "".join(pieces)
+
+        assert set(pool.map(one, range(requests))) == {want}
+
+
+@shared
+def test_cancelled_requests_leave_nothing_behind(server):
+    def memory():
+        stubs = (p for p in psutil.Process().children(recursive=True) if p.name().startswith(("triton", "Triton")))
+        return sum(process.memory_info().rss for process in stubs)
+
+    want = generated(server, text_input=PROMPT, max_tokens=40)
+    endure(server, "m", 200, want)
+    before = memory()
+    endure(server, "m", 1000, want)
+    assert 0 < memory() < before + (16 << 20)
+    assert generated(server, text_input=PROMPT, max_tokens=40) == want
+
+
+def test_a_deploy_cuts_off_no_stream():
+    path, words = write("m.py", TINY), ["--skip-probes=length,text"]
+    Path("served").mkdir()
+    with serve("served") as server, ThreadPoolExecutor(4) as pool:
+        assert build_cli(path, "--only=python-fp32", *words).code == 0
+        assert cli("deploy", "--url", server.grpc_url).code == 0
+        assert build_cli(path, "--only=ctranslate2-fp32", *words).code == 0
+        served, texts, going = repo_builder.connect(server.grpc_url, "m"), [], [True]
+        want = served(PROMPT, max_tokens=70)
+
+        def client():
+            while going:
+                texts.append("".join(served.stream(PROMPT, max_tokens=70)))
+                time.sleep(0.05)
+
+        clients = [pool.submit(client) for _ in range(4)]
+        deployed = cli("deploy", "--url", server.grpc_url, "--json")
+        going.clear()
+        assert (deployed.json["version"], [one.result() for one in clients]) == (2, [None] * 4), deployed.stderr
+    assert set(texts) == {want}
+
+
+def test_an_encoder_decoder_with_a_penalty_and_in_int8():
+    words = ["--kind=encoder-decoder", "--penalty=1.3", "--min-top1=0.5", "--precisions=fp32,int8"]
+    run = build_cli(path := write("m.py", TINY), *words)
+    assert [statuses(run)[name] for name in ("python-fp32", "ctranslate2-fp32", "ctranslate2-int8")] == ["passed"] * 3
+    assert 0.5 <= run.candidates["ctranslate2-int8"]["scores"]["top1"] <= 1
+    assert native_text(*import_file(path).get_model("encoder-decoder", 1.3), PROMPT, 9)
+
+
+def test_whisper():
+    run = build_cli(path := write("m.py", TINY), "--kind=speech")
+    assert [statuses(run)[name] for name in ("python-fp32", "ctranslate2-fp32")] == ["passed"] * 2, run.stderr
+    audio = import_file(path).get_dataloader("speech")[0]
+    with serve() as server, repo_builder.connect(server.grpc_url, "m") as served:
+        assert generated(server, audio=base64.b64encode(audio).decode()) == served(audio) != ""
+
+
+def test_an_engine_that_writes_other_tokens_is_not_promoted():
+    """The hook is in the native model alone, since saved weights do not hold it."""
+    hook = "    model.lm_head.register_forward_hook(lambda _, __, out: out + 9 * (torch.arange(266) == 70))\n"
+    run = build_cli(
+        write("m.py", TINY.replace("    return model, reader", f"{hook}    return model, reader")),
+        "--only=ctranslate2-fp32",
+    )
+    assert (run.code, "differs: it wrote" in run.candidates["ctranslate2-fp32"]["reason"]) == (1, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "google-t5/t5-small"])
+def test_a_pretrained_model(name):
+    import transformers
+
+    prompts = ["translate English to German: The house is small.", "summarize: It rained all day, so we stayed in."]
+    run = build_cli(f"hf:{name}", "--name=m", "--dataloader", write("prompts.txt", "\n".join(prompts)))
+    assert statuses(run)["ctranslate2-fp32"] == "passed", run.stderr
+    kind = transformers.AutoModelForSeq2SeqLM if "t5" in name else transformers.AutoModelForCausalLM
+    want = native_text(kind.from_pretrained(name), transformers.AutoTokenizer.from_pretrained(name), PROMPT, 128)
+    with serve() as server:
+        assert generated(server, text_input=PROMPT) == want

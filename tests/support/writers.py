@@ -1,0 +1,62 @@
+"""Tiny random models that generate text, with a tokenizer of bytes, so that most characters take several tokens."""
+
+# ruff: noqa: E501
+
+TINY = """
+import io
+import numpy as np
+import soundfile
+import torch
+import transformers as t
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+SPECIAL = ["<|endoftext|>", "<|startoftranscript|>", "<|en|>", "<|de|>", "<|translate|>", "<|transcribe|>"]
+SPECIAL += ["<|startoflm|>", "<|startofprev|>", "<|nospeech|>", "<|notimestamps|>"]
+END = 256
+
+def tokenizer(ends=False):
+    core = Tokenizer(models.BPE({c: n for n, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    core.add_special_tokens(SPECIAL)
+    if ends:
+        core.post_processor = processors.TemplateProcessing("$A <|endoftext|>", special_tokens=[(SPECIAL[0], END)])
+    names = dict.fromkeys(("bos_token", "eos_token", "unk_token", "pad_token"), SPECIAL[0])
+    template = "{% for m in messages %}[{{ m.role }}] {{ m.content }}{% endfor %}[you]"
+    return t.PreTrainedTokenizerFast(tokenizer_object=core, model_max_length=96, chat_template=template, **names)
+
+def get_model(kind: str = "decoder", penalty: float = 1.0):
+    torch.manual_seed(0)
+    common = {"vocab_size": 266, "bos_token_id": END, "eos_token_id": END, "pad_token_id": END}
+    if kind == "decoder":
+        config = t.GPT2Config(n_positions=96, n_embd=32, n_layer=2, n_head=2, initializer_range=0.3, **common)
+        model, reader = t.GPT2LMHeadModel(config), tokenizer()
+    elif kind == "encoder-decoder":
+        config = t.T5Config(d_model=32, d_kv=16, d_ff=64, num_layers=2, num_heads=2, initializer_factor=3.0, decoder_start_token_id=257, **common)
+        model, reader = t.T5ForConditionalGeneration(config), tokenizer(ends=True)
+    else:
+        sizes = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 32))}
+        config = t.WhisperConfig(d_model=16, decoder_start_token_id=257, init_std=0.5, begin_suppress_tokens=[END], **sizes, **common)
+        model = t.WhisperForConditionalGeneration(config)
+        model.generation_config = t.GenerationConfig(
+            decoder_start_token_id=257, eos_token_id=END, pad_token_id=END, no_timestamps_token_id=265, is_multilingual=False,
+            begin_suppress_tokens=[END], suppress_tokens=list(range(257, 266)), max_new_tokens=24,
+        )
+        reader = type("Processor", (), {"tokenizer": tokenizer(), "feature_extractor": t.WhisperFeatureExtractor(), "batch_decode": None})
+    model.generation_config.repetition_penalty = penalty
+    return model, reader
+
+def get_dataloader(kind: str = "decoder"):
+    if kind != "speech":
+        return ["Once upon a time", "Hi", "The train left an hour late, and so", "Grüße"]
+    files = [io.BytesIO() for _ in range(2)]
+    for number, file in enumerate(files):
+        soundfile.write(file, np.sin(np.arange(9000) * (0.1 + number)), 16000, format="WAV")
+    return [file.getvalue() for file in files]
+"""
+
+
+def native_text(model, tokenizer, prompt, tokens):
+    inputs = tokenizer(prompt, return_tensors="pt")
+    made = model.eval().generate(**inputs, max_new_tokens=tokens, do_sample=False)[0]
+    new = made if model.config.is_encoder_decoder else made[inputs["input_ids"].shape[1] :]
+    return tokenizer.decode(new, skip_special_tokens=True)
