@@ -46,6 +46,7 @@ def _model(home, model, flags, rounds):
     """One column of the table."""
     exact, cold, _ = build(home / "exact", model, *flags)
     again, loading = run_build(home / "exact", model, *flags)[0], _load_seconds(model, exact.options)
+    exact = build(home / "exact", model, *flags)[0]  # the same, unless a package has been installed since
     lossy = build(home / "lossy", model, *flags, "--min-cosine", "0.98")[0]
     with contextlib.ExitStack() as stack:
         bench, other = Bench(stack, home / "exact", exact), Bench(stack, home / "lossy", lossy)

@@ -43,13 +43,13 @@ def _adopt(job: Job, writer: Writer) -> None:
         if "No conversion is registered" in str(error):
             raise NotApplicable(f"CTranslate2 has no converter for {type(writer.model).__name__}") from None
         raise ConversionError(str(error)) from error
-    config = writer.config
+    config, own = writer.config, json.loads((folder / "config.json").read_bytes())
     if writer.facts.kind == "speech":
         config["language_and_task"] = _language_and_task(config)
-        own = json.loads((folder / "config.json").read_bytes()) | {
-            "suppress_ids_begin": config.get("begin_suppress_tokens", [])
-        }
-        (folder / "config.json").write_text(json.dumps(own))
+        own["suppress_ids_begin"] = config.get("begin_suppress_tokens", [])
+    elif writer.facts.kind == "encoder-decoder":  # it answers nothing to a prompt of only the tokens that these name
+        own |= dict.fromkeys(("bos_token", "eos_token"), "<no such token>")
+    (folder / "config.json").write_text(json.dumps(own))
     engines.write(job, writer, "ctranslate2", _TYPES[job.precision], {"ctranslate2"}, config)
 
 

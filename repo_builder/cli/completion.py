@@ -25,7 +25,7 @@ def add_flags(parser: Parser) -> None:
 def run(parser: Parser, words: list[str], output: Output) -> None:
     import argcomplete
 
-    output["script"] = argcomplete.shellcode(["build-repo"], shell=parser.parse_args(words).shell)  # type: ignore[attr-defined]
+    output["script"] = argcomplete.shellcode(["build-repo"], shell=parser.parse_args(words).shell)
     if not output.as_json:
         print(output["script"])
 
@@ -44,7 +44,7 @@ def complete() -> None:
         action.option_strings, action.help = plain, None if action.help == argparse.SUPPRESS else action.help
         parser._option_string_actions.update(dict.fromkeys(plain, action))
         if choices := _choices(action):
-            action.completer = argcomplete.ChoicesCompleter(list(choices))  # type: ignore[attr-defined,no-untyped-call]
+            action.completer = argcomplete.ChoicesCompleter(list(choices))  # type: ignore[attr-defined]
     if name:
         parser._actions.insert(0, argparse._StoreAction([], "command", choices=[name]))
     elif len(typed) < 2:

@@ -47,10 +47,9 @@ def run(parser: Parser, words: list[str], output: Output) -> None:
             errors[workspace.name], own["error"] = error, str(error)
             own.say(f"{workspace.name}: {error}", style="red", stderr=True)
     if errors:
-        kinds = set(map(type, errors.values()))
-        kind = kinds.pop() if len(kinds) == 1 and len(errors) == len(workspaces) else BuildError
+        codes = {error.exit_code for error in errors.values()}
         failure = BuildError(f"{len(errors)} of {len(workspaces)} were not deployed: {', '.join(errors)}.")
-        failure.exit_code = kind.exit_code
+        failure.exit_code = codes.pop() if len(codes) == 1 and len(errors) == len(workspaces) else 1
         raise failure
 
 

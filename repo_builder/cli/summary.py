@@ -96,7 +96,7 @@ def show_project(results: list[BuildResult], console: Console) -> None:
         best = None if result.error else next((c for c in result.candidates if c.name == result.chosen), None)
         done = "unchanged" if result.unchanged else "promoted" if result.promoted else "passed"
         status = Text("failed", "red") if result.error else Text(done, _STYLES.get(done, "dim"))
-        figures = words.rate(best and best.throughput), words.times(best and result.speedup(best))
+        figures = (words.rate(best.throughput), words.times(result.speedup(best))) if best else ("-", "-")
         table.add_row(result.model, status, best.name if best else "-", str(result.version or "-"), *figures)
         if result.error:
             where = f" Its report: {short(result.report)}" if result.report else ""
@@ -111,7 +111,7 @@ def _table(candidates: list[Candidate], result: BuildResult) -> Table:
     table = terminal.table(*columns, figures=(*heads, "speed-up"), collapse_padding=True)
     for c in candidates:
         figures = [words.error(c.max_abs_error), words.rate(c.throughput), words.ms(c.p99_ms)]
-        figures = [*figures[1:], words.ms(c.trial and c.trial.between_tokens_ms)] if generates else figures
+        figures = [*figures[1:], words.ms(c.trial.between_tokens_ms if c.trial else None)] if generates else figures
         table.add_row(c.name, Text(c.status, _STYLES[c.status]), *figures, words.times(result.speedup(c)))
     return table
 

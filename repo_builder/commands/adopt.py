@@ -163,7 +163,7 @@ def difference(model: Hosted, promoted: Path) -> str:
     pairs = [(model.name, promoted)]
     called = {Path(f"x.{step}").suffix[1:]: promoted.with_name(step) for step in config.steps_of(config.read(promoted))}
     pairs += [(name, called[name]) for name in model.configs if name in called]
-    parts = []
+    parts: list[str] = []
     for name, folder in pairs:
         old, new = lines(model.configs[name]), lines(_portable(config.read(folder)))
         parts += difflib.unified_diff(old, new, f"{name}, as adopted", f"{name}, as built", n=1, lineterm="")

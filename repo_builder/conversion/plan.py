@@ -126,11 +126,8 @@ def plan_round(
         obstacle = _obstacle(backend, reference, server) or backend.obstacle(server)
         usable = routes_of(backend, source)
         own = [candidate for candidate in done if candidate.backend == backend.name]
-        unasked = (
-            not options.backends
-            and bool(usable or not reference.signature.generates)
-            and bool(backend.listed or (usable and not (backend.of_parts or backend.instead_of)))
-        )
+        unasked = not options.backends and bool(backend.listed or (usable and not backend.of_parts))
+        unasked &= not backend.instead_of and (backend.takes in source.exports or not reference.signature.generates)
         listed = not options.only and (unasked or backend.name in options.backends)
         if (
             listed

@@ -113,7 +113,7 @@ def _signature(writer: Writer) -> Signature:
         TensorSpec(name, dtype, (-1 if name == "stop" else 1,), optional=True) for name, dtype in SETTINGS.items()
     )
     outputs = {"text_output": ("object", (1,)), "num_output_tokens": ("uint32", (1,)), "token_ids": ("int32", (-1,))}
-    parameters = {"positional": [takes], "rest": None, "defaults": {}}
+    parameters: dict[str, Any] = {"positional": [takes], "rest": None, "defaults": {}}
     layout = {"version": 4, "generation": {"takes": takes}, "parameters": parameters, "call": tree(takes)}
     return Signature(
         (TensorSpec(takes, "object", (1,)), *settings),

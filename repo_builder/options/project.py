@@ -79,9 +79,11 @@ def find(stated: Path | None = None) -> Path:
 def load(file: Path, environment: str | None = None) -> Project:
     reader = _Reader(file)
     top = reader.table(_parsed(file), "", (*_SECTIONS, "env"))
-    sections = {None: reader.section({key: top[key] for key in _SECTIONS if key in top}, "")}
+    sections: dict[str | None, tuple[Table, dict[str, Table]]] = {
+        None: reader.section({key: top[key] for key in _SECTIONS if key in top}, "")
+    }
     for name, table in reader.table(top.get("env", {}), "env").items():
-        sections[name] = reader.section(table, f"env.{name}.")  # type: ignore[index]
+        sections[name] = reader.section(table, f"env.{name}.")
     environments = tuple(filter(None, sections))
     if environment not in sections:
         raise UsageError(f"{file} has no [env.{environment}].{_nearest(str(environment), environments)}")

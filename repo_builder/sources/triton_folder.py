@@ -119,7 +119,7 @@ def _parameters(model: Called) -> Parameters:
 
 def _adapt(subject: Subject, _: ModelOptions) -> Subject:
     model, notes = subject.model, (*subject.notes, *subject.model.hosted.notes)
-    hosted, shapes = model.hosted, [item.shape or () for item in model.inputs]
+    hosted, shapes = model.hosted, [item.shape or (0,) for item in model.inputs]
     if not model.most_rows and {shape[0] for shape in shapes} == {1} and not _reshapes(hosted):
         free = [replace(item, shape=(-1, *shape[1:])) for item, shape in zip(model.inputs, shapes, strict=True)]
         graph = _file(hosted, "onnxruntime")

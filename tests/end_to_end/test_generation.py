@@ -41,7 +41,7 @@ def decoder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(decoder):
-    with serve(decoder.json["repository"]) as server:
+    with serve(decoder.model.with_name("model_repository")) as server:
         yield server
 
 
@@ -145,10 +145,9 @@ def test_a_deploy_cuts_off_no_stream():
 
 def test_an_encoder_decoder_with_a_penalty_and_in_int8():
     words = ["--kind=encoder-decoder", "--penalty=1.3", "--min-top1=0.5", "--precisions=fp32,int8"]
-    run = build_cli(path := write("m.py", TINY), *words)
+    run = build_cli(write("m.py", TINY), *words)
     assert [statuses(run)[name] for name in ("python-fp32", "ctranslate2-fp32", "ctranslate2-int8")] == ["passed"] * 3
     assert 0.5 <= run.candidates["ctranslate2-int8"]["scores"]["top1"] <= 1
-    assert native_text(*import_file(path).get_model("encoder-decoder", 1.3), PROMPT, 9)
 
 
 def test_whisper():

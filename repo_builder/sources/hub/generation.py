@@ -64,7 +64,8 @@ def _open(given: Any) -> Writer | None:
 
 
 def _parameters(writer: Writer) -> Parameters:
-    return Parameters(*[[writer.facts.takes]] * 3)
+    names = [writer.facts.takes]
+    return Parameters(names, names, names)
 
 
 def adapt(subject: Subject, options: ModelOptions) -> Subject:
