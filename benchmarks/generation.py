@@ -17,7 +17,7 @@ from repo_builder.servers.choice import choose_launcher
 from repo_builder.tuning import load
 
 MODELS = {"distilbert/distilgpt2": "", "google-t5/t5-small": "translate English to German: "}
-GATES = {"full precision": [], "`--min-top1 0.9`": ["--min-top1", "0.9", "--precisions", "int8"]}
+GATES = {"full precision": [], "`--min-top1 0.9`": ["--min-top1", "0.9"]}
 CLIENTS, TOKENS = 8, 64
 
 

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from repo_builder.backends import engines, python
+from repo_builder.backends import ctranslate2_int8, engines, python
 from repo_builder.interfaces import Backend, ConversionError, Job, NotApplicable, Writer
 from repo_builder.system.extras import required
 
@@ -34,6 +34,12 @@ def _adopt(job: Job, writer: Writer) -> None:
 
         def load_tokenizer(self, *_: Any, **__: Any) -> Any:
             return writer.tokenizer
+
+        def _load(self) -> Any:
+            spec = super()._load()
+            if job.precision == "int8":
+                ctranslate2_int8.even_out(spec.decoder, job, writer)
+            return spec
 
     writer.model.config.save_pretrained(job.scratch)
     converter, folder = Converter(str(job.scratch), trust_remote_code=job.gate.options.trust_code), job.folder / "model"

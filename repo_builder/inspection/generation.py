@@ -157,7 +157,8 @@ def _probes(writer: Writer, samples: Sequence[_Prompt]) -> Iterator[_Prompt]:
 
 def _of_length(tokenizer: Any, text: str, most: int) -> str:
     """Within a few tokens."""
-    ids = list(itertools.islice(itertools.cycle(tokenizer(f" {text}", add_special_tokens=False)["input_ids"]), most))
+    once = tokenizer(f" {text}", add_special_tokens=False, verbose=False)["input_ids"]
+    ids = list(itertools.islice(itertools.cycle(once), most))
     while (over := len(tokenizer(text := tokenizer.decode(ids), verbose=False)["input_ids"]) - most) > 0 and ids:
         ids = ids[: -max(1, over // 4)]
     return text

@@ -51,7 +51,8 @@ class Facts:
 
 def encoded(tokenizer: Any, text: str, *, chat: bool = False) -> list[int]:
     """With `chat`, the text is a user's message, or a JSON list of messages."""
-    ids: list[int] = tokenizer(templated(tokenizer, text) if chat else text, add_special_tokens=not chat)["input_ids"]
+    text = templated(tokenizer, text) if chat else text
+    ids: list[int] = tokenizer(text, add_special_tokens=not chat, verbose=False)["input_ids"]
     start = next((token for token in (tokenizer.bos_token_id, tokenizer.eos_token_id) if token is not None), None)
     if not ids and start is None:
         raise ValueError("the prompt is empty, and the model has no token to start from. Send some text.")

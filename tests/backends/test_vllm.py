@@ -17,7 +17,7 @@ from repo_builder.options import BuildOptions
 from repo_builder.sources.hub.generation import writer_of
 from repo_builder.triton import config
 
-# As vllm_backend's src/utils/request.py at 26.01: text comes in differences, with the prompt first unless it is excluded.
+# As vllm_backend's src/utils/request.py at 26.01: text comes in differences, after the prompt unless that is excluded.
 STAND_IN = """
 import json, os
 import numpy as np
@@ -40,8 +40,8 @@ class TritonPythonModel:
             for start in range(0, len(text), 50):
                 piece = pb.Tensor("text_output", np.array([text[start : start + 50].encode()], object))
                 counted = pb.Tensor("num_output_tokens", np.array([1], np.uint32))
-                is_last = start + 50 >= len(text)
-                sender.send(pb.InferenceResponse([piece, counted]), flags=pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL * is_last)
+                flags = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL * (start + 50 >= len(text))
+                sender.send(pb.InferenceResponse([piece, counted]), flags=flags)
 """
 
 

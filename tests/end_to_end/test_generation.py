@@ -91,7 +91,8 @@ def test_check_compare_and_pack(decoder, server):
     assert cli("check", "--model", decoder.model, "--url", server.grpc_url, "--json").json["passed"]
     points = cli("compare", "--concurrency=2", "--interval=0.1", "--json", cwd=home).json["points"]
     assert [point["between_tokens_ms"] > 0 for point in points] == [True, True]
-    assert cli("pack", "--output-path", package := Path("m.zip").absolute(), cwd=home).code == 0
+    package = Path("m.zip").absolute()
+    assert cli("pack", "--output-path", package, cwd=home).code == 0
     run = cli("--package", package, "--trust-code", "--only=ctranslate2-fp32", "--time-budget=0.2", "--json")
     assert run.json["promoted"], run.stderr
 

@@ -1,0 +1,54 @@
+"""Prepare a decoder's last layer for int8, with no change to what it computes.
+
+A few channels of a language model's last hidden state are hundreds of times the rest. CTranslate2 gives a row one
+scale, which would round the rest to nothing. So the last norm is made to take off each channel's mean and even out
+their sizes, and the projection to put both back.
+"""
+
+from typing import Any
+
+from repo_builder.interfaces import Job, Writer
+from repo_builder.runtime.generation import encoded, heard
+
+_PROMPTS, _TOKENS = 4, 24
+
+
+def even_out(decoder: Any, job: Job, writer: Writer) -> None:
+    """`decoder` is CTranslate2's description of one."""
+    import torch
+
+    def stated(layer: Any, name: str) -> Any:
+        value = getattr(layer, name, None)
+        return None if isinstance(value, str) else value  # a string marks what it does not have
+
+    norm, projection = stated(decoder, "layer_norm"), decoder.projection
+    if norm is None or stated(decoder, "project_out") or (states := _last_states(job, writer)) is None:
+        return
+    weight, gamma = (torch.as_tensor(array).detach() for array in (projection.weight, norm.gamma))
+    if stated(norm, "beta") is not None and not stated(decoder, "scale_outputs"):
+        mean, bias = states.mean(0), stated(projection, "bias")
+        projection.bias = weight @ mean + (0 if bias is None else torch.as_tensor(bias).detach())
+        norm.beta, states = torch.as_tensor(norm.beta).detach() - mean, states - mean
+    sizes = [side.abs().amax(0) for side in (states, weight)]
+    scale = (sizes[0].clamp(min=sizes[0].median() / 8 + 1e-9) / sizes[1].clamp(min=1e-9)).sqrt()
+    offset = float(bool(stated(norm, "layer_norm_use_residual")))  # such a norm multiplies by 1 + gamma
+    projection.weight, norm.gamma = weight * scale, (gamma + offset) / scale - offset
+    if stated(norm, "beta") is not None:
+        norm.beta = torch.as_tensor(norm.beta).detach() / scale
+
+
+def _last_states(job: Job, writer: Writer) -> Any:
+    """What the projection is given while the model answers some samples, a row for each token."""
+    import torch
+
+    from repo_builder.runtime.generation_transformers import generate
+
+    seen: list[Any] = []
+    if (layer := writer.model.get_output_embeddings()) is None:
+        return None
+    with layer.register_forward_pre_hook(lambda _, given: seen.append(given[0][:, -1])):
+        for case in [case for case in job.gate.reference.cases if case.kind == "sample"][:_PROMPTS]:
+            (given,) = job.gate.store.inputs(case)[writer.facts.takes]
+            prompt = heard(writer.extractor, given) if writer.extractor else encoded(writer.tokenizer, given.decode())
+            generate(writer.model, writer.facts.kind, [prompt], writer.facts.room(len(prompt), _TOKENS))
+    return torch.cat(seen) if len(seen) >= 8 else None
