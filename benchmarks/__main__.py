@@ -3,7 +3,7 @@ import os
 import shutil
 from pathlib import Path
 
-from benchmarks import building, estimators, generation, native, serving, splitting
+from benchmarks import building, estimators, generation, native, projects, serving, splitting
 from repo_builder.system import files, machine
 from repo_builder.system.cache import key_of
 
@@ -13,6 +13,7 @@ PARTS = {
     "serving": serving.models,
     "lengths": serving.lengths,
     "memory": building.memory,
+    "project": projects.rebuild,
     "generation": generation.models,
     "ensemble": serving.ensemble,
     "trees": estimators.trees,

@@ -60,7 +60,7 @@ def _model(home, name, rounds):
         rates = interleaved(arms, rounds)
     cells = {"one at a time, tokens/s": f"{geometric_mean(rates['native']):.0f}"}
     for gate, result in results.items():
-        cells |= {f"{gate}: promoted": f"{result.promoted}; {result.winner.trial.config}"}
+        cells |= {f"{gate}: promoted": f"{result.promoted}; {result.winner.trial.config_in_words}"}
         cells |= {gate: Ratio.of(rates[gate], rates["native"])}
     return cells
 

@@ -35,7 +35,7 @@ RATIOS = [
 ]
 
 
-def _load_seconds(model, options):
+def load_seconds(model, options):
     started = time.monotonic()
     with Worker(options.step_timeout) as worker:
         worker.hold(loading.load, model, options)
@@ -45,7 +45,7 @@ def _load_seconds(model, options):
 def _model(home, model, flags, rounds):
     """One column of the table."""
     exact, cold, _ = build(home / "exact", model, *flags)
-    again, loading = run_build(home / "exact", model, *flags)[0], _load_seconds(model, exact.options)
+    again, loading = run_build(home / "exact", model, *flags)[0], load_seconds(model, exact.options)
     exact = build(home / "exact", model, *flags)[0]  # the same, unless a package has been installed since
     lossy = build(home / "lossy", model, *flags, "--min-cosine", "0.98")[0]
     with contextlib.ExitStack() as stack:

@@ -36,9 +36,9 @@ def _adopt(job: Job, writer: Writer) -> None:
             return writer.tokenizer
 
         def _load(self) -> Any:
+            states = ctranslate2_int8.last_states(job, writer) if job.precision == "int8" else None
             spec = super()._load()
-            if job.precision == "int8":
-                ctranslate2_int8.even_out(spec.decoder, job, writer)
+            ctranslate2_int8.even_out(spec.decoder, states)
             return spec
 
     writer.model.config.save_pretrained(job.scratch)

@@ -13,8 +13,8 @@ from repo_builder.runtime.generation import encoded, heard
 _PROMPTS, _TOKENS = 4, 24
 
 
-def even_out(decoder: Any, job: Job, writer: Writer) -> None:
-    """`decoder` is CTranslate2's description of one."""
+def even_out(decoder: Any, states: Any) -> None:
+    """`decoder` is CTranslate2's description of one, and `states` are its `last_states`."""
     import torch
 
     def stated(layer: Any, name: str) -> Any:
@@ -22,7 +22,7 @@ def even_out(decoder: Any, job: Job, writer: Writer) -> None:
         return None if isinstance(value, str) else value  # a string marks what it does not have
 
     norm, projection = stated(decoder, "layer_norm"), decoder.projection
-    if norm is None or stated(decoder, "project_out") or (states := _last_states(job, writer)) is None:
+    if norm is None or stated(decoder, "project_out") or states is None:
         return
     weight, gamma = (torch.as_tensor(array).detach() for array in (projection.weight, norm.gamma))
     if stated(norm, "beta") is not None and not stated(decoder, "scale_outputs"):
@@ -37,7 +37,7 @@ def even_out(decoder: Any, job: Job, writer: Writer) -> None:
         norm.beta = torch.as_tensor(norm.beta).detach() / scale
 
 
-def _last_states(job: Job, writer: Writer) -> Any:
+def last_states(job: Job, writer: Writer) -> Any:
     """What the projection is given while the model answers some samples, a row for each token."""
     import torch
 

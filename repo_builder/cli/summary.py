@@ -129,7 +129,7 @@ def _show_verdict(result: BuildResult, console: Console) -> None:
         else:
             verdict = f"Promoted {winner.name} to {where} as version {result.version}."
         console.print(verdict, style="bold", soft_wrap=True)
-        terminal.paragraph(console, f"  {winner.trial.config}; {count(winner.trial.clients, 'client')}")
+        terminal.paragraph(console, f"  {winner.trial.config_in_words}; {count(winner.trial.clients, 'client')}")
     if result.server_info and any(candidate.checks for candidate in result.candidates):
         server = result.server_info
         terminal.paragraph(console, f"Checked by {words.checked_by(server)} on {words.hardware(server)}.")

@@ -97,7 +97,10 @@ class ServingConfig:
         return self.preferred_batch or self.max_batch_size or 1
 
     def __str__(self) -> str:
-        batching = f"max batch {self.max_batch_size}" if self.max_batch_size else "no batching"
+        return self.in_words()
+
+    def in_words(self, unbatched: str = "no batching") -> str:
+        batching = f"max batch {self.max_batch_size}" if self.max_batch_size else unbatched
         delay = f", queue delay {self.queue_delay_us} us" if self.queue_delay_us else ""
         batching += f", merging up to {self.preferred_batch}" if self.preferred_batch else ""
         delay += ", CUDA graphs" if self.cuda_graphs else ""
@@ -140,6 +143,10 @@ class Trial:
     gpu_memory_mb: int | None = None  # MiB of each GPU, under load
     #: For generated text. Its throughput is then in tokens, and its latencies are to the first.
     between_tokens_ms: float | None = None
+
+    @property
+    def config_in_words(self) -> str:
+        return str(self.config) if self.between_tokens_ms is None else self.config.in_words("batched by its engine")
 
 
 @dataclass(frozen=True)

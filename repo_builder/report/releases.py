@@ -74,7 +74,7 @@ def _previous(release: Release, result: BuildResult, configs: dict[str, str]) ->
 def _facts(name: str, trial: Trial, speedup: float | None, error: float | None, server: ServerInfo) -> dict[str, str]:
     return {
         "candidate": name,
-        "config": str(trial.config),
+        "config": trial.config_in_words,
         "samples/s": words.rate(trial.throughput),
         "p99 ms": words.ms(trial.p99_ms),
         "load": count(trial.clients, "client"),

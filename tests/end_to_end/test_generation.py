@@ -8,8 +8,10 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
+import soundfile
 from helpers import build_cli, cli, import_file, serve, write
 from writers import TINY, native_text
 
@@ -181,3 +183,21 @@ def test_a_pretrained_model(name):
     want = native_text(kind.from_pretrained(name), transformers.AutoTokenizer.from_pretrained(name), PROMPT, 128)
     with serve() as server:
         assert generated(server, text_input=PROMPT) == want
+
+
+@pytest.mark.slow
+def test_pretrained_whisper():
+    import transformers
+
+    name, steps = "openai/whisper-tiny", np.arange(32000)
+    Path("clips").mkdir()
+    for number in range(2):
+        soundfile.write(f"clips/{number}.wav", np.sin(steps**1.2 / (30 + 9 * number)) / 4, 16000)
+    run = build_cli(f"hf:{name}", "--name=m", "--dataloader=clips")
+    assert statuses(run)["ctranslate2-fp32"] == "passed", run.stderr
+    processor = transformers.AutoProcessor.from_pretrained(name)
+    heard = processor(soundfile.read("clips/0.wav")[0], sampling_rate=16000, return_tensors="pt")
+    made = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(name).generate(**heard, max_new_tokens=20)
+    with serve() as server:
+        got = generated(server, audio=base64.b64encode(Path("clips/0.wav").read_bytes()).decode(), max_tokens=20)
+    assert got == processor.decode(made[0], skip_special_tokens=True)

@@ -88,6 +88,20 @@ def test_a_folder_gets_an_exact_copy_and_never_a_number_twice(capfd):
     assert files.hashes(Path("new/place")) == files.hashes(Path("model_repository"))
 
 
+def test_a_clean_checkout_rolls_back_in_s3(capfd, s3, monkeypatch):
+    url, store, root = s3
+    for factor in (2, 3):
+        release(factor)
+        assert run(capfd, "deploy", "--to", url).code == 0
+    first = (workspace().releases / "1/models/m/1/model.onnx").read_bytes()
+    Path("clean").mkdir()
+    monkeypatch.chdir("clean")
+    back = run(capfd, "rollback", "--name=m", "--to", url)
+    assert back.json["version"] == 3, back.stderr
+    assert store.cat_file(f"{root}/m/3/model.onnx") == first
+    assert {path.removeprefix(f"{root}/").partition("/")[0] for path in store.find(root)} == {"README", "m"}
+
+
 def test_triton_serves_from_s3_and_is_swapped_through_it(capfd, s3):
     url, store, root = s3
     release(2, kind="onnx with data")
