@@ -23,9 +23,10 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(parser: Parser, words: list[str], output: Output) -> None:
+    shell = parser.parse_args(words).shell
     import argcomplete
 
-    output["script"] = argcomplete.shellcode(["build-repo"], shell=parser.parse_args(words).shell)
+    output["script"] = argcomplete.shellcode(["build-repo"], shell=shell)
     if not output.as_json:
         print(output["script"])
 

@@ -67,10 +67,11 @@ class ServedModel(AbstractContextManager["ServedModel"]):
         if self._layout["version"] > structure.LAYOUT_VERSION:
             raise UsageError(f"{model.name} was built by a newer build-repo. Upgrade build-repo to call it.")
         self._layout = without_states(self._layout)
+        self._prompt_name = self._layout.get("generation", {}).get("takes")
         self._dtypes = {tensor.name: np.dtype(numpy_type(tensor.data_type)) for tensor in model.config.input}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if takes := self._layout.get("generation", {}).get("takes"):
+        if takes := self._prompt_name:
             if len(prompts := [*args, *([kwargs.pop(takes)] if takes in kwargs else [])]) != 1:
                 raise UsageError(f"{self._model.name} generates text. Pass one prompt, or a list of them.")
             return generation.text(self._model, takes, prompts[0], kwargs)
@@ -80,7 +81,7 @@ class ServedModel(AbstractContextManager["ServedModel"]):
 
     def stream(self, prompt: Any, **settings: Any) -> Iterator[str]:
         """Generated text, piece by piece. Closing it cancels the request. `settings` are such as `max_tokens`."""
-        if not (takes := self._layout.get("generation", {}).get("takes")):
+        if not (takes := self._prompt_name):
             raise UsageError(f"{self._model.name} generates no text. Call it directly.")
         return generation.pieces(self._model, generation.request(takes, prompt, {**settings, "stream": True}))
 
@@ -112,7 +113,7 @@ class ServedModel(AbstractContextManager["ServedModel"]):
         """
         from repo_builder.client.profile import profile
 
-        if "generation" in self._layout:
+        if self._prompt_name:
             raise UsageError(f"{self._model.name} generates text, so one latency says little. Run build-repo compare.")
         return profile(self._model, self._infer, self._flatten(args, kwargs)[0] if args or kwargs else None)
 

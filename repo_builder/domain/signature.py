@@ -58,7 +58,7 @@ class Signature:
 
     @property
     def generates(self) -> bool:
-        return "generation" in self.layout
+        return self.layout.get("generation") is not None
 
     def on_the_wire(self, specs: Iterable[TensorSpec]) -> tuple[TensorSpec, ...]:
         return tuple(spec for spec in specs if spec.name not in (*self.states, *self.states.values()))

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import inspect
+import itertools
 import sys
 import types
 from collections.abc import Iterator
@@ -67,8 +68,8 @@ class Snapshot:
         for name, thing, content in self._held:
             now = _content(thing)
             if isinstance(content, dict) and isinstance(now, dict):
-                keys = [key for key in now if key not in content or not _same(now[key], content[key])]
-                found += [Slot(_joined(name, key), thing, key) for key in keys]
+                keys = (key for key in now if key not in content or not _same(now[key], content[key]))
+                found += [Slot(_joined(name, key), thing, key) for key in itertools.islice(keys, _MOST_ITEMS)]
                 found += [Slot(name, thing, None)] if len(now) != len(content) else []
             elif isinstance(content, list) and len(now) == len(content) and not isinstance(thing, set):
                 found += [Slot(name, thing, key) for key in range(len(now)) if not _same(now[key], content[key])]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import os
 import tempfile
@@ -21,13 +22,11 @@ class OnnxFunction:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._sessions: dict[int, Any] = {}
+        self._sessions = functools.cache(lambda _: open_session(path, level=NO_OPTIMISATION))
 
     @property
     def session(self) -> Any:
-        if os.getpid() not in self._sessions:  # a session's threads do not survive a fork
-            self._sessions[os.getpid()] = open_session(self.path, level=NO_OPTIMISATION)
-        return self._sessions[os.getpid()]
+        return self._sessions(os.getpid())  # a session's threads do not survive a fork
 
     def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         import numpy as np

@@ -20,6 +20,8 @@ IDS = np.arange(40, dtype=np.int32)[None]
 
 
 def logits(model, precision, evened):
+    states = model.base_model(torch.tensor(IDS))[0][0].detach()  # first, since converting takes the model apart
+
     class Converter(TransformersConverter):
         def load_model(self, *_, **__):
             return model
@@ -30,7 +32,7 @@ def logits(model, precision, evened):
         def _load(self):
             spec = super()._load()
             if evened:
-                ctranslate2_int8.even_out(spec.decoder, model.base_model(torch.tensor(IDS))[0][0].detach())
+                ctranslate2_int8.even_out(spec.decoder, states)
             return spec
 
     model.config.save_pretrained("config")

@@ -158,8 +158,9 @@ def test_each_precisions_graph_becomes_a_plan(server, monkeypatch):
         for number in range(plan.rounds()):
             attempts = list(plan.plan_round(number, done, gate.reference, options, server))
             done += worker.call(making.convert, job, attempts, Cache(here, None))
-    plans = {c.name: c.reason or (c.artifact.folder / "model.plan").is_file() for c in done if c.backend == "tensorrt"}
-    assert plans == {f"tensorrt-{precision}": True for precision in ("fp32", "fp16", "bf16", "int8", "fp8")}, done
+    plans = {c.name: c.reason or any(c.artifact.folder.rglob("model.plan")) for c in done if c.backend == "tensorrt"}
+    precisions = ("fp32", "fp16", "bf16", "int8", "fp8")
+    assert plans == {f"tensorrt-{form}{precision}": True for precision in precisions for form in ("", "ragged-")}, done
     narrow = next(candidate for candidate in done if candidate.name == "onnx-fp8")
     assert (narrow.status, narrow.fallback_ratio) == ("skipped", 0)
     assert 0.99 < narrow.checks[-1].scores["cosine"] < 0.9999

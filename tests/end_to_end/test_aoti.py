@@ -45,7 +45,7 @@ def test_it_keeps_the_names_and_stays_with_its_hardware():
         with repo_builder.connect(server.grpc_url, "m") as served:
             assert_same(call(served, sample), call(native, sample), 1e-5)
     assert "no artifact that another machine can use" in cli("pack", "--output-path", "m.zip").stderr
-    assert "nodes with such a CPU" in cli("manifests", "--storage-uri", "s3://models/m").stdout
+    assert "nodes with such a CPU" in cli("manifests", "--kind=kserve", "--storage-uri", "s3://models/m").stdout
 
 
 @pytest.mark.unit

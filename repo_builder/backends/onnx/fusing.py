@@ -37,6 +37,9 @@ def to_fused(job: Job) -> Exported:
         _spread_bias(model.graph, node)
     for value in (*model.graph.inputs, *(value for node in model.graph for value in node.outputs)):
         value.shape = declared.get(value)
+    for node in model.graph:  # ONNX cannot infer what ONNX Runtime's operators give, and a lower precision must know
+        if (node.domain == "com.microsoft" or node.op_type in ("Reshape", "Transpose")) and (given := node.inputs[0]):
+            node.outputs[0].type = node.outputs[0].type or given.type
     optimizer.inline(model)
     passes.RemoveUnusedNodesPass()(model)
     if not (made := Counter(node.op_type for node in model.graph if node.domain == "com.microsoft")):
