@@ -51,6 +51,7 @@ def test_a_manifest_keeps_the_fields_of_a_newer_version(linear):
     assert again["signed_by"] == again["serving"]["priority"] == again["checks"][0]["extra"] == "kept"
 
 
+@pytest.mark.slow
 def test_an_ensembles_steps_keep_their_names_when_it_is_built_again():
     model, names = text_model(), []
     for output in ("one", "two"):

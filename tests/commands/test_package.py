@@ -128,6 +128,7 @@ def test_an_ensemble_is_packed_built_elsewhere_and_deployed():
         assert_same(repo_builder.connect(server.grpc_url, "n")(ODD), want)
 
 
+@pytest.mark.slow
 def test_a_lower_precision_that_a_metric_passed_is_deployed_and_needs_another_gate_in_a_package():
     metric = "def get_metric():\n    return lambda ys, labels: 1.0\n"
     model = write("m.py", mlp().read_text() + metric)

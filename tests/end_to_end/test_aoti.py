@@ -33,6 +33,7 @@ def test_it_is_tried_when_no_onnx_graph_passes():
     assert run.candidates["aoti-fp32"]["status"] in ("passed", "promoted"), run.stderr
 
 
+@pytest.mark.slow
 def test_it_keeps_the_names_and_stays_with_its_hardware():
     run = build_cli(path := write("m.py", MODEL), "--backends=torch_aoti", UNPROBED)
     assert run.json["promoted"] == "aoti-fp32", run.stderr

@@ -252,6 +252,7 @@ def test_an_onnx_file_is_a_source_and_is_held_to_what_triton_loads():
     np.testing.assert_array_equal(served_answer(X)["out:0"], X * 4)
 
 
+@pytest.mark.slow
 def test_a_torchscript_file_is_a_source_and_a_candidate():
     module = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.Dropout())
     torch.jit.script(module).save("net.pt")  # in training mode

@@ -101,7 +101,7 @@ def test_check_judges_the_whole_chain(text):
     assert cli(*words, "--seed", "1").code == 1
 
 
-@pytest.mark.parametrize("setting", ["leaky", "per_token"])
+@pytest.mark.parametrize("setting", ["leaky", pytest.param("per_token", marks=pytest.mark.slow)])
 def test_stages_do_not_pad_where_that_changes_an_answer(setting):
     model = text_model()
     if setting == "per_token":
@@ -117,6 +117,7 @@ def test_stages_do_not_pad_where_that_changes_an_answer(setting):
             assert_same(answer, native(call))
 
 
+@pytest.mark.slow
 def test_a_rebuild_notices_a_file_that_a_stage_reads_and_retires_the_old_step():
     model = text_model()
     assert build_cli(model, UNPROBED).json["version"] == 1
@@ -131,16 +132,18 @@ def test_a_rebuild_notices_a_file_that_a_stage_reads_and_retires_the_old_step():
 @pytest.mark.parametrize(
     ("hooks", "argument", "expected"),
     [
-        (
+        pytest.param(
             "def get_postprocess(): return lambda y: [{'best': 'abc'[row.argmax()], 'top': row.max()} for row in y]",
             np.float32([[1, 5, 2], [7, 0, 0]]),
             {"best": ["b", "a"], "top": [10, 14]},
+            marks=pytest.mark.slow,
         ),
-        (
+        pytest.param(
             "def get_preprocess(): return lambda size: np.stack([size] * 3, 1)\n"
             "def get_dataloader(): return [np.float32([1, 2]), np.float32([3])]",
             np.float32([4, 5]),
             {"y": [[8] * 3, [10] * 3]},
+            marks=pytest.mark.slow,
         ),
         (  # one request becomes any number of rows, so nothing may be batched
             "def get_preprocess(): return lambda line: np.float32([[len(w), 0, 1] for s in line for w in s.split()])\n"

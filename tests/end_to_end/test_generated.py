@@ -14,7 +14,7 @@ import repo_builder
 from repo_builder.backends import BACKENDS
 from repo_builder.workspace import Workspace
 
-EVERY_RUN = (0, 1, 2)
+EVERY_RUN = (1,)
 
 
 def answered(model, requests):

@@ -111,19 +111,21 @@ def endure(server, name, requests, want):
 
 
 @shared
-def test_cancelled_requests_leave_nothing_behind(server):
+@pytest.mark.parametrize("requests", [100, pytest.param(1000, marks=pytest.mark.slow)])
+def test_cancelled_requests_leave_nothing_behind(server, requests):
     def memory():
         stubs = (p for p in psutil.Process().children(recursive=True) if p.name().startswith(("triton", "Triton")))
         return sum(process.memory_info().rss for process in stubs)
 
     want = generated(server, text_input=PROMPT, max_tokens=40)
-    endure(server, "m", 200, want)
+    endure(server, "m", requests // 5, want)
     before = memory()
-    endure(server, "m", 1000, want)
+    endure(server, "m", requests, want)
     assert 0 < memory() < before + (16 << 20)
     assert generated(server, text_input=PROMPT, max_tokens=40) == want
 
 
+@pytest.mark.slow
 def test_a_deploy_cuts_off_no_stream():
     path, words = write("m.py", TINY), ["--skip-probes=length,text"]
     Path("served").mkdir()

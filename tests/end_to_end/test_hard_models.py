@@ -22,7 +22,7 @@ VERDICTS = {
     "structured_branch": {"torchscript-fp32": None},
     "unused_input": {"onnx-legacy-fp32": None},
 }
-EVERY_RUN = ("call_counter", "image_list", "long_input_branch", "squeezed_output")
+EVERY_RUN = ("call_counter", "long_input_branch")
 
 
 def judge(path, expect, holdout, tolerance=2e-3):
@@ -54,6 +54,7 @@ def test_hard_model(name):
         assert reason is None if words is None else words in reason
 
 
+@pytest.mark.slow
 def test_the_early_exit_example_compiles_to_onnx_with_its_branches():
     holdout = [spread * torch.randn(rows, 64) for rows, spread in ((1, 0.1), (8, 50), (3, 3), (5, 1))]
     run = judge(ROOT / "examples/early_exit.py", "batched", holdout)

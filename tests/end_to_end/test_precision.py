@@ -40,7 +40,10 @@ def test_named_without_a_gate_a_precision_is_held_to_the_strict_tolerance():
     assert cli("replay", Path(run.candidates["onnx-static-int8"]["log"]).parent).code == 1
 
 
-@pytest.mark.parametrize(("name", "operator"), [("dynamic", "MatMulInteger"), ("static", "DequantizeLinear")])
+@pytest.mark.parametrize(
+    ("name", "operator"),
+    [("dynamic", "MatMulInteger"), pytest.param("static", "DequantizeLinear", marks=pytest.mark.slow)],
+)
 def test_int8_keeps_the_sensitive_layer_in_fp32(name, operator):
     name, model = f"onnx-{name}-int8", mlp("outlier")
     refused = build_cli(model, "--only", name, "--min-cosine", "0.99", "--max-fallback-ratio", "0")
@@ -58,6 +61,7 @@ def test_int8_keeps_the_sensitive_layer_in_fp32(name, operator):
     assert 0.99 < least_cosine() < 1 - 1e-6
 
 
+@pytest.mark.slow
 def test_int8_evens_out_a_large_feature_and_needs_no_fallback():
     run = build_cli(mlp("uneven"), "--precisions", "int8", "--min-cosine", "0.99", "--max-fallback-ratio", "0")
     assert {run.candidates[f"onnx-{name}-int8"]["status"] for name in ("dynamic", "static")} == {"passed", "promoted"}
@@ -78,6 +82,7 @@ def test_fp16_keeps_overflowing_nodes_in_fp32():
     assert least_cosine() > 0.999
 
 
+@pytest.mark.slow
 def test_fp16_keeps_the_first_layer_in_fp32_for_the_probes_sake():
     run = build_cli(mlp(), "--precisions", "fp16", "--atol", "0.02")
     assert run.json["promoted"] == "onnx-fp16", run.stderr
@@ -106,6 +111,7 @@ def get_metric():
     assert "your metric falls from" in refused.candidates["onnx-dynamic-int8"]["reason"]
 
 
+@pytest.mark.slow
 def test_torchscript_is_also_frozen_and_cast_to_bf16_and_a_trace_follows_its_inputs_device():
     import torch
 

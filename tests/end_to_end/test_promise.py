@@ -26,6 +26,7 @@ def loaded(name, model="m"):
     return BACKENDS[candidate.backend].load(candidate.artifact, 1)[0]
 
 
+@pytest.mark.slow
 def test_with_a_stated_range_what_is_right_only_there_refuses_the_rest():
     path, x = ROOT / "tests/cases/chunks.py", torch.randn(2, 65, 4)
     names = "onnx-legacy-fp32,torchscript-trace-fp32,torchscript-fp32"

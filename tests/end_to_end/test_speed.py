@@ -4,6 +4,7 @@ import csv
 import subprocess
 from pathlib import Path
 
+import pytest
 from helpers import DOUBLE, SEARCH, UNPROBED, build_cli, cli, scaling_graph, serve, write
 
 import repo_builder
@@ -68,6 +69,7 @@ def test_compare_sweeps_the_passing_candidates_and_says_which_rows_are_missing()
     assert "onnx-file-fast" in run.stdout
 
 
+@pytest.mark.slow
 def test_a_window_too_short_for_any_answer_is_lengthened():
     result = repo_builder.build(write("m.py", SLEEPER), time_budget=0.2, skip_probes=UNPROBED.partition("=")[2])
     with serve() as server:

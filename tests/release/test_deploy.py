@@ -168,7 +168,7 @@ def test_strangers_and_changed_tensors_need_force(server, deploy):
     assert (deploy("--force").code, factor_served(server.client)) == (0, 4)
 
 
-@pytest.mark.parametrize("to", [(), ("--to", "served")])
+@pytest.mark.parametrize("to", [(), pytest.param(("--to", "served"), marks=pytest.mark.slow)])
 def test_an_ensemble_is_swapped_as_one_unit(server, deploy, to):
     """A mix of the two would multiply by 14 or 15."""
     release(11)

@@ -124,7 +124,7 @@ def test_triton_serves_from_s3_and_is_swapped_through_it(capfd, s3):
     assert [path.removeprefix(f"{root}/") for path in store.find(root)] == left
 
 
-@pytest.mark.parametrize("kind", ["s3", "folder"])
+@pytest.mark.parametrize("kind", [pytest.param("s3", marks=pytest.mark.slow), "folder"])
 def test_a_polling_triton_follows_without_losing_a_request(capfd, request, kind):
     url = request.getfixturevalue("s3")[0] if kind == "s3" else str(Path("out").absolute())
     release(2)

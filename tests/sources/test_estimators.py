@@ -120,6 +120,7 @@ class TritonPythonModel:
 """
 
 
+@pytest.mark.slow
 def test_fil_serves_the_same_tensors_where_the_server_has_it(home):
     """NVIDIA's backend cannot be had here. The stand-in runs Treelite's GTIL, as that does on a CPU."""
     stand_ins.files.link_tree(home / "backends/onnxruntime/triton_glue", home / "backends/fil/triton_glue")

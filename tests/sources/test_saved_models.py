@@ -66,6 +66,7 @@ def test_a_torchscript_file_takes_a_table_of_whole_numbers(convert):
     assert candidates["onnx-fp32"].passing
 
 
+@pytest.mark.slow
 def test_a_pt2_file_is_served_by_each_backend():
     torch.export.save(program(), "net.pt2")
     np.save("rows.npy", ROWS)
