@@ -10,6 +10,7 @@ from writers import TINY
 from repo_builder.backends import ctranslate2_int8
 
 SIZES = {
+    "tie_word_embeddings": False,
     "vocab_size": 266,
     "hidden_size": 32,
     "num_hidden_layers": 1,
