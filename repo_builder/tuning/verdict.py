@@ -27,10 +27,9 @@ def confirm(
         # One whose memory ran out at the batch size that was asked for comes into question only if all did.
         full = [arm for arm in arms if not 0 < arm.config.max_batch_size < options.max_batch]
         arm, tied = race.choose(full or arms, search.trials.spread, search.incumbent)
-        log.info("Checking the winner as it will be promoted: %s, %s", arm.candidate.name, arm.config)
-        record(
-            winner := check(replace(search.measured(arm.candidate), trial=arm.trial(search.trials.spread)), arm.config)
-        )
+        trial = arm.trial(search.trials.spread)
+        log.info("Checking the winner as it will be promoted: %s, %s", arm.candidate.name, trial.config_in_words)
+        record(winner := check(replace(search.measured(arm.candidate), trial=trial), arm.config))
         if winner.passing:
             return winner, tuple(sorted({other.candidate.name for other in tied} - {winner.name}))
         arms = [a for a in arms if a.candidate.name != winner.name or _is_milder(a.config, arm.config, options)]

@@ -163,6 +163,20 @@ def test_whisper():
         assert generated(server, audio=base64.b64encode(audio).decode()) == served(audio) != ""
 
 
+def test_a_pipeline_is_served_with_the_settings_that_it_was_given():
+    def piped(settings):
+        line = f"return t.pipeline('text-generation', model=model, tokenizer=reader, {settings})"
+        samples = "def get_dataloader(): return [['Once'], ['Hi', 'Ho']]"
+        return write("m.py", TINY.replace("return model, reader", line) + samples)
+
+    assert "prefix would not be served" in build_cli(piped("prefix='Q:'")).json["error"]
+    run = build_cli(path := piped("max_new_tokens=7"), "--only=ctranslate2-fp32", "--skip-probes=length,text")
+    assert run.code == 0, run.stderr
+    native = import_file(path).get_model()
+    with serve() as server:
+        assert generated(server, text_input=PROMPT) == native_text(native.model, native.tokenizer, PROMPT, 7)
+
+
 def test_an_engine_that_writes_other_tokens_is_not_promoted():
     """The hook is in the native model alone, since saved weights do not hold it."""
     hook = "    model.lm_head.register_forward_hook(lambda _, __, out: out + 9 * (torch.arange(266) == 70))\n"

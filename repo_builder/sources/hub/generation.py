@@ -16,6 +16,11 @@ from repo_builder.tables import later
 
 _DEFAULT_TOKENS = 128
 _PROMPTS = ("The train left an hour late, and", "Thanks!", "Is there a cheaper plan for small teams?", "Water boils at")
+_UNSERVED = {
+    "prefix_length": "prefix would not be served. Leave it out, and put it in the prompts",
+    "stop_strings": "stop strings would not be served. Leave them out, and send `stop` with each request",
+    "return_timestamps": "timestamps would not be served. Leave out return_timestamps",
+}
 
 
 def writer_of(model: Any, processor: Any, origin: str | None = None) -> Writer:
@@ -41,11 +46,17 @@ def of_pipeline(pipeline: Any) -> Writer | None:
     model = pipeline.model
     if type(pipeline).__name__ != "TextGenerationPipeline" and getattr(pipeline, "type", "") != "seq2seq_whisper":
         return None
-    usual, stated = pipeline._default_generation_config.to_diff_dict(), pipeline.generation_config.to_diff_dict()
-    stated = {name: value for name, value in stated.items() if usual.get(name) != value}
-    forward = pipeline._forward_params
+    if hasattr(pipeline, "generation_config"):  # early releases of transformers 5 merge them with their defaults
+        usual, own = (c.to_diff_dict() for c in (pipeline._default_generation_config, pipeline.generation_config))
+        stated = {name: value for name, value in own.items() if usual.get(name) != value}
+    else:
+        stated = dict(pipeline._generate_kwargs)
+    stated |= pipeline._forward_params | pipeline._forward_params.get("generate_kwargs", {})
+    stated = whole.to_diff_dict() | stated if (whole := stated.pop("generation_config", None)) else stated
+    if unserved := [words for name, words in _UNSERVED.items() if stated.get(name)]:
+        raise UsageError(f"the pipeline's {unserved[0]}.")
     model.generation_config = copy.deepcopy(model.generation_config)
-    for name, value in (stated | forward | forward.get("generate_kwargs", {})).items():
+    for name, value in stated.items():
         if hasattr(model.generation_config, name) or name in ("language", "task"):
             setattr(model.generation_config, name, value)
     return writer_of(model, pipeline)
