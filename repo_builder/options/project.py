@@ -163,6 +163,8 @@ class _Reader:
         if any(_JSON_TYPES.get(type(item)) not in kinds for item in items):
             noun = _NOUNS.get(key.kind, "a table") + ", or a list of such" * key.many
             raise UsageError(f"{self._file}: {place} must be {noun}, and is {brief(repr(value), 60)}.")
+        if (key.is_path or name == "model") and "" in items:
+            raise UsageError(f"{self._file}: {place} is empty. Give it a path, or remove it.")
         if name == "args":
             return {str(parameter).replace("-", "_"): item for parameter, item in value.items()}
         if name == "model":

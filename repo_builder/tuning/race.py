@@ -12,6 +12,7 @@ from repo_builder.tuning.load import Window
 
 _PRIOR_SPREAD, _PRIOR_WEIGHT = 0.06, 3  # assumed noise of one window, until enough have been timed to know
 _Z = 2.0  # about 95%
+_PRICE_OF_PLAIN = 0.06  # the most speed that plainer batching may cost, however wide the noise makes a tie
 INDIFFERENCE = 0.02  # a gap this small is not worth more of the budget
 
 
@@ -95,7 +96,8 @@ def choose(arms: Sequence[Arm], spread: float, incumbent: tuple[str, ServingConf
             bool(arm.config.preferred_batch),
             arm.config.cuda_graphs,
         )
-        return digits, not is_promoted, is_native(arm.candidate.backend), unoptimised, *batching, -arm.score
+        is_dear = len(close[0].windows) > 2 and close[0].score - arm.score > _PRICE_OF_PLAIN
+        return digits, not is_promoted, is_native(arm.candidate.backend), unoptimised, is_dear, *batching, -arm.score
 
     winner = min(tied, key=preference)
     return winner, [arm for arm in tied if arm is not winner]

@@ -57,6 +57,7 @@ def test_a_file_as_users_save_it():
         ("= 30", "= true", "must be a number"),
         ("= 30", "= -1", "above 0"),
         ('output = "prod"', "force = 1", "env.prod.defaults.force must be true or false"),
+        ('output = "prod"', 'output = ""', "env.prod.defaults.output is empty"),
         ('model = "ranker.py"', "", "has no `model`"),
         ("priority_levels", "priority_level", "Did you mean priority_levels?"),
         ("priority_levels = 2", 'priority_levels = "two"', "is not a Triton config"),

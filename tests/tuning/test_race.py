@@ -37,6 +37,12 @@ def test_a_queue_delay_or_a_larger_batch_must_be_clearly_faster():
             assert race.choose(arms, race.spread_of(arms), None)[0].config == best
 
 
+def test_noise_does_not_make_plain_batching_worth_any_loss():
+    waiting = replace(arm("m", 140, 90, 120), config=ServingConfig(8, queue_delay_us=500))
+    arms = [waiting, arm("m", 120, 80, 110)]
+    assert race.choose(arms, race.spread_of(arms), None) == (waiting, [arms[1]])
+
+
 def test_the_space_fills_the_cores_and_never_lowers_the_batch():
     plain = ServingConfig(8, 1, 8)
     layouts = list(space.layouts(plain, ServerInfo("embedded", "", 8), 16))
