@@ -115,7 +115,8 @@ def _ensemble(folder, arguments):
     with contextlib.ExitStack() as stack:
         ours, theirs = Bench(stack, folder / "ensemble", chain), Bench(stack, folder / "native", native)
         rates = interleaved(
-            {"ensemble": ours.analyse, "native": partial(theirs.analyse, None, EAGER)}, arguments.rounds
+            {"ensemble": ours.analyse, "native": partial(theirs.analyse, theirs.candidate("python"), EAGER)},
+            arguments.rounds,
         )
     return {
         "promoted": f"{chain.promoted}; {chain.winner.trial.config}",
