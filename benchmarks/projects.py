@@ -8,6 +8,7 @@ from functools import partial
 
 from benchmarks.running import EXAMPLES, once, show
 from benchmarks.serving import load_seconds
+from repo_builder.options import project
 from repo_builder.workspace import Workspace
 
 PROJECT = """
@@ -54,11 +55,10 @@ def _build_seconds(folder):
 def _measure(folder):
     _write(folder)
     cold, again = _build_seconds(folder), _build_seconds(folder)
-    hub = "hf:sentence-transformers/all-MiniLM-L6-v2"
-    sources = {"ranker": folder / "ranker.py", "graph": folder / "graph.onnx", "forest": folder / "forest.joblib"}
-    loading = sum(  # the adopted folder's is left out, since only a server can load it
-        load_seconds(source, Workspace(folder / "model_repository", name).last_build().options)
-        for name, source in {**sources, "minilm": hub}.items()
+    loading = sum(
+        load_seconds(entry.model, Workspace(folder / "model_repository", name).last_build().options)
+        for name, entry in project.load(folder / project.FILE).models.items()
+        if name != "legacy"  # only a server can load an adopted folder
     )
     return {"cold build": f"{cold:.0f} s", "unchanged rebuild": f"{again:.1f} s", "loading": f"{loading:.1f} s"}
 

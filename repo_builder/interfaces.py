@@ -201,6 +201,13 @@ class Writer:
         stated = json.loads(self.model.generation_config.to_json_string(use_diff=False))
         return {name: value for name, value in stated.items() if value is not None}
 
+    def prompt_in(self, inputs: Arrays) -> Any:
+        """The tokens, or the audio's features, of a case's one prompt."""
+        (content,) = inputs[self.facts.takes]
+        if self.extractor is not None:
+            return heard(self.extractor, content)
+        return encoded(self.tokenizer, content.decode(), chat="chat" in inputs)
+
     def __call__(self, *args: Any, **kwargs: Any) -> list[int]:
         """Only reads the prompts, which shows whether they are samples for it. Inspection has it generate."""
         (prompts,) = *args, *kwargs.values()

@@ -8,7 +8,6 @@ their sizes, and the projection to put both back.
 from typing import Any
 
 from repo_builder.interfaces import Job, Writer
-from repo_builder.runtime.generation import encoded, heard
 
 _PROMPTS, _TOKENS = 4, 24
 
@@ -47,8 +46,7 @@ def last_states(job: Job, writer: Writer) -> Any:
     if (layer := writer.model.get_output_embeddings()) is None:
         return None
     with layer.register_forward_pre_hook(lambda _, given: seen.append(given[0][:, -1])):
-        for case in [case for case in job.gate.reference.cases if case.kind == "sample"][:_PROMPTS]:
-            (given,) = job.gate.store.inputs(case)[writer.facts.takes]
-            prompt = heard(writer.extractor, given) if writer.extractor else encoded(writer.tokenizer, given.decode())
+        for case in job.gate.reference.samples[:_PROMPTS]:
+            prompt = writer.prompt_in(job.gate.store.inputs(case))
             generate(writer.model, writer.facts.kind, [prompt], writer.facts.room(len(prompt), _TOKENS))
     return torch.cat(seen) if len(seen) >= 8 else None

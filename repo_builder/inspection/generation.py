@@ -16,7 +16,7 @@ from repo_builder.inspection.batching import label_rows
 from repo_builder.inspection.samples import Samples
 from repo_builder.interfaces import Network, Subject, Writer
 from repo_builder.options import BuildOptions
-from repo_builder.runtime.generation import SETTINGS, encoded, heard
+from repo_builder.runtime.generation import SETTINGS
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.structure import Arrays
 from repo_builder.worker.host import report
@@ -167,14 +167,9 @@ def _of_length(tokenizer: Any, text: str, most: int) -> str:
 def _generated(writer: Writer, inputs: Arrays, **settings: Any) -> Any:
     from repo_builder.runtime.generation_transformers import generate
 
-    (content,), asked = inputs[writer.facts.takes], int(inputs["max_tokens"][0]) if "max_tokens" in inputs else None
+    asked = int(inputs["max_tokens"][0]) if "max_tokens" in inputs else None
     try:
-        hears = writer.extractor is not None
-        prompt = (
-            heard(writer.extractor, content)
-            if hears
-            else encoded(writer.tokenizer, content.decode(), chat="chat" in inputs)
-        )
+        prompt = writer.prompt_in(inputs)
         tokens = writer.facts.room(len(prompt), asked)
     except ValueError as error:
         return error
