@@ -13,6 +13,7 @@ from repo_builder.tuning.load import Window
 _PRIOR_SPREAD, _PRIOR_WEIGHT = 0.06, 3  # assumed noise of one window, until enough have been timed to know
 _Z = 2.0  # about 95%
 _PRICE_OF_PLAIN = 0.06  # the most speed that plainer batching may cost, however wide the noise makes a tie
+_FULLER = 1.3  # batches this much larger explain a lead, so it is less likely to be noise
 INDIFFERENCE = 0.02  # a gap this small is not worth more of the budget
 
 
@@ -35,6 +36,10 @@ class Arm:
     def score(self) -> float:
         return statistics.fmean(self.logs)
 
+    @property
+    def mean_batch(self) -> float:
+        return sum(w.rows for w in self.windows) / max(1, sum(w.executions for w in self.windows))
+
     def latency_ms(self, percentile: float) -> float:
         return float(np.percentile([t for window in self.windows for t in window.latencies], percentile)) * 1e3
 
@@ -51,7 +56,7 @@ class Arm:
             p99_ms=self.latency_ms(99),
             windows=tuple(window.throughput for window in self.windows),
             requests=sum(len(window.latencies) for window in self.windows),
-            mean_batch=sum(w.rows for w in self.windows) / max(1, sum(w.executions for w in self.windows)),
+            mean_batch=self.mean_batch,
             server_ms={
                 phase: 1e3 * statistics.fmean(window.server_seconds[phase] for window in self.windows)
                 for phase in self.windows[0].server_seconds
@@ -96,7 +101,8 @@ def choose(arms: Sequence[Arm], spread: float, incumbent: tuple[str, ServingConf
             bool(arm.config.preferred_batch),
             arm.config.cuda_graphs,
         )
-        is_dear = len(close[0].windows) > 2 and close[0].score - arm.score > _PRICE_OF_PLAIN
+        price = INDIFFERENCE if close[0].mean_batch > _FULLER * arm.mean_batch else _PRICE_OF_PLAIN
+        is_dear = len(close[0].windows) > 2 and close[0].score - arm.score > price
         return digits, not is_promoted, is_native(arm.candidate.backend), unoptimised, is_dear, *batching, -arm.score
 
     winner = min(tied, key=preference)

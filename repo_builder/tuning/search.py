@@ -29,7 +29,8 @@ _ENOUGH_WINDOWS = 8
 _LONG_CALL, _BANDWIDTH = 0.2, 5e9  # seconds, and the bytes of weights that a core reads in one
 _SMALL_LOSS = 0.06  # unless a budget is stated, the search ends once no rival can be faster by more than this
 _LONG_WINDOW = 1.5  # seconds
-_FULL = 0.7  # of the maximum batch
+_FULL, _NO_ROOM = 0.7, 0.9  # of the maximum batch
+_CHEAP_TRY = 3.5  # seconds to load and time a config
 _MANY_CORES = 5  # from here on, one instance with all of them says little of what a candidate can do
 
 
@@ -69,8 +70,10 @@ class Search:
                 self._try_layouts(stages_can_merge)
                 trials.round([] if self._is_slow else trials.contenders(), until=0.6)
                 self._try_stagings(stages_can_merge, until=0.8)
-            for best in filter(self._batching_matters, trials.contenders()[:1]):
-                self._try_batchings(best, best.config.max_batch_size if climbs else self._signature.batch_limit)
+            for arm in filter(
+                self._batching_matters, trials.contenders()[:1] if climbs else self._to_batch_otherwise()
+            ):
+                self._try_batchings(arm, arm.config.max_batch_size if climbs else self._signature.batch_limit)
             able = [arm for arm in trials.leaders(_WITHIN_REACH) if BACKENDS[arm.candidate.backend].has_cuda_graphs]
             self._try([(arm.candidate, replace(arm.config, cuda_graphs=True)) for arm in able[:2]], until=0.85)
             while trials.round(self._close_calls(), until=1.0):
@@ -130,20 +133,34 @@ class Search:
             self._try([(best.candidate, c) for c in layouts[1:] if c.instances > 1 or _is_small(best)], until=0.6)
 
     def _baseline(self, config: ServingConfig) -> list[tuple[Candidate, ServingConfig]]:
-        """Speed-ups are stated over the native model, so it gets to try what helps the others."""
-        natives = [arm.candidate for arm in self.trials.arms if is_native(arm.candidate.backend)]
-        return [(candidate, config) for candidate in natives[:1]]
+        """Speed-ups are stated over the native model, so it tries what helps the others, unless that is costly."""
+        natives = [arm.candidate for arm in self.trials.arms if is_native(arm.candidate.backend)][:1]
+        return [(c, config) for c in natives if self._options.time_budget or self.trials.cost(c, config) < _CHEAP_TRY]
 
-    def _try_batchings(self, best: Arm, limit: int) -> None:
-        variants = list(space.batchings(best.config, limit, best.clients, best.windows[-1].server_seconds["compute"]))
+    def _to_batch_otherwise(self) -> list[Arm]:
+        """The leader. Before it, a near layout whose instances share out the queue: a delay may put that ahead."""
+        leaders = self.trials.contenders()[:1]
+        near = [
+            arm
+            for best in leaders
+            for arm in self.trials.arms
+            if (arm.candidate.name, arm.config.stages) == (best.candidate.name, best.config.stages)
+            if arm.config.instances > best.config.instances and best.score - arm.score < _WITHIN_REACH
+            if arm.mean_batch < _FULL * arm.config.batch
+        ]
+        return [*sorted(near, key=lambda arm: -arm.score)[:1], *leaders]
+
+    def _try_batchings(self, arm: Arm, limit: int) -> None:
+        variants = list(space.batchings(arm.config, limit, arm.clients, arm.windows[-1].server_seconds["compute"]))
         if not self._options.time_budget:
-            # A larger maximum is for batches that reach this one: by themselves, or once they wait for company.
-            own = [config for config in variants if config.max_batch_size == best.config.max_batch_size]
-            is_full = best.trial(0).mean_batch > _FULL * best.config.max_batch_size
-            self._try([(best.candidate, config) for config in (variants if is_full else own)], until=0.8)
-            if self.trials.leaders(0.0)[:1] == [best]:
-                return
-        self._try([(best.candidate, config) for config in variants], until=0.8)
+            # A delay is for batches with room. A larger maximum is for clients who are left out of full batches: by
+            # themselves, or once they wait for company.
+            size = arm.config.max_batch_size
+            own = [c for c in variants if c.max_batch_size == size and arm.mean_batch < _NO_ROOM * size]
+            larger = [c for c in variants if c.max_batch_size > size and c.instances * size < arm.clients]
+            self._try([(arm.candidate, c) for c in own + larger * (arm.mean_batch > _FULL * size)], until=0.8)
+            variants = larger * any(a.config in own and a is not arm for a in self.trials.leaders(0.0)[:1])
+        self._try([(arm.candidate, config) for config in variants], until=0.8)
 
     def _batching_matters(self, arm: Arm) -> bool:
         """A larger batch saves calls, and passes over the weights. A long call on a CPU spends little on either."""

@@ -43,6 +43,14 @@ def test_noise_does_not_make_plain_batching_worth_any_loss():
     assert race.choose(arms, race.spread_of(arms), None) == (waiting, [arms[1]])
 
 
+def test_a_small_lead_counts_where_fuller_batches_explain_it():
+    plain = arm("m", 100, 90, 110)
+    for rows, delay in ((1, 0), (2, 500)):
+        windows = [Window(rate, [0.01], rows, 1) for rate in (104, 94, 114)]
+        arms = [replace(plain, config=ServingConfig(8, queue_delay_us=500), windows=windows), plain]
+        assert race.choose(arms, race.spread_of(arms), None)[0].config.queue_delay_us == delay
+
+
 def test_the_space_fills_the_cores_and_never_lowers_the_batch():
     plain = ServingConfig(8, 1, 8)
     layouts = list(space.layouts(plain, ServerInfo("embedded", "", 8), 16))

@@ -45,3 +45,20 @@ def test_on_64_cores_a_candidate_that_only_instances_speed_up_is_not_screened_ou
     assert rates["threads"](ServingConfig(8, 1, 64), 16) > 4 * rates["instances"](ServingConfig(8, 1, 64), 16)
     _, winner, trial = Simulation(monkeypatch, rates, 1, ServerInfo("container", "", 64)).search(16)
     assert (winner, trial.config.instances) == ("instances", 16)
+
+
+def test_a_second_instance_that_leads_only_with_a_queue_delay_gets_one(monkeypatch):
+    def batch(config):
+        return 5 if config.instances == 2 and not config.queue_delay_us else 8
+
+    rates = {"m": lambda config, _: 100 if config.instances == 1 else 120 if config.queue_delay_us else 95}
+    lab = Simulation(monkeypatch, rates, 1, ServerInfo("embedded", "", 2), batch=batch)
+    config = lab.search(32)[2].config
+    assert (config.instances, config.max_batch_size, bool(config.queue_delay_us)) == (2, 8, True)
+    assert not any(c.instances == 2 and c.max_batch_size > 8 for _, c, _ in lab.tried)  # no client is left out
+
+
+@pytest.mark.parametrize(("load_seconds", "budget", "configs"), [(1, None, 2), (5, None, 1), (5, 90, 2)])
+def test_the_baseline_is_tuned_if_that_is_quick_or_a_budget_is_stated(monkeypatch, load_seconds, budget, configs):
+    run, _, _ = two_cores(monkeypatch, {"fast": 300, "python-fp32": 80}, load_seconds).search(32, time_budget=budget)
+    assert sum(arm.candidate.backend == "python" for arm in run.trials.arms) == configs
