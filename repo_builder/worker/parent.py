@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 
 # Otherwise `torch.cuda.is_available()` starts CUDA, which no later fork could then use.
 _DEFAULTS = {"TOKENIZERS_PARALLELISM": "false", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+# Huge pages where the kernel gives them only on request. Imports, forks and exports then spend less on page faults.
+_DEFAULTS["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
 # `python -c` puts the working directory on the path, where a stray onnx.py would shadow the real one.
 # The last argument is a file for the worker's process id, and then for its stack when it crashes or is asked.
 _START = (
