@@ -79,6 +79,14 @@ class Padding:
 
 
 @dataclass(frozen=True)
+class Mark:
+    """A value, in an input of [rows, length], that seems to stand where a client has padded."""
+
+    name: str
+    value: int
+
+
+@dataclass(frozen=True)
 class Turn:
     """A request's place in a sequence."""
 
@@ -138,6 +146,7 @@ class Reference:
     origin: str | None = None  # where the model was fetched from, with its revision
     padding: Padding | None = None
     no_padding: str | None = None  # why not, for a batched model whose requests differ in shape
+    marks: tuple[Mark, ...] = ()
 
     def length(self, case: Case) -> int:
         """On the axis that can be padded."""

@@ -11,6 +11,7 @@ from repo_builder.domain import Case, Range, Reference, Signature, TensorSpec
 from repo_builder.inspection import first_run, probes, reach, sequences, state
 from repo_builder.inspection.batching import Proof, largest_batch, prove_batching
 from repo_builder.inspection.exploring import Explorer
+from repo_builder.inspection.marks import marks_in
 from repo_builder.inspection.padding import prove_padding
 from repo_builder.inspection.samples import Sample, Samples
 from repo_builder.inspection.snapshot import Snapshot
@@ -114,6 +115,7 @@ def inspect(
         origin=subject.origin,
         padding=None if isinstance(padding, str) else padding,
         no_padding=padding if isinstance(padding, str) else None,
+        marks=() if is_chain or is_part else marks_in([s.inputs for s in study.samples], explorer.masks, signature),
     )
     samples.clear()  # they are on disk now, and every fork would carry them
     further = replace(study, samples=study.samples[:1], unstable=[]).further

@@ -6,7 +6,7 @@ from pathlib import Path
 import onnx
 import pytest
 from helpers import build_cli, cli, inspect, serve, write
-from texts import ENCODER, assert_lengths_merge_and_fail_alone
+from texts import ENCODER, assert_lengths_merge_and_fail_alone, assert_right_under_any_mask, padded
 
 import repo_builder
 
@@ -108,3 +108,18 @@ def test_fused_and_ragged_graphs_in_each_precision(home):
         (file,) = Path().glob(f".build-repo/*/m/builds/*/candidates/{name}/files/model.onnx")
         fused = {node.op_type for node in onnx.load(file).graph.node if node.domain == "com.microsoft"}
         assert {"MultiHeadAttention", "SkipLayerNormalization"} <= fused
+
+
+@pytest.mark.parametrize(
+    "home", [pytest.param(None, marks=pytest.mark.slow), pytest.param(HOME, marks=pytest.mark.native)]
+)
+@pytest.mark.parametrize("form", ["packed", "ragged"])
+def test_a_clients_padding_is_skipped_in_each_precision(home, form):
+    names = [f"onnx-{form}-{precision}" for precision in ("fp32", "fp16", "int8")]
+    path = write("m.py", padded('{"mean": mean, "first": self.tags(x[:, 0])}', lengths_vary=form == "ragged"))
+    words = [*where(home), *["--skip-probes=mask"] * (form == "ragged")]  # its mask is additive
+    run = build_cli(path, "--only", ",".join(names), "--min-cosine=0.9", "--no-promote", *words)
+    assert {name: run.candidates[name]["reason"] for name in names} == dict.fromkeys(names)
+    assert "mask is 0" in build_cli(path, "--only", names[0], *words).candidates[names[0]]["notes"][-1]
+    with serve(**({"triton_dir": home} if home else {})) as server:
+        assert_right_under_any_mask(server.client.model("m"), path)

@@ -89,7 +89,7 @@ def _conversion(path, options, folder):
         BuildResult("m", folder, options=options, reference=inspected.reference, chain=inspected.chain, folder=folder)
     )
     job = Job(inspected.network, None, gate, server, folder / "candidates", folder)
-    for number in range(2):
+    for number in range(plan.rounds() if options.only else 2):
         attempts = [a for a in plan.plan_round(number, done, gate.reference, options, server) if a.candidate.passing]
         done += making.convert(job, attempts, Cache(folder / "cache", None))
     return gate, {candidate.name: candidate for candidate in done}

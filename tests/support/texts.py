@@ -71,3 +71,28 @@ def assert_lengths_merge_and_fail_alone(url, path):
                 np.testing.assert_allclose(got, want[name], atol=1e-4)
     after = client.statistics(network)
     assert after.execution_count - before.execution_count < 20 * len(good)  # no two in a burst are equally long
+
+
+PADDED = """
+def get_dataloader():
+    ids = torch.randint(1, 50, (6, 1, {length}), generator=torch.Generator().manual_seed(1))
+    masks = [(torch.arange({length}) < real).long()[None] for real in (3, 12, 5, 7, 4, 9)]
+    return [((row * mask)[:, : {cut}], mask[:, : {cut}]) for n, (row, mask) in enumerate(zip(ids, masks))]
+"""
+
+
+def padded(result, *, lengths_vary=False):
+    """The encoder with another result, on samples that the client has padded."""
+    start, _, end = ENCODER.partition('{"mean": mean, "tags": self.tags(x) * on, "score": mean.sum(-1)}')
+    return start + result + end + PADDED.format(length=12, cut="12 - n // 2" if lengths_vary else 12)
+
+
+def assert_right_under_any_mask(run, path, lengths=(12,)):
+    native, rng = import_file(path).get_model().eval(), np.random.default_rng(0)
+    for length in lengths:
+        for share in (0, 0.1, 0.5, 0.9, 1):
+            inputs = {**request(5, length), "mask": (rng.random((5, length)) < share).astype(np.int64)}
+            with torch.no_grad():
+                want = native(*map(torch.from_numpy, inputs.values()))
+            for name, got in run(inputs).items():
+                np.testing.assert_allclose(got, want[name], atol=1e-4)

@@ -178,6 +178,14 @@ _ragged = partial(
     is_base=False,
     suits=lambda reference: bool(reference.padding),
 )
+_packed = partial(
+    _derived,
+    "packed",
+    later(f"{__name__}.masked:to_packed"),
+    keeps_precision=True,
+    is_base=False,
+    suits=lambda reference: bool(reference.marks and not reference.padding),  # a ragged graph skips those places too
+)
 
 BACKEND = Backend(
     name="onnx",
@@ -202,11 +210,15 @@ BACKEND = Backend(
         _ragged(precision="fp16", round=3),
         _ragged(precision="bf16", round=3, devices=("gpu",)),
         _ragged(precision="int8", round=3),
+        _packed(),
+        _packed(precision="fp16", round=3),
+        _packed(precision="int8", round=3, prefers="onnx-static-int8"),  # a scale for each row reads all its places
     ),
     ensemble=_ensemble,
     unsupported=r"com\.microsoft:\S+ is not a registered function/op",
     describe=_describe,
-    key=lambda job: (job.server.device, job.gate.reference.padding),  # int8 is laid out differently for a GPU
+    # int8 is laid out differently for a GPU
+    key=lambda job: (job.server.device, job.gate.reference.padding, job.gate.reference.marks),
     settings=_settings,
     faults=_faults,
     load=_load,

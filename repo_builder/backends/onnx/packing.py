@@ -8,6 +8,7 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import onnx_ir as ir
 
 from repo_builder.backends.onnx.graphs import Nodes
@@ -42,12 +43,44 @@ class _Layout:
         return [1, -1, self.channels][-self.rank :]
 
 
+_Layouts = dict[ir.Value | None, _Layout]
+
+
 def pack(graph: ir.Graph, seen: Seen, add: Nodes, kept: ir.Value, tokens: ir.Value) -> bool:
     """`kept` is each token's place among the rows' places, and `tokens` is the token for each, as [rows, length]."""
     layouts = _layouts(graph, seen)
     able = [node for node in _unmasked(graph, layouts) if _is_per_token(node, layouts, seen)]
     if not (chosen := _around_products(able)):
         return False
+    rows, length = (add("Gather", add("Shape", tokens), [axis]) for axis in (0, 1))
+    tails = dict(_tails(graph, chosen, layouts))
+    _run_on(add, [node for node in chosen if not any(node in t for t in tails.values())], layouts, kept, tokens)
+    for place, tail in tails.items():
+        numbers = add("Range", np.array(0), add("Squeeze", rows), np.array(1))
+        picked = add("Add", add("Mul", numbers, length), add("Mod", [place], length))
+        own = add("Expand", add("Unsqueeze", numbers, [1]), add("Shape", tokens))
+        _run_on(add, [node for node in chosen if node in tail], layouts, picked, own)
+    return True
+
+
+def _tails(graph: ir.Graph, chosen: Sequence[ir.Node], layouts: _Layouts) -> Iterator[tuple[int, set[ir.Node]]]:
+    """A classifier reads one place of each row. Yields that place, and the nodes whose other places nothing reads."""
+    readers: dict[int, set[ir.Node]] = {}
+    for node in (node for node in graph if node.op_type == "Gather" and node.inputs[0] in layouts):
+        layout, index = layouts[node.inputs[0]], node.inputs[1] and ir.convenience.get_const_tensor(node.inputs[1])
+        if index and index.size == 1 and layout.rank == 3 and node.attributes.get_int("axis", 0) == layout.rows_first:
+            readers.setdefault(index.numpy().item(), set()).add(node)
+    for place, picks in readers.items():
+        tail: set[ir.Node] = set()
+        for node in reversed(chosen):
+            users = {user for user in node.successors() if user.op_type != "Shape"}
+            if users and users <= tail | picks and not any(value.is_graph_output() for value in node.outputs):
+                tail.add(node)
+        if any(node.op_type in _PRODUCTS for node in tail):
+            yield place, tail
+
+
+def _run_on(add: Nodes, chosen: Sequence[ir.Node], layouts: _Layouts, kept: ir.Value, tokens: ir.Value) -> None:
     rows, length = (add("Gather", add("Shape", tokens), [axis]) for axis in (0, 1))
     turned = add("Add", add("Mul", add("Mod", kept, length), rows), add("Div", kept, length))
     places, sources = {True: kept, False: turned}, {True: tokens, False: add("Transpose", tokens)}
@@ -74,15 +107,14 @@ def pack(graph: ir.Graph, seen: Seen, add: Nodes, kept: ir.Value, tokens: ir.Val
             padded = add("Gather", listed, source if layout.rank == 3 else add("Reshape", source, [-1]))
             old.replace_all_uses_with(padded, replace_graph_outputs=True)
             packed[padded], layouts[padded] = result, layout
-    return True
 
 
-def _layouts(graph: ir.Graph, seen: Seen) -> dict[ir.Value | None, _Layout]:
+def _layouts(graph: ir.Graph, seen: Seen) -> _Layouts:
     def order(value: ir.Value | None) -> bool | None:
         leading = [shape[:2] for shape in seen.shapes.get(str(value and value.name), ())]
         return True if leading == list(seen.sizes) else False if leading == [s[::-1] for s in seen.sizes] else None
 
-    layouts: dict[ir.Value | None, _Layout] = {}
+    layouts: _Layouts = {}
     for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
         shapes, node = seen.shapes.get(str(value.name), []), value.producer()
         if len({(len(shape), shape[-1:]) for shape in shapes}) != 1:
@@ -108,7 +140,7 @@ def _unmasked(graph: ir.Graph, layouts: Collection[ir.Value | None]) -> Iterator
             yield node
 
 
-def _is_per_token(node: ir.Node, layouts: dict[ir.Value | None, _Layout], seen: Seen) -> bool:
+def _is_per_token(node: ir.Node, layouts: _Layouts, seen: Seen) -> bool:
     if node.domain or not all(value in layouts for value in node.outputs) or not node.inputs:
         return False
     result, first = layouts[node.outputs[0]], layouts.get(node.inputs[0])

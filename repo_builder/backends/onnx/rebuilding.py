@@ -11,10 +11,10 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from repo_builder.accuracy.gate import Judge
-from repo_builder.backends.onnx import graphs, observed, packing, ragged
+from repo_builder.backends.onnx import graphs, masked, observed, packing, ragged
 from repo_builder.backends.onnx.graphs import Nodes
 from repo_builder.backends.onnx.ragged import FILE, GUARD, LANE, NETWORK
-from repo_builder.domain import Artifact, Case, Padding, Signature
+from repo_builder.domain import Artifact, Case, Mark, Padding, Signature
 from repo_builder.interfaces import Exported, Job, NotApplicable
 from repo_builder.runtime.onnx_session import NO_OPTIMISATION, graph_file, open_session, runner_of
 
@@ -32,14 +32,16 @@ def to_ragged(job: Job) -> Exported:
     runs = [] if base.facts.get("needs_gpu") else observed.runs(job)
     first = next(iter(padding.fills))
     sizes = [inputs[first].shape[:2] for inputs in runs]
-    note = "It pads the rows of a batch to one length."
-    if runs and _write_network(ir.load(source), job, made, packing.Seen(observed.shapes(source, runs), sizes)):
+    seen = packing.Seen(observed.shapes(source, runs), sizes) if runs else None
+    mark = masked.harmless_mark(job, source, seen.shapes) if seen else None
+    if seen and _write_network(ir.load(source), job, made, seen, mark):
         if not (fault := _fault(job, made)):
-            note = "It runs the per-token layers on the packed tokens, with no padding."
-            return Exported(None, (note,), optimise=base.optimise, facts=facts | {"packed": True})
+            notes = ["It runs the per-token layers on the packed tokens, with no padding."]
+            notes += [masked.note(mark)] if mark else []
+            return Exported(None, tuple(notes), optimise=base.optimise, facts=facts | {"packed": True})
         print(f"The answers depend on the values at padded places, so the tokens are not packed: {fault}")
     _write_network(ir.load(source), job, made, None)
-    return Exported(None, (note,), optimise=base.optimise, facts=facts)
+    return Exported(None, ("It pads the rows of a batch to one length.",), optimise=base.optimise, facts=facts)
 
 
 def in_steps(job: Job, longest: int) -> Artifact:
@@ -109,7 +111,13 @@ def _tables(model: ir.Model) -> Iterator[tuple[str, int]]:
 
 
 def _write_network(
-    model: ir.Model, job: Job, made: Artifact, seen: packing.Seen | None, *, stepped: bool = False
+    model: ir.Model,
+    job: Job,
+    made: Artifact,
+    seen: packing.Seen | None,
+    mark: Mark | None = None,
+    *,
+    stepped: bool = False,
 ) -> bool:
     """With `seen`, the tokens are packed. False, and nothing written, if no layer could take them so."""
     graph, add, padding = model.graph, Nodes("ragged"), job.gate.reference.padding
@@ -133,15 +141,20 @@ def _write_network(
     every = add("Range", np.array(0), add("Size", valid), np.array(1))
     room = add("Expand", [0], add("Add", total, [1]))
     kept = add("Slice", add("ScatterElements", room, add("Reshape", or_the_fill, [-1]), every), [0], total)
+    rebuilt = {}
+    for position in flats:
+        spec = inputs[position]
+        fill = np.full((1, *spec.shape[2:]), padding.fills[spec.name], spec.dtype)
+        rebuilt[spec.name] = add("Gather", add("Concat", listed[position], fill, axis=0), or_the_fill)
     # A padded place gets its own row's first token, so that one client's NaN never reaches another's row.
-    if seen and not packing.pack(graph, seen, add, kept, add("Where", valid, tokens, starts)):
+    real = (kept, add("Where", valid, tokens, starts))
+    real = masked.unmarked(add, rebuilt[mark.name], mark, valid) if mark and mark.name in rebuilt else real
+    if seen and not packing.pack(graph, seen, add, *real):
         return False
 
     for position, flat in flats.items():
         spec = inputs[position]
-        fill = np.full((1, *spec.shape[2:]), padding.fills[spec.name], spec.dtype)
-        rows = add("Gather", add("Concat", listed[position], fill, axis=0), or_the_fill)
-        graph.inputs[position].replace_all_uses_with(rows, replace_graph_outputs=True)
+        graph.inputs[position].replace_all_uses_with(rebuilt[spec.name], replace_graph_outputs=True)
         graph.inputs[position], inputs[position] = flat, replace(spec, shape=(-1,))
     for position, spec in enumerate(outputs):
         if spec.name in padding.per_token:
