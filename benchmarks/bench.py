@@ -51,6 +51,10 @@ class Bench:
             words = perf_analyzer.command(self.program, model.name, model.client.address, data, CLIENTS)
             return perf_analyzer.measure(words, "", table, window or self.window, 300).throughput
 
+    def analyse_on(self, requests):
+        self.requests, self._written = requests, set()
+        return self.analyse()
+
     def own_figure(self):
         with self.lab.serving(self.result.winner, self.result.winner.trial.config) as model:
             return load.measure(model, self.requests, CLIENTS, 3 * self.window, 60).throughput

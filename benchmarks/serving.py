@@ -94,15 +94,24 @@ def lengths(folder, arguments):
 
 
 def _lengths(builds, rounds):
-    """The build for mixed lengths, sent each of 6 to 26 tokens equally often; and the build for 16 tokens."""
+    """The build for mixed lengths, sent 6 to 26 tokens equally often, over the build for 16 tokens."""
     with contextlib.ExitStack() as stack:
         homes = {name: builds / name / "exact" for name in ("minilm-mixed", "minilm-16")}
         mixed, equal = (Bench(stack, home, build(home, *MODELS[name])[0]) for name, home in homes.items())
-        sizes = random.Random(0).sample([*range(6, 27)] * 3, 63)
-        pairs = zip(itertools.cycle(mixed.requests), sizes)
-        mixed.requests = [{name: np.resize(array, (1, size)) for name, array in one.items()} for one, size in pairs]
-        rates = interleaved({"mixed": mixed.analyse, "equal": equal.analyse}, 2 * rounds)
-    return {"lengths 6 to 26 over 16 tokens": Ratio.of(rates["mixed"], rates["equal"])}
+        unpadded, padded = mixed.requests, equal.requests
+
+        def of_lengths(sizes):
+            pairs = zip(itertools.cycle(unpadded), sizes)
+            return [{name: np.resize(array, (1, size)) for name, array in one.items()} for one, size in pairs]
+
+        arms = {
+            "16 tokens": partial(equal.analyse_on, of_lengths([16] * 63)),
+            "mixed": partial(mixed.analyse_on, of_lengths(random.Random(0).sample([*range(6, 27)] * 3, 63))),
+            "sentences padded to 16": partial(equal.analyse_on, padded),
+        }
+        rates = interleaved(arms, 2 * rounds)
+    ours = rates.pop("mixed")
+    return {f"lengths 6 to 26 over {name}": Ratio.of(ours, theirs) for name, theirs in rates.items()}
 
 
 def ensemble(folder, arguments):
