@@ -100,7 +100,7 @@ def _marked_anew(job: Job, mark: Mark) -> Iterator[Arrays]:
     places, half = np.arange(length := values.shape[1]), values.shape[1] // 2
     padded: list[Array] = [places >= end for end in (half, 0, 1, length - 1, length)]
     padded += [places < end for end in (half, 1, length - 1)]
-    padded += [rng.random(length) < share for share in (0.3, 0.5, 0.5, 0.8)]
+    padded += [rng.random(places.shape) < share for share in (0.3, 0.5, 0.5, 0.8)]
     rows = [row | {mark.name: np.where(where, mark.value, full).astype(values.dtype)} for where in padded]
     size = min(4, job.signature.batch_limit)
     for start in range(0, len(rows), size):
