@@ -42,7 +42,9 @@ def test_the_printed_perf_analyzer_command_runs_on_every_kind_of_input():
     result = repo_builder.build(write("m.py", text), time_budget=0.2)
     with serve() as server:
         words = [word.replace("localhost:8001", server.grpc_url) for word in result.perf_analyzer]
-        done = subprocess.run([*words, "--request-count", "32"], capture_output=True, text=True, timeout=300)
+        # Not --request-count: with that, it sometimes waits for ever after the last answer.
+        brief = ["--measurement-mode", "count_windows", "--stability-percentage", "999"]
+        done = subprocess.run([*words, *brief], capture_output=True, text=True, timeout=300)
         statistics = server.client.statistics("m").inference_stats
     assert done.returncode == 0, done.stdout + done.stderr
     assert (statistics.success.count >= 32, statistics.fail.count) == (True, 0)
