@@ -26,6 +26,8 @@ def _adopt(job: Job, writer: Writer) -> None:
     if setting := engines.unfollowed(writer, _FOLLOWED[writer.facts.kind]):
         raise NotApplicable(f"CTranslate2 cannot apply {setting} as transformers does")
 
+    seven_bits = job.precision == "int8" and job.server.device == "cpu"
+
     class Converter(TransformersConverter):  # type: ignore[misc]
         """On the very model that gave the reference answers. It runs in a fork, so it may change the weights."""
 
@@ -39,12 +41,14 @@ def _adopt(job: Job, writer: Writer) -> None:
             states = ctranslate2_int8.last_states(job, writer) if job.precision == "int8" else None
             spec = super()._load()
             ctranslate2_int8.even_out(spec.decoder, states)
+            if seven_bits:
+                ctranslate2_int8.quantise(spec)
             return spec
 
     writer.model.config.save_pretrained(job.scratch)
     converter, folder = Converter(str(job.scratch), trust_remote_code=job.gate.options.trust_code), job.folder / "model"
     try:
-        converter.convert(str(folder), quantization=_TYPES[job.precision])
+        converter.convert(str(folder), quantization=None if seven_bits else _TYPES[job.precision])
     except ValueError as error:
         if "No conversion is registered" in str(error):
             raise NotApplicable(f"CTranslate2 has no converter for {type(writer.model).__name__}") from None
@@ -77,6 +81,7 @@ BACKEND = Backend(
     triton_name="python",
     takes="writer",
     adopt=_adopt,
+    key=lambda job: job.server.device,
     settings=python.BACKEND.settings,
     dtypes=python.BACKEND.dtypes,
     listed=False,

@@ -1,4 +1,4 @@
-"""Prepare a decoder's last layer for int8, with no change to what it computes.
+"""Put a CTranslate2 model's weights in int8.
 
 A few channels of a language model's last hidden state are hundreds of times the rest. CTranslate2 gives a row one
 scale, which would round the rest to nothing. So the last norm is made to take off each channel's mean and even out
@@ -34,6 +34,22 @@ def even_out(decoder: Any, states: Any) -> None:
     projection.weight, norm.gamma = weight * scale, (gamma + offset) / scale - offset
     if stated(norm, "beta") is not None:
         norm.beta = torch.as_tensor(norm.beta).detach() / scale
+
+
+def quantise(spec: Any) -> None:
+    """With 7 bits for products, where the converter gives 8. Without VNNI those saturate, on AMD's processors most."""
+    import torch
+    from ctranslate2.specs import common_spec, model_spec
+
+    def visit(layer: Any, name: str, value: Any) -> None:
+        if name.endswith("/weight") and hasattr(layer, "weight_scale"):
+            most = 127 if isinstance(layer, common_spec.EmbeddingsSpec) else 63
+            weight = torch.as_tensor(value).detach().float()
+            scale = most / weight.flatten(1).abs().amax(1).clamp(min=1e-30)
+            layer.weight = (weight.flatten(1) * scale[:, None]).round().to(torch.int8).reshape(weight.shape)
+            layer.weight_scale = scale
+
+    model_spec.visit_spec(spec, visit)
 
 
 def last_states(job: Job, writer: Writer) -> Any:

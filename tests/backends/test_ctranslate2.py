@@ -34,10 +34,12 @@ def logits(model, precision, evened):
             spec = super()._load()
             if evened:
                 ctranslate2_int8.even_out(spec.decoder, states)
+            if precision == "int8":
+                ctranslate2_int8.quantise(spec)
             return spec
 
     model.config.save_pretrained("config")
-    engine = ctranslate2.Generator(Converter("config").convert("converted", quantization=precision, force=True))
+    engine = ctranslate2.Generator(Converter("config").convert("converted", force=True))
     return np.array(engine.forward_batch(IDS.tolist()))
 
 
@@ -59,3 +61,9 @@ def test_evening_out_keeps_the_logits_and_brings_int8_nearer(family):
     np.testing.assert_allclose(logits(with_a_huge_channel(family), "float32", True), want, atol=1e-4)
     plain, evened = (abs(logits(with_a_huge_channel(family), "int8", flag) - want).mean() for flag in (False, True))
     assert evened < plain / 5
+
+
+def test_int8_does_not_saturate_where_every_weight_and_activation_is_at_its_largest():
+    model = with_a_huge_channel("gpt2")
+    model.transformer.ln_f.weight.data[:], model.transformer.ln_f.bias.data[:], model.lm_head.weight.data[:] = 0, 1, 1
+    np.testing.assert_allclose(logits(model, "int8", False), SIZES["hidden_size"], rtol=1e-3)
