@@ -30,6 +30,7 @@ _LONG_CALL, _BANDWIDTH = 0.2, 5e9  # seconds, and the bytes of weights that a co
 _SMALL_LOSS = 0.06  # unless a budget is stated, the search ends once no rival can be faster by more than this
 _LONG_WINDOW = 1.5  # seconds
 _FULL, _NO_ROOM = 0.7, 0.9  # of the maximum batch
+_MERGES = 2  # times the leader's mean batch
 _CHEAP_TRY = 3.5  # seconds to load and time a config
 _MANY_CORES = 5  # from here on, one instance with all of them says little of what a candidate can do
 
@@ -125,10 +126,15 @@ class Search:
             leaders = [
                 a for n, a in enumerate(leaders) if all(a.candidate.backend != b.candidate.backend for b in leaders[:n])
             ]
+        # One that merges requests where the leader cannot gains more from a layout than the leader's look-alikes do.
+        near = trials.leaders(_WORTH_A_SECOND_LOOK)
+        merging = [arm for arm in near if arm.mean_batch > _MERGES * near[0].mean_batch][:1]
+        leaders = list(dict.fromkeys([*merging, *leaders]))[:3]
         likeliest = [(arm.candidate, c) for c in layouts[:1] for arm in leaders if c.instances > 1 or _is_small(arm)]
-        likeliest[1:1] = [pair for _, config in likeliest[:1] for pair in self._baseline(config)]
+        vital = 1 + len(merging)
+        likeliest[vital:vital] = [pair for _, config in likeliest[:1] for pair in self._baseline(config)]
         # The leader's first other layout is where most of the gain lies, so it may take all the time that is left.
-        self._note_time(self._try([*promoted, *likeliest], until=0.5, vital=len(promoted) + 1))
+        self._note_time(self._try([*promoted, *likeliest], until=0.5, vital=len(promoted) + vital))
         for best in trials.contenders()[:1]:
             self._try([(best.candidate, c) for c in layouts[1:] if c.instances > 1 or _is_small(best)], until=0.6)
 

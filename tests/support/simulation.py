@@ -26,7 +26,7 @@ class Simulation:
     info: ServerInfo = GPU
     noise: float = 0.0
     seed: int = 0
-    batch: object = lambda _: 1  # the mean batch under a config
+    batch: object = lambda *_: 1  # a candidate's mean batch under a config
     log, was_crowded, overlay = Path(), False, Overlay()
 
     def __post_init__(self):
@@ -43,7 +43,7 @@ class Simulation:
         rate = self.rates[name](config, clients)
         self.now += max(seconds, 2 * clients / rate) + clients / rate
         timed = rate * self.random.lognormvariate(0, self.noise)
-        return load.Window(timed, [clients / rate], self.batch(config), 1, {"compute": 8 / rate})
+        return load.Window(timed, [clients / rate], self.batch(name, config), 1, {"compute": 8 / rate})
 
     @contextlib.contextmanager
     def serving(self, candidate, config):

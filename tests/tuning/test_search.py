@@ -48,7 +48,7 @@ def test_on_64_cores_a_candidate_that_only_instances_speed_up_is_not_screened_ou
 
 
 def test_a_second_instance_that_leads_only_with_a_queue_delay_gets_one(monkeypatch):
-    def batch(config):
+    def batch(_, config):
         return 5 if config.instances == 2 and not config.queue_delay_us else 8
 
     rates = {"m": lambda config, _: 100 if config.instances == 1 else 120 if config.queue_delay_us else 95}
@@ -62,3 +62,16 @@ def test_a_second_instance_that_leads_only_with_a_queue_delay_gets_one(monkeypat
 def test_the_baseline_is_tuned_if_that_is_quick_or_a_budget_is_stated(monkeypatch, load_seconds, budget, configs):
     run, _, _ = two_cores(monkeypatch, {"fast": 300, "python-fp32": 80}, load_seconds).search(32, time_budget=budget)
     assert sum(arm.candidate.backend == "python" for arm in run.trials.arms) == configs
+
+
+@pytest.mark.parametrize("load_seconds", [0.5, 2, 4])
+@pytest.mark.parametrize("first_rate", [160, 205])
+def test_the_one_candidate_that_merges_gets_a_second_instance_though_it_began_behind(
+    monkeypatch, first_rate, load_seconds
+):
+    rates = dict.fromkeys(("plain", "legacy", "fused", "unoptimised"), lambda c, _: 250 if c.instances == 2 else 210)
+    rates["ragged"] = lambda c, _: 400 if c.instances == 2 else first_rate
+    server = ServerInfo("embedded", "", 2)
+    lab = Simulation(monkeypatch, rates, load_seconds, server, batch=lambda name, _: 7 if name == "ragged" else 1)
+    _, winner, trial = lab.search(32)
+    assert (winner, trial.config.instances) == ("ragged", 2)
