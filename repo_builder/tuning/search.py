@@ -126,17 +126,21 @@ class Search:
             leaders = [
                 a for n, a in enumerate(leaders) if all(a.candidate.backend != b.candidate.backend for b in leaders[:n])
             ]
-        # One that merges requests where the leader cannot gains more from a layout than the leader's look-alikes do.
-        near = trials.leaders(_WORTH_A_SECOND_LOOK)
-        merging = [arm for arm in near if arm.mean_batch > _MERGES * near[0].mean_batch][:1]
-        leaders = list(dict.fromkeys([*merging, *leaders]))[:3]
+        first = self._unlike_leaders()
+        leaders = list(dict.fromkeys([*first, *leaders]))[:3]
         likeliest = [(arm.candidate, c) for c in layouts[:1] for arm in leaders if c.instances > 1 or _is_small(arm)]
-        vital = 1 + len(merging)
-        likeliest[vital:vital] = [pair for _, config in likeliest[:1] for pair in self._baseline(config)]
-        # The leader's first other layout is where most of the gain lies, so it may take all the time that is left.
-        self._note_time(self._try([*promoted, *likeliest], until=0.5, vital=len(promoted) + vital))
+        likeliest[len(first) : len(first)] = [pair for _, config in likeliest[:1] for pair in self._baseline(config)]
+        # Their first other layout is where most of the gain lies, so it may take all the time that is left.
+        self._note_time(self._try([*promoted, *likeliest], until=0.5, vital=len(promoted) + len(first)))
         for best in trials.contenders()[:1]:
             self._try([(best.candidate, c) for c in layouts[1:] if c.instances > 1 or _is_small(best)], until=0.6)
+
+    def _unlike_leaders(self) -> list[Arm]:
+        """The leader, and rivals for which its gain from a layout says little: one that merges, and another backend."""
+        near = self.trials.leaders(_WORTH_A_SECOND_LOOK)
+        merging = [arm for arm in near if arm.mean_batch > _MERGES * near[0].mean_batch]
+        tied = [a for a in near if a in self.trials.contenders() and a.candidate.backend != near[0].candidate.backend]
+        return list(dict.fromkeys([*merging[:1], *near[:1], *tied[:1]]))
 
     def _baseline(self, config: ServingConfig) -> list[tuple[Candidate, ServingConfig]]:
         """Speed-ups are stated over the native model, so it tries what helps the others, unless that is costly."""

@@ -75,3 +75,14 @@ def test_the_one_candidate_that_merges_gets_a_second_instance_though_it_began_be
     lab = Simulation(monkeypatch, rates, load_seconds, server, batch=lambda name, _: 7 if name == "ragged" else 1)
     _, winner, trial = lab.search(32)
     assert (winner, trial.config.instances) == ("ragged", 2)
+
+
+def test_a_tied_backend_gets_its_second_instance_before_the_leader_tries_batching(monkeypatch):
+    rates = {
+        "python-fp32": lambda config, _: 300 if config.instances == 2 else 232,
+        "split-fp32": lambda config, _: 400 if config.instances == 2 else 221,
+    }
+    lab = Simulation(monkeypatch, rates, 3, ServerInfo("embedded", "", 2))
+    lab.load_seconds["split-fp32"] = 6
+    _, winner, trial = lab.search(32)
+    assert (winner, trial.config.instances) == ("split-fp32", 2)
