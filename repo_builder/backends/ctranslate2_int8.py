@@ -37,7 +37,7 @@ def even_out(decoder: Any, states: Any) -> None:
 
 
 def quantise(spec: Any) -> None:
-    """With 7 bits for products, where the converter gives 8. Without VNNI those saturate, on AMD's processors most."""
+    """With 7 bits for products, where the converter gives 8. Without VNNI those saturate."""
     import torch
     from ctranslate2.specs import common_spec, model_spec
 

@@ -137,9 +137,9 @@ class Search:
 
     def _unlike_leaders(self) -> list[Arm]:
         """The leader, and rivals for which its gain from a layout says little: one that merges, and another backend."""
-        near = self.trials.leaders(_WORTH_A_SECOND_LOOK)
+        near, close = self.trials.leaders(_WORTH_A_SECOND_LOOK), self.trials.contenders()
         merging = [arm for arm in near if arm.mean_batch > _MERGES * near[0].mean_batch]
-        tied = [a for a in near if a in self.trials.contenders() and a.candidate.backend != near[0].candidate.backend]
+        tied = [a for a in near if a in close and a.candidate.backend != near[0].candidate.backend]
         return list(dict.fromkeys([*merging[:1], *near[:1], *tied[:1]]))
 
     def _baseline(self, config: ServingConfig) -> list[tuple[Candidate, ServingConfig]]:

@@ -75,8 +75,8 @@ def assert_lengths_merge_and_fail_alone(url, path):
 
 PADDED = """
 def get_dataloader():
-    ids = torch.randint(1, 50, (6, 1, {length}), generator=torch.Generator().manual_seed(1))
-    masks = [(torch.arange({length}) < real).long()[None] for real in (3, 12, 5, 7, 4, 9)]
+    ids = torch.randint(1, 50, (6, 1, 12), generator=torch.Generator().manual_seed(1))
+    masks = [(torch.arange(12) < real).long()[None] for real in (3, 12, 5, 7, 4, 9)]
     return [((row * mask)[:, : {cut}], mask[:, : {cut}]) for n, (row, mask) in enumerate(zip(ids, masks))]
 """
 
@@ -84,7 +84,7 @@ def get_dataloader():
 def padded(result, *, lengths_vary=False):
     """The encoder with another result, on samples that the client has padded."""
     start, _, end = ENCODER.partition('{"mean": mean, "tags": self.tags(x) * on, "score": mean.sum(-1)}')
-    return start + result + end + PADDED.format(length=12, cut="12 - n // 2" if lengths_vary else 12)
+    return start + result + end + PADDED.format(cut="12 - n // 2" if lengths_vary else 12)
 
 
 def assert_right_under_any_mask(run, path, lengths=(12,)):

@@ -25,10 +25,9 @@ def to_packed(job: Job) -> Exported:
         raise NotApplicable("the samples hold too little padding")
     source, runs = observed.typed(job.base, job.scratch), observed.runs(job)
     shapes = observed.shapes(source, runs)
-    if not (mark := harmless_mark(job, source, shapes)):
+    if not (found := harmless_skip(job, source, shapes)):
         raise NotApplicable("no layer can skip the padded places without a change to some answer")
-    model = _skipping(source, shapes, mark, job)
-    assert model
+    mark, model = found
     graphs.save_as(model, job.signature, job.folder / FILE)
     return Exported(None, (note(mark),), optimise=job.base.optimise)
 
@@ -37,8 +36,8 @@ def note(mark: Mark) -> str:
     return f"Its per-token layers skip the places where {mark.name} is {mark.value}."
 
 
-def harmless_mark(job: Job, source: Path, shapes: observed.Shapes) -> Mark | None:
-    """The first whose places can be skipped, wherever they lie, with the answers of the graph that computes them."""
+def harmless_skip(job: Job, source: Path, shapes: observed.Shapes) -> tuple[Mark, ir.Model] | None:
+    """The first mark whose places can be skipped, wherever they lie, with no change to an answer; and that graph."""
     tolerance, whole = job.gate.tolerance, None
     if job.precision == "fp16":  # a CPU rounds to it only between some operators, and packing changes which
         tolerance = replace(tolerance, coarsest_float="float16")
@@ -53,11 +52,10 @@ def harmless_mark(job: Job, source: Path, shapes: observed.Shapes) -> Mark | Non
                 for inputs in _marked_anew(job, mark)
                 for (name, want), got in zip(whole(inputs).items(), skipping(inputs).values(), strict=True)
             )
-            fault = next(filter(None, faults), None)
+            if not (fault := next(filter(None, faults), None)):
+                return mark, model
         except Exception as error:
             fault = str(error)
-        if not fault:
-            return mark
         print(f"The places where {mark.name} is {mark.value} are not skipped: {fault}")
     return None
 

@@ -33,7 +33,8 @@ def to_ragged(job: Job) -> Exported:
     first = next(iter(padding.fills))
     sizes = [inputs[first].shape[:2] for inputs in runs]
     seen = packing.Seen(observed.shapes(source, runs), sizes) if runs else None
-    mark = masked.harmless_mark(job, source, seen.shapes) if seen else None
+    found = masked.harmless_skip(job, source, seen.shapes) if seen else None
+    mark = found[0] if found else None
     if seen and _write_network(ir.load(source), job, made, seen, mark):
         if not (fault := _fault(job, made)):
             notes = ["It runs the per-token layers on the packed tokens, with no padding."]
