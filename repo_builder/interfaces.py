@@ -102,6 +102,7 @@ class Input:
     required: bool = True
     examples: Sequence[Any] = ()  # rows to make samples of
     row_axes: tuple[int, ...] = (0,)  # those that are as long as the batch
+    choices: tuple[str, ...] = ()  # for a setting that a request may name for each row: all that it can be
 
 
 class Title(str):
@@ -127,6 +128,8 @@ class Subject:
     rows: int = 1  # in each sample that is read from a file
     #: The library's own way from end to end. The model and its stages must answer as this does.
     judge: Callable[..., Any] | None = None
+    #: Requests for the gate that are made from the model's own content, by title, given one row of the samples.
+    request_probes: Callable[[Arrays], Iterable[tuple[str, Arrays]]] = lambda _: ()
     origin: str | None = None  # where the model was fetched from, with its revision
     #: Whether its answers are steps, as a tree's are. No rounding excuses the wrong side of one.
     stepwise: bool = False
