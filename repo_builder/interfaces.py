@@ -137,6 +137,11 @@ class Subject:
     by_row: bool = False  # rows cannot share a request unless they are alike, so `connect` sends each alone
     context: frozenset[str] = frozenset()  # what the preprocess function makes for the postprocess function alone
     open_axes: tuple[Member, ...] = ()  # on which clients may send any size, whatever the samples show
+    #: By input, how a table's cells travel in its tensor. The call structure keeps this, for `connect`.
+    columns: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    #: For a model that takes a DataFrame: the subject whose samples are the rows of a file, given as one with their
+    #: titles as its index, and whether the file states its types. None if it takes that file as a matrix after all.
+    with_table: Callable[[Any, bool], Subject | None] | None = None
 
     def with_samples(self, change: Callable[[Any, Any], tuple[Any, Any]]) -> Subject:
         """`change` takes each of the user's samples with its label, or None, and gives both as the model wants them."""

@@ -61,6 +61,8 @@ def _front(subject: Subject) -> Subject:
 
 def _with_samples(subject: Subject, source: Given, options: BuildOptions) -> Subject:
     if options.dataloader:
+        if tabular := sample_files.as_table(options.dataloader, subject, options):
+            return tabular
         readings = sample_files.readings(options.dataloader, _front(subject), options)
         takers = (one for one in readings if first_run.accepts(one, draw(one, replace(options, max_samples=1))))
         read = next(takers, readings[-1]) if len(readings) > 1 else readings[0]

@@ -118,6 +118,8 @@ class _Calls:
             self._adopt(copy.deepcopy(self.tree), {}, names)
         _agree_on_dtypes(self.tree, self.items)
         layout = {"version": structure.version_of({"call": self.tree}), "parameters": self.binding, "call": self.tree}
+        if self.subject.columns:
+            layout["columns"] = dict(self.subject.columns)
         return Samples(self.items, layout, self.classes, tuple(notes))
 
 

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from repo_builder.errors import RepoBuilderError, UsageError, brief, describe
-from repo_builder.inspection.sample_files import readers, tables, values
+from repo_builder.inspection.sample_files import dataframes, readers, tables, values
 from repo_builder.inspection.sample_files.rows import Reader, Request, Row, find
 from repo_builder.inspection.samples import MAX_BYTES
 from repo_builder.interfaces import Input, Subject, Title
 from repo_builder.options import ModelOptions
 from repo_builder.runtime.structure import Array
+from repo_builder.worker.user_code import running
 
 _READERS: dict[str, Reader] = {
     **dict.fromkeys((".npz", ".npy"), readers.arrays),
@@ -32,21 +33,40 @@ def holds_data(path: Path) -> bool:
     return path.is_dir() or path.suffix.lower() in (*_READERS, *_OTHERS)
 
 
+def as_table(path: Path, subject: Subject, options: ModelOptions) -> Subject | None:
+    """The subject with the file's rows as a DataFrame, if the model takes one and the file holds one."""
+    reader = _READERS.get(path.suffix.lower())
+    if not subject.with_table or path.is_dir() or reader not in (tables.rows, readers.json_lines, readers.parquet):
+        return None
+    rows, label = _labelled_rows(path, subject.inputs, subject, options)
+    columns = [name for name in rows[0].cells if name != label]
+    if subject.inputs:
+        paired = _pair(subject.inputs, subject.names.get("inputs", ()), columns, rows, path)
+        wanted = [(item, taken[0]) for item, taken in paired]
+    else:
+        wanted = [(Input(name), name) for name in columns]
+    is_typed = reader is readers.parquet
+    frame = dataframes.from_parquet(path, wanted, rows) if is_typed else dataframes.from_cells(wanted, rows)
+    with running(f"the model cannot take the rows of {path.name}", "Make the samples match what the model takes."):
+        read = subject.with_table(frame, is_typed)
+    if read is None:
+        return None
+    notes = _on_unused(columns, [column for _, column in wanted], path)
+    if label:
+        labels = values.labels(rows, label)
+        loader = [(title, sample, np.array([own])) for (title, sample, _), own in zip(read.loader, labels, strict=True)]
+        read = replace(read, loader=loader)
+    return replace(read, notes=(*read.notes, *notes))
+
+
 def readings(path: Path, subject: Subject, options: ModelOptions) -> list[Subject]:
     """The subject with the file's samples: once, or in each way that its numbers may be meant, likeliest first."""
     parameters = subject.source.parameters(subject.model)
     inputs = subject.inputs or [Input(name, required=name in parameters.required) for name in parameters.names]
-    label = None if (options.label or "none").lower() == "none" else options.label
-    request = Request([*(item.name for item in inputs), *subject.names.get("inputs", ())], label, options.trust_code)
-    together = max([subject.rows, *(item.shape[0] for item in inputs if item.shape)])
-    rows = _read(path, request, together * (options.max_samples + 1))
-    if label and not (label := find(label, rows[0].cells)):
-        raise UsageError(f"--label {options.label} is not in {path.name}. Choose from: {_listed(rows[0].cells)}.")
-    label = label or find(readers.FOLDER, rows[0].cells)
+    rows, label = _labelled_rows(path, inputs, subject, options)
     columns = [name for name in rows[0].cells if name != label]
     paired = _pair(inputs, subject.names.get("inputs", ()), columns, rows, path)
-    unused = [name for name in columns if not any(name in taken for _, taken in paired)]
-    notes = [f"The model does not take these of {path.name}: {_listed(unused)}."] if unused else []
+    notes = _on_unused(columns, [name for _, taken in paired for name in taken], path)
     floats = next((array.dtype.name for array in subject.weights.arrays), None)
     labels = values.labels(rows, label) if label else [None] * len(rows)
     by_name = all(parameters.accepts(item.name) for item, _ in paired)
@@ -60,6 +80,24 @@ def readings(path: Path, subject: Subject, options: ModelOptions) -> list[Subjec
         return [reading(False)]
     is_table = _READERS.get(path.suffix.lower()) is tables.rows  # a spreadsheet saves 2.0 as 2
     return [reading(not is_table), reading(is_table)]
+
+
+def _labelled_rows(
+    path: Path, inputs: Sequence[Input], subject: Subject, options: ModelOptions
+) -> tuple[list[Row], str | None]:
+    """As many rows as the build uses, and the column that holds their labels."""
+    label = None if (options.label or "none").lower() == "none" else options.label
+    request = Request([*(item.name for item in inputs), *subject.names.get("inputs", ())], label, options.trust_code)
+    together = max([subject.rows, *(item.shape[0] for item in inputs if item.shape)])
+    rows = _read(path, request, together * (options.max_samples + 1))
+    if label and not (label := find(label, rows[0].cells)):
+        raise UsageError(f"--label {options.label} is not in {path.name}. Choose from: {_listed(rows[0].cells)}.")
+    return rows, label or find(readers.FOLDER, rows[0].cells)
+
+
+def _on_unused(columns: Sequence[str], used: Sequence[str], path: Path) -> list[str]:
+    unused = [name for name in columns if name not in used]
+    return [f"The model does not take these of {path.name}: {_listed(unused)}."] if unused else []
 
 
 def _read(path: Path, request: Request, most: int) -> list[Row]:

@@ -16,7 +16,7 @@ from repo_builder.inspection.sample_files.rows import Cell, Row
 from repo_builder.interfaces import Input
 from repo_builder.runtime.structure import Array
 
-_MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none")
+MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none")
 _TRUTH = {"true": True, "false": False}
 
 
@@ -35,14 +35,14 @@ def is_cell(value: Any) -> bool:
 def is_number(value: Any) -> bool:
     if isinstance(value, Cell):
         text = value.text.strip().lower()
-        return text in (*_MISSING, *_TRUTH) or bool(re.fullmatch(r"[-+]?([\d.,]*\d\.?(e[-+]?\d+)?|inf(inity)?)", text))
+        return text in (*MISSING, *_TRUTH) or bool(re.fullmatch(r"[-+]?([\d.,]*\d\.?(e[-+]?\d+)?|inf(inity)?)", text))
     return value is None or isinstance(value, (int, float, np.number, np.bool_))
 
 
 def labels(rows: Sequence[Row], column: str) -> list[Any]:
     cells = [row.cells.get(column) for row in rows]
     with contextlib.suppress(ValueError):
-        return [_number(cell) if isinstance(cell, Cell) else cell for cell in cells]
+        return [number_in(cell) if isinstance(cell, Cell) else cell for cell in cells]
     return list(map(_text, cells))
 
 
@@ -52,16 +52,16 @@ def of_input(
     """One array for each row. Where the type is unknown, `floats` is that of the model's weights."""
     kind, arrays = item.dtype, []
     cells = [row.cells.get(name) for row in rows for name in columns]
-    if kind is None and _are_strings(cells):
+    if kind is None and are_strings(cells):
         kind = "bytes" if isinstance(cells[0], (bytes, dict)) else "str"
     for row in rows:
         parts = []
         for name in columns:
-            with _blaming(row.title if name == "0" and len(row.cells) == 1 else f"{row.title}, column {name}"):
+            with blaming(row.title if name == "0" and len(row.cells) == 1 else f"{row.title}, column {name}"):
                 if name not in row.cells:
                     raise ValueError("it is missing")
                 parts.append(_typed(_array(row.cells[name], kind, path), kind))
-        with _blaming(row.title + (f", columns {brief(', '.join(columns), 120)}" if len(columns) > 1 else "")):
+        with blaming(row.title + (f", columns {brief(', '.join(columns), 120)}" if len(columns) > 1 else "")):
             is_matrix = len(columns) > 1 or (
                 item.shape is None and columns[0] != item.name and kind is None and isinstance(cells[0], Cell)
             )
@@ -76,14 +76,14 @@ def of_input(
 
 
 @contextlib.contextmanager
-def _blaming(place: str) -> Iterator[None]:
+def blaming(place: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, OverflowError, OSError) as error:
         raise UsageError(f"{place}: {brief(str(error), 200).rstrip('.')}. Correct the file.") from error
 
 
-def _are_strings(cells: Sequence[Any]) -> bool:
+def are_strings(cells: Sequence[Any]) -> bool:
     """Most, and not any: one slip in a column of numbers is an error."""
     leaves = [cell if is_cell(cell) else next(iter(np.array(cell, object).flat), 0) for cell in cells]
     filled = [leaf for leaf in leaves if _text(leaf) and not isinstance(leaf, Packed)]
@@ -98,7 +98,7 @@ def _array(cell: Any, kind: str | None, path: Path) -> Array:
         items = [_text(item) if kind == "str" else _content(item, path) for item in given.flat]
         return np.array(items, object).reshape(given.shape)
     if isinstance(cell, Cell):
-        return np.array(_number(cell))
+        return np.array(number_in(cell))
     if isinstance(cell, np.ndarray) and cell.dtype == object:
         return np.stack([_array(item, kind, path) for item in cell])
     array = np.asarray(cell)
@@ -134,9 +134,9 @@ def _content(value: Any, path: Path) -> bytes:
     return value if isinstance(value, bytes) else (path.parent / _text(value)).read_bytes()
 
 
-def _number(cell: Cell) -> float:
+def number_in(cell: Cell) -> float:
     text = cell.text.strip().lower().replace("\N{MINUS SIGN}", "-")
-    if text in _MISSING or text in _TRUTH:
+    if text in MISSING or text in _TRUTH:
         return _TRUTH.get(text, math.nan)
     text = re.sub(r"(?<=\d)[\s'](?=\d{3}(?!\d))", "", text)  # between thousands
     point, group = ",." if cell.decimal_comma else ".,"
