@@ -135,6 +135,7 @@ class Subject:
     stepwise: bool = False
     as_json: bool = False  # its result is served as that, even if the samples' results have one form
     by_row: bool = False  # rows cannot share a request unless they are alike, so `connect` sends each alone
+    ranks: bool = False  # its outputs `labels` and `scores` are a ranking, in which labels that tie may change places
     context: frozenset[str] = frozenset()  # what the preprocess function makes for the postprocess function alone
     open_axes: tuple[Member, ...] = ()  # on which clients may send any size, whatever the samples show
     #: By input, how a table's cells travel in its tensor. The call structure keeps this, for `connect`.
