@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from repo_builder.accuracy import lossy
+from repo_builder.accuracy import lossy, rankings
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.accuracy.compare import Comparison, Tolerance, compare
+from repo_builder.accuracy.structured import ByField
 from repo_builder.domain import BuildResult, Case, OutputError, Reference, StageCheck
 from repo_builder.errors import describe, refusal_in
 from repo_builder.options import BuildOptions
@@ -23,6 +24,7 @@ class Gate:
     options: BuildOptions
     lossy: bool = False  # judge by the gates that the user stated for lower precisions
     advises: bool = True  # name the tolerance that would accept a near miss
+    draws_natively: bool = False  # under one seed, the candidate draws the native model's own random numbers
 
     @property
     def tolerance(self) -> Tolerance:
@@ -145,8 +147,10 @@ class Judge:
         self._seen[case.id] = case
         if case.kind in _REAL and self.gate.asks_user:
             self._answers[case.id] = answer
-        comparable = {}
-        for name, want in self.gate.store.answer(case).items():
+        comparable, expected = {}, self.gate.store.answer(case)
+        if self.gate.reference.signature.layout.get("ranks"):
+            answer = self._with_ties_settled(case, answer, expected)
+        for name, want in expected.items():
             if name not in answer:
                 self.fail(case, f"{name} is missing", how)
             elif name in self.gate.reference.random_outputs:
@@ -160,6 +164,14 @@ class Judge:
             got = {name: answer[name] for name in comparable}
             if fault := self._card.see(case, self.gate.store.inputs(case), got, comparable):
                 self.fail(case, fault, how)
+
+    def _with_ties_settled(self, case: Case, answer: Arrays, expected: Arrays) -> Arrays:
+        allowance = self.gate.tolerance.allowance("scores", expected["scores"], case.noise.get("scores", 0.0))
+        assert not isinstance(allowance, ByField)
+        if self.gate.lossy:  # --min-top1 is about the best label, so the others may come in any order
+            settled = rankings.with_ties_as_expected(answer, expected, np.inf)
+            return answer | {name: settled[name] for name in settled.keys() & {"labels"}}
+        return rankings.with_ties_as_expected(answer, expected, allowance)
 
     def count(self, case: Case) -> None:
         """For a kind that compares answers in its own way."""

@@ -76,14 +76,16 @@ def inspect_all(loaded: Loaded, options: BuildOptions, folder: Path) -> Inspecte
         return Inspected(network, network, reference)
     if options.state:
         raise UsageError("--state does not go with pre- or post-processing stages. Do that work inside the model.")
-    if any(structure.is_flexible(drawn.layout["call"]) for drawn in (raw, loaded.samples)):
+    optional = structure.optional_names(raw.layout["call"]) - {item.name for item in subject.inputs if item.choices}
+    if optional or structure.has_lists(raw.layout["call"]) or structure.is_flexible(loaded.samples.layout["call"]):
         raise UsageError(
             "an ensemble cannot carry optional inputs, or lists of varying length. Make all samples alike, or do the "
             "pre- and post-processing inside the model."
         )
     pre = _preprocessor(loaded) if "get_preprocess" in hooks else None
     keeps_rows = all(shared_rows(a.inputs, b.inputs) for a, b in zip(raw.items, loaded.samples.items, strict=True))
-    others = list(_other_shapes(pre, raw.items)) if pre else ()
+    own_probes = text_probes.from_the_model(subject, raw.items)
+    others = list(_other_shapes(pre, raw.items, own_probes)) if pre else ()
     alone = replace(subject, as_json=False)  # that is said of the whole
     network, inner = inspect(alone, loaded.samples, options, inner_store, others, untouched=loaded.untouched)
     if not pre:
@@ -98,11 +100,12 @@ def inspect_all(loaded: Loaded, options: BuildOptions, folder: Path) -> Inspecte
     joined = replace(subject, model=subject.judge or own, source=source, names=names, notes=())
     if finish and (subject.as_json or not _gives_tensors(joined, raw)):
         finish.native.model.as_json, joined = True, replace(joined, as_json=True)
-    whole, outer = inspect(joined, raw, replace(options, shape=() if pre else options.shape), store, is_chain=True)
+    outer_options = replace(options, shape=()) if pre else options
+    whole, outer = inspect(joined, raw, outer_options, store, own_probes, is_chain=True)
     result = {"result": whole.native.layout["result"]}
     post = replace(finish.native, layout=finish.native.layout | result) if finish else None
-    if subject.by_row:
-        outer = replace(outer, signature=replace(outer.signature, layout={**outer.signature.layout, "by_row": True}))
+    marks = {name: True for name, is_set in (("by_row", subject.by_row), ("ranks", subject.ranks)) if is_set}
+    outer = replace(outer, signature=replace(outer.signature, layout=outer.signature.layout | marks))
     requests = [store.inputs(case) for case in outer.samples]
     made = [pre(request) if pre else request for request in requests]
     keeps_rows &= all(map(shared_rows, requests, made))
@@ -192,12 +195,13 @@ def _preprocessor(loaded: Loaded) -> NativeModel:
     return replace(pre, layout={**pre.layout, "result": tree})
 
 
-def _other_shapes(pre: NativeModel, samples: Sequence[Sample]) -> Iterator[Probe]:
+def _other_shapes(pre: NativeModel, samples: Sequence[Sample], given: Sequence[Probe]) -> Iterator[Probe]:
     """What the model will get from other requests than the samples: odd strings, single rows, and padded batches."""
-    raw = list(text_probes.probes(samples))
+    raw = [*text_probes.probes(samples), *given]
     if shared_rows(samples[0].inputs):
         rows = (take_rows(s.inputs, row, row + 1) for s in samples for row in range(shared_rows(s.inputs) or 0))
-        singles = list(itertools.islice(rows, 4))
+        alike = (row for row in rows if row.keys() == samples[0].inputs.keys())
+        singles = list(itertools.islice(alike, 4))
         raw += [Probe("length", f"row {number} of the samples", row) for number, row in enumerate(singles)]
         with contextlib.suppress(ValueError):
             raw.append(Probe("length", "the first two rows of the samples", join(singles[:2])))

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from repo_builder.errors import UsageError
-from repo_builder.inspection import context, first_run, sample_files, strings
+from repo_builder.inspection import choices, context, first_run, sample_files, strings
 from repo_builder.inspection.batching import label_rows
 from repo_builder.inspection.model_file import NO_DATALOADER, Given, InMemory, load_subject
 from repo_builder.inspection.samples import Sample, Samples, draw
@@ -35,6 +35,7 @@ def load(source: Given, options: BuildOptions) -> Loaded:
         subject = load_subject(source, options)
     if not subject.has_loader:
         subject = _with_samples(subject, source, options)
+    subject, options = choices.offered(subject, options)
     untouched = Snapshot(subject.model, *subject.hooks.values())
     if "get_preprocess" in subject.hooks:
         subject, samples, raw = _draw_both(subject, options)

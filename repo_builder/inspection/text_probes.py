@@ -6,6 +6,9 @@ import numpy as np
 
 from repo_builder.inspection.probes import Probe
 from repo_builder.inspection.samples import Sample
+from repo_builder.interfaces import Subject
+from repo_builder.runtime.rows import take_rows
+from repo_builder.runtime.structure import Arrays
 
 _LONG = 4000  # bytes: more than the 512 tokens at which many models end
 _TEXTS = {
@@ -14,6 +17,17 @@ _TEXTS = {
     "in other scripts": "Ünïcödé 日本語の文 русский текст العربية 🙂",
     "holding a NUL": "before\0after",
 }
+
+
+def from_the_model(subject: Subject, samples: Sequence[Sample]) -> list[Probe]:
+    """Those that its source makes from its own content."""
+    requests = list(subject.request_probes(take_rows(samples[0].inputs, 0, 1)))
+    longest = max(_longest_string(sample.inputs) for sample in samples)
+    return [Probe("text", title, request, _longest_string(request) > 4 * longest) for title, request in requests]
+
+
+def _longest_string(inputs: Arrays) -> int:
+    return max((len(item) for array in inputs.values() if array.dtype == object for item in array.flat), default=0)
 
 
 def probes(samples: Sequence[Sample]) -> Iterator[Probe]:

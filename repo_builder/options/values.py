@@ -14,6 +14,7 @@ HUB = "hf:"
 #: Each with the other names that Hugging Face has for it.
 TASKS = {
     "embeddings": ("embedding", "feature-extraction", "sentence-similarity"),
+    "sparse-embeddings": ("sparse-embedding", "sparse"),
     "reranking": ("rerank", "text-ranking"),
     "text-classification": ("sentiment-analysis",),
     "image-classification": (),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -60,9 +60,18 @@ class Responder:
         if not self._pads_to and not self._optional:
             return self._answer_group(requests)
         responses: dict[int, Any] = {}
-        for group in _with_like_inputs(requests) if self._optional else _of_like_size(requests, self._strings):
+        for group in self._groups(requests):
             responses.update(zip(group, self._answer_group([requests[index] for index in group]), strict=True))
         return [responses[index] for index in range(len(requests))]
+
+    def _groups(self, requests: Sequence[Any]) -> Iterator[list[int]]:
+        """The requests that may be one batch, by their places."""
+        for alike in _with_like_inputs(requests):
+            if not self._pads_to:
+                yield alike
+                continue
+            for group in _of_like_size([requests[index] for index in alike], self._strings):
+                yield [alike[place] for place in group]
 
     def _answer_group(self, requests: Sequence[Any]) -> list[Any]:
         if self._batched or len(requests) == 1:

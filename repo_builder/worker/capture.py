@@ -17,7 +17,7 @@ from typing import Any
 import cloudpickle
 
 from repo_builder import runtime
-from repo_builder.runtime import model_files, onnx_session, stages
+from repo_builder.runtime import model_files, onnx_session, parametrised, stages
 from repo_builder.worker.portable import Sources
 from repo_builder.worker.user_code import is_users, user_modules
 
@@ -30,7 +30,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(item, types.ModuleType) and type(item) is not types.ModuleType:
             # cloudpickle takes torch.classes along with any function that has torch and an attribute of that name.
             return importlib.import_module, (item.__name__,)
-        return _reduce_file_model(item) or _reduce_cached(item) or super().reducer_override(item)
+        own = _reduce_file_model(item) or _reduce_cached(item) or _reduce_parametrised(item)
+        return own or super().reducer_override(item)
 
 
 def dumps(value: Any) -> bytes:
@@ -87,6 +88,15 @@ def _reduce_cached(item: Any) -> tuple[Any, ...] | None:
     if item.cache_info().currsize and not inspect.signature(item).parameters:
         return stages.returning, (item(),)
     return stages.cached, (item.__wrapped__, item.cache_parameters())
+
+
+def _reduce_parametrised(item: Any) -> tuple[Any, ...] | None:
+    """torch gives a module with a parametrised weight a class of its own, which refuses to be pickled."""
+    torch = sys.modules.get("torch")
+    if not (torch and isinstance(item, torch.nn.Module) and torch.nn.utils.parametrize.is_parametrized(item)):
+        return None
+    original = torch.nn.utils.parametrize.type_before_parametrizations(item)
+    return parametrised.blank, (original, list(item.parametrizations)), vars(item)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
-"""A Hugging Face model: by name, in a folder, or as a pipeline or a SentenceTransformer.
+"""A Hugging Face model: by name, in a folder, or as an object of transformers or sentence-transformers.
 
-It becomes a torch module between two stages, which the library's own way from end to end then judges.
+It becomes a torch module between two stages, which the library's own call then judges from end to end.
 """
 
 import sys
@@ -12,7 +12,7 @@ from repo_builder.options import ModelOptions
 from repo_builder.sources import function
 from repo_builder.tables import later
 
-_CLASSES = {"transformers.pipelines": ("Pipeline",), "sentence_transformers": ("SentenceTransformer", "CrossEncoder")}
+_CLASSES = {"transformers.pipelines": "Pipeline", "sentence_transformers.base.model": "BaseModel"}
 
 
 def _read(given: Path | str, options: ModelOptions) -> Any:
@@ -21,8 +21,8 @@ def _read(given: Path | str, options: ModelOptions) -> Any:
 
 
 def _open(given: Any) -> Any:
-    loaded = ((module, name) for home, names in _CLASSES.items() if (module := sys.modules.get(home)) for name in names)
-    return given if any(isinstance(given, getattr(module, name)) for module, name in loaded) else None
+    loaded = tuple(getattr(sys.modules[home], name) for home, name in _CLASSES.items() if home in sys.modules)
+    return given if isinstance(given, loaded) else None
 
 
 SOURCE = Source(

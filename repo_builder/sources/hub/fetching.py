@@ -1,6 +1,7 @@
-"""Load a Hugging Face name or folder as its task's pipeline, SentenceTransformer or CrossEncoder."""
+"""Load a Hugging Face name or folder as its task's pipeline, or as the sentence-transformers class that saved it."""
 
 import contextlib
+import importlib.util
 import json
 import re
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from repo_builder.system.extras import required
 PIPELINES = {task: task for task in TASKS if task.endswith(("classification", "detection"))} | {
     "speech": TASKS["speech"][0]
 }
+ENCODERS = {"embeddings": "SentenceTransformer", "sparse-embeddings": "SparseEncoder", "reranking": "CrossEncoder"}
 _HEADS = {
     "SequenceClassification": "text-classification",
     "ImageClassification": "image-classification",
@@ -38,27 +40,77 @@ def load(given: Path | str, options: ModelOptions) -> Any:
         types = [str(module.get("type")) for module in files.get("modules.json", ())]
         if not options.trust_code and not all(kind.startswith("sentence_transformers.") for kind in types):
             raise ValueError("trust_remote_code")
-        task = options.task or _task(given, files)
+        task = _chosen_task(given, files, options.task)
         settings = {"revision": revision, "trust_remote_code": options.trust_code, "device": "cpu"}
         if task == "text-generation" or (task == "speech" and files["config.json"].get("model_type") == "whisper"):
             return _writer(name, revision, options)
         if task in PIPELINES:
+            _check_timm(given, files)
             model = transformers.pipeline(PIPELINES[task], name, dtype="float32", **settings)
         else:
             with required("hf", "a Hugging Face model"):
                 import sentence_transformers
-            kind = (
-                sentence_transformers.CrossEncoder if task == "reranking" else sentence_transformers.SentenceTransformer
-            )
-            model = kind(name, model_kwargs={"dtype": "float32"}, **settings)
-    head = type(getattr(model, "model", None)).__name__
+            model = getattr(sentence_transformers, ENCODERS[task])(name, model_kwargs={"dtype": "float32"}, **settings)
+    _check_head(given, files, task, model)
+    model.fetched_from = f"{HUB}{name}@{revision}" if revision else None
+    return model
+
+
+def _saved_task(given: Path | str, files: dict[str, Any]) -> str | None:
+    """That of the sentence-transformers class that saved it. Any other class would load it with other modules."""
+    kind = files.get("config_sentence_transformers.json", {}).get("model_type")
+    if kind:
+        if kind not in ENCODERS.values():
+            raise UsageError(f"{given} is a {kind}, which is not served. Write a Python file whose function calls it.")
+        return next(task for task, name in ENCODERS.items() if name == kind)
+    if any(".sparse_encoder." in str(module.get("type")) for module in files.get("modules.json", ())):
+        return "sparse-embeddings"
+    return "embeddings" if "modules.json" in files else None
+
+
+def _chosen_task(given: Path | str, files: dict[str, Any], stated: str | None) -> str:
+    saved = _saved_task(given, files)
+    if (stated, saved) == ("embeddings", "sparse-embeddings"):
+        return "sparse-embeddings"
+    if saved and stated in ENCODERS and stated != saved:
+        raise UsageError(f"{given} was saved as a {ENCODERS[saved]}, whose task is {saved}. Leave --task out.")
+    return stated or saved or _task(given, files)
+
+
+def _check_head(given: Path | str, files: dict[str, Any], task: str, model: Any) -> None:
+    """The libraries give a model that lacks a task's head one with random weights."""
+    if task == "embeddings" or (task in ENCODERS and "modules.json" in files):
+        return
+    network = model.transformers_model if task in ENCODERS else model.model
+    head = type(network).__name__
     saved = files.get("config.json", {}).get("architectures") or [head]
-    if task != "embeddings" and head not in saved:
+    if head not in saved or (task == "sparse-embeddings" and not head.endswith("ForMaskedLM")):
         raise UsageError(
             f"{given} is a {saved[0]}, with no weights for {task}. Choose a model that was trained for it."
         )
-    model.fetched_from = f"{HUB}{name}@{revision}" if revision else None
-    return model
+
+
+def _is_timm(config: dict[str, Any]) -> bool:
+    return "architecture" in config and "pretrained_cfg" in config
+
+
+def _check_timm(given: Path | str, files: dict[str, Any]) -> None:
+    if not _is_timm(files.get("config.json", {})):
+        return
+    needed = ("torchvision", "timm")
+    if missing := [package for package in needed if not importlib.util.find_spec(package)]:
+        raise UnavailableError(
+            f"{given} needs {missing[-1]}, which the hf extra leaves out. Run `pip install "
+            f"{' '.join(missing)}`, here and on the server."
+        )
+    for package in needed:
+        try:
+            importlib.import_module(package)
+        except Exception as error:
+            raise UnavailableError(
+                f"{given} needs {package}, which is installed and cannot be imported: {describe(error, 160)}. "
+                "Install the torchvision that was built for your torch."
+            ) from error
 
 
 def _writer(name: str, revision: str | None, options: ModelOptions) -> Writer:
@@ -116,11 +168,7 @@ def _resolved(given: str) -> tuple[str, str, Path]:
 def _task(given: Path | str, files: dict[str, Any]) -> str:
     config = files.get("config.json", {})
     architecture = (config.get("architectures") or [""])[0]
-    if files.get("config_sentence_transformers.json", {}).get("model_type") == "CrossEncoder":
-        return "reranking"
-    if "modules.json" in files:
-        return "embeddings"
-    if "architecture" in config and "pretrained_cfg" in config:  # timm's
+    if _is_timm(config):
         return "image-classification"
     if architecture.endswith("LMHeadModel"):
         return "text-generation"

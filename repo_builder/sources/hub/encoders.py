@@ -1,0 +1,257 @@
+"""The tasks of sentence-transformers. A model is converted only if all that prepares its input is known here."""
+
+import contextlib
+import copy
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import sentence_transformers
+import torch
+import transformers
+from sentence_transformers.base.modules import Router, Transformer
+from sentence_transformers.sentence_transformer.modules import Pooling, StaticEmbedding
+from sentence_transformers.sparse_encoder.modules import SpladePooling
+
+from repo_builder.interfaces import Input
+from repo_builder.runtime import hub_calls as calls
+from repo_builder.runtime import hub_networks as networks
+from repo_builder.runtime import hub_stages as stages
+from repo_builder.runtime.structure import Arrays
+from repo_builder.sources.hub import limits, padding, probes
+from repo_builder.sources.hub.service import (
+    SENTENCES,
+    TEXT,
+    TEXT_PAIR,
+    TOKEN_TENSORS,
+    TOKENIZER_ARGUMENTS,
+    Service,
+    Split,
+    Unconvertible,
+    allow_only,
+    own_methods,
+)
+
+# The public attributes of each class that the conversion follows, or that do not reach `encode` and `predict`.
+# Of a Transformer, only what prepares the input matters: the network runs the module itself.
+_MODEL_SETTINGS = {
+    *("prompts", "default_prompt_name", "truncate_dim", "max_active_dims", "activation_fn", "module_kwargs"),
+    *("backend", "use_kernels", "kernel_config", "keep_in_fp32_modules", "is_hpu_graph_enabled"),
+    *("trust_remote_code", "model_card_data", "fetched_from"),
+}
+_TRANSFORMER_SETTINGS = {
+    *("processor", "processing_kwargs", "do_lower_case", "input_formatter", "modality_config", "can_flatten_inputs"),
+    *("transformer_task", "backend", "model_forward_params", "module_output_name", "query_length", "document_length"),
+}
+_STATIC_SETTINGS = {"tokenizer", "num_embeddings", "embedding_dim", "base_model"}
+_SPLADE_SETTINGS = {"pooling_strategy", "activation_function", "chunk_size", "embedding_dimension"}
+_LOADING_METHODS = {"load", "save", "get_config_dict"}
+
+
+def _stock_class(model: Any) -> Any:
+    kinds = sentence_transformers.CrossEncoder, sentence_transformers.SparseEncoder
+    return next((kind for kind in kinds if isinstance(model, kind)), sentence_transformers.SentenceTransformer)
+
+
+def _check_stock(module: Any, stock: Any, known: set[str]) -> None:
+    """It must be the library's class in all that it does, with no setting that is unknown here."""
+    name = type(module).__name__
+    if not isinstance(module, stock):
+        raise Unconvertible(f"its input is prepared by a {name}")
+    if replaced := sorted(set(own_methods(module, stock)) - _LOADING_METHODS):
+        raise Unconvertible(f"its {name} has its own {replaced[0]}()")
+    # The network runs a Transformer with its hooks, and stands in for all the others.
+    if stock is not Transformer and (module._forward_hooks or module._forward_pre_hooks):
+        raise Unconvertible(f"its {name} has a forward hook")
+    stated = {key for key in vars(module) if not key.startswith("_") and key != "training"}
+    allow_only(stated, known, f"its {name}")
+
+
+def _choices(model: Any) -> dict[str, tuple[str, ...]]:
+    """What a request can name, where that changes an answer. The library gives every model two empty prompts."""
+    choices = {}
+    if any(model.prompts.values()):
+        choices["prompt_name"] = tuple(model.prompts)
+    tasks: list[str] = []
+    for module in model.modules():
+        if isinstance(module, Router):
+            tasks += [*module.sub_modules, *(task for task, _ in module.route_mappings if task)]
+        elif isinstance(module, Transformer) and (module.query_length or module.document_length):
+            tasks += ["query", "document"]
+    if tasks:
+        choices["task"] = tuple(dict.fromkeys(tasks))
+    return choices
+
+
+def _choice_inputs(model: Any, choices: Mapping[str, tuple[str, ...]]) -> Iterator[Input]:
+    routers = [module for module in model.modules() if isinstance(module, Router)]
+    has_no_route = any(not (one.default_route or one.route_mappings or "text" in one.sub_modules) for one in routers)
+    for name, values in choices.items():
+        yield Input(name, "str", (-1,), required=name == "task" and has_no_route, examples=values, choices=values)
+
+
+def _tokenising(first: Any) -> dict[str, Any]:
+    """The arguments that a Transformer gives its tokenizer."""
+    return {"padding": True, "truncation": "longest_first", **first.processing_kwargs.get("text", {})}
+
+
+def _capacity(first: Any) -> int | None:
+    """The length to cut to, if the library would hand its network more tokens than that takes."""
+    if not isinstance(first, Transformer) or first.tokenizer is None or first.backend != "torch":
+        return None
+    settings = _tokenising(first)
+    if settings["truncation"] in (False, "do_not_truncate"):
+        return None
+    capacity = limits.capacity(first.model)
+    if capacity and capacity < (settings.get("max_length") or first.max_seq_length):
+        return capacity
+    return None
+
+
+def _text_probes(model: Any, capacity: int | None) -> list[probes.TextProbes]:
+    """For each module that tokenises, of which a Router has several."""
+    prompt, found = model.prompts.get(model.default_prompt_name) or "", []
+    for module in model.modules():
+        if isinstance(module, StaticEmbedding):
+            tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=copy.deepcopy(module.tokenizer))
+            cut = module.tokenizer.truncation
+            sizes = {cut["max_length"]: "max_length"} if cut else {}
+            found.append(probes.TextProbes(tokenizer, sizes, prompt, adds_special_tokens=False))
+        elif isinstance(module, Transformer) and module.tokenizer is not None:
+            longest = capacity or _tokenising(module).get("max_length") or module.max_seq_length
+            sizes = {size: name for name, size in limits.windows(module.config.to_dict()) if size < longest}
+            found.append(probes.TextProbes(module.tokenizer, {**sizes, longest: "its longest text"}, prompt))
+    return found
+
+
+def _service(model: Any, data: tuple[Input, ...], kind: Callable[..., Any], split: Callable[..., Split]) -> Service:
+    choices, capacity = _choices(model), _capacity(model[0])
+    is_stock = not any(own_methods(model, _stock_class(model)))
+    cut = {"processing_kwargs": {"text": {"max_length": capacity}}} if capacity and is_stock else {}
+    call, text_probes = kind(model, choices, cut), _text_probes(model, capacity)
+
+    def checked_split() -> Split:
+        _check_stock(model, _stock_class(model), _MODEL_SETTINGS)
+        if "task" in choices:
+            raise Unconvertible("a request chooses its route, or its length, by `task`")
+        return split(model, call, capacity)
+
+    def all_probes(row: Arrays) -> Iterator[probes.Titled]:
+        return itertools.chain(probes.choice_probes(row, choices), *(one(row) for one in text_probes))
+
+    notes = [f"A request may send {name}, which is one of: {', '.join(values)}." for name, values in choices.items()]
+    notes += dict.fromkeys(note for one in text_probes for note in one.notes)
+    inputs = (*data, *_choice_inputs(model, choices))
+    return Service(inputs, call, model, checked_split, all_probes, notes=tuple(notes))
+
+
+def _prompts(model: Any, answer: Callable[[list[str]], Any]) -> stages.Prompts:
+    """The library makes a call for each prompt. Rows that name several are one batch only if padding is harmless."""
+    mixes = True
+    if "prompt_name" in _choices(model):
+        mixes = not padding.changes_answers(answer, padding.TEXTS, model.dtype)
+    return stages.Prompts({name: text or "" for name, text in model.prompts.items()}, model.default_prompt_name, mixes)
+
+
+def _admitting(prompts: stages.Prompts) -> Callable[..., Any]:
+    return lambda text, text_pair=None, prompt_name=None: prompts.of_rows(len(text), prompt_name)
+
+
+def _transformer_input(model: Any, example: Any, capacity: int | None) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The arguments for its tokenizer, and what the library adds to that one's tensors."""
+    first = model[0]
+    _check_stock(first, Transformer, _TRANSFORMER_SETTINGS)
+    if first.backend != "torch":
+        raise Unconvertible(f"its backend is {first.backend}")
+    if "message" in first.modality_config:
+        raise Unconvertible("it puts a text in a chat template")
+    if first.processor is not first.tokenizer:
+        raise Unconvertible(f"its input is prepared by a {type(first.processor).__name__}")
+    allow_only((key for key, value in first.processing_kwargs.items() if value), ("text",), "its processing_kwargs")
+    settings = _tokenising(first)
+    allow_only(settings, TOKENIZER_ARGUMENTS, "its processing_kwargs")
+    features = dict(model.preprocess([example]))
+    if "attention_mask" not in features:
+        raise Unconvertible("it has no attention mask")
+    allow_only(features, {*TOKEN_TENSORS, "modality", "logits_to_keep"}, "its tokenising")
+    if capacity:
+        settings["max_length"] = capacity
+    return settings, {name: value for name, value in features.items() if not torch.is_tensor(value)}
+
+
+def _prompt_lengths(model: Any) -> dict[str, int]:
+    """The tokens of each prompt, if the pooling leaves them out."""
+    if all(module.include_prompt for module in model if isinstance(module, Pooling)):
+        return {}
+    prompts = filter(None, model.prompts.values())
+    return {prompt: int(model.preprocess(["a"], prompt=prompt)["prompt_length"]) for prompt in prompts}
+
+
+def _later_step(module: Any, model: Any, has_pooled_mask: bool) -> Any:
+    """A module after the first runs as it is, unless an export could not follow its code."""
+    is_librarys = type(module).__module__.startswith("sentence_transformers.")
+    if not is_librarys and any(model.prompts.values()):
+        raise Unconvertible(f"its {type(module).__name__} may read the length of a prompt")
+    if getattr(module, "forward_kwargs", None) and not isinstance(module, Transformer):
+        allow_only(module.forward_kwargs, ("task", "modality"), f"its {type(module).__name__}")
+    if type(module) is SpladePooling:
+        with contextlib.suppress(Unconvertible):
+            return _pool_terms(module)
+    if isinstance(module, Pooling) and has_pooled_mask and not module.include_prompt:
+        if "weightedmean" in module.pooling_mode:
+            raise Unconvertible("its pooling weighs tokens by a position that counts the prompt")
+        return networks.PoolAfterPrompt(module)
+    return module
+
+
+def _pool_terms(module: Any) -> networks.PoolTerms:
+    _check_stock(module, SpladePooling, _SPLADE_SETTINGS)
+    allow_only(
+        [module.pooling_strategy, module.activation_function], ("max", "sum", "relu", "log1p_relu"), "its pooling"
+    )
+    return networks.PoolTerms(module.pooling_strategy, module.activation_function)
+
+
+def _static_step(first: Any) -> networks.AverageTokens:
+    _check_stock(first, StaticEmbedding, _STATIC_SETTINGS)
+    bag = first.embedding
+    if (bag.mode, bag.padding_idx, bag.max_norm) != ("mean", None, None) or first.tokenizer.padding:
+        raise Unconvertible("its StaticEmbedding is not the plain mean of a text's tokens")
+    return networks.AverageTokens(bag.weight)
+
+
+def _embedding_split(model: Any, call: calls.Encode, capacity: int | None) -> Split:
+    first, *later = model
+    before: Callable[..., Any]
+    if isinstance(first, StaticEmbedding):
+        first, extras, lengths = _static_step(first), dict[str, Any](), dict[str, int]()
+        prompts = _prompts(model, call)
+        before = stages.TokeniseBags(model[0].tokenizer, prompts)
+    else:
+        settings, extras = _transformer_input(model, SENTENCES[0], capacity)
+        prompts, lengths = _prompts(model, call), _prompt_lengths(model)
+        before = stages.TokeniseTexts(first.tokenizer, settings, prompts, lengths)
+    steps = [first, *(_later_step(module, model, bool(lengths)) for module in later)]
+    if isinstance(model, sentence_transformers.SparseEncoder):
+        most_active = model.max_active_dims and min(model.max_active_dims, call(SENTENCES[:1])["embedding"].shape[1])
+        network = networks.Embed(steps, extras, None, most_active)
+    else:
+        network = networks.Embed(steps, extras, model.truncate_dim, None)
+    return Split(before, network, admit=_admitting(prompts))
+
+
+def _reranking_split(model: Any, call: calls.Predict, capacity: int | None) -> Split:
+    settings, extras = _transformer_input(model, SENTENCES[:2], capacity)
+    if _prompt_lengths(model):
+        raise Unconvertible("its pooling leaves out the prompt of a pair")
+    prompts = _prompts(model, lambda texts: call(texts, [SENTENCES[1]] * len(texts)))
+    first, *later = model
+    steps = [first, *(_later_step(module, model, False) for module in later)]
+    network = networks.Rerank(steps, extras, model.activation_fn, model.num_labels == 1)
+    return Split(stages.TokenisePairs(first.tokenizer, settings, prompts, {}), network, admit=_admitting(prompts))
+
+
+def service_of(model: Any) -> Service:
+    if isinstance(model, sentence_transformers.CrossEncoder):
+        return _service(model, (TEXT, TEXT_PAIR), calls.Predict, _reranking_split)
+    return _service(model, (TEXT,), calls.Encode, _embedding_split)

@@ -1,0 +1,53 @@
+"""Whether a row's answer changes when it is padded to the length of its company."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from repo_builder.sources.hub.service import SENTENCES
+
+#: A short row with companions: a little longer, where a convolution or a block ends, and far longer.
+TEXTS = [(SENTENCES[0], f"{SENTENCES[0]} a"), (SENTENCES[1], " ".join(SENTENCES)), (SENTENCES[2], SENTENCES[3])]
+_ROUNDING = 3e-5  # of the answer's scale: a third of what the gate allows
+
+
+def changes_answers(
+    answer: Callable[[list[Any]], Mapping[str, Any]], pairs: Iterable[Sequence[Any]], dtype: Any
+) -> bool:
+    """`answer` takes a batch of rows. A model that takes them apart, and raises for them together, counts too."""
+    rounding = max(_ROUNDING, torch.finfo(dtype).eps)
+    for pair in pairs:
+        try:
+            apart = [answer([row]) for row in pair]
+        except Exception:  # it tells nothing of padding
+            continue
+        try:
+            together = answer(list(pair))
+        except Exception:
+            return True
+        for row, alone in enumerate(apart):
+            if any(_differs(together[name][row], values[0], rounding) for name, values in alone.items()):
+                return True
+    return False
+
+
+def _differs(padded: Any, alone: Any, rounding: float) -> bool:
+    alone = np.asarray(alone)
+    own = np.asarray(padded)[tuple(map(slice, alone.shape))]  # an answer for each token grows with the padding
+    scale = np.abs(alone[np.isfinite(alone)]).max(initial=0)
+    return own.shape != alone.shape or not np.allclose(own, alone, rtol=0, atol=rounding * scale, equal_nan=True)
+
+
+def through(before: Callable[..., Any], network: Any) -> Callable[[list[Any]], Mapping[str, Any]]:
+    """The network's answer to what this stage makes of a batch."""
+    takes = inspect.signature(network.forward).parameters
+
+    def answer(rows: list[Any]) -> Any:
+        tensors = {name: torch.from_numpy(array) for name, array in before(rows).items() if name in takes}
+        with torch.no_grad():
+            return network(**tensors)
+
+    return answer

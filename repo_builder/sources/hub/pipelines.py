@@ -1,0 +1,235 @@
+"""The tasks of transformers' pipelines. A pipeline is converted only if every one of its settings is known here."""
+
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from repo_builder.errors import UsageError
+from repo_builder.interfaces import Input
+from repo_builder.runtime import hub_calls as calls
+from repo_builder.runtime import hub_networks as networks
+from repo_builder.runtime import hub_stages as stages
+from repo_builder.sources.hub import limits, padding, probes, samples
+from repo_builder.sources.hub.service import (
+    TEXT,
+    TEXT_PAIR,
+    TOKEN_TENSORS,
+    TOKENIZER_ARGUMENTS,
+    Service,
+    Split,
+    Unconvertible,
+    allow_only,
+)
+from repo_builder.system.extras import required
+
+#: transformers' class for each task.
+CLASSES = {
+    "text-classification": "TextClassificationPipeline",
+    "image-classification": "ImageClassificationPipeline",
+    "token-classification": "TokenClassificationPipeline",
+    "object-detection": "ObjectDetectionPipeline",
+    "speech": "AutomaticSpeechRecognitionPipeline",
+}
+_RANKING = ("top_k", "function_to_apply", "_legacy")
+_LOADING = ("local_files_only", "timeout")  # `pipeline` passes these on, and they are only for fetching
+_IMAGE_LABELS = 5  # that an image pipeline gives unasked
+
+
+def _settings(pipeline: Any) -> dict[str, Any]:
+    return {**pipeline._preprocess_params, **pipeline._forward_params, **pipeline._postprocess_params}
+
+
+def _allow_only(pipeline: Any, known: Collection[str]) -> None:
+    allow_only(_settings(pipeline), {*known, *_LOADING}, "the pipeline")
+
+
+def _plain(value: Any) -> Any:
+    """A setting that the pipeline may have turned into a member of an enum."""
+    return getattr(value, "value", value)
+
+
+def _ranking(pipeline: Any, usual: int) -> tuple[int, dict[str, Any]]:
+    """How many labels a classifier gives, and the arguments that have its pipeline give them.
+
+    Where labels do not exclude each other, the best one is not the answer. So unless `top_k` is stated, all are given.
+    """
+    config, settings = pipeline.model.config, _settings(pipeline)
+    if "top_k" in settings:
+        count = config.num_labels if settings["top_k"] is None else settings["top_k"]
+        if count < 1:
+            raise UsageError(f"the pipeline has top_k={count}. Make it 1 or more, or None for all labels.")
+        return min(count, config.num_labels), {}
+    if config.problem_type in ("multi_label_classification", "regression") or _activation(pipeline) == "sigmoid":
+        return config.num_labels, {"top_k": config.num_labels}
+    return min(usual, config.num_labels), {}
+
+
+def _activation(pipeline: Any) -> str:
+    config = pipeline.model.config
+    if stated := _settings(pipeline).get("function_to_apply"):
+        return str(_plain(stated))
+    if config.problem_type == "regression":
+        return "none"
+    if config.problem_type == "multi_label_classification" or config.num_labels == 1:
+        return "sigmoid"
+    return "softmax"
+
+
+def _rank(pipeline: Any, count: int) -> stages.Rank:
+    config, activation = pipeline.model.config, _activation(pipeline)
+    if activation not in ("softmax", "sigmoid", "none"):
+        raise Unconvertible(f"its function_to_apply is {activation}")
+    return stages.Rank([config.id2label[index] for index in range(config.num_labels)], activation, count)
+
+
+def _check_padding(split: Split, pairs: Iterable[Sequence[Any]], model: Any) -> None:
+    answer = padding.through(split.before, split.network)
+    if limits.rotates_by_length(model.config.to_dict()) or padding.changes_answers(answer, pairs, model.dtype):
+        raise Unconvertible("its network does not answer a padded row as it does that row alone")
+
+
+def _text_split(pipeline: Any, settings: Mapping[str, Any], capacity: int | None, cut: Mapping[str, Any]) -> Split:
+    model, tokenizer = pipeline.model, pipeline.tokenizer
+    allow_only(tokenizer.model_input_names, TOKEN_TENSORS, "its tokenizer")
+    is_masked = "attention_mask" in tokenizer.model_input_names
+    if not is_masked and (
+        settings.get("padding") or "attention_mask" not in inspect.signature(model.forward).parameters
+    ):
+        raise Unconvertible("it has no attention mask, so padding would change its answers")
+    # A decoder finds the end of a text by the padding token that its config names.
+    pad_ids = (getattr(model.config, "pad_token_id", None), tokenizer.pad_token_id, 0)
+    pad_id = next(number for number in pad_ids if number is not None and number >= 0)
+    split = Split(stages.TokeniseRows(tokenizer, settings, pad_id, capacity, cut), networks.Classify(model))
+    _check_padding(split, padding.TEXTS, model)
+    return split
+
+
+def _text_probes(pipeline: Any, capacity: int | None, cut_at: int | None) -> probes.TextProbes:
+    """`cut_at` is the length past which no text reaches the network."""
+    found = {size: name for name, size in limits.windows(pipeline.model.config.to_dict())}
+    found[pipeline.tokenizer.model_max_length] = "model_max_length"
+    if capacity:
+        found[capacity] = "the most that the network takes"
+    if cut_at:
+        found[cut_at] = "the length that it is cut to"
+    longest = min(filter(None, (capacity, cut_at)), default=max(found))
+    return probes.TextProbes(pipeline.tokenizer, {size: name for size, name in found.items() if size <= longest})
+
+
+def text_classification(pipeline: Any) -> Service:
+    count, arguments = _ranking(pipeline, 1)
+    settings = {name: value for name, value in pipeline._preprocess_params.items() if name not in _LOADING}
+    capacity, cut = limits.capacity(pipeline.model), {}
+    length = settings.get("max_length") or pipeline.tokenizer.model_max_length
+    truncation = _plain(settings.get("truncation"))
+    if capacity and truncation not in (False, "do_not_truncate"):
+        cut = {"truncation": truncation or True, "max_length": min(length, capacity)}
+
+    def split() -> Split:
+        _allow_only(pipeline, {*TOKENIZER_ARGUMENTS, *_RANKING})
+        return replace(_text_split(pipeline, settings, capacity, cut), after=_rank(pipeline, count))
+
+    is_cut = truncation not in (None, False, "do_not_truncate") or "max_length" in settings
+    text_probes = _text_probes(pipeline, capacity, length if is_cut else None)
+    inputs = TEXT, replace(TEXT_PAIR, required=False)
+    call = calls.ClassifyTexts(pipeline, arguments, cut)
+    return Service(inputs, call, pipeline.model, split, text_probes, ranks=count > 1, notes=text_probes.notes)
+
+
+def token_classification(pipeline: Any) -> Service:
+    settings, tokenizer = _settings(pipeline), pipeline.tokenizer
+    for name in ("is_split_into_words", "offset_mapping"):
+        if settings.get(name):
+            raise UsageError(f"the pipeline sets {name}, and a request holds whole texts. Set it up without that.")
+    capacity = limits.capacity(pipeline.model)
+    has_stride = "tokenizer_params" in settings
+
+    def split() -> Split:
+        if has_stride:
+            raise Unconvertible("the pipeline sets stride")
+        _allow_only(pipeline, ("aggregation_strategy", "ignore_labels", "is_split_into_words"))
+        if not tokenizer.is_fast:
+            raise Unconvertible("its tokenizer gives no offsets")
+        tokenising = dict.fromkeys(("truncation", "return_offsets_mapping", "return_special_tokens_mask"), True)
+        strategy = _plain(settings.get("aggregation_strategy", "none"))
+        after = stages.Entities(
+            tokenizer, pipeline.model.config.id2label, strategy, settings.get("ignore_labels", ["O"])
+        )
+        return replace(_text_split(pipeline, tokenising, capacity, {}), after=after)
+
+    text_probes = _text_probes(pipeline, capacity, tokenizer.model_max_length)
+    call = calls.TagTexts(pipeline)
+    return Service((TEXT,), call, pipeline.model, split, text_probes, as_json=True, notes=text_probes.notes)
+
+
+def _image_split(pipeline: Any, stage: type[stages.PrepareImages], network: Any, examples: Sequence[bytes]) -> Split:
+    processor = pipeline.image_processor
+    prepared = [processor(images=stages.decoded_image(one), return_tensors="pt") for one in examples]
+    for features in prepared:
+        unmasked = "pixel_mask" in features and bool(features["pixel_mask"].all())
+        allow_only(features, ("pixel_values", "pixel_mask") if unmasked else ("pixel_values",), "its image processor")
+    before = stage(processor, "pt" if pipeline.model.config.model_type == "timm_wrapper" else "np")  # it gives no other
+    keeps_proportions = len({features["pixel_values"].shape for features in prepared}) > 1
+    if keeps_proportions or stage is stages.PrepareScenes:
+        return Split(before, network, admit=before, by_row=True)
+    return Split(before, network)
+
+
+def image_classification(pipeline: Any) -> Service:
+    count, arguments = _ranking(pipeline, _IMAGE_LABELS)
+    examples = samples.blurs()
+
+    def split() -> Split:
+        _allow_only(pipeline, _RANKING)
+        found = _image_split(pipeline, stages.PrepareImages, networks.ClassifyImages(pipeline.model), examples)
+        return replace(found, after=_rank(pipeline, count))
+
+    inputs, call = (Input("image", "bytes", (-1,), examples=examples),), calls.ClassifyImages(pipeline, arguments)
+    return Service(inputs, call, pipeline.model, split, probes.image_probes, ranks=count > 1)
+
+
+def object_detection(pipeline: Any) -> Service:
+    examples = samples.blurs()
+
+    def split() -> Split:
+        _allow_only(pipeline, ("threshold",))
+        if pipeline.tokenizer is not None:
+            raise Unconvertible("it reads the words in an image")
+        threshold = _settings(pipeline).get("threshold", 0.5)
+        after = stages.Objects(pipeline.image_processor, pipeline.model.config.id2label, threshold)
+        found = _image_split(pipeline, stages.PrepareScenes, networks.Detect(pipeline.model), examples)
+        return replace(found, after=after)
+
+    inputs = (Input("image", "bytes", (-1,), examples=examples),)
+    return Service(inputs, calls.DetectObjects(pipeline), pipeline.model, split, probes.image_probes, as_json=True)
+
+
+def speech(pipeline: Any) -> Service:
+    with required("hf", "reading audio"):
+        import soundfile  # noqa: F401
+        import soxr  # noqa: F401
+    if pipeline.type != "ctc":
+        raise UsageError("this speech model decodes with a language model. Load it without, or write a Python file.")
+    rate = pipeline.feature_extractor.sampling_rate
+    examples = samples.sweeps(rate)
+
+    def split() -> Split:
+        _allow_only(pipeline, ())
+        before, after = stages.PrepareAudio(pipeline.feature_extractor), stages.Transcribe(pipeline.tokenizer)
+        found = Split(before, networks.Listen(pipeline.model), after)
+        _check_padding(found, [examples[:2], examples[::5]], pipeline.model)
+        return found
+
+    inputs, audio_probes = (Input("audio", "bytes", (-1,), examples=examples),), partial(probes.audio_probes, rate=rate)
+    return Service(inputs, calls.TranscribeClips(pipeline), pipeline.model, split, audio_probes, as_json=True)
+
+
+SERVICES: dict[str, Callable[[Any], Service]] = {
+    "text-classification": text_classification,
+    "image-classification": image_classification,
+    "token-classification": token_classification,
+    "object-detection": object_detection,
+    "speech": speech,
+}

@@ -1,0 +1,76 @@
+"""What a task makes of a Hugging Face model: its tensors, the library's own call, and its network between stages."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from repo_builder.interfaces import Input
+from repo_builder.runtime.structure import Arrays
+
+SENTENCES = (
+    "The train left an hour late.",
+    "Thanks!",
+    "Is there a cheaper plan for small teams?",
+    "I would not buy this again, although the delivery was quick and the box was intact.",
+    "Water boils at 100 degrees at sea level.",
+    "What a wonderful evening",
+)
+TEXT = Input("text", "str", (-1,), examples=SENTENCES)
+TEXT_PAIR = Input("text_pair", "str", (-1,), examples=SENTENCES)
+#: What the networks take, and the arguments of a tokenizer that only change the values of those.
+TOKEN_TENSORS = frozenset({"input_ids", "attention_mask", "token_type_ids"})
+TOKENIZER_ARGUMENTS = frozenset(
+    {
+        "add_special_tokens",
+        "max_length",
+        "pad_to_multiple_of",
+        "padding",
+        "padding_side",
+        "return_token_type_ids",
+        "split_special_tokens",
+        "truncation",
+        "verbose",
+    }
+)
+
+
+class Unconvertible(Exception):
+    """Why the stages and the network are not known to answer as the library does. The library itself is then served."""
+
+
+@dataclass(frozen=True)
+class Split:
+    before: Callable[..., Any]
+    network: Any
+    after: Callable[..., Any] | None = None
+    #: Raises for a request that the library takes and the stages do not. It is then no request of this service.
+    admit: Callable[..., Any] | None = None
+    by_row: bool = False
+
+
+@dataclass(frozen=True)
+class Service:
+    inputs: tuple[Input, ...]
+    call: Callable[..., Any]
+    weights: Any  # the torch module that holds them all
+    split: Callable[[], Split]  # may raise Unconvertible
+    probes: Callable[[Arrays], Iterable[tuple[str, Arrays]]]
+    as_json: bool = False
+    ranks: bool = False
+    notes: tuple[str, ...] = ()
+
+
+def allow_only(stated: Iterable[str], known: Iterable[str], owner: str) -> None:
+    if unknown := sorted(set(stated) - set(known)):
+        raise Unconvertible(f"{owner} sets {', '.join(unknown)}")
+
+
+def own_methods(thing: Any, stock: type) -> Iterator[str]:
+    """The methods of the library's class that a subclass, or an assignment to the object, has replaced."""
+    subclasses = [kind for kind in type(thing).__mro__ if kind not in stock.__mro__]
+    for holder in (thing, *subclasses):
+        for name in vars(holder):
+            is_method = inspect.isfunction(inspect.getattr_static(stock, name, None))
+            if is_method and name not in ("__init__", "__repr__"):
+                yield name
