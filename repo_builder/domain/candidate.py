@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -143,6 +144,12 @@ class Trial:
     gpu_memory_mb: int | None = None  # MiB of each GPU, under load
     #: For generated text. Its throughput is then in tokens, and its latencies are to the first.
     between_tokens_ms: float | None = None
+    noise: float = 0.0  # how far chance may have moved the logarithm of the throughput; 0 if that was not recorded
+
+    def gain_over(self, baseline: Trial) -> float:
+        """The ratio of their rates, or exactly 1 where noise alone could have made the difference."""
+        ratio = self.throughput / baseline.throughput
+        return ratio if abs(math.log(ratio)) > math.hypot(self.noise, baseline.noise) else 1.0
 
     @property
     def config_in_words(self) -> str:

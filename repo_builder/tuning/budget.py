@@ -28,6 +28,11 @@ class Budget:
         needed = self._screening + (_LOADS + self._steps) * load + (_WINDOWS + 3 * self._steps) * window
         self._total = self._stated or min(self._most, max(DEFAULT_BUDGET[0], needed))
 
+    def give_back(self, seconds: float) -> None:
+        """These went on something else than the search. A stated budget bounds that too."""
+        if not self._stated:
+            self._started += seconds
+
     def allows(self, seconds: float, share: float = 1.0) -> bool:
         """Whether work of this length, begun now, would end within that share."""
         ends = time.monotonic() - self._started + seconds

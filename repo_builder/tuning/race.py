@@ -12,8 +12,10 @@ from repo_builder.tuning.load import Window
 
 _PRIOR_SPREAD, _PRIOR_WEIGHT = 0.06, 3  # assumed noise of one window, until enough have been timed to know
 _Z = 2.0  # about 95%
+_Z_OF_A_GAIN = 3.0  # wider, since a winner is the best of many tries, and so was probably lucky
 _PRICE_OF_PLAIN = 0.06  # the most speed that plainer batching may cost, however wide the noise makes a tie
 _FULLER = 1.3  # batches this much larger explain a lead, so it is less likely to be noise
+_DISTURBED = math.log(1.4)  # a window this much slower than its arm's usual one timed other work on the machine
 INDIFFERENCE = 0.02  # a gap this small is not worth more of the budget
 
 
@@ -29,8 +31,19 @@ class Arm:
 
     @property
     def logs(self) -> list[float]:
-        """Noise scales with the rate, so rates are compared by their logarithms."""
-        return [math.log(window.throughput) for window in self.windows]
+        """Noise scales with the rate, so rates are compared by their logarithms. Disturbed windows are left out."""
+        logs = [math.log(window.throughput) for window in self.windows]
+        if len(logs) < 3:  # of two that differ, either may be the odd one
+            return logs
+        usual = statistics.median(logs)
+        return [value for value in logs if usual - value < _DISTURBED]
+
+    @property
+    def is_confirmed(self) -> bool:
+        """Whether one disturbed window cannot have set its rate."""
+        if len(self.windows) == 2:
+            return max(self.logs) - min(self.logs) < _DISTURBED / 2
+        return len(self.windows) > 2
 
     @property
     def score(self) -> float:
@@ -44,7 +57,8 @@ class Arm:
         return float(np.percentile([t for window in self.windows for t in window.latencies], percentile)) * 1e3
 
     def trial(self, spread: float) -> Trial:
-        margin = _Z * spread / math.sqrt(len(self.windows))
+        own_spread = statistics.stdev(self.logs) if len(self.logs) > 1 else 0.0
+        margin = _Z * max(spread, own_spread) / math.sqrt(len(self.logs))
         between = [seconds for window in self.windows for seconds in window.between_tokens]
         return Trial(
             between_tokens_ms=1e3 * statistics.fmean(between) if between else None,
@@ -62,6 +76,7 @@ class Arm:
                 for phase in self.windows[0].server_seconds
             },
             gpu_memory_mb=self.gpu_memory_mb,
+            noise=margin * _Z_OF_A_GAIN / _Z,
         )
 
 
@@ -69,7 +84,7 @@ def spread_of(arms: Sequence[Arm]) -> float:
     """The noise of one window, pooled over all arms: it is the machine's more than any model's."""
     timed = [arm for arm in arms if arm.windows]
     squares = sum((value - arm.score) ** 2 for arm in timed for value in arm.logs)
-    freedom = sum(len(arm.windows) - 1 for arm in timed)
+    freedom = sum(len(arm.logs) - 1 for arm in timed)
     return math.sqrt((squares + _PRIOR_WEIGHT * _PRIOR_SPREAD**2) / (freedom + _PRIOR_WEIGHT))
 
 

@@ -4,6 +4,7 @@
 2. The rest try other splits of the cores into instances and threads. On a GPU, they raise the batch and the load.
 3. The leader tries other settings for an ensemble's stages, other batch sizes and queue delays, and CUDA graphs.
 4. The close calls are timed again, interleaved, until they are settled or the budget ends.
+5. The native model is timed as often as the winner.
 """
 
 import math
@@ -18,6 +19,7 @@ from repo_builder.runtime.structure import Arrays
 from repo_builder.system import machine
 from repo_builder.system.cache import Cache, key_of
 from repo_builder.tuning import race, space
+from repo_builder.tuning.baseline import Baseline
 from repo_builder.tuning.climb import GAIN, Rung, climb
 from repo_builder.tuning.race import Arm
 from repo_builder.tuning.trials import Trials
@@ -77,8 +79,10 @@ class Search:
                 self._try_batchings(arm, arm.config.max_batch_size if climbs else self._signature.batch_limit)
             able = [arm for arm in trials.leaders(_WITHIN_REACH) if BACKENDS[arm.candidate.backend].has_cuda_graphs]
             self._try([(arm.candidate, replace(arm.config, cuda_graphs=True)) for arm in able[:2]], until=0.85)
+            baseline = Baseline(trials, candidates)
             while trials.round(self._close_calls(), until=1.0):
-                pass
+                baseline.keep_up()
+            baseline.settle()
         self._remember()
 
     def _screen(self, candidates: Sequence[Candidate]) -> None:
@@ -252,9 +256,7 @@ class Search:
         if fault := self.trials.faults.get(candidate.name):
             return replace(candidate.failed(fault.stage, fault.reason), log=self._lab.log)
         arms = [arm for arm in self.trials.arms if arm.candidate.name == candidate.name]
-        best = max(
-            arms, key=lambda arm: (True, arm.score) if self.trials.meets_bound(arm) else (False, -arm.latency_ms(99))
-        )
+        best = self.trials.best_of(arms)
         return replace(
             candidate, trial=best.trial(self.trials.spread), trials=tuple(arm.trial(self.trials.spread) for arm in arms)
         )

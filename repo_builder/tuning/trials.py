@@ -37,6 +37,13 @@ class Trials:
     def meets_bound(self, arm: Arm) -> bool:
         return self._options.max_latency_ms is None or arm.latency_ms(99) <= self._options.max_latency_ms
 
+    def best_of(self, arms: Sequence[Arm]) -> Arm:
+        """The fastest within the latency bound, or else the closest to it."""
+        return max(arms, key=lambda arm: (True, arm.score) if self.meets_bound(arm) else (False, -arm.latency_ms(99)))
+
+    def is_loaded(self, arm: Arm) -> bool:
+        return self._lab.is_loaded(arm.candidate, arm.config)
+
     def _eligible(self) -> list[Arm]:
         """The arms within the latency bound; until there is one, the closest."""
         within = [arm for arm in self.arms if self.meets_bound(arm)]
@@ -91,6 +98,12 @@ class Trials:
         for arm in arms if len(arms[0].windows) % 2 else reversed(arms):
             self._time(arm, self.budget.longest_window)
         return True
+
+    def time_on_top(self, arm: Arm) -> None:
+        """One more window, which serves the figures and not the choice, so the search keeps its own time."""
+        started = time.monotonic()
+        self._time(arm, self.budget.longest_window)
+        self.budget.give_back(time.monotonic() - started)
 
     def _time(self, arm: Arm, limit: float) -> None:
         try:
