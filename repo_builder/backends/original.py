@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,28 @@ from repo_builder.system.cache import key_of
 
 _FACTS = "adopted.json"
 _THREADS = {"onnxruntime": "intra_op_thread_count", "pytorch": "INTRA_OP_THREAD_COUNT"}
+#: These hold a folder's history and perhaps a key, and are no part of what is served.
+VERSION_CONTROL = frozenset({".git", ".hg", ".svn"})
+#: A release has a manifest.json of its own, so the folder's is kept under this name.
+THEIR_MANIFEST = "manifest.adopted.json"
 Fields = dict[str, Any]
+
+
+def link_files(source: Path, target: Path, leave_out: Collection[Path] = ()) -> None:
+    """All of a model's folder but its config, and what `target` has already."""
+    target.mkdir(parents=True, exist_ok=True)
+    for path in sorted(source.rglob("*")):
+        within = path.relative_to(source)
+        if path in leave_out or within == Path("config.pbtxt") or {*within.parts} & {*VERSION_CONTROL, "__pycache__"}:
+            continue
+        if within == Path("manifest.json"):
+            within = Path(THEIR_MANIFEST)
+        if path.is_dir() and not any(path.iterdir()):  # Git, object stores and uploads lose an empty folder
+            (target / within).mkdir(parents=True, exist_ok=True)
+            (target / within / ".keep").touch()
+        elif path.is_file() and not (target / within).exists():
+            (target / within).parent.mkdir(parents=True, exist_ok=True)
+            files.link(path, target / within)
 
 
 def _adopt(job: Job, content: tuple[Hosted, str]) -> None:
@@ -26,10 +48,7 @@ def _adopt(job: Job, content: tuple[Hosted, str]) -> None:
     if how == "instances" and not job.signature.batched:
         raise NotApplicable("it would be the same as the tuned one")
     for name in hosted.configs:
-        files.link_tree(hosted.version_folder(name), job.folder / name / "1")
-        for path in (hosted.repository / name).iterdir():
-            if not (path.name.isdecimal() or path.name in ("config.pbtxt", "manifest.json", "configs")):
-                (files.link_tree if path.is_dir() else shutil.copyfile)(path, job.folder / name / path.name)
+        link_files(hosted.repository / name, job.folder / name)
     facts: Fields = {"name": hosted.name, "configs": hosted.configs, "how": how, "batched": job.signature.batched}
     most = hosted.config.get("max_batch_size", 0)
     if how == "as it is":
@@ -60,12 +79,9 @@ def _lay_out(artifact: Artifact, serving: ServingConfig, folder: Path, salt: str
     for name, config in configs.items():
         home = folder if name == facts["name"] else folder.with_name(names[name])
         for step in config.get("ensemble_scheduling", {}).get("step", ()):
-            step.update(model_name=names[step["model_name"]], model_version=-1)
+            step["model_name"] = names[step["model_name"]]
         shutil.rmtree(home, ignore_errors=True)
         files.link_tree(artifact.folder / name, home)
-        (home / "1").mkdir(exist_ok=True)
-        if not any((home / "1").iterdir()):  # Git, object stores and uploads lose an empty folder
-            (home / "1" / "steps.json").write_text(json.dumps(sorted(names.values())))
         (home / "config.pbtxt").write_text(text.unparse(fields.message(config | {"name": home.name})), encoding="ascii")
 
 

@@ -19,17 +19,14 @@ if TYPE_CHECKING:
 def add_flags(parser: Parser) -> None:
     parser.usage = "build-repo deploy [REPO] --name N|--all [--url HOST:PORT] [--to DIR_OR_URL] [flags]"
     release_flags.add_model(parser, repeated=True)
-    parser.add_argument("--all", action="store_true", help="every model that was built there")
     parsing.add_project_flags(parser, "in place of REPO: where this [env.ENV] of the project builds to")
     release_flags.add_destinations(parser)
 
 
 def run(parser: Parser, words: list[str], output: Output) -> None:
     arguments = release_flags.parse_words(parser, words)
-    several = arguments.all or len(arguments.name or ()) > 1
+    several = release_flags.wants_several(parser, arguments)
     output.update({"models": []} if several else {})
-    if arguments.all and arguments.name:
-        parser.error("give --name or --all, not both")
     workspaces = _workspaces(arguments)
     if arguments.url is None and arguments.to is None:
         parser.error("give --url, --to or both")
@@ -55,19 +52,15 @@ def run(parser: Parser, words: list[str], output: Output) -> None:
 
 def _workspaces(arguments: argparse.Namespace) -> list[Workspace]:
     from repo_builder.options import project
-    from repo_builder.options.values import check_name
-    from repo_builder.release import history
     from repo_builder.workspace import Workspace
 
+    if not (arguments.env or arguments.project):
+        return release_flags.workspaces(arguments)
     names = list(dict.fromkeys(arguments.name or ()))
-    if arguments.env or arguments.project:
-        entries = project.load(project.find(arguments.project), arguments.env).chosen(names).values()
-        if arguments.all or names or len(entries) == 1:
-            return [Workspace(entry.options["output"], entry.options["name"]) for entry in entries]
-        raise UsageError("the project has several models. Pass --name, or --all.")
-    repository = arguments.repository
-    names = names or (history.models_in(repository) if arguments.all else [history.only_model(repository)])
-    return [Workspace(repository, check_name(name)) for name in names]
+    entries = project.load(project.find(arguments.project), arguments.env).chosen(names).values()
+    if arguments.all or names or len(entries) == 1:
+        return [Workspace(entry.options["output"], entry.options["name"]) for entry in entries]
+    raise UsageError("the project has several models. Pass --name, or --all.")
 
 
 def _deploy(workspace: Workspace, arguments: argparse.Namespace, output: Output) -> None:

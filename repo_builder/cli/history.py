@@ -3,11 +3,12 @@
 from repo_builder.cli import release_flags
 from repo_builder.cli.output import Output
 from repo_builder.cli.parsing import Parser
+from repo_builder.options.flags import Once
 
 
 def add_flags(parser: Parser) -> None:
     release_flags.add_model(parser)
-    parser.add_argument("--to", metavar="DIR_OR_URL", help="list what was published to this store instead")
+    parser.add_argument("--to", metavar="DIR_OR_URL", action=Once, help="list what was published to this store instead")
 
 
 def run(parser: Parser, words: list[str], output: Output) -> None:

@@ -1,7 +1,8 @@
 """Write a KServe InferenceService, or a Deployment, Service and autoscaler, for the
-promoted release. Publish it first, with `build-repo deploy --to`."""
+promoted release of each model. Publish it first, with `build-repo deploy --to`."""
 
 from dataclasses import fields
+from typing import Any
 
 from repo_builder.cli import release_flags
 from repo_builder.cli.output import Output, command
@@ -10,7 +11,7 @@ from repo_builder.options.values import above_zero, path, positive
 
 
 def add_flags(parser: Parser) -> None:
-    release_flags.add_model(parser)
+    release_flags.add_model(parser, repeated=True)
     add = parser.add_argument
     add("--kind", choices=("kserve", "kubernetes"), type=str.lower, required=True)
     add("--storage-uri", metavar="URI", required=True, help="the published repository: s3://, gs://, as:// or pvc://")
@@ -23,21 +24,40 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(parser: Parser, words: list[str], output: Output) -> None:
-    arguments, workspace = release_flags.parse(parser, words)
-    output.update(model=workspace.name, kind=arguments.kind)
+    arguments = release_flags.parse_words(parser, words)
+    several, workspaces = release_flags.wants_several(parser, arguments), release_flags.workspaces(arguments)
+    output["kind"] = arguments.kind
+    if not several:
+        output["model"] = workspaces[0].name
 
     from repo_builder.release import cluster, history
     from repo_builder.system import stored
 
     request = cluster.Request(**{field.name: getattr(arguments, field.name) for field in fields(cluster.Request)})
-    release = history.promoted(workspace)
-    made = cluster.render(release, request)
-    output.update(version=release.manifest.version, image=made.image, image_checked=made.image_checked)
-    output.update(replicas=made.replicas, notes=list(made.notes), yaml=made.text)
+    cluster.refuse_clashing_names([workspace.name for workspace in workspaces])
+    entries: list[dict[str, Any]] = []
+    for workspace in workspaces:
+        release = history.promoted(workspace)
+        made = cluster.render(release, request)
+        entries.append(
+            {
+                "model": workspace.name,
+                "version": release.manifest.version,
+                "image": made.image,
+                "image_checked": made.image_checked,
+                "replicas": made.replicas,
+                "notes": list(made.notes),
+                "yaml": made.text,
+            }
+        )
+    text = "---\n".join(entry["yaml"] for entry in entries)
+    output.update({"models": entries, "yaml": text} if several else entries[0])
     if arguments.output_path:
         arguments.output_path.parent.mkdir(parents=True, exist_ok=True)
-        stored.write_atomically(arguments.output_path, made.text)
+        stored.write_atomically(arguments.output_path, text)
         output.say(f"Next: {command('kubectl', 'apply', '-f', arguments.output_path)}", stderr=True)
     elif not arguments.json:
-        print(made.text, end="")
-    output.say(*made.notes, stderr=True)
+        print(text, end="")
+    for entry in entries:
+        label = f"{entry['model']}: " if several else ""
+        output.say(*(label + note for note in entry["notes"]), stderr=True)

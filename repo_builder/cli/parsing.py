@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import difflib
 import importlib
+import shlex
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -94,7 +96,7 @@ def model_options(parser: Parser, words: list[str]) -> tuple[argparse.Namespace,
     rest += words[end + 1 :]
     package = getattr(arguments, "package", None)
     if bool(arguments.model) == bool(package):
-        parser.error("give --model or --package, not both" if package else "--model FILE is required")
+        parser.error("give --model or --package, not both" if package else _without_a_model(parser, rest))
     path, ours = values.path(package) if package else values.model(arguments.model), stated(arguments, BuildOptions)
     settings = make_options(ours, {"name": arguments.name or values.default_name(path), "model_argv": rest})
     settings = replace(settings, taken=frozenset(parser._option_string_actions) - {"-h", "-v"})
@@ -105,6 +107,23 @@ def model_options(parser: Parser, words: list[str]) -> tuple[argparse.Namespace,
             parser.error(f"unknown arguments: {' '.join(unknown)}")
         settings = replace(settings, name=arguments.name or values.check_name(model_name(Path(path))))
     return arguments, path, settings
+
+
+def _without_a_model(parser: Parser, unknown: list[str]) -> str:
+    """What was most likely meant, by words that name no model."""
+    for word in unknown:
+        if difflib.get_close_matches(flag := word.partition("=")[0], ["--model"], cutoff=0.8):
+            return f"there is no flag {flag}. Did you mean --model"
+    if not unknown or unknown[0].startswith("-"):
+        return "--model FILE is required"
+    word = unknown[0]
+    if parser.prog == "build-repo" and word in COMMANDS:
+        return f"the command goes before its flags: build-repo {word} ..."
+    if parser.prog != "build-repo" or Path(word).suffix or Path(word).exists() or word.startswith(values.HUB):
+        return f"--model FILE is required. Did you mean --model {shlex.quote(word)}"
+    if near := difflib.get_close_matches(word.lower(), COMMANDS, 1):
+        return f"there is no command {word!r}. Did you mean build-repo {near[0]}"
+    return f"there is no command {word!r}. The commands are {', '.join(COMMANDS)}"
 
 
 def _print_model_help(words: list[str]) -> None:

@@ -11,6 +11,7 @@ from repo_builder.cli.output import Output
 from repo_builder.cli.parsing import DEFAULT, Parser
 from repo_builder.errors import UsageError
 from repo_builder.options import BuildOptions
+from repo_builder.options.flags import Once
 from repo_builder.options.values import check_name, checked, flag, path
 
 if TYPE_CHECKING:
@@ -28,12 +29,14 @@ def add_number(parser: Parser, name: str, convert: Callable[[Any], Any], text: s
 def add_model(parser: Parser, *, repeated: bool = False) -> None:
     parser.add_argument("repository", metavar="REPO", nargs="?", type=path, default="model_repository", help=DEFAULT)
     text = "the model (default: the only one that was built there)" + " (repeatable)" * repeated
-    parser.add_argument("--name", metavar="N", action="append" if repeated else "store", help=text)
+    parser.add_argument("--name", metavar="N", action="append" if repeated else Once, help=text)
+    if repeated:
+        parser.add_argument("--all", action="store_true", help="every model that was built there")
 
 
 def add_connection(parser: Parser, *, required: bool = False) -> None:
     add = parser.add_argument_group("a running Triton").add_argument
-    add("--url", required=required, help="a gRPC address, or HTTP if it starts with http:// or https://")
+    add("--url", action=Once, required=required, help="a gRPC address, or HTTP if it starts with http:// or https://")
     add("--tls", action="store_true", help="use TLS for gRPC; the certificate flags imply it")
     add("--ca-cert", metavar="PEM", type=path, help="trust this authority in place of the system's")
     add("--client-cert", metavar="PEM", type=path, help="for mutual TLS")
@@ -43,7 +46,7 @@ def add_connection(parser: Parser, *, required: bool = False) -> None:
 
 def add_destinations(parser: Parser) -> None:
     add = parser.add_argument
-    add("--to", metavar="DIR_OR_URL", help="a repository to publish to: a folder, s3://, gs:// or as://")
+    add("--to", metavar="DIR_OR_URL", action=Once, help="a repository to publish to: a folder, s3://, gs:// or as://")
     add("--force", action="store_true", help="replace a model that is not ours, has no copy here, or has other tensors")
     add_connection(parser)
 
@@ -70,6 +73,24 @@ def parse(parser: Parser, words: list[str]) -> tuple[argparse.Namespace, Workspa
     return arguments, Workspace(arguments.repository, check_name(name))
 
 
+def wants_several(parser: Parser, arguments: argparse.Namespace) -> bool:
+    """For a command whose --name may be repeated: whether its JSON is a list of models."""
+    if arguments.all and arguments.name:
+        parser.error("give --name or --all, not both")
+    return bool(arguments.all or len(arguments.name or ()) > 1)
+
+
+def workspaces(arguments: argparse.Namespace) -> list[Workspace]:
+    """Those that --name or --all chooses in the repository."""
+    from repo_builder.release import history
+    from repo_builder.workspace import Workspace
+
+    names = list(dict.fromkeys(arguments.name or ()))
+    if not names:
+        names = history.models_in(arguments.repository) if arguments.all else [history.only_model(arguments.repository)]
+    return [Workspace(arguments.repository, check_name(name)) for name in names]
+
+
 def client(arguments: argparse.Namespace, timeout: float = BuildOptions.step_timeout) -> Client | None:
     from repo_builder.triton.access import Access, parse_headers
     from repo_builder.triton.client import Client
@@ -85,15 +106,17 @@ def client(arguments: argparse.Namespace, timeout: float = BuildOptions.step_tim
 
 def show(deployment: Deployment, arguments: argparse.Namespace, output: Output) -> None:
     from repo_builder.domain import count
+    from repo_builder.triton.versions import in_words
 
     record, check = deployment.release, deployment.check
     output.update(release=record.version, release_id=record.release_id, candidate=record.candidate)
     output.update(version=deployment.version, unchanged=deployment.unchanged, url=arguments.url, to=arguments.to)
     output.update(checked_cases=check.cases if check else 0, notes=list(deployment.notes))
+    output["served_versions"] = list(served := record.served_as(deployment.version))
     where = f"{arguments.url} serves" if arguments.url else f"{arguments.to} has"
     already = " Nothing needed to change." if deployment.unchanged else ""
     what = f"release {record.version} of {record.model} ({record.candidate})"
-    output.say(f"{where} {what} as version {deployment.version}.{already}", style="bold")
+    output.say(f"{where} {what} as {in_words(served)}.{already}", style="bold")
     if check:
         output.say(f"  It answers {count(check.cases, 'saved case')} as the native model did.")
     output.say(*deployment.notes)

@@ -25,6 +25,7 @@ def run(parser: Parser, words: list[str], output: Output) -> None:
         parser.error(f"--to names a repository. Write --to-version {arguments.to}, or ./{arguments.to} for a folder")
 
     from repo_builder.release import deploy, promote
+    from repo_builder.triton.versions import in_words
 
     if client or arguments.to is not None:
         if arguments.keep:
@@ -40,5 +41,5 @@ def run(parser: Parser, words: list[str], output: Output) -> None:
     where = short(workspace.repository / workspace.name)
     verb = "already has" if done.unchanged else "has"
     what = f"release {output['release']} ({record.candidate})"
-    output.say(f"{where} {verb} {what} as version {record.version}.", style="bold")
+    output.say(f"{where} {verb} {what} as {in_words(record.served_as(record.version))}.", style="bold")
     output.say(*done.notes)

@@ -22,6 +22,7 @@ def as_json(result: BuildResult) -> dict[str, Any]:
     plain = ("model", "version", "promoted", "chosen", "unchanged", "max_batch_size", "server", "error")
     return {
         **{name: getattr(result, name) for name in plain},
+        "served_versions": list(result.kept_versions or [result.version]) if result.version else [],
         "server_version": result.server_info.version if result.server_info else None,
         "server_caveat": words.server_caveat(result),
         "seconds": round(result.seconds, 1),
@@ -125,9 +126,9 @@ def _show_verdict(result: BuildResult, console: Console) -> None:
     if (winner := result.winner) and winner.trial:
         where = short(result.repository / result.model)
         if result.unchanged:
-            verdict = f"Unchanged: {winner.name} stays in {where} as version {result.version}."
+            verdict = f"Unchanged: {winner.name} stays in {where} as {words.promoted_as(result)}."
         else:
-            verdict = f"Promoted {winner.name} to {where} as version {result.version}."
+            verdict = f"Promoted {winner.name} to {where} as {words.promoted_as(result)}."
         console.print(verdict, style="bold", soft_wrap=True)
         terminal.paragraph(console, f"  {winner.trial.config_in_words}; {count(winner.trial.clients, 'client')}")
     if result.server_info and any(candidate.checks for candidate in result.candidates):

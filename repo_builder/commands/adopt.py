@@ -11,12 +11,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from repo_builder.backends import original
 from repo_builder.commands.serve import load_fault
 from repo_builder.domain import NATIVE_BACKEND
 from repo_builder.errors import UnavailableError, UsageError
 from repo_builder.interfaces import Hosted
 from repo_builder.options import BuildOptions
+from repo_builder.release import manifest
 from repo_builder.servers.server import CannotHost, Launcher, running
+from repo_builder.system import files
 from repo_builder.triton import config, fields
 from repo_builder.triton.client import RequestError
 from repo_builder.triton.fields import Fields
@@ -55,6 +58,8 @@ def hosted(folder: Path, launcher: Launcher, scratch: Path, timeout: float) -> I
         launcher.equip(NATIVE_BACKEND, needs) if needs else None
     except CannotHost as error:
         raise UnavailableError(f"{folder} cannot be served: {error}. Choose another --server.") from None
+    if launcher.info.kind != "container":
+        _link_neighbours(folder, repository)
     with running(launcher, repository, scratch / "original.log", arguments=[], timeout=timeout) as server:
         try:
             server.client.load(folder.name)
@@ -66,8 +71,10 @@ def hosted(folder: Path, launcher: Launcher, scratch: Path, timeout: float) -> I
         loaded = server.client.loaded()
         configs = {name: _portable(server.client.model(name).config) for name in names}
         versions = {name: loaded[name] for name in names}
-        for step in (s for own in configs.values() for s in own.get("ensemble_scheduling", {}).get("step", ())):
-            versions |= {step["model_name"]: pinned} if (pinned := int(step.get("model_version", 0))) > 0 else {}
+        # Steps are renamed, so only their ensemble calls them.
+        for name, numbers in _called_versions(configs, versions).items():
+            configs[name]["version_policy"] = {"specific": {"versions": [str(number) for number in sorted(numbers)]}}
+            versions[name] = max(numbers)
         _refuse_other_kinds(configs)
         address = server.http_url.removeprefix("http://")
         try:
@@ -78,18 +85,40 @@ def hosted(folder: Path, launcher: Launcher, scratch: Path, timeout: float) -> I
             shutil.rmtree(repository, ignore_errors=True)
 
 
+def _link_neighbours(folder: Path, repository: Path) -> None:
+    """A model may read a file beside its folder, and carry on without it. No candidate has those, so the gate tells."""
+    with contextlib.suppress(OSError):
+        for neighbour in folder.absolute().parent.iterdir():
+            if not (repository / neighbour.name).exists():
+                (repository / neighbour.name).symlink_to(neighbour)
+
+
+def _called_versions(configs: dict[str, Fields], latest: dict[str, int]) -> dict[str, set[int]]:
+    """For each step of an ensemble, the versions that are called."""
+    called: dict[str, set[int]] = {}
+    for own in configs.values():
+        for step in own.get("ensemble_scheduling", {}).get("step", ()):
+            name, number = step["model_name"], int(step.get("model_version", 0))
+            called.setdefault(name, set()).add(number if number >= 0 else latest[name])
+    return called
+
+
 def _copy(folder: Path, repository: Path, has_gpu: bool, notes: list[str]) -> list[str]:
     """The model and, for an ensemble, its steps. Returns their names."""
     if (home := repository / folder.name).exists():
         return []
     try:
-        shutil.copytree(folder, home, ignore=shutil.ignore_patterns("__pycache__", ".*"), copy_function=shutil.copyfile)
+        shutil.copytree(folder, home, ignore=shutil.ignore_patterns("__pycache__"), copy_function=files.copy)
         for inner in (home, *(path for path in home.rglob("*") if path.is_dir())):
             inner.chmod(0o755)
         file = home / "config.pbtxt"
         written = fields.from_text(file.read_text("utf-8-sig"), folder / file.name) if file.is_file() else {}
     except (OSError, UnicodeError) as error:
         raise UsageError(f"{folder} cannot be read: {error}. Check the folder.") from None
+    with contextlib.suppress(UsageError):
+        if manifest.read(home):  # of the release that this folder was
+            (home / manifest.FILE).unlink()
+    notes += _notes_on_files(home)
     for group in written.get("instance_group", ()) if not has_gpu else ():
         if group.pop("gpus", None) or group.get("kind") == "KIND_GPU":
             group["kind"] = "KIND_CPU"
@@ -106,10 +135,18 @@ def _copy(folder: Path, repository: Path, has_gpu: bool, notes: list[str]) -> li
     return names
 
 
+def _notes_on_files(home: Path) -> Iterator[str]:
+    if (home / manifest.FILE).is_file():
+        yield f"{home.name}/{manifest.FILE} is kept as {original.THEIR_MANIFEST}, since a release has one of its own."
+    for path in home.rglob(".*"):
+        if path.name in original.VERSION_CONTROL:
+            yield f"{path.relative_to(home.parent)} is left out, since it may hold old files and keys."
+
+
 def _portable(served: Any) -> Fields:
     """Without what the server has filled in for itself, or what belonged to an earlier release."""
     own = fields.of(served)
-    for key in ("version_policy", "runtime", *["default_model_filename"] * (own.get("default_model_filename") == "")):
+    for key in ("runtime", *["default_model_filename"] * (own.get("default_model_filename") == "")):
         own.pop(key, None)
     own["parameters"] = {
         key: value for key, value in own.get("parameters", {}).items() if not key.startswith("build_repo.")

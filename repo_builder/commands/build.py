@@ -16,7 +16,18 @@ from repo_builder.accuracy import lossy
 from repo_builder.accuracy.gate import Gate, gates_of
 from repo_builder.backends import BACKENDS
 from repo_builder.client import sample
-from repo_builder.commands import adopt, compare, failures, model, package, rebuild, regression, split
+from repo_builder.commands import (
+    adopt,
+    adopted_versions,
+    compare,
+    failures,
+    idle_flags,
+    model,
+    package,
+    rebuild,
+    regression,
+    split,
+)
 from repo_builder.conversion import making, plan
 from repo_builder.domain import BuildResult, Candidate, ServingConfig, StageConfig, count
 from repo_builder.errors import BuildError, RepoBuilderError, UnavailableError, as_known
@@ -27,6 +38,7 @@ from repo_builder.interfaces import Compiled, Hosted, Job, Network
 from repo_builder.lab.admission import Admission
 from repo_builder.lab.folders import steps_of
 from repo_builder.lab.lab import Lab
+from repo_builder.lab.placement import NextRelease
 from repo_builder.options import GPU_BATCH_LIMIT, BuildOptions
 from repo_builder.options.secrets import without_secrets
 from repo_builder.profiling import collection
@@ -35,7 +47,7 @@ from repo_builder.release.manifest import Manifest
 from repo_builder.servers import gpu
 from repo_builder.servers.choice import choose_launcher
 from repo_builder.servers.server import Launcher
-from repo_builder.sources import made_up
+from repo_builder.sources import made_up, triton_folder
 from repo_builder.system import machine
 from repo_builder.system.cache import Cache
 from repo_builder.triton.overlay import Overlay
@@ -135,6 +147,8 @@ class _Build:
             if isinstance(self.source, Path) and adopt.is_model_folder(self.source):
                 serving = adopt.hosted(self.source, self.launcher, self.folder, self.options.step_timeout)
                 self.hosted = stack.enter_context(serving)
+                adopted_versions.refuse_another_policy(self.hosted, Overlay.of(self.options))
+                self.result = replace(self.result, kept_versions=triton_folder.served_versions(self.hosted))
                 self.options = adopt.options_for(self.hosted, self.source, self.options)
             self.options = Overlay.of(self.options).settled(self.options)
             self.result = replace(self.result, options=self.options)
@@ -156,12 +170,18 @@ class _Build:
             stack.push(partial(self._profile, held, gate))
             lab = stack.enter_context(Lab(self.launcher, self.folder, self.result))
             lab.check_stages()
-            admission = Admission(lab, gate, whole, held.ask_user)
+            older = adopted_versions.older_gates(self.hosted, whole, self.folder) if self.hosted else {}
+            admission = Admission(lab, gate, whole, held.ask_user, older)
             plain = plain_config(gate.reference.signature, self.options, lab.info)
             plain = lab.overlay.pin(replace(plain, stages=StageConfig() if self.result.chain else None))
             plain = lab.overlay.pin(replace(plain, threads=max(1, plain.threads // plain.instances)))
             self._admit(held, admission, plain)
-            winner = self._confirm(self._measure(lab, whole, plain), admission)
+            search = self._measure(lab, whole, plain)
+            if self.hosted:
+                lab.placement = adopted_versions.placement(self.hosted, worker)
+            else:
+                lab.placement = NextRelease(promote.next_version(self.workspace))
+            winner = self._confirm(search, admission)
             if self.hosted:
                 self._note(*adopt.notes_on(self.hosted, checked := lab.repository / self.options.name))
                 self.result = replace(self.result, config_difference=adopt.difference(self.hosted, checked))
@@ -296,6 +316,7 @@ class _Build:
     def _measure(self, lab: Lab, gate: Gate, plain: ServingConfig) -> Search:
         unasked = plan.could_be_lower(self.result.candidates, self.options) and not gate.reference.made_up
         self._note(*lossy.notes(self.result.candidates, gate.reference, self.options, unasked))
+        self._note(*idle_flags.notes(self.result))
         passing = self._passing()
         incumbent = (self.promoted.candidate, self.promoted.serving) if self.promoted else None
         search = Search(lab, gate.reference.signature, kinds.workload(gate), self.options, plain, incumbent, self.cache)
@@ -345,11 +366,7 @@ class _Build:
         self.result = replace(self.result, promoted=winner.name, perf_analyzer=command)
         self._note(*promotion.notes)
         sample.remember(self.workspace)
-        homes = [
-            self.workspace.model / str(promotion.version),
-            *(self.workspace.model.with_name(s.name) / "1" for s in steps),
-        ]
-        if needs := [str(file) for home in homes if (file := home / "requirements.txt").is_file()]:
+        if needs := [str(self.workspace.model.parent / path) for path in promotion.manifest.requirements]:
             self._note(
                 f"The Python backend runs your own code, so the server needs the packages in {' and '.join(needs)}."
             )

@@ -12,7 +12,7 @@ from typing import Any
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.accuracy.gate import Gate
 from repo_builder.client.served import find_model
-from repo_builder.commands import adopt
+from repo_builder.commands import adopt, idle_flags
 from repo_builder.commands.model import inspect, settle
 from repo_builder.domain import Case, Signature, StageCheck, TensorSpec, Turn, count
 from repo_builder.errors import BuildError, UsageError
@@ -71,6 +71,8 @@ def check_remote(path: Path | str, options: BuildOptions, client: Client, versio
         bounded = is_bounded(model)
         cases = [c for c in reference.cases if c.kind == "sample" or (adapted.admits(c) and not (bounded and c.far))]
         notes += [*reference.notes, *adapted.notes]
+        if not gate.lossy and (idle := idle_flags.lower_precision_gates(options)):
+            notes.append(f"{' and '.join(idle)} had no effect, since the served model is at full precision.")
         if left_out := len(reference.cases) - len(cases):
             notes.append(
                 f"The served config does not admit the shapes of {count(left_out, 'probe')}, which were left out."
@@ -100,7 +102,7 @@ def _is_lossy(model: Model, options: BuildOptions) -> bool:
     """A build notes the precision in the config. For any other model, stating a lossy gate says that it is lossy."""
     if PRECISION_PARAMETER in model.config.parameters:
         return bool(model.config.parameters[PRECISION_PARAMETER].string_value != "fp32")
-    return any(limit is not None for limit in (options.min_cosine, options.min_top1, options.max_metric_drop))
+    return bool(idle_flags.lower_precision_gates(options))
 
 
 def _batching_step(model: Model) -> str | None:

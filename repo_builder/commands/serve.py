@@ -15,6 +15,7 @@ from repo_builder.options import BuildOptions
 from repo_builder.release import interface, manifest
 from repo_builder.servers.choice import IMAGE_NAME, choose_launcher, holder_of
 from repo_builder.servers.server import CannotHost, Launcher, Server, running
+from repo_builder.triton import fields, versions
 
 
 @contextlib.contextmanager
@@ -53,9 +54,9 @@ def _launcher_for(repository: Path, options: BuildOptions) -> Launcher:
     for model in models:
         config = interface.parse((model / interface.CONFIG).read_bytes(), newer_fields=True)
         if config and any(backend.runs_code and backend.triton_name == config.backend for backend in BACKENDS.values()):
-            versions = [folder for folder in model.iterdir() if folder.name.isdecimal()]
+            served = versions.served(fields.of(config), versions.in_folder(model))
             try:
-                launcher.equip(config.backend, sorted(versions, key=lambda folder: int(folder.name))[-1:])
+                launcher.equip(config.backend, [model / str(number) for number in served])
             except CannotHost as error:
                 raise UnavailableError(f"{model.name} cannot be served: {error}. Or choose another --server.") from None
     return launcher

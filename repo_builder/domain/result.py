@@ -76,6 +76,7 @@ class BuildResult:
     report: Path | None = None  # report.html
     folder: Path | None = None  # this build's logs, cases and artifacts
     config_difference: str | None = None  # for an adopted folder: a unified diff
+    kept_versions: tuple[int, ...] = ()  # and those that it serves, whatever the release's number
 
     @property
     def format_version(self) -> int:
@@ -92,14 +93,16 @@ class BuildResult:
         return next((candidate for candidate in self.candidates if candidate.status == "promoted"), None)
 
     def speedup(self, candidate: Candidate) -> float | None:
-        """Throughput over that of the native code on Triton's Python backend."""
-        native = next((c.throughput for c in self.candidates if is_native(c.backend) and c.throughput), None)
-        return candidate.throughput / native if native and candidate.throughput else None
+        """Throughput over that of the native code on Triton's Python backend: 1 if the gap is within the noise."""
+        native = next((c.trial for c in self.candidates if is_native(c.backend) and c.trial), None)
+        return candidate.trial.gain_over(native) if native and candidate.trial else None
 
     def untuned_speedup(self, candidate: Candidate) -> float | None:
         """The same, with both under the config that every candidate is first timed with."""
         native = self.baseline
-        return candidate.trials[0].throughput / native.trials[0].throughput if native and candidate.trials else None
+        if not (native and candidate.trials) or len(native.trials[0].windows) < 2:  # one may have been disturbed
+            return None
+        return candidate.trials[0].gain_over(native.trials[0])
 
     @property
     def baseline(self) -> Candidate | None:

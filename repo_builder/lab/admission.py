@@ -1,12 +1,13 @@
 """All that a candidate must pass on the build's server: its own gate and, within an ensemble, the end-to-end one."""
 
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from repo_builder.accuracy import landmarks
-from repo_builder.accuracy.gate import Gate, UserCheck
+from repo_builder.accuracy.gate import Gate, Opinion, UserCheck
 from repo_builder.backends import BACKENDS
-from repo_builder.domain import Candidate, ServingConfig, Settings, StageCheck
+from repo_builder.domain import Candidate, Case, ServingConfig, Settings, StageCheck, is_native
 from repo_builder.kinds import check_served
 from repo_builder.lab import gpu_memory
 from repo_builder.lab.lab import Lab, ServingFault
@@ -26,6 +27,7 @@ class Admission:
     inner: Gate
     whole: Gate
     user_check: UserCheck
+    older: Mapping[int, Gate] = field(default_factory=dict)  # for the other versions that an adopted folder serves
 
     def first(self, candidate: Candidate, plain: ServingConfig) -> Candidate:
         """Under the plain config. Where a GPU's memory runs out, the candidate's largest batch is halved."""
@@ -54,7 +56,7 @@ class Admission:
     def check(self, candidate: Candidate, config: ServingConfig, name: str | None = None) -> Candidate:
         inner, whole = self.inner.at(candidate.precision), self.whole.at(candidate.precision)
         if not config.stages:
-            return check_on_server(self.lab, inner, self.user_check, candidate, config, name)
+            return check_on_server(self.lab, inner, self.user_check, candidate, config, name, self.older)
         alone = replace(config, stages=None)
         candidate = check_on_server(self.lab, inner, self.user_check, candidate, alone)
         if not candidate.passing:
@@ -65,12 +67,28 @@ class Admission:
         return candidate.checked(replace(chained.checks[0], stage="ensemble"))
 
 
+def _with_version(check: StageCheck, gate: Gate, model: Model, cases: Sequence[Case], max_batch: int) -> StageCheck:
+    """The latest version's verdict, with that of an older one."""
+    answered = {case.id for case in gate.reference.cases}
+    own = check_served(gate, model, [case for case in cases if case.id in answered], max_batch, lambda *_: Opinion())
+    if own.fault:
+        return replace(check, fault=f"version {model.version}: {own.fault}")
+    return replace(check, merged=False) if own.merged is False else check
+
+
 def check_on_server(
-    lab: Lab, gate: Gate, user_check: UserCheck, candidate: Candidate, config: ServingConfig, name: str | None = None
+    lab: Lab,
+    gate: Gate,
+    user_check: UserCheck,
+    candidate: Candidate,
+    config: ServingConfig,
+    name: str | None = None,
+    older: Mapping[int, Gate] = {},
 ) -> Candidate:
     """With `name`, the model is served under it, and its folder in the lab's repository can be promoted as it is."""
     assert candidate.artifact
     backend = BACKENDS[candidate.backend]
+    gate = replace(gate, draws_natively=is_native(candidate.backend) and lab.info.device == "cpu")
     # No probe can reach an artifact whose config refuses its shapes. An ensemble's cases have other shapes.
     settings = Settings() if config.stages else backend.settings(candidate.artifact, candidate.precision, config)
     taken = settings.inputs
@@ -84,7 +102,12 @@ def check_on_server(
         with lab.serving(candidate, config, name) as model:
             within = [case for case in cases if not case.far] if is_bounded(model) else cases
             merges = not backend.lay_out or any(m.config.HasField("dynamic_batching") for m in (model, *model.steps()))
-            return check_served(gate, model, within, config.max_batch_size * merges, user_check)
+            max_batch = config.max_batch_size if merges else 0
+            check = check_served(gate, model, within, max_batch, user_check)
+            for version, own_gate in older.items():
+                if not check.fault:
+                    check = _with_version(check, own_gate, replace(model, version=str(version)), within, max_batch)
+            return check
 
     try:
         check = run(config, name)

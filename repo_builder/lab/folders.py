@@ -20,6 +20,7 @@ from repo_builder.runtime.structure import Arrays
 from repo_builder.system import files, templating
 from repo_builder.system.cache import key_of
 from repo_builder.triton import config, platforms
+from repo_builder.triton.client import COLUMNS_PARAMETER
 from repo_builder.triton.warmup import Warmup
 
 
@@ -118,7 +119,9 @@ class ModelFolder:
         assert artifact
         if lay_out := BACKENDS[self.candidate.backend].lay_out:
             lay_out(artifact, self.serving, folder, self.salt)
-            _add_parameters(folder, config.own_parameters(self.signature, self.candidate.precision))
+            # Its signature has the shapes on the wire, so a tensor that it reshapes is no column of ours.
+            ours = config.own_parameters(self.signature, self.candidate.precision) | {COLUMNS_PARAMETER: "[]"}
+            _add_parameters(folder, ours)
             return config.read(folder)
         if parts := BACKENDS[self.candidate.backend].ensemble(artifact, self.candidate.precision, self.serving):
             graph, names = Graph(self.signature, tuple(part.step for part in parts)), self._write_parts(folder, parts)
@@ -168,4 +171,4 @@ def _add_parameters(folder: Path, parameters: Mapping[str, str]) -> None:
 def steps_of(folder: Path) -> list[Path]:
     """The folders of the models that the model in `folder` calls, and of those that they call."""
     called = [folder.with_name(name) for name in config.steps_of(config.read(folder))]
-    return [inner for step in called for inner in (*steps_of(step), step)]
+    return list(dict.fromkeys(inner for step in called for inner in (*steps_of(step), step)))

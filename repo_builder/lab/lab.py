@@ -22,6 +22,7 @@ from repo_builder.domain.graph import Step, graph_of
 from repo_builder.errors import RepoBuilderError, UnavailableError, brief
 from repo_builder.lab import gpu_memory, lint
 from repo_builder.lab.folders import ModelFolder, stamp_release, steps_of, write_ensemble
+from repo_builder.lab.placement import NextRelease, Placement
 from repo_builder.servers import gpu
 from repo_builder.servers.server import CannotHost, Launcher, Server, running
 from repo_builder.system import files
@@ -78,6 +79,7 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
         self._longest = inner.store.inputs(max(inner.reference.samples, key=_row_size)) if self._on_gpu else None
         self._meter = gpu_memory.Meter(whole.options, self._on_gpu)
         self.overlay = Overlay.of(whole.options)
+        self.placement: Placement = NextRelease()  # of what is served under the model's own name
         self._threads: int | None = None  # the count that a backend which shares one has been given
         self.was_crowded = False  # whether other models were loaded beside the one that was served last
         self._ensembles: dict[tuple[str, StageConfig], Model] = {}  # by the inner model's name, which no load reuses
@@ -201,7 +203,7 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
             write_ensemble(folder, self._graph, names, model.config.max_batch_size, precision)
             self.overlay.lay_over(folder, outer=True, inner=False, final=bool(name))
             if name:
-                stamp_release(folder)
+                self.placement.finish(folder, is_original=False)
             served = self._load_model(folder.name)  # and with it the stages that are not loaded yet
             for stage in [] if name else [stage for stage in names if stage != model.name]:
                 self._warm_up(self.server.client.model(stage))
@@ -282,7 +284,9 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
             parsed, folder, BACKENDS[candidate.backend], candidate.artifact, self._graph.searched.signature
         ):
             raise ServingFault("config", faults[0])
-        if name:
+        if name == self._name:
+            self.placement.finish(folder, is_original=bool(BACKENDS[candidate.backend].lay_out))
+        elif name:
             stamp_release(folder)
         for own in [] if name else [folder, *steps_of(folder)]:
             self._put_off_warm_up(own, config.read(own))

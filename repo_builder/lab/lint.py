@@ -84,6 +84,8 @@ def _warmup_faults(config: Any, folder: Path) -> Iterator[str]:
         if set(warmup.inputs) != {t.name for t in config.input if not t.optional or t.name in warmup.inputs}:
             yield "the warm-up does not give exactly the model's inputs"
         for name, entry in warmup.inputs.items():
+            if not entry.input_data_file:  # zero_data or random_data
+                continue
             file = folder / "warmup" / entry.input_data_file
             dtype = np.dtype(numpy_type(entry.data_type))
             if min(entry.dims, default=0) < 1 or not file.is_file() or _count(file, dtype) != math.prod(entry.dims):

@@ -40,13 +40,24 @@ class Parser(argparse.ArgumentParser):
         return super().format_help().replace(f"--{PREFIX}", "--")
 
 
+class Once(argparse.Action):
+    """For a flag that names a thing to work on. Given twice, the first would be dropped in silence."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, value: Any, spelling: str | None = None
+    ) -> None:
+        if getattr(namespace, self.dest) not in (None, value):
+            parser.error(f"{spelling} is given twice, and this command takes one. Run it once for each")
+        setattr(namespace, self.dest, value)
+
+
 def add_group(
     parser: argparse.ArgumentParser, group: type, *, shared: bool = False, first: Mapping[str, str] = {}
 ) -> None:
     """`shared` is for a command that takes a model file. `first` has flags that name a file, with their help."""
     section = parser.add_argument_group(group.__doc__)
     for spelling, text in first.items():
-        section.add_argument(spelling, metavar="FILE", help=text)
+        section.add_argument(spelling, metavar="FILE", action=Once, help=text)
     for name in options_of(group):
         if plain := not (shared and name in LATER):
             _add(section, name, flag(name))

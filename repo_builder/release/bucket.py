@@ -2,6 +2,8 @@
 
 So the config is the commit. It pins one version and names that version's own warm-up files, and is written once all
 of those are there and verified. A server that reads at any moment finds a config whose files are whole.
+
+An adopted folder keeps its version numbers, so a file of its may have to be replaced where it lies. That goes last.
 """
 
 from __future__ import annotations
@@ -24,6 +26,7 @@ from repo_builder.release import interface, manifest
 from repo_builder.release.history import Content, Release
 from repo_builder.release.install import highest_version, keeping
 from repo_builder.release.interface import CONFIG
+from repo_builder.release.manifest import Manifest
 from repo_builder.system import files
 
 _STORES = {"s3": ("s3", "s3"), "gs": ("gs", "gcs"), "as": ("az", "azure")}  # Triton's scheme: fsspec's, our extra
@@ -127,24 +130,28 @@ class Bucket:
                 if not self._matches(step, release.step_content(step)):
                     self._write(step, release.step_content(step), first=True)
             config, record = (self.read(f"{name}/{file}") for file in (CONFIG, manifest.FILE))
+            before = set(self._paths(name))
             try:
-                self._write(name, content, first=config is None)
+                self._write(name, dict(sorted(content.items(), key=lambda item: item[0] in before)), first=not config)
             except BaseException:
                 with contextlib.suppress(Exception):
                     if config and self.read(f"{name}/{CONFIG}") == config:  # nothing was committed
-                        self._remove(name, [path for path in self._paths(name) if _version_of(path) == version])
+                        self._remove(name, set(self._paths(name)) - before)
                         self._upload(f"{name}/{manifest.FILE}", record) if record else self._remove(
                             name, [manifest.FILE]
                         )
                 raise
+            if kept := release.manifest.kept_versions:  # its code could find what an earlier release left there
+                self._remove(name, [path for path in before - content.keys() if _version_of(path) in (None, *kept)])
 
     def retire(self, steps: Iterable[str]) -> None:
         for step in steps:
             self._remove(step, self._paths(step))
 
-    def tidy(self, model: str, version: int) -> None:
+    def tidy(self, published: Manifest) -> None:
         """Remove the other versions. Triton downloads a model's whole folder at every load."""
-        self._remove(model, [path for path in self._paths(model) if _version_of(path) not in (None, version)])
+        others = set(self._paths(published.model)) - published.files.keys()
+        self._remove(published.model, [path for path in others if _version_of(path) is not None])
 
     def _make_way(self, name: str, version: int) -> None:
         """Keep what the present config uses, since a server may be reading it, and see that it stays on that."""
@@ -154,11 +161,20 @@ class Bucket:
                 for path in (path for path in paths if ".." not in path.split("/") and not path.endswith("/")):
                     (kept / path.lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
                     self.store.get_file(f"{self.root}/{name}/{path}", str(kept / path.lstrip("/")))
-        if present and not present.version_policy.specific.versions and (latest := highest_version(paths)):
+        latest = highest_version(path for path in paths if "/" in path)
+        if present and not present.version_policy.specific.versions and latest:
             present.version_policy.specific.versions.append(latest)  # it was copied here by other means
             self._upload(f"{name}/{CONFIG}", text_format.MessageToBytes(present))
         used = set(present.version_policy.specific.versions) - {version} if present else set()
-        self._remove(name, [path for path in paths if _version_of(path) not in (None, *used)])
+        unused = {path for path in paths if _version_of(path) not in (None, *used)}
+        self._remove(name, unused - self._kept_files(name) - _warmup_files(present))
+
+    def _kept_files(self, name: str) -> set[str]:
+        """An adopted folder has versions that it does not serve, and its code may read those."""
+        with contextlib.suppress(UsageError):
+            if (data := self.read(f"{name}/{manifest.FILE}")) and (record := manifest.decode(data)).kept_versions:
+                return set(record.files)
+        return set()
 
     def _write(self, name: str, content: Content, *, first: bool) -> None:
         """With no config yet, a model's file would be served under a guessed one. So then it takes its name last."""
@@ -205,10 +221,25 @@ class Bucket:
                 self.store.rm_file(f"{self.root}/{model}/{path}")
 
 
+def rewritten(published: Manifest, new: Manifest) -> list[str]:
+    """The files that publishing `new` would replace with others, while the present config still uses them."""
+    if not new.kept_versions:
+        return []
+    served = published.served_as(published.version)
+    shared = (published.files.keys() & new.files.keys()) - {CONFIG}
+    in_use = [path for path in shared if _version_of(path) in (None, *served) and not path.startswith("warmup/")]
+    return sorted(path for path in in_use if published.files[path] != new.files[path])
+
+
+def _warmup_files(config: Any | None) -> set[str]:
+    samples = config.model_warmup if config else ()
+    return {f"warmup/{tensor.input_data_file}" for sample in samples for tensor in sample.inputs.values()}
+
+
 def _pinned(release: Release, version: int) -> Content:
     """The model's folder, under a config that uses no file which another version's config could."""
     config, content = release.config(), release.content(version)
-    config.version_policy.specific.versions[:] = [version]
+    config.version_policy.specific.versions[:] = release.manifest.served_as(version)
     for tensor in (tensor for sample in config.model_warmup for tensor in sample.inputs.values()):
         if tensor.input_data_file:
             tensor.input_data_file = f"v{version}.{tensor.input_data_file}"
@@ -224,7 +255,7 @@ def _pinned(release: Release, version: int) -> Content:
 
 
 def _version_of(path: str) -> int | None:
-    match = re.match(r"(?:warmup/v)?([0-9]+)", path)
+    match = re.match(r"warmup/v([0-9]+)", path) or re.match(r"([0-9]+)[^/]*/", path)
     return int(match[1]) if match else None
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from repo_builder.backends import BACKENDS
@@ -124,6 +125,15 @@ def _runs_on_a_gpu(release: Release) -> bool:
     """A build on a GPU machine may still promote a model that is served on its CPU."""
     configs = [release.config(name) for name in (release.manifest.model, *release.manifest.steps)]
     return any(group.kind == group.KIND_GPU for config in configs for group in config.instance_group)
+
+
+def refuse_clashing_names(models: Sequence[str]) -> None:
+    """Applying the second's manifests would replace the first's."""
+    owners: dict[str, str] = {}
+    for model in models:
+        name = _resource_name(model)
+        if owners.setdefault(name, model) != model:
+            raise UsageError(f"{owners[name]} and {model} would both be {name} in a cluster. Give one another --name.")
 
 
 def _resource_name(model: str) -> str:

@@ -16,6 +16,7 @@ from repo_builder.release.live import LoadError, Serving
 from repo_builder.release.manifest import Manifest
 from repo_builder.release.storage import Published, Store
 from repo_builder.triton.client import Client, RequestError, TooLargeError
+from repo_builder.triton.versions import in_words
 from repo_builder.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -168,7 +169,8 @@ class _Swap:
         for warning in ending:
             log.warning("%s", warning)
 
-        # Triton keeps the old weights when a loaded version's number comes again.
+        # Triton keeps the old weights when a loaded version's number comes again under the same config. An adopted
+        # folder's numbers do come again, but the release's id is part of its config.
         version, held = max(record.version, old.version + 1 if old else 1), self.there.version if self.there else 0
         stored = stored and held > (old.version if old else 0)
         version = held if stored else max(version, held + 1)
@@ -186,7 +188,7 @@ class _Swap:
                 raise
             kind = BuildError if isinstance(error, RequestError) else type(error)
             raise kind(f"{self._why(error)} {outcome}") from error
-        self._retire(version)
+        self._retire()
         notes = (*ending, *_needs(record, version))
         if not self.store:
             notes += (
@@ -226,7 +228,7 @@ class _Swap:
         if self.store and publish:
             self.published = True
             storage.publish(self.store, self.release, version, self.known)
-        log.info("Loading %s as version %d of %s", self.release, version, self.name)
+        log.info("Loading %s as %s of %s", self.release, in_words(self.release.manifest.served_as(version)), self.name)
         if self.store:
             live.load(self.client, self.release, version)
         else:
@@ -234,21 +236,21 @@ class _Swap:
         return self._check(self.name, version, replay)
 
     def _check(self, name: str, version: int, replay: samples.Replay) -> StageCheck:
-        check = replay(self.client.model(name, str(version)))
+        check = replay(self.client.model(name, str(self.release.manifest.served_as(version)[-1])))
         if check.fault:
             self.client.server_version()  # a server that went away is not a wrong model
             raise BuildError(f"{self.release} answers wrongly on {self.client.url}: {check.fault}.")
         log.info("  %s pass", count(check.cases, "saved case"))
         return check
 
-    def _retire(self, version: int) -> None:
+    def _retire(self) -> None:
         ours = history.steps_of(self.known)
         if self.old and self.old.release_id:
             ours |= {step for step in interface.steps(self.old.config) if step.startswith(f"{self.name}.")}
         try:
             live.unload(self.client, (ours & self.client.loaded().keys()) - self.release.manifest.steps.keys())
             if self.store:
-                storage.tidy(self.store, self.name, version)
+                storage.tidy(self.store, self.name)
         except (RepoBuilderError, OSError) as error:
             log.warning("The release is serving, but what it replaced was not cleared away: %s", error)
 
@@ -257,7 +259,7 @@ class _Swap:
         failed = error if isinstance(error, LoadError) and "failed to poll" not in str(error) else None
         try:
             if failed and not (self.old and failed.name == self.name):
-                live.forget_failure(self.client, failed.name, failed.version)
+                live.forget_failure(self.client, failed.name, failed.versions)
             # Coming back under the number that failed also ends that failure's hold on /v2/health/ready.
             again = bool(failed and failed.name == self.name)
             in_store = self._unpublish(version + (not again)) if self.published else ""
@@ -279,7 +281,7 @@ class _Swap:
         if not copy:
             return f" {self.store} has the release that failed: publish another before the server restarts."
         storage.publish(self.store, copy, version)
-        storage.tidy(self.store, self.name, version)
+        storage.tidy(self.store, self.name)
         return ""
 
     def _restore(self, version: int, *, always: bool) -> str:
@@ -288,7 +290,8 @@ class _Swap:
             live.unload(self.client, [self.name])
             return self._as_before()
         copy = self._copy_of(self.old.release_id)
-        if now and now.version == self.old.version and not (always and copy):
+        is_as_before = now and (now.version, now.release_id) == (self.old.version, self.old.release_id)
+        if is_as_before and not (always and copy):
             return self._as_before()
         if copy is None:
             return self._from_its_repository()
@@ -337,8 +340,5 @@ class _Swap:
 
 
 def _needs(record: Manifest, version: int) -> tuple[str, ...]:
-    folders = {record.model: record.numbered(version).files, **record.steps}
-    lists = [
-        f"{name}/{path}" for name, paths in folders.items() for path in paths if path.endswith("/requirements.txt")
-    ]
+    lists = record.numbered(version).requirements
     return (f"It runs Python code, so every server needs the packages in {', '.join(lists)}.",) if lists else ()

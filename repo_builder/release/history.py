@@ -12,7 +12,7 @@ from typing import Any
 from repo_builder.errors import BuildError, UsageError
 from repo_builder.release import manifest
 from repo_builder.release.manifest import Manifest
-from repo_builder.triton import config
+from repo_builder.triton import config, fields, versions
 from repo_builder.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -47,6 +47,9 @@ class Release:
 
     def step_content(self, step: str) -> Content:
         return {path: self.models / step / path for path in self.manifest.steps[step]}
+
+    def step_versions(self, step: str) -> tuple[int, ...]:
+        return versions.served(fields.of(self.config(step)), versions.in_folder(self.models / step))
 
     def damage(self) -> str | None:
         expected = {self.manifest.model: self.manifest.files, **self.manifest.steps}

@@ -14,6 +14,7 @@ from pathlib import Path
 from repo_builder.errors import BuildError, UsageError
 from repo_builder.release import manifest, swap
 from repo_builder.release.history import Content, Release
+from repo_builder.release.manifest import Manifest
 from repo_builder.system import files
 from repo_builder.system.processes import Guarded
 
@@ -64,7 +65,7 @@ class Folder:
                 with self._staging(step) as staging:
                     (self.repository / step).rename(staging)
 
-    def tidy(self, model: str, version: int) -> None:
+    def tidy(self, published: Manifest) -> None:
         """A swapped folder keeps nothing of other versions."""
 
     def recover(self, name: str) -> None:
@@ -78,7 +79,10 @@ class Folder:
             # The slow part writes plain files beside the staging folder. Triton ignores those, wherever they are.
             parts = {path: staging.with_name(f"{staging.name}{number}") for number, path in enumerate(content)}
             for path, source in content.items():
-                parts[path].write_bytes(source) if isinstance(source, bytes) else shutil.copyfile(source, parts[path])
+                if isinstance(source, bytes):
+                    parts[path].write_bytes(source)
+                else:
+                    files.copy(source, parts[path])
                 swap.flush(parts[path])
                 if path in hashes and files.sha256(parts[path]) != hashes[path]:
                     raise BuildError(f"{name}/{path} changed on its way to {self}. Check the disk, and try again.")

@@ -31,18 +31,26 @@ def release_id(config: Any) -> str | None:
 
 
 def changes(old: Any, new: Any) -> str | None:
-    """How requests and answers differ between two configs, as a client sees them."""
+    """The differences that break a client of the old config. A further output, or optional input, breaks none."""
     found = []
     for side in ("input", "output"):
         before, after = _forms(old, side), _forms(new, side)
-        found += [f"{side} {name} is gone" for name in before if name not in after]
-        found += [f"{side} {name} is new" for name in after if name not in before]
+        gone = [name for name in before if name not in after]
+        needed = _required(new) if side == "input" else set()
+        found += [f"{side} {name} is gone" for name in gone]
+        found += [f"{side} {name} is new" for name in after if name not in before and (gone or name in needed)]
         found += [
             f"{side} {name} was {form} and is {after[name]}"
             for name, form in before.items()
             if after.get(name, form) != form
         ]
+    optional = {tensor.name for tensor in old.input if tensor.optional}
+    found += [f"input {name} is no longer optional" for name in sorted(optional & _required(new))]
     return brief("; ".join(found)) or None
+
+
+def _required(config: Any) -> set[str]:
+    return {tensor.name for tensor in config.input if not tensor.optional}
 
 
 def refuse_changes(old: Any, new: Any, where: str) -> None:

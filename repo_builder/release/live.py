@@ -1,7 +1,7 @@
 """Model control on a running Triton, with its traps."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,11 +15,11 @@ from repo_builder.triton.client import Client, RequestError, TooLargeError
 
 
 class LoadError(RequestError):
-    """This version of this model, which may be a step, did not load."""
+    """These versions of this model, which may be a step, did not load."""
 
-    def __init__(self, message: str, name: str, version: int) -> None:
+    def __init__(self, message: str, name: str, versions: Sequence[int]) -> None:
         super().__init__(message)
-        self.name, self.version = name, version
+        self.name, self.versions = name, versions
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,8 @@ def upload(client: Client, release: Release, name: str, version: int) -> None:
     loaded = client.loaded()
     for step in release.manifest.steps:
         if step not in loaded:
-            _upload(client, step, 1, release.config(step), release.step_content(step))
-    _upload(client, name, version, release.config(), release.content(version))
+            _upload(client, step, release.step_versions(step), release.config(step), release.step_content(step))
+    _upload(client, name, release.manifest.served_as(version), release.config(), release.content(version))
 
 
 def load(client: Client, release: Release, version: int) -> None:
@@ -68,47 +68,48 @@ def load(client: Client, release: Release, version: int) -> None:
     name, loaded = release.manifest.model, client.loaded()
     for step in release.manifest.steps:  # or one that fails would take down the ensemble that is serving
         if step not in loaded:
-            with _loading(step, 1):
+            with _loading(step, own := release.step_versions(step)):
                 client.load(step, warmup.left_out(release.config(step)))
-            _warm_up(client, step, 1, release.config(step), release.step_content(step))
-    config = release.config()
-    config.version_policy.specific.versions[:] = [version]
-    with _loading(name, version):
+            _warm_up(client, step, own, release.config(step), release.step_content(step))
+    config, versions = release.config(), release.manifest.served_as(version)
+    config.version_policy.specific.versions[:] = versions
+    with _loading(name, versions):
         client.load(name, warmup.left_out(config) if config.model_warmup else None)
-    if not _serves(client, name, version, release.manifest.release_id):
-        raise RequestError(f"the server found no version {version} of it in its repository")
-    _warm_up(client, name, version, config, release.content(version))
+    if not _serves(client, name, versions[-1], release.manifest.release_id):
+        raise RequestError(f"the server found no version {versions[-1]} of it in its repository")
+    _warm_up(client, name, versions, config, release.content(version))
 
 
-def _warm_up(client: Client, name: str, version: int, config: Any, content: Content) -> None:
+def _warm_up(client: Client, name: str, versions: Sequence[int], config: Any, content: Content) -> None:
     def read(path: str) -> bytes:
         return file if isinstance(file := content[path], bytes) else file.read_bytes()
 
-    warmup.send(client.model(name, str(version)), config, read)
+    for version in versions:
+        warmup.send(client.model(name, str(version)), config, read)
 
 
-def _upload(client: Client, name: str, version: int, config: Any, content: Content) -> None:
+def _upload(client: Client, name: str, versions: Sequence[int], config: Any, content: Content) -> None:
     config.name = name
-    config.ClearField("version_policy")
+    config.version_policy.specific.versions[:] = versions
     try:
-        with _loading(name, version):
+        with _loading(name, versions):
             files = {path: file for path, file in content.items() if path not in (CONFIG, manifest.FILE)}
             client.upload(name, warmup.left_out(config), files)
     except LoadError as error:
         # Triton looks for an ensemble's steps on disk, and reports missing ones even though it has loaded the ensemble.
-        if not ("failed to poll" in str(error) and _serves(client, name, version, interface.release_id(config))):
+        if not ("failed to poll" in str(error) and _serves(client, name, versions[-1], interface.release_id(config))):
             raise
-    _warm_up(client, name, version, config, content)
+    _warm_up(client, name, versions, config, content)
 
 
 @contextlib.contextmanager
-def _loading(name: str, version: int) -> Iterator[None]:
+def _loading(name: str, versions: Sequence[int]) -> Iterator[None]:
     try:
         yield
     except TooLargeError:
         raise
     except RequestError as error:
-        raise LoadError(str(error), name, version) from None
+        raise LoadError(str(error), name, versions) from None
 
 
 def _serves(client: Client, name: str, version: int, release_id: str | None) -> bool:
@@ -123,7 +124,7 @@ def unload(client: Client, names: Iterable[str]) -> None:
             client.unload(name)
 
 
-def forget_failure(client: Client, name: str, version: int) -> None:
+def forget_failure(client: Client, name: str, versions: Sequence[int]) -> None:
     """For a model that is not serving. A version that failed to load keeps /v2/health/ready failing, even once it is
     unloaded, until that number loads. So load a graph that does nothing in its place."""
     from onnx import TensorProto, helper
@@ -136,6 +137,7 @@ def forget_failure(client: Client, name: str, version: int) -> None:
         'input { name: "unused" data_type: TYPE_FP32 dims: 1 } output { name: "nothing" data_type: TYPE_FP32 dims: 1 }'
     )
     config.name = name
+    config.version_policy.specific.versions[:] = versions
     with contextlib.suppress(RepoBuilderError):
-        client.upload(name, config, {f"{version}/model.onnx": model.SerializeToString()})
+        client.upload(name, config, {f"{version}/model.onnx": model.SerializeToString() for version in versions})
     unload(client, [name])

@@ -12,7 +12,7 @@ from repo_builder.options import GateOptions
 from repo_builder.system import files, stored
 
 FILE = "manifest.json"
-FORMAT = 3
+FORMAT = 4
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,8 @@ class Manifest:
     restored_from: int | None = None  # for a rollback, the version that a build gave this content
     origin: str | None = None  # for a model from the Hub: hf:NAME@REVISION
     fingerprint: str | None = None  # of the model, samples, options and tools that it was built from
+    #: For an adopted folder: the versions that it serves. Its folders keep their numbers, whatever `version` is.
+    kept_versions: tuple[int, ...] = ()
     #: Only where a release is published: the steps of the one before it, which the next publication removes.
     old_steps: tuple[str, ...] = ()
     #: The text that it was read from, which may have fields of a newer build-repo. It is not itself a field there.
@@ -56,8 +58,25 @@ class Manifest:
     def runs_code(self) -> bool:
         return bool(self.serving.stages) or (self.backend in BACKENDS and BACKENDS[self.backend].runs_code)
 
+    @property
+    def requirements(self) -> list[str]:
+        """The lists of packages that its Python code needs, by their paths within the repository."""
+        folders = {self.model: self.files, **self.steps}
+        return [f"{name}/{path}" for name in folders for path in folders[name] if path.endswith("/requirements.txt")]
+
+    @property
+    def format_version(self) -> int:
+        """An older build-repo would renumber an adopted folder's version."""
+        return max(self.signature.format_version, 4 if self.kept_versions else 1)
+
+    def served_as(self, version: int) -> tuple[int, ...]:
+        """The versions that Triton serves when the release is given this number, lowest first."""
+        return self.kept_versions or (version,)
+
     def path_as(self, path: str, version: int) -> str:
         """Where one of `files` goes when the release is given another version number."""
+        if self.kept_versions:
+            return path
         head, slash, rest = path.partition("/")
         return f"{version}/{rest}" if slash and head == str(self.version) else path
 
@@ -67,7 +86,7 @@ class Manifest:
 
 
 def encode(manifest: Manifest) -> bytes:
-    return stored.dumps(manifest, manifest.signature.format_version, manifest.text).encode()
+    return stored.dumps(manifest, manifest.format_version, manifest.text).encode()
 
 
 def decode(source: Path | bytes) -> Manifest:

@@ -19,7 +19,7 @@ from repo_builder.release.history import PENDING, Release
 from repo_builder.release.install import Folder, highest_version
 from repo_builder.release.manifest import Manifest
 from repo_builder.system import files, machine
-from repo_builder.triton import config
+from repo_builder.triton import config, versions
 from repo_builder.workspace import Workspace
 
 _TOOLS = ("triton-repo-builder", "torch", "onnx", "onnxscript", "onnxruntime", "onnxruntime-gpu", "tensorrt", "numpy")
@@ -61,7 +61,7 @@ def promote(
     workspace: Workspace,
     fingerprint: str | None = None,
 ) -> Promotion:
-    """`checked` is the model folder that passed the gate, as version 1. For an ensemble, `steps` are its models."""
+    """`checked` is the model folder that passed the gate. For an ensemble, `steps` are its models."""
     assert result.options
     record = replace(_describe(checked, steps, winner, result, gate), fingerprint=fingerprint)
     with _changing(workspace, result.options.keep) as draft:
@@ -121,11 +121,18 @@ def _is_promoted(record: Manifest, promoted: Manifest, workspace: Workspace) -> 
     return not (saved.damage() or Release(promoted, workspace.model.parent, None).damage())
 
 
+def next_version(workspace: Workspace) -> int:
+    """No number is used twice, so that a client which names one never gets another release."""
+    promoted = current(workspace, force=True)
+    folders = [path.name for path in [*workspace.releases.glob("*"), *workspace.model.glob("*")] if path.is_dir()]
+    return 1 + max(highest_version(folders), promoted.version if promoted else 0)
+
+
 def _release(draft: Path, record: Manifest, workspace: Workspace) -> Promotion:
-    # Never reuse a number: Triton keeps the old weights when a loaded version's number comes again.
-    version = 1 + highest_version(path.name for path in [*workspace.releases.glob("*"), *workspace.model.glob("*")])
-    model = draft / "models" / record.model
-    (model / str(record.version)).rename(model / str(version))
+    version = max([next_version(workspace), *record.kept_versions])
+    if not record.kept_versions:
+        model = draft / "models" / record.model
+        (model / str(record.version)).rename(model / str(version))
     record = record.numbered(version)
     (draft / manifest.FILE).write_bytes(manifest.encode(record))
     swap.flush(draft)
@@ -181,7 +188,7 @@ def _describe(checked: Path, steps: Sequence[Path], winner: Candidate, result: B
             tools[tool] = metadata.version(tool)
     return Manifest(
         model=result.model,
-        version=1,
+        version=versions.in_folder(checked)[-1],
         release_id=release_id,
         created=_now(),
         candidate=winner.name,
@@ -196,6 +203,7 @@ def _describe(checked: Path, steps: Sequence[Path], winner: Candidate, result: B
         server=result.server_info,
         hardware={"cpu": machine.cpu_name(), "platform": f"{sys.platform}-{platform.machine()}"},
         tools=tools,
+        kept_versions=result.kept_versions,
         origin=gate.reference.origin,
         files=files.hashes(checked),
         steps={step.name: files.hashes(step) for step in steps},

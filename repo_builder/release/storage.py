@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from repo_builder.errors import RepoBuilderError, UsageError
+from repo_builder.errors import BuildError, RepoBuilderError, UsageError
 from repo_builder.release import history, interface, manifest
-from repo_builder.release.bucket import Bucket, open_bucket
+from repo_builder.release.bucket import Bucket, open_bucket, rewritten
 from repo_builder.release.history import Release
 from repo_builder.release.install import Folder, highest_version
 from repo_builder.release.manifest import Manifest
@@ -28,7 +28,7 @@ class Published:
     config: Any | None
     record: Manifest | None  # None if we did not write it
     occupied: bool
-    version: int  # the highest; 0 if none
+    version: int  # the number of its last publication; 0 if none
 
     @property
     def release_id(self) -> str | None:
@@ -59,7 +59,8 @@ def look(store: Store, name: str) -> Published:
             record = manifest.decode(data)
     config = interface.parse(store.read(f"{name}/{interface.CONFIG}"))
     ours = record and record.model == name and (config is None or interface.release_id(config))
-    return Published(config, record if ours else None, bool(names), highest_version(names))
+    version = record.version if ours and record and record.kept_versions else highest_version(names)
+    return Published(config, record if ours else None, bool(names), version)
 
 
 def refuse_harm(store: Store, there: Published, release: Release) -> None:
@@ -70,6 +71,11 @@ def refuse_harm(store: Store, there: Published, release: Release) -> None:
         )
     if there.config:
         interface.refuse_changes(there.config, release.config(), f"{release.manifest.model} in {store}")
+    if isinstance(store, Bucket) and there.record and len(paths := rewritten(there.record, release.manifest)) > 1:
+        raise BuildError(
+            f"{release} changes {paths[0]} and {paths[1]} of {release.manifest.model}, and {store} replaces one file "
+            "at a time, so a server that reads it meanwhile would mix two releases. If none does, pass --force."
+        )
 
 
 def has(store: Store, there: Published, release: Release) -> bool:
@@ -112,8 +118,8 @@ def publish(store: Store, release: Release, version: int, known: Sequence[Releas
         raise
 
 
-def tidy(store: Store, name: str, version: int) -> None:
+def tidy(store: Store, name: str) -> None:
     """Remove what earlier releases left, once the server has moved on."""
     if record := look(store, name).record:
         store.retire(record.old_steps)
-        store.tidy(name, version)
+        store.tidy(record)

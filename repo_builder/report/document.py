@@ -143,9 +143,9 @@ def make(result: BuildResult, workspace: Workspace) -> Report:
 
 def _verdict(result: BuildResult) -> str:
     if result.promoted and result.unchanged:
-        return f"{result.promoted} stays promoted as version {result.version}"
+        return f"{result.promoted} stays promoted as {words.promoted_as(result)}"
     if result.promoted:
-        return f"Promoted {result.promoted} as version {result.version}"
+        return f"Promoted {result.promoted} as {words.promoted_as(result)}"
     return f"{result.chosen} won, and was not promoted" if result.chosen else "Nothing was promoted"
 
 

@@ -3,6 +3,7 @@
 from repo_builder.domain import BuildResult, Candidate, ServerInfo, count
 from repo_builder.options import BuildOptions
 from repo_builder.options.values import flag
+from repo_builder.triton import versions
 
 _STATUSES = ("promoted", "passed", "failed", "skipped")
 #: Each score of a lower precision: what to call it, and the option that bounds it.
@@ -18,6 +19,13 @@ def ranked(result: BuildResult) -> list[Candidate]:
     return sorted(
         result.candidates, key=lambda c: (c.name != result.chosen, _STATUSES.index(c.status), -(c.throughput or 0))
     )
+
+
+def promoted_as(result: BuildResult) -> str:
+    """An adopted folder keeps its own version numbers, which may not be its release's."""
+    if result.kept_versions in ((), (result.version,)):
+        return f"version {result.version}"
+    return f"release {result.version}, which serves {versions.in_words(result.kept_versions)}"
 
 
 def checked_by(server: ServerInfo) -> str:
@@ -76,12 +84,19 @@ def percent(share: float) -> str:
 def baseline(result: BuildResult) -> str | None:
     """What the speed-ups are over, and how much of the winner's is not from tuning."""
     native, winner = result.baseline, next((c for c in result.candidates if c.name == result.chosen), None)
-    if not (native and winner and winner is not native and (untuned := result.untuned_speedup(winner))):
+    if not (native and winner) or winner is native:
         return None
-    if native.artifact and "serving" in native.artifact.facts:
+    is_folder = bool(native.artifact and "serving" in native.artifact.facts)
+    if result.speedup(winner) == 1:
+        what = "the folder as it is" if is_folder else "the native code"
+        return f"{winner.name} shows no gain over {native.name}, {what}: the gap is within this machine's noise."
+    if is_folder:
         return f"{winner.name} serves {times(result.speedup(winner))} the rate of {native.name}, the folder as it is."
     tuned = f"tuned, as the best of {len(native.trials)} configs" if len(native.trials) > 1 else "untuned"
-    return f"Speed-ups are over {native.name}, {tuned}. With neither tuned, {winner.name}'s is {times(untuned)}."
+    sentence = f"Speed-ups are over {native.name}, {tuned}."
+    if untuned := result.untuned_speedup(winner):
+        return f"{sentence} With neither tuned, {winner.name}'s is {times(untuned)}."
+    return sentence
 
 
 def generates(result: BuildResult) -> bool:

@@ -23,13 +23,14 @@ from repo_builder.interfaces import (
 )
 from repo_builder.options import ModelOptions
 from repo_builder.runtime.model_files import OnnxFunction
-from repo_builder.runtime.onnx_session import graph_file
+from repo_builder.runtime.onnx_session import graph_file, onnx_files
 from repo_builder.runtime.rows import join, shared_rows, take_rows
 from repo_builder.runtime.structure import Arrays, tensors
 from repo_builder.runtime.torchscript_binding import positions
 from repo_builder.sources import onnx_file
 from repo_builder.system import files
 from repo_builder.tables import later
+from repo_builder.triton import versions
 
 _FILES = {"onnxruntime": "model.onnx", "pytorch": "model.pt"}  # the backends whose models can be converted
 
@@ -42,6 +43,8 @@ class Called:
     inputs: list[Input]
     outputs: list[str]
     most_rows: int  # in one request; 0 for any number
+    version: int
+    timeout: float | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Arrays:
         given = {**{item.name: value for item, value in zip(self.inputs, args, strict=False)}, **kwargs}
@@ -62,10 +65,10 @@ class Called:
             for name, a in arrays.items()
         ]
         body, length = wire.InferenceServerClient.generate_request_body(inputs)
-        connection = http.client.HTTPConnection(self.hosted.address)
+        connection = http.client.HTTPConnection(self.hosted.address, timeout=self.timeout)
         try:
             headers = {"Inference-Header-Content-Length": str(length)} if length else {}
-            connection.request("POST", f"/v2/models/{self.hosted.name}/infer", body, headers)
+            connection.request("POST", f"/v2/models/{self.hosted.name}/versions/{self.version}/infer", body, headers)
             response = connection.getresponse()
             content, length = response.read(), response.getheader("Inference-Header-Content-Length")
         finally:
@@ -74,6 +77,39 @@ class Called:
             raise ValueError(content.decode(errors="replace").removeprefix('{"error":"').removesuffix('"}'))
         result = wire.InferenceServerClient.parse_response_body(content, header_length=length and int(length))
         return {name: np.array(array) for name in self.outputs if (array := result.as_numpy(name)) is not None}
+
+
+def served_versions(hosted: Hosted) -> tuple[int, ...]:
+    return versions.served(hosted.config, versions.in_folder(hosted.repository / hosted.name))
+
+
+def called(hosted: Hosted, version: int, timeout: float | None = None) -> Called:
+    """One of its versions, with its tensors in the order of its config."""
+    from tritonclient.utils import triton_to_np_dtype
+
+    inputs = []
+    for tensor in hosted.config["input"]:
+        kind = tensor["data_type"].removeprefix("TYPE_")
+        dtype = "str" if kind == "STRING" else np.dtype(triton_to_np_dtype(kind)).name
+        inputs.append(Input(tensor["name"], dtype, hosted.wire_shape(tensor), required=not tensor.get("optional")))
+    outputs = [tensor["name"] for tensor in hosted.config["output"]]
+    return Called(hosted, inputs, outputs, hosted.config.get("max_batch_size", 0), version, timeout)
+
+
+def model_files(hosted: Hosted) -> frozenset[Path]:
+    """The files that a conversion reads, and so replaces."""
+    if graph := _file(hosted, "onnxruntime"):
+        return frozenset(onnx_files(graph).values())
+    script = _file(hosted, "pytorch")
+    return frozenset([script] if script else [])
+
+
+def _refuse_to_convert(hosted: Hosted) -> None:
+    """A converted model needs a config of its own."""
+    if len(served_versions(hosted)) > 1:
+        raise NotApplicable("the folder serves several versions, and one config must fit them all")
+    if any((hosted.repository / hosted.name).glob("configs/*.pbtxt")):
+        raise NotApplicable("the folder's other configs, in configs/, would not fit a converted model")
 
 
 def _file(hosted: Hosted, backend: str) -> Path | None:
@@ -92,14 +128,8 @@ def _reshapes(hosted: Hosted) -> bool:
 def _open(given: Any) -> Called | None:
     if not isinstance(given, Hosted):
         return None
-    from tritonclient.utils import triton_to_np_dtype
-
-    config, inputs = given.config, []
-    for tensor in config["input"]:
-        kind = tensor["data_type"].removeprefix("TYPE_")
-        dtype = "str" if kind == "STRING" else np.dtype(triton_to_np_dtype(kind)).name
-        inputs.append(Input(tensor["name"], dtype, given.wire_shape(tensor), required=not tensor.get("optional")))
-    outputs = [tensor["name"] for tensor in config["output"]]
+    model = called(given, given.versions[given.name])
+    inputs, outputs = model.inputs, model.outputs
     if file := _file(given, "pytorch"):  # in the order in which that backend binds them
         import torch
 
@@ -109,7 +139,7 @@ def _open(given: Any) -> Called | None:
         order = positions([item.name for item in inputs], arguments)
         inputs = [inputs[order.index(place)] for place in sorted(order)]
         outputs = [name for _, name in sorted(zip(positions(outputs), outputs, strict=True))]
-    return Called(given, inputs, outputs, config.get("max_batch_size", 0))
+    return replace(model, inputs=inputs, outputs=outputs)
 
 
 def _parameters(model: Called) -> Parameters:
@@ -135,6 +165,7 @@ def _graph(job: Job) -> Exported:
     import onnx_ir as ir
 
     model = job.network.subject.model
+    _refuse_to_convert(model.hosted)
     if _file(model.hosted, "pytorch"):
         return later("repo_builder.sources.torch.to_onnx:of_scripted")(job, _script(job).content)  # type: ignore[no-any-return]
     if not (file := _file(model.hosted, "onnxruntime")):
@@ -171,6 +202,7 @@ def _reshape(graph: Any, hosted: Hosted) -> None:
 
 def _script(job: Job) -> Exported:
     hosted = job.network.subject.model.hosted
+    _refuse_to_convert(hosted)
     if not (file := _file(hosted, "pytorch")):
         raise NotApplicable("only a TorchScript file can be converted to it")
     if _reshapes(hosted):
@@ -189,7 +221,11 @@ def _kept(how: str) -> Callable[[Job], Exported]:
 
 def _identity(native: Any, _: Arrays) -> object:
     hosted = native.model.hosted
-    return hosted.configs, files.hashes(hosted.repository)
+    return hosted.configs, {name: files.hashes(hosted.repository / name) for name in hosted.configs}
+
+
+def _weights(model: Called) -> Weights:
+    return Weights(sum(files.size_of(model.hosted.version_folder(name)) for name in model.hosted.configs))
 
 
 SOURCE = Source(
@@ -199,7 +235,7 @@ SOURCE = Source(
     parameters=_parameters,
     adapt=_adapt,
     identity=_identity,
-    weights=lambda model: Weights(files.size_of(model.hosted.repository)),
+    weights=_weights,
     exports={
         "onnx": (Route("", _graph),),
         "torchscript": (Route("", _script),),

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+import stat
 from pathlib import Path
 from typing import IO
 
@@ -35,13 +36,20 @@ def size_of(folder: Path) -> int:
     return sum(path.stat().st_size for path in files_in(folder))
 
 
+def copy(source: Path | str, target: Path | str) -> None:
+    """The copy is ours to change, whatever the source's mode, and a program stays one."""
+    shutil.copyfile(source, target)
+    if Path(source).stat().st_mode & stat.S_IXUSR:
+        Path(target).chmod(0o755)
+
+
+def link(source: Path | str, target: Path | str) -> None:
+    """Copy a file by a hard link where possible. ONNX Runtime refuses symlinked data files."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)
+
+
 def link_tree(source: Path, target: Path) -> None:
-    """Copy a folder by hard links where possible. ONNX Runtime refuses symlinked data files."""
-
-    def link(old: str, new: str) -> None:
-        try:
-            os.link(old, new)
-        except OSError:
-            shutil.copy2(old, new)
-
     shutil.copytree(source, target, copy_function=link, ignore=shutil.ignore_patterns("__pycache__"))

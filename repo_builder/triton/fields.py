@@ -55,10 +55,10 @@ def _refusal(where: object, error: Exception) -> UsageError:
 
 
 def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> Fields:
-    """Tables merge deeply, and tensors by name. Any other list is replaced."""
+    """Tables merge deeply, and tensors by name. Any other list is replaced, as is a version policy."""
     fields = dict(base)
     for key, value in over.items():
-        if isinstance(value, dict) and isinstance(fields.get(key), dict):
+        if isinstance(value, dict) and isinstance(fields.get(key), dict) and key != "version_policy":
             value = merged(fields[key], value)
         elif key in ("input", "output") and isinstance(value, list):
             named = {tensor.get("name"): tensor for tensor in fields.get(key, ())}

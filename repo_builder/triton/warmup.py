@@ -5,6 +5,7 @@ that has yet to answer on that server, we leave its warm-up out and send it as r
 """
 
 import copy
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -38,8 +39,10 @@ def send(model: Model, config: Any, read: Callable[[str], bytes]) -> None:
     """`read` gives a file by its path within the model's folder. Each instance should get a request."""
     instances = sum(group.count for group in config.instance_group) or 1
     for warmup in config.model_warmup:
+        if not warmup.batch_size:  # Triton skips it
+            continue
         rows = warmup.batch_size if config.max_batch_size else None
-        inputs = {name: _array(t, read(f"warmup/{t.input_data_file}"), rows) for name, t in warmup.inputs.items()}
+        inputs = {name: _array(t, read, rows) for name, t in warmup.inputs.items()}
         try:
             for _ in range(warmup.count or 1):
                 model.together([inputs] * instances)
@@ -47,7 +50,14 @@ def send(model: Model, config: Any, read: Callable[[str], bytes]) -> None:
             raise RequestError(f"it fails its warm-up: {error}") from error
 
 
-def _array(tensor: Any, content: bytes, rows: int | None) -> Array:
+def _array(tensor: Any, read: Callable[[str], bytes], rows: int | None) -> Array:
+    """Zeros stand in for `random_data` too: they warm a model up as well, and are a valid index."""
     dtype = np.dtype(numpy_type(tensor.data_type))
-    values: Array = deserialize_bytes_tensor(content) if dtype.kind == "O" else np.frombuffer(content, dtype)
+    values: Array
+    if not tensor.input_data_file:
+        values = np.full(tensor.dims, b"" if dtype.kind == "O" else 0, dtype)
+    elif dtype.kind == "O":
+        values = deserialize_bytes_tensor(read(f"warmup/{tensor.input_data_file}"))
+    else:  # Triton takes the start of a file that is too long
+        values = np.frombuffer(read(f"warmup/{tensor.input_data_file}"), dtype, math.prod(tensor.dims))
     return values.reshape(tensor.dims) if rows is None else np.repeat(values.reshape(1, *tensor.dims), rows, 0)

@@ -6,12 +6,11 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from helpers import UNPROBED, build_cli, scaling_graph, serve, write
+from hand_written import X, adopt, graph, tensors
+from helpers import UNPROBED, build_cli, serve, write
 
-from repo_builder.system import files
 from repo_builder.triton import config
 
-X = np.random.default_rng(0).standard_normal((2, 3), np.float32)
 PYTHON = """
 import triton_python_backend_utils as pb
 
@@ -20,28 +19,6 @@ class TritonPythonModel:
         xs = [pb.get_input_tensor_by_name(request, "x").as_numpy() for request in requests]
         return [pb.InferenceResponse([pb.Tensor("y", {answer})]) for x in xs]
 """
-
-
-def tensors(dims, names=("x", "y"), more=""):
-    given, returned = (f'name: "{name}" data_type: TYPE_FP32 dims: {dims}' for name in names)
-    return f"input [ {{ {given} }} ]\noutput [ {{ {returned} {more} }} ]\n"
-
-
-def graph(name, text=None, version=1, **options):
-    Path(f"old/{name}/{version}").mkdir(parents=True)
-    model = onnx.load(path := scaling_graph(f"old/{name}/{version}/model.onnx", 2, **options))
-    model.ir_version = 8
-    onnx.save(model, path)
-    if text:
-        write(f"old/{name}/config.pbtxt", text)
-
-
-def adopt(name, *words):
-    before = files.hashes(Path("old"))
-    run = build_cli(f"old/{name}", UNPROBED, *words)
-    assert run.json["promoted"], run.stderr
-    assert files.hashes(Path("old")) == before
-    return run, config.read(Path("model_repository", name))
 
 
 def answer(name, inputs):

@@ -102,6 +102,34 @@ def test_a_clean_checkout_rolls_back_in_s3(capfd, s3, monkeypatch):
     assert {path.removeprefix(f"{root}/").partition("/")[0] for path in store.find(root)} == {"README", "m"}
 
 
+def test_an_adopted_folder_keeps_its_number_in_s3_and_nothing_of_an_earlier_release(capfd, s3):
+    url, store, root = s3
+
+    def stored():
+        return {path.removeprefix(f"{root}/m/") for path in store.find(f"{root}/m")}
+
+    release(2, adopted={"1000_classes.txt": "a", "1/.old": "b", "1/note": "c"})
+    assert run(capfd, "deploy", "--to", url).json["served_versions"] == [1]
+    assert run(capfd, "deploy", "--to", url).json["unchanged"]
+    with triton_in_mode(url, "--model-control-mode=explicit", "--load-model=*") as (grpc, _):
+        client = Client(grpc)
+        release(3, adopted={"1000_classes.txt": "a", "1/note": "c"})
+        with steady_load(grpc) as outcomes:
+            done = run(capfd, "deploy", "--to", url, "--url", grpc)
+        assert (done.json["version"], factor_served(client), client.loaded()) == (2, 3, {"m": 1}), done.stderr
+        assert outcomes.keys() <= {2.0, 3.0}
+        always = {"config.pbtxt", "manifest.json", "1/model.onnx"}
+        assert stored() == {*always, "1000_classes.txt", "1/note", "warmup/v2.input_0"}
+
+        release(4, adopted={"1/note": "changed with the weights"})
+        assert "would mix two releases" in run(capfd, "deploy", "--to", url).json["error"]
+        release(5, adopted={"1/note": "c"}, native=6)
+        assert (run(capfd, "deploy", "--to", url, "--url", grpc).code, factor_served(client)) == (1, 3)
+        assert run(capfd, "rollback", "--to", url, "--url", grpc).code == 0
+        assert (factor_served(client), "1/.old" in stored()) == (2, True)
+    assert run(capfd, "history", "--to", url).json["current"] == 3
+
+
 def test_triton_serves_from_s3_and_is_swapped_through_it(capfd, s3):
     url, store, root = s3
     release(2, kind="onnx with data")

@@ -61,7 +61,7 @@ def test_every_flag_is_still_there_and_read_the_same_way(command):
         flag: "switch" if action.nargs == 0 else "repeated" if type(action).__name__ == "_AppendAction" else "value"
         for flag, action in parser._option_string_actions.items()
     }
-    grown = {"deploy": {"--name": "repeated"}}  # given once, it is read as it was
+    grown = {name: {"--name": "repeated"} for name in ("deploy", "manifests")}  # given once, it is read as it was
     assert now.items() >= (FLAGS["commands"][command] | grown.get(command, {})).items()
 
 

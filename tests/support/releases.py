@@ -8,6 +8,7 @@ import threading
 import urllib.error
 import urllib.request
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -96,11 +97,22 @@ def _write_artifact(folder, kind, factor, output):
 
 
 def release(
-    factor, *, kind="onnx", native=None, steps=None, name="m", output="y", server=EMBEDDED, precision="fp32", **options
+    factor,
+    *,
+    kind="onnx",
+    native=None,
+    steps=None,
+    name="m",
+    output="y",
+    server=EMBEDDED,
+    precision="fp32",
+    adopted=None,
+    **options,
 ):
     """Promote y = x * factor, with the saved answers x * native. A factor of None makes a file that cannot load.
 
-    With `steps`, two factors, it is an ensemble of those.
+    With `steps`, two factors, it is an ensemble of those. With `adopted`, further files by their paths, it keeps its
+    version number.
     """
     inputs, outputs = ((TensorSpec(tensor, "float32", (-1, 3)),) for tensor in ("x", output))
     backend = "python" if kind == "failing" else kind.split()[0]
@@ -123,6 +135,8 @@ def release(
             write(scratch / name / "config.pbtxt", ENSEMBLE.format(*names, name=name))
         else:
             winner = model(name, factor)
+        for path, text in (adopted or {}).items():
+            write(scratch / name / path, text)
         stamp_release(scratch / name)
 
         store, cases = CaseStore(scratch), [Case(f"sample-{n}", "sample", f"sample {n}", 1, ((1, 3),)) for n in (1, 2)]
@@ -132,6 +146,7 @@ def release(
         settings = make_options({"name": name, **options})
         result = BuildResult(name, settings.output, server_info=server, options=settings, reference=reference)
         gate = Gate(reference, store, settings)
+        result = replace(result, kept_versions=(1,) if adopted else ())
         return promote.promote(scratch / name, [scratch / s for s in names], winner, result, gate, workspace(name))
 
 

@@ -1,33 +1,16 @@
 """TorchScript, loaded or in a file, as the model or as a --candidate."""
 
 import sys
-import zipfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from repo_builder.interfaces import Parameters, Route
-from repo_builder.options import ModelOptions
 from repo_builder.sources import function
-from repo_builder.sources.torch import module
+from repo_builder.sources.torch import module, saved
 from repo_builder.worker.user_code import running
 
-_ADVICE = "For a checkpoint, load it in get_model() and return that. A pickled module loads with --trust-code."
-
-
-def _read(given: Path | str, options: ModelOptions) -> Any:
-    """A whole module from `torch.save`. Only TorchScript has constants."""
-    if not (options.trust_code and isinstance(given, Path) and zipfile.is_zipfile(given)):
-        return None
-    with zipfile.ZipFile(given) as archive:
-        if {name.rpartition("/")[2] for name in archive.namelist()} & {"data.pkl", "constants.pkl"} != {"data.pkl"}:
-            return None
-    import torch
-
-    sys.path.append(str(given.parent))  # for the user's own classes
-    with running(f"{given.name} cannot be loaded", "Load it in a Python file's get_model()."):
-        held = torch.load(given, map_location="cpu", weights_only=False)
-    return held if callable(held) else None
+_ADVICE = "Save it with torch.jit.save, or load it in a Python file's get_model()."
 
 
 def _open(given: Any) -> Any:
@@ -55,7 +38,7 @@ SOURCE = replace(
     name="torchscript",
     noun="a TorchScript model",
     open=_open,
-    read=_read,
+    read=saved.read,
     suffixes=(".pt", ".pth", ".ts", ".torchscript"),
     parameters=parameters,
     decisions=None,  # they are all in its graph

@@ -1,0 +1,73 @@
+"""An adopted folder's versions: where they go, and a gate for each that is served beside the latest."""
+
+import contextlib
+import http.client
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+from repo_builder.accuracy.cases import CaseStore
+from repo_builder.accuracy.compare import typical_scales
+from repo_builder.accuracy.gate import Gate
+from repo_builder.domain import Case
+from repo_builder.errors import BuildError, UsageError
+from repo_builder.interfaces import Hosted
+from repo_builder.lab.placement import AsAdopted
+from repo_builder.sources import triton_folder
+from repo_builder.triton import versions
+from repo_builder.triton.overlay import Overlay
+from repo_builder.worker.parent import Worker
+
+log = logging.getLogger(__name__)
+
+
+def refuse_another_policy(hosted: Hosted, overlay: Overlay) -> None:
+    if "version_policy" not in overlay.stated:
+        return
+    present = versions.in_folder(hosted.repository / hosted.name)
+    if versions.served(overlay.stated, present) != triton_folder.served_versions(hosted):
+        raise UsageError(
+            f"the config's version_policy would serve other versions than {hosted.name} does, and those are the ones "
+            "that are checked. Set the policy in the folder's own config.pbtxt."
+        )
+
+
+def placement(hosted: Hosted, worker: Worker) -> AsAdopted:
+    return AsAdopted(
+        source=hosted.repository / hosted.name,
+        served=triton_folder.served_versions(hosted),
+        policy=hosted.config["version_policy"],
+        model_files=worker.call(triton_folder.model_files, hosted),
+    )
+
+
+def older_gates(hosted: Hosted, latest: Gate, folder: Path) -> dict[int, Gate]:
+    """One config governs all versions, so a tuned one must leave each with the answers that it gave before."""
+    older = triton_folder.served_versions(hosted)[:-1]
+    return {version: _gate_of(hosted, version, latest, folder / "versions" / str(version)) for version in older}
+
+
+def _gate_of(hosted: Hosted, version: int, latest: Gate, folder: Path) -> Gate:
+    log.info("Asking version %d of %s", version, hosted.name)
+    original = triton_folder.called(hosted, version, latest.options.step_timeout)
+    folder.mkdir(parents=True)
+    store = CaseStore(folder)
+    answered: list[Case] = []
+    for case in latest.reference.cases:
+        inputs = latest.store.inputs(case)
+        with contextlib.suppress(ValueError, OSError, http.client.HTTPException):  # what it rejects cannot judge
+            store.save(case, inputs, original(**inputs))
+            answered.append(case)
+
+    what = f"version {version} of {hosted.name}"
+    reference = replace(latest.reference, cases=tuple(answered), nan_cases=(), has_verify=False)
+    if not reference.samples:
+        raise BuildError(f"{what} rejects every sample, so it cannot be checked. Add some that it takes.")
+    scales = typical_scales([store.answer(case) for case in reference.samples])
+    gate = Gate(replace(reference, scales=scales), store, latest.options, advises=False)
+    again = gate.check("served", lambda inputs: original(**inputs), reversed(reference.samples))
+    if again.fault:
+        raise BuildError(
+            f"{what} disagrees with itself, so it cannot be checked: {again.fault}. Take it out of the version_policy."
+        )
+    return gate
