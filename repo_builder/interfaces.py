@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -29,7 +28,8 @@ from repo_builder.domain import (
 )
 from repo_builder.domain.measurements import Spent
 from repo_builder.options import ModelOptions
-from repo_builder.runtime.generation import Facts, encoded, heard
+from repo_builder.runtime.generation import looks_ahead
+from repo_builder.runtime.generation_facts import Facts, heard
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.structure import DTYPES, Array, Arrays
 
@@ -202,25 +202,30 @@ class Writer:
     tokenizer: Any
     extractor: Any | None  # of features, if it listens
     facts: Facts
+    #: The other settings that decide its text, by their names in a generation config. None has its neutral value.
+    config: Mapping[str, Any]
+    thresholds: Mapping[str, int]  # the lengths at which it starts to work differently, by their names in its config
     origin: str | None = None
+    pipeline: Any | None = None  # if that is what the user calls
 
     @property
-    def config(self) -> dict[str, Any]:
-        """The settings of its generation config that have a value."""
-        stated = json.loads(self.model.generation_config.to_json_string(use_diff=False))
-        return {name: value for name, value in stated.items() if value is not None}
+    def dtype(self) -> str:
+        return str(self.model.dtype).removeprefix("torch.")
 
-    def prompt_in(self, inputs: Arrays) -> Any:
-        """The tokens, or the audio's features, of a case's one prompt."""
-        (content,) = inputs[self.facts.takes]
+    @property
+    def looks_ahead(self) -> bool:
+        return looks_ahead(self.config)
+
+    def prompt_of(self, content: bytes, *, chat: bool = False) -> Any:
+        """Its tokens, or the audio's features, as the engines get them."""
         if self.extractor is not None:
             return heard(self.extractor, content)
-        return encoded(self.tokenizer, content.decode(), chat="chat" in inputs)
+        return self.facts.encoded(self.tokenizer, content.decode(), chat=chat)
 
     def __call__(self, *args: Any, **kwargs: Any) -> list[int]:
         """Only reads the prompts, which shows whether they are samples for it. Inspection has it generate."""
         (prompts,) = *args, *kwargs.values()
-        return [len(heard(self.extractor, one) if self.extractor else encoded(self.tokenizer, one)) for one in prompts]
+        return [len(self.prompt_of(one if self.extractor else one.encode())) for one in prompts]
 
 
 @dataclass(frozen=True)

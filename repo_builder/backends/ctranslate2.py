@@ -1,30 +1,66 @@
 """CTranslate2, within Triton's `python` backend."""
 
 import json
+from pathlib import Path
 from typing import Any
 
-from repo_builder.backends import ctranslate2_int8, engines, python
+from repo_builder.backends import ctranslate2_int8, engines, generation_exactness, python
 from repo_builder.interfaces import Backend, ConversionError, Job, NotApplicable, Writer
 from repo_builder.system.extras import required
 
 _TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "int8": "int8"}
-# Its penalties see only what it has generated, where transformers' see a decoder's prompt too.
-_FOLLOWED = {
-    "decoder": {"min_new_tokens", "suppress_tokens", "bad_words_ids"},
-    "encoder-decoder": {
-        *("min_new_tokens", "min_length", "suppress_tokens", "bad_words_ids", "forced_bos_token_id"),
-        *("repetition_penalty", "no_repeat_ngram_size"),
-    },
-    "speech": {"suppress_tokens", "begin_suppress_tokens", "repetition_penalty", "no_repeat_ngram_size"},
+_FOR_TEXT = {"top_p", "min_new_tokens", "suppress_tokens"}
+_FOR_WHISPER = {
+    *("suppress_tokens", "begin_suppress_tokens", "language", "task", "forced_decoder_ids"),
+    *("is_multilingual", "lang_to_id", "task_to_id", "no_timestamps_token_id"),
 }
+#: What its converter reads from these configs, and transformers has in its code.
+_NORMS = {
+    "bart": {"normalize_before": False, "normalize_embedding": True},
+    "mbart": {"normalize_before": True, "normalize_embedding": True},
+    "pegasus": {"normalize_before": True, "normalize_embedding": False},
+}
+
+
+def _followed(writer: Writer) -> set[str]:
+    """Its penalties and bans see only the new tokens, where transformers' see a prompt or a start token too."""
+    config, facts = writer.config, writer.facts
+    if facts.kind == "speech":
+        return _FOR_WHISPER
+    followed = set(_FOR_TEXT)
+    if config.get("forced_eos_token_id") in facts.end_tokens:
+        followed.add("forced_eos_token_id")
+    words = config.get("bad_words_ids", [])
+    if facts.kind == "decoder":
+        return followed | {"bad_words_ids"} if all(len(word) == 1 for word in words) else followed
+    (start,) = facts.start_tokens
+    is_banned = start in config.get("suppress_tokens", ()) or ([start] in words and start not in facts.end_tokens)
+    if all(len(word) == 1 or word[0] != start for word in words):
+        followed.add("bad_words_ids")
+    if is_banned:
+        followed.add("repetition_penalty")
+    if is_banned or (start in facts.end_tokens and config.get("no_repeat_ngram_size") != 1):
+        followed.add("no_repeat_ngram_size")
+    return followed | {"min_length", "forced_bos_token_id"}
+
+
+def _unsupported(writer: Writer, precision: str) -> str | None:
+    if writer.facts.kind == "speech":  # it knows these two by name
+        end, last = writer.tokenizer.convert_tokens_to_ids(["<|endoftext|>", "<|notimestamps|>"])
+        if list(writer.facts.end_tokens) != [end]:
+            return "eos_token_id"
+        if writer.facts.start_tokens[-1] != last:
+            return "no_timestamps_token_id"
+    return generation_exactness.unsupported(writer, _followed(writer), precision)
 
 
 def _adopt(job: Job, writer: Writer) -> None:
     with required("generate", "CTranslate2"):
         from ctranslate2.converters import TransformersConverter
 
-    if setting := engines.unfollowed(writer, _FOLLOWED[writer.facts.kind]):
-        raise NotApplicable(f"CTranslate2 cannot apply {setting} as transformers does")
+    if setting := _unsupported(writer, job.precision):
+        raise NotApplicable(f"CTranslate2 is not known to apply {setting} as transformers does")
+    writer.model.config.update(_NORMS.get(writer.model.config.model_type, {}))
 
     seven_bits = job.precision == "int8" and job.server.device == "cpu"
 
@@ -53,27 +89,23 @@ def _adopt(job: Job, writer: Writer) -> None:
         if "No conversion is registered" in str(error):
             raise NotApplicable(f"CTranslate2 has no converter for {type(writer.model).__name__}") from None
         raise ConversionError(str(error)) from error
-    config, own = writer.config, json.loads((folder / "config.json").read_bytes())
+    _complete_config(folder, writer)
+    engines.write(job, writer, "ctranslate2", _TYPES[job.precision], {"ctranslate2"})
+
+
+def _complete_config(folder: Path, writer: Writer) -> None:
+    """With what the converter leaves out, or takes from another place than transformers does."""
+    own, config = json.loads((folder / "config.json").read_bytes()), writer.model.config
+    epsilons = (getattr(config, name, None) for name in ("rms_norm_eps", "layer_norm_epsilon", "layer_norm_eps"))
+    own["layer_norm_epsilon"] = next(filter(None, epsilons), 1e-5)
     if writer.facts.kind == "speech":
-        config["language_and_task"] = _language_and_task(config)
-        own["suppress_ids_begin"] = config.get("begin_suppress_tokens", [])
-    elif writer.facts.kind == "encoder-decoder":  # it answers nothing to a prompt of only the tokens that these name
+        own["suppress_ids_begin"] = writer.config.get("begin_suppress_tokens", [])
+    elif writer.facts.kind == "encoder-decoder":
+        names = json.loads(next(folder.glob("*vocabulary.json")).read_bytes())
+        own["decoder_start_token"] = names[writer.facts.start_tokens[0]]
+        # It answers nothing to a prompt of only the tokens that these name.
         own |= dict.fromkeys(("bos_token", "eos_token"), "<no such token>")
     (folder / "config.json").write_text(json.dumps(own))
-    engines.write(job, writer, "ctranslate2", _TYPES[job.precision], {"ctranslate2"}, config)
-
-
-def _language_and_task(config: dict[str, Any]) -> list[int | None]:
-    """The tokens after Whisper's first. None stands for the language that it detects."""
-    from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
-
-    if not config.get("lang_to_id") or config.get("is_multilingual") is False:
-        return []
-    language, forced = config.get("language", "").lower(), dict(config.get("forced_decoder_ids") or ())
-    token = config["lang_to_id"].get(f"<|{TO_LANGUAGE_CODE.get(language, language.strip('<|>'))}|>")
-    if language or config.get("task"):
-        return [token, config["task_to_id"][config.get("task", "transcribe")]]
-    return [forced.get(1), *([forced[2]] if 2 in forced else [])]
 
 
 BACKEND = Backend(

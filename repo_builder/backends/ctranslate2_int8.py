@@ -63,6 +63,7 @@ def last_states(job: Job, writer: Writer) -> Any:
         return None
     with layer.register_forward_pre_hook(lambda _, given: seen.append(given[0][:, -1])):
         for case in job.gate.reference.samples[:_PROMPTS]:
-            prompt = writer.prompt_in(job.gate.store.inputs(case))
-            generate(writer.model, writer.facts.kind, [prompt], writer.facts.room(len(prompt), _TOKENS))
+            prompt = writer.prompt_of(job.gate.store.inputs(case)[writer.facts.takes][0])
+            settings = {"max_new_tokens": writer.facts.room(len(prompt), _TOKENS), "do_sample": False, "num_beams": 1}
+            generate(writer.model, writer.facts.kind, writer.config, [prompt], **settings)
     return torch.cat(seen) if len(seen) >= 8 else None

@@ -2,20 +2,25 @@
 
 import json
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from repo_builder import runtime
+from repo_builder.backends import generation_batches
 from repo_builder.interfaces import Job, Writer
 from repo_builder.system import templating
 
-FORMAT = 1
-_RUNTIME_FILES = ("__init__", "generation", "generation_model", "hub_stages", "loading", "old_stub")
+FORMAT = 2
+_RUNTIME_FILES = (
+    *("generation", "generation_facts", "generation_fields", "generation_model"),
+    *("__init__", "hub_stages", "loading", "old_stub"),
+)
 
 
-def write(job: Job, writer: Writer, engine: str, dtype: str, packages: set[str], config: dict[str, Any]) -> None:
-    """`config` is what the engine needs of the model's generation config."""
+def write(job: Job, writer: Writer, engine: str, dtype: str, packages: set[str], **further: Any) -> None:
+    """`further` is what only this engine reads of generation.json."""
     from repo_builder.backends.python import requirements
 
     for part in filter(None, (writer.tokenizer, writer.extractor)):
@@ -27,10 +32,11 @@ def write(job: Job, writer: Writer, engine: str, dtype: str, packages: set[str],
         "format_version": FORMAT,
         "engine": engine,
         "dtype": dtype,
-        "config": config,
+        "config": writer.config,
         "facts": asdict(writer.facts),
+        "trust_code": job.gate.options.trust_code,
     }
-    (job.folder / "generation.json").write_text(json.dumps(stored | {"trust_code": job.gate.options.trust_code}))
+    (job.folder / "generation.json").write_text(json.dumps(stored | further))
     (job.folder / "model.py").write_text(templating.render("generation.py.j2"), encoding="utf-8")
     needed = {"numpy", "transformers", "jinja2", *packages, *(("soundfile", "soxr") if writer.extractor else ())}
     (job.folder / "requirements.txt").write_text(requirements(needed), encoding="utf-8")
@@ -39,21 +45,14 @@ def write(job: Job, writer: Writer, engine: str, dtype: str, packages: set[str],
 
 
 def with_transformers(job: Job, writer: Writer) -> None:
-    writer.model.save_pretrained(job.folder / "model")
+    import transformers
+
+    # The settings go in generation.json. transformers refuses to save some that it generates under.
+    with mock.patch.object(writer.model, "generation_config", transformers.GenerationConfig()):
+        writer.model.save_pretrained(job.folder / "model")
+    batches = generation_batches.safe_batches(writer, job.precision)
+    if batches != "none":  # those were tried with a cache, which a trainer often leaves turned off
+        writer = replace(writer, config={**writer.config, "use_cache": True})
     dtype = {"fp16": "float16", "bf16": "bfloat16"}.get(job.precision, "auto")
-    write(job, writer, "transformers", dtype, {"torch"}, {})
-
-
-def unfollowed(writer: Writer, followed: set[str]) -> str | None:
-    """A setting of the model's generation config that changes greedy answers, and that an engine has no form of."""
-    neutral = {"repetition_penalty": 1, "encoder_repetition_penalty": 1, "guidance_scale": 1}
-    deciding = {
-        *neutral,
-        *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_length", "min_new_tokens", "bad_words_ids"),
-        *("suppress_tokens", "begin_suppress_tokens", "forced_bos_token_id", "sequence_bias", "watermarking_config"),
-        *("exponential_decay_length_penalty", "return_timestamps"),
-    }
-    config = writer.config
-    return next(
-        (name for name in sorted(deciding - followed) if config.get(name) and config[name] != neutral.get(name)), None
-    )
+    attention = writer.model.config._attn_implementation  # it is not saved, and only some kinds apply a soft cap
+    write(job, writer, "transformers", dtype, {"torch"}, batches=batches, attention=attention)

@@ -3,12 +3,13 @@
 import json
 from dataclasses import replace
 
-from repo_builder.backends import engines, python
+from repo_builder.backends import engines, generation_exactness, python
 from repo_builder.domain import Artifact, ServingConfig, Settings, Signature, Step, TensorSpec
 from repo_builder.interfaces import Backend, Job, NotApplicable, Part, Writer
 
 _FOLDER = "engine"
 _TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+_FOLLOWED = {"repetition_penalty", "min_new_tokens", "top_p"}
 # Those of the backend's tensors that are used. It would add the rest itself, if the server completed configs.
 _FLAGS = ("stream", "exclude_input_in_output", "return_num_output_tokens")
 _INPUTS = (
@@ -23,14 +24,18 @@ def _adopt(job: Job, writer: Writer) -> list[str]:
     """The backend takes a path in model.json from the server's working directory, so the weights cannot go along."""
     if writer.facts.kind != "decoder" or not writer.origin:
         raise NotApplicable("it is tried only for a decoder-only model that is given as hf:NAME")
-    if setting := engines.unfollowed(writer, {"repetition_penalty", "min_new_tokens"}):
-        raise NotApplicable(f"vLLM is not given {setting}")
+    if setting := generation_exactness.unsupported(writer, _FOLLOWED, job.precision):
+        raise NotApplicable(f"vLLM is not known to apply {setting} as transformers does")
     name, _, revision = writer.origin.removeprefix("hf:").partition("@")
     arguments = {"model": name, "revision": revision, "tokenizer_revision": revision, "dtype": _TYPES[job.precision]}
-    more = {"gpu_memory_utilization": 0.4, "trust_remote_code": job.gate.options.trust_code}  # it is not alone there
+    more: dict[str, object] = {
+        "gpu_memory_utilization": 0.4,
+        "trust_remote_code": job.gate.options.trust_code,
+    }  # it is not alone there
+    more["generation_config"] = "vllm"  # each request states its settings, so it must add none of the model's
     (job.folder / _FOLDER).mkdir()
     (job.folder / _FOLDER / "model.json").write_text(json.dumps(arguments | more))
-    engines.write(job, writer, "vllm", _TYPES[job.precision], set(), writer.config)
+    engines.write(job, writer, "vllm", _TYPES[job.precision], set())
     return [f"The server fetches {writer.origin} from the Hub when it loads."]
 
 

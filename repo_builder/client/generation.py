@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from repo_builder.errors import UsageError
-from repo_builder.runtime.generation import SETTINGS
+from repo_builder.runtime.generation_fields import FIELDS
 from repo_builder.runtime.structure import Arrays
 from repo_builder.triton.client import Model
 
@@ -19,15 +19,25 @@ def request(takes: str, prompt: Any, settings: Mapping[str, Any]) -> Arrays:
     if not isinstance(prompt, (str, bytes)):
         wanted = "an audio file's name or bytes" if takes == "audio" else "text"
         raise UsageError(f"the prompt is {type(prompt).__name__}. Pass {wanted}.")
-    if unknown := settings.keys() - SETTINGS.keys():
-        raise UsageError(f"there is no setting {min(unknown)}. Choose from: {', '.join(SETTINGS)}.")
+    if unknown := settings.keys() - FIELDS.keys():
+        raise UsageError(f"there is no setting {min(unknown)}. Choose from: {', '.join(FIELDS)}.")
     arrays = {takes: _strings(prompt)}
-    for name, value in ((name, value) for name, value in settings.items() if value is not None and value != []):
+    for name, value in settings.items():
+        if value is None or value == []:
+            continue
         try:
-            arrays[name] = _strings(value) if name == "stop" else np.array([value], SETTINGS[name]).reshape(1)
+            arrays[name] = _strings(value) if name == "stop" else _one(value, FIELDS[name])
         except (TypeError, ValueError, OverflowError):
-            raise UsageError(f"{name} cannot be {value!r}. Pass one value that fits {SETTINGS[name]}.") from None
+            raise UsageError(f"{name} cannot be {value!r}. Pass one value that fits {FIELDS[name]}.") from None
     return arrays
+
+
+def _one(value: Any, dtype: str) -> Any:
+    """NumPy would make 2 of 2.7, and True of "false"."""
+    array = np.array([value], dtype).reshape(1)
+    if array.dtype.kind != "f" and array[0] != value:
+        raise ValueError(value)
+    return array
 
 
 def _strings(given: Any) -> Any:

@@ -1,9 +1,7 @@
-"""The reference of a model that generates text: its greedy tokens for each sample and probe, one at a time."""
+"""The reference of a model that generates text: what its own call gives for each sample and probe, one at a time."""
 
-import io
-import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+import collections
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,80 +9,65 @@ import numpy as np
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.accuracy.gate import Gate, Opinion
 from repo_builder.domain import Case, Reference, Signature, TensorSpec
-from repo_builder.errors import UsageError
+from repo_builder.errors import UsageError, describe
+from repo_builder.inspection import generation_native
 from repo_builder.inspection.batching import label_rows
+from repo_builder.inspection.generation_native import Call, Refused
+from repo_builder.inspection.generation_probes import Probe, probes
 from repo_builder.inspection.samples import Samples
 from repo_builder.interfaces import Network, Subject, Writer
 from repo_builder.options import BuildOptions
-from repo_builder.runtime.generation import SETTINGS
+from repo_builder.runtime.generation import UNFINISHED
+from repo_builder.runtime.generation_fields import FIELDS, TENSORS
 from repo_builder.runtime.native import NativeModel
-from repo_builder.runtime.structure import Arrays
-from repo_builder.worker.host import report
+from repo_builder.runtime.structure import Array, Arrays
 from repo_builder.worker.user_code import running
 
-_TOKENS, _PROBE_TOKENS = 32, 12  # that are compared for a sample, and for a probe
-_MOST_SAMPLES, _LONGEST = 32, 1024
+_TOKENS = 32  # that are compared for a sample
+_MOST_SAMPLES = 32
 _ROUNDING = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}  # of the largest logit
-_TEXTS = {
-    "an empty prompt": "",
-    "only spaces and line breaks": " \n\t \n",
-    "one letter": "a",
-    "other scripts": "Grüße aus Київ, 東京 و القاهرة: ",
-    "emoji": "🙂🙂🙂 👩‍👩‍👧 🙂🙂",
-}
-
-
-@dataclass(frozen=True)
-class _Prompt:
-    kind: str
-    title: str
-    content: bytes
-    tokens: int | None = _PROBE_TOKENS
-    label: Any = None
-    chat: bool = False
 
 
 def inspect(subject: Subject, drawn: Samples, options: BuildOptions, store: CaseStore) -> tuple[Network, Reference]:
     writer, notes = subject.model, [*subject.notes, *drawn.notes]
     store.folder.mkdir(parents=True)
-    samples = [
-        _Prompt(
-            "sample",
-            item.title if len(rows) == 1 else f"row {n} of {item.title}",
-            row,
-            _TOKENS,
-            label_rows(item.label, len(rows), n, n + 1),
-        )
-        for item in drawn.items
-        for rows in [next(iter(item.inputs.values())).ravel()]
-        for n, row in enumerate(rows)
-    ]
+    samples = _samples(drawn)
     if len(samples) > _MOST_SAMPLES and "max_samples" not in options.stated:
         samples = samples[:_MOST_SAMPLES]
         notes.append(f"Only the first {_MOST_SAMPLES} prompts are used; --max-samples raises that.")
-    probes = [probe for probe in _probes(writer, samples) if probe.kind not in options.skip_probes]
-    signature, cases, labels = _signature(writer), list[Case](), {}
-    for number, prompt in enumerate([*samples, *probes]):
-        inputs = {writer.facts.takes: np.array([prompt.content], object)}
-        inputs |= {"max_tokens": np.array([prompt.tokens], np.int32)} if prompt.tokens else {}
-        inputs |= {"chat": np.array([True])} if prompt.chat else {}
-        with running(f"the model rejects {prompt.title}", "Make the samples match what the model takes."):
-            answer = _answer(writer, inputs, options)
-        if "refusal" in answer and prompt.kind == "sample":
-            raise UsageError(f"{prompt.title} cannot be used: {answer['refusal'][0].decode()}")
+    signature, cases, labels, dropped = _signature(writer), list[Case](), {}, {}
+
+    def keep(probe: Probe, inputs: Arrays, answer: Arrays) -> None:
         shapes = tuple(inputs[spec.name].shape if spec.name in inputs else () for spec in signature.inputs)
-        cases.append(Case(f"{prompt.kind}-{number}", prompt.kind, prompt.title, 1, shapes))
-        store.save(cases[-1], inputs, answer)
-        labels[cases[-1].id] = prompt.label
-        report()
+        case = Case(f"{probe.kind}-{len(cases)}", probe.kind, probe.title, 1, shapes)
+        cases.append(case)
+        store.save(case, inputs, answer)
+        labels[case.id] = probe.label
+
+    for sample in samples:
+        with running(f"the model rejects {sample.title}", "Make the samples match what the model takes."):
+            inputs, answer = _case(writer, sample, options)
+        if "refusal" in answer:
+            raise UsageError(f"{sample.title} cannot be used: {answer['refusal'][0].decode()}")
+        keep(sample, inputs, answer)
+    for probe in probes(writer, [sample.call for sample in samples]):
+        if probe.kind in options.skip_probes:
+            continue
+        try:
+            inputs, answer = _case(writer, probe, options)
+        except Exception as error:
+            dropped[probe.title] = f"the model raised {describe(error, 120)}"
+        else:
+            keep(probe, inputs, answer)
     reference = Reference(
         source=subject.source.name,
         signature=signature,
         cases=tuple(cases),
         scales={},
-        coarsest_float=_dtype(writer),
+        coarsest_float=writer.dtype,
         weight_bytes=subject.weights.size or 0,
         has_verify="get_verify_function" in subject.hooks,
+        dropped_probes=dropped,
         notes=tuple(notes),
         made_up=subject.made_up,
         origin=subject.origin,
@@ -93,8 +76,15 @@ def inspect(subject: Subject, drawn: Samples, options: BuildOptions, store: Case
     return Network(subject, native, (), True, labels, lambda inputs: [None] * len(inputs)), reference
 
 
-def _dtype(writer: Writer) -> str:
-    return str(writer.model.dtype).removeprefix("torch.")
+def _samples(drawn: Samples) -> list[Probe]:
+    samples = []
+    for item in drawn.items:
+        rows = next(iter(item.inputs.values())).ravel()
+        for number, row in enumerate(rows):
+            title = item.title if len(rows) == 1 else f"row {number} of {item.title}"
+            label = label_rows(item.label, len(rows), number, number + 1)
+            samples.append(Probe("sample", title, Call(row, _TOKENS), label=label))
+    return samples
 
 
 def _signature(writer: Writer) -> Signature:
@@ -110,7 +100,7 @@ def _signature(writer: Writer) -> Signature:
 
     takes = writer.facts.takes
     settings = (
-        TensorSpec(name, dtype, (-1 if name == "stop" else 1,), optional=True) for name, dtype in SETTINGS.items()
+        TensorSpec(name, dtype, (-1 if name == "stop" else 1,), optional=True) for name, dtype in TENSORS.items()
     )
     outputs = {"text_output": ("object", (1,)), "num_output_tokens": ("uint32", (1,)), "token_ids": ("int32", (-1,))}
     parameters: dict[str, Any] = {"positional": [takes], "rest": None, "defaults": {}}
@@ -124,74 +114,83 @@ def _signature(writer: Writer) -> Signature:
     )
 
 
-def _probes(writer: Writer, samples: Sequence[_Prompt]) -> Iterator[_Prompt]:
-    first, limit = samples[0], writer.facts.limit
-    yield replace(first, kind="length", title=f"{first.title}, with no max_tokens", tokens=None)
-    yield replace(first, kind="length", title=f"{first.title}, for one token", tokens=1)
-    if writer.extractor:
-        import soundfile
-
-        most = writer.extractor.chunk_length
-        for title, seconds, volume in [
-            ("silence", 1, 0),
-            ("a click", 0.05, 1),
-            ("long noise", most, 0.1),
-            ("audio past the limit", most + 1, 0),
-        ]:
-            sound = volume * np.random.default_rng(0).uniform(-1, 1, int(8000 * seconds))
-            soundfile.write(content := io.BytesIO(), sound, 8000, format="WAV")
-            yield _Prompt("length", title, content.getvalue())
-        return
-    yield from (_Prompt("text", title, text.encode()) for title, text in _TEXTS.items())
-    if writer.tokenizer.chat_template:
-        yield replace(first, kind="text", title=f"{first.title}, as a chat", tokens=_PROBE_TOKENS, chat=True)
-    text = " ".join(sample.content.decode() for sample in samples[:8]).strip() or "a"
-    longest = min(limit - 4, _LONGEST) if limit else _LONGEST
-    for title, tokens in [("a longer prompt", min(48, longest)), ("a long prompt", longest)]:
-        yield _Prompt("length", title, _of_length(writer.tokenizer, text, tokens).encode())
-    if limit and limit < 300_000:
-        yield _Prompt(
-            "length", "a prompt past the context limit", _of_length(writer.tokenizer, text, 2 * limit + 8).encode()
-        )
+def _strings(*texts: str) -> Array:
+    return np.array([text.encode() for text in texts], object)
 
 
-def _of_length(tokenizer: Any, text: str, most: int) -> str:
-    """Within a few tokens."""
-    once = tokenizer(f" {text}", add_special_tokens=False, verbose=False)["input_ids"]
-    ids = list(itertools.islice(itertools.cycle(once), most))
-    while (over := len(tokenizer(text := tokenizer.decode(ids), verbose=False)["input_ids"]) - most) > 0 and ids:
-        ids = ids[: -max(1, over // 4)]
-    return text
+def _fields_of(call: Call) -> dict[str, Any]:
+    fields = {"max_tokens": call.max_tokens, "seed": call.seed, **(call.sampling or {})}
+    if call.chat:
+        fields["chat"] = True
+    if call.sampling is not None and "temperature" not in fields:
+        fields["do_sample"] = True
+    return {name: value for name, value in fields.items() if value is not None}
 
 
-def _generated(writer: Writer, inputs: Arrays, **settings: Any) -> Any:
-    from repo_builder.runtime.generation_transformers import generate
-
-    asked = int(inputs["max_tokens"][0]) if "max_tokens" in inputs else None
+def _case(writer: Writer, probe: Probe, options: BuildOptions) -> tuple[Arrays, Arrays]:
+    """The request, and what `kinds.generation` holds the reply to."""
+    call = probe.call
+    fields = probe.fields or _fields_of(call)
+    inputs = {writer.facts.takes: np.array([call.content], object)}
+    inputs |= {name: np.array([value], FIELDS.get(name)) for name, value in fields.items()}
+    if probe.is_bad:
+        (name,) = fields
+        return inputs, {"refusal": _strings(f"it cannot honour {probe.title}"), "field": _strings(name)}
     try:
-        prompt = writer.prompt_in(inputs)
-        tokens = writer.facts.room(len(prompt), asked)
-    except ValueError as error:
-        return error
-    return generate(writer.model, writer.facts.kind, [prompt], tokens, return_dict_in_generate=True, **settings)
+        if probe.draws:
+            return inputs, _chances(writer, call) | {"draws": np.array([probe.draws])}
+        answer = _answer(writer, call, options)
+    except Refused as error:
+        return inputs, {"refusal": _strings(str(error))}
+    if probe.stops:
+        return _with_a_stop(writer, call, inputs, answer)
+    return inputs, answer
 
 
-def _answer(writer: Writer, inputs: Arrays, options: BuildOptions) -> Arrays:
+def _answer(writer: Writer, call: Call, options: BuildOptions) -> Arrays:
     """`ties` has, for each step, the token that rounding could have put first, or else -1."""
-    if isinstance(made := _generated(writer, inputs, output_scores=True), ValueError):
-        return {"refusal": np.array([str(made).encode()], object)}
-    steps, ties = made.sequences[0, -len(made.scores) :].tolist(), []
-    for scores in made.scores:
+    ties: list[int] = []
+
+    def note_tie(scores: Any) -> None:
         (best, second), (_, runner_up) = (side.tolist() for side in scores[0].float().topk(2))
-        rounding = _ROUNDING.get(_dtype(writer), 0) * scores[scores.isfinite()].abs().max().item()
-        ties.append(runner_up if best - second <= max(rounding, options.atol or 0) else -1)
-    tokens = [token for token in steps if token not in writer.facts.end_tokens]
-    return {
-        "text_output": np.array([writer.tokenizer.decode(tokens, skip_special_tokens=True).encode()], object),
-        "token_ids": np.array(tokens, np.int32),
-        "ties": np.array(ties, np.int32),
+        largest = scores[scores.abs() < 1e30].abs().max().item()  # a banned token's score is past that
+        rounding = max(_ROUNDING.get(writer.dtype, 0) * largest, options.atol or 0)
+        ties.append(runner_up if best - second <= rounding else -1)
+
+    is_greedy = call.sampling is None and not writer.looks_ahead
+    made = generation_native.written(writer, call, note_tie if is_greedy else None)
+    answer = {
+        "text_output": _strings(made.text),
+        "token_ids": np.array([token for token in made.tokens if token not in writer.facts.end_tokens], np.int32),
+        "ties": np.array(ties or [-1] * len(made.tokens), np.int32),
         "end_tokens": np.array(writer.facts.end_tokens, np.int32),
     }
+    if call.seed is not None:
+        answer["is_drawn"] = np.array([True])
+    return answer
+
+
+def _with_a_stop(writer: Writer, call: Call, inputs: Arrays, answer: Arrays) -> tuple[Arrays, Arrays]:
+    """The answer ends with the token that completes the stop, and its text ends before the stop."""
+    tokens, stops = answer["token_ids"].tolist(), ["a stop that never comes"]
+    texts = [writer.facts.decoded(writer.tokenizer, tokens[: count + 1]) for count in range(len(tokens))]
+    whole = texts[-1] if texts else ""
+    pairs = (whole[start : start + 2] for start in range(len(whole) // 2, len(whole) - 1))
+    if stop := next((pair for pair in pairs if UNFINISHED not in pair), None):
+        count, text = next((number + 1, text) for number, text in enumerate(texts) if stop in text)
+        stops.append(stop)
+        answer["text_output"] = _strings(generation_native.text_of(writer, call, []) + text.partition(stop)[0])
+        answer["token_ids"] = answer["token_ids"][:count]
+    return inputs | {"stop": _strings(*stops)}, answer
+
+
+def _chances(writer: Writer, call: Call) -> Arrays:
+    """Of each text that the call can give, from the likeliest down."""
+    shares: dict[str, float] = collections.defaultdict(float)
+    for tokens, chance in generation_native.chances(writer, call).items():
+        shares[generation_native.text_of(writer, call, tokens)] += chance
+    texts = sorted(shares, key=shares.__getitem__, reverse=True)
+    return {"texts": _strings(*texts), "chances": np.array([shares[text] for text in texts])}
 
 
 def agreement(writer: Writer, gate: Gate, answers: dict[str, Arrays]) -> Opinion:
@@ -211,17 +210,19 @@ def agreement(writer: Writer, gate: Gate, answers: dict[str, Arrays]) -> Opinion
     return Opinion(None, {"top1": sum(same for same, _ in counts) / max(1, sum(steps for _, steps in counts))})
 
 
-def _forced(writer: Writer, inputs: Arrays, tokens: Sequence[int]) -> tuple[int, int]:
-    import transformers
-
+def _forced(writer: Writer, inputs: Mapping[str, Array], tokens: Sequence[int]) -> tuple[int, int]:
+    call = Call(inputs[writer.facts.takes][0], _TOKENS)
     same, ends = list[bool](), writer.facts.end_tokens
+    if writer.looks_ahead:  # no one step chooses a token, so these count only up to the first difference
+        own = generation_native.written(writer, call).tokens
+        pairs = enumerate(zip(tokens, own, strict=False))
+        agreed = next((step for step, (ours, theirs) in pairs if ours != theirs), min(len(tokens), len(own)))
+        return agreed, agreed + 1
 
-    def force(_: Any, scores: Any) -> Any:
+    def force(scores: Any) -> None:
         own, theirs = scores[0].argmax().item(), tokens[len(same) : len(same) + 1] or ends
         same.append(own in theirs)
-        scores[0], scores[0, theirs[0] if theirs else own] = -np.inf, 0
-        return scores
+        generation_native.force(scores, theirs[0] if theirs else own)
 
-    _generated(writer, inputs, logits_processor=transformers.LogitsProcessorList([force]))
-    report()
+    generation_native.written(writer, call, force)
     return sum(same), len(same)

@@ -12,7 +12,8 @@ from typing import Any
 import ctranslate2
 import numpy as np
 
-from .generation import Facts, Request
+from .generation import Request, draw_alike, sampling_of
+from .generation_facts import Facts
 
 
 class Engine:
@@ -41,62 +42,84 @@ class Engine:
         self._names = json.loads(next((folder / "model").glob("*vocabulary.json")).read_bytes())
 
     def can_share(self, requests: Sequence[Request]) -> bool:
-        """A batch has one temperature and one stream of random numbers."""
-        alike = len({(request.temperature, request.temperature and request.top_p) for request in requests}) == 1
-        return alike and all(request.seed is None for request in requests)
+        """Beside a prompt of one token, it would take the rest of the others' prompts for new tokens."""
+        lengths = {len(request.prompt) for request in requests}
+        if self._facts.kind == "decoder" and 1 in lengths and len(lengths) > 1:
+            return False
+        return draw_alike(requests)
 
     def run(self, requests: Sequence[Request]) -> None:
-        first, config, model = requests[0], self._config, self._model
-        options = {"beam_size": 1, "repetition_penalty": config.get("repetition_penalty", 1)}
-        options["no_repeat_ngram_size"] = config.get("no_repeat_ngram_size", 0)
-        if first.temperature:
-            options |= {"sampling_topk": 0, "sampling_temperature": max(first.temperature, 1e-5)}
-        try:
-            if first.seed is not None:  # a thread reads the seed only once, so it takes a new one, and so a new model
-                ctranslate2.set_random_seed(first.seed % (2**32 - 1))
-                model = self._open()
-            (self._transcribe if self._facts.kind == "speech" else self._write)(model, requests, options)
+        first = requests[0]
+        options: dict[str, Any] = {"beam_size": 1}
+        if first.asked.sampling is not None:
+            sampling = sampling_of(first, self._config)
+            options["sampling_temperature"] = max(sampling["temperature"], 1e-5)
+            options["sampling_topk"] = min(sampling["top_k"], len(self._names))
+            if sampling["top_p"] < 1:
+                options["sampling_topp"] = sampling["top_p"]
+        generate = self._transcribe if self._facts.kind == "speech" else self._write
+        if first.asked.seed is None:
+            generate(self._model, requests, options)
+            return
+        try:  # a thread reads the seed only once, so it takes a new one, and so a new model
+            ctranslate2.set_random_seed(first.asked.seed % (2**32 - 1))
+            generate(self._open(), requests, options)
         finally:
-            if first.seed is not None:
-                ctranslate2.set_random_seed(secrets.randbits(31))
+            ctranslate2.set_random_seed(secrets.randbits(31))
 
     def _named(self, tokens: Sequence[int]) -> list[str]:
         return [self._names[token] for token in tokens]
 
+    def _banned(self) -> list[list[str]]:
+        """As in transformers, an end token can be suppressed, but it is never a bad word."""
+        ends = [[token] for token in self._facts.end_tokens]
+        words = [word for word in self._config.get("bad_words_ids", ()) if word not in ends]
+        words += [[token] for token in self._config.get("suppress_tokens", ()) if 0 <= token < len(self._names)]
+        return [self._named(word) for word in words]
+
     def _write(self, model: Any, requests: Sequence[Request], options: dict[str, Any]) -> None:
-        config, prompts = self._config, [self._named(request.prompt) for request in requests]
-        banned = [*([token] for token in config.get("suppress_tokens", ())), *config.get("bad_words_ids", ())]
-        most, least = max(request.max_tokens for request in requests), config.get("min_new_tokens", 0)
-        # Where a prompt of one token leaves nothing to read ahead, the others' prompts come back too.
-        echoes = self._facts.kind == "decoder" and min(map(len, prompts)) == 1
-        echoed = [(len(prompt) - 1) * echoes for prompt in prompts]
+        config = self._config
+
+        def hand_over(step: Any) -> bool:
+            request: Request = requests[step.batch_id]
+            if "forced_eos_token_id" in config and len(request.tokens) == request.max_tokens - 1:
+                return request.add(config["forced_eos_token_id"])
+            return request.add(step.token_id)
+
+        prompts = [self._named(request.prompt) for request in requests]
+        # Only an encoder-decoder gets here with a min_length, which counts its start token.
+        least = max(config.get("min_new_tokens", 0), config.get("min_length", 0) - 1)
+        most = max(least, *(request.max_tokens for request in requests))
         options |= {
             "end_token": list(self._facts.end_tokens) or [len(self._names)],
-            "suppress_sequences": [
-                self._named(tokens) for tokens in banned if tokens not in ([t] for t in self._facts.end_tokens)
-            ],
-            "sampling_topp": requests[0].top_p if requests[0].temperature else 1,
-            "callback": lambda step: step.step >= echoed[step.batch_id] and requests[step.batch_id].add(step.token_id),
+            "suppress_sequences": self._banned(),
+            "repetition_penalty": config.get("repetition_penalty", 1),
+            "no_repeat_ngram_size": config.get("no_repeat_ngram_size", 0),
+            "callback": hand_over,
         }
         if self._facts.kind == "decoder":
-            lengths = {"max_length": most + max(echoed), "min_length": least}
-            model.generate_batch(prompts, include_prompt_in_result=False, **lengths, **options)
+            model.generate_batch(prompts, include_prompt_in_result=False, max_length=most, min_length=least, **options)
             return
-        forced = self._named([config["forced_bos_token_id"]] if "forced_bos_token_id" in config else [])
-        least = max(least, config.get("min_length", 0) - 1)
-        lengths = {"max_input_length": 0, "max_decoding_length": max(most, least), "min_decoding_length": least}
-        model.translate_batch(prompts, [forced] * len(prompts) if forced else None, **lengths, **options)
+        if "forced_bos_token_id" in config:
+            options["target_prefix"] = [self._named([config["forced_bos_token_id"]])] * len(prompts)
+        model.translate_batch(
+            prompts, max_input_length=0, max_decoding_length=most, min_decoding_length=least, **options
+        )
 
     def _transcribe(self, model: Any, requests: Sequence[Request], options: dict[str, Any]) -> None:
         """Its Whisper hands over no token until the batch has ended."""
-        config = self._config
+        if "sampling_topp" in options:
+            for request in requests:
+                request.fail("CTranslate2's Whisper cannot apply top_p. Leave it out.", is_invalid=True)
+            return
         heard = model.encode(ctranslate2.StorageView.from_array(np.stack([request.prompt for request in requests])))
-        start, end = config["decoder_start_token_id"], config["no_timestamps_token_id"]
-        prompts = [[start, *config["language_and_task"], end] for _ in requests]
-        if None in config["language_and_task"]:
+        prompts = [list(self._facts.start_tokens) for _ in requests]
+        if None in self._facts.start_tokens:
+            known = self._config["lang_to_id"]
             for prompt, languages in zip(prompts, model.detect_language(heard), strict=True):
-                prompt[1] = config["lang_to_id"][next(name for name, _ in languages if name in config["lang_to_id"])]
-        most = max(request.max_tokens for request in requests)  # it makes at most half of its max_length
-        options |= {"suppress_tokens": config.get("suppress_tokens", []), "max_length": 2 * most + len(prompts[0])}
+                prompt[prompt.index(None)] = known[next(name for name, _ in languages if name in known)]
+        most = max(request.max_tokens for request in requests)
+        options["max_length"] = max(2 * most, most + len(prompts[0]) - 1)  # it makes at most half of that
+        options["suppress_tokens"] = self._config.get("suppress_tokens", [])
         for request, result in zip(requests, model.generate(heard, prompts, **options), strict=True):
-            any(map(request.add, result.sequences_ids[0]))
+            request.add_all([*result.sequences_ids[0], *self._facts.end_tokens])

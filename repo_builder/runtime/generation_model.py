@@ -15,8 +15,9 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from . import old_stub
-from .generation import SETTINGS, Facts, Request
+from . import generation_fields, old_stub
+from .generation import Request
+from .generation_facts import Facts
 from .loading import lasting_objects
 
 old_stub.mend(pb_utils)
@@ -43,24 +44,25 @@ class Generation:
             gpu = int(args["model_instance_device_id"]) if args["model_instance_kind"] == "GPU" else None
             engine = importlib.import_module(f"{__package__}.generation_{stored['engine']}").Engine
             self._engine = engine(folder, stored, self._facts, self._tokenizer, parameters, gpu)
-        self._waiting: list[tuple[Request, Any]] = []
+        self._waiting: list[Request] = []
         self._changed, self._open = threading.Condition(), True
         self._thread = threading.Thread(target=self._work)
         self._thread.start()
 
     def take(self, given: Any) -> None:
         """A bad request fails here, alone."""
-        sender = given.get_response_sender()
+        replies = _Replies(given.get_response_sender())
         try:
-            settings = _settings(given)
-            replies = _Replies(sender, settings)
-            request = Request(settings, self._facts, self._tokenizer, replies.send, replies.is_cancelled)
+            fields = _fields(given)
+            content = fields.pop(self._facts.takes)
+            replies.asked = generation_fields.read(fields, model_samples=self._facts.samples)
+            request = Request(content, replies.asked, self._facts, self._tokenizer, replies)
             request.prepare(self._extractor)
         except Exception as error:
-            _fail(sender, str(error), pb_utils.TritonError.INVALID_ARG)
+            replies.fail(str(error), is_invalid=True)
             return
         with self._changed:
-            self._waiting.append((request, sender))
+            self._waiting.append(request)
             self._changed.notify()
 
     def close(self) -> None:
@@ -84,7 +86,7 @@ class Generation:
         for thread in running:
             thread.join()
 
-    def _next_batch(self, crowded: bool) -> list[tuple[Request, Any]]:
+    def _next_batch(self, crowded: bool) -> list[Request]:
         """The oldest request, and those that can go with it. A lone client waits for nobody."""
         with self._changed:
             self._changed.wait_for(lambda: self._waiting or not self._open)
@@ -92,10 +94,10 @@ class Generation:
             while len(self._waiting) < self._most and time.monotonic() < deadline and self._changed.wait(_QUIET):
                 pass
             batch = self._waiting[:1]
-            for entry in self._waiting[1:]:
-                if len(batch) < self._most and self._can_share([*(request for request, _ in batch), entry[0]]):
-                    batch.append(entry)
-            self._waiting = [entry for entry in self._waiting if entry not in batch]
+            for request in self._waiting[1:]:
+                if len(batch) < self._most and self._can_share([*batch, request]):
+                    batch.append(request)
+            self._waiting = [request for request in self._waiting if request not in batch]
             return batch
 
     def _can_share(self, requests: Sequence[Request]) -> bool:
@@ -105,56 +107,69 @@ class Generation:
         overflows = facts.kind == "decoder" and facts.limit and furthest > facts.limit
         return not overflows and max(lengths) - min(lengths) <= 64 and bool(self._engine.can_share(requests))
 
-    def _run(self, batch: Sequence[tuple[Request, Any]]) -> None:
+    def _run(self, batch: Sequence[Request]) -> None:
         try:
-            for request, _ in batch:
-                if not request.done and request.is_cancelled():
+            for request in batch:
+                if request.replies.is_cancelled():
                     request.finish()
-            if requests := [request for request, _ in batch if not request.done]:
+            if requests := [request for request in batch if not request.done]:
                 self._engine.run(requests)
             for request in requests:
                 request.finish()
         except Exception as error:
-            for request, sender in (entry for entry in batch if not entry[0].done):
+            for request in [request for request in batch if not request.done]:
                 if len(batch) > 1 and not request.tokens:  # it may be another's fault
-                    self._run([(request, sender)])
+                    self._run([request])
                 else:
-                    request.done = True
-                    _fail(sender, f"{type(error).__name__}: {error}", pb_utils.TritonError.INTERNAL)
+                    request.fail(f"{type(error).__name__}: {error}")
 
 
-def _settings(request: Any) -> dict[str, Any]:
-    """From its tensors or, under the same names, its parameters."""
-    settings = {name: value for name, value in json.loads(request.parameters() or "{}").items() if name in SETTINGS}
+def _fields(request: Any) -> dict[str, Any]:
+    """All that it holds, as tensors or as parameters."""
+    fields: dict[str, Any] = json.loads(request.parameters() or "{}")
     for tensor in request.inputs():
-        name, values = tensor.name(), tensor.as_numpy().ravel().tolist()
-        if name in ("text_input", "stop"):
-            values = [value.decode() for value in values]
-        settings[name] = values if name == "stop" else values[0]
-    return settings
+        name = tensor.name()
+        if name in fields:
+            raise ValueError(f"{name} is both an input and a parameter. Send one of them.")
+        fields[name] = _value(name, tensor.as_numpy().ravel())
+    return fields
+
+
+def _value(name: str, array: Any) -> Any:
+    try:
+        if name == "stop":
+            return [item.decode() for item in array]
+        if name == "text_input":
+            return array[0].decode()
+    except UnicodeDecodeError:
+        raise ValueError(f"{name} is not UTF-8. Send it in that encoding.") from None
+    if array.dtype == np.float32:  # the 0.7 that the client wrote, and not 0.699999988
+        return float(str(array[0]))
+    return array.tolist()[0]
 
 
 class _Replies:
-    def __init__(self, sender: Any, settings: dict[str, Any]) -> None:
-        self._sender, self._settings, self._asked = sender, settings, time.monotonic()
+    def __init__(self, sender: Any) -> None:
+        self.asked = generation_fields.Asked()
+        self._sender, self._polled = sender, time.monotonic()
 
     def is_cancelled(self) -> bool:
-        if time.monotonic() - self._asked < _POLL:
+        if time.monotonic() - self._polled < _POLL:
             return False
-        self._asked = time.monotonic()
+        self._polled = time.monotonic()
         return bool(self._sender.is_cancelled())
 
     def send(self, text: str, tokens: Sequence[int], count: int, is_last: bool) -> None:
         outputs = {"text_output": np.array([text.encode(errors="replace")], object)}
-        if self._settings.get("return_num_output_tokens"):
+        if self.asked.return_num_output_tokens:
             outputs["num_output_tokens"] = np.array([count], np.uint32)
-        if self._settings.get("return_token_ids") and tokens:
+        if self.asked.return_token_ids and tokens:
             outputs["token_ids"] = np.array(tokens, np.int32)
         response = pb_utils.InferenceResponse([pb_utils.Tensor(name, array) for name, array in outputs.items()])
         with contextlib.suppress(pb_utils.TritonModelException):  # a client that has gone must not fail its batch
             self._sender.send(response, flags=_FINAL if is_last else 0)
 
-
-def _fail(sender: Any, message: str, code: Any) -> None:
-    with contextlib.suppress(pb_utils.TritonModelException):
-        sender.send(pb_utils.InferenceResponse([], error=pb_utils.TritonError(message, code)), flags=_FINAL)
+    def fail(self, message: str, *, is_invalid: bool) -> None:
+        code = pb_utils.TritonError.INVALID_ARG if is_invalid else pb_utils.TritonError.INTERNAL
+        with contextlib.suppress(pb_utils.TritonModelException):
+            self._sender.send(pb_utils.InferenceResponse([], error=pb_utils.TritonError(message, code)), flags=_FINAL)

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from .generation import Facts, Request, templated
+from .generation import Request, sampling_of
+from .generation_facts import Facts, messages_in
 
 
 class Engine:
@@ -31,24 +32,39 @@ class Engine:
     def can_share(self, _: Sequence[Request]) -> bool:
         return False
 
+    def _parameters(self, request: Request) -> dict[str, Any]:
+        config, asked = self._config, request.asked
+        parameters = {
+            "max_tokens": request.max_tokens,
+            "min_tokens": min(request.max_tokens, config.get("min_new_tokens", 0)),
+            "repetition_penalty": config.get("repetition_penalty", 1),
+            "stop_token_ids": self._facts.end_tokens,
+            "temperature": 0,
+        }
+        if asked.sampling is not None:
+            parameters |= sampling_of(request, config)
+            parameters["top_k"] = parameters["top_k"] or -1
+        if asked.seed is not None:
+            parameters["seed"] = asked.seed
+        return parameters
+
+    def _prompt(self, request: Request) -> str:
+        tokenizer = self._tokenizer
+        if request.asked.chat:
+            messages = messages_in(request.content)
+            text = str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
+            if tokenizer("")["input_ids"] == [tokenizer.bos_token_id]:  # vLLM adds the start token itself
+                return text.removeprefix(tokenizer.bos_token)
+            return text
+        if not tokenizer(request.content)["input_ids"]:
+            return str(tokenizer.decode(request.prompt))
+        return str(request.content)
+
     def run(self, requests: Sequence[Request]) -> None:
         (request,) = requests
-        sampling = {"max_tokens": request.max_tokens, "temperature": request.temperature, "top_p": request.top_p}
-        sampling |= {"seed": request.seed} if request.seed is not None else {}
-        ours = {
-            "repetition_penalty": self._config.get("repetition_penalty", 1),
-            "stop_token_ids": self._facts.end_tokens,
-        }
-        ours["min_tokens"] = min(request.max_tokens, self._config.get("min_new_tokens", 0))
-        text = request.given["text_input"]
-        if request.given.get("chat"):  # vLLM adds the start token itself
-            adds_start = self._tokenizer("")["input_ids"] == [self._tokenizer.bos_token_id]
-            text = templated(self._tokenizer, text).removeprefix(self._tokenizer.bos_token if adds_start else "")
-        elif not self._tokenizer(text)["input_ids"]:
-            text = self._tokenizer.decode(request.prompt)
         inputs = {
-            "text_input": np.array([text.encode()], object),
-            "sampling_parameters": np.array([json.dumps(sampling | ours).encode()], object),
+            "text_input": np.array([self._prompt(request).encode()], object),
+            "sampling_parameters": np.array([json.dumps(self._parameters(request)).encode()], object),
             **dict.fromkeys(("stream", "exclude_input_in_output", "return_num_output_tokens"), np.array([True])),
         }
         tensors, wanted = (

@@ -14,15 +14,24 @@ import numpy as np
 from tritonclient.grpc import InferResult, service_pb2
 from tritonclient.utils import InferenceServerException
 
+from repo_builder.runtime.generation_fields import TENSORS
 from repo_builder.runtime.structure import Arrays
+
+_INPUTS = {"text_input", "audio", *TENSORS}  # any other field is a parameter: one flag, or one whole number
 
 
 def over_grpc(
     client: Any, name: str, version: str, inputs: list[Any], headers: Mapping[str, str], timeout: float
 ) -> Iterator[Arrays]:
     request = service_pb2.ModelInferRequest(model_name=name, model_version=version)
-    request.inputs.extend(tensor._get_tensor() for tensor in inputs)
-    request.raw_input_contents.extend(tensor._get_content() for tensor in inputs)
+    for tensor in inputs:
+        if tensor.name() in _INPUTS:
+            request.inputs.append(tensor._get_tensor())
+            request.raw_input_contents.append(tensor._get_content())
+        elif tensor.datatype() == "BOOL":
+            request.parameters[tensor.name()].bool_param = any(tensor._get_content())
+        else:
+            request.parameters[tensor.name()].int64_param = int.from_bytes(tensor._get_content(), "little", signed=True)
     metadata = [(key.lower(), value) for key, value in headers.items()]
     call = client._client_stub.ModelStreamInfer(iter([request]), metadata=metadata, timeout=timeout)
     try:
@@ -43,6 +52,7 @@ def over_http(client: Any, name: str, version: str, arrays: Arrays, headers: Map
         return (base64.b64encode(item) if key == "audio" else item).decode() if isinstance(item, bytes) else item
 
     body = {key: [plain(key, item) for item in array.tolist()] for key, array in arrays.items()}
+    body |= {key: values[0] for key, values in body.items() if key not in _INPUTS}
     path = f"v2/models/{quote(name)}{f'/versions/{version}' if version else ''}/generate_stream"
     response = client._post(path, json.dumps(body).encode(), dict(headers) or None, None)
     try:

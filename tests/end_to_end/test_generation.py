@@ -148,8 +148,8 @@ def test_a_deploy_cuts_off_no_stream():
     assert set(texts) == {want}
 
 
-def test_an_encoder_decoder_with_a_penalty_and_in_int8():
-    words = ["--kind=encoder-decoder", "--penalty=1.3", "--min-top1=0.5", "--precisions=fp32,int8"]
+def test_an_encoder_decoder_in_int8():
+    words = ["--kind=encoder-decoder", "--min-top1=0.5", "--precisions=fp32,int8"]
     run = build_cli(write("m.py", TINY), *words)
     assert [statuses(run)[name] for name in ("python-fp32", "ctranslate2-fp32", "ctranslate2-int8")] == ["passed"] * 3
     assert 0.5 <= run.candidates["ctranslate2-int8"]["scores"]["top1"] <= 1
@@ -169,12 +169,14 @@ def test_a_pipeline_is_served_with_the_settings_that_it_was_given():
         samples = "def get_dataloader(): return [['Once'], ['Hi', 'Ho']]"
         return write("m.py", TINY.replace("return model, reader", line) + samples)
 
-    assert "prefix would not be served" in build_cli(piped("prefix='Q:'")).json["error"]
-    run = build_cli(path := piped("max_new_tokens=7"), "--only=ctranslate2-fp32", "--skip-probes=length,text")
+    assert "sets handle_long_generation" in build_cli(piped("handle_long_generation='hole'")).json["error"]
+    run = build_cli(
+        path := piped("max_new_tokens=7, prefix='Q:'"), "--only=ctranslate2-fp32", "--skip-probes=length,text"
+    )
     assert run.code == 0, run.stderr
     native = import_file(path).get_model()
     with serve() as server:
-        assert generated(server, text_input=PROMPT) == native_text(native.model, native.tokenizer, PROMPT, 7)
+        assert generated(server, text_input=PROMPT) == native_text(native.model, native.tokenizer, f"Q:{PROMPT}", 7)
 
 
 def test_an_engine_that_writes_other_tokens_is_not_promoted():

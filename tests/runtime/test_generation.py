@@ -2,37 +2,110 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from repo_builder.runtime.generation import Facts, Request
+from repo_builder.runtime import generation_fields
+from repo_builder.runtime.generation import Request
+from repo_builder.runtime.generation_facts import Facts
 
 pytestmark = pytest.mark.unit
 
 
 class Bytes:
+    """Its token 0 is special."""
+
+    clean_up_tokenization_spaces = False
+
     def decode(self, tokens, **_):
-        return bytes(tokens).decode(errors="replace")
+        return bytes(filter(None, tokens)).decode(errors="replace")
+
+    def convert_ids_to_tokens(self, token):
+        return chr(token)
 
 
-def pieces(text, cancelled=lambda: False, **settings):
-    sent = []
-    facts = Facts("decoder", None, 99, end_tokens=[0])
-    request = Request({"stream": True, **settings}, facts, Bytes(), lambda *reply: sent.append(reply), cancelled)
-    request.max_tokens = 999
-    assert any(map(request.add, [*text.encode(), 0]))
-    assert [is_last for *_, is_last in sent] == [False] * (len(sent) - 1) + [True]
-    return [text for text, *_ in sent]
+class Replies:
+    def __init__(self, cancelled=False):
+        self.pieces, self.ended, self.error, self.is_cancelled = [], False, None, lambda: cancelled
+
+    def send(self, text, _tokens, _count, is_last):
+        assert not self.ended
+        self.pieces.append(text)
+        self.ended = is_last
+
+    def fail(self, message, **_):
+        self.error = message
+
+
+def replies_to(tokens, facts=None, cancelled=False, **fields):
+    replies, asked = Replies(cancelled), generation_fields.read({"stream": True, **fields})
+    request = Request("", asked, facts or Facts("decoder", end_tokens=[0]), Bytes(), replies, max_tokens=999)
+    request.add_all([*tokens, 0])
+    assert replies.ended != bool(replies.error)
+    return replies
 
 
 @given(st.text("ab é東🙂", max_size=20), st.lists(st.text("ab é東", min_size=1, max_size=3), max_size=1))
 def test_a_stream_has_whole_characters_and_ends_before_its_stop(text, stops):
-    assert "".join(pieces(text, stop=stops)) == (text.partition(stops[0])[0] if stops else text)
+    assert "".join(replies_to(text.encode(), stop=stops).pieces) == (text.partition(stops[0])[0] if stops else text)
 
 
 def test_a_cancelled_request_ends_at_its_next_token():
-    assert pieces("abc", lambda: True) == ["a"]
+    assert replies_to(b"abc", cancelled=True).pieces == ["a"]
+
+
+def test_an_end_token_that_is_not_special_is_in_the_text():
+    assert "".join(replies_to(b"ab.cd", Facts("decoder", end_tokens=[0, ord(".")])).pieces) == "ab."
+
+
+def test_two_timestamps_in_a_row_fail_the_request():
+    facts = Facts("speech", end_tokens=[0], first_timestamp=ord("x"))
+    assert "".join(replies_to(b"axbyc", facts).pieces) == "axbyc"
+    assert "several passes" in replies_to(b"axyb", facts).error
 
 
 def test_new_tokens_fit_in_the_context():
-    facts = Facts("decoder", 100, 128)
-    assert (facts.room(90, None), facts.room(10, 5), Facts("decoder", 100, 128, 50).room(10, None)) == (10, 5, 40)
+    facts, bounded = Facts("decoder", 100), Facts("decoder", 100, max_length=50)
+    assert (facts.room(90, None), facts.room(10, 5), bounded.room(10, None), bounded.room(60, 7)) == (10, 5, 40, 7)
     with pytest.raises(ValueError, match="limit is 100"):
         facts.room(100, 1)
+    with pytest.raises(ValueError, match="max_length is 50"):
+        bounded.room(50, None)
+
+
+def test_each_side_of_an_encoder_decoder_has_its_own_limit():
+    facts = Facts("encoder-decoder", 20, encoder_limit=500, start_tokens=[0])
+    assert facts.room(500, 99) == 19
+    with pytest.raises(ValueError, match="limit is 500"):
+        facts.room(501, 1)
+
+
+@pytest.mark.parametrize(
+    ("fields", "if_greedy", "if_it_samples"),
+    [
+        ({}, None, None),
+        ({"top_p": 1.0, "top_k": 0}, None, None),
+        ({"temperature": 0, "top_p": 0.5}, None, None),
+        ({"do_sample": False, "temperature": 0.7}, None, None),
+        ({"seed": 3}, None, {}),
+        ({"do_sample": True}, {}, {}),
+        ({"top_p": 0.5}, {"top_p": 0.5}, {"top_p": 0.5}),
+        ({"top_k": 4}, {"top_k": 4}, {"top_k": 4}),
+        ({"temperature": 2, "top_k": 0}, {"temperature": 2, "top_k": 0}, {"temperature": 2, "top_k": 0}),
+    ],
+)
+def test_a_request_samples_only_if_it_asks_to(fields, if_greedy, if_it_samples):
+    assert generation_fields.read(fields).sampling == if_greedy
+    assert generation_fields.read(fields, model_samples=True).sampling == if_it_samples
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *({"max_tokens": value} for value in (0, 2.5, "3", True)),
+        *({"temperature": value} for value in (-1, float("nan"), float("inf"), "0")),
+        *({"top_p": 0}, {"top_k": 1.5}, {"seed": "1"}, {"stop": 5}, {"stream": "false"}, {"do_sample": 1}),
+        *({"n": 1}, {"best_of": 2}, {"max_tokens": 3, "max_new_tokens": 4}, {"do_sample": True, "temperature": 0}),
+    ],
+    ids=str,
+)
+def test_a_field_that_cannot_be_honoured_is_refused_by_name(fields):
+    with pytest.raises(ValueError, match=rf"\b{next(iter(fields))}\b"):
+        generation_fields.read(fields)

@@ -24,7 +24,7 @@ def tokenizer(ends=False):
     template = "{% for m in messages %}[{{ m.role }}] {{ m.content }}{% endfor %}[you]"
     return t.PreTrainedTokenizerFast(tokenizer_object=core, model_max_length=96, chat_template=template, **names)
 
-def get_model(kind: str = "decoder", penalty: float = 1.0):
+def get_model(kind: str = "decoder"):
     torch.manual_seed(0)
     common = {"vocab_size": 266, "bos_token_id": END, "eos_token_id": END, "pad_token_id": END}
     if kind == "decoder":
@@ -42,7 +42,6 @@ def get_model(kind: str = "decoder", penalty: float = 1.0):
             begin_suppress_tokens=[END], suppress_tokens=list(range(257, 266)), max_new_tokens=24,
         )
         reader = type("Processor", (), {"tokenizer": tokenizer(), "feature_extractor": t.WhisperFeatureExtractor(), "batch_decode": None})
-    model.generation_config.repetition_penalty = penalty
     return model, reader
 
 def get_dataloader(kind: str = "decoder"):

@@ -1,65 +1,114 @@
 """A transformers model that generates text: with its tokenizer or processor, in a pipeline, or by name."""
 
-import copy
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from repo_builder.errors import UsageError
 from repo_builder.interfaces import Exported, Input, Job, Parameters, Route, Source, Subject, Writer
 from repo_builder.options import ModelOptions
-from repo_builder.runtime.generation import Facts
+from repo_builder.runtime.generation_facts import Facts
+from repo_builder.sources.hub import generation_limits, generation_settings
+from repo_builder.sources.hub.generation_settings import Settings
 from repo_builder.sources.torch import module
 from repo_builder.tables import later
+from repo_builder.worker.user_code import running
 
-_DEFAULT_TOKENS = 128
 _PROMPTS = ("The train left an hour late, and", "Thanks!", "Is there a cheaper plan for small teams?", "Water boils at")
-_UNSERVED = {
-    "prefix_length": "prefix would not be served. Leave it out, and put it in the prompts",
-    "stop_strings": "stop strings would not be served. Leave them out, and send `stop` with each request",
-    "return_timestamps": "timestamps would not be served. Leave out return_timestamps",
-}
 
 
 def writer_of(model: Any, processor: Any, origin: str | None = None) -> Writer:
-    tokenizer, extractor = getattr(processor, "tokenizer", processor), getattr(processor, "feature_extractor", None)
-    hears = model.main_input_name == "input_features"
-    if hears and (extractor is None or model.config.model_type != "whisper"):
-        raise UsageError("of the models that transcribe, only Whisper is served. Give it with its processor.")
-    if not hears and model.main_input_name != "input_ids":
-        raise UsageError(f"the model takes {model.main_input_name}, and generation takes text or audio. Wrap it.")
-    kind = "speech" if hears else "encoder-decoder" if model.config.is_encoder_decoder else "decoder"
-    own, config = model.config.get_text_config(), model.generation_config
-    sizes = (getattr(own, name, None) for name in ("max_target_positions", "max_position_embeddings", "n_positions"))
-    limit = next(filter(None, sizes), tokenizer.model_max_length if tokenizer.model_max_length < 1e8 else None)
-    ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-    length = None if config.max_new_tokens or config.max_length == 20 else config.max_length  # 20 is the library's
-    tokens, ends = config.max_new_tokens or _DEFAULT_TOKENS, [token for token in ends if token is not None]
-    facts = Facts(kind, limit, tokens, length, ends, config.forced_eos_token_id is not None)
-    return Writer(model.cpu().eval(), tokenizer, extractor if hears else None, facts, origin)
+    """For a model that is called as `model.generate(**processor(prompt))`."""
+    return _writer(model, processor, {}, {}, origin=origin)
 
 
 def of_pipeline(pipeline: Any) -> Writer | None:
-    """With the settings that the pipeline was given, and not those that it has by default."""
-    model = pipeline.model
-    if type(pipeline).__name__ != "TextGenerationPipeline" and getattr(pipeline, "type", "") != "seq2seq_whisper":
-        return None
-    if hasattr(pipeline, "generation_config"):  # early releases of transformers 5 merge them with their defaults
-        usual, own = (c.to_diff_dict() for c in (pipeline._default_generation_config, pipeline.generation_config))
-        stated = {name: value for name, value in own.items() if usual.get(name) != value}
-    else:
-        stated = dict(pipeline._generate_kwargs)
-    stated |= pipeline._forward_params | pipeline._forward_params.get("generate_kwargs", {})
-    stated = whole.to_diff_dict() | stated if (whole := stated.pop("generation_config", None)) else stated
-    if unserved := [words for name, words in _UNSERVED.items() if stated.get(name)]:
-        raise UsageError(f"the pipeline's {unserved[0]}.")
-    model.generation_config = copy.deepcopy(model.generation_config)
-    for name, value in stated.items():
-        if hasattr(model.generation_config, name) or name in ("language", "task"):
-            setattr(model.generation_config, name, value)
-    return writer_of(model, pipeline)
+    """With all that its own call has: the settings that it was made with, and its defaults."""
+    with running("the pipeline cannot be called"):
+        if type(pipeline).__name__ == "TextGenerationPipeline":
+            around = generation_settings.around_text(pipeline)
+            # It passes on its defaults for sampling only if it samples.
+            arguments = generation_settings.passed_on(pipeline, "a", do_sample=True)
+            del arguments["do_sample"]
+            arguments |= generation_settings.passed_on(pipeline, "a")
+        elif getattr(pipeline, "type", "") == "seq2seq_whisper":
+            around = generation_settings.around_audio(pipeline)
+            arguments = generation_settings.passed_on(pipeline, np.zeros(1600, np.float32))
+        else:
+            return None
+    return _writer(pipeline.model, pipeline, arguments, around, pipeline=pipeline)
+
+
+def _writer(
+    model: Any, processor: Any, arguments: Settings, around: Settings, origin: str | None = None, pipeline: Any = None
+) -> Writer:
+    """`arguments` are what `generate` is given, and `around` has the fields of `Facts` that a pipeline decides."""
+    kind = _kind(model, processor)
+    tokenizer = getattr(processor, "tokenizer", processor)
+    config = generation_settings.deciding(model, arguments, hears=kind == "speech")
+    ends = config.get("eos_token_id", [])
+    facts = Facts(
+        kind,
+        limit=generation_limits.context_limit(model, tokenizer),
+        max_new_tokens=config.pop("max_new_tokens", None),
+        max_length=config.pop("max_length", None),
+        end_tokens=ends if isinstance(ends, list) else [ends],
+        samples=config.pop("do_sample", False),
+        **around,
+    )
+    if kind == "speech":
+        facts = _for_whisper(facts, config, model)
+    elif kind == "encoder-decoder":
+        start = config.get("decoder_start_token_id", config.get("bos_token_id"))
+        limit = generation_limits.context_limit(model, tokenizer, of_encoder=True)
+        facts = replace(facts, start_tokens=[start], encoder_limit=limit)
+    elif "bos_token_id" in config:
+        start = [config["bos_token_id"]]
+        if not (pipeline and facts.decoded(tokenizer, start)):  # or its text for an empty prompt starts with this
+            facts = replace(facts, start_tokens=start)
+    extractor = processor.feature_extractor if kind == "speech" else None
+    thresholds = generation_limits.thresholds(model, max(facts.limit or 0, facts.encoder_limit or 0))
+    return Writer(model.cpu().eval(), tokenizer, extractor, facts, config, thresholds, origin, pipeline)
+
+
+def _kind(model: Any, processor: Any) -> str:
+    if model.main_input_name == "input_features":
+        if getattr(processor, "feature_extractor", None) is None or model.config.model_type != "whisper":
+            raise UsageError("of the models that transcribe, only Whisper is served. Give it with its processor.")
+        return "speech"
+    if model.main_input_name != "input_ids":
+        raise UsageError(f"the model takes {model.main_input_name}, and generation takes text or audio. Wrap it.")
+    return "encoder-decoder" if model.config.is_encoder_decoder else "decoder"
+
+
+def _for_whisper(facts: Facts, config: Settings, model: Any) -> Facts:
+    """It starts from any prompt, its start token, a language, a task, and the token that turns timestamps off."""
+    tokens = [*config.get("prompt_ids", ()), config.get("decoder_start_token_id"), *_language_and_task(config, model)]
+    if (last := config.get("no_timestamps_token_id")) is None:
+        return replace(facts, start_tokens=tokens)
+    if tokens[-1] != last:
+        tokens.append(last)
+    return replace(facts, start_tokens=tokens, first_timestamp=last + 1)
+
+
+def _language_and_task(config: Settings, model: Any) -> list[int | None]:
+    """None stands for the language that it detects."""
+    from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+    languages = config.get("lang_to_id", {})
+    if "language" in config or "task" in config:
+        language = str(config.get("language", "")).lower()
+        code = TO_LANGUAGE_CODE.get(language, language.strip("<|>"))
+        return [languages.get(f"<|{code}|>"), config.get("task_to_id", {}).get(config.get("task", "transcribe"))]
+    forced = config.get("forced_decoder_ids") or getattr(model.config, "forced_decoder_ids", None)
+    tokens = [token for _, token in forced] if forced and forced[0][0] == 1 else []
+    if languages:
+        return tokens or [None]
+    return [token for token in tokens if token is not None]
 
 
 def _open(given: Any) -> Writer | None:
@@ -80,37 +129,21 @@ def _parameters(writer: Writer) -> Parameters:
 
 
 def adapt(subject: Subject, options: ModelOptions) -> Subject:
-    writer, config = subject.model, subject.model.config
+    writer = subject.model
     if stages := subject.hooks.keys() & {"get_preprocess", "get_postprocess"} or options.state:
         raise UsageError(
             f"a model that generates text takes no {'--state' if options.state else min(stages)}. Leave it out."
         )
     notes = [f"The task is text generation{f', and the model {writer.origin}' if writer.origin else ''}."]
-    if ways := ["samples"] * bool(config.get("do_sample")) + ["uses beams"] * (config.get("num_beams", 1) > 1):
-        notes.append(
-            f"The model's own config {' and '.join(ways)}. It is served greedily unless a request says otherwise."
-        )
-    config = writer.model.generation_config  # transformers refuses to save settings that greedy decoding leaves unused
-    for name in (
-        "do_sample",
-        "temperature",
-        "top_k",
-        "top_p",
-        "min_p",
-        "typical_p",
-        "num_beams",
-        "length_penalty",
-        "early_stopping",
-        "num_return_sequences",
-    ):
-        setattr(config, name, None)
+    if writer.facts.samples:
+        notes.append("The model's own call samples. So does a request with do_sample, a temperature or a seed.")
     rate = writer.extractor.sampling_rate if writer.extractor else 0
-    examples = later(f"{__package__}.tasks:sweeps")(rate) if rate else _PROMPTS
+    examples = later(f"{__package__}.samples:sweeps")(rate) if rate else _PROMPTS
     inputs = (Input(writer.facts.takes, "bytes" if rate else "str", (-1,), examples=examples),)
     subject = replace(
         subject, source=SOURCE, inputs=inputs, judge=writer, origin=writer.origin, notes=(*subject.notes, *notes)
     )
-    return subject.with_samples(partial(later(f"{__package__}.tasks:as_tensors"), inputs, rate, options.label))
+    return subject.with_samples(partial(later(f"{__package__}.samples:as_tensors"), inputs, rate, options.label))
 
 
 def _as_it_is(job: Job) -> Exported:
@@ -130,6 +163,9 @@ def _identity(native: Any, _: Any) -> object:
         writer.model.config.to_json_string(),
         str(writer.extractor),
         writer.tokenizer.chat_template,
+        writer.tokenizer.clean_up_tokenization_spaces,
+        writer.tokenizer.truncation_side,
+        writer.tokenizer.model_max_length,
     )
     return type(writer.model), [*writer.model.state_dict().items()], tokenizer, settings, writer.facts
 

@@ -1,0 +1,135 @@
+"""What every engine must know of a model that generates text: how it reads a prompt, and how much it may write."""
+
+from __future__ import annotations
+
+import base64
+import io
+import itertools
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+DEFAULT_TOKENS = 128
+
+
+@dataclass(frozen=True)
+class Facts:
+    """It is stored in generation.json."""
+
+    kind: str  # "decoder", "encoder-decoder" or "speech"
+    limit: int | None = None  # the tokens in its decoder's context
+    encoder_limit: int | None = None
+    max_new_tokens: int | None = None  # its own setting
+    max_length: int | None = None  # in the place of that: a bound that counts what the decoder starts from too
+    #: What the decoder starts from, where None is the language that Whisper detects. A decoder-only model starts from
+    #: its prompt, and from these only if that is empty.
+    start_tokens: Sequence[int | None] = ()
+    end_tokens: Sequence[int] = ()
+    first_timestamp: int | None = None  # Whisper's tokens are timestamps from this one on
+    samples: bool = False  # the `do_sample` of its config
+    # The rest is what a pipeline was made with.
+    prefix: str = ""
+    echoes: bool = False  # its text starts with the prompt
+    encoding: Mapping[str, Any] = field(default_factory=dict)  # for the tokenizer
+    templating: Mapping[str, Any] = field(default_factory=dict)  # for its chat template
+    continues_chats: bool = False  # it goes on with a last message that is the assistant's
+    decoding: Mapping[str, Any] = field(default_factory=lambda: {"skip_special_tokens": True})
+
+    @property
+    def takes(self) -> str:
+        return "audio" if self.kind == "speech" else "text_input"
+
+    @property
+    def longest_prompt(self) -> int | None:
+        if self.kind == "decoder" and self.limit:
+            return self.limit - 1
+        return self.encoder_limit
+
+    def before(self, prompt: int) -> int:
+        """How many tokens the decoder has before its first new one, for a prompt of this many."""
+        return prompt if self.kind == "decoder" else len(self.start_tokens)
+
+    def wanted(self, prompt: int, asked: int | None) -> int:
+        """How many new tokens a prompt of this many would get in a context without a limit."""
+        if stated := asked or self.max_new_tokens:
+            return stated
+        if not self.max_length:
+            return DEFAULT_TOKENS
+        if self.kind == "speech":  # Whisper does not count its start
+            return self.max_length
+        if self.before(prompt) >= self.max_length:
+            raise ValueError(
+                f"the prompt has {prompt} tokens, and the model's max_length is {self.max_length}. Send max_tokens."
+            )
+        return self.max_length - self.before(prompt)
+
+    def room(self, prompt: int, asked: int | None) -> int:
+        """How many it gets."""
+        if self.longest_prompt and prompt > self.longest_prompt:
+            limit = self.encoder_limit or self.longest_prompt + 1
+            advice = "Shorten it." if prompt > limit else "That leaves no room for a new one."
+            raise ValueError(f"the prompt has {prompt} tokens, and the model's context limit is {limit}. {advice}")
+        wanted = self.wanted(prompt, asked)
+        return min(wanted, self.limit - self.before(prompt)) if self.limit else wanted
+
+    def encoded(self, tokenizer: Any, text: str, *, chat: bool = False) -> list[int]:
+        """With `chat`, the text is a user's message, or a JSON list of messages."""
+        if chat:
+            ids = self._encoded_chat(tokenizer, messages_in(text))
+        else:
+            ids = tokenizer(self.prefix + text, **{"verbose": False, **self.encoding})["input_ids"]
+        if not ids and self.kind == "decoder":
+            ids = self.start_tokens
+        if not ids:
+            raise ValueError("the prompt is empty, and the model has no token to start from. Send some text.")
+        return list(ids)
+
+    def _encoded_chat(self, tokenizer: Any, messages: list[dict[str, Any]]) -> Any:
+        if not tokenizer.chat_template:
+            raise ValueError("the model has no chat template. Leave out `chat`.")
+        settings = {"continue_final_message": self.continues_chats and messages[-1]["role"] == "assistant"}
+        settings |= {name: value for name, value in self.encoding.items() if name != "add_special_tokens"}
+        settings |= self.templating
+        settings["add_generation_prompt"] = not settings["continue_final_message"]
+        return tokenizer.apply_chat_template(messages, return_dict=True, **settings)["input_ids"]
+
+    def decoded(self, tokenizer: Any, tokens: Sequence[int]) -> str:
+        return str(tokenizer.decode(list(tokens), **self.decoding))
+
+    def refuse_a_second_pass(self, tokens: Sequence[int]) -> None:
+        """After two timestamps in a row, transformers has Whisper listen again from there. No engine here does."""
+        if self.first_timestamp and any(min(pair) >= self.first_timestamp for pair in itertools.pairwise(tokens)):
+            raise ValueError("Whisper would transcribe this audio in several passes, which is not served. Cut it.")
+
+
+def messages_in(text: str) -> list[dict[str, Any]]:
+    try:
+        messages = json.loads(text)
+    except (ValueError, RecursionError):
+        messages = None
+    if isinstance(messages, list) and messages and all(isinstance(one, dict) and "role" in one for one in messages):
+        return messages
+    return [{"role": "user", "content": text}]
+
+
+def waveform(extractor: Any, content: bytes) -> Any:
+    """The sound in an audio file, given as it is or, since JSON has no bytes, in base64."""
+    import soundfile
+
+    from .hub_stages import decoded_audio
+
+    try:
+        content = base64.b64decode(content) if content.isascii() else content
+        seconds = soundfile.info(io.BytesIO(content)).duration
+    except (ValueError, RuntimeError):
+        raise ValueError("audio is not a file that can be decoded. Send a WAV, FLAC, OGG or MP3 file.") from None
+    if seconds > extractor.chunk_length:
+        raise ValueError(f"the audio has {seconds:.1f} s, and the model's limit is {extractor.chunk_length}. Cut it.")
+    return decoded_audio(content, extractor.sampling_rate)
+
+
+def heard(extractor: Any, content: bytes) -> Any:
+    """An audio file's features."""
+    sound = waveform(extractor, content)
+    return extractor(sound, sampling_rate=extractor.sampling_rate, return_tensors="np")["input_features"][0]

@@ -1,0 +1,164 @@
+"""The settings that a model's own call generates under. Each is served, changes no text, or is refused by name."""
+
+import contextlib
+import json
+from collections.abc import Mapping
+from typing import Any, NoReturn
+from unittest import mock
+
+from repo_builder.errors import UsageError
+
+Settings = dict[str, Any]
+
+_SERVED = {
+    *("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id", "use_cache"),
+    *("max_length", "max_new_tokens", "min_length", "min_new_tokens", "stop_strings"),
+    *("num_beams", "early_stopping", "length_penalty", "prompt_lookup_num_tokens", "max_matching_ngram_size"),
+    *("do_sample", "temperature", "top_k", "top_p", "top_h", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"),
+    *("repetition_penalty", "no_repeat_ngram_size", "encoder_repetition_penalty", "encoder_no_repeat_ngram_size"),
+    *("bad_words_ids", "sequence_bias", "suppress_tokens", "begin_suppress_tokens"),
+    *("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"),
+    *("guidance_scale", "watermarking_config", "renormalize_logits", "remove_invalid_values"),
+}
+_SERVED_FOR_WHISPER = {
+    *("language", "task", "prompt_ids", "forced_decoder_ids"),
+    *("is_multilingual", "lang_to_id", "task_to_id", "no_timestamps_token_id"),
+}
+_CHANGE_NO_TEXT = {
+    *("transformers_version", "_from_model_config", "tokenizer"),
+    *("output_attentions", "output_hidden_states", "output_scores", "output_logits", "return_dict_in_generate"),
+    *("compile_config", "disable_compile", "max_cache_len", "prefill_chunk_size", "cache_config"),
+    # Only for an assistant model, which is refused.
+    *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
+    *("assistant_lookbehind", "target_lookbehind"),
+    # Only for Whisper's timestamps and long audio, which are refused too.
+    *("alignment_heads", "max_initial_timestamp_index", "prev_sot_token_id", "condition_on_prev_tokens"),
+}
+_EXACT_CACHES = ("dynamic", "static", "offloaded", "offloaded_static", "sliding_window", "hybrid", "hybrid_chunked")
+#: The values at which a setting does nothing.
+_NEUTRAL: Settings = {
+    **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences", "length_penalty", "guidance_scale"), 1),
+    **dict.fromkeys(("temperature", "top_p", "typical_p", "repetition_penalty", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("min_p", "epsilon_cutoff", "eta_cutoff", "diversity_penalty", "penalty_alpha"), 0),
+    **dict.fromkeys(("do_sample", "early_stopping", "renormalize_logits", "remove_invalid_values"), False),
+    **dict.fromkeys(("token_healing", "low_memory", "is_assistant", "use_mtp", "return_timestamps"), False),
+    **{name: [] for name in ("suppress_tokens", "begin_suppress_tokens")},
+    "use_cache": True,
+}
+_INPUTS = ("input_ids", "input_features", "attention_mask")
+_ENCODING = ("add_special_tokens", "truncation", "max_length")
+_TEMPLATING = ("tools", "documents", "continue_final_message")
+_DECODING = ("skip_special_tokens", "clean_up_tokenization_spaces")
+
+
+def refuse(name: str, owner: str) -> NoReturn:
+    raise UsageError(f"{owner} sets {name}, which would not be served. Leave it out.")
+
+
+def deciding(model: Any, arguments: Mapping[str, Any], *, hears: bool) -> Settings:
+    """Those that decide the text of `model.generate(**arguments)`, as JSON holds them."""
+    arguments = dict(arguments)
+    stated = _with_values(vars(model.generation_config))
+    if whole := arguments.pop("generation_config", None):
+        stated |= _with_values(vars(whole))
+    stated |= arguments
+    if "top_k" in stated and stated["top_k"] is None:  # as an argument, it turns the default off
+        stated["top_k"] = 0
+    if stated.get("min_new_tokens") is not None:  # it takes the other's place, even as 0
+        stated.pop("min_length", None)
+    if stated.get("cache_implementation") in _EXACT_CACHES:
+        del stated["cache_implementation"]
+
+    served = _SERVED | _SERVED_FOR_WHISPER if hears else _SERVED
+    settings = {}
+    for name, value in sorted(_with_values(stated).items()):
+        if name in _CHANGE_NO_TEXT or (name in _NEUTRAL and _plain(value) == _NEUTRAL[name]):
+            continue
+        owner = "the pipeline" if name in arguments else "the model's generation config"
+        if name not in served:
+            refuse(name, owner)
+        settings[name] = _plain(value)
+    if isinstance(settings.get("temperature"), list):
+        refuse("a temperature for each of several tries", "the pipeline")
+    if "num_beams" not in settings:
+        settings.pop("length_penalty", None)
+        settings.pop("early_stopping", None)
+    return settings
+
+
+def _with_values(settings: Mapping[str, Any]) -> Settings:
+    return {name: value for name, value in settings.items() if value is not None and not name.startswith("_")}
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if hasattr(value, "to_dict"):  # a watermark's config
+        return value.to_dict()
+    if isinstance(value, dict) and any(isinstance(key, tuple) for key in value):  # sequence_bias has a form as a list
+        return [[list(tokens), bias] for tokens, bias in value.items()]
+    if isinstance(value, (list, tuple)):
+        return [_plain(item) for item in value]
+    return value
+
+
+class _Reached(Exception):
+    """The pipeline has got as far as `generate`."""
+
+
+def passed_on(pipeline: Any, prompt: Any, **request: Any) -> Settings:
+    """The arguments that the pipeline gives `generate`: its own defaults, and what it was made with."""
+    with mock.patch.object(pipeline.model, "generate", side_effect=_Reached) as generate, contextlib.suppress(_Reached):
+        pipeline(prompt, **request)
+    return {name: value for name, value in generate.call_args.kwargs.items() if name not in _INPUTS}
+
+
+def _own_arguments(pipeline: Any) -> Settings:
+    """Those that it does not pass on to `generate`."""
+    arguments = pipeline._preprocess_params | pipeline._postprocess_params
+    return {
+        name: value for name, value in arguments.items() if name in _ENCODING or name not in pipeline._forward_params
+    }
+
+
+def around_text(pipeline: Any) -> Settings:
+    """The fields of `Facts` that say how a text pipeline reads its prompt and words its answer."""
+    arguments = _own_arguments(pipeline)
+
+    def take(*names: str) -> Settings:
+        taken = {name: arguments.pop(name) for name in names if name in arguments}
+        for name, value in taken.items():
+            try:
+                json.dumps(value)
+            except TypeError:
+                refuse(f"{name} to what JSON cannot hold", "the pipeline")
+        return taken
+
+    encoding = take(*_ENCODING) | take("tokenizer_encode_kwargs").get("tokenizer_encode_kwargs", {})
+    decoding = {"skip_special_tokens": True} | take(*_DECODING)
+    if getattr(pipeline.tokenizer, "response_template", None):  # it keeps them, for that template to read
+        decoding["skip_special_tokens"] = False
+    if arguments.get("padding") in (True, False, "longest", "do_not_pad"):  # none of these pads a lone prompt
+        del arguments["padding"]
+    if "padding" in encoding:
+        refuse("padding", "the pipeline")
+    returns = getattr(arguments.pop("return_type", None), "name", None)
+    if returns == "TENSORS":
+        refuse("return_tensors", "the pipeline")
+    facts = {"encoding": encoding, "decoding": decoding, "templating": take(*_TEMPLATING), "continues_chats": True}
+    facts |= {"prefix": arguments.pop("prefix", ""), "echoes": returns == "FULL_TEXT"}
+    if arguments:
+        refuse(min(arguments), "the pipeline")
+    return facts
+
+
+def around_audio(pipeline: Any) -> Settings:
+    """A speech pipeline has no such fields. Audio that fits Whisper's window must be one chunk."""
+    arguments = pipeline._preprocess_params | pipeline._postprocess_params
+    if arguments.get("chunk_length_s", 0) in (0, pipeline.feature_extractor.chunk_length):
+        arguments.pop("chunk_length_s", None)
+        arguments.pop("stride_length_s", None)
+    if unserved := [name for name, value in arguments.items() if value]:
+        refuse(min(unserved), "the pipeline")
+    return {}
