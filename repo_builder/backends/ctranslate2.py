@@ -44,7 +44,7 @@ def _followed(writer: Writer) -> set[str]:
     return followed | {"min_length", "forced_bos_token_id"}
 
 
-def _unsupported(writer: Writer, precision: str) -> str | None:
+def unsupported(writer: Writer, precision: str) -> str | None:
     if writer.facts.kind == "speech":  # it knows these two by name
         end, last = writer.tokenizer.convert_tokens_to_ids(["<|endoftext|>", "<|notimestamps|>"])
         if list(writer.facts.end_tokens) != [end]:
@@ -58,7 +58,7 @@ def _adopt(job: Job, writer: Writer) -> None:
     with required("generate", "CTranslate2"):
         from ctranslate2.converters import TransformersConverter
 
-    if setting := _unsupported(writer, job.precision):
+    if setting := unsupported(writer, job.precision):
         raise NotApplicable(f"CTranslate2 is not known to apply {setting} as transformers does")
     writer.model.config.update(_NORMS.get(writer.model.config.model_type, {}))
 

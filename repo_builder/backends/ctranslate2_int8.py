@@ -5,6 +5,7 @@ scale, which would round the rest to nothing. So the last norm is made to take o
 their sizes, and the projection to put both back.
 """
 
+import math
 from typing import Any
 
 from repo_builder.interfaces import Job, Writer
@@ -62,8 +63,10 @@ def last_states(job: Job, writer: Writer) -> Any:
     if (layer := writer.model.get_output_embeddings()) is None:
         return None
     with layer.register_forward_pre_hook(lambda _, given: seen.append(given[0][:, -1])):
-        for case in job.gate.reference.samples[:_PROMPTS]:
-            prompt = writer.prompt_of(job.gate.store.inputs(case)[writer.facts.takes][0])
+        samples = job.gate.reference.samples
+        for case in samples[:: math.ceil(len(samples) / _PROMPTS)]:
+            inputs = job.gate.store.inputs(case)
+            prompt = writer.prompt_of(inputs[writer.facts.takes][0], chat="chat" in inputs)
             settings = {"max_new_tokens": writer.facts.room(len(prompt), _TOKENS), "do_sample": False, "num_beams": 1}
             generate(writer.model, writer.facts.kind, writer.config, [prompt], **settings)
     return torch.cat(seen) if len(seen) >= 8 else None

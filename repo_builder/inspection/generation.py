@@ -18,6 +18,7 @@ from repo_builder.inspection.samples import Samples
 from repo_builder.interfaces import Network, Subject, Writer
 from repo_builder.options import BuildOptions
 from repo_builder.runtime.generation import UNFINISHED
+from repo_builder.runtime.generation_facts import messages_in
 from repo_builder.runtime.generation_fields import FIELDS, TENSORS
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.structure import Array, Arrays
@@ -31,10 +32,11 @@ _ROUNDING = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}  # of the large
 def inspect(subject: Subject, drawn: Samples, options: BuildOptions, store: CaseStore) -> tuple[Network, Reference]:
     writer, notes = subject.model, [*subject.notes, *drawn.notes]
     store.folder.mkdir(parents=True)
-    samples = _samples(drawn)
+    samples = _samples(writer, drawn)
     if len(samples) > _MOST_SAMPLES and "max_samples" not in options.stated:
-        samples = samples[:_MOST_SAMPLES]
-        notes.append(f"Only the first {_MOST_SAMPLES} prompts are used; --max-samples raises that.")
+        used = f"{_MOST_SAMPLES} of {len(samples)} prompts"
+        notes.append(f"Only {used} are used, evenly spaced; --max-samples raises that.")
+        samples = [samples[step * len(samples) // _MOST_SAMPLES] for step in range(_MOST_SAMPLES)]
     signature, cases, labels, dropped = _signature(writer), list[Case](), {}, {}
 
     def keep(probe: Probe, inputs: Arrays, answer: Arrays) -> None:
@@ -76,15 +78,23 @@ def inspect(subject: Subject, drawn: Samples, options: BuildOptions, store: Case
     return Network(subject, native, (), True, labels, lambda inputs: [None] * len(inputs)), reference
 
 
-def _samples(drawn: Samples) -> list[Probe]:
+def _samples(writer: Writer, drawn: Samples) -> list[Probe]:
     samples = []
     for item in drawn.items:
         rows = next(iter(item.inputs.values())).ravel()
         for number, row in enumerate(rows):
             title = item.title if len(rows) == 1 else f"row {number} of {item.title}"
             label = label_rows(item.label, len(rows), number, number + 1)
-            samples.append(Probe("sample", title, Call(row, _TOKENS), label=label))
+            samples.append(Probe("sample", title, Call(row, _TOKENS, chat=_is_chat(writer, row)), label=label))
     return samples
+
+
+def _is_chat(writer: Writer, content: bytes) -> bool:
+    """A sample that is a JSON list of messages is sent with `chat`."""
+    if writer.extractor or not writer.tokenizer.chat_template:
+        return False
+    text = content.decode()
+    return messages_in(text) != [{"role": "user", "content": text}]
 
 
 def _signature(writer: Writer) -> Signature:
@@ -211,7 +221,7 @@ def agreement(writer: Writer, gate: Gate, answers: dict[str, Arrays]) -> Opinion
 
 
 def _forced(writer: Writer, inputs: Mapping[str, Array], tokens: Sequence[int]) -> tuple[int, int]:
-    call = Call(inputs[writer.facts.takes][0], _TOKENS)
+    call = Call(inputs[writer.facts.takes][0], _TOKENS, chat="chat" in inputs)
     same, ends = list[bool](), writer.facts.end_tokens
     if writer.looks_ahead:  # no one step chooses a token, so these count only up to the first difference
         own = generation_native.written(writer, call).tokens

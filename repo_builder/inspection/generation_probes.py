@@ -94,8 +94,6 @@ def _lengths(writer: Writer, samples: Sequence[Call]) -> Iterator[Probe]:
 
     for tokens, title in {tokens: title for title, tokens in lengths.items() if 0 < tokens <= longest}.items():
         yield Probe("length", title, Call(of_length(tokens), None if tokens == facts.max_length else _TOKENS))
-    if facts.limit and facts.limit <= 256:
-        yield Probe("length", "the first sample, to the end of the context", replace(samples[0], max_tokens=1000))
     if facts.longest_prompt and facts.longest_prompt < 300_000:
         repeats = facts.longest_prompt // longest + 1
         yield Probe("length", "a prompt past the context limit", Call(" ".join([text] * repeats).encode(), _TOKENS))

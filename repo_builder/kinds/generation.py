@@ -139,8 +139,9 @@ def _converse(judge: Judge, model: Served) -> None:
         talk.send([case], [False])
     for case in (*cases[:2], *(case for case in cases[2:] if case.kind == "text" or "stop" in gate.store.inputs(case))):
         talk.send([case], [True])
-    count_of_groups = -(-len(cases) // _TOGETHER)
-    unlike = [cases[start::count_of_groups] for start in range(count_of_groups)]
+    short = [case for case in cases if "max_tokens" in gate.store.inputs(case)]  # the others are in company once
+    count_of_groups = -(-len(short) // _TOGETHER)
+    unlike = [short[start::count_of_groups] for start in range(count_of_groups)]
     alike = [cases[start : start + _TOGETHER][::-1] for start in range(0, len(cases), _TOGETHER)]
     for turn, groups in enumerate((unlike, alike)):
         for group in groups:

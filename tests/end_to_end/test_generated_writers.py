@@ -13,9 +13,11 @@ import judging_writers
 import pytest
 from helpers import build_cli, serve, write
 
+from repo_builder.backends import ctranslate2
+from repo_builder.sources.hub.generation import of_pipeline, writer_of
 from repo_builder.workspace import Workspace
 
-EVERY_RUN = (0, 1)
+EVERY_RUN = (1, 2, 6)
 MODEL_FILE = """
 import generated_writers
 
@@ -27,9 +29,19 @@ def get_dataloader():
 """
 
 
-def build(seed, made):
+def engines_to_try(seed, made):
+    """Each engine takes seconds to start, so most seeds build one. CTranslate2 has its turn wherever it is trusted."""
+    if seed % 10 == 1:
+        return [[]]
+    writer = of_pipeline(made.given()) if made.form == "pipeline" else writer_of(*made.given())
+    if ctranslate2.unsupported(writer, "fp32"):
+        return [["--only=python-fp32"]]
+    return [["--only=ctranslate2-fp32"], ["--only=python-fp32"]]
+
+
+def build(seed, made, engines):
     """The run, and the original."""
-    words = ["--name=m", "--warmup-runs=0", "--timed-runs=1", "--concurrency=2"]
+    words = ["--name=m", "--warmup-runs=0", "--timed-runs=1", "--concurrency=2", *engines]
     if made.form != "folder":
         shutil.copy(generated_writers.__file__, ".")
         task = ["--task", "speech" if made.hears else "text-generation"] if made.form == "pipeline" else []
@@ -39,7 +51,7 @@ def build(seed, made):
     made.processor.save_pretrained("saved")
     samples = generated_writers.samples(seed)
     if made.hears:
-        (data := Path("clips")).mkdir()
+        (data := Path("clips")).mkdir(exist_ok=True)
         for number, clip in enumerate(samples):
             (data / f"{number}.wav").write_bytes(clip)
     else:
@@ -77,9 +89,12 @@ def post(url, body):
 @pytest.mark.parametrize("seed", [n if n in EVERY_RUN else pytest.param(n, marks=pytest.mark.slow) for n in range(150)])
 def test_generated_writer(seed):
     made = generated_writers.generated(seed)
-    run, original = build(seed, made)
-    reasons = {name: candidate["reason"] or "passed" for name, candidate in run.candidates.items()}
-    print(made.family, made.form, run.json["promoted"], reasons)
+    for engines in engines_to_try(seed, made):
+        run, original = build(seed, made, engines)
+        reasons = {name: candidate["reason"] or "passed" for name, candidate in run.candidates.items()}
+        print(made.family, made.form, run.json["promoted"], reasons)
+        if not run.code:
+            break
     if run.code:
         assert not run.json["error"].startswith("unexpected"), run.stderr
         pytest.xfail(f"refused: {run.json['error']}")

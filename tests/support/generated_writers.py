@@ -217,7 +217,7 @@ def _settings(rng, size, *, is_decoder):
     )
 
 
-def _shake(model):
+def shaken(model):
     """Fresh norms are all ones and biases all zeros, which would hide an engine that leaves them out."""
     for name, weight in model.named_parameters():
         if weight.ndim > 1 and weight.requires_grad and "A_log" not in name:
@@ -233,7 +233,7 @@ def _of_text(rng):
     family, sizes = (_decoder if is_decoder else _encoder_decoder)(rng, context)
     sizes |= {"bos_token_id": START, "eos_token_id": END, "pad_token_id": PAD, "vocab_size": len(tokenizer)}
     auto = transformers.AutoModelForCausalLM if is_decoder else transformers.AutoModelForSeq2SeqLM
-    model = _shake(auto.from_config(transformers.AutoConfig.for_model(family, **sizes)))
+    model = shaken(auto.from_config(transformers.AutoConfig.for_model(family, **sizes)))
     form = rng.choice(["folder", "pair", "pipeline"] if is_decoder else ["folder", "pair"])
     settings, arguments = _settings(rng, len(tokenizer), is_decoder=is_decoder), {}
     if form == "pipeline":
@@ -262,7 +262,7 @@ def _of_speech(rng):
     sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
     sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
     config = transformers.WhisperConfig(vocab_size=266, d_model=16, max_target_positions=48, **sizes, **ids)
-    model = _shake(transformers.WhisperForConditionalGeneration(config))
+    model = shaken(transformers.WhisperForConditionalGeneration(config))
     settings = {"no_timestamps_token_id": 265, "begin_suppress_tokens": [256], "max_length": rng.choice([20, 48])}
     settings |= {"suppress_tokens": list(range(257, 266)), "is_multilingual": rng.random() < 0.7}
     chosen = _some(rng, 0.15, num_beams=[2], repetition_penalty=[1.4], max_new_tokens=[9])

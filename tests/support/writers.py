@@ -59,3 +59,32 @@ def native_text(model, tokenizer, prompt, tokens):
     made = model.eval().generate(**inputs, max_new_tokens=tokens, do_sample=False)[0]
     new = made if model.config.is_encoder_decoder else made[inputs["input_ids"].shape[1] :]
     return tokenizer.decode(new, skip_special_tokens=True)
+
+
+def tiny(family, *, seq2seq=False, **config):
+    """A model of this family and its tokenizer, with any other fields in its config."""
+    import generated_writers
+    import torch
+    import transformers
+
+    exec(TINY, names := {})
+    sizes = {"vocab_size": 266, "bos_token_id": 256, "eos_token_id": 256, "pad_token_id": 258}
+    if seq2seq:
+        sizes["decoder_start_token_id"] = 257
+    auto = transformers.AutoModelForSeq2SeqLM if seq2seq else transformers.AutoModelForCausalLM
+    torch.manual_seed(0)
+    model = auto.from_config(transformers.AutoConfig.for_model(family, **sizes | config))
+    model.generation_config.forced_eos_token_id = None
+    return generated_writers.shaken(model), names["tokenizer"](ends=seq2seq)
+
+
+GPT = {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 96}
+STACK = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 96}
+LLAMA = STACK | {"intermediate_size": 48, "num_key_value_heads": 2}
+T5 = {"seq2seq": True, "d_model": 32, "d_kv": 12, "d_ff": 48, "num_layers": 2, "num_heads": 4}
+BART = {
+    f"{side}_{name}": size
+    for side in ("encoder", "decoder")
+    for name, size in (("layers", 2), ("attention_heads", 4), ("ffn_dim", 48))
+}
+BART |= {"d_model": 32, "max_position_embeddings": 96}

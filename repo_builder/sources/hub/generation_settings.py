@@ -52,8 +52,8 @@ _TEMPLATING = ("tools", "documents", "continue_final_message")
 _DECODING = ("skip_special_tokens", "clean_up_tokenization_spaces")
 
 
-def refuse(name: str, owner: str) -> NoReturn:
-    raise UsageError(f"{owner} sets {name}, which would not be served. Leave it out.")
+def _refuse(name: str) -> NoReturn:
+    raise UsageError(f"the pipeline sets {name}, which would not be served. Leave it out.")
 
 
 def deciding(model: Any, arguments: Mapping[str, Any], *, hears: bool) -> Settings:
@@ -75,12 +75,16 @@ def deciding(model: Any, arguments: Mapping[str, Any], *, hears: bool) -> Settin
     for name, value in sorted(_with_values(stated).items()):
         if name in _CHANGE_NO_TEXT or (name in _NEUTRAL and _plain(value) == _NEUTRAL[name]):
             continue
-        owner = "the pipeline" if name in arguments else "the model's generation config"
+        if name not in served and name in arguments:
+            _refuse(name)
         if name not in served:
-            refuse(name, owner)
+            raise UsageError(
+                f"the generation config sets {name}, which would not be served. Take it out of "
+                "generation_config.json, or set it to None in get_model()."
+            )
         settings[name] = _plain(value)
     if isinstance(settings.get("temperature"), list):
-        refuse("a temperature for each of several tries", "the pipeline")
+        _refuse("a temperature for each of several tries")
     if "num_beams" not in settings:
         settings.pop("length_penalty", None)
         settings.pop("early_stopping", None)
@@ -132,7 +136,7 @@ def around_text(pipeline: Any) -> Settings:
             try:
                 json.dumps(value)
             except TypeError:
-                refuse(f"{name} to what JSON cannot hold", "the pipeline")
+                _refuse(f"{name} to what JSON cannot hold")
         return taken
 
     encoding = take(*_ENCODING) | take("tokenizer_encode_kwargs").get("tokenizer_encode_kwargs", {})
@@ -142,14 +146,14 @@ def around_text(pipeline: Any) -> Settings:
     if arguments.get("padding") in (True, False, "longest", "do_not_pad"):  # none of these pads a lone prompt
         del arguments["padding"]
     if "padding" in encoding:
-        refuse("padding", "the pipeline")
+        _refuse("padding")
     returns = getattr(arguments.pop("return_type", None), "name", None)
     if returns == "TENSORS":
-        refuse("return_tensors", "the pipeline")
+        _refuse("return_tensors")
     facts = {"encoding": encoding, "decoding": decoding, "templating": take(*_TEMPLATING), "continues_chats": True}
     facts |= {"prefix": arguments.pop("prefix", ""), "echoes": returns == "FULL_TEXT"}
     if arguments:
-        refuse(min(arguments), "the pipeline")
+        _refuse(min(arguments))
     return facts
 
 
@@ -160,5 +164,5 @@ def around_audio(pipeline: Any) -> Settings:
         arguments.pop("chunk_length_s", None)
         arguments.pop("stride_length_s", None)
     if unserved := [name for name, value in arguments.items() if value]:
-        refuse(min(unserved), "the pipeline")
+        _refuse(min(unserved))
     return {}

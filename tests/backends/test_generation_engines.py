@@ -1,0 +1,140 @@
+"""What each engine is trusted with. All that CTranslate2 is given, it must compute as transformers does."""
+
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import ctranslate2
+import numpy as np
+import pytest
+import torch
+from writers import BART, GPT, LLAMA, STACK, T5, tiny
+
+from repo_builder.backends import BACKENDS, generation_batches, generation_exactness
+from repo_builder.interfaces import NotApplicable
+from repo_builder.options import BuildOptions
+from repo_builder.sources.hub.generation import writer_of
+
+pytestmark = [pytest.mark.unit, pytest.mark.xdist_group("tiny writers")]
+ODD_GPT = GPT | {"activation_function": "relu", "layer_norm_epsilon": 0.1, "n_inner": 40}
+ODD_LLAMA = LLAMA | {"rms_norm_eps": 0.1}
+ODD_BART = BART | {"seq2seq": True, "scale_embedding": True, "activation_function": "silu", "decoder_layers": 1}
+ODD_T5 = T5 | {"relative_attention_max_distance": 20, "relative_attention_num_buckets": 8, "layer_norm_epsilon": 0.1}
+NEOX = STACK | {"intermediate_size": 48}
+TRAINED = {"original_max_position_embeddings": 32}
+LLAMA3 = {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 3.0, **TRAINED}
+LONG = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4, **TRAINED}
+
+
+def rope(**parameters):
+    return {"rope_parameters": {"rope_type": "default", "rope_theta": 300.0, **parameters}}
+
+
+LINEAR = rope(rope_type="linear", factor=3.0)
+EXACT = [
+    *((family, ODD_GPT) for family in ("gpt2", "gpt_bigcode")),
+    *((family, ODD_GPT | {"rotary_dim": 4}) for family in ("gptj", "codegen")),
+    ("gpt_neox", NEOX | {"hidden_act": "relu", "layer_norm_eps": 0.1}),
+    ("gpt_neox", NEOX | {"rotary_pct": 0.5, "use_parallel_residual": False}),
+    ("opt", STACK | {"ffn_dim": 48, "activation_function": "gelu", "word_embed_proj_dim": 32, "vocab_size": 272}),
+    ("opt", STACK | {"ffn_dim": 48, "word_embed_proj_dim": 16, "do_layer_norm_before": False, "vocab_size": 272}),
+    ("bloom", {"hidden_size": 48, "n_head": 6, "layer_norm_epsilon": 0.1}),
+    ("falcon", STACK | {"layer_norm_epsilon": 0.1}),
+    *(("llama", ODD_LLAMA | kind) for kind in (rope(), LINEAR, rope(**LLAMA3))),
+    ("mistral", ODD_LLAMA | LINEAR | {"head_dim": 16, "sliding_window": 96}),
+    ("qwen2", ODD_LLAMA | LINEAR | {"tie_word_embeddings": True}),
+    ("qwen3", ODD_LLAMA | LINEAR | {"head_dim": 16}),
+    ("gemma", ODD_LLAMA | {"head_dim": 16}),
+    ("phi3", ODD_LLAMA | rope()),
+    ("t5", ODD_T5 | {"num_decoder_layers": 1}),
+    ("t5", ODD_T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
+    ("mt5", ODD_T5),
+    *((family, ODD_BART) for family in ("bart", "mbart", "pegasus")),
+]
+
+
+def named(value):
+    return value if isinstance(value, str) else ""
+
+
+def converted(writer):
+    (folder := Path("files")).mkdir()
+    gate, server = SimpleNamespace(options=BuildOptions("m")), SimpleNamespace(device="cpu")
+    job = SimpleNamespace(folder=folder, scratch=Path("scratch"), precision="fp32", gate=gate, server=server)
+    BACKENDS["ctranslate2"].adopt(job, writer)
+    return folder / "model"
+
+
+@pytest.mark.parametrize(("family", "config"), EXACT, ids=named)
+def test_ctranslate2_gives_the_native_chances_over_the_whole_context(family, config):
+    model, tokenizer = tiny(family, **config)
+    ids = torch.randint(256, (1, 95))
+    with torch.no_grad():  # first, since converting takes the model apart
+        if model.config.is_encoder_decoder:
+            shifted = torch.cat([torch.tensor([[model.config.decoder_start_token_id]]), ids[:, :-1]], 1)
+            targets, logits = ids[0], model(ids, decoder_input_ids=shifted).logits[0]
+        else:
+            targets, logits = ids[0, 1:], model(ids).logits[0, :-1]
+    want = logits.log_softmax(-1)[range(len(targets)), targets]
+    folder = converted(writer_of(model, tokenizer))
+    names = json.loads(next(folder.glob("*vocabulary.json")).read_bytes())
+    tokens = [names[token] for token in ids[0]]
+    if model.config.is_encoder_decoder:
+        (scored,) = ctranslate2.Translator(str(folder)).score_batch([tokens], [tokens])
+    else:
+        (scored,) = ctranslate2.Generator(str(folder)).score_batch([tokens])
+    np.testing.assert_allclose(scored.log_probs[: len(want)], want, atol=2e-3)
+
+
+def test_every_architecture_for_text_on_the_list_is_compared():
+    compared = {type(tiny(family, **config)[0]).__name__ for family, config in EXACT}
+    assert compared == generation_exactness._FREE.keys() - {"WhisperForConditionalGeneration"}
+
+
+@pytest.mark.parametrize(
+    ("name", "family", "config", "settings"),
+    [
+        ("sliding_window", "mistral", LLAMA | {"max_position_embeddings": 10**6, "sliding_window": 10**5}, {}),
+        ("sliding_window", "llama", LLAMA | {"sliding_window": 50}, {}),
+        ("rope_parameters", "llama", LLAMA | rope(rope_type="yarn", factor=3.0, **TRAINED), {}),
+        ("rope_parameters", "phi3", LLAMA | rope(**LONG), {}),
+        ("rope_parameters", "gemma", LLAMA | rope(), {}),
+        ("mlp_bias", "llama", LLAMA | {"mlp_bias": True}, {}),
+        ("scale_attn_weights", "gpt2", GPT | {"scale_attn_weights": False}, {}),
+        ("Gemma2ForCausalLM", "gemma2", LLAMA, {}),
+        ("num_beams", "t5", T5, {"num_beams": 2}),
+        ("repetition_penalty", "t5", T5, {"repetition_penalty": 1.2}),
+        ("bad_words_ids", "gpt2", GPT, {"bad_words_ids": [[5, 6]]}),
+        ("min_p", "gpt2", GPT, {"do_sample": True, "min_p": 0.1}),
+    ],
+    ids=named,
+)
+def test_ctranslate2_is_skipped_by_name(name, family, config, settings):
+    model, tokenizer = tiny(family, **config)
+    model.generation_config.update(**settings)
+    with pytest.raises(NotApplicable, match=name):
+        converted(writer_of(model, tokenizer))
+
+
+def test_a_field_that_nothing_reads_keeps_no_engine_out():
+    assert converted(writer_of(*tiny("llama", **LLAMA, rope_interleaved=False, is_llama_config=True))).is_dir()
+
+
+@pytest.mark.parametrize(
+    ("batches", "family", "config", "settings"),
+    [
+        ("any lengths", "gpt2", GPT, {"min_new_tokens": 4}),
+        ("any lengths", "mistral", LLAMA | {"sliding_window": 8}, {}),
+        ("any lengths", "t5", T5, {"repetition_penalty": 1.2}),
+        ("equal lengths", "gpt2", GPT, {"no_repeat_ngram_size": 1}),
+        ("equal lengths", "llama", LLAMA | rope(**LONG), {}),
+        ("equal lengths", "bart", BART, {}),
+        ("none", "gpt2", GPT, {"num_beams": 2}),
+        ("none", "gpt2", GPT | {"dtype": "bfloat16"}, {}),
+    ],
+    ids=named,
+)
+def test_transformers_batches_only_what_gets_the_same_answers(batches, family, config, settings):
+    model, tokenizer = tiny(family, **config)
+    model.generation_config.update(**settings)
+    assert generation_batches.safe_batches(writer_of(model, tokenizer), "fp32") == batches
