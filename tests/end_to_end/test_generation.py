@@ -2,6 +2,8 @@
 
 import base64
 import json
+import queue
+import shutil
 import time
 import urllib.error
 import urllib.request
@@ -12,8 +14,9 @@ import numpy as np
 import psutil
 import pytest
 import soundfile
+import tritonclient.grpc
 from helpers import build_cli, cli, import_file, serve, write
-from writers import TINY, native_text
+from writers import LLAMA, TINY, native_text, tiny
 
 import repo_builder
 
@@ -27,6 +30,22 @@ def post(server, ending, name="m", **body):
 
 def generated(server, **body):
     return json.loads(post(server, "generate", **body))["text_output"]
+
+
+def refusal(server, **fields):
+    with pytest.raises(urllib.error.HTTPError) as raised:
+        generated(server, text_input=PROMPT, **fields)
+    return json.load(raised.value)["error"]
+
+
+def over_grpc(server, **parameters):
+    """The text, or the error."""
+    prompt = tritonclient.grpc.InferInput("text_input", [1], "BYTES").set_data_from_numpy(np.array([PROMPT], object))
+    replies = queue.SimpleQueue()
+    with tritonclient.grpc.InferenceServerClient(server.grpc_url) as client:
+        client.start_stream(lambda result, error: replies.put(error or result.as_numpy("text_output")[0].decode()))
+        client.async_stream_infer("m", [prompt], parameters=parameters)
+        return replies.get(timeout=60)
 
 
 def statuses(run):
@@ -85,6 +104,49 @@ def test_sampling_chat_and_bad_requests(server):
     for wrong in ({"max_tokens": 0}, {"temperature": -1}, {"top_p": 2}):
         with pytest.raises(urllib.error.HTTPError):
             generated(server, text_input=PROMPT, **wrong)
+
+
+@shared
+def test_a_field_is_honoured_or_refused_by_name_wherever_it_is_sent(decoder, server):
+    three = native_text(*import_file(decoder.model).get_model(), PROMPT, 3)
+    for fields in ({"max_new_tokens": 3}, {"max_tokens": 3, "top_k": 1, "id": "7"}):
+        assert generated(server, text_input=PROMPT, **fields) == three
+        assert generated(server, text_input=PROMPT, parameters=fields) == three
+        assert over_grpc(server, **fields) == three
+    for name, value in {"logprobs": 1, "n": 2, "max_new_tokens": 2.5, "top_k": "3", "do_sample": 1}.items():
+        assert name in refusal(server, **{name: value})
+        assert name in refusal(server, parameters={name: value})
+        assert name in str(over_grpc(server, **{name: value}))
+    assert "stream must be true or false" in str(over_grpc(server, stream="false"))
+    for url in (server.grpc_url, server.http_url):
+        with repo_builder.connect(url, "m") as served:
+            assert served(PROMPT, max_new_tokens=3, do_sample=True, top_k=1) == three
+            with pytest.raises(repo_builder.UsageError, match="max_tokens cannot be 2"):
+                served(PROMPT, max_tokens=2.5)
+
+
+@shared
+def test_the_gate_fails_an_engine_that_draws_from_other_tokens(decoder):
+    shutil.copytree(decoder.model.with_name("model_repository"), "model_repository")
+    stored = json.loads((path := Path("model_repository/m/1/generation.json")).read_text())
+    stored["config"]["top_k"] = 0
+    path.write_text(json.dumps(stored))
+    with serve() as server:
+        run = cli("check", "--model", decoder.model, "--url", server.grpc_url)
+    assert run.code == 1
+    assert "which the native model never does" in " ".join((run.stdout + run.stderr).split())
+
+
+def test_a_window_that_starts_far_into_the_context():
+    model, tokenizer = tiny("mistral", **LLAMA | {"max_position_embeddings": 4096, "sliding_window": 1200})
+    model.save_pretrained("m")
+    tokenizer.save_pretrained("m")
+    run = build_cli("m", "--dataloader", write("prompts.txt", f"{PROMPT}\nHi"))
+    assert (run.json["promoted"], "sliding_window" in statuses(run)["ctranslate2-fp32"]) == ("python-fp32", True)
+    rng = np.random.default_rng(0)
+    prompts = ["".join(rng.choice(list("abcde fgh"), length)) for length in (40, 1190, 1230, 3500)]
+    with serve() as server, repo_builder.connect(server.grpc_url, "m") as served:
+        assert served(prompts, max_tokens=16) == [native_text(model, tokenizer, prompt, 16) for prompt in prompts]
 
 
 @shared
