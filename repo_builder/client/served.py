@@ -69,6 +69,13 @@ class ServedModel(AbstractContextManager["ServedModel"]):
         self._layout = without_states(self._layout)
         self._prompt_name = self._layout.get("generation", {}).get("takes")
         self._dtypes = {tensor.name: np.dtype(numpy_type(tensor.data_type)) for tensor in model.config.input}
+        self._forms = self._stated_forms()
+
+    def _stated_forms(self) -> dict[str, frames.Form]:
+        """By argument, how an estimator's cells travel."""
+        call, stated = self._layout["call"], self._layout.get("columns", {})
+        nodes = dict(zip(call["keys"], call["items"], strict=True))
+        return {key: frames.Form(self._dtypes[nodes[key]["name"]].name, **stated[key]) for key in stated}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if takes := self._prompt_name:
@@ -121,8 +128,10 @@ class ServedModel(AbstractContextManager["ServedModel"]):
         parameters, call = self._layout["parameters"], self._layout["call"]
         try:
             if len(args) == 1 and not kwargs and frames.is_frame(args[0]):
-                kwargs, args = self._columns(args[0]), args[1:]
-            arguments = structure.with_defaults(parameters, call, structure.bind(parameters, args, kwargs))
+                bound = self._columns(args[0])
+            else:
+                bound = {name: self._cells(name, v) for name, v in structure.bind(parameters, args, kwargs).items()}
+            arguments = structure.with_defaults(parameters, call, bound)
             inputs = structure.flatten(call, arguments, "")
             for node, value, where in structure.leaves(call, arguments, ""):
                 given, dtype = inputs[node["name"]], self._dtypes[node["name"]]
@@ -141,28 +150,34 @@ class ServedModel(AbstractContextManager["ServedModel"]):
             ) from None
         return inputs, _holds_torch(arguments)
 
+    def _cells(self, name: str, value: Any) -> Any:
+        """One argument of an estimator, as its tensor. A column of strings alone is taken to be that already."""
+        if not (form := self._forms.get(name)):
+            return value
+        if frames.is_series(value):
+            return frames.to_tensor(value, form, name)
+        if form.tensor == "object" and isinstance(value, (list, np.ndarray)):
+            cells = np.array(value, object)
+            kind = structure.string_kind(cells)
+            if kind is None or (kind == "str" and cells.ndim > 1):
+                return frames.to_tensor(cells, form, name)
+        return value
+
     def _columns(self, frame: Any) -> dict[str, Any]:
         """A DataFrame as arguments: the columns that they name, or all of it for a model that takes one matrix."""
-        call, columns = self._layout["call"], {str(name): series for name, series in frame.items()}
+        call, columns = self._layout["call"], frames.columns_in(frame)
         nodes = {key: node for key, node in zip(call["keys"], call["items"], strict=True) if node["type"] == "tensor"}
         arguments = {}
         for key, node in nodes.items():
             if key not in columns and (len(nodes), node["rank"]) != (1, 2):
                 raise StructureError(f"the DataFrame has no column {key}")
-            given, dtype = (
-                frames.column(columns[key]) if key in columns else frame.to_numpy(),
-                self._dtypes[node["name"]],
-            )
-            if dtype.kind == "O":
-                arguments[key] = frames.column(columns[key].astype(object)) if key in columns else given
-                continue
-            try:
-                with np.errstate(invalid="ignore"):
-                    arguments[key] = given.astype(dtype)
-            except (TypeError, ValueError):
-                raise StructureError(f"{key} is not numbers, but the model takes {dtype}") from None
-            if dtype.kind != "f" and (arguments[key] != given).any():
-                raise StructureError(f"{key} has values that do not fit {dtype}, which the model takes")
+            values, dtype = columns[key] if key in columns else frame.to_numpy(), self._dtypes[node["name"]]
+            if key in self._forms:
+                arguments[key] = frames.to_tensor(values, self._forms[key], key)
+            elif dtype.kind != "O":
+                arguments[key] = frames.to_tensor(values, frames.Form(dtype.name), key)
+            else:
+                arguments[key] = frames.as_text(values) if key in columns else values
         return arguments
 
     def _infer(self, inputs: Arrays) -> Arrays:

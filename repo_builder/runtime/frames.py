@@ -1,27 +1,263 @@
-"""A pandas DataFrame as Triton carries it: a tensor for each column, with "" for a string that is missing."""
+"""A pandas DataFrame as Triton carries it: a tensor for each column, from which the very same column is made again.
 
-from __future__ import annotations
+A column of numbers is a tensor of numbers, with NaN for a gap. Any other is a tensor of strings. There, a string is
+itself, "" is the column's usual gap, and a cell of the column's usual type is as `str` writes it. Any further cell is
+`MARK` and then its JSON, so that None, NaN, "", 7 and "7" stay five different things.
+"""
 
+import contextlib
+import dataclasses
+import datetime
+import decimal
+import json
+import math
+import numbers
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+
+from .structure import Array, StructureError
+
+MARK = "\x1f"  # ASCII's unit separator
+GAPS = ("NaN", "null", "NA")  # the names of float("nan"), None and pandas.NA
+#: In a tensor of signed integers, the type's lowest value may stand for a gap.
+LOWEST = "lowest"
+_TRUTH = {"True": True, "False": False, "true": True, "false": False}
+PARSERS: dict[str, Callable[[str], object]] = {
+    "bool": _TRUTH.__getitem__,
+    "int": int,
+    "float": float,
+    "date": datetime.date.fromisoformat,
+    "Decimal": decimal.Decimal,
+}
+_TIMES = ("datetime64", "timedelta64", "period")
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """How one column travels."""
+
+    tensor: str  # NumPy's name for the tensor's type
+    dtype: str | None = None  # pandas' name for the type that the model gets, if that is another
+    gap: str | None = None  # one of GAPS, for what "" stands for; or LOWEST
+    #: The usual type of cells that are not strings: one of PARSERS, or "any" if all that `str` writes is taken.
+    cells: str | None = None
+    only_nan: bool = False  # for numbers, whether None would be something else than a gap to the model
+    categories: Any = None  # a CategoricalDtype, for the dtype "category"
+    closed: bool = False  # whether a value outside the categories is a gap, or else becomes one more category
+
+    def stated(self) -> dict[str, Any]:
+        """What a client must know. That leaves out the categories, which may come from the user's samples."""
+        return {name: getattr(self, name) for name in ("dtype", "gap", "cells", "only_nan") if getattr(self, name)}
+
+    @property
+    def is_time(self) -> bool:
+        return (self.dtype or "").startswith(_TIMES)
+
+    @property
+    def has_one_gap(self) -> bool:
+        """Whether pandas makes no difference between None, NaN and NA in such a column."""
+        return self.dtype == "category" or self.is_time
 
 
 def is_frame(value: Any) -> bool:
     return "pandas" in sys.modules and isinstance(value, sys.modules["pandas"].DataFrame)
 
 
-def column(series: Any) -> Any:
-    if series.dtype.name == "category":
-        is_text = series.cat.categories.dtype.kind not in "biuf"
-        series = series.astype(object if is_text else float if series.hasnans else series.cat.categories.dtype)
-    if series.dtype.kind in "biuf":
-        plain = getattr(series.dtype, "numpy_dtype", series.dtype)
-        return (
-            series.to_numpy(plain if plain.kind == "f" else float, na_value=np.nan)
-            if series.hasnans
-            else series.to_numpy(plain)
-        )
-    texts = ["" if missing else str(value) for value, missing in zip(series, series.isna(), strict=True)]
-    return np.array(texts, dtype=object)
+def is_series(value: Any) -> bool:
+    return "pandas" in sys.modules and isinstance(value, sys.modules["pandas"].Series)
+
+
+def columns_in(frame: Any) -> dict[str, Any]:
+    """By name, and also by the name that LightGBM gives a column, which has underscores for its spaces."""
+    respelt = {str(name).replace(" ", "_"): series for name, series in frame.items()}
+    return respelt | {str(name): series for name, series in frame.items()}
+
+
+def gap_name(cell: object) -> str | None:
+    pandas = sys.modules.get("pandas")
+    if cell is None:
+        return "null"
+    if pandas and cell is pandas.NA:
+        return "NA"
+    if (isinstance(cell, (float, np.floating)) and math.isnan(cell)) or (pandas and cell is pandas.NaT):
+        return "NaN"
+    return None
+
+
+def gap_named(name: str) -> object:
+    if name == "NA":
+        import pandas as pd
+
+        return pd.NA
+    return None if name == "null" else np.nan
+
+
+def plain(cell: object) -> object:
+    """A NumPy scalar as Python's own."""
+    return cell.item() if isinstance(cell, (np.number, np.bool_, np.str_)) else cell
+
+
+def text_of(cell: object, form: Form) -> str:
+    cell = plain(cell)
+    if gap := gap_name(cell):
+        return "" if gap == form.gap or form.has_one_gap else MARK + gap
+    if isinstance(cell, str):
+        return cell if _stands_for_itself(cell, form) else MARK + json.dumps(cell)
+    if type(cell).__name__ == form.cells or form.is_time:
+        return str(cell)
+    if isinstance(cell, (bool, int, float)):
+        return MARK + json.dumps(cell)
+    if form.cells == "any":
+        return str(cell)
+    raise StructureError(f"holds a {type(cell).__name__}, which cannot travel in its tensor of strings")
+
+
+def cell_of(text: str, form: Form) -> object:
+    """The reverse of `text_of`. What that would not have written is an ordinary string."""
+    if not text:
+        return gap_named(form.gap) if form.gap else text
+    if text[0] == MARK:
+        return _marked(text, form)
+    if form.cells in PARSERS:
+        with contextlib.suppress(KeyError, ValueError, ArithmeticError):
+            cell = PARSERS[form.cells](text)
+            if str(cell) == text or isinstance(cell, bool):
+                return cell
+    return text
+
+
+def _marked(text: str, form: Form) -> object:
+    body = text[1:]
+    if body in GAPS:
+        return np.nan if form.has_one_gap else gap_named(body)
+    with contextlib.suppress(ValueError, RecursionError):
+        cell = json.loads(body)
+        needs_mark = isinstance(cell, (int, float)) or (isinstance(cell, str) and not _stands_for_itself(cell, form))
+        if needs_mark and json.dumps(cell) == body:
+            return cell
+    return text
+
+
+def _stands_for_itself(text: str, form: Form) -> bool:
+    cell = cell_of(text, form)
+    return isinstance(cell, str) and cell == text
+
+
+def to_tensor(values: Any, form: Form, name: str) -> Array:
+    """A Series or an array as its tensor. What would come out as something else is refused."""
+    try:
+        if form.tensor != "object":
+            return _as_numbers(values, form)
+        if form.is_time:
+            _check_times(values, form)
+        cells = np.asarray(values.astype(object))
+        if is_series(values) and values.dtype.kind in "biuf":  # to the libraries, NA among numbers is an ordinary gap
+            cells = np.where(values.isna(), np.array(gap_named(form.gap or "NaN"), object), cells)
+        return np.array([text_of(cell, form) for cell in cells.flat], object).reshape(cells.shape)
+    except StructureError as error:
+        raise StructureError(f"{name} {error}") from None
+
+
+def _check_times(values: Any, form: Form) -> None:
+    """The hour of a moment depends on its time zone."""
+    import pandas as pd
+
+    zones = [str(getattr(dtype, "tz", None)) for dtype in (values.dtype, pd.api.types.pandas_dtype(form.dtype))]
+    if values.dtype.kind == "M" and zones[0] != zones[1]:
+        raise StructureError(f"is {values.dtype}, but the model takes {form.dtype}")
+
+
+def _as_numbers(values: Any, form: Form) -> Array:
+    wanted = np.dtype(form.tensor)
+    if isinstance(values.dtype, np.dtype) and values.dtype.kind in "biuf":
+        given = np.asarray(values)
+        if given.dtype == wanted:
+            return given
+        gaps = given != given
+    else:
+        given = np.asarray(values.astype(object))
+        gaps = np.array([bool(gap_name(cell)) for cell in given.flat], bool).reshape(given.shape)
+        if not all(isinstance(cell, (numbers.Real, decimal.Decimal, np.bool_)) for cell in given[~gaps]):
+            raise StructureError(f"is not numbers, but the model takes {wanted}")
+        if form.only_nan and any(cell is None for cell in given[gaps]):
+            raise StructureError(f"holds None, which {wanted} cannot carry, and which the model does not take for NaN")
+    tensor = np.zeros(given.shape, wanted)
+    with np.errstate(invalid="ignore"), contextlib.suppress(OverflowError):
+        tensor[~gaps] = given[~gaps]
+    if not _holds(tensor[~gaps], given[~gaps]):
+        raise StructureError(f"has values that do not fit {wanted}, which the model takes")
+    if gaps.any():
+        tensor[gaps] = _gap_in(wanted, form)
+    return tensor
+
+
+def _holds(tensor: Array, given: Array) -> bool:
+    """Floats are rounded to the tensor's type, as any client would have to round them. Nothing else may change."""
+    if tensor.dtype.kind == "f" and given.dtype.kind == "f":
+        return True
+    pairs = zip(tensor.tolist(), map(plain, given.tolist()), strict=True)
+    return all(got == cell or (tensor.dtype.kind == "f" and not isinstance(cell, int)) for got, cell in pairs)
+
+
+def _gap_in(dtype: np.dtype[Any], form: Form) -> float:
+    if dtype.kind == "f":
+        return math.nan
+    if form.gap == LOWEST:
+        return int(np.iinfo(dtype).min)
+    raise StructureError(f"has a gap, but the model takes {dtype}, since no sample of its build had one there")
+
+
+def to_array(tensor: Array, form: Form) -> Array:
+    if form.gap == LOWEST and tensor.dtype.kind == "i" and (gaps := tensor == np.iinfo(tensor.dtype).min).any():
+        return np.where(gaps, np.nan, tensor.astype(object) if form.dtype else tensor)
+    if tensor.dtype != object:
+        return tensor
+    return np.array([cell_of(text, form) for text in tensor.flat], object).reshape(tensor.shape)
+
+
+def to_series(tensor: Array, form: Form) -> Any:
+    """The column that the model gets. It has the form's dtype, unless that would change a cell."""
+    import pandas as pd
+
+    cells = to_array(tensor, form)
+    if form.dtype == "category":
+        return pd.Series(_as_categories(cells, form))
+    series = pd.Series(cells, dtype=cells.dtype)
+    if form.dtype is None:
+        return series
+    if form.is_time:
+        return series.astype(form.dtype)
+    if tensor.dtype == object:
+        fits = all(isinstance(cell, str) or gap_name(cell) == form.gap for cell in cells)
+        return series.astype(form.dtype) if fits else series
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        typed = series.astype(form.dtype)
+        if typed.astype(series.dtype).equals(series):
+            return typed
+    return series
+
+
+def _as_categories(cells: Array, form: Form) -> Any:
+    import pandas as pd
+
+    known = form.categories.categories.tolist()
+    codes: dict[object, int] = {value: code for code, value in enumerate(known)}
+    if form.cells == "any":
+        codes = {str(value): code for value, code in codes.items()} | codes
+    unseen: list[object] = []
+    found = []
+    for cell in cells.tolist():
+        if cell not in codes and not (form.closed or gap_name(cell)):
+            codes[cell] = len(known) + len(unseen)
+            unseen.append(cell)
+        found.append(codes.get(cell, -1))
+    dtype = pd.CategoricalDtype([*known, *unseen], form.categories.ordered) if unseen else form.categories
+    return pd.Categorical.from_codes(found, dtype=dtype)
+
+
+def as_text(series: Any) -> Array:
+    """For a model that states no form: each cell as `str` writes it, with "" for a gap."""
+    return np.array(["" if gap_name(cell) else str(cell) for cell in series.astype(object)], object)

@@ -4,12 +4,16 @@ from pathlib import Path
 
 import joblib
 import numpy as np
+import onnx_ir
+import onnxmltools
 import pytest
 import stand_ins
 from helpers import build_cli, cli, import_file, serve, write
 
 import repo_builder
+from repo_builder.domain import TensorSpec
 from repo_builder.runtime.onnx_session import open_session, runner_of
+from repo_builder.sources.sketch import Sketch
 
 FILE = Path(__file__).with_name("models") / "estimators.py"
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -29,9 +33,32 @@ def test_an_estimator_passes_the_gate_as_onnx(convert, which):
 
 
 def test_thresholds_rounded_to_float32_pass_the_samples_and_fail_a_probe(convert):
-    _, candidates = convert(FILE, which="lightgbm booster", only="onnx-fp32,onnx-library-fp32", atol=1e-4)
+    model, tensor = zoo.get_model("lightgbm booster"), onnxmltools.convert.common.data_types.FloatTensorType
+    narrow = onnxmltools.convert_lightgbm(model, initial_types=[("rows", tensor([None, 3]))], zipmap=False)
+    g = Sketch()
+    label, scores = g.include(narrow, [g.cast("X", np.float32)])
+    outputs = [(g.Reshape(label, [-1]), "int64"), (g.cast(scores, np.float64), "float64")]
+    onnx_ir.save(g.model({"X": TensorSpec("X", "float64", (-1, 3))}, outputs), "narrow.onnx")
+    _, candidates = convert(FILE, which="lightgbm booster", candidate=[Path("narrow.onnx").absolute()], atol=1e-4)
     assert candidates["onnx-fp32"].passing
-    assert candidates["onnx-library-fp32"].reason.startswith('probe "rows with a value beside a threshold of X[')
+    assert candidates["onnx-file-narrow"].reason.startswith('probe "rows with a value beside a threshold of X[')
+
+
+@pytest.mark.parametrize(
+    ("which", "reason"),
+    [
+        ("lightgbm booster", "Booster by skl2onnx or onnxmltools"),
+        pytest.param("forest on float32", "StandardScaler by skl2onnx", marks=pytest.mark.slow),
+        pytest.param("forest of two targets", None, marks=pytest.mark.slow),
+        pytest.param("xgboost booster", None, marks=pytest.mark.slow),
+    ],
+)
+def test_the_libraries_converters_get_only_trees_that_compare_in_float32(convert, which, reason):
+    candidate = convert(FILE, which=which, only="onnx-library-fp32")[1]["onnx-library-fp32"]
+    if reason:
+        assert (candidate.status, reason in candidate.reason) == ("skipped", True)
+    else:
+        assert candidate.passing, candidate.reason
 
 
 def test_a_category_that_the_encoder_refuses_is_refused(convert):
@@ -42,7 +69,7 @@ def test_a_category_that_the_encoder_refuses_is_refused(convert):
     assert {"threshold", "missing"} <= {case.kind for case in gate.reference.cases}
     run = runner_of(open_session(candidates["onnx-fp32"].artifact.folder / "model.onnx"))
     assert run(gate.first_sample())["label"][0].decode() == model.predict(zoo.FRAME[:1])[0]
-    with pytest.raises(Exception, match="out of data bounds"):
+    with pytest.raises(Exception, match="refused: OneHotEncoder does not know a category"):
         run(gate.first_sample() | {"city": np.array([b"Atlantis"], object)})
 
 

@@ -17,6 +17,7 @@ from repo_builder.tables import later
 from repo_builder.worker.user_code import running
 
 _PICKLES, _BOOSTERS = (".joblib", ".pkl", ".pickle"), (".json", ".ubj", ".bst", ".xgb", ".model", ".txt", ".lgb")
+_WRAPPERS = {"classifier": "XGBClassifier", "regressor": "XGBRegressor", "ranker": "XGBRanker"}
 _LIBRARIES = ("sklearn", "xgboost", "lightgbm", "joblib", "pandas", "scipy")
 
 
@@ -43,12 +44,18 @@ def _read(given: Path | str, options: ModelOptions) -> Any:
         import xgboost
 
         booster = xgboost.Booster(model_file=(content := bytearray(given.read_bytes() or b" ")))
-        # Only the wrapper that saved it stops at the best iteration.
-        kind = json.loads(booster.attr("scikit_learn") or "{}").get("_estimator_type")
-        if wrapper := {"classifier": xgboost.XGBClassifier, "regressor": xgboost.XGBRegressor}.get(kind):
-            (model := wrapper()).load_model(content)
-            return model
-        return booster
+        if not (saved_by := booster.attr("scikit_learn")):
+            return booster
+        # Only the wrapper that saved it stops at the best iteration. A forest predicts as its boosted twin does.
+        kind = json.loads(saved_by).get("_estimator_type")
+        if kind not in _WRAPPERS:
+            raise UsageError(
+                f"{given.name} was saved by an XGBoost estimator of the type {kind!r}, which is not known here. "
+                "Load it in a Python file's get_model()."
+            )
+        model = getattr(xgboost, _WRAPPERS[kind])()
+        model.load_model(content)
+        return model
 
 
 def _unpickled(path: Path) -> Any:

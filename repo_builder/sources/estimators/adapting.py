@@ -1,174 +1,256 @@
-"""Read an estimator's inputs from what it learned, and turn the user's DataFrames into tensors."""
+"""Give an estimator its tensors, and turn the user's samples into them without changing what the model gets."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from repo_builder.errors import UsageError
-from repo_builder.interfaces import Input, Subject
+from repo_builder.interfaces import Input, Subject, Title
 from repo_builder.options import ModelOptions
 from repo_builder.runtime import frames
 from repo_builder.runtime.estimator import Estimator
-from repo_builder.sources.estimators import parts
+from repo_builder.runtime.frames import Form
+from repo_builder.runtime.structure import Arrays, StructureError
+from repo_builder.sources.estimators import boosters, forms, learned, parts, round_trip, vocabulary
+from repo_builder.sources.estimators.parts import Step, Table
+from repo_builder.worker.user_code import running
 
-_SPREAD = np.linspace(-2, 2, 41)
-_OBJECTIVES = {
-    **dict.fromkeys(("binary:logistic", "multi:softprob", "binary", "multiclass", "multiclassova"), "probabilities"),
-    **dict.fromkeys(("multi:softmax", "binary:hinge"), "labels"),
-}
-Facts = dict[str, Any]  # those of `Estimator.columns`, and of an `Input` its "kind" and "examples"
+Entry = tuple[Any, Table, Any]  # a sample's ids, its table and its label
 
 
 def adapt(subject: Subject, options: ModelOptions) -> Subject:
-    table: Any = subject.loader
-    if frames.is_frame(table):
-        subject = replace(subject, loader=(table.iloc[row : row + 1] for row in range(len(table))))
-    head, subject = subject.peek(1)
-    first: Any = head[0][0] if head and isinstance(head[0], (tuple, list)) and head[0] else next(iter(head), None)
     model = parts.fitted(subject.model)
     if parts.booster_of(model) is not model:
         from sklearn.utils.validation import check_is_fitted
 
         check_is_fitted(model)
-    subject = replace(subject, stepwise=parts.has_trees(model))
-    if inspect.ismethod(subject.model) and not frames.is_frame(first):
-        return subject
-    steps, names = parts.steps_of(model), _column_names(model)
-    width = len(names) or _width(steps[0])
-    facts: list[Facts] = [{} for _ in range(width or 1)]
-    _learn(steps, facts)
-    if names:
-        for name, own in zip(names, facts, strict=True):
-            own |= _from_sample(first[name], own) if frames.is_frame(first) and name in first else {}
-        inputs = [
-            Input(n, f.get("kind"), (-1,), examples=f.get("examples", ())) for n, f in zip(names, facts, strict=True)
-        ]
-        if not subject.has_loader and not options.dataloader:
-            inputs = [replace(item, dtype=item.dtype or "number") for item in inputs]
-    elif parts.kind_of(steps[0]) in parts.VECTORISERS:
-        inputs = [Input("text", "str", (-1,), examples=facts[0].get("examples", ()))]
-    else:
-        kind = "str" if any(own.get("kind") == "str" for own in facts) else "number"
-        examples = [np.random.default_rng(n).choice(own.get("examples", _SPREAD), 64) for n, own in enumerate(facts)]
-        inputs = [Input("X", kind, (-1, width) if width else None, examples=np.stack(examples, 1).tolist())]
-    kept: list[Facts] = [{key: own[key] for key in ("missing", "categories", "dtype") if key in own} for own in facts]
-    columns = dict(zip(names, kept, strict=True)) if names else None
-    served = Estimator(model, [item.name for item in inputs], columns, _task(model))
-    subject = replace(subject, model=served)
+    subject = replace(subject, stepwise=parts.is_stepwise(model))
+    if inspect.ismethod(subject.model):
+        head, subject = replace(subject, loader=_by_row(subject.loader)).peek(1)
+        if not any(frames.is_frame(_without_label(sample, None)[0]) for sample in head):
+            return subject
     if "get_preprocess" in subject.hooks:
-        return subject
-    return replace(subject, inputs=tuple(inputs)).with_samples(lambda *pair: _as_tensors(served, options.label, *pair))
+        return replace(subject, model=_by_the_model(model, None)[0], loader=_by_row(subject.loader))
+    if entries := _entries(subject, options):
+        return _with_samples(subject, model, entries, options.label)
+    return _without_samples(subject, model, options)
 
 
-def _task(model: Any) -> str:
+def _by_row(loader: Any) -> Any:
+    """A whole DataFrame or Series is a sample for each row."""
+    if frames.is_frame(loader) or frames.is_series(loader):
+        return (loader.iloc[row : row + 1] for row in range(len(loader)))
+    return loader
+
+
+def _entries(subject: Subject, options: ModelOptions) -> list[Entry]:
+    """One more than the build uses, so that it can say that it left some out."""
+    if not subject.has_loader or isinstance(subject.loader, (Mapping, str)):
+        return []
+    paired = replace(subject, loader=_by_row(subject.loader)).with_samples(_without_label)
+    with running("the dataloader failed"):
+        return list(itertools.islice(paired.loader, options.max_samples + 1))
+
+
+def _without_label(sample: Any, label: Any) -> tuple[Table, Any]:
+    if isinstance(sample, (tuple, list)) and len(sample) in (1, 2):
+        is_call = frames.is_frame(sample[0]) or (isinstance(sample, tuple) and np.ndim(sample[0]) > 0)
+        if is_call:
+            return sample[0], np.ravel(sample[1]) if len(sample) == 2 else label
+    return sample, label
+
+
+def _served(model: Step, chosen: dict[str, Form], holder: str) -> Estimator:
     if parts.booster_of(model) is model:
-        return _OBJECTIVES.get(parts.objective_of(model), "prediction")
-    has_classes = hasattr(model, "classes_")
+        return Estimator(model, chosen, holder, boosters.task_of(model), boosters.method_of(model))
     if hasattr(model, "predict_proba") and not isinstance(getattr(model, "classes_", None), list):
-        return "probabilities"
-    return "labels" if has_classes else "prediction"
+        return Estimator(model, chosen, holder, "probabilities")
+    return Estimator(model, chosen, holder, "labels" if hasattr(model, "classes_") else "prediction")
 
 
-def _column_names(model: Any) -> list[str]:
-    """LightGBM names a plain matrix's columns itself."""
-    if parts.booster_of(model) is model:
-        names = model.feature_name() if parts.library_of(model) == "lightgbm" else model.feature_names
-    else:
-        names = getattr(parts.steps_of(model)[0], "feature_names_in_", getattr(model, "feature_names_in_", None))
-    names = [] if names is None else list(map(str, names))
-    return [] if names == [f"Column_{number}" for number in range(len(names))] else names
+def _serving(subject: Subject, served: Estimator) -> Subject:
+    return replace(subject, model=served, columns={name: form.stated() for name, form in served.forms.items()})
 
 
-def _width(step: Any) -> int:
-    counter = getattr(step, "num_feature", None) or getattr(step, "num_features", None)
-    return int(counter() if counter else getattr(step, "n_features_in_", 0))
+def _by_the_model(model: Step, default: str | None) -> tuple[Estimator, list[Input]]:
+    """`default` is the type of a column about which it knows nothing."""
+    if names := learned.column_names(model):
+        known = dict(zip(names, learned.of_columns(model, len(names)), strict=True))
+        chosen = {name: forms.of_model(column) or Form("float64") for name, column in known.items()}
+        inputs = [forms.as_input(name, column) for name, column in known.items()]
+        return _served(model, chosen, "frame"), [replace(item, dtype=item.dtype or default) for item in inputs]
+    width = learned.width_of(model)
+    columns = learned.of_columns(model, width or 1)
+    if learned.reads_text(model):
+        examples = [text for step in columns[0].vectorisers for text in vocabulary.sentences(step)]
+        holder = "series" if columns[0].is_opaque else "array"
+        return _served(model, {"text": Form("object")}, holder), [Input("text", "str", (-1,), examples=examples)]
+    inputs = [forms.as_input("X", column) for column in columns]
+    is_text = any(item.dtype == "str" for item in inputs)
+    form = Form("object", gap=_gap_of(columns)) if is_text else Form("float64")
+    choices = [np.array(item.examples if len(item.examples) else learned.SPREAD, form.tensor) for item in inputs]
+    rows = np.stack([np.random.default_rng(seed).choice(own, 64) for seed, own in enumerate(choices)], 1)
+    examples = frames.to_tensor(rows, form, "X").tolist()
+    matrix = Input("X", "str" if is_text else "number", (-1, width) if width else None, examples=examples)
+    return _served(model, {"X": form}, "array"), [matrix]
 
 
-def _learn(steps: Sequence[Any], columns: Sequence[Facts]) -> None:
-    """What the first step that reads each column's values knows of it. An imputer only passes them on."""
-    for step in steps:
-        kind = parts.kind_of(step)
-        if kind == "ColumnTransformer":
-            for _, transformer, positions in parts.branches(step):
-                _learn(parts.steps_of(transformer), [columns[position] for position in positions])
-        elif kind == "FeatureUnion":
-            for _, transformer in step.transformer_list:
-                _learn(parts.steps_of(transformer), columns)
-        elif inner := getattr(step, "_preprocessor", None):
-            _learn([inner], columns)
-        else:
-            for own, facts in zip(columns, _facts(step, len(columns)), strict=False):
-                own |= facts | own
-        if kind != "SimpleImputer":
-            break
+def _gap_of(columns: Sequence[learned.Learned]) -> str | None:
+    """What "" stands for in a matrix of strings."""
+    if any("" in column.cells or column.vectorisers for column in columns):
+        return None
+    return next((gap for column in columns for gap in column.gaps), "NaN")
 
 
-def _facts(step: Any, count: int) -> Iterator[Facts]:
-    kind, booster = parts.kind_of(step), parts.booster_of(step)
-    categories = parts.categories_of(booster) if booster else {}
-    for position in range(count):
-        if kind in parts.VECTORISERS:
-            words = sorted(getattr(step, "vocabulary_", ()))[:2000]
-            yield {"kind": "str", "examples": [" ".join(words[start::97][:8]) for start in range(min(97, len(words)))]}
-        elif kind in parts.ENCODERS:
-            yield _categorical(step.categories_[position].tolist())
-        elif position in categories:
-            yield _categorical(categories[position]) | {"categories": categories[position]}
-        elif kind == "SimpleImputer":
-            is_text = isinstance(step.statistics_[position], str)
-            yield {"missing": step.missing_values} if is_text and not isinstance(step.missing_values, str) else {}
-        elif kind == "StandardScaler" and step.mean_ is not None and step.scale_ is not None:
-            yield {"kind": "number", "examples": step.mean_[position] + step.scale_[position] * _SPREAD}
-        else:
-            yield {"kind": "number"} if kind and kind != "FunctionTransformer" else {}
+def _without_samples(subject: Subject, model: Step, options: ModelOptions) -> Subject:
+    """They are yet to be read from a file, or made up."""
+    served, inputs = _by_the_model(model, None if options.dataloader else "number")
+    described = replace(_serving(subject, served), inputs=tuple(inputs))
+    if served.holder == "frame":
+        if not options.dataloader:
+            described = replace(described, inputs=tuple(_as_text(item, served.forms[item.name]) for item in inputs))
+        return replace(described, with_table=partial(_with_file, described, model))
+    if learned.is_opaque(parts.steps_of(model)[0]) and not learned.width_of(model):
+        return replace(described, with_table=partial(_with_file, described, model))
+    return described
 
 
-def _categorical(values: list[Any]) -> Facts:
-    known = [value for value in values if value is not None and value == value]
-    if any(isinstance(value, str) for value in known):
-        missing = {} if "" in known else {"missing": None if None in values else np.nan}
-        return {"kind": "str", "examples": known, **missing}
-    kinds = {type(value) for value in values}
-    return {"kind": "bool" if kinds == {bool} else "int64" if kinds == {int} else "number", "examples": known}
+def _as_text(item: Input, form: Form) -> Input:
+    if form.tensor != "object":
+        return item
+    return replace(item, examples=[frames.text_of(cell, form) for cell in item.examples])
 
 
-def _from_sample(series: Any, known: Facts) -> Facts:
-    if series.dtype.name == "category" and not known:
-        return {"categories": series.cat.categories.tolist()}
-    return {"dtype": str(series.dtype)} if series.dtype.kind in "mM" else {}
+def _with_file(subject: Subject, model: Step, frame: Table, is_typed: bool) -> Subject | None:
+    if not learned.column_names(model) and not _needs_names(model, frame):
+        return None
+    chosen, frame = {}, frame.copy()
+    for name, column in zip(frame, learned.of_columns(model, frame.shape[1], frame), strict=True):
+        frame[name], chosen[name] = forms.of_file(frame[name], column, is_typed=is_typed)
+    served = _served(model, chosen, "frame")
+    table = frame.reset_index(drop=True)
+    entries = [(Title(title), table.iloc[row : row + 1], None) for row, title in enumerate(frame.index)]
+    round_trip.check(served, [table])
+    return _with_entries(subject, served, entries)
 
 
-def _as_tensors(served: Estimator, stated: str | None, sample: Any, label: Any) -> tuple[Any, Any]:
-    if (
-        isinstance(sample, (tuple, list))
-        and len(sample) in (1, 2)
-        and np.ndim(sample[0]) > 0
-        and (isinstance(sample, tuple) or frames.is_frame(sample[0]))
-    ):
-        sample, label = sample[0], np.ravel(sample[1]) if len(sample) == 2 else label
-    if hasattr(sample, "toarray"):
+def _needs_names(model: Step, frame: Table) -> bool:
+    """A pipeline that starts with the user's own step has not kept whether it was fitted on a DataFrame."""
+    if not learned.is_opaque(parts.steps_of(model)[0]):
+        return False
+    served = _served(model, {}, "frame")
+    named = round_trip.answer(served, frame)
+    if named is None or any(len(array) != len(frame) for array in named.values()):
+        return False
+    are_numbers = all(dtype.kind in "biuf" for dtype in frame.dtypes)
+    return not (are_numbers and round_trip.agree(round_trip.answer(served, frame.to_numpy()), named))
+
+
+def _with_samples(subject: Subject, model: Step, entries: list[Entry], label: str | None) -> Subject:
+    if any(hasattr(table, "toarray") for _, table, _ in entries):
         raise UsageError("a sample is a sparse matrix, which Triton cannot carry. Give the pipeline that made it.")
-    if served.columns is None:
-        if frames.is_frame(sample) and stated in sample:
-            sample, label = sample.drop(columns=stated), sample[stated].to_numpy()
-        array = np.asarray(sample[served.names[0]] if isinstance(sample, Mapping) else sample)
-        array = np.array(array, object if array.dtype.kind in "OU" else None, ndmin=1 + (served.names == ["X"]))
-        return {served.names[0]: array}, label
+    names, first = learned.column_names(model), entries[0][1]
+    if names:
+        entries = [(ids, _as_frame(table, names), own) for ids, table, own in entries]
+    if label and label.lower() != "none":
+        entries = [_with_label_from(label, *entry) for entry in entries]
+    if not names and frames.is_frame(first) and _needs_names(model, entries[0][1]):
+        names = list(map(str, entries[0][1].columns))
+    if names:
+        entries = [(ids, _columns_named(table, names), own) for ids, table, own in entries]
+        served = _for_frames(model, [table for _, table, _ in entries])
+    else:
+        entries = [(ids, _as_rows(model, table), own) for ids, table, own in entries]
+        served = _for_rows(model, [table for _, table, _ in entries], first)
+    round_trip.check(served, [table for _, table, _ in entries])
+    return _with_entries(subject, served, entries)
+
+
+def _with_entries(subject: Subject, served: Estimator, entries: Sequence[Entry]) -> Subject:
+    loader = [(ids, _tensors(served, table, ids), label) for ids, table, label in entries]
+    return replace(_serving(subject, served), loader=loader, yields_triples=True, has_loader=True)
+
+
+def _tensors(served: Estimator, table: Table, ids: Any) -> Arrays:
+    try:
+        return round_trip.tensors(served, table)
+    except StructureError as error:
+        title = ids if isinstance(ids, Title) else "a sample"
+        raise UsageError(f"{title} cannot be used: {error}. {round_trip.ADVICE}") from None
+
+
+def _as_frame(sample: Any, names: list[str]) -> Table:
     import pandas as pd
 
-    if not frames.is_frame(sample):
-        is_row = isinstance(sample, pd.Series) or (
-            isinstance(sample, Mapping) and all(map(np.isscalar, sample.values()))
-        )
-        plain = {} if is_row or isinstance(sample, Mapping) else {"columns": served.names}
-        sample = pd.DataFrame([dict(sample)] if is_row else np.atleast_2d(sample) if plain else sample, **plain)
-    # LightGBM has put underscores for the spaces.
-    columns = {spelt: series for name, series in sample.items() for spelt in (str(name).replace(" ", "_"), str(name))}
-    wanted = [*served.names, *[stated] * (stated not in (None, "none"))]
-    if missing := [name for name in wanted if name not in columns]:
-        raise UsageError(f"a sample has no column {missing[0]}. It has: {', '.join(map(str, sample.columns))}.")
-    tensors = {name: frames.column(columns[name]) for name in served.names}
-    return tensors, columns[stated].to_numpy() if stated in columns else label
+    if frames.is_frame(sample):
+        return sample
+    if frames.is_series(sample) or (isinstance(sample, Mapping) and not any(map(np.ndim, sample.values()))):
+        return pd.DataFrame([dict(sample)])
+    if isinstance(sample, Mapping):
+        return pd.DataFrame(sample)
+    if isinstance(sample, list) and sample and isinstance(sample[0], Mapping):
+        return pd.DataFrame(sample)
+    rows = sample if isinstance(sample, np.ndarray) else np.array(sample, object)
+    return pd.DataFrame(np.atleast_2d(rows), columns=names).infer_objects()
+
+
+def _with_label_from(column: str, ids: Any, table: Table, label: Any) -> Entry:
+    if not frames.is_frame(table) or (column not in table and label is not None):
+        return ids, table, label
+    (series,) = _found(table, [column])
+    return ids, table.drop(columns=series.name), series.to_numpy()
+
+
+def _found(frame: Table, names: Sequence[str]) -> list[Any]:
+    columns = frames.columns_in(frame)
+    if missing := [name for name in names if name not in columns]:
+        raise UsageError(f"a sample has no column {missing[0]}. It has: {', '.join(map(str, frame.columns))}.")
+    return [columns[name] for name in names]
+
+
+def _columns_named(frame: Table, names: list[str]) -> Table:
+    """In the model's order, and under its names."""
+    if list(frame.columns) == names:
+        return frame
+    return frame[[series.name for series in _found(frame, names)]].set_axis(names, axis=1)
+
+
+def _for_frames(model: Step, tables: Sequence[Table]) -> Estimator:
+    import pandas as pd
+
+    names = list(tables[0].columns)
+    is_typed = any(dtype.name == "category" for dtype in tables[0].dtypes)
+    columns = learned.of_columns(model, len(names), tables[0] if is_typed else pd.concat(tables))
+    pieces = {name: [table[name] for table in tables] for name in names}
+    chosen = {name: forms.of_samples(pieces[name], column) for name, column in zip(names, columns, strict=True)}
+    return _served(model, chosen, "frame")
+
+
+def _as_rows(model: Step, sample: Any) -> Table:
+    """With a batch axis. A DataFrame stays one, so that the model can be asked about it as it is."""
+    if isinstance(sample, Mapping):
+        sample = sample["text" if learned.reads_text(model) else "X"]
+    if frames.is_frame(sample):
+        return sample
+    array = np.asarray(sample)
+    if array.dtype.kind not in "biuf":
+        array = np.array(sample, object)
+    return np.array(array, ndmin=1 if learned.reads_text(model) else 2)
+
+
+def _for_rows(model: Step, tables: Sequence[Table], first: Any) -> Estimator:
+    served, _ = _by_the_model(model, None)
+    if learned.reads_text(model):
+        if isinstance(first, (list, np.ndarray)) and served.holder == "series":
+            return _served(model, served.forms, "list" if isinstance(first, list) else "array")
+        return served
+    dtype = np.result_type(*{np.asarray(table).dtype for table in tables})
+    if dtype.kind != "O":
+        return _served(model, {"X": Form(dtype.name)}, "array")
+    columns = learned.of_columns(model, np.shape(tables[0])[1])
+    return _served(model, {"X": Form("object", gap=_gap_of(columns))}, "array")

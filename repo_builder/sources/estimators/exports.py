@@ -1,159 +1,173 @@
 """An estimator in the "onnx" and "trees" forms."""
 
-import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from repo_builder.domain import TensorSpec
-from repo_builder.interfaces import ConversionError, Exported, Job, NotApplicable, Trees
+from repo_builder.interfaces import Exported, Job, NotApplicable, Trees
+from repo_builder.runtime import frames
 from repo_builder.runtime.estimator import Estimator
-from repo_builder.sources.estimators import parts
-from repo_builder.sources.sketch import Sketch
+from repo_builder.runtime.frames import Form
+from repo_builder.sources.estimators import allowed, parts
+from repo_builder.sources.estimators.answers import Answers
+from repo_builder.sources.estimators.columns import Column, columns_of, matrix
+from repo_builder.sources.estimators.parts import Step
+from repo_builder.sources.sketch import OPSETS, Sketch
 from repo_builder.system import extras
 
 with extras.required("sklearn", "converting an estimator"):
-    import onnxmltools
-    from skl2onnx.common import data_types
+    from repo_builder.sources.estimators import forests, predictors, trees
 
-    from repo_builder.sources.estimators import columns, trees
+Inputs = Mapping[str, TensorSpec]  # by the names of their values
+Outputs = list[tuple[str, str]]  # each value with its type
+#: What the libraries' own converters get right, on float32 with no gaps.
+_BY_LIBRARY = ("RandomForestClassifier", "RandomForestRegressor", "ExtraTreesClassifier", "ExtraTreesRegressor")
 
 
 def exact(job: Job) -> Exported:
-    g, last = Sketch(), parts.steps_of(parts.fitted(job.network.subject.model))[-1]
-    inputs, table = _features(g, job)
-    if model := trees.read(last):
-        scores = trees.scores(g, model, _as_compared(g, job, table, np.float64))
-        answers = _from_scores(g, job, scores, trees.score_count(model))
-    else:
-        answers = _from_library(g, job, columns.by_skl2onnx(g, last, table)[0])
-    return Exported(g.model(inputs, answers))
+    g = Sketch()
+    inputs, given = _inputs(g, job)
+    found = predictors.answers_of(g, parts.fitted(job.network.subject.model), given, is_inner=False)
+    return Exported(_finished(g, inputs, _outputs(g, job, found)))
 
 
 def as_trees(job: Job) -> Exported:
     before, after = Sketch(), Sketch()
-    if not (model := trees.read(parts.steps_of(parts.fitted(job.network.subject.model))[-1])):
+    model = parts.fitted(job.network.subject.model)
+    if not trees.are_trees(parts.steps_of(model)[-1]):
         raise NotApplicable("it does not end in a tree ensemble")
-    inputs, table = _features(before, job)
-    count, scores = trees.score_count(model), after.name()
-    answers = _from_scores(after, job, after.cast(scores, np.float64), count)
-    first = before.model(inputs, [(_as_compared(before, job, table, np.float32), np.float32)])
-    last = after.model({scores: TensorSpec(scores, "float32", (-1, count))}, answers)
-    return Exported(Trees(first, model.serialize_bytes(), last, len(table), count))
+    inputs, given = _inputs(before, job)
+    last, given = predictors.last_step(before, model, given)
+    forest = trees.read(last)
+    if not trees.compares_in_float32(last):
+        raise allowed.unknown(f"{parts.kind_of(last)} on FIL, which takes float32 where it compares in float64")
+    if not trees.is_as_treelite_ends(last, forest):
+        raise allowed.unknown(f"{parts.kind_of(last)} on FIL, which would give a class and no probabilities")
+    features = trees.features(before, last, forest, given.columns, given.example)
+    count, scores = forests.score_count(forest), after.name()
+    outputs = _outputs(after, job, trees.from_scores(after, last, after.cast(scores, np.float64), count))
+    first = _finished(before, inputs, [(features, "float32")])
+    second = _finished(after, {scores: TensorSpec(scores, "float32", (-1, count))}, outputs)
+    return Exported(Trees(first, forest.serialize_bytes(), second, forest.num_feature, count))
 
 
 def by_library(job: Job) -> Exported:
-    """The whole model, by skl2onnx or onnxmltools alone, which compute in float32."""
-    g, served = Sketch(), job.network.subject.model
-    model, (inputs, table) = parts.fitted(served), _inputs(g, job)
-    groups = (
-        {name: [column] for name, column in zip(served.names, table, strict=True)}
-        if _is_table(served)
-        else {"X": table}
-    )
-    if _is_table(served) and parts.kind_of(parts.steps_of(model)[0]) != "ColumnTransformer":
-        groups = {"X": table}
-    dtypes = {name: object if group[0].dtype == object else np.float32 for name, group in groups.items()}
-    converter = getattr(onnxmltools, f"convert_{parts.library_of(model)}") if parts.booster_of(model) else None
-    types = onnxmltools.convert.common.data_types if converter else data_types
-    tensors = {object: types.StringTensorType, np.float32: types.FloatTensorType}
-    declared = [(name, tensors[dtypes[name]]([None, len(group)])) for name, group in groups.items()]
-    if converter:
-        graph = converter(
-            model, initial_types=declared, **{"zipmap": False} if parts.library_of(model) == "lightgbm" else {}
-        )
+    """By skl2onnx or onnxmltools, for when Treelite cannot read the model. They compute in float32."""
+    with extras.required("sklearn", "converting an estimator"):
+        import onnxmltools
+        import skl2onnx
+
+    g = Sketch()
+    inputs, given = _inputs(g, job)
+    model = _alone_in_float32(parts.fitted(job.network.subject.model), given)
+    shape = [None, len(given.columns)]
+    if parts.booster_of(model):
+        declared = [("X", onnxmltools.convert.common.data_types.FloatTensorType(shape))]
+        graph = onnxmltools.convert_xgboost(model, initial_types=declared)
     else:
-        graph = columns.converted(model, declared)
-    values = [columns.matrix(g, group, dtypes[name]) for name, group in groups.items()]
-    return Exported(g.model(inputs, _from_library(g, job, g.include(graph, values))))
+        declared = [("X", skl2onnx.common.data_types.FloatTensorType(shape))]
+        options = {"zipmap": False} if hasattr(model, "classes_") else None
+        graph = skl2onnx.convert_sklearn(model, "model", declared, target_opset=dict(OPSETS), options=options)
+    values = g.include(graph, [matrix(g, given.columns, np.float32)])
+    outputs = _as_outputs(g, job, [values[-1] if name == "probabilities" else values[0] for name in _wanted(job)])
+    return Exported(_finished(g, inputs, outputs))
 
 
-def _is_table(served: Any) -> bool:
-    return isinstance(served, Estimator) and served.columns is not None
-
-
-def _inputs(g: Sketch, job: Job) -> tuple[dict[str, TensorSpec], list[columns.Column]]:
-    inputs, table = {g.name(): spec for spec in job.signature.inputs}, []
-    if len(inputs) > 1 and not _is_table(job.network.subject.model):
-        raise ConversionError("the method is given more than its table")
-    for name, spec in inputs.items():
-        if len(spec.shape) > 2 or -1 in spec.shape[1:]:
-            raise ConversionError(f"{spec.name} is not a table")
-        value, width = (name, spec.shape[1]) if len(spec.shape) == 2 else (g.Unsqueeze(name, [1]), 1)
-        table += columns.columns_of(value, width, spec.dtype)
-    return inputs, table
-
-
-def _features(g: Sketch, job: Job) -> tuple[dict[str, TensorSpec], list[columns.Column]]:
-    """The graph's inputs, and what the last step gets."""
-    inputs, table = _inputs(g, job)
-    *steps, last = parts.steps_of(parts.fitted(job.network.subject.model))
-    table = columns.transformed(g, [*steps, *filter(None, [getattr(last, "_preprocessor", None)])], table)
-    booster = parts.booster_of(last)
-    for position, categories in parts.categories_of(booster).items() if booster else ():
-        codes = np.array([*range(len(categories)), np.nan])[:, None]
-        found = columns.position_in(g, table[position], categories, len(categories))
-        table[position] = columns.Column(g.Gather(codes, found), 0, 1, codes.dtype)
-    return inputs, table
-
-
-def _as_compared(g: Sketch, job: Job, table: Sequence[columns.Column], dtype: Any) -> str:
-    """The features as the trees' own library sees them."""
-    served = job.network.subject.model
-    *steps, last = parts.steps_of(parts.fitted(served))
-    value = columns.matrix(
-        g, table, own := np.float32 if trees.compares_in_float32(last) else columns.float_type(table)
-    )
+def _alone_in_float32(model: Step, given: predictors.Given) -> Step:
+    """Trees that round their input to float32 themselves, with no step before them."""
+    *steps, last = allowed.steps_of(model)
+    kind, booster = parts.kind_of(last), parts.booster_of(last)
+    if steps:
+        raise allowed.unknown(f"{parts.kind_of(steps[0])} by skl2onnx, which computes it in float32")
+    if any(column.dtype == object or column.form.dtype == "category" for column in given.columns):
+        raise allowed.unknown("categories by skl2onnx or onnxmltools")
     if parts.library_of(last) == "xgboost":
-        arrays = replace(job.network.native, model=lambda *args, **kwargs: [*args, *kwargs.values()]).call(
-            job.example()
-        )
-        given = (
-            served.table(dict(zip(served.names, arrays, strict=True))) if isinstance(served, Estimator) else arrays[0]
-        )
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            for step in steps:
-                given = step.transform(given)
-        # To XGBoost, what a sparse matrix leaves out is missing, and not zero.
-        absent = 0.0 if hasattr(given, "toarray") else getattr(last, "missing", None)
-        if absent is not None and absent == absent:
-            value = g.Where(g.Equal(value, np.array(absent, own)), np.array(np.nan, own), value)
-    return g.cast(value, dtype)
+        is_plain = frames.gap_name(getattr(last, "missing", None)) and "c" not in (booster.feature_types or ())
+        if is_plain and not booster.attr("best_iteration"):
+            return last
+        raise allowed.unknown(f"{kind} with missing, categories or best_iteration by onnxmltools")
+    if kind not in _BY_LIBRARY:
+        raise allowed.unknown(f"{kind} by skl2onnx or onnxmltools, which compute in float32")
+    return last
+
+
+def _finished(g: Sketch, inputs: Inputs, outputs: Outputs) -> Any:
+    """Each predictor has been given all its methods, and most go unused."""
+    return RemoveUnusedNodesPass()(g.model(inputs, outputs)).model
+
+
+def _inputs(g: Sketch, job: Job) -> tuple[Inputs, predictors.Given]:
+    served = job.network.subject.model
+    inputs = {g.name(): spec for spec in job.signature.inputs}
+    arrays = replace(job.network.native, model=lambda *args, **kwargs: [*args, *kwargs.values()]).call(job.example())
+    if isinstance(served, Estimator):
+        forms, example = list(served.forms.values()), served.table(dict(zip(served.names, arrays, strict=True)))
+    elif len(inputs) == 1:
+        forms, example = [Form(job.signature.inputs[0].dtype)], arrays[0]
+    else:
+        raise NotApplicable("the method is given more than its table")
+    pairs = zip(inputs.items(), forms, strict=True)
+    return inputs, predictors.Given([c for (name, spec), form in pairs for c in _columns(g, name, spec, form)], example)
+
+
+def _columns(g: Sketch, value: str, spec: TensorSpec, form: Form) -> list[Column]:
+    if len(spec.shape) > 2 or -1 in spec.shape[1:]:
+        raise NotApplicable(f"{spec.name} is not a table")
+    if len(spec.shape) == 2:
+        return columns_of(value, spec.shape[1], spec.dtype, form)
+    value, dtype = g.Unsqueeze(value, [1]), np.dtype(spec.dtype)
+    if form.gap == frames.LOWEST and dtype.kind == "i":
+        is_gap = g.Equal(g.cast(value, np.int64), int(np.iinfo(dtype).min))
+        return columns_of(g.Where(is_gap, np.nan, g.cast(value, np.float64)), 1, np.float64, form)
+    return columns_of(value, 1, dtype, form)
 
 
 def _wanted(job: Job) -> list[str]:
     """What each output is."""
     served = job.network.subject.model
     if isinstance(served, Estimator):
-        return {"probabilities": ["label", "probabilities"], "labels": ["label"]}.get(served.task, ["prediction"])
+        return {"prediction": ["prediction"], "labels": ["label"]}.get(served.task, ["label", "probabilities"])
     if served.__name__ == "predict_proba":
         return ["probabilities"]
     return ["label" if hasattr(served.__self__, "classes_") else "prediction"]
 
 
-def _from_scores(g: Sketch, job: Job, scores: str, count: int) -> list[tuple[str, str]]:
-    wanted = _wanted(job)
-    if wanted == ["prediction"]:
-        return _as_outputs(g, job, [scores])
-    both = g.Concat(g.Sub(1.0, scores), scores, axis=1) if count == 1 else scores
-    label = g.ArgMax(both, axis=1, keepdims=0)
-    if (
-        classes := getattr(parts.fitted(job.network.subject.model), "classes_", None)
-    ) is not None and "label" in wanted:
-        label = g.Gather(np.array(classes.tolist(), job.signature.outputs[0].dtype), label)
-    return _as_outputs(g, job, [label if name == "label" else both for name in wanted])
+def _outputs(g: Sketch, job: Job, found: Answers) -> Outputs:
+    model, values = parts.fitted(job.network.subject.model), []
+    for name, spec in zip(_wanted(job), job.signature.outputs, strict=True):
+        if name == "label":
+            values.append(_labels(g, getattr(model, "classes_", None), found.prediction, spec))
+        elif value := found.probabilities if name == "probabilities" else _prediction(g, found, spec, model):
+            values.append(value)
+        else:
+            raise allowed.unknown(f"the probabilities of {parts.kind_of(model)}")
+    return _as_outputs(g, job, values)
 
 
-def _from_library(g: Sketch, job: Job, outputs: Sequence[str]) -> list[tuple[str, str]]:
-    return _as_outputs(g, job, [outputs[name == "probabilities"] for name in _wanted(job)])
+def _prediction(g: Sketch, found: Answers, spec: TensorSpec, model: Step) -> str:
+    """A bare booster's own `predict` gives its scores, whatever its task."""
+    if parts.booster_of(model) is not model or not found.probabilities:
+        return found.prediction
+    return found.probabilities if len(spec.shape) > 1 else g.Gather(found.probabilities, [1], axis=1)
 
 
-def _as_outputs(g: Sketch, job: Job, values: Sequence[str]) -> list[tuple[str, str]]:
-    answers = []
+def _labels(g: Sketch, classes: Any, positions: str, spec: TensorSpec) -> str:
+    positions = g.cast(positions, np.int64)
+    if classes is None:
+        return positions
+    if isinstance(classes, list):  # one set for each of several outputs
+        starts = np.cumsum([0, *map(len, classes[:-1])])
+        return g.Gather(np.array(np.concatenate(classes).tolist(), spec.dtype), g.Add(positions, starts))
+    return g.Gather(np.array(classes.tolist(), spec.dtype), positions)
+
+
+def _as_outputs(g: Sketch, job: Job, values: Sequence[str]) -> Outputs:
+    outputs = []
     for value, spec in zip(values, job.signature.outputs, strict=True):
-        value = value if spec.dtype == "object" else g.cast(value, spec.dtype)
-        answers.append((g.Reshape(value, [-1, *spec.shape[1:]]), spec.dtype))
-    return answers
+        typed = value if spec.dtype == "object" else g.cast(value, spec.dtype)
+        outputs.append((g.Reshape(typed, [-1, *spec.shape[1:]]), spec.dtype))
+    return outputs

@@ -1,81 +1,115 @@
 """What an estimator is made of. Classes go by name, since any of the three libraries may be missing."""
 
 import inspect
-import json
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from repo_builder.runtime.estimator import Estimator
 
+Step: TypeAlias = Any  # an estimator, a transformer or a booster of one of the libraries, none of which has types
+Table: TypeAlias = Any  # what a step is given: a DataFrame, an array, a sparse matrix or a list of texts
+
+LIBRARIES = ("sklearn", "xgboost", "lightgbm")
 ENCODERS = ("OneHotEncoder", "OrdinalEncoder", "TargetEncoder")
 VECTORISERS = ("CountVectorizer", "TfidfVectorizer", "HashingVectorizer")
+#: Those that hand their input, as it is, to the estimators within them: the attribute that holds these.
+_MEMBERS = {
+    **dict.fromkeys(("VotingClassifier", "VotingRegressor", "StackingClassifier", "StackingRegressor"), "estimators_"),
+    **dict.fromkeys(("OneVsRestClassifier", "MultiOutputClassifier", "MultiOutputRegressor"), "estimators_"),
+    **dict.fromkeys(("FixedThresholdClassifier", "TunedThresholdClassifierCV"), "estimator_"),
+    "TransformedTargetRegressor": "regressor_",
+}
 
 
-def kind_of(step: Any) -> str:
-    """Its class, if that is a library's own. A subclass may do anything."""
-    is_own = type(step).__module__.partition(".")[0] in ("sklearn", "xgboost", "lightgbm")
-    return type(step).__name__ if is_own else ""
-
-
-def library_of(step: Any) -> str:
+def library_of(step: Step) -> str:
     return str(type(step).__module__.partition(".")[0])
 
 
-def fitted(model: Any) -> Any:
+def kind_of(step: Step) -> str:
+    """Its class, if that is a library's own. A subclass may do anything."""
+    return type(step).__name__ if library_of(step) in LIBRARIES else ""
+
+
+def fitted(model: Any) -> Step:
     """Of what is served: the wrapper, or a bound method."""
-    return model.model if isinstance(model, Estimator) else model.__self__ if inspect.ismethod(model) else model
+    if isinstance(model, Estimator):
+        return model.model
+    return model.__self__ if inspect.ismethod(model) else model
 
 
-def steps_of(model: Any) -> list[Any]:
+def contents_of(step: Step) -> list[Step] | None:
+    """The steps, in order, of a pipeline, or of what only stands around another estimator. None for any other."""
+    kind = kind_of(step)
+    if step is None or isinstance(step, str):
+        return []
+    if kind.endswith("SearchCV"):
+        return [step.best_estimator_]
+    if kind == "FrozenEstimator":
+        return [step.estimator]
+    if kind == "Pipeline":
+        return [inner for _, inner in step.steps]
+    if kind == "FunctionTransformer" and (step.func is None or _only_checks(step.func)):
+        return []
+    return None
+
+
+def _only_checks(function: object) -> bool:
+    """Histogram boosting passes its numbers through check_array."""
+    from sklearn.utils import check_array
+
+    return getattr(function, "func", None) is check_array
+
+
+def steps_of(model: Step) -> list[Step]:
     """In order, out of any searches and pipelines around them."""
-    if kind_of(model).endswith("SearchCV"):
-        return steps_of(model.best_estimator_)
-    if kind_of(model) == "Pipeline":
-        return [step for _, inner in model.steps for step in steps_of(inner)]
-    # Histogram boosting passes its numbers through check_array.
-    is_identity = kind_of(model) == "FunctionTransformer" and (
-        model.func is None or getattr(getattr(model.func, "func", None), "__name__", "") == "check_array"
-    )
-    return [] if model is None or isinstance(model, str) or is_identity else [model]
+    contents = contents_of(model)
+    return [model] if contents is None else [step for inner in contents for step in steps_of(inner)]
 
 
-def branches(step: Any) -> Iterator[tuple[str, Any, Sequence[int]]]:
-    """Of a ColumnTransformer: each name, transformer and the positions of its columns."""
-    for name, transformer, _ in step.transformers_:
-        if not (isinstance(transformer, str) and transformer == "drop") and len(
-            step._transformer_to_input_indices[name]
-        ):
-            yield name, transformer, step._transformer_to_input_indices[name]
+def members_of(step: Step) -> list[Step]:
+    if kind_of(step) == "CalibratedClassifierCV":
+        return [fold.estimator for fold in step.calibrated_classifiers_]
+    if kind_of(step) not in _MEMBERS:
+        return []
+    held = getattr(step, _MEMBERS[kind_of(step)], None)
+    if held is None:  # a fixed threshold may be put on a fitted estimator
+        held = step.estimator
+    return held if isinstance(held, list) else [held]
 
 
-def booster_of(step: Any) -> Any:
+def branches(step: Step, width: int) -> Iterator[tuple[str, Step, Sequence[int]]]:
+    """Of a ColumnTransformer or FeatureUnion: each name, transformer and the positions of its columns."""
+    if kind_of(step) == "FeatureUnion":
+        found = [(name, inner, range(width)) for name, inner in step.transformer_list]
+    else:
+        found = [(name, inner, step._transformer_to_input_indices[name]) for name, inner, _ in step.transformers_]
+    for name, inner, positions in found:
+        if len(positions) and not (isinstance(inner, str) and inner == "drop"):
+            yield name, inner, positions
+
+
+def has_branches(step: Step) -> bool:
+    return kind_of(step) in ("ColumnTransformer", "FeatureUnion")
+
+
+def booster_of(step: Step) -> Step:
+    """None for a step of another library."""
     if library_of(step) == "xgboost":
         return step.get_booster() if hasattr(step, "get_booster") else step
     return getattr(step, "booster_", step) if library_of(step) == "lightgbm" else None
 
 
-def objective_of(booster: Any) -> str:
-    if library_of(booster) == "xgboost":
-        return str(json.loads(booster.save_config())["learner"]["objective"]["name"])
-    return str(booster.dump_model(1).get("objective", "")).partition(" ")[0]
+def is_stepwise(model: Step) -> bool:
+    """Whether its answers jump where a value crosses a threshold."""
+    return any(map(_is_stepwise, steps_of(model)))
 
 
-def has_trees(model: Any) -> bool:
-    last = steps_of(model)[-1]
-    inner = getattr(last, "estimators_", ())
-    return bool(booster_of(last) or hasattr(last, "tree_") or hasattr(last, "_predictors")) or any(
-        has_trees(part) for part in getattr(inner, "flat", inner)
-    )
-
-
-def categories_of(booster: Any) -> dict[int, list[Any]]:
-    """By position, those of the columns that were pandas categories when it was fitted."""
-    if library_of(booster) == "xgboost":
-        if "c" not in (booster.feature_types or ()) or not hasattr(booster, "get_categories"):
-            return {}
-        found = booster.get_categories(export_to_arrow=True).to_arrow()
-        return {position: values.to_pylist() for position, (_, values) in enumerate(found) if values is not None}
-    if not booster.pandas_categorical:
-        return {}
-    stated = booster.params.get("categorical_column") or booster.params.get("categorical_feature") or ()
-    return dict(zip(sorted(map(int, stated)), booster.pandas_categorical, strict=False))
+def _is_stepwise(step: Step) -> bool:
+    if booster_of(step) or hasattr(step, "tree_") or hasattr(step, "_predictors"):
+        return True
+    if kind_of(step) in ("KBinsDiscretizer", "Binarizer"):
+        return True
+    if has_branches(step):
+        return any(is_stepwise(inner) for _, inner, _ in branches(step, 1))
+    inner: Any = members_of(step) or getattr(step, "estimators_", [])
+    return any(map(is_stepwise, getattr(inner, "flat", inner)))

@@ -1,23 +1,37 @@
-"""Probe an estimator where conversions are known to go wrong: at thresholds, on NaN, and on unseen categories."""
+"""Probe an estimator where conversions are known to go wrong, with values from the model's own content."""
 
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from repo_builder.interfaces import Subject
+from repo_builder.runtime import frames
+from repo_builder.runtime.estimator import Estimator
+from repo_builder.runtime.frames import Form
 from repo_builder.runtime.native import NativeModel
-from repo_builder.runtime.rows import join, rows_of
-from repo_builder.runtime.structure import Array, Arrays
+from repo_builder.runtime.rows import join, rows_of, take_rows
+from repo_builder.runtime.structure import Arrays, StructureError
+from repo_builder.sources.estimators import edges, learned, parts, vocabulary
+from repo_builder.sources.estimators.edges import Change, Feature
+from repo_builder.sources.estimators.learned import Learned
 
-_EDGES = 160
-_TRIED = 12_000  # rows, in the search for them
-_MOST = 320  # rows of missing values, and again of categories
-#: A float64 edge is closed in on only this far, so that the last bit of a scaler's arithmetic decides nothing.
-_NEAR = 1e-11
-Feature = tuple[str, tuple[int, ...]]  # a tensor, and the place in its row
-Change = tuple[int, Feature, object]  # a row of the samples, with this value for that feature
+_ROWS = 8  # of a probe, and of the samples that are changed
+_MOST_GAPS, _MOST_CATEGORIES, _MOST_EDGES = 320, 640, 320  # rows, over all the columns
+_MOST_CODED = 24  # columns that get categories which the model has not seen
+
+
+@dataclass(frozen=True)
+class _Column:
+    feature: Feature
+    form: Form
+    learned: Learned
+    seen: np.ndarray  # in the samples
+
+
+Group = tuple[str, str, Sequence[Change]]  # a kind of probe, what its rows have, and those rows
 
 
 def probes(
@@ -25,88 +39,119 @@ def probes(
 ) -> Iterator[tuple[str, str, Arrays]]:
     if any(array.shape[1:] != samples[0][name].shape[1:] for sample in samples for name, array in sample.items()):
         return
-    table = join(samples)
-    features = [(name, place) for name, array in table.items() for place in np.ndindex(array.shape[1:])]
-    known = {item.name: item.examples for item in subject.inputs if item.shape == (-1,)}
-
-    def typed(kinds: str) -> list[Feature]:
-        return [feature for feature in features if table[feature[0]].dtype.kind in kinds]
-
-    def batches(kind: str, words: str, changes: Sequence[Change]) -> Iterator[tuple[str, str, Arrays]]:
-        for number, start in enumerate(range(0, len(changes), size := min(8, max_batch))):
-            own = changes[start : start + size]
-            names = dict.fromkeys(f"{name}{list(place) or ''}" for _, (name, place), _ in own)
-            yield kind, f"rows with {words} {', '.join(names)} ({number})", _changed(table, own)
-
+    table, size = join(samples), min(_ROWS, max_batch)
+    columns = _columns(subject, table)
+    rows = range(min(_ROWS, rows_of(table)))
+    groups = [*_gaps(columns, rows), *_categories(columns, rows), *_own_edges(columns, rows), *_words(columns, rows)]
     if subject.stepwise:
         with contextlib.suppress(Exception):  # a value between two that it takes is one that it may refuse
-            yield from batches("threshold", "a value beside a threshold of", _edges(native, table, typed("fiu")))
-    rows = range(min(8, rows_of(table)))
-    for feature in typed("f")[: _MOST // len(rows)] if len(typed("f")) <= 40 else ():
-        yield from batches("missing", "NaN for", [(row, feature, np.nan) for row in rows])
-    if len(typed("f")) > 40:
-        spread = zip(itertools.cycle(rows), typed("f")[:: 1 + len(typed("f")) // _MOST], itertools.repeat(np.nan))
-        yield from batches("missing", "NaN for", list(spread))
-    coded = [f for f in features if f in typed("O") or len(np.unique(_values(table, f))) <= min(20, rows_of(table) / 3)]
-    for feature in coded[:24]:
-        seen = _values(table, feature)
-        if seen.dtype == object:
-            others = {"an unseen": b"never seen", "a differently cased": seen[0].swapcase(), "a missing": b""}
-            listed = [value.encode() for value in known.get(feature[0], ()) if isinstance(value, str)]
-        else:
-            others = {"an unseen": np.nanmax(seen, initial=0) + 7, "a negative": -3} if seen.dtype.kind in "fi" else {}
-            listed = []
-        for words, value in others.items():
-            yield from batches("category", f"{words} category of", [(row, feature, value) for row in rows[:4]])
-        listed = [value for value in listed if value not in seen][: _MOST // len(coded)]
-        yield from batches(
-            "category", "another category of", list(zip(itertools.cycle(rows), itertools.repeat(feature), listed))
+            numbers = [column.feature for column in columns if column.seen.dtype.kind in "fiu"]
+            groups.insert(0, ("threshold", "a value beside a threshold of", edges.thresholds(native, table, numbers)))
+    for kind, words, changes in groups:
+        for number, start in enumerate(range(0, len(changes), size)):
+            own = changes[start : start + size]
+            names = dict.fromkeys(f"{name}{list(place) or ''}" for _, (name, place), _ in own)
+            yield kind, f"rows with {words} {', '.join(names)} ({number})", edges.changed(table, own)
+    if (on_ramps := edges.knots(parts.fitted(subject.model), native, table)) is not None:
+        for number, start in enumerate(range(0, rows_of(on_ramps), size)):
+            title = f"rows that are scored at a knot of the calibration, or on a ramp ({number})"
+            yield "threshold", title, take_rows(on_ramps, start, start + size)
+
+
+def _columns(subject: Subject, table: Arrays) -> list[_Column]:
+    served = subject.model
+    if isinstance(served, Estimator):
+        forms = dict(zip(table, served.forms.values(), strict=True))
+    else:
+        forms = {name: Form(array.dtype.name) for name, array in table.items()}
+    features = [(name, place) for name, array in table.items() for place in np.ndindex(array.shape[1:])]
+    known = learned.of_columns(parts.fitted(served), len(features))
+    return [
+        _Column(feature, forms[feature[0]], own, edges.values_of(table, feature))
+        for feature, own in zip(features, known, strict=True)
+    ]
+
+
+def _with_each(column: _Column, cells: Sequence[object], rows: range) -> list[Change]:
+    """A row for each of the cells that the column's tensor can hold."""
+    values = []
+    for cell in cells:
+        holder = np.empty(1, object)
+        holder[0] = cell
+        with contextlib.suppress(StructureError):
+            (value,) = frames.to_tensor(holder, Form(column.seen.dtype.name, **column.form.stated()), "")
+            values.append(value.encode() if isinstance(value, str) else value)
+    return [(row, column.feature, value) for row, value in zip(itertools.cycle(rows), values)]
+
+
+def _gaps(columns: Sequence[_Column], rows: range) -> Iterator[Group]:
+    """A column at a time, since the model may refuse a gap in one. With many, a row for each."""
+    numbers = [column for column in columns if column.seen.dtype.kind == "f" or column.form.gap == frames.LOWEST]
+    if len(numbers) * len(rows) <= _MOST_GAPS:
+        for column in numbers:
+            yield "missing", "NaN for", _with_each(column, [np.nan] * len(rows), rows)
+    else:
+        spread = zip(itertools.cycle(rows), numbers[:: 1 + len(numbers) // _MOST_GAPS])
+        yield (
+            "missing",
+            "NaN for",
+            [c for row, column in spread for c in _with_each(column, [np.nan], range(row, row + 1))],
         )
+    texts = [column for column in columns if column.seen.dtype == object and column.learned.is_used]
+    for column in texts[:_MOST_CODED]:
+        for words, cell in {"NaN for": np.nan, "None for": None, "an empty string for": ""}.items():
+            yield "missing", words, _with_each(column, [cell] * min(4, len(rows)), rows)
 
 
-def _values(table: Arrays, feature: Feature) -> Array:
-    return np.asarray(np.moveaxis(table[feature[0]], 0, -1)[feature[1]])
+def _categories(columns: Sequence[_Column], rows: range) -> Iterator[Group]:
+    coded = [column for column in columns if _is_coded(column)]
+    for column in coded[:_MOST_CODED]:
+        for words, cell in _strangers(column).items():
+            yield "category", f"{words} category of", _with_each(column, [cell] * min(4, len(rows)), rows)
+    known = {number: _known_to(column) for number, column in enumerate(coded)}
+    room = _MOST_CATEGORIES
+    for done, number in enumerate(sorted(known, key=lambda number: len(known[number]))):
+        cells = known[number][: room // (len(known) - done)]  # what a small column leaves goes to the larger ones
+        room -= len(cells)
+        yield "category", "each category of", _with_each(coded[number], cells, rows)
 
 
-def _changed(table: Arrays, changes: Sequence[Change]) -> Arrays:
-    rows = {name: array[[row for row, *_ in changes]] for name, array in table.items()}
-    for number, (_, (name, place), value) in enumerate(changes):
-        rows[name][(number, *place)] = value
-    return rows
+def _is_coded(column: _Column) -> bool:
+    if column.learned.vectorisers or not column.learned.is_used:
+        return False
+    if column.seen.dtype == object or column.learned.values or column.form.categories is not None:
+        return True
+    return len(np.unique(column.seen)) <= min(20, len(column.seen) / 3)
 
 
-def _edges(native: NativeModel, table: Arrays, features: Sequence[Feature]) -> list[Change]:
-    """Pairs of rows with different answers, and next to no difference. Bisection finds them through any pipeline."""
-
-    def answers(changes: Sequence[Change]) -> Array:
-        pieces = [native(_changed(table, changes[at : at + 2000])) for at in range(0, len(changes), 2000)]
-        answer = list(join(pieces).values())[-1]  # the probabilities, if it has any
-        return answer.reshape(len(changes), -1)
-
-    rng, tried = np.random.default_rng(0), list[Change]()
-    lines = [(row, feature) for row in range(min(16, rows_of(table))) for feature in features]
-    for row, feature in (lines[index] for index in rng.permutation(len(lines))[: _TRIED // 12]):
-        seen = np.unique(_values(table, feature))
-        seen = seen[np.isfinite(seen)]
-        tried += [(row, feature, value) for value in np.sort(rng.permutation(seen)[:12])]
-    got = answers(tried)
-    steps = [n for n in range(len(tried) - 1) if tried[n][:2] == tried[n + 1][:2] and (got[n] != got[n + 1]).any()]
-    steps = sorted(rng.permutation(steps)[:_EDGES].tolist(), key=lambda n: features.index(tried[n][1]))
-    pairs, wanted = [[tried[n], tried[n + 1]] for n in steps], got[steps]
-    for _ in range(64):
-        open_ = [
-            (n, middle) for n, (low, high) in enumerate(pairs) if (middle := _between(low[2], high[2])) is not None
-        ]
-        if not open_:
-            break
-        middles = [(*pairs[n][0][:2], middle) for n, middle in open_]
-        for (n, _), change, answer in zip(open_, middles, answers(middles), strict=True):
-            pairs[n][int((answer != wanted[n]).any())] = change
-    return [change for pair in pairs for change in pair]
+def _known_to(column: _Column) -> list[object]:
+    typed = [] if column.form.categories is None else column.form.categories.categories.tolist()
+    return list(dict.fromkeys([*column.learned.cells, *typed]))
 
 
-def _between(low: object, high: object) -> object:
-    ends = np.array([low, high])
-    middle = ends[0] + (ends[1] - ends[0]) // 2 if ends.dtype.kind in "iu" else ends.dtype.type(ends.mean(dtype=float))
-    is_near = ends.dtype == np.float64 and ends[1] - ends[0] <= _NEAR * max(1e-3, np.abs(ends).max())
-    return None if is_near or middle in ends else middle
+def _strangers(column: _Column) -> dict[str, object]:
+    if column.seen.dtype == object:
+        first = max(column.seen[:_ROWS], key=len).decode()
+        return {"an unseen": "never seen", "a differently cased": first.swapcase(), "a padded": f" {first} "}
+    return {"an unseen": float(np.nanmax(column.seen, initial=0)) + 7, "a negative": -3, "a fractional": -0.5}
+
+
+def _own_edges(columns: Sequence[_Column], rows: range) -> Iterator[Group]:
+    """Such as the edges of bins, or the number that stands for a gap: each itself, and the values next to it."""
+    changes: list[Change] = []
+    for column in (column for column in columns if column.seen.dtype.kind in "fiu"):
+        for edge in dict.fromkeys(column.learned.edges):
+            if column.seen.dtype.kind == "f":
+                exact = column.seen.dtype.type(edge)
+                cells = [exact, *np.nextafter(exact, np.array([-np.inf, np.inf], exact.dtype))] if edge else [exact]
+            else:
+                cells = [round(edge) - 1, round(edge), round(edge) + 1]
+            changes += _with_each(column, cells, range(len(changes) % len(rows), len(rows)))
+    yield "threshold", "a value at an edge of", changes[:: 1 + len(changes) // _MOST_EDGES]
+
+
+def _words(columns: Sequence[_Column], rows: range) -> Iterator[Group]:
+    for column in columns:
+        for number, vectoriser in enumerate(column.learned.vectorisers[:3]):
+            for words, texts in vocabulary.variations(vectoriser):
+                yield "text", f"{words}{' again' * number} in", _with_each(column, texts, rows)

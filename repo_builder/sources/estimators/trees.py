@@ -1,146 +1,188 @@
-"""Any library's trees, as Treelite reads them, in ONNX with float64 thresholds."""
+"""What each library does around its trees: the features that it compares, and how scores become answers."""
 
 import copy
 import json
-from collections.abc import Sequence
-from typing import Any
+import re
+from collections.abc import Callable
 
 import numpy as np
 import treelite
-from onnx import numpy_helper
 
-from repo_builder.interfaces import ConversionError
-from repo_builder.runtime.structure import Array
-from repo_builder.sources.estimators import parts
+from repo_builder.runtime import frames
+from repo_builder.sources.estimators import answers, boosters, encoders, forests, parts, transformers
+from repo_builder.sources.estimators.allowed import unknown
+from repo_builder.sources.estimators.answers import ERRORS, Answers
+from repo_builder.sources.estimators.columns import Column, check_comparable, finite_matrix, float_type, matrix
+from repo_builder.sources.estimators.forests import Forest
+from repo_builder.sources.estimators.parts import Step, Table
 from repo_builder.sources.sketch import Sketch
 
-_MODES = np.array(["LEAF", "BRANCH_EQ", "BRANCH_LT", "BRANCH_LEQ", "BRANCH_GT", "BRANCH_GTE"])  # by Treelite's numbers
-_LEAF, _CATEGORICAL, _GREATER = 0, 2, 4
+_SINGLE = ("DecisionTree", "ExtraTreeC", "ExtraTreeR")
 _FORESTS = ("RandomForest", "ExtraTrees", "GradientBoosting", "HistGradientBoosting")
+_ZERO = float(np.float32(1e-35))  # LightGBM takes a value up to this size for zero
+#: In the decision_type of a LightGBM node: whether it splits categories, and what it takes for a gap.
+_IS_CATEGORICAL, _GAP_BITS, _ZERO_IS_GAP, _NAN_IS_GAP = 0b0001, 0b1100, 0b0100, 0b1000
 
 
-def read(step: Any) -> Any:
-    """Treelite's model of it, or None if it is not an ensemble that Treelite knows."""
-    kind, booster = parts.kind_of(step), parts.booster_of(step)
+def are_trees(step: Step) -> bool:
+    return bool(parts.booster_of(step)) or parts.kind_of(step).startswith((*_SINGLE, *_FORESTS))
+
+
+def compares_in_float32(step: Step) -> bool:
+    return parts.library_of(step) != "lightgbm" and not hasattr(step, "_predictors")
+
+
+def read(step: Step) -> Forest:
+    booster = parts.booster_of(step)
     if parts.library_of(step) == "lightgbm":
-        return treelite.frontend.from_lightgbm(booster)
-    if parts.library_of(step) == "xgboost":
-        if json.loads(booster.save_config())["learner"]["gradient_booster"]["name"] == "gblinear":
-            return None
+        return treelite.frontend.from_lightgbm(_with_zeros_apart(booster))
+    if booster:
         best = booster.attr("best_iteration") if booster is not step else None
         content = json.loads((booster[: int(best) + 1] if best else booster).save_raw("json"))
         inner = content["learner"]["gradient_booster"]
         inner.get("gbtree", inner)["model"].pop("cats", None)  # Treelite refuses their names; our graph looks them up
         return treelite.frontend.from_xgboost_json(json.dumps(content))
-    if kind.startswith(("DecisionTree", "ExtraTreeC", "ExtraTreeR")):
+    if isinstance(getattr(step, "classes_", None), list):
+        raise unknown(f"{parts.kind_of(step)} with several labels for a row")
+    if parts.kind_of(step).startswith(_SINGLE):
         from sklearn import ensemble
 
         forest = ensemble.RandomForestClassifier(1) if hasattr(step, "classes_") else ensemble.RandomForestRegressor(1)
-        vars(forest).update(
-            {name: value for name, value in vars(step).items() if name.endswith("_")}, estimators_=[step]
-        )
+        vars(forest).update({name: value for name, value in vars(step).items() if name.endswith("_")})
+        forest.estimators_ = [step]
         return treelite.sklearn.import_model(forest)
     if getattr(step, "_preprocessor", None):  # it is converted as a step before this one
         step = copy.copy(step)
         step._preprocessor = None
-    return treelite.sklearn.import_model(step) if kind.startswith(_FORESTS) else None
+    return treelite.sklearn.import_model(step)
 
 
-def compares_in_float32(step: Any) -> bool:
-    return parts.library_of(step) != "lightgbm" and not hasattr(step, "_predictors")
+def _with_zeros_apart(booster: Step) -> Step:
+    """Treelite ignores zero_as_missing. So such nodes get a second copy of the features, which has NaN for zero."""
+    import lightgbm
 
+    width, text = booster.num_feature(), booster.model_to_string()
 
-def score_count(model: Any) -> int:
-    return len(model.get_header_accessor().get_field("base_scores"))
-
-
-def scores(g: Sketch, model: Any, features: str) -> str:
-    """From float64 features to what Treelite would predict, in float64."""
-    header, count = model.get_header_accessor().get_field, score_count(model)
-    classes, targets = header("class_id"), header("target_id")
-    nodes: dict[str, list[Array]] = {}
-    sets: dict[int, dict[tuple[int, ...], None]] = {}  # the categories that go one way, by feature
-    tests: list[tuple[Array, int, int, tuple[int, ...]]] = []
-    votes = np.zeros(count)
-    for number in range(model.num_tree):
-        field = model.get_tree_accessor(number).get_field
-        kinds, feature, threshold = field("node_type"), field("split_index").clip(0), field("threshold").astype(float)
-        modes, yes, no = field("cmp") * (kinds != _LEAF), field("cleft").clip(0), field("cright").clip(0)
-        missing = field("default_left").astype(np.int64)
-        for node in np.flatnonzero(
-            kinds == _CATEGORICAL
-        ).tolist():  # it becomes a test of a feature that says "is among them"
-            listed = tuple(
-                field("category_list")[field("category_list_begin")[node] : field("category_list_end")[node]]
-            )
-            sets.setdefault(int(feature[node]), {})[listed] = None
-            tests.append((feature, node, int(feature[node]), listed))
-            modes[node], threshold[node] = _GREATER, 0.5
-            if field("category_list_right_child")[node]:
-                yes[node], no[node], missing[node] = no[node], yes[node], 1 - missing[node]
-        leaves = np.flatnonzero(kinds == _LEAF)
-        if field("leaf_vector").size:
-            width = int(np.prod(header("leaf_vector_shape")))
-            weights = field("leaf_vector")[field("leaf_vector_begin")[leaves, None].astype(int) + np.arange(width)]
-        else:
-            weights = field("leaf_value")[leaves, None]
-        places = (
-            max(0, targets[number]) * header("num_class").max() + max(0, classes[number]) + np.arange(weights.shape[1])
+    def moved(match: re.Match[str]) -> str:
+        features, types = (np.array(match[name].split(), int) for name in ("features", "types"))
+        is_moved = types & (_GAP_BITS | _IS_CATEGORICAL) == _ZERO_IS_GAP
+        features[is_moved] += width
+        types[is_moved] += _NAN_IS_GAP - _ZERO_IS_GAP
+        return (
+            f"split_feature={' '.join(map(str, features))}\n{match['between']}decision_type={' '.join(map(str, types))}"
         )
-        votes[places] += 1
-        for name, array in {
-            "nodes_treeids": np.full(len(kinds), number),
-            "nodes_nodeids": np.arange(len(kinds)),
-            "nodes_featureids": feature,
-            "nodes_modes": _MODES[modes],
-            "nodes_truenodeids": yes,
-            "nodes_falsenodeids": no,
-            "nodes_missing_value_tracks_true": missing,
-            "nodes_values_as_tensor": threshold,
-            "target_treeids": np.full(weights.size, number),
-            "target_nodeids": np.repeat(leaves, len(places)),
-            "target_ids": np.tile(places, len(leaves)),
-            "target_weights_as_tensor": weights.ravel().astype(float),
-        }.items():
-            nodes.setdefault(name, []).append(array)
-    keys = [(feature, listed) for feature, own in sets.items() for listed in own]
-    added = {key: model.num_feature + number for number, key in enumerate(keys)}
-    for feature_ids, node, original, listed in tests:
-        feature_ids[node] = added[original, listed]
-    features = g.join([features, *(_among(g, features, feature, list(own)) for feature, own in sets.items())], 1)
-    joined = {name: np.concatenate(arrays) for name, arrays in nodes.items()}
-    settings = {n: numpy_helper.from_array(a) if n.endswith("tensor") else a.tolist() for n, a in joined.items()}
-    total = g.cast(g.TreeEnsembleRegressor(features, domain="ai.onnx.ml", n_targets=count, **settings), np.float64)
-    total = g.Div(total, votes) if header("average_tree_output")[0] else total
-    return _linked(g, g.Add(total, header("base_scores").astype(float)), header)
+
+    nodes = r"split_feature=(?P<features>.*)\n(?P<between>(?:.*\n)*?)decision_type=(?P<types>.*)"
+    changed = re.sub(nodes, moved, text)
+    if changed == text:
+        return booster
+    header = {
+        "max_feature_idx": str(2 * width - 1),
+        "feature_names": " ".join(f"Column_{number}" for number in range(2 * width)),
+        "feature_infos": " ".join(["none"] * 2 * width),
+    }
+    for name, value in header.items():
+        changed = re.sub(rf"(?m)^{name}=.*", f"{name}={value}", changed, count=1)
+    changed = re.sub(r"(?m)^(tree_sizes|monotone_constraints)=.*\n", "", changed)
+    return lightgbm.Booster(model_str=changed)
 
 
-def _among(g: Sketch, features: str, feature: int, sets: Sequence[tuple[int, ...]]) -> str:
-    """1 where the feature is in a set, for each set. NaN stays NaN."""
-    beyond = 1 + max(int(code) for codes in sets for code in (0, *codes))
-    table = np.zeros((beyond + 2, len(sets)))
-    for number, codes in enumerate(sets):
-        table[list(codes), number] = 1
-    table[-1] = np.nan
-    value = g.Gather(features, np.int64(feature), axis=1)
-    code = g.Where(g.And(g.GreaterOrEqual(value, 0.0), g.Less(value, float(beyond))), value, float(beyond))
-    return g.Gather(table, g.cast(g.Where(g.IsNaN(value), beyond + 1.0, code), np.int64))
+def features(g: Sketch, step: Step, forest: Forest, columns: list[Column], example: Table) -> str:
+    """As the trees' own library sees them, in the type that it compares them in."""
+    kind, library = parts.kind_of(step), parts.library_of(step)
+    if inner := getattr(step, "_preprocessor", None):
+        columns = transformers.transformed(g, [inner], columns)
+    if booster := parts.booster_of(step):
+        columns = _with_codes(g, booster, columns, example)
+    check_comparable(columns, kind, in_float64_too=kind.startswith("HistGradientBoosting"))
+    dtype = np.dtype(np.float32) if compares_in_float32(step) else float_type(columns)
+    if library == "lightgbm":
+        return _for_lightgbm(g, columns, example, forest.num_feature > len(columns))
+    if kind.startswith("GradientBoosting"):
+        return finite_matrix(g, columns, dtype, kind)
+    value = matrix(g, columns, dtype)
+    if library == "xgboost":
+        # To XGBoost, what a sparse matrix leaves out is missing, and not zero.
+        absent = [getattr(step, "missing", None), 0.0 if hasattr(example, "toarray") else None]
+        for marker in (marker for marker in absent if not frames.gap_name(marker)):
+            value = g.Where(g.Equal(value, np.float32(marker)), np.float32(np.nan), value)
+    return value
 
 
-def _linked(g: Sketch, value: str, header: Any) -> str:
-    link = header("postprocessor")
-    if link in ("identity", "identity_multiclass"):
-        return value
-    if link in ("sigmoid", "multiclass_ova"):
-        return g.Div(1.0, g.Add(1.0, g.Exp(g.Mul(value, -float(header("sigmoid_alpha")[0])))))
-    if link == "softmax":
-        return g.Softmax(value, axis=1)
-    if link == "exponential":
-        return g.Exp(value)
-    if link == "signed_square":
-        return g.Mul(value, g.Abs(value))
-    if link == "logarithm_one_plus_exp":
-        return g.Log(g.Add(1.0, g.Exp(value)))
-    if link == "hinge":
-        return g.cast(g.Greater(value, 0.0), np.float64)
-    raise ConversionError(f"the trees end in {link}, which has no ONNX form here")
+def _with_codes(g: Sketch, booster: Step, columns: list[Column], example: Table) -> list[Column]:
+    """A booster splits a pandas category by its codes. One that it never saw is a gap."""
+    if not frames.is_frame(example):
+        return columns
+    stored, result = boosters.categories_of(booster, example), list(columns)
+    for position, dtype in enumerate(example.dtypes):
+        if dtype.name == "category":
+            if position not in stored:
+                raise unknown("a booster that has not kept the names of its categories")
+            codes = np.array([*range(len(stored[position])), np.nan], np.float32)[:, None]
+            found = encoders.position_in(g, columns[position], [frames.plain(cell) for cell in stored[position]])
+            result[position] = Column(g.Gather(codes, found), 0, 1, codes.dtype)
+    return result
+
+
+def _for_lightgbm(g: Sketch, columns: list[Column], example: Table, has_zeros_apart: bool) -> str:
+    """It reads a matrix of integers as float32, and a DataFrame in a type that holds all its columns."""
+    are_whole = not frames.is_frame(example) and example.dtype.kind in "iub"
+    value = g.cast(matrix(g, columns, np.float32), np.float64) if are_whole else matrix(g, columns, np.float64)
+    is_zero = g.LessOrEqual(g.Abs(value), _ZERO)
+    plain = g.Where(is_zero, 0.0, value)
+    return g.Concat(plain, g.Where(is_zero, np.nan, value), axis=1) if has_zeros_apart else plain
+
+
+def answers_of(g: Sketch, step: Step, columns: list[Column], example: Table, *, is_inner: bool) -> Answers:
+    forest = read(step)
+    value = g.cast(features(g, step, forest, columns, example), np.float64)
+    link, is_lightgbm = _link_of(step, forest), parts.library_of(step) == "lightgbm"
+    margins = forests.margins(g, forest, value, truncates=is_lightgbm, in_full=is_inner or link == "exponential")
+    if link not in _LINKS:
+        raise unknown(f"trees that end in {link}")
+    scores = _LINKS[link](g, margins, float(forests.field(forest, "sigmoid_alpha")[0]))
+    found = from_scores(g, step, scores, forests.score_count(forest))
+    error = ERRORS["float32" if parts.library_of(step) == "xgboost" else "float64"]
+    prediction, decision = found.prediction, None
+    if hasattr(step, "decision_function"):
+        decision = margins
+        if parts.kind_of(step) == "GradientBoostingClassifier" and len(step.classes_) == 2:  # a tie goes the other way
+            prediction = g.cast(g.GreaterOrEqual(margins, 0.0), np.float64)
+    return Answers(prediction, found.probabilities, decision, error)
+
+
+def _link_of(step: Step, forest: Forest) -> str:
+    if parts.kind_of(step) == "HistGradientBoostingRegressor":
+        return "exponential" if step.loss in ("poisson", "gamma") else "identity"
+    link = str(forests.field(forest, "postprocessor"))
+    return "softmax" if link == "max_index" else link
+
+
+def is_as_treelite_ends(step: Step, forest: Forest) -> bool:
+    return _link_of(step, forest) == str(forests.field(forest, "postprocessor"))
+
+
+def from_scores(g: Sketch, step: Step, scores: str, count: int) -> Answers:
+    """`scores` are what the link gave."""
+    if parts.booster_of(step) is step:
+        task = boosters.task_of(step)
+    else:
+        task = "probabilities" if hasattr(step, "classes_") else "prediction"
+    if task == "prediction":
+        return Answers(scores)
+    booster = parts.booster_of(step)
+    if booster and boosters.task_of(booster) == "multilabel":
+        return Answers(g.cast(g.Greater(scores, 0.5), np.float64), scores)
+    probabilities = answers.both(g, scores) if count == 1 else scores
+    return Answers(answers.best(g, probabilities), probabilities)
+
+
+_LINKS: dict[str, Callable[[Sketch, str, float], str]] = {
+    **dict.fromkeys(("identity", "identity_multiclass"), lambda g, value, _: value),
+    **dict.fromkeys(("sigmoid", "multiclass_ova"), lambda g, value, alpha: answers.sigmoid(g, g.Mul(value, alpha))),
+    "softmax": lambda g, value, _: g.Softmax(value, axis=1),
+    "exponential": lambda g, value, _: g.Exp(value),
+    "signed_square": lambda g, value, _: g.Mul(value, g.Abs(value)),
+    "logarithm_one_plus_exp": lambda g, value, _: g.Log(g.Add(1.0, g.Exp(value))),
+    "hinge": lambda g, value, _: g.cast(g.Greater(value, 0.0), np.float64),
+}

@@ -1,0 +1,167 @@
+"""What an XGBoost or LightGBM booster has stored about its task and its columns."""
+
+import itertools
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from repo_builder.errors import UsageError
+from repo_builder.sources.estimators import parts
+from repo_builder.sources.estimators.parts import Step
+
+_TASKS = {
+    **dict.fromkeys(("binary:logistic", "multi:softprob", "binary", "multiclass", "multiclassova"), "probabilities"),
+    **dict.fromkeys(("multi:softmax", "binary:hinge"), "labels"),
+}
+Categories = dict[int, list[Any]]  # by the position of their column
+_MOST_PAIRINGS = 64
+
+
+def learner_of(booster: Step) -> dict[str, Any]:
+    """XGBoost's settings."""
+    return dict(json.loads(booster.save_config())["learner"])
+
+
+def is_linear(booster: Step) -> bool:
+    return parts.library_of(booster) == "xgboost" and learner_of(booster)["gradient_booster"]["name"] == "gblinear"
+
+
+def objective_of(booster: Step) -> str:
+    if parts.library_of(booster) == "xgboost":
+        return str(learner_of(booster)["objective"]["name"])
+    return header_of(booster).get("objective", "").partition(" ")[0]
+
+
+def header_of(booster: Step) -> dict[str, str]:
+    """The lines above the first tree of LightGBM's file."""
+    lines = booster.model_to_string(1).partition("\n\n")[0].splitlines()
+    return {name: value for name, _, value in (line.partition("=") for line in lines)}
+
+
+def task_of(booster: Step) -> str:
+    objective = objective_of(booster)
+    if objective == "binary:logistic" and int(learner_of(booster)["learner_model_param"].get("num_target", 1)) > 1:
+        return "multilabel"
+    return _TASKS.get(objective, "prediction")
+
+
+def method_of(booster: Step) -> str:
+    """XGBoost's bare booster predicts from its own kind of matrix, which trees can do without."""
+    if parts.library_of(booster) != "xgboost":
+        return "predict"
+    return "DMatrix" if is_linear(booster) else "inplace_predict"
+
+
+def categories_of(booster: Step, frame: Any = None) -> Categories:
+    """Those of the columns that were pandas categories when it was fitted, as far as it and `frame` show them."""
+    if parts.library_of(booster) == "xgboost":
+        return _of_xgboost(booster, frame)
+    lists = booster.pandas_categorical or []
+    typed = [] if frame is None else [n for n, dtype in enumerate(frame.dtypes) if dtype.name == "category"]
+    if not lists or len(typed) == len(lists):
+        return dict(zip(typed, lists, strict=False))
+    pairings = _pairings(booster, lists, frame)
+    if len(pairings) == 1:
+        return dict(zip(pairings[0], lists, strict=True))
+    if frame is None:
+        return {}
+    raise UsageError(
+        f"LightGBM was fitted with {len(lists)} pandas categories, and has not kept which columns they were. Give "
+        "samples whose columns have that dtype: a Parquet file, or a DataFrame from get_dataloader()."
+    )
+
+
+def takes_categories(booster: Step, position: int) -> bool:
+    """Whether this column may have been a pandas category."""
+    if parts.library_of(booster) == "lightgbm":
+        return bool(booster.pandas_categorical)
+    return bool(booster.feature_types and booster.feature_types[position] == "c")
+
+
+def _of_xgboost(booster: Step, frame: Any) -> Categories:
+    if "c" not in (booster.feature_types or ()) or not hasattr(booster, "get_categories"):
+        return {}
+    stored, found = booster.get_categories(export_to_arrow=True), {}
+    if stored.empty():  # it was fitted on codes
+        return {}
+    for position, (name, values) in enumerate(stored.to_arrow()):
+        if not values:
+            continue
+        if "string" not in str(values.type):
+            found[position] = values.to_pylist()
+        elif names := _names(values.cast("binary").to_pylist(), None if frame is None else frame.iloc[:, position]):
+            found[position] = names
+        elif frame is not None:
+            raise UsageError(
+                f"XGBoost has stored the categories of {name} cut short, as it does beyond ASCII. Give samples that "
+                "have them all in their dtype: a Parquet file, or a DataFrame from get_dataloader()."
+            )
+    return found
+
+
+def _names(stored: list[bytes], series: Any) -> list[str] | None:
+    """XGBoost 3.2 counts a name's characters, and then keeps that many bytes. So the last names may be incomplete."""
+    joined = b"".join(stored)
+    if joined.isascii():
+        return [name.decode() for name in stored]
+    if series is None:
+        return None
+    if series.dtype.name == "category":
+        typed = series.cat.categories.tolist()
+        if "".join(map(str, typed)).encode().startswith(joined) and len(typed) == len(stored):
+            return list(typed)
+    shown = {cell for cell in series.astype("category").cat.categories if isinstance(cell, str)}
+    text = joined.decode(errors="ignore")
+    names: list[str] = []
+    for size in map(len, stored):
+        start, text = text[:size], text[size:]
+        fitting = [cell for cell in shown - set(names) if len(cell) == size and cell.startswith(start)]
+        if len(start) < size and len(fitting) != 1:
+            return None
+        names.append(start if len(start) == size else fitting[0])
+    # A later XGBoost may have counted bytes. Then the samples have its names, and not these.
+    whole = [name.decode(errors="replace") for name in stored]
+    return max(names, whole, key=lambda own: len(shown.intersection(own)))
+
+
+def _pairings(booster: Step, lists: Sequence[list[Any]], frame: Any) -> list[tuple[int, ...]]:
+    """The columns that LightGBM's lists may belong to. They are in the columns' order, and it has no more on that."""
+    ranges = header_of(booster)["feature_infos"].split(" ")
+    seen: list[list[object]] = [[] if frame is None else frame.iloc[:, n].dropna().tolist() for n in range(len(ranges))]
+    texts = {n for n, cells in enumerate(seen) if any(isinstance(cell, str) for cell in cells)}
+    pairings: list[tuple[int, ...]] = [()]
+    for number, categories in enumerate(lists):
+        room = range(number, len(ranges) - (len(lists) - 1 - number))
+        fitting = [n for n in room if _may_be_codes(ranges[n], len(categories)) and _are_among(seen[n], categories)]
+        longer = (
+            (*before, n)
+            for before, n in itertools.product(pairings, fitting)
+            if n > max(before, default=-1) and texts.intersection(range(n)) <= set(before)
+        )
+        pairings = list(itertools.islice(longer, _MOST_PAIRINGS))
+        if len(pairings) == _MOST_PAIRINGS:
+            return []
+    pairings = [pairing for pairing in pairings if texts <= set(pairing)]
+    # Categories 0, 1, 2 and so on are their own codes, so it makes no difference which column has them.
+    recoded = [number for number, categories in enumerate(lists) if categories != list(range(len(categories)))]
+    alike = {tuple(pairing[number] for number in recoded): pairing for pairing in sorted(pairings, key=_order(ranges))}
+    return list(alike.values())
+
+
+def _order(ranges: Sequence[str]) -> Any:
+    """Puts last the pairings with most columns that it split as categories."""
+    return lambda pairing: sum(1 for n in pairing if not ranges[n].startswith("["))
+
+
+def _may_be_codes(stated: str, count: int) -> bool:
+    """`stated` is what it saw in a column: "[low:high]", its categories with colons between, or "none"."""
+    if stated == "none":
+        return True
+    values = [float(text) for text in stated.strip("[]").split(":")]
+    return all(value.is_integer() and -1 <= value < count for value in values)
+
+
+def _are_among(cells: Sequence[object], categories: Sequence[object]) -> bool:
+    """Some of them, since samples may hold categories that it never saw."""
+    known = {*categories, *map(str, categories)}
+    return not cells or any(cell in known for cell in cells)
