@@ -103,12 +103,15 @@ def reranked(name, text, text_pair):
 
 
 def classified(name, text=None, image=None):
+    ranked = {}
     if text:
         best = transformers.pipeline("text-classification", name)(text, truncation=True)
     else:
         files = list(map(str, sorted(Path("images").iterdir())))
-        best = [ranking[0] for ranking in transformers.pipeline("image-classification", name)(files)]
-    return {key: [row[key] for row in best] for key in ("label", "score")}
+        rankings = transformers.pipeline("image-classification", name)(files)
+        best = [ranking[0] for ranking in rankings]
+        ranked = {f"{key}s": [[entry[key] for entry in ranking] for ranking in rankings] for key in ("label", "score")}
+    return {key: [row[key] for row in best] for key in ("label", "score")} | ranked
 
 
 def transcribed(name, audio):
@@ -164,10 +167,17 @@ PRETRAINED = {
 }
 
 
-@pytest.mark.parametrize("task", [t if t == "embeddings" else pytest.param(t, marks=slow) for t in TASKS])
+@slow
+@pytest.mark.parametrize("task", TASKS)
 def test_a_folder_is_served_as_its_library_answers(task):
     make, *rest = TASKS[task]
     assert_serves(make(), *rest, "--only=onnx-legacy-fp32", "--batch-sizes=1,2")
+
+
+@slow
+def test_a_model_with_parametrised_weights_has_a_python_candidate():
+    run = build_cli(wav2vec(), "--dataloader", clips()[0], "--only=python-fp32", "--batch-sizes=1,2")
+    assert run.json["promoted"] == "python-fp32", run.stderr
 
 
 @slow

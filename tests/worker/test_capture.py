@@ -24,7 +24,10 @@ models = {
     "before": stages.Before(lambda x: {"y": x * table()}),
     "after": stages.After(lambda x: Fields(y=x * 2), None),
     "scripted": torch.jit.script(torch.nn.ReLU()),
+    "parametrised": torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(2, 1, bias=False)),
 }
+models["parametrised"].parametrizations.weight.original0.data.fill_(10)
+models["parametrised"].parametrizations.weight.original1.data = torch.tensor([[3.0, 4.0]])
 for name, model in models.items():
     capture.dump(model, pathlib.Path(f"{name}.pkl"))
 """
@@ -34,6 +37,7 @@ sys.modules["repo_builder"] = None
 for name in ("onnx", "before", "after"):
     print(pickle.load(open(f"{name}.pkl", "rb"))(np.float32([[1, 2, 3]]))["y"].tolist())
 print(torch.load("scripted.pkl", weights_only=False)(torch.tensor([-1, 1])).tolist())
+print(torch.load("parametrised.pkl", weights_only=False)(torch.ones(2)).round().tolist())
 """
 
 
@@ -41,7 +45,8 @@ def test_every_kind_of_pickle_runs_without_the_package():
     scaling_graph("net.onnx", 2.0)
     subprocess.run([sys.executable, write("dump.py", DUMP)], check=True)
     Path("net.onnx").unlink()
-    assert subprocess.check_output([sys.executable, "-c", LOAD], text=True) == "[[2.0, 4.0, 6.0]]\n" * 3 + "[0, 1]\n"
+    printed = subprocess.check_output([sys.executable, "-c", LOAD], text=True)
+    assert printed == "[[2.0, 4.0, 6.0]]\n" * 3 + "[0, 1]\n[14.0]\n"
 
 
 def test_a_function_that_has_an_attribute_named_like_one_of_torchs_modules_is_stored():

@@ -10,7 +10,7 @@ import torch
 from repo_builder.sources.hub.service import SENTENCES
 
 #: A short row with companions: a little longer, where a convolution or a block ends, and far longer.
-TEXTS = [(SENTENCES[0], f"{SENTENCES[0]} a"), (SENTENCES[1], " ".join(SENTENCES)), (SENTENCES[2], SENTENCES[3])]
+TEXTS = [(SENTENCES[0], f"{SENTENCES[0]} a"), (SENTENCES[1], " ".join(SENTENCES)), ("", SENTENCES[3])]
 _ROUNDING = 3e-5  # of the answer's scale: a third of what the gate allows
 
 

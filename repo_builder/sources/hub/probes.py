@@ -86,14 +86,17 @@ class TextProbes:
 
     def _of_length(self, row: Arrays, words: Sequence[str], length: int) -> Arrays:
         """With its prompt, its pair and its special tokens, the text comes to this many tokens."""
-        text = " ".join(random.Random(length).choices(words, k=length))
+        drawn = random.Random(length).choices(words, k=length)
         pair = words[0] if "text_pair" in row else None
 
-        def tokens(end: int) -> int:
+        def tokens(chosen: Sequence[str]) -> int:
             settings = {"add_special_tokens": self.adds_special_tokens, "verbose": False}
-            return len(self.tokenizer(self.prompt + text[:end], pair, **settings)["input_ids"])
+            return len(self.tokenizer(self.prompt + " ".join(chosen), pair, **settings)["input_ids"])
 
-        changed = _with(row, text=text[: bisect.bisect_left(range(len(text)), length, key=tokens)])
+        # A word may be several tokens. So the last few are words of one.
+        chosen = drawn[: bisect.bisect_right(range(1, length + 1), length, key=lambda count: tokens(drawn[:count]))]
+        single = next((word for word in words if tokens(["a", word]) == tokens(["a"]) + 1), words[0])
+        changed = _with(row, text=" ".join(chosen + [single] * (length - tokens(chosen))))
         return changed if pair is None else _with(changed, text_pair=pair)
 
 

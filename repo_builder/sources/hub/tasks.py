@@ -22,8 +22,7 @@ from repo_builder.runtime.structure import Arrays
 from repo_builder.sources import function
 from repo_builder.sources.hub import generation, pipelines
 from repo_builder.sources.hub.fetching import ENCODERS
-from repo_builder.sources.hub.samples import as_tensors as as_tensors
-from repo_builder.sources.hub.samples import sweeps as sweeps
+from repo_builder.sources.hub.samples import as_tensors
 from repo_builder.sources.hub.service import Service, Split, Unconvertible, own_methods
 from repo_builder.sources.torch import module
 from repo_builder.tables import later

@@ -1,0 +1,148 @@
+"""Tiny Hugging Face models with random weights, saved as their libraries save them."""
+
+import json
+import re
+import string
+from pathlib import Path
+
+import tokenizers
+import torch
+import transformers
+from helpers import ROOT, import_file
+
+SENTENCES = import_file(ROOT / "examples/sentences.py").SENTENCES
+WORDS = sorted(set(re.findall(r"[A-Za-z]+", " ".join(SENTENCES[:24]))))
+SPECIAL = {"cls_token": "<s>", "pad_token": "<pad>", "sep_token": "</s>", "unk_token": "<unk>", "mask_token": "<mask>"}
+SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+SIZES |= {"initializer_range": 0.3}
+_DECODER = {"num_key_value_heads": 1, "head_dim": 8}
+
+#: What each architecture needs beside SIZES.
+ENCODERS = {
+    "bert": {},
+    "distilbert": {"hidden_dim": 16},
+    "roberta": {},
+    "xlm-roberta": {},
+    "mpnet": {},
+    "albert": {"embedding_size": 8},
+    "electra": {"embedding_size": 8},
+    "deberta-v2": {
+        "relative_attention": True,
+        "position_buckets": 8,
+        "pos_att_type": ["p2c", "c2p"],
+        "position_biased_input": False,
+        "pooler_hidden_size": 16,
+    },
+    "modernbert": {"num_hidden_layers": 2, "local_attention": 12, "cls_token_id": 0, "sep_token_id": 2},
+    "roformer": {"embedding_size": 16},
+    "convbert": {"embedding_size": 16, "conv_kernel_size": 3},
+    "fnet": {},
+}
+DECODERS = {
+    "gpt2": {},
+    "llama": _DECODER,
+    "mistral": {**_DECODER, "sliding_window": 20},
+    "qwen3": _DECODER,
+}
+RESERVING = ("roberta", "xlm-roberta", "mpnet")  # two rows of the position table
+WITH_TOKEN_TYPES = ("bert", "albert", "electra", "roformer", "convbert", "fnet")
+
+
+def backend_tokenizer(kind="wordpiece", lowercase=False):
+    models, pieces = tokenizers.models, tokenizers.pre_tokenizers
+    special, letters = list(SPECIAL.values()), [*string.ascii_letters, *string.digits, *string.punctuation]
+    if kind == "wordpiece":
+        vocabulary = dict.fromkeys([*special, *WORDS, *letters, *(f"##{letter}" for letter in letters)])
+        backend = tokenizers.Tokenizer(models.WordPiece({t: n for n, t in enumerate(vocabulary)}, unk_token="<unk>"))
+        backend.pre_tokenizer, backend.decoder = pieces.BertPreTokenizer(), tokenizers.decoders.WordPiece()
+    elif kind == "unigram":
+        vocabulary = [*special, *(f"\u2581{word}" for word in WORDS), "\u2581", *letters]
+        backend = tokenizers.Tokenizer(models.Unigram([(token, -1.0) for token in vocabulary], unk_id=3))
+        backend.pre_tokenizer, backend.decoder = pieces.Metaspace(), tokenizers.decoders.Metaspace()
+    else:
+        backend = tokenizers.Tokenizer(models.BPE())
+        backend.pre_tokenizer = pieces.ByteLevel(add_prefix_space=False)
+        backend.decoder = tokenizers.decoders.ByteLevel()
+        settings = {"special_tokens": special, "initial_alphabet": pieces.ByteLevel.alphabet(), "show_progress": False}
+        backend.train_from_iterator(SENTENCES[:24], tokenizers.trainers.BpeTrainer(vocab_size=600, **settings))
+    if lowercase:
+        backend.normalizer = tokenizers.normalizers.Lowercase()
+    return backend
+
+
+def tokenizer_for(architecture, kind="wordpiece", lowercase=False, **settings):
+    backend, names = backend_tokenizer(kind, lowercase), ["input_ids"]
+    if architecture not in DECODERS:
+        backend.post_processor = tokenizers.processors.TemplateProcessing(
+            "<s> $A </s>",
+            "<s> $A </s> $B:1 </s>:1",
+            [("<s>", 0), ("</s>", 2)],
+        )
+    if architecture in WITH_TOKEN_TYPES:
+        names.append("token_type_ids")
+    if architecture != "fnet":
+        names.append("attention_mask")
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, model_input_names=names, **SPECIAL | settings)
+
+
+def save_text_model(folder, head="", architecture="bert", tokenizer=None, **settings):
+    """`head` is such as "ForSequenceClassification"."""
+    tokenizer = tokenizer or tokenizer_for(architecture)
+    tokens = {"vocab_size": len(tokenizer), "pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2}
+    own = (ENCODERS | DECODERS)[architecture]
+    config = transformers.AutoConfig.for_model(
+        architecture, **SIZES | tokens | {"max_position_embeddings": 48} | own | settings
+    )
+    getattr(transformers, f"AutoModel{head}").from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return Path(folder).absolute()
+
+
+IMAGE_MODELS = {
+    "vit": {**SIZES, "image_size": 32, "patch_size": 8},
+    "deit": {**SIZES, "image_size": 32, "patch_size": 8, "architectures": ["DeiTForImageClassification"]},
+    "resnet": {"embedding_size": 4, "hidden_sizes": [8], "depths": [1], "layer_type": "basic"},
+    "convnext": {"num_stages": 2, "hidden_sizes": [4, 8], "depths": [1, 1], "initializer_range": 0.3},
+    "regnet": {"embedding_size": 8, "hidden_sizes": [8], "depths": [1], "groups_width": 4},
+}
+PROCESSORS = {
+    "resized": {"image_processor_type": "ViTImageProcessor", "size": 32},
+    "unnormalised": {"image_processor_type": "ViTImageProcessor", "size": 32, "do_normalize": False, "resample": 0},
+    "cropped": {"image_processor_type": "ConvNextImageProcessor", "size": {"shortest_edge": 32}, "crop_pct": 0.8},
+    "in proportion": {
+        "image_processor_type": "BitImageProcessor",
+        "size": {"shortest_edge": 24},
+        "do_center_crop": False,
+    },
+}
+
+
+def save_image_classifier(folder, architecture="vit", processor="resized", **settings):
+    config = transformers.AutoConfig.for_model(architecture, **IMAGE_MODELS[architecture] | settings)
+    transformers.AutoModelForImageClassification.from_config(config).save_pretrained(folder)
+    Path(folder, "preprocessor_config.json").write_text(json.dumps(PROCESSORS[processor]))
+    return Path(folder).absolute()
+
+
+def save_detector(folder, **settings):
+    config = transformers.YolosConfig(image_size=[32, 32], patch_size=8, num_detection_tokens=4, **SIZES, **settings)
+    transformers.YolosForObjectDetection(config).save_pretrained(folder)
+    processor = {"image_processor_type": "YolosImageProcessor", "size": {"shortest_edge": 32, "longest_edge": 64}}
+    Path(folder, "preprocessor_config.json").write_text(json.dumps(processor))
+    return Path(folder).absolute()
+
+
+def save_listener(folder, architecture="wav2vec2", normalise=True, **settings):
+    sizes = {"conv_dim": [8, 8], "conv_stride": [20, 16], "conv_kernel": [40, 16], "num_conv_pos_embeddings": 4}
+    config = transformers.AutoConfig.for_model(architecture, vocab_size=8, **SIZES | sizes | settings)
+    transformers.AutoModelForCTC.from_config(config).save_pretrained(folder)
+    vocabulary = Path(folder, "vocab.json")
+    vocabulary.write_text(json.dumps({token: n for n, token in enumerate(["<pad>", "<s>", "</s>", "<unk>", *"|ABC"])}))
+    transformers.Wav2Vec2CTCTokenizer(str(vocabulary)).save_pretrained(folder)
+    transformers.Wav2Vec2FeatureExtractor(do_normalize=normalise).save_pretrained(folder)
+    return Path(folder).absolute()
+
+
+def seeded(seed=0):
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(seed)
