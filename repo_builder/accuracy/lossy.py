@@ -17,10 +17,13 @@ _ENOUGH_ROWS = 100
 
 
 def tuning_samples(reference: Reference) -> list[Case]:
-    """The samples that may calibrate a model and choose its fallbacks: a fixed random half, and at most 32."""
+    """The samples that may calibrate a model and choose its fallbacks: a fixed random half, and at most 32.
+
+    They come in a random order, so that the first few are not all of one class where the samples are sorted.
+    """
     samples = reference.samples
     picked = random.Random(0).sample(range(len(samples)), min(len(samples) // 2, _MOST_FOR_TUNING))
-    return [samples[index] for index in sorted(picked)]
+    return [samples[index] for index in picked]
 
 
 def held_out(reference: Reference) -> list[Case]:

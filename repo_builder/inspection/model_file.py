@@ -61,6 +61,8 @@ def check_source(source: Given, options: BuildOptions) -> None:
         raise UsageError(f"{source} does not exist. Give --model a saved model or a Python file.{hub}")
     if options.dataloader and not options.dataloader.exists():
         raise UsageError(f"{options.dataloader} does not exist. Give --dataloader a file of samples, or a Python file.")
+    if options.dataloader and sample_files.holds_data(options.dataloader):
+        sample_files.reader_of(options.dataloader)  # refuses an unknown suffix, before the model is loaded
     if isinstance(source, Path) and source.is_file() and source.suffix.lower() in _NOT_MODELS:
         raise UsageError(f"--model cannot take {source.name}, {_NOT_MODELS[source.suffix.lower()]}.")
 

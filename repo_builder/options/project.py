@@ -2,6 +2,8 @@
 
 import difflib
 import json
+import os
+import re
 import typing
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -109,7 +111,13 @@ def _parsed(file: Path) -> Table:
     try:
         if file.stat().st_size > _MOST_BYTES:
             raise UsageError(f"{file} is over the limit of 1 MiB. Move data into files of their own.")
-        return tomli.loads(file.read_text("utf-8-sig"))
+        text = file.read_text("utf-8-sig")
+        return tomli.loads(text)
+    except tomli.TOMLDecodeError as error:
+        # With escapes, since the cause may be a space or a quote that only looks like the right one.
+        number = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(number[1]) - 1] if number else text.rstrip().rpartition("\n")[2]
+        raise UsageError(f"{file} is not TOML: {brief(str(error))}. Correct {brief(ascii(line), 100)}.") from None
     except (OSError, ValueError, RecursionError) as error:
         raise UsageError(f"{file} cannot be read: {brief(str(error))}. It must be TOML, saved as UTF-8.") from None
 
@@ -163,8 +171,8 @@ class _Reader:
         if any(_JSON_TYPES.get(type(item)) not in kinds for item in items):
             noun = _NOUNS.get(key.kind, "a table") + ", or a list of such" * key.many
             raise UsageError(f"{self._file}: {place} must be {noun}, and is {brief(repr(value), 60)}.")
-        if (key.is_path or name == "model") and "" in items:
-            raise UsageError(f"{self._file}: {place} is empty. Give it a path, or remove it.")
+        if key.is_path or name in ("model", "config"):
+            self._check_paths([item for item in items if isinstance(item, str)], place)
         if name == "args":
             return {str(parameter).replace("-", "_"): item for parameter, item in value.items()}
         if name == "model":
@@ -177,3 +185,11 @@ class _Reader:
             return OPTIONS[name].parse(json.dumps(value, default=str) if isinstance(value, dict) else value)
         except (TypeError, ValueError) as error:
             raise UsageError(f"{self._file}: {place} is {brief(repr(value), 60)}: {error}.") from None
+
+    def _check_paths(self, paths: Collection[str], place: str) -> None:
+        for path in paths:
+            if not path:
+                raise UsageError(f"{self._file}: {place} is empty. Give it a path, or remove it.")
+            # TOML reads "out\table" as holding a tab.
+            if re.search(r"[\b\t\n\f\r\x1b]", path) or ("\\" in path and os.sep == "/"):
+                raise UsageError(f"{self._file}: {place} has a backslash or its escape. Put / between folders.")

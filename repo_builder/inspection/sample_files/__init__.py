@@ -1,161 +1,184 @@
-"""Samples from a file of data. A reader yields its rows, and these are then fitted to the model's inputs."""
+"""Samples from a file of data. A reader draws some of its rows, and these are then fitted to the model's inputs."""
 
 import contextlib
-import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from repo_builder.errors import RepoBuilderError, UsageError, brief, describe
-from repo_builder.inspection.sample_files import dataframes, readers, tables, values
-from repo_builder.inspection.sample_files.rows import Reader, Request, Row, find
-from repo_builder.inspection.samples import MAX_BYTES
-from repo_builder.interfaces import Input, Subject, Title
+from repo_builder.errors import RepoBuilderError, UsageError, describe
+from repo_builder.inspection.sample_files import arrays, chats, dataframes, folders, parquet, tables, text_files, values
+from repo_builder.inspection.sample_files.drawing import Quota, draw
+from repo_builder.inspection.sample_files.headers import TEXT_WORDS
+from repo_builder.inspection.sample_files.pairing import Paired, listed, pair
+from repo_builder.inspection.sample_files.rows import Cell, Drawn, Reader, Request, Row, find, folded
+from repo_builder.interfaces import Input, Subject, Title, Writer
 from repo_builder.options import ModelOptions
 from repo_builder.runtime.structure import Array
 from repo_builder.worker.user_code import running
 
 _READERS: dict[str, Reader] = {
-    **dict.fromkeys((".npz", ".npy"), readers.arrays),
-    **dict.fromkeys((".csv", ".tsv"), tables.rows),
-    **dict.fromkeys((".jsonl", ".ndjson"), readers.json_lines),
-    ".parquet": readers.parquet,
-    ".json": readers.perf_analyzer_input,
-    ".txt": readers.lines,
+    **dict.fromkeys((".npz", ".npy"), arrays.read),
+    **dict.fromkeys((".csv", ".tsv"), tables.read),
+    **dict.fromkeys((".jsonl", ".ndjson"), text_files.json_lines),
+    ".parquet": parquet.read,
+    ".json": text_files.json_file,
+    ".txt": text_files.lines,
 }
-_OTHERS = (".xlsx", ".xls", ".ods", ".pkl", ".pt", ".h5", ".feather", ".gz", ".zip", *readers.MEDIA)
+_STEPS = 8  # neighbouring samples that are drawn together for a model with state
+
+
+@dataclass(frozen=True)
+class _Labelled:
+    drawn: Drawn
+    columns: list[str]  # but for the label
+    labels: list[Any]  # one for each row, which is None if the file has none
 
 
 def holds_data(path: Path) -> bool:
-    return path.is_dir() or path.suffix.lower() in (*_READERS, *_OTHERS)
+    return path.is_dir() or path.suffix.lower() != ".py"
+
+
+def reader_of(path: Path) -> Reader:
+    if path.is_dir():
+        return folders.read
+    if path.suffix.lower() not in _READERS:
+        raise UsageError(
+            f"--dataloader cannot tell from its suffix how to read {path.name}. Give a folder of images or audio, or "
+            f"save it as one of: {', '.join(_READERS)}, or .py for code."
+        )
+    return _READERS[path.suffix.lower()]
 
 
 def as_table(path: Path, subject: Subject, options: ModelOptions) -> Subject | None:
     """The subject with the file's rows as a DataFrame, if the model takes one and the file holds one."""
-    reader = _READERS.get(path.suffix.lower())
-    if not subject.with_table or path.is_dir() or reader not in (tables.rows, readers.json_lines, readers.parquet):
+    reader = reader_of(path)
+    if not subject.with_table or reader not in (tables.read, text_files.json_lines, parquet.read):
         return None
-    rows, label = _labelled_rows(path, subject.inputs, subject, options)
-    columns = [name for name in rows[0].cells if name != label]
+    found = _labelled(path, subject.inputs, subject, options)
+    rows, is_typed = found.drawn.rows, reader is parquet.read
     if subject.inputs:
-        paired = _pair(subject.inputs, subject.names.get("inputs", ()), columns, rows, path)
+        paired = pair(subject.inputs, subject.names.get("inputs", ()), found.columns, rows, path)
         wanted = [(item, taken[0]) for item, taken in paired]
     else:
-        wanted = [(Input(name), name) for name in columns]
-    is_typed = reader is readers.parquet
-    frame = dataframes.from_parquet(path, wanted, rows) if is_typed else dataframes.from_cells(wanted, rows)
+        wanted = [(Input(name), name) for name in found.columns]
+    frame = dataframes.from_parquet(wanted, found.drawn) if is_typed else dataframes.from_cells(wanted, rows)
     with running(f"the model cannot take the rows of {path.name}", "Make the samples match what the model takes."):
         read = subject.with_table(frame, is_typed)
     if read is None:
         return None
-    notes = _on_unused(columns, [column for _, column in wanted], path)
-    if label:
-        labels = values.labels(rows, label)
-        loader = [(title, sample, np.array([own])) for (title, sample, _), own in zip(read.loader, labels, strict=True)]
-        read = replace(read, loader=loader)
+    if any(label is not None for label in found.labels):
+        labelled = zip(read.loader, found.labels, strict=True)
+        read = replace(read, loader=[(title, sample, np.array([own])) for (title, sample, _), own in labelled])
+    notes = _notes(found, [column for _, column in wanted], len(rows), path)
     return replace(read, notes=(*read.notes, *notes))
 
 
 def readings(path: Path, subject: Subject, options: ModelOptions) -> list[Subject]:
-    """The subject with the file's samples: once, or in each way that its numbers may be meant, likeliest first."""
+    """The subject with the file's samples: once, or in each way that its cells may be meant, likeliest first."""
     parameters = subject.source.parameters(subject.model)
     inputs = subject.inputs or [Input(name, required=name in parameters.required) for name in parameters.names]
-    rows, label = _labelled_rows(path, inputs, subject, options)
-    columns = [name for name in rows[0].cells if name != label]
-    paired = _pair(inputs, subject.names.get("inputs", ()), columns, rows, path)
-    notes = _on_unused(columns, [name for _, taken in paired for name in taken], path)
+    found = _labelled(path, inputs, subject, options)
+    rows = found.drawn.rows
+    paired = pair(inputs, subject.names.get("inputs", ()), found.columns, rows, path)
     floats = next((array.dtype.name for array in subject.weights.arrays), None)
-    labels = values.labels(rows, label) if label else [None] * len(rows)
     by_name = all(parameters.accepts(item.name) for item, _ in paired)
 
-    def reading(whole_numbers: bool) -> Subject:
-        arrays = [values.of_input(item, taken, rows, path, floats, whole_numbers) for item, taken in paired]
-        loader = list(_samples([item for item, _ in paired], arrays, rows, labels, subject.rows, by_name))
+    def reading(texts: Sequence[str], whole_numbers: bool) -> Subject:
+        made = []
+        for item, taken in paired:
+            typed = replace(item, dtype="str") if taken[0] in texts else item
+            made.append(values.of_input(typed, taken, rows, path, floats, whole_numbers))
+        samples = list(_samples([item for item, _ in paired], made, rows, found.labels, subject.rows, by_name))
+        # There are more where a row turned out to be a whole batch.
+        loader, _ = draw(samples, Quota(options.max_samples))
+        used = len(rows) * len(loader) // len(samples)
+        notes = _notes(found, [name for _, taken in paired for name in taken], used, path)
         return replace(subject, loader=loader, yields_triples=True, notes=(*subject.notes, *notes))
 
-    if all(item.dtype for item, _ in paired):
-        return [reading(False)]
-    is_table = _READERS.get(path.suffix.lower()) is tables.rows  # a spreadsheet saves 2.0 as 2
-    return [reading(not is_table), reading(is_table)]
+    likeliest, *others = _ways(paired, rows, has_weights=floats is not None)
+    possible = [reading(*likeliest)]
+    for way in others:
+        with contextlib.suppress(UsageError):
+            possible.append(reading(*way))
+    return possible
 
 
-def _labelled_rows(
-    path: Path, inputs: Sequence[Input], subject: Subject, options: ModelOptions
-) -> tuple[list[Row], str | None]:
-    """As many rows as the build uses, and the column that holds their labels."""
-    label = None if (options.label or "none").lower() == "none" else options.label
-    request = Request([*(item.name for item in inputs), *subject.names.get("inputs", ())], label, options.trust_code)
+def _ways(paired: Paired, rows: Sequence[Row], has_weights: bool) -> list[tuple[list[str], bool]]:
+    """To read the inputs whose types are unknown: which columns are text, and whether whole numbers stay whole."""
+    untyped = [(item, taken) for item, taken in paired if not item.dtype]
+    if not untyped:
+        return [([], False)]
+    texts, is_table, has_long_numbers = [], False, False
+    for item, taken in untyped:
+        cells = [row.cells.get(name) for row in rows for name in taken]
+        if not isinstance(cells[0], Cell):
+            continue
+        is_table = True
+        is_named_as_text = folded(item.name) in TEXT_WORDS or folded(item.name).endswith(" text")
+        if len(taken) == 1 and not has_weights and (is_named_as_text or values.are_codes(cells)):
+            texts.append(taken[0])
+        has_long_numbers = has_long_numbers or values.has_long_numbers(cells)
+    # A spreadsheet saves 2.0 as 2, but no float as a number of 19 digits.
+    numbers = [False, True] if is_table and not has_long_numbers else [True, False]
+    choices = [texts, []] if texts else [[]]
+    return [(own, whole_numbers) for own in choices for whole_numbers in numbers]
+
+
+def _labelled(path: Path, inputs: Sequence[Input], subject: Subject, options: ModelOptions) -> _Labelled:
+    """As many rows as the build uses."""
+    stated = None if (options.label or "none").lower() == "none" else options.label
+    names = [*(item.name for item in inputs), *subject.names.get("inputs", ())]
     together = max([subject.rows, *(item.shape[0] for item in inputs if item.shape)])
-    rows = _read(path, request, together * (options.max_samples + 1))
-    if label and not (label := find(label, rows[0].cells)):
-        raise UsageError(f"--label {options.label} is not in {path.name}. Choose from: {_listed(rows[0].cells)}.")
-    return rows, label or find(readers.FOLDER, rows[0].cells)
+    quota = Quota(together * options.max_samples, together * _STEPS if options.state else together)
+    drawn = _read(path, Request(names, stated, options.trust_code, quota))
+    if isinstance(subject.model, Writer) and not subject.model.extractor:
+        has_template = bool(subject.model.tokenizer.chat_template)
+        drawn = replace(drawn, rows=chats.as_prompts(drawn.rows, inputs[0].name, has_template))
+    every = dict.fromkeys(name for row in drawn.rows for name in row.cells)
+    label = (
+        find(stated, every) if stated else next((own for own in (folders.LABEL, chats.ANSWER) if own in every), None)
+    )
+    if stated and not label:
+        raise UsageError(f"--label {options.label} is not in {path.name}. Choose from: {listed(every)}.")
+    # An input that only later rows have is not passed over.
+    columns = [name for name in every if name in drawn.rows[0].cells or find(name, names)]
+    labels = values.labels(drawn.rows, label) if label else [None] * len(drawn.rows)
+    return _Labelled(drawn, [name for name in columns if name not in (label, chats.ANSWER)], labels)
 
 
-def _on_unused(columns: Sequence[str], used: Sequence[str], path: Path) -> list[str]:
-    unused = [name for name in columns if name not in used]
-    return [f"The model does not take these of {path.name}: {_listed(unused)}."] if unused else []
-
-
-def _read(path: Path, request: Request, most: int) -> list[Row]:
-    if not (reader := readers.folder if path.is_dir() else _READERS.get(path.suffix.lower())):
-        raise UsageError(f"--dataloader cannot read {path.name}. Give a folder, or one of: {', '.join(_READERS)}, .py.")
-    rows, size = list[Row](), 0
+def _read(path: Path, request: Request) -> Drawn:
     try:
-        with contextlib.closing(reader(path, request)) as found:
-            for row in itertools.islice(found, most):
-                rows.append(row)
-                size += sum(len(v) if isinstance(v, bytes) else getattr(v, "nbytes", 0) for v in row.cells.values())
-                if size > MAX_BYTES:
-                    break
+        drawn = reader_of(path)(path, request)
     except RepoBuilderError:
         raise
     except UnicodeError:
         raise UsageError(f"{path.name} is not UTF-8 text. Save it as that.") from None
-    except RecursionError:
-        raise UsageError(f"{path.name} is nested too deep to hold tensors. Flatten it.") from None
     except Exception as error:
         raise UsageError(f"{path.name} cannot be read: {describe(error, 160)}. Save it again.") from error
-    if not rows:
+    if not drawn.rows:
         raise UsageError(f"{path.name} holds no samples. Give it at least one, like those in production.")
-    return rows
+    return drawn
 
 
-def _pair(
-    inputs: Sequence[Input], renamed: Sequence[str], columns: list[str], rows: Sequence[Row], path: Path
-) -> list[tuple[Input, list[str]]]:
-    """Each input that the file has, with the columns that it is made of."""
-    others = dict(zip((item.name for item in inputs), renamed, strict=False))
-    named = {item.name: find(item.name, columns) or find(others.get(item.name, item.name), columns) for item in inputs}
-    needed = [item for item in inputs if item.required] or list(inputs[:1])
-    if inputs and all(named[item.name] for item in needed):
-        return [(item, [column]) for item in inputs if (column := named[item.name])]
-    numbers = [name for name in columns if all(values.is_number(row.cells.get(name)) for row in rows[:20])]
-    if not inputs:  # it takes *args
-        return [(Input(""), columns)] if numbers == columns else [(Input(""), [name]) for name in columns]
-    unnamed = all(name.removeprefix("arr_").isdecimal() for name in columns)
-    if unnamed and len(needed) <= len(columns) <= len(inputs):
-        return [(item, [name]) for item, name in zip(inputs, columns, strict=False)]
-    if len(needed) == 1:
-        rest = [name for name in columns if name not in named.values()]
-        texts = [name for name in rest if name not in numbers]
-        is_text = needed[0].dtype in ("str", "bytes") or (not needed[0].dtype and bool(texts))
-        taken = texts if is_text and len(rest) > 1 else rest
-        if len(taken) == 1 or (not is_text and all(values.is_cell(rows[0].cells[name]) for name in taken) and taken):
-            return [(needed[0], taken), *((item, [column]) for item in inputs if (column := named[item.name]))]
-    missing = [item.name for item in needed if not named[item.name]]
-    raise UsageError(
-        f"{path.name} has no {_listed(missing)}, which the model takes. It has: {_listed(columns)}. "
-        "Name them as the model does, and any label with --label."
-    )
+def _notes(found: _Labelled, columns: Sequence[str], rows: int, path: Path) -> list[str]:
+    """On what is left out, given the columns and the number of rows that are used."""
+    notes = []
+    if unused := [name for name in found.columns if name not in columns]:
+        notes.append(f"The model does not take these of {path.name}: {listed(unused)}.")
+    if rows < found.drawn.total:
+        notes.append(
+            f"{rows:,} of the {found.drawn.total:,} rows of {path.name} are used, drawn from all over it; "
+            "--max-samples raises that, up to 2 GiB."
+        )
+    return notes
 
 
 def _samples(
     inputs: Sequence[Input],
-    arrays: Sequence[Sequence[Array]],
+    columns: Sequence[Sequence[Array]],
     rows: Sequence[Row],
     labels: Sequence[Any],
     least: int,
@@ -163,26 +186,26 @@ def _samples(
 ) -> Iterator[tuple[Title, Any, Any]]:
     """Rows go together where the model fixes its batch, or wants several."""
     fixed = max(
-        (item.shape[0] for item, own in zip(inputs, arrays, strict=True) if item.shape and len(own[0]) == 1), default=0
+        (item.shape[0] for item, own in zip(inputs, columns, strict=True) if item.shape and len(own[0]) == 1), default=0
     )
     size = max(least, fixed)
     if len(rows) < fixed:
         raise UsageError(f"the model takes {fixed} rows at a time, and the file has {len(rows)}. Add more.")
     for start in range(0, len(rows) - (len(rows) % size if fixed > 1 else 0), size):
         part, given = slice(start, start + size), []
-        title = rows[start].title if len(rows[part]) == 1 else f"{rows[start].title} and the next {len(rows[part]) - 1}"
-        for item, own in zip(inputs, arrays, strict=True):
+        title = _title(rows[part])
+        for item, own in zip(inputs, columns, strict=True):
             if len({array.shape for array in own[part]}) > 1:
                 raise UsageError(f"{title} go in one batch, but differ in the shape of {item.name}. Pad them.")
             joined = np.concatenate(own[part]) if len(own[part]) > 1 else own[start]
             given.append(joined.tolist() if joined.dtype == object and not item.dtype else joined)
         sample = {item.name: value for item, value in zip(inputs, given, strict=True)} if by_name else tuple(given)
-        yield (
-            Title(title.removesuffix(" 1") if len(rows[part]) == 2 else title),
-            sample,
-            None if labels[start] is None else np.array(labels[part]),
-        )
+        yield title, sample, None if labels[start] is None else values.unrounded(labels[part])
 
 
-def _listed(names: Any) -> str:
-    return brief(", ".join(names), 200)
+def _title(rows: Sequence[Row]) -> Title:
+    if len(rows) == 1:
+        return Title(rows[0].title)
+    if len(rows) == 2:
+        return Title(f"{rows[0].title} and the next")
+    return Title(f"{rows[0].title} and the next {len(rows) - 1}")

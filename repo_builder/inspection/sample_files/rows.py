@@ -2,10 +2,12 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Generator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from repo_builder.inspection.sample_files.drawing import Quota
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,9 @@ class Cell:
     """Text from a table, which may be meant as a number."""
 
     text: str
-    decimal_comma: bool | None  # whether the table writes 0,5; None if that cannot be told
+    #: What its column has before decimals, and between thousands. Either is "" where the table does not show it.
+    point: str = "."
+    group: str = ""
 
 
 @dataclass(frozen=True)
@@ -28,9 +32,17 @@ class Request:
     names: Sequence[str]  # of the model's inputs
     label: str | None
     trust_code: bool
+    quota: Quota
 
 
-Reader = Callable[[Path, Request], Generator[Row, None, None]]
+@dataclass(frozen=True)
+class Drawn:
+    rows: list[Row]
+    total: int  # of the rows in the file
+    table: Any = None  # the same rows as Arrow has them, if the file is Parquet
+
+
+Reader = Callable[[Path, Request], Drawn]
 
 
 def find(name: str, columns: Collection[str]) -> str | None:

@@ -1,89 +1,108 @@
 """A CSV or TSV file, as a spreadsheet may have saved it."""
 
-import collections
-import csv
+import contextlib
 import itertools
-import re
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from repo_builder.errors import UsageError
-from repo_builder.inspection.sample_files import values
-from repo_builder.inspection.sample_files.rows import Cell, Request, Row, folded
+from repo_builder.errors import UsageError, brief
+from repo_builder.inspection.sample_files import headers, numerals, records, text_files
+from repo_builder.inspection.sample_files.drawing import draw
+from repo_builder.inspection.sample_files.records import Record, StrayQuote
+from repo_builder.inspection.sample_files.rows import Cell, Drawn, Request, Row, find, folded
 
 _HEAD = 200  # lines, from which the separator and the header are told
-_LONGEST_CELL = 16 << 20
-Numbered = tuple[int, list[str]]
 
 
-def rows(path: Path, request: Request) -> Generator[Row, None, None]:
-    csv.field_size_limit(_LONGEST_CELL)
-    wanted = {folded(name) for name in (*request.names, request.label) if name}
-    with path.open(encoding="utf-8-sig", newline="") as file:
+@dataclass(frozen=True)
+class _Layout:
+    first: Record  # the header, or the first row of a table that has none
+    has_header: bool
+    columns: dict[int, str]  # by position
+
+
+def read(path: Path, request: Request) -> Drawn:
+    with text_files.opened(path, newline="") as file:
         head = list(itertools.islice(file, _HEAD))
-        separator = max(";\t,|", key=lambda mark: _merit(list(_records(head, mark)), wanted))
-        if not (records := list(_records(head, separator))):
-            return
-        start, first = _header(records, wanted)
-        is_data = all(values.is_number(Cell(text, "," in text)) for text in first)
-        is_data &= not wanted.intersection(map(folded, first)) and not _counts(first)
-        body = [text for number, record in records if number > start - is_data for text in record]
-        comma = _has_decimal_comma(body, separator)
-        columns = {n: str(n) for n in range(len(first))} if is_data else _columns(first, wanted, path)
-        for number, record in _records(itertools.chain(head, file), separator):
-            if number > start - is_data:
-                if any(text.strip() for text in record[len(first) :]) or len(record) <= max(columns, default=0):
-                    raise UsageError(
-                        f"row {number} of {path.name} has {len(record)} cells, and row {start} has {len(first)}. "
-                        f"Give each row the same columns, and put quotes around a cell that holds {separator!r}."
-                    )
-                yield Row(
-                    f"row {number} of {path.name}",
-                    {name: Cell(record[n].strip(), comma) for n, name in columns.items()},
-                )
+    wanted = _wanted(request)
+    separators = "\t;,|" if path.suffix.lower() == ".tsv" else ";\t,|"  # the first wins a tie
+    separator = max(separators, key=lambda mark: _merit(records.leniently(head, mark), wanted))
+    try:
+        return _read(path, request, separator, records.quoted)
+    except StrayQuote as stray:
+        row = stray.row
+    if separator == "\t":  # many programs write these with no quoting at all
+        with contextlib.suppress(StrayQuote, UsageError):
+            return _read(path, request, separator, records.unquoted)
+    raise UsageError(
+        f"row {row} of {path.name} has a stray quote, which would merge cells or rows. Put that whole cell in quotes, "
+        'and write each quote inside it twice, as in "a 12"" disc". Or save the rows as .jsonl.'
+    )
 
 
-def _records(lines: Iterable[str], separator: str) -> Iterator[Numbered]:
-    """Those that are not empty, by the number that a spreadsheet shows."""
-    numbered = enumerate(csv.reader(lines, delimiter=separator, skipinitialspace=True), 1)
-    return ((number, record) for number, record in numbered if any(text.strip() for text in record))
+def _wanted(request: Request) -> set[str]:
+    """The names that show a row to be the header. A number, as in --label 4, shows nothing."""
+    return {folded(name) for name in (*request.names, request.label) if name and not numerals.is_numeral(name)}
 
 
-def _matches(record: Sequence[str], wanted: set[str]) -> int:
-    return len(wanted.intersection(map(folded, record)))
-
-
-def _header(records: Sequence[Numbered], wanted: set[str]) -> Numbered:
-    """The row that names most inputs, or else the first that is as wide as the table. A title may stand above it."""
-    named = max(records[:20], key=lambda numbered: _matches(numbered[1], wanted))
-    if _matches(named[1], wanted):
-        return named
-    width = collections.Counter(len(record) for _, record in records).most_common(1)[0][0]
-    wide = [(number, record) for number, record in records if len(record) == width]
-    filled = max(sum(map(bool, record)) for _, record in wide)
-    return next(numbered for numbered in wide if sum(map(bool, numbered[1])) >= min(2, filled))
-
-
-def _merit(records: Sequence[Numbered], wanted: set[str]) -> tuple[int, bool, int]:
+def _merit(head: Sequence[Record], wanted: set[str]) -> tuple[int, bool, int]:
     """Of the separator that gave these records."""
-    if not records:
+    if not head:
         return 0, False, 0
-    start, header = _header(records, wanted)
-    alike = sum(len(record) == len(header) for number, record in records if number >= start)
-    return _matches(header, wanted), len(header) > 1 and alike > 0.9 * sum(n >= start for n, _ in records), alike
+    table = [cells for _, cells in head[headers.first_row(head, wanted) :]]
+    alike = sum(len(cells) == len(table[0]) for cells in table)
+    return headers.matches(table[0], wanted), len(table[0]) > 1 and alike > 0.9 * len(table), alike
 
 
-def _counts(record: Sequence[str]) -> bool:
-    """As pandas names the columns of a plain matrix."""
-    names = [text for text in record if text]
-    return len(names) > 2 and names == [str(number) for number in range(len(names))]
+def _read(path: Path, request: Request, separator: str, cut: Callable[[Iterable[str], str], Iterator[Record]]) -> Drawn:
+    with text_files.opened(path, newline="") as file:
+        found = cut(file, separator)
+        head = list(itertools.islice(found, _HEAD))
+        if not head:
+            return Drawn([], 0)
+        layout = _layout(head, request, separator, path)
+        body = _body(itertools.chain(head, found), layout, separator, path)
+        drawn, total = draw(body, request.quota, _label_reader(layout, request.label))
+    seen = [cells for _, cells in (*_body(head, layout, separator, path), *drawn)]
+    columns = [[cells[position] for cells in seen] for position in layout.columns]
+    marks = numerals.marks(columns, separator if len(layout.first[1]) > 1 else "")
+    rows = []
+    for number, cells in drawn:
+        own = zip(layout.columns.items(), marks, strict=True)
+        named = {name: Cell(cells[position].strip(), *mark) for (position, name), mark in own}
+        rows.append(Row(f"row {number} of {path.name}", named))
+    return Drawn(rows, total)
 
 
-def _columns(header: Sequence[str], wanted: set[str], path: Path) -> dict[int, str]:
-    """One with no name is an index, or is empty."""
+def _layout(head: Sequence[Record], request: Request, separator: str, path: Path) -> _Layout:
+    wanted = _wanted(request)
+    start = headers.first_row(head, wanted)
+    number, cells = head[start]
+    has_header = headers.is_header(head[start:], wanted)
+    if has_header is None:
+        raise UsageError(
+            f"row {number} of {path.name} may be a header or a sample: {brief(', '.join(cells), 80)}. Start the file "
+            f"with a header that names the model's inputs, as in: {brief(', '.join(request.names), 80) or 'x'}."
+        )
+    if has_header:
+        return _Layout(head[start], True, _named_columns(cells, wanted, path))
+    # With no header, what looked like a title may be a row with a gap, or the name of one column of 1,5 and 2,5.
+    is_matrix = all(map(numerals.could_be_number, cells)) and (len(cells), separator) != (2, ",")
+    is_apart = number > head[start - 1][0] + 1
+    first = head[start] if is_matrix or is_apart else head[0]
+    filled = [position for _, own in head[start:] for position, text in enumerate(own) if text.strip()]
+    width = min(max(filled) + 1, len(first[1]))  # a spreadsheet may add empty columns
+    return _Layout(first, False, {position: str(position) for position in range(width)})
+
+
+def _named_columns(header: Sequence[str], wanted: set[str], path: Path) -> dict[int, str]:
+    """One with no name is an index, or is empty. So is one that pandas has read and saved again."""
     columns: dict[int, str] = {}
     seen: set[str] = set()
-    for position, name in ((n, text.strip()) for n, text in enumerate(header) if text.strip()):
+    for position, name in enumerate(map(str.strip, header)):
+        if not name or (name.startswith("Unnamed: ") and folded(name) not in wanted):
+            continue
         if name in seen and folded(name) in wanted:
             raise UsageError(f"{path.name} has two columns named {name}. Rename or remove one.")
         columns[position] = f"{name} (column {position + 1})" if name in seen else name
@@ -91,10 +110,27 @@ def _columns(header: Sequence[str], wanted: set[str], path: Path) -> dict[int, s
     return columns
 
 
-def _has_decimal_comma(texts: Sequence[str], separator: str) -> bool | None:
-    """1,234 alone does not tell, unless semicolons do."""
-    numbers = [text.strip() for text in texts if re.fullmatch(r"\s*[-+]?\d*[.,]\d+([eE][-+]?\d+)?\s*", text)]
-    sure = {"," in text for text in numbers if not re.fullmatch(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", text)}
-    if sure:
-        return sure.pop() if len(sure) == 1 else None
-    return None if separator != ";" else any("," in text for text in numbers)
+def _body(found: Iterable[Record], layout: _Layout, separator: str, path: Path) -> Iterator[Record]:
+    start, first = layout.first
+    least = max(layout.columns, default=0) + 1
+    for record in found:
+        number, cells = record
+        # Files that were joined repeat their header.
+        is_header = layout.has_header and (number == start or (cells == first and len(first) > 1))
+        if number < start or is_header:
+            continue
+        if len(cells) != len(first) and (len(cells) < least or "".join(cells[len(first) :]).strip()):
+            if any("\n" in text for text in cells):
+                raise StrayQuote(number)
+            raise UsageError(
+                f"row {number} of {path.name} has {len(cells)} cells, and row {start} has {len(first)}. "
+                f"Give each row the same columns, and put quotes around a cell that holds {separator!r}."
+            )
+        yield record
+
+
+def _label_reader(layout: _Layout, label: str | None) -> Callable[[Record], str] | None:
+    positions = {name: position for position, name in layout.columns.items()}
+    if not label or not (column := find(label, positions)):
+        return None
+    return lambda record: record[1][positions[column]].strip()

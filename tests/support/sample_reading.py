@@ -1,0 +1,41 @@
+"""Read a file of samples in this process, for a model that is only its inputs."""
+
+from pathlib import Path
+
+import numpy as np
+
+from repo_builder.inspection import sample_files
+from repo_builder.interfaces import Input, Subject
+from repo_builder.options import make_options
+from repo_builder.sources import function
+
+COLUMNS = (Input("age", "number", (-1,)), Input("fee", "number", (-1,)), Input("city", "str", (-1,)))
+
+
+def subject_of(name, content=None, inputs=COLUMNS, model=lambda **_: None, rows=1, **options):
+    if content is not None:
+        Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    subject = Subject(model, function.SOURCE, (), inputs=inputs, rows=rows)
+    return sample_files.readings(Path(name), subject, make_options({"name": "m", **options}))[0]
+
+
+def read(*args, **kwargs):
+    return list(subject_of(*args, **kwargs).loader)
+
+
+def samples(*args, **kwargs):
+    return [sample for _, sample, _ in read(*args, **kwargs)]
+
+
+def seen(*args, **kwargs):
+    """All rows of the first input."""
+    columns = [next(iter(sample.values())) for sample in samples(*args, **kwargs)]
+    return [row for column in columns for row in np.asarray(column).tolist()]
+
+
+def frame_of(name, **options):
+    """What an estimator is given."""
+    frames = []
+    subject = Subject(None, function.SOURCE, (), with_table=lambda frame, _: frames.append(frame))
+    sample_files.as_table(Path(name), subject, make_options({"name": "m", **options}))
+    return frames[0]
