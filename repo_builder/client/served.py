@@ -74,8 +74,11 @@ class ServedModel(AbstractContextManager["ServedModel"]):
     def _stated_forms(self) -> dict[str, frames.Form]:
         """By argument, how an estimator's cells travel."""
         call, stated = self._layout["call"], self._layout.get("columns", {})
-        nodes = dict(zip(call["keys"], call["items"], strict=True))
-        return {key: frames.Form(self._dtypes[nodes[key]["name"]].name, **stated[key]) for key in stated}
+        return {
+            key: frames.Form.from_stated(self._dtypes[node["name"]].name, stated[key])
+            for key, node in zip(call["keys"], call["items"], strict=True)
+            if key in stated
+        }
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if takes := self._prompt_name:

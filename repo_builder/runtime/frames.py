@@ -32,6 +32,7 @@ PARSERS: dict[str, Callable[[str], object]] = {
     "date": datetime.date.fromisoformat,
     "Decimal": decimal.Decimal,
 }
+_STATED = ("dtype", "gap", "cells", "only_nan")
 _TIMES = ("datetime64", "timedelta64", "period")
 
 
@@ -50,7 +51,11 @@ class Form:
 
     def stated(self) -> dict[str, Any]:
         """What a client must know. That leaves out the categories, which may come from the user's samples."""
-        return {name: getattr(self, name) for name in ("dtype", "gap", "cells", "only_nan") if getattr(self, name)}
+        return {name: getattr(self, name) for name in _STATED if getattr(self, name)}
+
+    @classmethod
+    def from_stated(cls, tensor: str, stated: dict[str, Any]) -> "Form":
+        return cls(tensor, **{name: stated[name] for name in _STATED if name in stated})
 
     @property
     def is_time(self) -> bool:
@@ -231,7 +236,8 @@ def to_series(tensor: Array, form: Form) -> Any:
     if form.is_time:
         return series.astype(form.dtype)
     if tensor.dtype == object:
-        fits = all(isinstance(cell, str) or gap_name(cell) == form.gap for cell in cells)
+        own_gap = "NA" if form.dtype == "string" else "NaN"
+        fits = all(isinstance(cell, str) or gap_name(cell) == own_gap for cell in cells)
         return series.astype(form.dtype) if fits else series
     with contextlib.suppress(TypeError, ValueError, OverflowError):
         typed = series.astype(form.dtype)

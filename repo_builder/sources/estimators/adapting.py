@@ -115,7 +115,9 @@ def _without_samples(subject: Subject, model: Step, options: ModelOptions) -> Su
         if not options.dataloader:
             described = replace(described, inputs=tuple(_as_text(item, served.forms[item.name]) for item in inputs))
         return replace(described, with_table=partial(_with_file, described, model))
-    if learned.is_opaque(parts.steps_of(model)[0]) and not learned.width_of(model):
+    is_unknown = learned.is_opaque(parts.steps_of(model)[0]) and not learned.width_of(model)
+    if is_unknown and options.dataloader and options.dataloader.suffix.lower() != ".txt":
+        described = replace(described, inputs=())  # only the file can say what its columns are
         return replace(described, with_table=partial(_with_file, described, model))
     return described
 

@@ -15,6 +15,7 @@ Test = tuple[int, tuple[int, ...]]  # a feature, and the categories that go one 
 
 _MODES = np.array(["LEAF", "BRANCH_EQ", "BRANCH_LT", "BRANCH_LEQ", "BRANCH_GT", "BRANCH_GTE"])  # by Treelite's numbers
 _LEAF, _CATEGORICAL, _GREATER = 0, 2, 4
+_OTHER, _GAP = -1, -2  # in the place of a category's code
 
 
 @dataclass(frozen=True)
@@ -128,11 +129,19 @@ def _with_tests(g: Sketch, features: str, width: int, tests: Sequence[Test], tru
 
 
 def _among(g: Sketch, value: str, sets: Sequence[tuple[int, ...]], truncates: bool) -> str:
-    beyond = 1 + max(code for codes in sets for code in (0, *codes))
-    table = np.zeros((beyond + 2, len(sets)))
+    """A table has a row for each code that some set holds, one for all other values, and one for NaN."""
+    rows = {code: row for row, code in enumerate(sorted({0}.union(*sets)))}
+    table = np.zeros((len(rows) + 2, len(sets)))
     for number, codes in enumerate(sets):
-        table[list(codes), number] = 1
+        table[[rows[code] for code in codes], number] = 1
     table[-1] = np.nan
     is_code = g.Greater(value, -1.0) if truncates else g.GreaterOrEqual(value, 0.0)
-    code = g.Where(g.And(is_code, g.Less(value, float(beyond))), value, float(beyond))
-    return g.Gather(table, g.cast(g.Where(g.IsNaN(value), beyond + 1.0, code), np.int64))
+    code = g.Where(g.And(is_code, g.Less(value, max(rows) + 1.0)), value, float(_OTHER))
+    found = g.LabelEncoder(
+        g.cast(g.Where(g.IsNaN(value), float(_GAP), code), np.int64),
+        domain="ai.onnx.ml",
+        keys_int64s=[*rows, _GAP],
+        values_int64s=[*rows.values(), len(rows) + 1],
+        default_int64=len(rows),
+    )
+    return g.Gather(table, found)

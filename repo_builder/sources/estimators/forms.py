@@ -59,10 +59,10 @@ def of_samples(pieces: Sequence[Series], learned: Learned) -> Form:
         form = _of_numbers([piece.dtype for piece in filled], has_gaps, learned)
         return replace(form, only_nan=bool(learned.gap or learned.values))
     form = _of_objects([cell for piece in pieces for cell in piece.tolist()], learned)
-    if isinstance(dtype, pd.StringDtype):
-        gap = frames.gap_name(dtype.na_value)
-        return replace(form, dtype=dtype.name, gap=gap) if form.gap in (gap, "NaN") else form
-    return form
+    if not isinstance(dtype, pd.StringDtype):
+        return form
+    is_usual = form.gap == "NaN" and not learned.encodes_gaps
+    return replace(form, dtype=dtype.name, gap=frames.gap_name(dtype.na_value) if is_usual else form.gap)
 
 
 def _are_objects_with_gaps(dtype: np.dtype[Any], has_gaps: bool, learned: Learned) -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -79,7 +79,7 @@ def _with_each(column: _Column, cells: Sequence[object], rows: range) -> list[Ch
         holder = np.empty(1, object)
         holder[0] = cell
         with contextlib.suppress(StructureError):
-            (value,) = frames.to_tensor(holder, Form(column.seen.dtype.name, **column.form.stated()), "")
+            (value,) = frames.to_tensor(holder, replace(column.form, tensor=column.seen.dtype.name), "")
             values.append(value.encode() if isinstance(value, str) else value)
     return [(row, column.feature, value) for row, value in zip(itertools.cycle(rows), values)]
 
