@@ -163,6 +163,11 @@ def test_cells_that_are_quoted_on_purpose_are_whole(mark):
         assert texts("rows.csv", frame.to_csv(sep=mark, index=False)) == cells
 
 
+def test_one_bare_quote_between_tabs_makes_every_quote_text():
+    cells = ['"Quite so"', '"Good film', 'A disc of 12"', 'A 7" disc']
+    assert texts("rows.tsv", "\n".join(["text", *cells])) == cells
+
+
 def test_a_stray_quote_among_quoted_cells_is_an_error_between_tabs_too():
     with pytest.raises(UsageError, match=r"row 3 of rows.tsv has a stray quote"):
         read("rows.tsv", 'n\ttext\n1\t"A 12"" disc"\n2\t"Good film\n3\tFine\n', TEXT)
@@ -220,6 +225,11 @@ def test_a_further_column_with_no_header_is_not_taken_for_an_optional_input():
 )
 def test_the_first_row_of_a_matrix_is_kept_unless_it_counts_the_columns(content, wanted):
     np.testing.assert_equal(seen("rows.csv", content, MATRIX), wanted)
+
+
+def test_a_short_row_does_not_make_lines_of_text_of_a_table():
+    with pytest.raises(UsageError, match=r"row 2 of rows.csv has 2 cells, and row 1 has 3"):
+        read("rows.csv", "1,2,3\n4,5\n7,8,9\n", (), lambda x: 0)
 
 
 def test_a_label_by_position_is_no_name_of_a_header():

@@ -24,7 +24,9 @@ def leniently(lines: Iterable[str], separator: str) -> list[Record]:
 def quoted(lines: Iterable[str], separator: str) -> Iterator[Record]:
     """Those that are not empty, where a cell may be in quotes and then hold anything."""
     mark = re.escape(separator)
-    cell = rf' *(?:{_QUOTED} *|[^" \r\n{mark}][^\r\n{mark}]*)?'
+    # Between tabs, a bare quote even within a cell shows that the table's writer quoted nothing.
+    ends = '\t"' if separator == "\t" else mark
+    cell = rf' *(?:{_QUOTED} *|[^" \r\n{mark}][^\r\n{ends}]*)?'
     well_formed = re.compile(rf"{cell}(?:{mark}{cell})*[\r\n]*")
     taken: list[str] = []  # the lines of the record that is being read
     number, has_needed_quotes = 0, False

@@ -51,8 +51,11 @@ def _merit(head: Sequence[Record], wanted: set[str]) -> tuple[int, bool, int]:
     if not head:
         return 0, False, 0
     table = [cells for _, cells in head[headers.first_row(head, wanted) :]]
-    alike = sum(len(cells) == len(table[0]) for cells in table)
-    return headers.matches(table[0], wanted), len(table[0]) > 1 and alike > 0.9 * len(table), alike
+    alike = [cells for cells in table if len(cells) == len(table[0])]
+    # Prose has commas too, but seldom around a bare number. So a table of numbers shows despite some faulty rows.
+    with_numbers = [cells for cells in alike if any(map(numerals.is_numeral, cells))]
+    is_regular = len(alike) > 0.9 * len(table) or len(with_numbers) >= len(table) / 2
+    return headers.matches(table[0], wanted), len(table[0]) > 1 and is_regular, len(alike)
 
 
 def _read(path: Path, request: Request, separator: str, cut: Callable[[Iterable[str], str], Iterator[Record]]) -> Drawn:
