@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from repo_builder import runtime
@@ -20,7 +21,7 @@ from repo_builder.options.values import flag
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.structure import DTYPES, Node
 from repo_builder.system import templating
-from repo_builder.worker import capture
+from repo_builder.worker import capture, sample_code
 from repo_builder.worker.portable import Sources
 from repo_builder.worker.user_code import user_modules
 
@@ -78,10 +79,8 @@ def _write_recipe(job: Job, recipe: Recipe) -> list[str]:
     imported = {alias.name for node in statements if isinstance(node, ast.Import) for alias in node.names}
     imported |= {node.module or "" for node in statements if isinstance(node, ast.ImportFrom) and not node.level}
     name, file = recipe.module.__name__, f"{recipe.module.__name__}.py"
-    (job.folder / "code").mkdir()
-    shutil.copyfile(str(recipe.module.__file__), job.folder / "code" / file)
     values = {"module": name, "file": file, "arguments": arguments, "has_weights": bool(recipe.weights)}
-    _write(job.folder, job.signature.layout, imported, route="source", secrets=needed, **values)
+    _write(job.folder, job.signature.layout, imported, recipe.module, route="source", secrets=needed, **values)
     return [
         f"The server must have {flag(name)} in its environment, as {variable}."
         if name in needed
@@ -90,14 +89,21 @@ def _write_recipe(job: Job, recipe: Recipe) -> list[str]:
     ]
 
 
-def _write(folder: Path, layout: Node, imported: Iterable[str], **values: Any) -> None:
-    # The user's modules go along for imports that happen while the model runs.
+def _write_code(folder: Path, model_file: ModuleType | None) -> None:
+    """The user's modules go along for imports that happen while the model runs."""
+    sources = {f"{model_file.__name__}.py": Path(str(model_file.__file__)).read_bytes()} if model_file else {}
     for module in user_modules():
-        source = Path(str(module.__file__))
-        target = folder.joinpath("code", *module.__name__.split("."))
-        target = target / source.name if source.name == "__init__.py" else target.with_name(f"{target.name}.py")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source, target)
+        source, path = Path(str(module.__file__)), module.__name__.replace(".", "/")
+        sources[f"{path}/__init__.py" if source.name == "__init__.py" else f"{path}.py"] = source.read_bytes()
+    for path, content in sample_code.without_samples(sources).items():
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_bytes(content)
+
+
+def _write(
+    folder: Path, layout: Node, imported: Iterable[str], model_file: ModuleType | None = None, /, **values: Any
+) -> None:
+    _write_code(folder / "code", model_file)
     (folder / "triton_glue").mkdir(exist_ok=True)
     for name in _RUNTIME_FILES:
         shutil.copyfile(Path(runtime.__file__).with_name(name), folder / "triton_glue" / name)

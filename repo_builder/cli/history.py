@@ -25,11 +25,8 @@ def run(parser: Parser, words: list[str], output: Output) -> None:
     if arguments.to is None:
         records, current = history.listing(workspace)
     else:
-        store = storage.open_store(arguments.to, workspace)
-        records, current = (
-            Ledger.of(store, workspace.name).records(),
-            storage.look(store, workspace.name).version or None,
-        )
+        listing = Ledger.of(storage.open_store(arguments.to, workspace), workspace.name).listing()
+        records, current = listing.records, listing.current.version if listing.current else None
     output.update(current=current, releases=[stored.plain(record) for record in records])
     columns = Column("version", no_wrap=True), Column("made (UTC)", no_wrap=True), Column("candidate", overflow="fold")
     unit = "tokens/s" if records and records[-1].signature.generates else "samples/s"

@@ -166,6 +166,7 @@ class _Build:
             held = self._inspect(worker, loaded)
         gate, whole = gates_of(self.result)
         Overlay.of(self.options).refuse_for_model(whole.reference)
+        Overlay.of(self.options).refuse_warmup([whole.reference, gate.reference])
         with contextlib.ExitStack() as stack:
             stack.push(partial(self._profile, held, gate))
             lab = stack.enter_context(Lab(self.launcher, self.folder, self.result))
@@ -337,9 +338,20 @@ class _Build:
         ]
         if made and all(candidate.status == "skipped" for candidate in made):
             raise UnavailableError(f"no candidate could be served. {made[-1].name}: {made[-1].reason}.")
-        check = partial(admission.check, name=self.options.name)
+        lacks_warmup: dict[str, bool] = {}
+
+        def check(candidate: Candidate, config: ServingConfig) -> Candidate:
+            if not BACKENDS[candidate.backend].lay_out:
+                lacks_warmup[candidate.name] = not admission.lab.make_up_warmups(candidate, config)
+            return admission.check(candidate, config, name=self.options.name)
+
         winner, rivals = verdict.confirm(search, self.options, check, lambda candidate: self._update([candidate]))
         self.result = replace(self.result, chosen=winner.name, tied=rivals)
+        if lacks_warmup.get(winner.name) and not admission.lab.overlay.warmups:
+            self._note(
+                "Part or all of the model has no warm-up: it takes no made-up request, and your samples are never "
+                "published. To have one, give a model_warmup of your own with --config."
+            )
         if nan_note := next((check.nan_note for check in reversed(winner.checks) if check.nan_note), None):
             self._note(f"{winner.name} {nan_note}")
         self._note(*(f"{winner.name} {check.note}" for check in winner.checks if check.note))

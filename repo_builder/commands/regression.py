@@ -45,10 +45,6 @@ def check(lab: Lab, winner: Candidate, gate: Gate, workspace: Workspace) -> str:
 def _incumbent(workspace: Workspace, address: str | None, scratch: Path) -> Release | None:
     if address is None:
         return history.promoted(workspace) if manifest.read(workspace.model) else None
-    store = storage.open_store(address, workspace)
-    there, ledger = storage.look(store, workspace.name), Ledger.of(store, workspace.name)
-    if there.record is None:
-        return None
-    if record := next((r for r in reversed(ledger.records()) if r.release_id == there.release_id), None):
-        return ledger.fetch(record, scratch, there.record)
-    raise BuildError(f"{store} keeps no history of its {workspace.name}. Publish once without --max-regression.")
+    ledger = Ledger.of(storage.open_store(address, workspace), workspace.name)
+    listing = ledger.listing()
+    return ledger.fetch(listing, listing.current, scratch) if listing.current else None

@@ -79,17 +79,34 @@ class Snapshot:
 
     def restore(self) -> None:
         changed = {id(slot.holder) for slot in self.changes()}
-        for _, thing, content in (held for held in self._held if id(held[1]) in changed):
-            if _by_attribute(thing):
-                for key, value in content.items():
-                    setattr(thing, key, value)
-            elif isinstance(thing, _CONTAINERS):
-                thing.clear()
-                thing.extend(content) if hasattr(thing, "extend") else thing.update(content)
-            elif isinstance(thing, np.random.Generator):
-                thing.bit_generator.state = content[0]
-            elif isinstance(content, bytes) and len(content) == as_array(thing).nbytes:
-                as_array(thing)[...] = np.frombuffer(content, as_array(thing).dtype).reshape(thing.shape)
+        for _, thing, content in self._held:
+            if id(thing) in changed:
+                _refill(thing, content)
+
+    def put_back(self, slot: Slot) -> None:
+        """Undo one of the `changes`."""
+        content = next(content for _, thing, content in self._held if thing is slot.holder)
+        if slot.key is None:
+            _refill(slot.holder, content)
+        elif not isinstance(content, dict) or slot.key in content:
+            slot.set(content[slot.key])
+        elif _by_attribute(slot.holder):
+            delattr(slot.holder, slot.key)
+        else:
+            del slot.holder[slot.key]
+
+
+def _refill(thing: Any, content: Any) -> None:
+    if _by_attribute(thing):
+        for key, value in content.items():
+            setattr(thing, key, value)
+    elif isinstance(thing, _CONTAINERS):
+        thing.clear()
+        thing.extend(content) if hasattr(thing, "extend") else thing.update(content)
+    elif isinstance(thing, np.random.Generator):
+        thing.bit_generator.state = content[0]
+    elif isinstance(content, bytes) and len(content) == as_array(thing).nbytes:
+        as_array(thing)[...] = np.frombuffer(content, as_array(thing).dtype).reshape(thing.shape)
 
 
 def as_array(thing: Any) -> Any:

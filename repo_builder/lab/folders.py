@@ -29,8 +29,8 @@ class ModelFolder:
     candidate: Candidate
     signature: Signature
     serving: ServingConfig
-    sample: Arrays  # to warm it up with, since Triton's own random data is raw bytes
-    longest: Arrays | None = None  # of the samples
+    sample: Arrays  # to warm it up with, since Triton's own random data is raw bytes. Empty for no warm-up.
+    longest: Arrays | None = None  # like the longest sample
     salt: str = ""  # for the names of steps: what else will be laid over their configs
 
     @classmethod

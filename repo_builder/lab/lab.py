@@ -20,13 +20,14 @@ from repo_builder.backends import BACKENDS
 from repo_builder.domain import NATIVE_BACKEND, BuildResult, Candidate, Case, Chain, ServingConfig, StageConfig
 from repo_builder.domain.graph import Step, graph_of
 from repo_builder.errors import RepoBuilderError, UnavailableError, brief
-from repo_builder.lab import gpu_memory, lint
+from repo_builder.lab import gpu_memory, lint, made_up
 from repo_builder.lab.folders import ModelFolder, stamp_release, steps_of, write_ensemble
 from repo_builder.lab.placement import NextRelease, Placement
+from repo_builder.runtime.structure import Arrays
 from repo_builder.servers import gpu
 from repo_builder.servers.server import CannotHost, Launcher, Server, running
 from repo_builder.system import files
-from repo_builder.triton import config, warmup
+from repo_builder.triton import config, own_warmup, warmup
 from repo_builder.triton.client import Model, RequestError
 from repo_builder.triton.overlay import Overlay
 
@@ -75,8 +76,11 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
         answer = inner.store.answer(inner.reference.samples[0])
         if result.folder and result.chain and result.chain.post and result.chain.post.context:
             answer = read_arrays(result.folder / Chain.POST_SAMPLE)
-        self._samples = {"pre": whole.first_sample(), "model": inner.first_sample(), "post": answer}  # by step
-        self._longest = inner.store.inputs(max(inner.reference.samples, key=_row_size)) if self._on_gpu else None
+        # By step: what a trial is warmed up with. On a GPU, the longest sample follows the first.
+        self.samples = {"pre": [whole.first_sample()], "model": [inner.first_sample()], "post": [answer]}
+        if self._on_gpu:
+            self.samples["model"].append(inner.store.inputs(max(inner.reference.samples, key=_row_size)))
+        self.made_up: dict[str, list[Arrays]] = {}  # the same for what is promoted, which may hold no sample
         self._meter = gpu_memory.Meter(whole.options, self._on_gpu)
         self.overlay = Overlay.of(whole.options)
         self.placement: Placement = NextRelease()  # of what is served under the model's own name
@@ -169,7 +173,7 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
         self._equip_stages()
         self._equip(candidate.backend, candidate.artifact.folder)
         if stages and name:
-            own = self._folder(candidate, alone).step_name(self._name, self._graph.searched.name)
+            own = self._folder(candidate, alone, final=True).step_name(self._name, self._graph.searched.name)
         shares = BACKENDS[candidate.backend].shares_threads and self.info.kind != "embedded"
         if shares and self._threads not in (None, serving.threads):
             self.restart()
@@ -186,11 +190,33 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
         except RepoBuilderError as error:
             raise ServingFault("served", self.recover(server) or brief(str(error))) from error
 
-    def _folder(self, candidate: Candidate, serving: ServingConfig) -> ModelFolder:
+    def make_up_warmups(self, candidate: Candidate, serving: ServingConfig) -> bool:
+        """For each step, find a made-up request that its trial answers. False if one that has a warm-up takes none."""
+        self.made_up, is_whole = {}, True
+        for step in self._graph.steps:
+            try:
+                with self.serving(candidate, serving if step.artifact else replace(serving, stages=None)) as model:
+                    if step.artifact:
+                        model = model.client.model(config.steps_of(model.config)[self._graph.steps.index(step)])
+                    if self._has_warmup(model):
+                        self.made_up[step.name] = made_up.taken_by(model, self.samples[step.name]) or []
+                        is_whole &= bool(self.made_up[step.name])
+            except ServingFault:  # it may be stuck in that request
+                self.restart()
+                is_whole = False
+        return is_whole
+
+    def _has_warmup(self, model: Model) -> bool:
+        names = [one.name for one in (model, *model.steps())]
+        return any(name in self._warmups and self._warmups[name].model_warmup for name in names)
+
+    def _warmed_with(self, step: Step, *, final: bool) -> tuple[Arrays, Arrays | None]:
+        first, *longest = (self.made_up if final else self.samples).get(step.name) or [{}]
+        return first, longest[0] if longest else None
+
+    def _folder(self, candidate: Candidate, serving: ServingConfig, *, final: bool) -> ModelFolder:
         step = self._graph.searched
-        return ModelFolder(
-            candidate, step.signature, serving, self._samples[step.name], self._longest, self.overlay.key
-        )
+        return ModelFolder(candidate, step.signature, serving, *self._warmed_with(step, final=final), self.overlay.key)
 
     def _around(self, model: Model, precision: str, stages: StageConfig, name: str | None) -> Model:
         """The ensemble that has `model` as its searched step."""
@@ -211,12 +237,16 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
         return self._ensembles[model.name, stages]
 
     def _write_stage(self, step: Step, stages: StageConfig, *, final: bool) -> str:
-        stage = ModelFolder.of_stage(step, stages, self._samples[step.name], first=step is self._graph.steps[0])
+        sample, _ = self._warmed_with(step, final=final)
+        stage = ModelFolder.of_stage(step, stages, sample, first=step is self._graph.steps[0])
+        if self.overlay.warmups:
+            stage = replace(stage, salt=self.overlay.key)
         name = stage.step_name(self._name, step.name)
         if not (folder := self.repository / (name if final else f"trial-{name}")).exists():
-            parsed = stage.write(folder)
+            stage.write(folder)
+            own_warmup.lay_over(self.overlay.warmups, folder)
             if not final:
-                self._put_off_warm_up(folder, parsed)
+                self._put_off_warm_up(folder, config.read(folder))
         return folder.name
 
     def _put_off_warm_up(self, folder: Path, parsed: Any) -> None:
@@ -277,8 +307,10 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
     def _write_trial(self, candidate: Candidate, serving: ServingConfig, name: str | None = None) -> str:
         assert candidate.artifact
         folder = self.repository / (name or f"trial-{next(self._numbers)}-{candidate.name}")
-        self._folder(candidate, serving).write(folder)
+        self._folder(candidate, serving, final=bool(name)).write(folder)
         self.overlay.lay_over(folder, outer=len(self._graph.steps) == 1, inner=True, final=bool(name))
+        for own in [folder, *steps_of(folder)]:
+            own_warmup.lay_over(self.overlay.warmups, own)
         parsed = config.read(folder)
         if faults := lint.faults(
             parsed, folder, BACKENDS[candidate.backend], candidate.artifact, self._graph.searched.signature

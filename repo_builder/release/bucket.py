@@ -13,7 +13,7 @@ import hashlib
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ import fsspec
 from google.protobuf import text_format
 
 from repo_builder.errors import BuildError, RepoBuilderError, UnavailableError, UsageError, describe
-from repo_builder.release import interface, manifest
+from repo_builder.release import interface, manifest, privacy
 from repo_builder.release.history import Content, Release
 from repo_builder.release.install import highest_version, keeping
 from repo_builder.release.interface import CONFIG
@@ -30,6 +30,7 @@ from repo_builder.release.manifest import Manifest
 from repo_builder.system import files
 
 _STORES = {"s3": ("s3", "s3"), "gs": ("gs", "gcs"), "as": ("az", "azure")}  # Triton's scheme: fsspec's, our extra
+AZURE_HOST = ".blob.core.windows.net"  # after the account's name; Triton takes an address with it or without
 #: Triton serves one of these even with no config.
 _MODEL_FILE = re.compile(r"[0-9]+/(model\.onnx/)?model\.(onnx|pt|pt2|plan|py)")
 #: Triton notices a change by a later timestamp, and stores keep those in whole seconds.
@@ -54,7 +55,8 @@ def parse_address(url: str) -> Address:
     if scheme == "s3" and (match := re.fullmatch(r"(https?://)?([\w.-]+:[0-9]+)(?:/(.*))?", path)):
         endpoint, path = (match[1] or "http://") + match[2], match[3] or ""
     elif scheme == "as":
-        account, _, path = path.partition("/")
+        host, _, path = path.partition("/")
+        account = host.removesuffix(AZURE_HOST)
     parts = [part for part in path.split("/") if part]
     if scheme not in _STORES or not parts or account == "" or {".", ".."} & set(parts) or re.search(r"[:*\[]", path):
         raise UsageError(
@@ -69,6 +71,7 @@ def open_bucket(url: str, scratch: Path) -> Bucket:
     protocol, extra = _STORES[address.scheme]
     options: dict[str, Any] = {"endpoint_url": address.endpoint} if address.endpoint else {}
     if address.account:  # the key goes by the name that Triton reads it under
+        _refuse_another_account(address.account)
         options = {"account_name": address.account, "account_key": os.environ.get("AZURE_STORAGE_KEY"), "anon": False}
     try:
         kind = fsspec.get_filesystem_class(protocol)
@@ -76,12 +79,24 @@ def open_bucket(url: str, scratch: Path) -> Bucket:
         raise UnavailableError(
             f"{address.scheme}:// needs another package. Run pip install 'triton-repo-builder[{extra}]'."
         ) from None
-    with _explained(url):
+    with explained(url):
         return Bucket(url, kind(skip_instance_cache=True, use_listings_cache=False, **options), address.path, scratch)
 
 
+def _refuse_another_account(account: str) -> None:
+    """Triton lets the first variable override an address, and adlfs the second. Nobody would serve what we publish."""
+    connection = re.search(r"(?:^|;)\s*AccountName=([^;]*)", os.environ.get("AZURE_STORAGE_CONNECTION_STRING", ""))
+    stated = {
+        "AZURE_STORAGE_ACCOUNT": os.environ.get("AZURE_STORAGE_ACCOUNT"),
+        "AZURE_STORAGE_CONNECTION_STRING": connection[1] if connection else None,
+    }
+    for variable, other in stated.items():
+        if other and other.lower() != account.lower():
+            raise UsageError(f"the address is of the account {account}, and {variable} of {other}. Make them agree.")
+
+
 @contextlib.contextmanager
-def _explained(url: str) -> Iterator[None]:
+def explained(url: str) -> Iterator[None]:
     try:
         yield
     except RepoBuilderError:
@@ -99,6 +114,7 @@ class Bucket:
     store: Any  # an fsspec file system
     root: str
     scratch: Path
+    check_lock: Callable[[], None] = lambda: None  # before each write
 
     def __str__(self) -> str:
         return self.url
@@ -107,7 +123,7 @@ class Bucket:
         return sorted({path.partition("/")[0] for path in self._paths(model)})
 
     def read(self, path: str) -> bytes | None:
-        with _explained(self.url), contextlib.suppress(FileNotFoundError):
+        with explained(self.url), contextlib.suppress(FileNotFoundError):
             return bytes(self.store.cat_file(f"{self.root}/{path}"))
         return None
 
@@ -124,13 +140,14 @@ class Bucket:
     def put(self, release: Release, version: int) -> None:
         """Steps go first. Their names are new, so nothing uses them until the model's own config is written."""
         name, content = release.manifest.model, _pinned(release, version)
-        with _explained(self.url):
+        with explained(self.url):
             self._make_way(name, version)
             for step in release.manifest.steps:
                 if not self._matches(step, release.step_content(step)):
                     self._write(step, release.step_content(step), first=True)
+                    self._remove(step, set(self._paths(step)) - release.step_content(step).keys())
             config, record = (self.read(f"{name}/{file}") for file in (CONFIG, manifest.FILE))
-            before = set(self._paths(name))
+            before, replaced = set(self._paths(name)), self._manifest(name)
             try:
                 self._write(name, dict(sorted(content.items(), key=lambda item: item[0] in before)), first=not config)
             except BaseException:
@@ -141,8 +158,7 @@ class Bucket:
                             name, [manifest.FILE]
                         )
                 raise
-            if kept := release.manifest.kept_versions:  # its code could find what an earlier release left there
-                self._remove(name, [path for path in before - content.keys() if _version_of(path) in (None, *kept)])
+            self._remove(name, _must_go(before - content.keys(), release.manifest, replaced))
 
     def retire(self, steps: Iterable[str]) -> None:
         for step in steps:
@@ -167,14 +183,15 @@ class Bucket:
             self._upload(f"{name}/{CONFIG}", text_format.MessageToBytes(present))
         used = set(present.version_policy.specific.versions) - {version} if present else set()
         unused = {path for path in paths if _version_of(path) not in (None, *used)}
-        self._remove(name, unused - self._kept_files(name) - _warmup_files(present))
+        if (record := self._manifest(name)) and record.kept_versions:  # its code may read a version that is not served
+            unused -= record.files.keys()
+        self._remove(name, unused - _warmup_files(present))
 
-    def _kept_files(self, name: str) -> set[str]:
-        """An adopted folder has versions that it does not serve, and its code may read those."""
+    def _manifest(self, name: str) -> Manifest | None:
         with contextlib.suppress(UsageError):
-            if (data := self.read(f"{name}/{manifest.FILE}")) and (record := manifest.decode(data)).kept_versions:
-                return set(record.files)
-        return set()
+            if data := self.read(f"{name}/{manifest.FILE}"):
+                return manifest.decode(data)
+        return None
 
     def _write(self, name: str, content: Content, *, first: bool) -> None:
         """With no config yet, a model's file would be served under a guessed one. So then it takes its name last."""
@@ -187,12 +204,14 @@ class Bucket:
             time.sleep(TICK)
         self._upload(f"{name}/{CONFIG}", content[CONFIG])
         for path in held:
+            self.check_lock()
             self.store.cp_file(f"{self.root}/{name}/{path}.part", f"{self.root}/{name}/{path}")
             self._verify(f"{name}/{path}", content[path])
         self._remove(name, [f"{path}.part" for path in held])
 
     def _upload(self, path: str, source: Path | bytes) -> None:
         target = f"{self.root}/{path}"
+        self.check_lock()
         self.store.pipe_file(target, source) if isinstance(source, bytes) else self.store.put_file(str(source), target)
         self._verify(path, source)
 
@@ -201,7 +220,7 @@ class Bucket:
             raise BuildError(f"{self.url}/{path} reads back differently from what was written. Try again.")
 
     def _digest(self, path: str) -> str:
-        with _explained(self.url), self.store.open(f"{self.root}/{path}", "rb") as file:
+        with explained(self.url), self.store.open(f"{self.root}/{path}", "rb") as file:
             return files.digest(file)
 
     def _matches(self, model: str, content: Content) -> bool:
@@ -210,14 +229,15 @@ class Bucket:
         )
 
     def _paths(self, model: str) -> list[str]:
-        with _explained(self.url):
+        with explained(self.url):
             found = self.store.find(f"{self.root}/{model}")
         return [path.lstrip("/").removeprefix(f"{self.root}/{model}/") for path in found]
 
     def _remove(self, model: str, paths: Iterable[str]) -> None:
-        with _explained(self.url):
+        with explained(self.url):
             # A model's file goes before its config, for the same reason that it came after.
             for path in sorted(paths, key=lambda path: not _MODEL_FILE.fullmatch(path)):
+                self.check_lock()
                 self.store.rm_file(f"{self.root}/{model}/{path}")
 
 
@@ -229,6 +249,16 @@ def rewritten(published: Manifest, new: Manifest) -> list[str]:
     shared = (published.files.keys() & new.files.keys()) - {CONFIG}
     in_use = [path for path in shared if _version_of(path) in (None, *served) and not path.startswith("warmup/")]
     return sorted(path for path in in_use if published.files[path] != new.files[path])
+
+
+def _must_go(left: set[str], new: Manifest, replaced: Manifest | None) -> set[str]:
+    """Of what the last release left, those that cannot wait for the next publication."""
+    samples = {path for path in left if replaced and privacy.is_sample(replaced, path)}
+    if not new.kept_versions:
+        return samples
+    return samples | {
+        path for path in left if _version_of(path) in (None, *new.kept_versions)
+    }  # its code could find it
 
 
 def _warmup_files(config: Any | None) -> set[str]:

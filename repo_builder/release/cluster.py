@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from repo_builder.backends import BACKENDS
 from repo_builder.domain import count
 from repo_builder.errors import UsageError
-from repo_builder.release.bucket import parse_address
+from repo_builder.release.bucket import AZURE_HOST, Address, parse_address
 from repo_builder.release.history import Release
 from repo_builder.release.interface import CACHE_ARGUMENT, CACHE_MIB
 from repo_builder.release.manifest import Manifest
@@ -19,6 +19,8 @@ from repo_builder.system import files, templating
 
 #: The measured rate is a saturated server's. Replicas are sized, and scaled, to run at this share of it.
 UTILISATION = 0.7
+#: An engine that fetches its own weights, as vLLM does, has processes of its own. An estimate, in 512 MiB.
+_ENGINE_RUNTIMES = 12
 _DNS_NAME = r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?"
 _IMAGE = r"[A-Za-z0-9][\w.:/-]*(@sha256:[0-9a-f]{64})?"
 
@@ -91,6 +93,7 @@ def render(release: Release, request: Request) -> Manifests:
         max_replicas=max(2 * replicas, 4),
         utilisation=round(100 * UTILISATION),
         service_account=request.service_account,
+        azure_identity=bool(request.service_account) and uri.lower().startswith("as://"),
         notes=notes,
     )
     return Manifests(text, image, image == server.image, replicas, tuple(notes))
@@ -155,20 +158,45 @@ def _storage(request: Request) -> tuple[str, str | None, list[str]]:
             "pods cannot read a local folder. Pass --storage-uri with s3://, gs://, as:// or pvc://CLAIM/PATH."
         )
     address = parse_address(uri)
-    if kserve and address.account:
-        return f"https://{address.account}.blob.core.windows.net/{address.path}", None, []
-    if kserve and address.endpoint:
-        note = f"KServe takes the S3 endpoint, {address.endpoint}, from the secret of the pod's service account."
-        return f"s3://{address.path}", None, [note]
+    if kserve:
+        prefix, notes = _for_kserve(address)
+        return prefix, None, notes
+    if address.account and request.service_account:
+        return (
+            uri,
+            None,
+            ["The pod signs in to Azure by its identity. An image too old for that needs AZURE_STORAGE_KEY."],
+        )
     return uri, None, []
+
+
+def _for_kserve(address: Address) -> tuple[str, list[str]]:
+    """KServe fetches all that starts with the address. Without a last slash, `prod` would bring `prod-old` too."""
+    is_folder = "/" in address.path
+    if address.account:
+        notes = ["KServe reads the key from AZURE_STORAGE_ACCESS_KEY, where Triton has AZURE_STORAGE_KEY."]
+        if is_folder:
+            notes.append(
+                f"On Azure, KServe fetches every folder whose name starts as {address.path} does. Keep no other such "
+                "folder beside it."
+            )
+        return f"https://{address.account}{AZURE_HOST}/{address.path}/", notes
+    if address.scheme == "gs" and not is_folder:
+        raise UsageError("KServe finds nothing in a whole bucket of Google's store. Publish to a folder within it.")
+    notes = []
+    if address.endpoint:
+        notes.append(f"KServe takes the S3 endpoint, {address.endpoint}, from the secret of the pod's service account.")
+    return f"{address.scheme}://{address.path}/", notes
 
 
 def _memory_mib(release: Release) -> int:
     """An estimate: the server, and each instance's weights twice over, as a load needs them."""
     record = release.manifest
-    size = sum(files.size_of(release.models / name) for name in (record.model, *record.steps))
+    size = record.fetched_bytes + sum(files.size_of(release.models / name) for name in (record.model, *record.steps))
     stages = record.serving.stages
     runtimes = record.serving.instances + (stages.instances * _stages(record) if stages else 0)
+    if record.fetched_bytes:
+        runtimes += _ENGINE_RUNTIMES
     cache = CACHE_MIB * release.config().response_cache.enable
     return 256 * math.ceil((2048 + int(cache) + 512 * runtimes + 2 * record.serving.instances * size / 2**20) / 256)
 

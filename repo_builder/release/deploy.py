@@ -4,17 +4,19 @@ import contextlib
 import logging
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from repo_builder.domain import StageCheck, count
 from repo_builder.errors import BuildError, RepoBuilderError, UsageError
-from repo_builder.release import history, interface, live, promote, samples, storage
+from repo_builder.release import history, interface, live, privacy, promote, samples, storage
+from repo_builder.release import publication as publications
 from repo_builder.release.history import Release
-from repo_builder.release.ledger import Ledger
 from repo_builder.release.live import LoadError, Serving
 from repo_builder.release.manifest import Manifest
-from repo_builder.release.storage import Published, Store
+from repo_builder.release.publication import Publication
+from repo_builder.release.storage import Store
 from repo_builder.triton.client import Client, RequestError, TooLargeError
 from repo_builder.triton.versions import in_words
 from repo_builder.workspace import Workspace
@@ -40,109 +42,124 @@ def deploy(workspace: Workspace, client: Client | None, to: str | None, force: b
     """Deploy the promoted release."""
     if not workspace.model.exists() and not workspace.root.exists():
         history.promoted(workspace)  # says so, before the lock makes any folder
-    return _deliver(workspace, client, to, force, lambda *_: history.promoted(workspace), restoring=False)
+    with _locked(workspace):
+        release = privacy.without_samples(history.promoted(workspace), _scratch(workspace) / "promoted")
+        with _reached(workspace, client, to, force) as target:
+            return _same_build(target, release, force) or _deliver(target, release, force)
 
 
 def roll_back(
     workspace: Workspace, client: Client | None, to: str | None, version: int | None, force: bool = False
 ) -> Deployment:
-    """Deploy the release of this version or, with none, the one before the release that is there."""
+    """Deploy the release of this version or, with none, the one before the release that is there.
 
-    def choose(release_id: str | None, ledger: Ledger | None, published: Published | None) -> Release:
-        known = history.releases(workspace)
-        if ledger and any(not history.with_id(known, record.release_id) for record in ledger.records()):
-            # Others have published there, so only its own history says what came before.
-            record = ledger.choose(version, release_id)
-            copy = history.with_id(known, record.release_id)
-            if copy and not copy.damage():
-                return copy
-            return ledger.fetch(record, workspace.root / "fetched", published.record if published else None)
-        there = history.with_id(known, release_id)
-        if there is None and version is None:
-            raise UsageError(
-                f"{client.url if client else to} has no release of {workspace.name} that is in the history here, so "
-                "the one before it is unknown. Pass --to-version; build-repo history lists them."
-            )
-        return history.to_restore(workspace, there.manifest if there else None, version)
-
+    With a store, its own history says what those are.
+    """
     if not workspace.releases.is_dir() and to is None:
         history.to_restore(workspace, None, version)  # says so, before the lock makes any folder
-    return _deliver(workspace, client, to, force, choose, restoring=True)
+    with _locked(workspace), _reached(workspace, client, to, force) as target:
+        served = target.old.release_id if target.old else None
+        if publication := target.publication:
+            listing = publication.before
+            entry = publication.ledger.choose(listing, version, listing.with_id(served) or listing.current)
+            return _deliver(target, publication.copy_of(entry), force, entry)
+        assert client
+        there = history.with_id(target.known, served)
+        if there is None and version is None:
+            raise UsageError(
+                f"{client.url} has no release of {workspace.name} that is in the history here, so the one before it "
+                "is unknown. Pass --to-version; build-repo history lists them."
+            )
+        release = history.to_restore(workspace, there.manifest if there else None, version)
+        return _deliver(target, privacy.without_samples(release, target.scratch / "restored"), force)
 
 
-def _deliver(
-    workspace: Workspace,
-    client: Client | None,
-    to: str | None,
-    force: bool,
-    choose: Callable[[str | None, Ledger | None, Published | None], Release],
-    *,
-    restoring: bool,
-) -> Deployment:
-    """`choose` gets the id of the release that is there now."""
-    with workspace.lock(), contextlib.ExitStack() as stack:
-        stack.callback(shutil.rmtree, workspace.root / "fetched", ignore_errors=True)
-        promote.settle(workspace)
-        store = None if to is None else storage.open_store(to, workspace)
-        there, ledger = (
-            (storage.look(store, workspace.name), Ledger.of(store, workspace.name)) if store else (None, None)
-        )
-        old, known = live.serving(client, workspace.name) if client else None, history.releases(workspace)
-        release_id = (old.release_id if old else None) if client else there.release_id if there else None
-        release = choose(release_id, ledger, there)
-        if store and there and not force:
-            storage.refuse_harm(store, there, release)
-            if (
-                not restoring
-                and there.record
-                and release_id == there.release_id
-                and storage.is_twin(store, there, release)
-            ):
-                return Deployment(there.record, there.version, unchanged=True, notes=(_SAME_BUILD,))
-        if client:
-            done = _Swap(client, release, known, old, store, there).run(force)
-        else:
-            assert store and there  # noqa: PT018
-            done = _publish(store, there, release, known)
-        notes = _entered(ledger, there, release, done.version, known, restoring) if ledger and there else ()
-        return replace(done, notes=(*done.notes, *notes))
+@dataclass(frozen=True)
+class _Target:
+    """A server, a store or both, as they were found."""
+
+    client: Client | None
+    old: Serving | None
+    publication: Publication | None
+    known: list[Release]  # the local history
+    scratch: Path
 
 
-def _publish(store: Store, there: Published, release: Release, known: list[Release]) -> Deployment:
-    if storage.has(store, there, release):
+def _scratch(workspace: Workspace) -> Path:
+    return workspace.root / "fetched"
+
+
+@contextlib.contextmanager
+def _locked(workspace: Workspace) -> Iterator[None]:
+    with workspace.lock():
+        try:
+            promote.settle(workspace)
+            yield
+        finally:
+            shutil.rmtree(_scratch(workspace), ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _reached(workspace: Workspace, client: Client | None, to: str | None, force: bool) -> Iterator[_Target]:
+    known, scratch, publication = history.releases(workspace), _scratch(workspace), None
+    with contextlib.ExitStack() as stack:
+        if to is not None:
+            store = storage.open_store(to, workspace)
+            publication = stack.enter_context(publications.opened(store, workspace.name, known, scratch, force))
+        yield _Target(client, live.serving(client, workspace.name) if client else None, publication, known, scratch)
+
+
+def _same_build(target: _Target, release: Release, force: bool) -> Deployment | None:
+    """What is there already, if it differs from this release only by what timing chose."""
+    if force or not target.publication:
+        return None
+    there = target.publication.before.there
+    if target.client and not (target.old and target.old.release_id == there.release_id):
+        return None
+    if there.record and storage.is_twin(target.publication.store, there, release):
+        return Deployment(there.record, there.record.version, unchanged=True, notes=(_SAME_BUILD,))
+    return None
+
+
+def _deliver(target: _Target, release: Release, force: bool, restores: Manifest | None = None) -> Deployment:
+    publication = target.publication
+    if publication and not force:
+        storage.refuse_harm(publication.store, publication.before.there, release)
+    if target.client:
+        done = _Swap(target.client, release, target, restores).run(force)
+    else:
+        assert publication
+        done = _publish(publication, release, restores)
+    return replace(done, notes=(*done.notes, *publication.notes)) if publication else done
+
+
+def _publish(publication: Publication, release: Release, restores: Manifest | None) -> Deployment:
+    there = publication.before.there
+    if storage.has(publication.store, there, release):
         return Deployment(release.manifest, there.version, unchanged=True)
-    version = max(release.manifest.version, there.version + 1)
+    version = max(release.manifest.version, publication.last_version + 1)
     if there.config and there.config.HasField("sequence_batching"):
         log.warning("%s", _ENDS_SEQUENCES)
-    storage.publish(store, release, version, known)
+    publication.publish(release, version, restores)
     return Deployment(release.manifest, version, notes=_needs(release.manifest, version))
-
-
-def _entered(
-    ledger: Ledger, there: Published, release: Release, version: int, known: list[Release], restoring: bool
-) -> tuple[str, ...]:
-    """Enter a publication in the store's history, and the one before it if that is missing there."""
-    try:
-        records = ledger.records()
-    except RepoBuilderError as error:
-        return (f"It is published, but {error}",)
-    entered = {record.version for record in records}
-    if (earlier := history.with_id(known, there.release_id)) and there.version not in {*entered, version}:
-        ledger.add(earlier, there.version)
-    first = next((r.version for r in records if restoring and r.release_id == release.manifest.release_id), None)
-    return () if version in entered else tuple(filter(None, [ledger.add(release, version, first)]))
 
 
 @dataclass
 class _Swap:
     client: Client
     release: Release
-    known: list[Release]
-    old: Serving | None
-    store: Store | None
-    there: Published | None  # in the store, before
+    target: _Target
+    restores: Manifest | None  # the store's entry that the release is a copy of
     steps: set[str] = field(default_factory=set)  # those of the release that the server did not have
     published: bool = False
+
+    @property
+    def old(self) -> Serving | None:
+        return self.target.old
+
+    @property
+    def store(self) -> Store | None:
+        return self.target.publication.store if self.target.publication else None
 
     @property
     def name(self) -> str:
@@ -158,7 +175,8 @@ class _Swap:
             )
         replay = samples.load(self.release.samples, record)
         live.require_control(self.client, trial)
-        stored = bool(self.store and self.there and storage.has(self.store, self.there, self.release))
+        publication = self.target.publication
+        stored = bool(publication and storage.has(publication.store, publication.before.there, self.release))
         if old and old.release_id == record.release_id and (stored or not self.store):
             check = replay(self.client.model(self.name, str(old.version)))
             if not check.fault:
@@ -171,9 +189,12 @@ class _Swap:
 
         # Triton keeps the old weights when a loaded version's number comes again under the same config. An adopted
         # folder's numbers do come again, but the release's id is part of its config.
-        version, held = max(record.version, old.version + 1 if old else 1), self.there.version if self.there else 0
-        stored = stored and held > (old.version if old else 0)
-        version = held if stored else max(version, held + 1)
+        serving = old.version if old else 0
+        version = max(record.version, serving + 1)
+        if publication:
+            held = publication.before.there.version
+            stored = stored and held > serving
+            version = held if stored else max(version, publication.last_version + 1)
         self.steps = record.steps.keys() - self.client.loaded().keys()
         swapping = False
         try:
@@ -197,8 +218,10 @@ class _Swap:
         return Deployment(record, version, check=check, notes=notes)
 
     def _copy_of(self, release_id: str | None) -> Release | None:
-        intact = (r for r in reversed(self.known) if r.manifest.release_id == release_id and not r.damage())
-        return next(intact, None)
+        for release in reversed(self.target.known):
+            if release.manifest.release_id == release_id and not release.damage():
+                return privacy.without_samples(release, self.target.scratch / f"copy-{release_id}")
+        return None
 
     def _refuse_harm(self, old: Serving, force: bool) -> None:
         if self._copy_of(old.release_id) is None:
@@ -225,9 +248,9 @@ class _Swap:
             live.unload(self.client, [trial])
 
     def _swap(self, version: int, replay: samples.Replay, *, publish: bool) -> StageCheck:
-        if self.store and publish:
+        if self.target.publication and publish:
             self.published = True
-            storage.publish(self.store, self.release, version, self.known)
+            self.target.publication.publish(self.release, version, self.restores)
         log.info("Loading %s as %s of %s", self.release, in_words(self.release.manifest.served_as(version)), self.name)
         if self.store:
             live.load(self.client, self.release, version)
@@ -244,7 +267,7 @@ class _Swap:
         return check
 
     def _retire(self) -> None:
-        ours = history.steps_of(self.known)
+        ours = history.steps_of(self.target.known)
         if self.old and self.old.release_id:
             ours |= {step for step in interface.steps(self.old.config) if step.startswith(f"{self.name}.")}
         try:
@@ -271,17 +294,22 @@ class _Swap:
 
     def _unpublish(self, version: int) -> str:
         """Or the server would come back from its next restart with the release that has just failed."""
-        assert self.store and self.there  # noqa: PT018
-        if storage.look(self.store, self.name).release_id == self.there.release_id and self.there.occupied:
+        publication = self.target.publication
+        assert publication
+        store, there, entry = publication.store, publication.before.there, publication.before.current
+        if storage.look(store, self.name).release_id == there.release_id and there.occupied:
             return ""  # the write did not get as far as replacing it
-        if not self.there.occupied:
-            self.store.retire([self.name, *self.release.manifest.steps])
+        if not there.occupied:
+            store.retire([self.name, *self.release.manifest.steps])
             return ""
-        copy = self._copy_of(self.there.release_id) or (self.old and self._copy_of(self.old.release_id))
+        if entry and publication.ledger.root:
+            copy: Release | None = publication.copy_of(entry)
+        else:
+            copy = self._copy_of(there.release_id) or self._copy_of(self.old.release_id if self.old else None)
         if not copy:
-            return f" {self.store} has the release that failed: publish another before the server restarts."
-        storage.publish(self.store, copy, version)
-        storage.tidy(self.store, self.name)
+            return f" {store} has the release that failed: publish another before the server restarts."
+        publication.publish(copy, version, entry)
+        storage.tidy(store, self.name)
         return ""
 
     def _restore(self, version: int, *, always: bool) -> str:

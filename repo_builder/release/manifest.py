@@ -38,8 +38,11 @@ class Manifest:
     restored_from: int | None = None  # for a rollback, the version that a build gave this content
     origin: str | None = None  # for a model from the Hub: hf:NAME@REVISION
     fingerprint: str | None = None  # of the model, samples, options and tools that it was built from
+    fetched_bytes: int = 0  # of the weights that the server fetches itself, which are in none of the files
     #: For an adopted folder: the versions that it serves. Its folders keep their numbers, whatever `version` is.
     kept_versions: tuple[int, ...] = ()
+    #: False for a release whose warm-up is one of the user's samples, which `privacy` takes out before it is sent.
+    holds_no_samples: bool = False
     #: Only where a release is published: the steps of the one before it, which the next publication removes.
     old_steps: tuple[str, ...] = ()
     #: The text that it was read from, which may have fields of a newer build-repo. It is not itself a field there.

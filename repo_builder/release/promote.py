@@ -14,7 +14,7 @@ from repo_builder.accuracy.gate import Gate
 from repo_builder.domain import BuildResult, Candidate, StageCheck
 from repo_builder.errors import BuildError, UsageError
 from repo_builder.options import GateOptions
-from repo_builder.release import history, interface, manifest, samples, swap
+from repo_builder.release import history, interface, manifest, privacy, samples, swap
 from repo_builder.release.history import PENDING, Release
 from repo_builder.release.install import Folder, highest_version
 from repo_builder.release.manifest import Manifest
@@ -63,7 +63,7 @@ def promote(
 ) -> Promotion:
     """`checked` is the model folder that passed the gate. For an ensemble, `steps` are its models."""
     assert result.options
-    record = replace(_describe(checked, steps, winner, result, gate), fingerprint=fingerprint)
+    record = privacy.discreet(replace(_describe(checked, steps, winner, result, gate), fingerprint=fingerprint))
     with _changing(workspace, result.options.keep) as draft:
         promoted = current(workspace, result.options.force)
         if promoted and _is_promoted(record, promoted, workspace):
@@ -203,6 +203,9 @@ def _describe(checked: Path, steps: Sequence[Path], winner: Candidate, result: B
         server=result.server_info,
         hardware={"cpu": machine.cpu_name(), "platform": f"{sys.platform}-{platform.machine()}"},
         tools=tools,
+        fetched_bytes=gate.reference.weight_bytes
+        if winner.artifact and winner.artifact.facts.get("fetches_weights")
+        else 0,
         kept_versions=result.kept_versions,
         origin=gate.reference.origin,
         files=files.hashes(checked),

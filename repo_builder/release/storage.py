@@ -48,7 +48,6 @@ def open_store(address: str, workspace: Workspace) -> Store:
     # A crash is mended from what it left in the scratch folder, so each destination has its own.
     store = Folder(folder, workspace.root / "publishing" / hashlib.sha256(bytes(folder)).hexdigest()[:12])
     store.scratch.mkdir(parents=True, exist_ok=True)
-    store.recover(workspace.name)
     return store
 
 
@@ -61,6 +60,19 @@ def look(store: Store, name: str) -> Published:
     ours = record and record.model == name and (config is None or interface.release_id(config))
     version = record.version if ours and record and record.kept_versions else highest_version(names)
     return Published(config, record if ours else None, bool(names), version)
+
+
+def served_record(store: Store, there: Published, unless_among: Sequence[Manifest]) -> Manifest | None:
+    """The manifest of the release that a server would find there, whole. None if that is one of these already.
+
+    A bucket gets its manifest before its config, and in a first publication its model's file after both.
+    """
+    record = there.record
+    if not record or record.release_id != there.release_id:
+        return None
+    if any((known.version, known.release_id) == (record.version, record.release_id) for known in unless_among):
+        return None
+    return record if store.has_files(record.model, record.files) else None
 
 
 def refuse_harm(store: Store, there: Published, release: Release) -> None:

@@ -13,7 +13,7 @@ from repo_builder.domain import Reference, ServerInfo, ServingConfig
 from repo_builder.errors import UnavailableError, UsageError
 from repo_builder.options import BuildOptions
 from repo_builder.system import files
-from repo_builder.triton import config, fields
+from repo_builder.triton import config, fields, own_warmup
 from repo_builder.triton.fields import Fields
 
 _MOST_BYTES = 1 << 20
@@ -44,12 +44,20 @@ class Overlay:
         return {t["name"]: Path(t["label_filename"]) for t in self.stated.get("output", ()) if t.get("label_filename")}
 
     @property
+    def warmups(self) -> list[Fields]:
+        return list(self.stated.get("model_warmup", ()))
+
+    @property
     def key(self) -> str:
         """All that it adds to a model's folder, wherever the label files lie. Empty if nothing."""
         labels = [
             {"name": n, "label_filename": p.name + files.sha256(p)} for n, p in self.labels.items() if p.is_file()
         ]
-        return json.dumps(fields.merged(self.stated, {"output": labels}), sort_keys=True) if self.stated else ""
+        placeless: Fields = {"output": labels}
+        if self.warmups:
+            data = [files.sha256(file) for file in own_warmup.data_files(self.warmups) if file.is_file()]
+            placeless["model_warmup"] = [*own_warmup.as_stored(self.warmups), *data]
+        return json.dumps(fields.merged(self.stated, placeless), sort_keys=True) if self.stated else ""
 
     def settled(self, options: BuildOptions) -> BuildOptions:
         """The options, with what these fields imply. Refuses those that no model could take."""
@@ -80,6 +88,8 @@ class Overlay:
             yield "decoupled, which follows from the model. Leave it out"
         yield from (f"{key}, which is build-repo's own" for key in stated.get("parameters", ()) if _is_ours(key))
         yield from (f"the label file {p}, which does not exist" for p in self.labels.values() if not p.is_file())
+        absent = [file for file in own_warmup.data_files(self.warmups) if not file.is_file()]
+        yield from (f"the warm-up file {file}, which does not exist" for file in absent)
         if any("name" not in tensor for side in ("input", "output") for tensor in stated.get(side, ())):
             yield "an input or output with no name. Name the tensor that it is for"
 
@@ -125,6 +135,16 @@ class Overlay:
                             f"own tensors alone ({own['data_type']}, dims [{', '.join(own['dims'])}]). Leave it out."
                         )
 
+    def refuse_warmup(self, references: Sequence[Reference]) -> None:
+        """It must be for the model that clients call, or for the network between its stages."""
+        inputs = [reference.signature.on_the_wire(reference.signature.inputs) for reference in references]
+        for specs in inputs:
+            required = [spec.name for spec in specs if not spec.optional]
+            if own_warmup.fits(self.warmups, required, [spec.name for spec in specs]):
+                return
+        names = ", ".join(spec.name for spec in inputs[0])
+        raise UsageError(f"the config's model_warmup does not give the model's inputs. Give it: {names}.")
+
     def pin(self, serving: ServingConfig) -> ServingConfig:
         """The search's config, with the user's values wherever there are any."""
         stated, batching = self.stated, self.stated.get("dynamic_batching", {})
@@ -151,7 +171,7 @@ class Overlay:
         if steps and inner:
             self.lay_over(folder.with_name(steps[len(steps) // 2]), outer=False, inner=True, final=final)
         over = {k: v for k, v in self.stated.items() if k == "parameters" or (outer if k in _OUTER else not steps)}
-        for key in ("name", "max_batch_size", *(() if final else ("response_cache", "output"))):
+        for key in ("name", "max_batch_size", "model_warmup", *(() if final else ("response_cache", "output"))):
             over.pop(key, None)
         if "dynamic_batching" in over:  # the delay comes by `pin`, since the gate may raise it to force a merge
             over["dynamic_batching"] = _without(over["dynamic_batching"], "max_queue_delay_microseconds")
@@ -210,4 +230,5 @@ def _read(given: str) -> Fields:
             raise UsageError(f"--config {given} cannot be read ({error}). Give it a .pbtxt file, in UTF-8.") from None
     for tensor in (tensor for tensor in stated.get("output", ()) if tensor.get("label_filename")):
         tensor["label_filename"] = str(home / tensor["label_filename"])
+    own_warmup.resolve(stated.get("model_warmup", ()), home)
     return stated

@@ -112,7 +112,7 @@ def test_jobs_with_no_history_publish_and_roll_back():
     assert [(r["version"], r["restored_from"]) for r in listed["releases"]] == [(1, None), (2, None), (3, 1)]
     assert "no earlier release" in cli("rollback", "--name=m", "--to", store, cwd="fourth").stderr
     assert [path.name for path in store.iterdir()] == ["m"]
-    assert not [p for p in Path("shared/.build-repo").rglob("*") if p.suffix == ".npz" or p.name == "warmup"]
+    assert not [p for p in Path("shared/.build-repo").rglob("*") if p.suffix == ".npz"]
     with serve(store) as server:
         assert factor_served(server.client) == 2
 

@@ -26,6 +26,7 @@ def test_only_what_will_be_promoted_is_loaded_with_its_warm_up(built):
         with lab.serving(candidates["onnx-fp32"], ServingConfig(8)) as trial:
             assert not trial.config.model_warmup
             assert trial.statistics().inference_count >= 2  # it came as requests; the last may not be counted yet
+        assert lab.make_up_warmups(candidates["onnx-fp32"], ServingConfig(8))
         with lab.serving(candidates["onnx-fp32"], ServingConfig(8), "linear") as final:
             assert final.config.model_warmup
 

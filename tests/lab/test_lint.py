@@ -78,7 +78,6 @@ EDITS = [
     ("python", lambda c: assign(warm(c), dims=[5, 3]), "warm-up file of x"),
     ("python", lambda c: assign(warm(c), dims=[-2, -3]), "warm-up file of x"),
     ("python", lambda c: assign(warm(c), input_data_file="absent"), "warm-up file of x"),
-    ("python", lambda c: assign(warm(c), random_data=True), "warm-up file of x"),
     ("onnx", lambda c: assign(c.output[1], dims=[4]), "output z has dims [4], but ONNX Runtime infers [-1]"),
     ("onnx", lambda c: assign(c.input[0], optional=True), "refuses optional inputs"),
     ("torchscript", lambda c: c.output.reverse(), "bind the outputs ['z', 'y'] in the wrong order"),

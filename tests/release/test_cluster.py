@@ -130,7 +130,9 @@ def test_both_kinds_are_valid(capfd, objections, name, uri):
     [service] = manifests(capfd, "kserve", "--service-account", "reader", uri=uri)
     assert kserve_objections(service, "V1beta1InferenceService") == []
     model = service["spec"]["predictor"]["model"]
-    assert model["storageUri"] == ("https://account.blob.core.windows.net/container" if uri[:2] == "as" else uri)
+    assert model["storageUri"] == {"as": "https://account.blob.core.windows.net/container/", "pv": uri}.get(
+        uri[:2], f"{uri}/"
+    )
     own = ("modelFormat", "runtime", "runtimeVersion", "protocolVersion", "storageUri")
     container = {"name": "c", **{key: value for key, value in model.items() if key not in own}}
     spec = {"containers": [container], "volumes": service["spec"]["predictor"]["volumes"]}
@@ -184,7 +186,7 @@ def test_an_image_that_did_not_check_the_release_is_marked():
     done = cli("manifests", "--kind", "kserve", "--storage-uri", "s3://minio:9000/bucket/models")
     service = yaml.safe_load(done.stdout)
     model = service["spec"]["predictor"]["model"]
-    assert (model["image"], model["storageUri"]) == (DEFAULT_IMAGE, "s3://bucket/models")
+    assert (model["image"], model["storageUri"]) == (DEFAULT_IMAGE, "s3://bucket/models/")
     assert service["metadata"]["annotations"]["build-repo/image"] == "unchecked"
     assert "The image is unchecked" in done.stderr
     assert "nvidia.com/gpu" not in done.stdout

@@ -111,7 +111,14 @@ def test_the_repository_is_served_and_its_releases_are_deployed(capfd):
 def test_a_release_is_published_packed_and_given_manifests(capfd, name):
     assert run(capfd, "deploy", "--name", name, "--to", "out").code == 0
     published = files.hashes(Path("out"))
-    assert published == {k: v for k, v in files.hashes(Path("model_repository")).items() if k.startswith(name)}
+    stored = {path: digest for path, digest in files.hashes(Path("model_repository")).items() if path.startswith(name)}
+    samples = {path for path in stored if "/warmup/" in path}
+    assert samples
+    assert published.keys() == stored.keys() - samples
+    assert all(published[path] == stored[path] for path in published if path.count("/") > 1)
+    assert not [path for path in Path(".build-repo/out").rglob("*") if "warmup" in path.parts]
+    assert not any("model_warmup" in file.read_text() for file in Path("out").glob("*/config.pbtxt"))
+    assert run(capfd, "deploy", "--name", name, "--to", "out").json["unchanged"]
     assert "python-fp32" in run(capfd, "pack", "--name", name, "--output-path", "m.zip").json["candidates"]
     made = run(capfd, "manifests", "--name", name, "--kind", "kserve", "--storage-uri", "s3://bucket").json
     assert history.promoted(Workspace(Path("model_repository"), name)).manifest.release_id in made["yaml"]
@@ -125,12 +132,11 @@ def test_the_same_ensemble_is_laid_out_as_the_same_release():
     recorded = (build / "result.json").read_text()
     (build / "result.json").write_text(recorded.replace("/srv/project", str(Path.cwd())))
     result, record = read_result(build), history.promoted(workspace).manifest
-    with (
-        Lab(Embedded(), Path("lab").absolute(), result) as lab,
-        lab.serving(result.winner, record.serving, "words"),
-    ):
-        assert files.hashes(lab.repository / "words") == record.files
-        assert {step.name: files.hashes(step) for step in steps_of(lab.repository / "words")} == record.steps
+    with Lab(Embedded(), Path("lab").absolute(), result) as lab:
+        lab.made_up = lab.samples  # as that release was warmed up
+        with lab.serving(result.winner, record.serving, "words"):
+            assert files.hashes(lab.repository / "words") == record.files
+            assert {step.name: files.hashes(step) for step in steps_of(lab.repository / "words")} == record.steps
 
 
 @in_the_project
