@@ -130,8 +130,6 @@ def _strings(*texts: str) -> Array:
 
 def _fields_of(call: Call) -> dict[str, Any]:
     fields = {"max_tokens": call.max_tokens, "seed": call.seed, **(call.sampling or {})}
-    if call.chat:
-        fields["chat"] = True
     if call.sampling is not None and "temperature" not in fields:
         fields["do_sample"] = True
     return {name: value for name, value in fields.items() if value is not None}
@@ -143,6 +141,8 @@ def _case(writer: Writer, probe: Probe, options: BuildOptions) -> tuple[Arrays, 
     fields = probe.fields or _fields_of(call)
     inputs = {writer.facts.takes: np.array([call.content], object)}
     inputs |= {name: np.array([value], FIELDS.get(name)) for name, value in fields.items()}
+    if call.chat:
+        inputs["chat"] = np.array([True])
     if probe.is_bad:
         (name,) = fields
         return inputs, {"refusal": _strings(f"it cannot honour {probe.title}"), "field": _strings(name)}
