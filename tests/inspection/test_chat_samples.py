@@ -4,7 +4,7 @@ import json
 
 import pandas as pd
 import pytest
-from helpers import import_file, inspect, write
+from helpers import build_cli, import_file, inspect, write
 from writers import TINY
 
 from repo_builder.errors import UsageError
@@ -95,3 +95,9 @@ def test_a_chat_that_is_no_prompt_is_named(row, message):
 def test_a_model_with_no_chat_template_refuses_chats():
     with pytest.raises(UsageError, match=r"line 1 of chat.jsonl is a chat, and the model has no chat template"):
         inspect(NO_TEMPLATE, dataloader=as_lines([{"messages": CHATS[0]}]))
+
+
+def test_a_build_with_chats_passes_every_probe_that_is_made_of_them():
+    chats = as_lines({"messages": chat} for chat in CHATS)
+    run = build_cli(write("m.py", TINY), "--dataloader", chats, "--only=python-fp32", "--no-promote")
+    assert run.code == 0, run.stderr
