@@ -13,6 +13,7 @@ from benchmarks.rounds import fastest
 from repo_builder import kinds
 from repo_builder.accuracy.gate import gates_of
 from repo_builder.backends.onnx import ragged
+from repo_builder.commands import leftovers
 from repo_builder.lab.lab import Lab
 from repo_builder.runtime.onnx_session import NO_OPTIMISATION, open_session
 from repo_builder.runtime.rows import join
@@ -27,6 +28,8 @@ class Bench:
     """One build's candidates on a server of their own."""
 
     def __init__(self, stack, folder, result):
+        whole = stack.enter_context(leftovers.unpacked(result, list(result.candidates)))
+        result = replace(result, candidates=tuple(whole))
         self.result, self.folder, (_, self.gate) = result, folder, gates_of(result)
         self.requests, self._written = kinds.workload(self.gate), set()
         self.lab = stack.enter_context(Lab(choose_launcher(result.options), folder, result))
@@ -37,7 +40,8 @@ class Bench:
 
     def candidate(self, backend):
         passing = [c for c in self.result.candidates if c.passing and (c.backend, c.precision) == (backend, "fp32")]
-        passing = [c for c in passing if c.artifact.is_base]  # as an exporter makes it: neither ragged nor fused
+        # As an exporter makes it: neither ragged nor fused.
+        passing = [c for c in passing if c.artifact and c.artifact.is_base]
         return max(passing, key=lambda candidate: candidate.throughput)
 
     def analyse(self, candidate=None, config=None, window=None):

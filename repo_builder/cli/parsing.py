@@ -27,6 +27,7 @@ COMMANDS = {
     "rollback": "restore an earlier release",
     "manifests": "write KServe or Kubernetes manifests for the promoted version",
     "pack": "save the last build as one file, for --package",
+    "clean": "free the disk that the cache and old builds take",
     "doctor": "say what this machine can build and serve, and how to get the rest",
     "replay": "send a failed candidate its saved failing input again",
     "completion": "print the script for a shell's completion",

@@ -22,6 +22,7 @@ from repo_builder.commands import (
     compare,
     failures,
     idle_flags,
+    leftovers,
     model,
     package,
     rebuild,
@@ -112,6 +113,7 @@ def _build(worker: Worker, source: Given | Package, options: BuildOptions, start
             raise
         finally:
             cache.trim()
+        run.shrink()
         result = replace(run.result, error=str(failure) if failure else None, seconds=time.monotonic() - started)
         result, options = replace(result, options=without_secrets(run.options)), without_secrets(options)
         if result.folder == folder:
@@ -153,6 +155,15 @@ class _Build:
             self.options = Overlay.of(self.options).settled(self.options)
             self.result = replace(self.result, options=self.options)
             self._stages(worker)
+
+    def shrink(self) -> None:
+        if self.result.folder != self.folder:  # nothing has changed, so it is the last build's
+            return
+        with contextlib.suppress(OSError):  # the build's outcome stands, whatever room there is to pack its files
+            if dropped := leftovers.shrink(self.result, self.cache):
+                self._note(
+                    f"To save disk, the files of {', '.join(dropped)} were dropped. compare and pack go without."
+                )
 
     def _stages(self, worker: Worker) -> None:
         held = model.Held(worker)

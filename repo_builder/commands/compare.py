@@ -11,6 +11,7 @@ from typing import Any
 
 from repo_builder import kinds, report
 from repo_builder.accuracy.gate import Gate, gates_of
+from repo_builder.commands import leftovers
 from repo_builder.domain import BuildResult, Candidate, ServerInfo, Sweep, SweepPoint
 from repo_builder.errors import BuildError, UnavailableError
 from repo_builder.lab.lab import Lab, ServingFault
@@ -65,7 +66,13 @@ def compare(
         table, window = folder / f"{candidate.name}-{clients}.csv", max(seconds, _window(candidate, clients))
         return perf_analyzer.measure(words, candidate.name, table, window, 60 + 20 * window)
 
-    with tempfile.TemporaryDirectory(dir=folder) as scratch, Lab(launcher, Path(scratch), result) as lab:
+    with (
+        leftovers.unpacked(result, candidates) as whole,
+        tempfile.TemporaryDirectory(dir=folder) as scratch,
+        Lab(launcher, Path(scratch), result) as lab,
+    ):
+        notes += [f"{c.name} has no rows, since its files were not kept." for c in whole if not c.artifact]
+        candidates = [candidate for candidate in whole if candidate.artifact]
         for number, clients in enumerate(levels):  # interleaved, so that drift in the machine favours none
             for candidate in candidates[:: -1 if number % 2 else 1]:
                 assert candidate.trial

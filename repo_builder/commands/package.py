@@ -1,5 +1,6 @@
 """Packages: a build's artifacts, cases and results in one file, to be checked, measured and promoted elsewhere."""
 
+import contextlib
 import re
 import zipfile
 from dataclasses import replace
@@ -9,7 +10,7 @@ from pydantic import TypeAdapter
 
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.backends import BACKENDS
-from repo_builder.commands import archive
+from repo_builder.commands import archive, leftovers
 from repo_builder.commands.archive import Archive, refusal
 from repo_builder.domain import BuildResult, Candidate, Reference
 from repo_builder.errors import UsageError, brief, describe
@@ -28,7 +29,7 @@ def pack(workspace: Workspace, path: Path) -> BuildResult:
         raise UsageError(f"--output-path {path} is a folder. Name a file, such as {path / workspace.name}.zip.")
     if not workspace.root.is_dir():
         workspace.last_build(good=True)  # says so, before the lock makes any folder
-    with workspace.lock():  # or a build that ends now would remove this one
+    with workspace.lock(), contextlib.ExitStack() as stack:  # or a build that ends now would remove this one
         result = workspace.last_build(good=True)
         assert result.folder and result.options  # noqa: PT018
         folder = result.folder
@@ -38,12 +39,12 @@ def pack(workspace: Workspace, path: Path) -> BuildResult:
             for file in files.files_in(folder / part)
         }
         candidates = []
-        for candidate in result.candidates:
-            artifact = candidate.artifact if _travels(candidate) else None
-            if artifact:
+        wanted = [c if _travels(c) else replace(c, artifact=None) for c in result.candidates]
+        for before, candidate in zip(wanted, stack.enter_context(leftovers.unpacked(result, wanted)), strict=True):
+            if before.artifact and not candidate.artifact and candidate.name == result.chosen:
+                raise UsageError(f"the files of {candidate.name} are gone from {before.artifact.folder}. Build again.")
+            if artifact := candidate.artifact:
                 source = artifact.folder
-                if not files.files_in(source):
-                    raise UsageError(f"the files of {candidate.name} are gone from {source}. Build again.")
                 home = _home(candidate)
                 content |= {f"{home}/{file.relative_to(source).as_posix()}": file for file in files.files_in(source)}
                 artifact = replace(artifact, folder=folder / home)

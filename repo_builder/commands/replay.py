@@ -8,6 +8,7 @@ from typing import Any
 
 from repo_builder.accuracy import landmarks
 from repo_builder.accuracy.gate import Opinion, gates_of
+from repo_builder.commands import leftovers
 from repo_builder.domain import Candidate, StageConfig
 from repo_builder.errors import UsageError
 from repo_builder.lab.admission import check_on_server
@@ -39,7 +40,13 @@ def replay(folder: Path, server_flags: Mapping[str, Any]) -> tuple[Candidate, Pa
     gate = replace(gate, reference=replace(gate.reference, cases=(case,), nan_cases=()), options=options)
     artifact = replace(candidate.artifact, folder=folder / "files")
     fresh = replace(candidate, status="passed", reason=None, checks=(), artifact=artifact)
-    with tempfile.TemporaryDirectory() as scratch, Lab(choose_launcher(options), Path(scratch), result) as lab:
+    with (
+        leftovers.unpacked(result, [fresh]) as (fresh,),
+        tempfile.TemporaryDirectory() as scratch,
+        Lab(choose_launcher(options), Path(scratch), result) as lab,
+    ):
+        if not fresh.artifact:
+            raise UsageError(f"the files of {fresh.name} were not kept. Build it again with --only {fresh.name}.")
         config = plain_config(gate.reference.signature, options, lab.info)
         config = replace(config, stages=StageConfig() if failed.stage == "ensemble" else None)
         return check_on_server(lab, gate, lambda *_: Opinion(), fresh, config), gate.store.inputs_file(case)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from repo_builder.errors import UsageError
-from repo_builder.system import files, stored
+from repo_builder.system import deltas, files, stored
 
 FORMAT = 1
 LIMIT_VARIABLE, DEFAULT_LIMIT_MB = "BUILD_REPO_CACHE_LIMIT_MB", 4096
@@ -47,7 +47,7 @@ class Cache:
             entry = stored.load(home / "entry.json", _Entry, FORMAT)
             if target:
                 target.rmdir()
-                files.link_tree(home / "files", target)
+                deltas.unpack_tree(home / "files", target)
             if not target or files.hashes(target) == entry.files:
                 os.utime(home)
                 return entry.record
@@ -69,6 +69,17 @@ class Cache:
                 stored.save(draft / "entry.json", _Entry(record, files.hashes(source) if source else {}), FORMAT)
                 shutil.rmtree(self._entry(key), ignore_errors=True)
                 draft.rename(self._entry(key))
+
+    def replace_files(self, key: str, packed: Path) -> None:
+        """With the same files, packed, so that the entry does not keep the whole ones on the disk."""
+        held = self._entry(key) / "files"
+        if self.scope and held.is_dir() and deltas.is_packed(packed):
+            with contextlib.suppress(OSError):  # half an entry fails its hashes
+                shutil.rmtree(held)
+                files.link_tree(packed, held)
+
+    def forget(self, key: str) -> None:
+        shutil.rmtree(self._entry(key), ignore_errors=True)
 
     def trim(self) -> None:
         """Remove the least recently used entries, down to the limit."""

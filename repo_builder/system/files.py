@@ -4,6 +4,7 @@ import hashlib
 import os
 import shutil
 import stat
+from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
 
@@ -34,6 +35,12 @@ def hashes(folder: Path) -> dict[str, str]:
 
 def size_of(folder: Path) -> int:
     return sum(path.stat().st_size for path in files_in(folder))
+
+
+def size_on_disk(folders: Iterable[Path]) -> int:
+    """A file that is linked from several places counts once."""
+    found = [path.stat() for folder in folders for path in files_in(folder)]
+    return sum({(status.st_dev, status.st_ino): status.st_size for status in found}.values())
 
 
 def copy(source: Path | str, target: Path | str) -> None:
