@@ -32,7 +32,7 @@ PARSERS: dict[str, Callable[[str], object]] = {
     "date": datetime.date.fromisoformat,
     "Decimal": decimal.Decimal,
 }
-_STATED = ("dtype", "gap", "cells", "only_nan")
+_STATED = ("dtype", "gap", "cells", "only_nan", "unused")
 _TIMES = ("datetime64", "timedelta64", "period")
 
 
@@ -46,6 +46,7 @@ class Form:
     #: The usual type of cells that are not strings: one of PARSERS, or "any" if all that `str` writes is taken.
     cells: str | None = None
     only_nan: bool = False  # for numbers, whether None would be something else than a gap to the model
+    unused: bool = False  # the model wants the column to be there, and drops it
     categories: Any = None  # a CategoricalDtype, for the dtype "category"
     closed: bool = False  # whether a value outside the categories is a gap, or else becomes one more category
 
@@ -163,6 +164,8 @@ def to_tensor(values: Any, form: Form, name: str) -> Array:
             cells = np.where(values.isna(), np.array(gap_named(form.gap or "NaN"), object), cells)
         return np.array([text_of(cell, form) for cell in cells.flat], object).reshape(cells.shape)
     except StructureError as error:
+        if form.unused:
+            return np.full(values.shape, "" if form.tensor == "object" else 0, form.tensor)
         raise StructureError(f"{name} {error}") from None
 
 

@@ -71,6 +71,11 @@ def test_whole_numbers_keep_their_tensor_and_can_still_have_a_gap():
     np.testing.assert_array_equal(frames.to_series(tensor, form), [4, np.nan])
 
 
+def test_a_column_that_the_model_drops_may_hold_anything():
+    form = forms.of_samples([pd.Series([1])], Learned(is_used=False))
+    assert frames.to_tensor(pd.Series(["a", None]), form, "id").tolist() == [0, 0]
+
+
 def test_the_samples_categories_stay_off_the_server_where_an_encoder_reads_them():
     form = form_of(pd.Series(["a patient"], dtype="category"), values=["known"])
     assert "patient" not in repr(form)

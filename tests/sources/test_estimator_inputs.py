@@ -102,6 +102,24 @@ def test_the_users_own_step_gets_a_csv_files_whole_numbers_as_pandas_reads_them(
     np.testing.assert_array_equal(got["prediction"], model.predict(rows[:9]))
 
 
+def test_the_users_own_step_gets_texts_in_the_samples_dtype():
+    texts = pd.Series(["İzmir ΟΔΟΣ", "Oslo"] * 4, dtype="str")
+    model = chain(Taking(lambda rows: rows.str.lower()), CountVectorizer(lowercase=False), linear_model.Ridge())
+    loaded, native = load(model.fit(texts, [1, 0] * 4), texts)
+    np.testing.assert_array_equal(native.call(loaded.samples.items[0].inputs)["prediction"], model.predict(texts[:1]))
+
+
+def test_a_booster_within_a_pipeline_gets_a_csv_files_text_as_its_categories():
+    rows = pd.DataFrame({"fee": X[:, 0], "plan": pd.Categorical(np.where(Y, "007", "010")), "id": "a"})
+    columns = compose.make_column_transformer((pre.StandardScaler(), ["fee"]), ("passthrough", ["plan"]))
+    model = chain(columns.set_output(transform="pandas"), lightgbm.LGBMRegressor(n_estimators=3, verbose=-1))
+    rows[:9].to_csv("rows.csv", index=False)
+    loaded, native = load(model.fit(rows, Y), dataloader="rows.csv")
+    got = native.call(join([sample.inputs for sample in loaded.samples.items]))
+    np.testing.assert_array_equal(got["prediction"], model.predict(rows[:9]))
+    assert loaded.samples.layout["columns"]["id"]["unused"]
+
+
 @pytest.mark.parametrize(
     ("take", "tags", "words"),
     [

@@ -81,15 +81,16 @@ def _by_the_model(model: Step, default: str | None) -> tuple[Estimator, list[Inp
     """`default` is the type of a column about which it knows nothing."""
     if names := learned.column_names(model):
         known = dict(zip(names, learned.of_columns(model, len(names)), strict=True))
-        chosen = {name: forms.of_model(column) or Form("float64") for name, column in known.items()}
+        chosen = {
+            name: forms.of_model(column) or Form("float64", unused=not column.is_used) for name, column in known.items()
+        }
         inputs = [forms.as_input(name, column) for name, column in known.items()]
         return _served(model, chosen, "frame"), [replace(item, dtype=item.dtype or default) for item in inputs]
     width = learned.width_of(model)
     columns = learned.of_columns(model, width or 1)
     if learned.reads_text(model):
         examples = [text for step in columns[0].vectorisers for text in vocabulary.sentences(step)]
-        holder = "series" if columns[0].is_opaque else "array"
-        return _served(model, {"text": Form("object")}, holder), [Input("text", "str", (-1,), examples=examples)]
+        return _for_texts(model, None), [Input("text", "str", (-1,), examples=examples)]
     inputs = [forms.as_input("X", column) for column in columns]
     is_text = any(item.dtype == "str" for item in inputs)
     form = Form("object", gap=_gap_of(columns)) if is_text else Form("float64")
@@ -226,7 +227,7 @@ def _for_frames(model: Step, tables: Sequence[Table]) -> Estimator:
     import pandas as pd
 
     names = list(tables[0].columns)
-    is_typed = any(dtype.name == "category" for dtype in tables[0].dtypes)
+    is_typed = any(dtype.name == "category" for dtype in tables[0].dtypes)  # unlike categories are joined as objects
     columns = learned.of_columns(model, len(names), tables[0] if is_typed else pd.concat(tables))
     pieces = {name: [table[name] for table in tables] for name in names}
     chosen = {name: forms.of_samples(pieces[name], column) for name, column in zip(names, columns, strict=True)}
@@ -245,12 +246,21 @@ def _as_rows(model: Step, sample: Any) -> Table:
     return np.array(array, ndmin=1 if learned.reads_text(model) else 2)
 
 
+def _for_texts(model: Step, sample: Any) -> Estimator:
+    """The user's own step gets them as the sample holds them. Even `.str.lower()` depends on a Series' dtype."""
+    if not learned.of_columns(model, 1)[0].is_opaque or isinstance(sample, np.ndarray):
+        return _served(model, {"text": Form("object")}, "array")
+    if isinstance(sample, list):
+        return _served(model, {"text": Form("object")}, "list")
+    import pandas as pd
+
+    series = sample if frames.is_series(sample) else pd.Series([""])
+    return _served(model, {"text": Form("object", series.dtype.name if series.dtype != "category" else None)}, "series")
+
+
 def _for_rows(model: Step, tables: Sequence[Table], first: Any) -> Estimator:
-    served, _ = _by_the_model(model, None)
     if learned.reads_text(model):
-        if isinstance(first, (list, np.ndarray)) and served.holder == "series":
-            return _served(model, served.forms, "list" if isinstance(first, list) else "array")
-        return served
+        return _for_texts(model, first)
     dtype = np.result_type(*{np.asarray(table).dtype for table in tables})
     if dtype.kind != "O":
         return _served(model, {"X": Form(dtype.name)}, "array")

@@ -142,6 +142,10 @@ def _pairings(booster: Step, lists: Sequence[list[Any]], frame: Any) -> list[tup
         if len(pairings) == _MOST_PAIRINGS:
             return []
     pairings = [pairing for pairing in pairings if texts <= set(pairing)]
+    # As a rule they are just the columns that it split as categories. Without samples, only text would show a slip.
+    usual = tuple(n for n, stated in enumerate(ranges) if stated != "none" and not stated.startswith("["))
+    if usual in pairings and (frame is not None or all(isinstance(own[0], str) for own in lists if own)):
+        return [usual]
     # Categories 0, 1, 2 and so on are their own codes, so it makes no difference which column has them.
     recoded = [number for number, categories in enumerate(lists) if categories != list(range(len(categories)))]
     alike = {tuple(pairing[number] for number in recoded): pairing for pairing in sorted(pairings, key=_order(ranges))}

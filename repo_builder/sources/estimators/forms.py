@@ -45,6 +45,10 @@ def as_input(name: str, learned: Learned) -> Input:
 
 def of_samples(pieces: Sequence[Series], learned: Learned) -> Form:
     """`pieces` are the column as each sample has it."""
+    return replace(_of_pieces(pieces, learned), unused=not learned.is_used)
+
+
+def _of_pieces(pieces: Sequence[Series], learned: Learned) -> Form:
     import pandas as pd
 
     filled = [piece for piece in pieces if piece.notna().any()] or pieces  # pandas guesses a type for gaps alone

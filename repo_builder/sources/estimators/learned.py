@@ -17,6 +17,7 @@ SPREAD = np.linspace(-2, 2, 41)
 class Learned:
     """Of one column, by the steps that read its values as they are."""
 
+    samples: Any = None  # a Series
     is_used: bool = False
     is_opaque: bool = False  # code that we do not know reads it
     is_number: bool = False
@@ -98,17 +99,21 @@ def is_opaque(step: Step) -> bool:
 
 def of_columns(model: Step, count: int, frame: Table = None) -> list[Learned]:
     """`frame` has samples, which may be needed to tell which of a booster's columns are categories."""
-    columns = [Learned() for _ in range(count)]
-    steps = parts.steps_of(model)
-    _follow(steps, columns, is_nested=False)
-    if frame is not None and (booster := parts.booster_of(steps[0])):
-        _note_categories(boosters.categories_of(booster, frame), columns)
+    columns = [Learned(samples=None if frame is None else frame.iloc[:, position]) for position in range(count)]
+    _follow(parts.steps_of(model), columns, is_nested=False)
     return columns
 
 
-def _note_categories(found: boosters.Categories, columns: Sequence[Learned]) -> None:
-    for position, column in enumerate(columns):
-        column.categories = found.get(position)
+def _note_categories(booster: Step, columns: Sequence[Learned]) -> None:
+    frame = None
+    if known := [column.samples for column in columns if column.samples is not None]:
+        import pandas as pd
+
+        # Nothing is known of the columns that an earlier step has made.
+        series = {n: np.nan if column.samples is None else column.samples.array for n, column in enumerate(columns)}
+        frame = pd.DataFrame(series, index=range(len(known[0])))
+    for position, categories in boosters.categories_of(booster, frame).items():
+        columns[position].categories = categories
 
 
 def _follow(steps: Sequence[Step], columns: Sequence[Learned], *, is_nested: bool, is_filled: bool = False) -> None:
@@ -132,8 +137,8 @@ def _follow(steps: Sequence[Step], columns: Sequence[Learned], *, is_nested: boo
         else:
             for position, column in enumerate(columns[: getattr(step, "n_features_in_", None)]):
                 _note(step, position, column, is_nested=is_nested, is_filled=is_filled)
-            if (booster := parts.booster_of(step)) and not is_filled:
-                _note_categories(boosters.categories_of(booster), columns)
+            if (booster := parts.booster_of(step)) and not is_filled and len(columns) == width_of(step):
+                _note_categories(booster, columns)
             return
 
 
