@@ -15,6 +15,7 @@ from repo_builder.commands.package import model_name
 from repo_builder.domain import BuildResult
 from repo_builder.errors import RepoBuilderError, UsageError, describe
 from repo_builder.inspection.model_file import InMemory
+from repo_builder.inspection.sample_files import drawing
 from repo_builder.inspection.widening import check_depth
 from repo_builder.options import BuildOptions, make_options, values
 from repo_builder.options.flags import from_keywords, reclaim
@@ -66,7 +67,7 @@ def _in_memory(model: Any, samples: Any, options: BuildOptions) -> InMemory:
     try:
         # Drawn here, since a generator cannot be pickled. One more than is used, so the build can say it cut them.
         if is_frame(samples):
-            samples = samples.head(options.max_samples + 1)
+            samples = drawing.from_frame(samples, options)
         elif samples is not None and not isinstance(samples, Mapping):
             samples = list(map(_copied, islice(samples, options.max_samples + 1)))
         return InMemory(capture.dumps((model, samples)), tuple(str(Path(entry).absolute()) for entry in sys.path))

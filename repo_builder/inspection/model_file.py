@@ -13,9 +13,11 @@ from typing import Any
 
 from repo_builder.errors import UsageError
 from repo_builder.inspection import flags, opening, sample_files
+from repo_builder.inspection.sample_files import drawing
 from repo_builder.interfaces import Hosted, Subject
 from repo_builder.options import BuildOptions
 from repo_builder.options.flags import Parser
+from repo_builder.runtime.frames import is_frame
 from repo_builder.sources import SOURCES
 from repo_builder.worker.user_code import running
 
@@ -27,6 +29,7 @@ NO_DATALOADER = (
 _NOT_MODELS = {
     ".plan": "which cannot be judged without the model that it was made from. Give that, and this as a --candidate",
     ".safetensors": "which holds only weights. Give its Hugging Face folder, or a Python file that loads it",
+    ".bin": "which holds only weights. Give its Hugging Face folder, or a Python file that loads it",
     ".ckpt": "which holds only weights. Give a Python file whose get_model() loads it",
 }
 
@@ -65,6 +68,9 @@ def check_source(source: Given, options: BuildOptions) -> None:
         sample_files.reader_of(options.dataloader)  # refuses an unknown suffix, before the model is loaded
     if isinstance(source, Path) and source.is_file() and source.suffix.lower() in _NOT_MODELS:
         raise UsageError(f"--model cannot take {source.name}, {_NOT_MODELS[source.suffix.lower()]}.")
+    if isinstance(source, Path) and not is_saved_model(source) and source.suffix.lower() not in (".py", ""):
+        endings = ", ".join(dict.fromkeys(suffix for own in SOURCES.values() for suffix in own.suffixes))
+        raise UsageError(f"--model cannot take {source.name}. Its name must end in .py, or in one of {endings}.")
 
 
 def is_saved_model(given: Given) -> bool:
@@ -96,6 +102,8 @@ def load_subject(source: Given, options: BuildOptions) -> Subject:
             loader = code.get_samples(**arguments[-1])
             if callable(loader) and not isinstance(loader, Iterable):
                 loader = loader()
+        if is_frame(loader):
+            loader = drawing.from_frame(loader, options)
     hooks = {}
     for name in HOOKS:
         if owner := next((module for module in code.modules if hasattr(module, name)), None):

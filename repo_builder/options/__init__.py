@@ -84,7 +84,7 @@ class ModelOptions:
     label: str | None = option(
         None, str, "INDEX_OR_KEY", "which item or column of a sample is its label, or 'none'", needs_model=True
     )
-    max_samples: int = option(200, positive, "N", "stop the dataloader after this many (default: {})")
+    max_samples: int = option(200, positive, "N", "use this many samples at most (default: {})")
     batch_sizes: tuple[int, ...] = option(
         (1, 2, 4, 8), values.whole_numbers, "1,2,4,8", "the largest is always accepted by what is promoted", packed=True
     )

@@ -185,16 +185,21 @@ class Ledger:
     def fetch(self, listing: Listing, record: Manifest, folder: Path) -> Release:
         """A copy of one of its releases, without any sample that an older build-repo put into it."""
         is_only_served = record is listing.current and not listing.is_entered
-        if is_only_served:
-            assert listing.there.record
-            record = replace(record, version=listing.there.record.version)
+
+        def is_left_out(path: str) -> bool:
+            if is_only_served or record.holds_no_samples:
+                return privacy.is_sample(record, path)
+            return path.startswith("warmup/")  # such an entry was made without any
+
         shutil.rmtree(folder, ignore_errors=True)
         for model, hashes in {self.name: record.files, **record.steps}.items():
             for path, digest in hashes.items():
-                if not privacy.is_sample(record, path):
+                if not is_left_out(path):
                     source = self._served(model, path) if is_only_served else self._entered(record, model, path)
                     self._get(source, folder / model, path, digest)
-        return privacy.without_samples(Release(record, folder, None), folder.with_name(f"{folder.name}-cleared"))
+        number = listing.there.record.version if is_only_served and listing.there.record else record.version
+        fetched = Release(replace(record, version=number), folder, None)
+        return privacy.without_warmup(fetched, folder.with_name(f"{folder.name}-cleared"), is_left_out)
 
     def _entered(self, record: Manifest, model: str, path: str) -> str:
         return f"{self.root}/{record.version}/models/{model}/{path}"

@@ -2,7 +2,9 @@
 
 import re
 import shutil
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from repo_builder.domain import ORIGINAL_BACKEND, StageCheck
@@ -38,27 +40,30 @@ def _discreet_check(check: StageCheck) -> StageCheck:
 def without_samples(release: Release, folder: Path) -> Release:
     """A release that was stored with a sample gets a copy in `folder` that has no warm-up, under the same id."""
     record = release.manifest
-    if record.holds_no_samples:
-        return release
+    return release if record.holds_no_samples else without_warmup(release, folder, partial(is_sample, record))
+
+
+def without_warmup(release: Release, folder: Path, is_left_out: Callable[[str], bool]) -> Release:
+    """A copy without these warm-up files, and without the warm-ups that read them."""
+    record, hashes = release.manifest, {}
     shutil.rmtree(folder, ignore_errors=True)
-    hashes = {}
     for model, paths in {record.model: record.files, **record.steps}.items():
         for path in paths:
-            if not is_sample(record, path):
+            if not is_left_out(path):
                 (folder / model / path).parent.mkdir(parents=True, exist_ok=True)
                 files.link(release.models / model / path, folder / model / path)
-        if any(is_sample(record, path) for path in paths):
-            _drop_warmups(record, folder / model)
+        if any(map(is_left_out, paths)):
+            _drop_warmups(folder / model, is_left_out)
         hashes[model] = files.hashes(folder / model)
-    return replace(
-        release, manifest=discreet(replace(record, files=hashes.pop(record.model), steps=hashes)), models=folder
-    )
+    record = replace(record, files=hashes.pop(record.model), steps=hashes)
+    return replace(release, manifest=discreet(record), models=folder)
 
 
-def _drop_warmups(record: Manifest, model: Path) -> None:
+def _drop_warmups(model: Path, is_left_out: Callable[[str], bool]) -> None:
     parsed = config.read(model)
     for warmup in list(parsed.model_warmup):
-        if any(is_sample(record, f"warmup/{tensor.input_data_file}") for tensor in warmup.inputs.values()):
+        names = [tensor.input_data_file for tensor in warmup.inputs.values() if tensor.input_data_file]
+        if any(is_left_out(f"warmup/{name}") for name in names):
             parsed.model_warmup.remove(warmup)
     (model / CONFIG).unlink()  # a link to the release's own
     (model / CONFIG).write_text(config.unparse(parsed), encoding="ascii")

@@ -1,5 +1,7 @@
 """A slip on the command line, or a file of the wrong kind, is called what it is."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from helpers import DOUBLE, UNPROBED, build_cli, cli, write
@@ -58,6 +60,11 @@ def test_a_healthy_file_from_torch_save_is_not_called_corrupted(content, setting
     torch.save(content(torch.nn.Linear(2, 2)), "net.pth", **settings)
     done = cli("--model", "net.pth", *words)
     assert (done.code, message in done.stderr, "corrupt" in done.stderr) == (2, True, False), done.stderr
+
+
+def test_a_model_file_of_no_known_kind_is_not_run():
+    done = cli("--model", write("net.dat", "open('ran', 'w')"))
+    assert (done.code, "must end in .py" in done.stderr, Path("ran").exists()) == (2, True, False)
 
 
 def test_flags_with_nothing_to_apply_to_say_so():

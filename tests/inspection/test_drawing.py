@@ -16,6 +16,7 @@ from repo_builder.accuracy import lossy
 from repo_builder.inspection.sample_files import drawing
 from repo_builder.inspection.sample_files.drawing import Quota, draw
 from repo_builder.interfaces import Input
+from repo_builder.options import make_options
 
 pytestmark = pytest.mark.unit
 NUMBER = (Input("n", "int64", (-1,)),)
@@ -161,3 +162,9 @@ def test_the_reference_has_every_class_of_a_sorted_file_and_says_what_it_left_ou
     assert [note for note in reference.notes if "samples" in note] == [
         "10 of the 1,000 rows of rows.csv are used, drawn from all over it; --max-samples raises that, up to 2 GiB."
     ]
+
+
+def test_a_sorted_dataframe_gives_rows_of_every_class():
+    frame = pd.DataFrame({"kind": sorted("abcd" * 500)})
+    drawn = drawing.from_frame(frame, make_options({"name": "m", "max_samples": 20}))
+    assert (len(drawn), "".join(drawn["kind"][:20].unique())) == (21, "abcd")

@@ -222,3 +222,21 @@ def test_wrong_flags_are_explained(capfd, flags, cause):
     release(2)
     done = run(capfd, "manifests", "--kind", "kubernetes", *flags)
     assert (done.code, cause in done.json["error"]) == (2, True)
+
+
+def test_each_cloud_is_addressed_as_its_reader_needs(capfd):
+    release(2)
+    [service] = manifests(capfd, "kserve", uri="as://team.blob.core.windows.net/models/prod")
+    assert service["spec"]["predictor"]["model"]["storageUri"] == "https://team.blob.core.windows.net/models/prod/"
+    assert "whole bucket" in run(capfd, "manifests", "--kind=kserve", "--storage-uri=gs://models").json["error"]
+    deployment = manifests(capfd, "kubernetes", "--service-account=reader", uri="as://team/models")[0]
+    variables = deployment["spec"]["template"]["spec"]["containers"][0]["env"]
+    assert {"name": "AZURE_STORAGE_AUTH_TYPE", "value": "default"} in variables
+
+
+def test_a_pod_has_memory_for_the_weights_that_its_engine_fetches():
+    release(2)
+    promoted = history.promoted(workspace())
+    fetching = replace(promoted, manifest=replace(promoted.manifest, fetched_bytes=14 << 30))
+    text = cluster.render(fetching, cluster.Request("kubernetes", "s3://b/m")).text
+    assert int(re.search(r"memory: (\d+)Mi", text)[1]) > 2 * 14 * 1024

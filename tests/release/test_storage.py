@@ -226,6 +226,7 @@ def test_a_strangers_model_in_a_bucket_is_saved_and_held_on_its_version_meanwhil
         ("s3://https://minio.example:443/bucket", Address("s3", "bucket", "https://minio.example:443")),
         ("gs://bucket/a", Address("gs", "bucket/a")),
         ("as://account/container/a", Address("as", "container/a", account="account")),
+        ("as://account.blob.core.windows.net/container", Address("as", "container", account="account")),
     ],
 )
 def test_addresses_are_read_as_triton_reads_them(url, address):
@@ -244,3 +245,15 @@ def test_a_missing_cloud_package_is_named(capfd, monkeypatch, url, package, extr
     release(2)
     done = run(capfd, "deploy", "--to", url)
     assert (done.code, f"triton-repo-builder[{extra}]" in done.json["error"]) == (3, True)
+
+
+@pytest.mark.parametrize(
+    ("variable", "value"),
+    [("AZURE_STORAGE_ACCOUNT", "other"), ("AZURE_STORAGE_CONNECTION_STRING", "AccountName=other;AccountKey=dummy")],
+)
+def test_an_azure_account_that_would_override_the_address_is_refused(capfd, monkeypatch, variable, value):
+    monkeypatch.setitem(sys.modules, "adlfs", None)
+    monkeypatch.setenv(variable, value)
+    release(2)
+    done = run(capfd, "deploy", "--to", "as://account/container/models")
+    assert (done.code, variable in done.stderr, "dummy" in done.stderr) == (2, True, False)

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import serve
-from releases import run
+from releases import factor_served, run
 from rendering import CASES
 
 import repo_builder
@@ -159,3 +159,18 @@ def test_an_ensembles_package_is_built_from(capfd):
         ".post",
         ".pre",
     ]
+
+
+def test_a_store_opens_whole_and_each_of_its_releases_is_restored_without_its_sample(capfd):
+    shutil.unpack_archive(RELEASED.with_name("984b261") / "store.tar.xz", filter="data")
+    written = [json.loads(path.read_text()) for path in sorted(Path("store").glob(".*/*/m/published/*/manifest.json"))]
+    store = "--name=m", "--to=store/models"
+    listed = run(capfd, "history", *store).json
+    assert listed["current"] == 4
+    assert holds([{"format_version": 1, **record} for record in listed["releases"]], written)
+    for version, (record, factor) in enumerate(zip(written, (2, 15, 4, 15), strict=True), 5):
+        restored = run(capfd, "rollback", *store, "--to-version", record["version"]).json
+        assert (restored["version"], restored["release_id"]) == (version, record["release_id"])
+        with serve("store/models") as server:
+            assert factor_served(server.client) == factor
+    assert not list(Path("store/models").rglob("warmup"))

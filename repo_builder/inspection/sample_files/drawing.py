@@ -10,9 +10,10 @@ import math
 import random
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from repo_builder.inspection.samples import MAX_BYTES
+from repo_builder.options import ModelOptions
 from repo_builder.worker.host import report
 
 T = TypeVar("T")
@@ -46,6 +47,15 @@ def draw(rows: Iterable[T], quota: Quota, label_of: Callable[[T], Hashable] | No
             report()
     winners = sorted(classes.completed(stretches.winners()), key=lambda ticket: ticket[1])
     return [row for _, _, run in winners for row in run][: quota.rows], total
+
+
+def from_frame(frame: Any, options: ModelOptions) -> Any:
+    """A DataFrame may be sorted, as a file may. It gives one row too many, so the build can say that it was cut."""
+    most = options.max_samples + 1
+    if options.state or len(frame) <= most:
+        return frame.head(most)
+    places, _ = draw(range(len(frame)), Quota(most))
+    return frame.iloc[places]
 
 
 def _runs(rows: Iterator[T], length: int) -> Iterator[tuple[T, ...]]:
