@@ -17,7 +17,7 @@ from sklearn.pipeline import make_pipeline as chain
 
 from repo_builder.domain import TensorSpec
 from repo_builder.interfaces import NotApplicable
-from repo_builder.sources.estimators import predictors, token_patterns, transformers
+from repo_builder.sources.estimators import folding, predictors, token_patterns, transformers
 from repo_builder.sources.estimators.columns import columns_of, matrix
 from repo_builder.sources.sketch import Sketch
 
@@ -37,8 +37,8 @@ VECTORISERS = [
 ]
 
 
-def session_of(g, dtype, width, value):
-    model = g.model({"x": TensorSpec("x", np.dtype(dtype).name, (-1, width))}, [(value, np.float64)])
+def session_of(g, dtype, width, value, gives=np.float64):
+    model = g.model({"x": TensorSpec("x", np.dtype(dtype).name, (-1, width))}, [(value, gives)])
     session = onnxruntime.InferenceSession(
         onnx_ir.to_proto(model).SerializeToString(), providers=["CPUExecutionProvider"]
     )
@@ -61,11 +61,24 @@ def counters(number):
 
 
 @pytest.mark.parametrize("number", range(len(VECTORISERS)))
-@given(st.lists(st.text(ALPHABET, max_size=9) | st.text("abQZ -'", max_size=9), min_size=1, max_size=4))
+@given(st.lists(st.text(ALPHABET, max_size=9) | st.text("abQZ -'éÉ", max_size=9), min_size=1, max_size=4))
 @example(["ΑΣ Σ ΑΣ.Α Α'Σ ΑΣ'", "İİ iİ", "", "aé-é QZ"])  # noqa: RUF001
 def test_words_are_counted_as_python_folds_and_splits_them(number, texts):
     step, run = counters(number)
     np.testing.assert_array_equal(run(np.array(texts, object)[:, None]), step.transform(texts).toarray())
+
+
+def test_every_character_is_lowered_as_python_lowers_it():
+    """Those that the runtime is trusted with go apart, since any other takes a whole batch the slow way."""
+    step, g = CountVectorizer(), Sketch()
+    translation = token_patterns.translate(step.token_pattern)
+    lowered = folding.folded(g, step, g.Reshape("x", [-1]), translation)
+    run = session_of(g, object, 1, lowered, object)
+    trusted = "".join(map(chr, np.flatnonzero(folding._simple(step, translation))))
+    every = "".join(chr(code) for code in range(0x20000) if not 0xD800 <= code < 0xE000)
+    assert set("Éжé日") <= set(trusted)
+    for text in (trusted, every):
+        assert run(np.array([[text]], object))[0] == text.lower()
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Give an estimator its tensors, and turn the user's samples into them without changing what the model gets."""
 
+import copy
 import inspect
 import itertools
 from collections.abc import Mapping, Sequence
@@ -54,7 +55,8 @@ def _entries(subject: Subject, options: ModelOptions) -> list[Entry]:
         return []
     paired = replace(subject, loader=_by_row(subject.loader)).with_samples(_without_label)
     with running("the dataloader failed"):
-        return list(itertools.islice(paired.loader, options.max_samples + 1))
+        # Copied, since a loader may fill one buffer again and again.
+        return list(map(copy.deepcopy, itertools.islice(paired.loader, options.max_samples + 1)))
 
 
 def _without_label(sample: Any, label: Any) -> tuple[Table, Any]:
@@ -227,7 +229,8 @@ def _for_frames(model: Step, tables: Sequence[Table]) -> Estimator:
     import pandas as pd
 
     names = list(tables[0].columns)
-    is_typed = any(dtype.name == "category" for dtype in tables[0].dtypes)  # unlike categories are joined as objects
+    # Joined, columns whose categories differ would no longer be categories.
+    is_typed = any(dtype.name == "category" for dtype in tables[0].dtypes)
     columns = learned.of_columns(model, len(names), tables[0] if is_typed else pd.concat(tables))
     pieces = {name: [table[name] for table in tables] for name in names}
     chosen = {name: forms.of_samples(pieces[name], column) for name, column in zip(names, columns, strict=True)}

@@ -1,7 +1,8 @@
 """What a vectoriser does to a text before it splits it, as ONNX: Python's lower-casing, and the stripping of accents.
 
-ONNX Runtime lower-cases by the C library, which agrees with Python only on ASCII. So any other text is taken apart into
-characters, each is replaced by what the vectoriser itself makes of it, and they are joined again.
+ONNX Runtime lower-cases by the C library, which differs from Python on İ, on a final Σ and on newer letters. So a text
+with such a character is taken apart, each character is replaced by what the vectoriser itself makes of it, and they are
+joined again.
 """
 
 import functools
@@ -10,6 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from repo_builder.runtime.structure import Array
 from repo_builder.sources.estimators import token_patterns
 from repo_builder.sources.estimators.columns import looked_up, looped
 from repo_builder.sources.estimators.parts import Step
@@ -17,6 +19,7 @@ from repo_builder.sources.estimators.token_patterns import CLOSE, OPEN, Translat
 from repo_builder.sources.sketch import Sketch
 
 _SIGMA, _FINAL_SIGMA = "\N{GREEK CAPITAL LETTER SIGMA}", "\N{GREEK SMALL LETTER FINAL SIGMA}"
+_PAST_CYRILLIC = "\u0500"  # the capitals below it were paired long ago
 _UNCHANGED = "unchanged"  # no character becomes this
 _UNCASED, _CASED, _IGNORABLE = 0, 1, 2
 _END = 1 << 62
@@ -24,11 +27,7 @@ _END = 1 << 62
 
 def folded(g: Sketch, step: Step, texts: str, translation: Translation) -> str:
     """From texts of rank 1 to what the translated pattern is to split."""
-    is_simple = np.zeros(len(translation.wrapped), bool)
-    is_simple[1:128] = True  # C would end the text at a NUL
-    if not step.lowercase:
-        is_simple &= ~translation.wrapped
-    matches = g.RegexFullMatch(texts, pattern=f"{token_patterns.class_of(is_simple)}*")
+    matches = g.RegexFullMatch(texts, pattern=f"{token_patterns.class_of(_simple(step, translation))}*")
     are_simple = g.cast(g.ReduceMin(g.cast(matches, np.int64), keepdims=0), bool)
     simple, other = g.inner(), g.inner()
     lowered = texts
@@ -41,6 +40,17 @@ def folded(g: Sketch, step: Step, texts: str, translation: Translation) -> str:
         else_branch=other.graph({}, [(by_character, object)]),
     )
     return g.Reshape(result, [-1])
+
+
+def _simple(step: Step, translation: Translation) -> Array:
+    """By code point, whether nothing is done to it but what every C library does."""
+    fold, is_simple = step.build_preprocessor(), np.zeros(len(translation.wrapped), bool)
+    for character in _assigned():
+        by_c = character.lower() if step.lowercase else character
+        is_agreed = by_c == character or (len(by_c) == 1 and character < _PAST_CYRILLIC and character != _SIGMA)
+        is_simple[ord(character)] = is_agreed and fold(character) == by_c and not translation.wrapped[ord(by_c)]
+    is_simple[0] = False  # C would end the text at a NUL
+    return is_simple
 
 
 def _by_character(g: Sketch, step: Step, texts: str, translation: Translation) -> str:
@@ -60,7 +70,7 @@ def _by_character(g: Sketch, step: Step, texts: str, translation: Translation) -
     return g.Reshape(looped(g, result, object, _paired, 64), [-1])
 
 
-def _text(text: str) -> np.ndarray:
+def _text(text: str) -> Array:
     return np.array(text, object)
 
 

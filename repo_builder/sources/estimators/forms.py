@@ -59,7 +59,7 @@ def _of_pieces(pieces: Sequence[Series], learned: Learned) -> Form:
         return _of_typed(filled, learned, has_gaps)
     if Form("object", str(dtype)).is_time:
         return Form("object", str(dtype), "NaN")
-    if all(piece.dtype.kind in "biuf" for piece in filled) and not _are_objects_with_gaps(dtype, has_gaps, learned):
+    if all(piece.dtype.kind in "biuf" for piece in filled) and not _are_objects(dtype, has_gaps, learned):
         form = _of_numbers([piece.dtype for piece in filled], has_gaps, learned)
         return replace(form, only_nan=bool(learned.gap or learned.values))
     form = _of_objects([cell for piece in pieces for cell in piece.tolist()], learned)
@@ -69,9 +69,10 @@ def _of_pieces(pieces: Sequence[Series], learned: Learned) -> Form:
     return replace(form, dtype=dtype.name, gap=frames.gap_name(dtype.na_value) if is_usual else form.gap)
 
 
-def _are_objects_with_gaps(dtype: np.dtype[Any], has_gaps: bool, learned: Learned) -> bool:
-    """True, False and NaN are objects to pandas, but a few rows with no gap among them are booleans."""
-    return isinstance(dtype, np.dtype) and (learned.has_gaps_among_objects or (dtype.kind == "b" and has_gaps))
+def _are_objects(dtype: np.dtype[Any], has_gaps: bool, learned: Learned) -> bool:
+    """To pandas, a few rows of objects may look like booleans or, if all are gaps, like floats."""
+    are_known = learned.has_gaps_among_objects or any(isinstance(cell, str) for cell in learned.cells)
+    return isinstance(dtype, np.dtype) and (are_known or (dtype.kind == "b" and has_gaps))
 
 
 def _of_numbers(dtypes: Sequence[Any], has_gaps: bool, learned: Learned) -> Form:

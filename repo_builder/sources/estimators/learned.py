@@ -129,6 +129,8 @@ def _follow(steps: Sequence[Step], columns: Sequence[Learned], *, is_nested: boo
         elif members := parts.members_of(step):
             for member in members:
                 _follow(parts.steps_of(member), columns, is_nested=True, is_filled=is_filled)
+            if getattr(step, "passthrough", False):  # a stack's last estimator gets the columns too
+                _follow([], columns, is_nested=True)
             return
         elif inner := getattr(step, "_preprocessor", None):
             for column in _through_branches(inner, columns, is_nested=is_nested, is_filled=is_filled):

@@ -75,6 +75,8 @@ def translate(pattern: str) -> Translation:
             raise _Untranslatable("can match no text at all")
         items = _read(_without_its_group(parsed), parsed.state.flags)
         words = _members(re.compile(r"\w", parsed.state.flags & re.ASCII))
+        if _takes_whole_words(items, words):  # so the usual patterns need no wrapping, which is slow
+            items = items[1:-1]
         leaves = list(_leaves(items))
         classes = [leaf for leaf in leaves if isinstance(leaf, _Class)]
         if not _first_is_longest(items, classes, words):
@@ -128,6 +130,16 @@ def _read(parsed: Sequence[Any], flags: int) -> _Items:
         else:
             raise _Untranslatable("has an anchor, a look-around, a reference, a lazy repeat or a group with flags")
     return tuple(items)
+
+
+def _takes_whole_words(items: _Items, words: Array) -> bool:
+    r"""As \b\w\w+\b does, whose boundaries say nothing: any match of \w\w+ is a whole run of word characters."""
+    if len(items) < 3 or not items[0] == items[-1] == _Boundary(True):
+        return False
+    *first, last = items[1:-1]
+    if not isinstance(last, _Repeat) or last.most is not None or len(last.body) != 1:
+        return False
+    return all(isinstance(item, _Class) and np.array_equal(item.members, words) for item in (*first, *last.body))
 
 
 def _leaves(items: _Items) -> Iterator[_Class | _Boundary]:
