@@ -5,13 +5,24 @@ import copy
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from repo_builder.accuracy.cases import CaseStore, write_arrays
 from repo_builder.domain import Chain, Reference, TensorSpec
 from repo_builder.errors import UsageError
-from repo_builder.inspection import calls, context, first_run, generation, sequences, stage_files, strings, text_probes
+from repo_builder.inspection import (
+    calls,
+    context,
+    first_run,
+    forgetting,
+    generation,
+    sequences,
+    stage_files,
+    strings,
+    text_probes,
+)
 from repo_builder.inspection.context import Finish
 from repo_builder.inspection.inspection import inspect
 from repo_builder.inspection.loading import Loaded, preprocessed
@@ -73,6 +84,7 @@ def inspect_all(loaded: Loaded, options: BuildOptions, folder: Path) -> Inspecte
     if "get_preprocess" not in hooks and "get_postprocess" not in hooks:
         raw = sequences.batch_first(subject, raw, options)
         network, reference = inspect(subject, raw, options, store, untouched=loaded.untouched)
+        forgetting.forget(loaded.untouched, map(store.inputs, reference.samples))
         return Inspected(network, network, reference)
     if options.state:
         raise UsageError("--state does not go with pre- or post-processing stages. Do that work inside the model.")
@@ -108,6 +120,7 @@ def inspect_all(loaded: Loaded, options: BuildOptions, folder: Path) -> Inspecte
     outer = replace(outer, signature=replace(outer.signature, layout=outer.signature.layout | marks))
     requests = [store.inputs(case) for case in outer.samples]
     made = [pre(request) if pre else request for request in requests]
+    forget = partial(forgetting.forget, loaded.untouched, [*requests, *made])
     keeps_rows &= all(map(shared_rows, requests, made))
 
     has_scalar = any(
@@ -127,7 +140,7 @@ def inspect_all(loaded: Loaded, options: BuildOptions, folder: Path) -> Inspecte
 
     def stage(role: str, native: NativeModel | None, takes: Any, gives: Any, sample: Arrays, **settings: Any) -> Any:
         signature = replace(outer.signature, inputs=takes, outputs=gives)
-        return native and stage_files.write(folder / "chain" / role, native, signature, sample, **settings)
+        return native and stage_files.write(folder / "chain" / role, native, signature, sample, forget, **settings)
 
     pads_to = {
         spec.name: [2 * max(sizes) for sizes in zip(*(case.shapes[n][1:] for case in inner.samples), strict=True)]
@@ -145,6 +158,7 @@ def inspect_all(loaded: Loaded, options: BuildOptions, folder: Path) -> Inspecte
     if sources:
         after = replace(after, context=sources)
         write_arrays(folder / Chain.POST_SAMPLE, answer)
+    forget()
     return Inspected(network, whole, outer, Chain(inner, before, after, can_merge), post)
 
 

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +26,14 @@ runpy.run_path(sys.argv[1])["load"]()(read_arrays(sys.argv[2]))
 
 
 def write(
-    folder: Path, native: NativeModel, signature: Signature, sample: Arrays, pads_to: dict[str, list[int]] | None = None
+    folder: Path,
+    native: NativeModel,
+    signature: Signature,
+    sample: Arrays,
+    forget: Callable[[], None],
+    pads_to: dict[str, list[int]] | None = None,
 ) -> Stage:
+    """`forget` has the function drop what it has kept of the samples, which must not be stored with it."""
     folder.mkdir(parents=True)
     with capture.files_read() as read:
         native(sample)
@@ -34,6 +41,7 @@ def write(
     for name, copy in stored.items():
         (folder / "files").mkdir(exist_ok=True)
         shutil.copyfile(name, folder / copy)
+    forget()
     try:
         imported = capture.dump((native.model, native.classes), folder / "model.pkl", sources := Sources())
     except Exception as error:

@@ -33,7 +33,7 @@ CLASSES = {
     "speech": "AutomaticSpeechRecognitionPipeline",
 }
 _RANKING = ("top_k", "function_to_apply", "_legacy")
-_LOADING = ("local_files_only", "timeout")  # `pipeline` passes these on, and they are only for fetching
+_LOADING = ("local_files_only", "framework", "timeout")  # `pipeline` passes these on, and they are only for loading
 _IMAGE_LABELS = 5  # that an image pipeline gives unasked
 
 

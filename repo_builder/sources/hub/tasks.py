@@ -160,8 +160,11 @@ def _on_admitted(call: Callable[..., Any], admit: Callable[..., Any]) -> Callabl
 
 
 def _row_by_row(triples: Iterable[Any]) -> Iterator[Any]:
-    for title, tensors, _ in triples:
-        yield from ((title, take_rows(tensors, row, row + 1), None) for row in range(rows_of(tensors)))
+    for title, tensors, label in triples:
+        rows = rows_of(tensors)
+        has_labels = isinstance(label, (list, np.ndarray)) and np.shape(np.asarray(label, object))[:1] == (rows,)
+        for row in range(rows):
+            yield title, take_rows(tensors, row, row + 1), label[row : row + 1] if has_labels else None
 
 
 def _whole(subject: Subject, service: Service, reason: str) -> Subject:
