@@ -11,11 +11,14 @@ import functools
 import linecache
 import pkgutil
 import sys
+from importlib.util import decode_source
 from pathlib import Path
 from types import CodeType
 from typing import Any
 
 from repo_builder.runtime import source_code
+from repo_builder.worker import sample_code
+from repo_builder.worker.user_code import user_modules
 
 Reduced = tuple[Any, ...]
 _FIELD = ("default", "default_factory", "init", "repr", "hash", "compare", "kw_only")
@@ -39,7 +42,10 @@ class Sources:
     """The reductions for one pickle."""
 
     def __init__(self) -> None:
-        self._texts: dict[str, str] = {}  # one object for each file, which pickle then stores once
+        paths = [str(module.__file__) for module in user_modules()]
+        users = sample_code.without_samples({path: Path(path).read_bytes() for path in paths})
+        # One object for each file, which pickle then stores once.
+        self._texts = {path: decode_source(content) for path, content in users.items()}
         self.has_bytecode = False  # of a function that has no source
 
     def reduce(self, item: Any, usual: Any) -> Any:

@@ -4,7 +4,6 @@ import ast
 from collections.abc import Iterable, Mapping
 
 _LOADERS = {"get_dataloader", "get_dataloader_fn"}
-Definition = ast.FunctionDef | ast.Assign | ast.AnnAssign
 
 
 def without_samples(sources: Mapping[str, bytes]) -> dict[str, bytes]:
@@ -19,16 +18,32 @@ def without_samples(sources: Mapping[str, bytes]) -> dict[str, bytes]:
     others = [statement for statement in statements if not _defines(statement) or _defines(statement) - for_samples]
     only_for_samples = for_samples - _reached(_used_by(others), definitions)
 
-    emptied = dict(sources)
-    for module, tree in trees.items():
-        unwanted = [node for node in tree.body if isinstance(node, Definition) and _defines(node) & only_for_samples]
-        unwanted = [node for node in unwanted if _defines(node) <= only_for_samples]
-        if unwanted:
-            for node in unwanted:
-                _empty(node)
-            tree.body = [statement for statement in tree.body if not _is_main_block(statement)]
-            emptied[module] = ast.unparse(tree).encode() + b"\n"
-    return emptied
+    return {module: _emptied(sources[module], tree, only_for_samples) for module, tree in trees.items()}
+
+
+def _emptied(source: bytes, tree: ast.Module, names: set[str]) -> bytes:
+    """Every other line keeps its number, by which a stored function is found again."""
+    unwanted = [node for node in tree.body if _defines(node) and _defines(node) <= names]
+    if not unwanted:
+        return source
+    lines = source.splitlines(keepends=True)
+    for node in [*unwanted, *filter(_is_main_block, tree.body)]:
+        span = _lines_of(node)
+        if any(other is not node and set(span) & set(_lines_of(other)) for other in tree.body):
+            continue  # it shares a line
+        lines[span.start : span.stop] = [_stand_in(node).encode() + b"\n", *[b"\n"] * (len(span) - 1)]
+    return b"".join(lines)
+
+
+def _lines_of(node: ast.stmt) -> range:
+    first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
+    return range(first - 1, node.end_lineno or node.lineno)
+
+
+def _stand_in(node: ast.stmt) -> str:
+    if isinstance(node, ast.FunctionDef):
+        return f"def {node.name}(): pass"
+    return " = ".join([*sorted(_defines(node)), "None"]) if _defines(node) else ""
 
 
 def _defines(statement: ast.stmt) -> set[str]:
@@ -63,11 +78,3 @@ def _reached(start: set[str], definitions: list[ast.stmt]) -> set[str]:
 
 def _is_main_block(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.If) and ast.unparse(statement.test) == "__name__ == '__main__'"
-
-
-def _empty(node: Definition) -> None:
-    if isinstance(node, ast.FunctionDef):
-        node.body, node.decorator_list, node.returns = [ast.Pass()], [], None
-        node.args = ast.arguments(posonlyargs=[], args=[], kwonlyargs=[], kw_defaults=[], defaults=[])
-    else:
-        node.value = ast.Constant(None)
