@@ -85,10 +85,15 @@ class TranscribeClips(PipelineCall):
 
 
 class EncoderCall:
-    """`choices` has what a request may name, by the argument of `encode` or `predict` that takes it."""
+    """`choices` has what a request may name, by the argument of `encode` or `predict` that takes it.
 
-    def __init__(self, model: Any, choices: Mapping[str, Sequence[str]], cut: Mapping[str, Any] | None = None) -> None:
-        self.model, self.choices, self.cut = model, dict(choices), dict(cut or {})
+    With `alone`, each row has a call of its own.
+    """
+
+    def __init__(
+        self, model: Any, choices: Mapping[str, Sequence[str]], cut: Mapping[str, Any], alone: bool = False
+    ) -> None:
+        self.model, self.choices, self.cut, self.alone = model, dict(choices), dict(cut), alone
 
     def answers(self, method: Callable[..., Any], items: Sequence[Any], **columns: Any) -> Any:
         """The library takes one prompt and one task for a call, so rows that name the same go together."""
@@ -100,8 +105,10 @@ class EncoderCall:
             groups.setdefault(tuple(column[row] for column in named.values()), []).append(row)
         answers: dict[int, Any] = {}
         for values, rows in groups.items():
-            found = self._call(method, [items[row] for row in rows], dict(zip(named, values, strict=True)))
-            answers.update(zip(rows, found, strict=True))
+            batches = [[row] for row in rows] if self.alone else [rows]
+            for batch in batches:
+                found = self._call(method, [items[row] for row in batch], dict(zip(named, values, strict=True)))
+                answers.update(zip(batch, found, strict=True))
         return np.stack([answers[row] for row in range(len(items))])
 
     def _call(self, method: Callable[..., Any], items: list[Any], arguments: Mapping[str, str]) -> Any:

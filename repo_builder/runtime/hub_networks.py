@@ -36,7 +36,7 @@ class Embed(Encoder):
         self.width, self.most_active = width, most_active
 
     def forward(
-        self, input_ids: Any, attention_mask: Any, token_type_ids: Any = None, pooled_mask: Any = None
+        self, input_ids: Any, attention_mask: Any = None, token_type_ids: Any = None, pooled_mask: Any = None
     ) -> dict[str, Any]:
         features = self.features(
             input_ids=input_ids, attention_mask=attention_mask, token_type_ids=token_type_ids, pooled_mask=pooled_mask
@@ -53,7 +53,7 @@ class Rerank(Encoder):
         super().__init__(steps, extras)
         self.activation, self.has_one_label = activation, has_one_label
 
-    def forward(self, input_ids: Any, attention_mask: Any, token_type_ids: Any = None) -> dict[str, Any]:
+    def forward(self, input_ids: Any, attention_mask: Any = None, token_type_ids: Any = None) -> dict[str, Any]:
         features = self.features(input_ids=input_ids, attention_mask=attention_mask, token_type_ids=token_type_ids)
         scores = features["scores"].float()
         if self.activation is not None:

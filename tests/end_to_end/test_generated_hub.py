@@ -54,7 +54,7 @@ def assert_right(got, want):
         assert_alike(got, want)
 
 
-def judge(seed, made, url):
+def judge(seed, made, url, is_converted):
     """Each request goes alone, and then all at once. Returns how many were answered."""
     import generated_hub
 
@@ -62,7 +62,13 @@ def judge(seed, made, url):
 
     def expected(request, cut):
         with contextlib.suppress(Exception):
-            return generated_hub.native_answer(made, native, request, cut)
+            if is_converted or made.kind == "pipeline":
+                return generated_hub.native_answer(made, native, request, cut)
+            rows = [
+                {name: [value] for name, value in zip(request, row, strict=True)}
+                for row in zip(*request.values(), strict=True)
+            ]
+            return np.concatenate([generated_hub.native_answer(made, native, row, cut) for row in rows])
 
     def ask(request):
         with contextlib.suppress(RequestError):
@@ -99,6 +105,8 @@ def test_generated_hub_model(seed):
     if run.code:
         assert "Traceback" not in run.stderr
         pytest.xfail(f"refused: {run.json['error']}")
-    print("promoted", run.json["promoted"], *(note for note in run.json["notes"] if "not converted" in note))
+    causes = [note for note in run.json["notes"] if "not converted" in note]
+    print("promoted", run.json["promoted"], *causes)
+    assert run.json["max_batch_size"] > 1, run.json["batching"]
     with serve() as server:
-        assert judge(seed, made, server.grpc_url) >= 5
+        assert judge(seed, made, server.grpc_url, not causes) >= 5

@@ -122,10 +122,10 @@ def test_code_of_the_users_own_is_what_is_served(library):
         def encode(self, texts):
             return super().encode([text.upper() for text in texts])
 
-    model = Shouting(str(save_text_model("base")), device="cpu")
+    model = Shouting(str(save_text_model("base", tokenizer=tokenizer_for("bert", padding_side="left"))), device="cpu")
     subject = adapted(model)
     assert "its Shouting has its own encode()" in why_whole(subject)
-    np.testing.assert_array_equal(answer(subject, TEXTS)["embedding"], model.encode(TEXTS))
+    np.testing.assert_array_equal(answer(subject, TEXTS)["embedding"], [model.encode([text])[0] for text in TEXTS])
     pipeline = classifier()
     pipeline.postprocess = lambda outputs: {"doubt": 1.0}
     assert adapted(pipeline).model is pipeline

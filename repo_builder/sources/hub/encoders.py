@@ -136,20 +136,32 @@ def _service(model: Any, data: tuple[Input, ...], kind: Callable[..., Any], spli
             raise Unconvertible("a request chooses its route, or its length, by `task`")
         return split(model, call, capacity)
 
+    def unconverted() -> Any:
+        return kind(model, choices, cut, alone=_padding_changes_answers(call))
+
     def all_probes(row: Arrays) -> Iterator[probes.Titled]:
         return itertools.chain(probes.choice_probes(row, choices), *(one(row) for one in text_probes))
 
     notes = [f"A request may send {name}, which is one of: {', '.join(values)}." for name, values in choices.items()]
     notes += dict.fromkeys(note for one in text_probes for note in one.notes)
     inputs = (*data, *_choice_inputs(model, choices))
-    return Service(inputs, call, model, checked_split, all_probes, notes=tuple(notes))
+    return Service(inputs, call, model, checked_split, all_probes, unconverted, notes=tuple(notes))
 
 
-def _prompts(model: Any, answer: Callable[[list[str]], Any]) -> stages.Prompts:
+def _padding_changes_answers(call: calls.Encode | calls.Predict) -> bool:
+    def answer(texts: list[str]) -> dict[str, Any]:
+        if isinstance(call, calls.Predict):
+            return call(texts, [SENTENCES[1]] * len(texts))
+        return call(texts)
+
+    return padding.changes_answers(answer, padding.TEXTS, call.model.dtype or torch.float32)
+
+
+def _prompts(model: Any, call: calls.Encode | calls.Predict) -> stages.Prompts:
     """The library makes a call for each prompt. Rows that name several are one batch only if padding is harmless."""
     mixes = True
     if "prompt_name" in _choices(model):
-        mixes = not padding.changes_answers(answer, padding.TEXTS, model.dtype)
+        mixes = not _padding_changes_answers(call)
     return stages.Prompts({name: text or "" for name, text in model.prompts.items()}, model.default_prompt_name, mixes)
 
 
@@ -171,8 +183,8 @@ def _transformer_input(model: Any, example: Any, capacity: int | None) -> tuple[
     settings = _tokenising(first)
     allow_only(settings, TOKENIZER_ARGUMENTS, "its processing_kwargs")
     features = dict(model.preprocess([example]))
-    if "attention_mask" not in features:
-        raise Unconvertible("it has no attention mask")
+    if "attention_mask" not in features and _prompt_lengths(model):
+        raise Unconvertible("its pooling leaves out a prompt, and it has no attention mask")
     allow_only(features, {*TOKEN_TENSORS, "modality", "logits_to_keep"}, "its tokenising")
     if capacity:
         settings["max_length"] = capacity
@@ -244,7 +256,7 @@ def _reranking_split(model: Any, call: calls.Predict, capacity: int | None) -> S
     settings, extras = _transformer_input(model, SENTENCES[:2], capacity)
     if _prompt_lengths(model):
         raise Unconvertible("its pooling leaves out the prompt of a pair")
-    prompts = _prompts(model, lambda texts: call(texts, [SENTENCES[1]] * len(texts)))
+    prompts = _prompts(model, call)
     first, *later = model
     steps = [first, *(_later_step(module, model, False) for module in later)]
     network = networks.Rerank(steps, extras, model.activation_fn, model.num_labels == 1)

@@ -56,6 +56,8 @@ class Service:
     weights: Any  # the torch module that holds them all
     split: Callable[[], Split]  # may raise Unconvertible
     probes: Callable[[Arrays], Iterable[tuple[str, Arrays]]]
+    #: Makes the call to serve in that case, where `call` itself would let one request change another's answer.
+    unconverted: Callable[[], Callable[..., Any]] | None = None
     as_json: bool = False
     ranks: bool = False
     notes: tuple[str, ...] = ()

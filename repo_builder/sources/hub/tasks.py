@@ -175,4 +175,5 @@ def _whole(subject: Subject, service: Service, reason: str) -> Subject:
 
     source = replace(function.SOURCE, weights=lambda _: weights, probes=probes)
     note = f"It is not converted, because {reason}. The Python backend serves it through its library's own call."
-    return replace(subject, model=service.call, source=source, notes=(*subject.notes, note))
+    call = service.unconverted() if service.unconverted else service.call
+    return replace(subject, model=call, source=source, notes=(*subject.notes, note))
