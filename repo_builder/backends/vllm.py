@@ -50,6 +50,7 @@ BACKEND = Backend(
     triton_name="python",
     takes="hub writer",
     adopt=_adopt,
+    describe=lambda job: Artifact(job.folder, job.signature.inputs, job.signature.outputs, {"fetches_weights": True}),
     callees=_callees,
     unsupported="unable to find backend library for backend 'vllm'",
     dtypes=python.BACKEND.dtypes,

@@ -1,5 +1,6 @@
 """A transformers model that generates text: with its tokenizer or processor, in a pipeline, or by name."""
 
+import copy
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -40,7 +41,9 @@ def of_pipeline(pipeline: Any) -> Writer | None:
             arguments = generation_settings.passed_on(pipeline, np.zeros(1600, np.float32))
         else:
             return None
-    return _writer(pipeline.model, pipeline, arguments, around, pipeline=pipeline)
+    on_cpu = copy.copy(pipeline)  # it moves its inputs to its device, and the reference is made on a CPU
+    on_cpu.device = pipeline.model.cpu().device
+    return _writer(pipeline.model, pipeline, arguments, around, pipeline=on_cpu)
 
 
 def _writer(
@@ -161,6 +164,7 @@ def _identity(native: Any, _: Any) -> object:
     settings = (
         writer.config,
         writer.model.config.to_json_string(),
+        writer.model.config._attn_implementation,
         str(writer.extractor),
         writer.tokenizer.chat_template,
         writer.tokenizer.clean_up_tokenization_spaces,
