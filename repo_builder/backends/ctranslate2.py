@@ -45,6 +45,8 @@ def _followed(writer: Writer) -> set[str]:
 
 
 def unsupported(writer: Writer, precision: str) -> str | None:
+    if not writer.facts.end_tokens:  # it would end at its tokenizer's
+        return "an eos_token_id of None"
     if writer.facts.kind == "speech":  # it knows these two by name
         end, last = writer.tokenizer.convert_tokens_to_ids(["<|endoftext|>", "<|notimestamps|>"])
         if list(writer.facts.end_tokens) != [end]:

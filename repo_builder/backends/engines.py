@@ -8,7 +8,7 @@ from typing import Any
 from unittest import mock
 
 from repo_builder import runtime
-from repo_builder.backends import generation_batches
+from repo_builder.backends import generation_batches, generation_exactness
 from repo_builder.interfaces import Job, Writer
 from repo_builder.system import templating
 
@@ -50,9 +50,10 @@ def with_transformers(job: Job, writer: Writer) -> None:
     # The settings go in generation.json. transformers refuses to save some that it generates under.
     with mock.patch.object(writer.model, "generation_config", transformers.GenerationConfig()):
         writer.model.save_pretrained(job.folder / "model")
-    batches = generation_batches.safe_batches(writer, job.precision)
-    if batches != "none":  # those were tried with a cache, which a trainer often leaves turned off
+    # A trainer often leaves the cache turned off. In other architectures than these, it can change an answer.
+    if not generation_exactness.unsupported(writer, writer.config.keys(), job.precision):
         writer = replace(writer, config={**writer.config, "use_cache": True})
+    batches = generation_batches.safe_batches(writer, job.precision)
     dtype = {"fp16": "float16", "bf16": "bfloat16"}.get(job.precision, "auto")
     attention = writer.model.config._attn_implementation  # it is not saved, and only some kinds apply a soft cap
     write(job, writer, "transformers", dtype, {"torch"}, batches=batches, attention=attention)

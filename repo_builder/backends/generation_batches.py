@@ -45,15 +45,15 @@ def _fixed(writer: Writer) -> set[str]:
 def _keeps_scores(writer: Writer, prompts: Sequence[Sequence[int]]) -> bool:
     """Some architectures count positions from a batch's first column, or ignore its mask."""
     try:
-        together = _logits(writer, prompts, use_cache=True)
-        alone = [_logits(writer, [prompt], use_cache=writer.config.get("use_cache", True))[0] for prompt in prompts]
-    except Exception:  # as some do on a mask or a cache
+        together = _logits(writer, prompts)
+        alone = [_logits(writer, [prompt])[0] for prompt in prompts]
+    except Exception:  # as some do on a mask
         return False
     tolerance = _TOLERANCE if writer.dtype in ("float32", "float64") else 0.05
     return all((row - own).abs().max() <= tolerance * own.abs().max() for row, own in zip(together, alone, strict=True))
 
 
-def _logits(writer: Writer, prompts: Sequence[Sequence[int]], *, use_cache: bool) -> Any:
+def _logits(writer: Writer, prompts: Sequence[Sequence[int]]) -> Any:
     """By row and step. No token ends a row here."""
     import torch
 
@@ -62,7 +62,7 @@ def _logits(writer: Writer, prompts: Sequence[Sequence[int]], *, use_cache: bool
     plain = {"decoder_start_token_id": writer.facts.start_tokens[0]} if writer.facts.kind != "decoder" else {}
     settings = {
         "max_new_tokens": _STEPS,
-        "use_cache": use_cache,
+        "use_cache": writer.config.get("use_cache", True),
         "output_logits": True,
         "return_dict_in_generate": True,
     }

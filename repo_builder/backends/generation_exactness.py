@@ -64,6 +64,7 @@ _ROPES = {
     **dict.fromkeys(("MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM"), ("default", "linear")),
     "Phi3ForCausalLM": ("default",),
 }
+_ACTIVATIONS = ("relu", "silu", "swish", "gelu", "gelu_python", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
 _ROPE_PARAMETERS = {
     *("rope_type", "type", "rope_theta", "factor"),
     *("low_freq_factor", "high_freq_factor", "original_max_position_embeddings"),
@@ -83,6 +84,8 @@ def unsupported(writer: Writer, followed: Collection[str], precision: str) -> st
     stated, usual = config.to_dict(), type(config)().to_dict()
     free = {"vocab_size", "tie_word_embeddings", *_FREE[architecture].split()}
     for name, value in sorted(stated.items()):
+        if name in ("activation_function", "hidden_act", "dense_act_fn") and value not in _ACTIVATIONS:
+            return str(name)
         if name in free or _NO_PART_IN_GENERATION.fullmatch(name):
             continue
         if not _is_exact(writer, name, value, usual):

@@ -91,7 +91,7 @@ class Engine:
         least = max(config.get("min_new_tokens", 0), config.get("min_length", 0) - 1)
         most = max(least, *(request.max_tokens for request in requests))
         options |= {
-            "end_token": list(self._facts.end_tokens) or [len(self._names)],
+            "end_token": list(self._facts.end_tokens),
             "suppress_sequences": self._banned(),
             "repetition_penalty": config.get("repetition_penalty", 1),
             "no_repeat_ngram_size": config.get("no_repeat_ngram_size", 0),

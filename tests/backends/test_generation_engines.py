@@ -10,7 +10,7 @@ import pytest
 import torch
 from writers import BART, GPT, LLAMA, STACK, T5, tiny
 
-from repo_builder.backends import BACKENDS, generation_batches, generation_exactness
+from repo_builder.backends import BACKENDS, engines, generation_batches, generation_exactness
 from repo_builder.interfaces import NotApplicable
 from repo_builder.options import BuildOptions
 from repo_builder.sources.hub.generation import writer_of
@@ -57,11 +57,11 @@ def named(value):
     return value if isinstance(value, str) else ""
 
 
-def converted(writer):
+def converted(writer, adopt=BACKENDS["ctranslate2"].adopt):
     (folder := Path("files")).mkdir()
     gate, server = SimpleNamespace(options=BuildOptions("m")), SimpleNamespace(device="cpu")
     job = SimpleNamespace(folder=folder, scratch=Path("scratch"), precision="fp32", gate=gate, server=server)
-    BACKENDS["ctranslate2"].adopt(job, writer)
+    adopt(job, writer)
     return folder / "model"
 
 
@@ -101,6 +101,8 @@ def test_every_architecture_for_text_on_the_list_is_compared():
         ("rope_parameters", "gemma", LLAMA | rope(), {}),
         ("mlp_bias", "llama", LLAMA | {"mlp_bias": True}, {}),
         ("scale_attn_weights", "gpt2", GPT | {"scale_attn_weights": False}, {}),
+        ("activation_function", "gpt2", GPT | {"activation_function": "tanh"}, {}),
+        ("eos_token_id", "gpt2", GPT, {"eos_token_id": None}),
         ("Gemma2ForCausalLM", "gemma2", LLAMA, {}),
         ("num_beams", "t5", T5, {"num_beams": 2}),
         ("repetition_penalty", "t5", T5, {"repetition_penalty": 1.2}),
@@ -138,3 +140,9 @@ def test_transformers_batches_only_what_gets_the_same_answers(batches, family, c
     model, tokenizer = tiny(family, **config)
     model.generation_config.update(**settings)
     assert generation_batches.safe_batches(writer_of(model, tokenizer), "fp32") == batches
+
+
+@pytest.mark.parametrize(("kind", "has_cache"), [(LINEAR, True), (rope(**LONG), False)])
+def test_a_cache_that_is_turned_off_is_turned_on_only_where_it_changes_nothing(kind, has_cache):
+    folder = converted(writer_of(*tiny("llama", **LLAMA, **kind, use_cache=False)), engines.with_transformers)
+    assert json.loads(folder.with_name("generation.json").read_text())["config"]["use_cache"] is has_cache

@@ -69,7 +69,7 @@ def _tokenizer(rng, context, *, ends):
         steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
         core.decoder = decoders.Sequence(steps)
     else:
-        vocabulary = [*_SPECIAL, *WORDS, *letters, *"[]", *(f"##{letter}" for letter in letters)]
+        vocabulary = [*_SPECIAL, *WORDS, *letters, "[", "##b", *(f"##{letter}" for letter in letters)]
         core = Tokenizer(models.WordPiece(_numbered(vocabulary), unk_token="<unk>"))
         core.normalizer, core.pre_tokenizer = normalizers.NFC(), pre_tokenizers.BertPreTokenizer()
         core.decoder = decoders.WordPiece(cleanup=False)
