@@ -141,20 +141,25 @@ def _pairings(booster: Step, lists: Sequence[list[Any]], frame: Any) -> list[tup
         pairings = list(itertools.islice(longer, _MOST_PAIRINGS))
         if len(pairings) == _MOST_PAIRINGS:
             return []
-    pairings = [pairing for pairing in pairings if texts <= set(pairing)]
-    # As a rule they are just the columns that it split as categories. Without samples, only text would show a slip.
-    usual = tuple(n for n, stated in enumerate(ranges) if stated != "none" and not stated.startswith("["))
-    if usual in pairings and (frame is not None or all(isinstance(own[0], str) for own in lists if own)):
+    return _telling([pairing for pairing in pairings if texts <= set(pairing)], ranges, lists, frame is not None)
+
+
+def _telling(
+    pairings: list[tuple[int, ...]], ranges: Sequence[str], lists: Sequence[list[Any]], has_samples: bool
+) -> list[tuple[int, ...]]:
+    """One, if that is the usual one, or if they all come to the same."""
+    numbers = {n for n, stated in enumerate(ranges) if stated.startswith("[")}  # an ordered category is split as one
+    usual = tuple(n for n, stated in enumerate(ranges) if stated != "none" and n not in numbers)
+    are_texts = all(isinstance(cell, str) for categories in lists for cell in categories)
+    if usual in pairings and (has_samples or are_texts):
         return [usual]
-    # Categories 0, 1, 2 and so on are their own codes, so it makes no difference which column has them.
-    recoded = [number for number, categories in enumerate(lists) if categories != list(range(len(categories)))]
-    alike = {tuple(pairing[number] for number in recoded): pairing for pairing in sorted(pairings, key=_order(ranges))}
-    return list(alike.values())
-
-
-def _order(ranges: Sequence[str]) -> Any:
-    """Puts last the pairings with most columns that it split as categories."""
-    return lambda pairing: sum(1 for n in pairing if not ranges[n].startswith("["))
+    # Categories 0, 1, 2 and so on are their own codes, as are the plain integers that it splits as categories.
+    are_codes = [categories == list(range(len(categories))) for categories in lists]
+    effects = {
+        tuple(None if is_code and n not in numbers else n for n, is_code in zip(pairing, are_codes, strict=True))
+        for pairing in pairings
+    }
+    return pairings[:1] if len(effects) == 1 else pairings
 
 
 def _may_be_codes(stated: str, count: int) -> bool:

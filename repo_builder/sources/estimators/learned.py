@@ -61,7 +61,7 @@ class Learned:
 
 
 def column_names(model: Step) -> list[str]:
-    """None for a model that was fitted on a matrix, whose columns LightGBM names itself."""
+    """Empty for a model that was fitted on a matrix, whose columns LightGBM names itself."""
     first = parts.steps_of(model)[0]
     if parts.booster_of(first) is not first:
         names = getattr(first, "feature_names_in_", getattr(model, "feature_names_in_", None))
