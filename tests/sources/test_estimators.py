@@ -49,11 +49,11 @@ def test_thresholds_rounded_to_float32_pass_the_samples_and_fail_a_probe(convert
     [
         ("lightgbm booster", "Booster by skl2onnx or onnxmltools"),
         pytest.param("forest on float32", "StandardScaler by skl2onnx", marks=pytest.mark.slow),
-        pytest.param("forest of two targets", None, marks=pytest.mark.slow),
+        pytest.param("forest of two targets", "RandomForestRegressor by skl2onnx", marks=pytest.mark.slow),
         pytest.param("xgboost booster", None, marks=pytest.mark.slow),
     ],
 )
-def test_the_libraries_converters_get_only_trees_that_compare_in_float32(convert, which, reason):
+def test_the_libraries_converters_get_only_a_plain_xgboost(convert, which, reason):
     candidate = convert(FILE, which=which, only="onnx-library-fp32")[1]["onnx-library-fp32"]
     if reason:
         assert (candidate.status, reason in candidate.reason) == ("skipped", True)

@@ -16,7 +16,7 @@ from repo_builder.sources.estimators import allowed, parts
 from repo_builder.sources.estimators.answers import Answers
 from repo_builder.sources.estimators.columns import Column, columns_of, matrix
 from repo_builder.sources.estimators.parts import Step
-from repo_builder.sources.sketch import OPSETS, Sketch
+from repo_builder.sources.sketch import Sketch
 from repo_builder.system import extras
 
 with extras.required("sklearn", "converting an estimator"):
@@ -24,8 +24,6 @@ with extras.required("sklearn", "converting an estimator"):
 
 Inputs = Mapping[str, TensorSpec]  # by the names of their values
 Outputs = list[tuple[str, str]]  # each value with its type
-#: What the libraries' own converters get right, on float32 with no gaps.
-_BY_LIBRARY = ("RandomForestClassifier", "RandomForestRegressor", "ExtraTreesClassifier", "ExtraTreesRegressor")
 
 
 def exact(job: Job) -> Exported:
@@ -56,43 +54,30 @@ def as_trees(job: Job) -> Exported:
 
 
 def by_library(job: Job) -> Exported:
-    """By skl2onnx or onnxmltools, for when Treelite cannot read the model. They compute in float32."""
+    """By onnxmltools, for when Treelite cannot read the model."""
     with extras.required("sklearn", "converting an estimator"):
         import onnxmltools
-        import skl2onnx
 
     g = Sketch()
     inputs, given = _inputs(g, job)
-    model = _alone_in_float32(parts.fitted(job.network.subject.model), given)
-    shape = [None, len(given.columns)]
-    if parts.booster_of(model):
-        declared = [("X", onnxmltools.convert.common.data_types.FloatTensorType(shape))]
-        graph = onnxmltools.convert_xgboost(model, initial_types=declared)
-    else:
-        declared = [("X", skl2onnx.common.data_types.FloatTensorType(shape))]
-        options = {"zipmap": False} if hasattr(model, "classes_") else None
-        graph = skl2onnx.convert_sklearn(model, "model", declared, target_opset=dict(OPSETS), options=options)
+    model = _plain_xgboost(parts.fitted(job.network.subject.model), given)
+    declared = [("X", onnxmltools.convert.common.data_types.FloatTensorType([None, len(given.columns)]))]
+    graph = onnxmltools.convert_xgboost(model, initial_types=declared)
     values = g.include(graph, [matrix(g, given.columns, np.float32)])
     outputs = _as_outputs(g, job, [values[-1] if name == "probabilities" else values[0] for name in _wanted(job)])
     return Exported(_finished(g, inputs, outputs))
 
 
-def _alone_in_float32(model: Step, given: predictors.Given) -> Step:
-    """Trees that round their input to float32 themselves, with no step before them."""
-    *steps, last = allowed.steps_of(model)
-    kind, booster = parts.kind_of(last), parts.booster_of(last)
-    if steps:
-        raise allowed.unknown(f"{parts.kind_of(steps[0])} by skl2onnx, which computes it in float32")
-    if any(column.dtype == object or column.form.dtype == "category" for column in given.columns):
-        raise allowed.unknown("categories by skl2onnx or onnxmltools")
-    if parts.library_of(last) == "xgboost":
-        is_plain = frames.gap_name(getattr(last, "missing", None)) and "c" not in (booster.feature_types or ())
-        if is_plain and not booster.attr("best_iteration"):
-            return last
-        raise allowed.unknown(f"{kind} with missing, categories or best_iteration by onnxmltools")
-    if kind not in _BY_LIBRARY:
-        raise allowed.unknown(f"{kind} by skl2onnx or onnxmltools, which compute in float32")
-    return last
+def _plain_xgboost(model: Step, given: predictors.Given) -> Step:
+    """The libraries' converters compute in float32, as only XGBoost does. skl2onnx also sends NaN the wrong way."""
+    first, *others = allowed.steps_of(model)
+    kind, booster = parts.kind_of(first), parts.booster_of(first)
+    if others or parts.library_of(first) != "xgboost":
+        raise allowed.unknown(f"{kind} by skl2onnx or onnxmltools")
+    has_categories = "c" in (booster.feature_types or ()) or any(column.dtype == object for column in given.columns)
+    if has_categories or booster.attr("best_iteration") or not frames.gap_name(getattr(first, "missing", None)):
+        raise allowed.unknown(f"{kind} with categories, best_iteration or missing by onnxmltools")
+    return first
 
 
 def _finished(g: Sketch, inputs: Inputs, outputs: Outputs) -> Any:
