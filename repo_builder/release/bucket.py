@@ -174,7 +174,7 @@ class Bucket:
         paths, present = self._paths(name), interface.parse(self.read(f"{name}/{CONFIG}"))
         if paths and not (interface.release_id(present) if present else manifest.FILE in paths):
             with keeping(f"{self.url}/{name}", self.scratch) as kept:
-                for path in (path for path in paths if ".." not in path.split("/") and not path.endswith("/")):
+                for path in (path for path in paths if ".." not in path.split("/")):
                     (kept / path.lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
                     self.store.get_file(f"{self.root}/{name}/{path}", str(kept / path.lstrip("/")))
         latest = highest_version(path for path in paths if "/" in path)
@@ -231,12 +231,15 @@ class Bucket:
     def _paths(self, model: str) -> list[str]:
         with explained(self.url):
             found = self.store.find(f"{self.root}/{model}")
-        return [path.lstrip("/").removeprefix(f"{self.root}/{model}/") for path in found]
+        # A server that has folders may go on listing one that was emptied.
+        start, paths = f"{self.root}/{model}/", (path.lstrip("/") for path in found)
+        return [path.removeprefix(start) for path in paths if path.startswith(start) and not path.endswith("/")]
 
     def _remove(self, model: str, paths: Iterable[str]) -> None:
         with explained(self.url):
-            # A model's file goes before its config, for the same reason that it came after.
-            for path in sorted(paths, key=lambda path: not _MODEL_FILE.fullmatch(path)):
+            # A model's file goes before its config, for the same reason that it came after. The manifest goes last,
+            # so that what is left is known as ours.
+            for path in sorted(paths, key=lambda path: (path == manifest.FILE, not _MODEL_FILE.fullmatch(path))):
                 self.check_lock()
                 self.store.rm_file(f"{self.root}/{model}/{path}")
 

@@ -15,7 +15,7 @@ from repo_builder.release import bucket, lease, manifest, store_lock
 from repo_builder.release.lease import Lease
 
 pytestmark = pytest.mark.xdist_group("storage")
-SEEDS = {"folder": 380, "s3": 120}
+SEEDS = {"folder": 410, "s3": 90}
 
 
 def histories(request, kind, seeds):
@@ -27,7 +27,7 @@ def histories(request, kind, seeds):
     return [line.split()[1] for line in done.stdout.splitlines()]
 
 
-@pytest.mark.parametrize(("kind", "seeds"), [("folder", range(1, 200, 15)), ("s3", (22, 29))])
+@pytest.mark.parametrize(("kind", "seeds"), [("folder", range(1, 200, 15)), ("s3", (8, 29))])
 def test_a_few_histories(request, kind, seeds):
     assert "None" in histories(request, kind, seeds)
 

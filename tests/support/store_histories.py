@@ -3,8 +3,8 @@
 Run by test_store_histories.py as `store_histories.py ADDRESS SEED...`. It is a script, since it forks.
 """
 
-import contextlib
 import errno
+import gc
 import itertools
 import json
 import logging
@@ -71,6 +71,7 @@ def stop_at(step, how, in_s3):
 def start(writer, address):
     """In a process of its own, which writes to a pipe what it would tell its user."""
     reading, writing = os.pipe()
+    gc.freeze()  # or the child would collect, and so close, this process's connections
     if child := os.fork():
         os.close(writing)
         return child, reading
@@ -78,12 +79,14 @@ def start(writer, address):
     try:
         os.chdir(writer.checkout)
         counter = stop_at(writer.stop_at, writer.how, "://" in address)
-        with contextlib.suppress(RepoBuilderError, OSError, KeyboardInterrupt):
+        try:
             if writer.rolls_back:
                 done = deploy.roll_back(workspace(), None, address, None)
             else:
                 done = deploy.deploy(workspace(), None, address)
             os.write(writing, json.dumps([done.version, done.release.release_id, next(counter)]).encode())
+        except (RepoBuilderError, OSError, KeyboardInterrupt) as error:
+            os.write(writing, json.dumps([None, str(error), None]).encode())
         code = 0
     except BaseException:
         sys.excepthook(*sys.exc_info())
@@ -105,7 +108,7 @@ class History:
             with os.fdopen(pipe) as said:
                 version, release_id, changes = json.loads(said.read() or "[null, null, null]")
             assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) in (0, -signal.SIGKILL), writer
-            assert version or writer.rolls_back or writer.stop_at is not None, f"{writer} was refused"
+            assert version or writer.rolls_back or writer.stop_at is not None, f"{writer} was refused: {release_id}"
             if version:
                 assert self.acknowledged.setdefault(version, release_id) == release_id, f"two releases are {version}"
                 self.may_be_empty = False
