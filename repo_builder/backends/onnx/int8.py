@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 from onnxruntime import quantization
 
@@ -31,7 +32,7 @@ def weighted(model: ir.Model, operators: Collection[str]) -> dict[str, int]:
 def dynamic(source: Path, target: Path, names: Collection[str], *, by_row: bool) -> None:
     """Activations are scaled as they come."""
     quantization.quantize_dynamic(
-        source,
+        _without_shapes_of_weights(source),
         target,
         op_types_to_quantize=["MatMul"],
         nodes_to_quantize=[*names, *(f"{name}_MatMul" for name in names)],  # it splits a Gemm, and renames it
@@ -44,6 +45,18 @@ def dynamic(source: Path, target: Path, names: Collection[str], *, by_row: bool)
     if by_row:
         scale_by_row(model := ir.load(target))
         ir.save(model, target)
+
+
+def _without_shapes_of_weights(source: Path) -> Path:
+    """ONNX Runtime 1.20 transposes a Gemm's weights, and then trips over the shape that the graph states for them."""
+    model = onnx.load(source, load_external_data=False)
+    weights = {tensor.name for tensor in model.graph.initializer}
+    others = [value for value in model.graph.value_info if value.name not in weights]
+    model.graph.ClearField("value_info")
+    model.graph.value_info.extend(others)
+    target = source.with_name(f"unstated-{source.name}")
+    target.write_bytes(model.SerializeToString())
+    return target
 
 
 def scale_by_row(model: ir.Model) -> None:
