@@ -82,7 +82,7 @@ def test_a_model_that_knows_its_number_keeps_it_in_every_release_and_on_a_live_s
             done = cli("deploy", "--url", grpc)
             assert done.code == 0, done.stderr
             assert factors(client) == {1: factor}
-        assert cli("rollback", "--url", grpc, "--to", "live").code == 0
+        assert cli("rollback", "--url", grpc).code == 0
         assert factors(client) == {1: 2}
         client.close()
     assert "as version 1" in cli("rollback").stdout
