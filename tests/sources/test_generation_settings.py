@@ -9,6 +9,8 @@ from writers import BART, GPT, LLAMA, STACK, tiny
 from repo_builder.errors import UsageError
 from repo_builder.inspection.generation_native import Call, written
 from repo_builder.inspection.generation_probes import probes
+from repo_builder.options import ModelOptions
+from repo_builder.sources.hub import fetching
 from repo_builder.sources.hub.generation import of_pipeline, writer_of
 
 pytestmark = [pytest.mark.unit, pytest.mark.xdist_group("tiny writers")]
@@ -62,6 +64,12 @@ def test_the_positions_that_a_table_reserves_are_no_part_of_the_context():
     model, tokenizer = tiny("roberta", **STACK, intermediate_size=48, is_decoder=True, pad_token_id=1)
     assert writer_of(model, tokenizer).facts.limit == 94
     assert writer_of(*tiny("bart", **BART)).facts.limit == 96
+
+
+def test_a_folder_generates_text_even_if_its_class_is_named_like_an_encoder(tmp_path):
+    for part in tiny("marian", seq2seq=True, **BART):
+        part.save_pretrained(tmp_path)
+    assert fetching.load(tmp_path, ModelOptions("m")).facts.kind == "encoder-decoder"
 
 
 def test_each_side_has_its_own_context():

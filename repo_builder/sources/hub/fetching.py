@@ -165,12 +165,23 @@ def _resolved(given: str) -> tuple[str, str, Path]:
     return name, paths[0].parent.name, paths[0].parent
 
 
+def _generates_text(architecture: str) -> bool:
+    """Some, such as MarianMTModel, are named like a model with no head."""
+    from transformers.models.auto import modeling_auto
+
+    tables = (
+        modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    )
+    return any(architecture in table.values() for table in tables)
+
+
 def _task(given: Path | str, files: dict[str, Any]) -> str:
     config = files.get("config.json", {})
     architecture = (config.get("architectures") or [""])[0]
     if _is_timm(config):
         return "image-classification"
-    if architecture.endswith("LMHeadModel"):
+    if architecture.endswith("LMHeadModel") or _generates_text(architecture):
         return "text-generation"
     task = next((task for head, task in _HEADS.items() if re.search(f"For{head}", architecture)), None)
     if task == "text-classification" and len(config.get("id2label") or "ab") == 1:
