@@ -199,7 +199,11 @@ def test_a_server_on_the_repository_itself_or_on_another_one(capfd):
         assert (done.json["version"], done.json["notes"], factor_served(server.client)) == (2, [], 3)
         assert files.hashes(Path("model_repository")) == before
 
-        missed = run(capfd, "rollback", "--url", server.grpc_url, "--to", "elsewhere")
+        unknown = run(capfd, "rollback", "--url", server.grpc_url, "--to", "elsewhere")
+        assert (unknown.code, "has had no release" in unknown.json["error"]) == (2, True)
+        shutil.copytree(".build-repo/model_repository/m", ".build-repo/second/m")
+        assert run(capfd, "rollback", "second", "--name=m", "--to-version=1").code == 0
+        missed = run(capfd, "deploy", "second", "--url", server.grpc_url, "--to", "elsewhere")
         assert "--model-repository is" in missed.json["error"]
         assert (missed.code, factor_served(server.client), list(Path("elsewhere").iterdir())) == (1, 3, [])
 
