@@ -16,7 +16,7 @@ from benchmarks.bench import Bench
 from benchmarks.rounds import Ratio, interleaved
 from benchmarks.running import EXAMPLES, build, once, run_build, show
 from repo_builder.domain import ServingConfig
-from repo_builder.inspection import loading
+from repo_builder.inspection.loading import loading
 from repo_builder.worker.parent import Worker
 
 MODELS = {

@@ -14,9 +14,9 @@ from repo_builder.commands import serve as serving
 from repo_builder.commands.package import model_name
 from repo_builder.domain import BuildResult
 from repo_builder.errors import RepoBuilderError, UsageError, describe
-from repo_builder.inspection.model_file import InMemory
-from repo_builder.inspection.sample_files import drawing
-from repo_builder.inspection.widening import check_depth
+from repo_builder.inspection.loading.model_file import InMemory
+from repo_builder.inspection.loading.sample_files import drawing
+from repo_builder.inspection.loading.widening import check_depth
 from repo_builder.options import BuildOptions, make_options, values
 from repo_builder.options.flags import from_keywords, reclaim
 from repo_builder.options.values import default_name, path

@@ -34,6 +34,7 @@ from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.structure import DTYPES, Array, Arrays
 
 Runner = Callable[[Arrays], Arrays]
+TitledInput = tuple[str, str, Arrays]  # its kind, its title and its tensors
 
 
 class ConversionError(Exception):
@@ -110,57 +111,100 @@ class Title(str):
 
 
 @dataclass(frozen=True)
-class Subject:
-    """The model to build, ready to call, and all else that its file gave."""
+class GivenSamples:
+    """The user's samples, before any is drawn."""
 
-    model: Any
-    source: Source
     loader: Iterable[Any]
     yields_triples: bool = False  # of (ids, inputs, labels)
-    names: Mapping[str, list[str]] = field(default_factory=dict)
-    hooks: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # what get_metric() and its like returned
-    module: ModuleType | None = None
-    arguments: Mapping[str, Any] = field(default_factory=dict)  # what get_model was given
-    notes: tuple[str, ...] = ()
     has_loader: bool = True  # if not, the samples are yet to be read from a file, or made up
     made_up: bool = False
-    inputs: tuple[Input, ...] = ()  # from end to end, if the model knows more of them than its parameters tell
     rows: int = 1  # in each sample that is read from a file
+    #: For a model that takes a DataFrame: the model whose samples are the rows of a file, given as one with their
+    #: titles as its index, and whether the file states its types. None if it takes that file as a matrix after all.
+    with_table: Callable[[Any, bool], LoadedModel | None] | None = None
+
+
+@dataclass(frozen=True)
+class ModelCode:
+    """What the model file gave beside the model."""
+
+    module: ModuleType | None = None
+    arguments: Mapping[str, Any] = field(default_factory=dict)  # what get_model was given
+    hooks: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # what get_metric() and its like returned
+
+
+@dataclass(frozen=True)
+class Interface:
+    """What is known of the tensors that clients send and get, before the model is called."""
+
+    names: Mapping[str, list[str]] = field(default_factory=dict)
+    inputs: tuple[Input, ...] = ()  # from end to end, if the model knows more of them than its parameters tell
+    open_axes: tuple[Member, ...] = ()  # on which clients may send any size, whatever the samples show
+    as_json: bool = False  # its result is served as that, even if the samples' results have one form
+    by_row: bool = False  # rows cannot share a request unless they are alike, so `connect` sends each alone
+    context: frozenset[str] = frozenset()  # what the preprocess function makes for the postprocess function alone
+    #: By input, how a table's cells travel in its tensor. The call structure keeps this, for `connect`.
+    columns: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Judging:
+    """What a library adds to the gate for its own models."""
+
     #: The library's own way from end to end. The model and its stages must answer as this does.
     judge: Callable[..., Any] | None = None
     #: Requests for the gate that are made from the model's own content, by title, given one row of the samples.
     request_probes: Callable[[Arrays], Iterable[tuple[str, Arrays]]] = lambda _: ()
-    origin: str | None = None  # where the model was fetched from, with its revision
     #: Whether its answers are steps, as a tree's are. No rounding excuses the wrong side of one.
     stepwise: bool = False
-    as_json: bool = False  # its result is served as that, even if the samples' results have one form
-    by_row: bool = False  # rows cannot share a request unless they are alike, so `connect` sends each alone
     ranks: bool = False  # its outputs `labels` and `scores` are a ranking, in which labels that tie may change places
-    context: frozenset[str] = frozenset()  # what the preprocess function makes for the postprocess function alone
-    open_axes: tuple[Member, ...] = ()  # on which clients may send any size, whatever the samples show
-    #: By input, how a table's cells travel in its tensor. The call structure keeps this, for `connect`.
-    columns: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    #: For a model that takes a DataFrame: the subject whose samples are the rows of a file, given as one with their
-    #: titles as its index, and whether the file states its types. None if it takes that file as a matrix after all.
-    with_table: Callable[[Any, bool], Subject | None] | None = None
 
-    def with_samples(self, change: Callable[[Any, Any], tuple[Any, Any]]) -> Subject:
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """The model to build, ready to call, and all else that its file gave."""
+
+    model: Any
+    source: Source
+    samples: GivenSamples
+    notes: tuple[str, ...] = ()
+    origin: str | None = None  # where the model was fetched from, with its revision
+    code: ModelCode = field(default_factory=ModelCode)
+    io: Interface = field(default_factory=Interface)
+    judging: Judging = field(default_factory=Judging)
+
+    def with_loader(self, triples: Iterable[tuple[Any, Any, Any]]) -> LoadedModel:
+        """With these samples, each given as (ids, inputs, labels)."""
+        return replace(self, samples=replace(self.samples, loader=triples, yields_triples=True, has_loader=True))
+
+    def with_inputs(self, inputs: Iterable[Input]) -> LoadedModel:
+        return replace(self, io=replace(self.io, inputs=tuple(inputs)))
+
+    def with_samples(self, change: Callable[[Any, Any], tuple[Any, Any]]) -> LoadedModel:
         """`change` takes each of the user's samples with its label, or None, and gives both as the model wants them."""
 
         def changed() -> Iterator[tuple[Any, Any, Any]]:
-            for number, item in enumerate(self.loader):
-                ids, sample, label = item if self.yields_triples else (Title(f"sample {number}"), item, None)
+            for number, item in enumerate(self.samples.loader):
+                ids, sample, label = item if self.samples.yields_triples else (Title(f"sample {number}"), item, None)
                 yield ids, *change(sample, label)
 
-        return replace(self, loader=changed(), yields_triples=True) if self.has_loader else self
+        return (
+            replace(self, samples=replace(self.samples, loader=changed(), yields_triples=True))
+            if self.samples.has_loader
+            else self
+        )
 
-    def peek(self, count: int) -> tuple[list[Any], Subject]:
-        """The first of the user's samples, and a subject whose loader still has them."""
-        if not self.has_loader or isinstance(self.loader, (Mapping, str)) or not isinstance(self.loader, Iterable):
+    def peek(self, count: int) -> tuple[list[Any], LoadedModel]:
+        """The first of the user's samples, and a model whose loader still has them."""
+        if (
+            not self.samples.has_loader
+            or isinstance(self.samples.loader, (Mapping, str))
+            or not isinstance(self.samples.loader, Iterable)
+        ):
             return [], self
-        head = list(itertools.islice(rest := iter(self.loader), count))
-        samples = [item[1] for item in head] if self.yields_triples else head
-        return samples, replace(self, loader=itertools.chain(head, rest))
+        head = list(itertools.islice(rest := iter(self.samples.loader), count))
+        samples = [item[1] for item in head] if self.samples.yields_triples else head
+        return samples, replace(self, samples=replace(self.samples, loader=itertools.chain(head, rest)))
 
     @property
     def weights(self) -> Weights:
@@ -168,7 +212,7 @@ class Subject:
 
 
 @dataclass(frozen=True, eq=False)
-class Hosted:
+class AdoptedFolder:
     """A hand-written model folder, while a copy of it is served."""
 
     name: str
@@ -195,7 +239,7 @@ class Hosted:
 
 
 @dataclass(frozen=True, eq=False)
-class Writer:
+class TextGenerator:
     """A transformers model that generates text, with what reads its prompts."""
 
     model: Any
@@ -232,7 +276,7 @@ class Writer:
 class Network:
     """An inspected model, as the worker holds it."""
 
-    subject: Subject
+    loaded_model: LoadedModel
     native: NativeModel
     axes: tuple[Axis, ...]
     forkable: bool  # whether it works in a fork
@@ -340,29 +384,43 @@ class Compiled:
 
 
 @dataclass(frozen=True)
+class Start:
+    """The artifact that a derived route starts from."""
+
+    #: The backend whose fastest sound artifact this route starts from: its own backend's in fp32, or another's in
+    #: the route's precision.
+    starts_from: str | None = None
+    keeps_precision: bool = False  # it starts from its own backend's artifact in the route's precision
+    prefers: str | None = None  # a candidate to start from, if it is sound, rather than the fastest
+    needs_export: bool = False  # for a derived route that is not worth trying on a --candidate file or a package
+    is_base: bool = True  # False if only a route that prefers its candidate may start from that
+
+
+@dataclass(frozen=True)
+class When:
+    """When a route is tried."""
+
+    #: Routes run in rounds. A later one can be a fallback, or start from an earlier one's artifact.
+    round: int = 0
+    #: Given the backend's candidates so far, whether to try this route.
+    wanted: Callable[[Sequence[Candidate]], bool] = lambda _: True
+    suits: Callable[[Reference], bool] = lambda _: True  # whether it is worth trying on this model unasked
+    #: A candidate that must be sound for this one to be. A lower precision's own gate would not see a frozen path.
+    rests_on: str | None = None
+    devices: tuple[str, ...] = ("cpu", "gpu")
+    least_capability: float = 0.0  # of a GPU
+
+
+@dataclass(frozen=True)
 class Route:
     """One way to make a candidate: a source's export, or a backend's derivation from a checked artifact."""
 
     label: str  # "" for the default route
     make: Callable[[Job], Exported]
     precision: str = "fp32"
-    #: Routes run in rounds. A later one can be a fallback, or start from an earlier one's artifact.
-    round: int = 0
-    #: Given the backend's candidates so far, whether to try this route.
-    wanted: Callable[[Sequence[Candidate]], bool] = lambda _: True
-    #: A candidate that must be sound for this one to be. A lower precision's own gate would not see a frozen path.
-    rests_on: str | None = None
-    #: The backend whose fastest sound artifact this route starts from: its own backend's in fp32, or another's in
-    #: the route's precision.
-    starts_from: str | None = None
-    keeps_precision: bool = False  # it starts from its own backend's artifact in the route's precision
-    prefers: str | None = None  # a candidate to start from, if it is sound, rather than the fastest
-    is_base: bool = True  # False if only a route that prefers its candidate may start from that
-    devices: tuple[str, ...] = ("cpu", "gpu")
-    needs_export: bool = False  # for a derived route that is not worth trying on a --candidate file or a package
-    suits: Callable[[Reference], bool] = lambda _: True  # whether it is worth trying on this model unasked
-    least_capability: float = 0.0  # of a GPU
     served: bool = True  # False if it is made only for another backend to start from
+    start: Start = field(default_factory=Start)
+    when: When = field(default_factory=When)
 
 
 def none_passed(candidates: Sequence[Candidate]) -> bool:
@@ -385,20 +443,20 @@ class Source:
     open: Callable[[Any], Any]
     parameters: Callable[[Any], Parameters]
     #: By form: "onnx" is an onnx_ir model, "torchscript" a ScriptModule and "program" an ExportedProgram, each with
-    #: the signature's tensors in order, "callable" is a NativeModel, a Recipe or a Writer, "trees" is a Trees,
-    #: "parts" is the name of the candidate to take of each of the job's parts, "writer" and "hub writer" are a Writer,
-    #: and "folder" is a Hosted with how to configure it.
+    #: the signature's tensors in order, "callable" is a NativeModel, a Recipe or a TextGenerator, "trees" is a Trees,
+    #: "parts" is the name of the candidate to take of each of the job's parts, "writer" and "hub writer" are a
+    #: TextGenerator, and "folder" is an AdoptedFolder with how to configure it.
     exports: Mapping[str, tuple[Route, ...]]
     suffixes: tuple[str, ...] = ()  # of the files that --model accepts
     #: Loads what a Path or name holds, for any source to open. None if it is not this source's to load.
     read: Callable[[Path | str, ModelOptions], Any] = lambda _given, _options: None
     #: Says what the model knows of itself, and puts it and the user's samples in the form in which they are served.
-    adapt: Callable[[Subject, ModelOptions], Subject] = lambda subject, _: subject
+    adapt: Callable[[LoadedModel, ModelOptions], LoadedModel] = lambda loaded_model, _: loaded_model
     #: A plain function shows its framework only when it runs. Given one, and a way to try any callable on the first
     #: sample, this returns the callable model if it is of this source.
     claim: Callable[[Any, Callable[[Any], Any]], Any] = lambda _function, _call: None
     #: Inputs of its own for the gate, by kind and title, given the samples and the largest batch.
-    probes: Callable[[Subject, NativeModel, Sequence[Arrays], int], Iterable[tuple[str, str, Arrays]]] = lambda *_: ()
+    probes: Callable[[LoadedModel, NativeModel, Sequence[Arrays], int], Iterable[TitledInput]] = lambda *_: ()
     #: What the cache's key hashes for the model, given a sample.
     identity: Callable[[NativeModel, Arrays], object] = lambda native, _: native.model
     forks: bool = True  # False if its framework is known not to work after a fork
@@ -418,19 +476,96 @@ class Source:
 
 
 @dataclass(frozen=True)
+class Making:
+    """How a backend's artifacts are made."""
+
+    #: Writes an export's content into the job's folder. It may return a list of notes.
+    write_files: Callable[[Job, Any], object]
+    derived: tuple[Route, ...] = ()
+    #: Reads what the artifact says about its own tensors.
+    describe: Callable[[Job], Artifact] = lambda job: Artifact(job.folder, job.signature.inputs, job.signature.outputs)
+    #: What decides its files beside the model, the route and the gate.
+    key: Callable[[Job], object] = lambda _: None
+    #: Rewrites the artifact in this folder so that it refuses sizes outside these ranges, with `Range.refusal`.
+    confine: Callable[[Artifact, Sequence[Range]], None] | None = None
+    converts_alone: bool = False  # other conversions would disturb it
+    of_parts: str | None = None  # the backend that builds its parts, wherever that cannot take the whole model
+    instead_of: str | None = None  # unless it is asked for, it is tried only if that backend has nothing sound
+    listed: bool = True  # whether a build says why it was skipped, for a model that does not offer its form
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a backend can serve, and where."""
+
+    dtypes: frozenset[str] = DTYPES
+    devices: tuple[str, ...] = ("cpu", "gpu")
+    takes_any_call: bool = False  # one with optional inputs or lists of any length
+    #: Who keeps a sequence's state: "triton", its own "code", or None if nothing can under the model's tensor names.
+    state_keeper: str | None = "triton"
+    #: Why its routes cannot work for this server, as with a missing tool.
+    obstacle: Callable[[ServerInfo], str | None] = lambda _: None
+    unsupported: str | None = None  # a pattern for the words of a server whose runtime lacks an artifact's operator
+
+
+@dataclass(frozen=True)
+class OnServer:
+    """How a backend's models behave once Triton has loaded them."""
+
+    #: What NVIDIA's backend would reject or misread in a parsed config, beyond the rules that all backends share.
+    faults: Callable[[Any, Artifact], Iterable[str]] = lambda _config, _artifact: ()
+    #: Whether, under this parsed config, it refuses the sizes beyond a profile, which the build reports.
+    bounded: Callable[[Any], bool] = lambda _: False
+    #: What to know about a full-precision artifact on the device that serves it, whether it passes or fails.
+    caveat: Callable[[Artifact], str | None] = lambda _: None
+    has_cuda_graphs: bool = False
+    shares_threads: bool = False  # NVIDIA's backend has one thread count for all its models in a server
+    instance_bytes: int = 250 << 20  # its runtime and working memory, beside the weights
+
+
+@dataclass(frozen=True)
+class InProcess:
+    """How to run a backend's artifact with no server."""
+
+    #: Runs the artifact with no server, on this many threads. Also gives the device that it really got.
+    load: Callable[[Artifact, int], tuple[Runner, str]] | None = None
+    #: The stages at which it is loaded and checked before it is served, in order, and whether each is optimised.
+    stages: Callable[[Artifact], Mapping[str, bool]] = lambda _: {}
+    #: For an artifact that only the server's tools can run: the milliseconds of this many runs.
+    time: Callable[[Artifact, Arrays, int, ServerInfo, Path], list[float]] | None = None
+    #: Profiles it, and writes a trace to the path. By default, torch's profiler around `load`.
+    profile: Callable[[Artifact, Arrays, ServerInfo, Path], Spent] | None = None
+    first_calls: int = 0  # that are slow enough to count as part of loading it
+
+
+@dataclass(frozen=True)
+class CandidateFiles:
+    """The files of a backend that --candidate accepts."""
+
+    suffixes: tuple[str, ...] = ()  # of the files that --candidate accepts
+    parts: Callable[[Path], Iterable[Path]] = lambda file: [file]  # such a file, with those that it names
+    #: The lowest precision that such a file computes in, if that can be read from it. Else its name may say.
+    precision_of: Callable[[Path], str | None] = lambda _: None
+
+
+@dataclass(frozen=True)
+class Packaging:
+    """What a package may hold of a backend's artifact."""
+
+    #: A pattern for all that it may hold in an untrusted package. Triton runs a library or model.py beside these.
+    data_files: str = ""
+    runs_code: bool = False  # the user's own
+    portable: bool = True  # False if an artifact is locked to the hardware that built it
+
+
+@dataclass(frozen=True)
 class Backend:
     """One of Triton's backends. The parent reads these, so import a framework only inside a function."""
 
     name: str
     triton_name: str
     takes: str  # a form
-    #: Writes an export's content into the job's folder. It may return a list of notes.
-    adopt: Callable[[Job, Any], object]
-    derived: tuple[Route, ...] = ()
-    #: Reads what the artifact says about its own tensors.
-    describe: Callable[[Job], Artifact] = lambda job: Artifact(job.folder, job.signature.inputs, job.signature.outputs)
-    #: What decides its files beside the model, the route and the gate.
-    key: Callable[[Job], object] = lambda _: None
+    making: Making
     settings: Callable[[Artifact, str, ServingConfig], Settings] = lambda _artifact, _precision, _serving: Settings()
     #: For an artifact that is served as an ensemble, given its precision: the steps.
     ensemble: Callable[[Artifact, str, ServingConfig], Sequence[Part]] = lambda *_: ()
@@ -438,46 +573,11 @@ class Backend:
     lay_out: Callable[[Artifact, ServingConfig, Path, str], None] | None = None
     #: The further models that it calls, whose files are in folders within its own.
     callees: Callable[[Artifact, ServingConfig], Sequence[Part]] = lambda *_: ()
-    of_parts: str | None = None  # the backend that builds its parts, wherever that cannot take the whole model
-    instead_of: str | None = None  # unless it is asked for, it is tried only if that backend has nothing sound
-    listed: bool = True  # whether a build says why it was skipped, for a model that does not offer its form
-    #: What NVIDIA's backend would reject or misread in a parsed config, beyond the rules that all backends share.
-    faults: Callable[[Any, Artifact], Iterable[str]] = lambda _config, _artifact: ()
-    #: Runs the artifact with no server, on this many threads. Also gives the device that it really got.
-    load: Callable[[Artifact, int], tuple[Runner, str]] | None = None
-    #: The stages at which it is loaded and checked before it is served, in order, and whether each is optimised.
-    stages: Callable[[Artifact], Mapping[str, bool]] = lambda _: {}
-    #: Rewrites the artifact in this folder so that it refuses sizes outside these ranges, with `Range.refusal`.
-    confine: Callable[[Artifact, Sequence[Range]], None] | None = None
-    #: Whether, under this parsed config, it refuses the sizes beyond a profile, which the build reports.
-    bounded: Callable[[Any], bool] = lambda _: False
-    #: What to know about a full-precision artifact on the device that serves it, whether it passes or fails.
-    caveat: Callable[[Artifact], str | None] = lambda _: None
-    #: Who keeps a sequence's state: "triton", its own "code", or None if nothing can under the model's tensor names.
-    state_keeper: str | None = "triton"
-    has_cuda_graphs: bool = False
-    shares_threads: bool = False  # NVIDIA's backend has one thread count for all its models in a server
-    takes_any_call: bool = False  # one with optional inputs or lists of any length
-    first_calls: int = 0  # that are slow enough to count as part of loading it
-    #: For an artifact that only the server's tools can run: the milliseconds of this many runs.
-    time: Callable[[Artifact, Arrays, int, ServerInfo, Path], list[float]] | None = None
-    #: Profiles it, and writes a trace to the path. By default, torch's profiler around `load`.
-    profile: Callable[[Artifact, Arrays, ServerInfo, Path], Spent] | None = None
-    instance_bytes: int = 250 << 20  # its runtime and working memory, beside the weights
-    dtypes: frozenset[str] = DTYPES
-    devices: tuple[str, ...] = ("cpu", "gpu")
-    #: Why its routes cannot work for this server, as with a missing tool.
-    obstacle: Callable[[ServerInfo], str | None] = lambda _: None
-    unsupported: str | None = None  # a pattern for the words of a server whose runtime lacks an artifact's operator
-    suffixes: tuple[str, ...] = ()  # of the files that --candidate accepts
-    parts: Callable[[Path], Iterable[Path]] = lambda file: [file]  # such a file, with those that it names
-    #: The lowest precision that such a file computes in, if that can be read from it. Else its name may say.
-    precision_of: Callable[[Path], str | None] = lambda _: None
-    #: A pattern for all that it may hold in an untrusted package. Triton runs a library or model.py beside these.
-    data_files: str = ""
-    runs_code: bool = False  # the user's own
-    portable: bool = True  # False if an artifact is locked to the hardware that built it
-    converts_alone: bool = False  # other conversions would disturb it
+    limits: Limits = field(default_factory=Limits)
+    on_server: OnServer = field(default_factory=OnServer)
+    in_process: InProcess = field(default_factory=InProcess)
+    candidate_files: CandidateFiles = field(default_factory=CandidateFiles)
+    packaging: Packaging = field(default_factory=Packaging)
 
 
 class Served(Protocol):
@@ -500,6 +600,6 @@ class Kind:
     requests: Callable[[Arrays], list[Arrays]]
     send: Callable[[Served, Arrays], Arrays] = lambda model, inputs: model(inputs)
     #: In the place of all that: judges the model in its own way, and says whether requests were merged.
-    converse: Callable[[Judge, Served], bool | None] | None = None
+    check_session: Callable[[Judge, Served], bool | None] | None = None
     #: Judges cases among other requests, given the largest batch. Whether they were merged; None if none could be.
-    in_company: Callable[[Judge, Served, Sequence[Case], int], bool | None] = lambda *_: None
+    check_merged: Callable[[Judge, Served, Sequence[Case], int], bool | None] = lambda *_: None

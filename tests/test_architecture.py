@@ -9,7 +9,7 @@ import pytest
 from helpers import ROOT
 
 from repo_builder import tables
-from repo_builder.inspection import fingerprint
+from repo_builder.inspection.loading import fingerprint
 from repo_builder.worker.user_code import is_users
 
 pytestmark = pytest.mark.unit
@@ -67,7 +67,8 @@ def test_the_parent_reads_every_source_and_backend_without_importing_a_framework
 
 
 def test_the_worker_can_fork_since_it_imports_no_grpc():
-    modules = "inspection.hooks inspection.fingerprint conversion.making profiling.benchmark profiling.operators"
+    modules = "inspection.services.hooks inspection.loading.fingerprint conversion.making"
+    modules += " profiling.benchmark profiling.operators"
     code = "".join(f"import repo_builder.{module}; " for module in modules.split())
     code += "import sys; repo_builder.conversion.plan.rounds(); print('grpc' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

@@ -10,7 +10,19 @@ from dataclasses import replace
 from typing import Any
 
 from repo_builder.domain import Artifact, ServerInfo, ServingConfig, Settings, Signature, Step
-from repo_builder.interfaces import Backend, ConversionError, Job, NotApplicable, Part, Runner
+from repo_builder.interfaces import (
+    Backend,
+    ConversionError,
+    InProcess,
+    Job,
+    Limits,
+    Making,
+    NotApplicable,
+    OnServer,
+    Packaging,
+    Part,
+    Runner,
+)
 from repo_builder.runtime.structure import DTYPES, Arrays
 from repo_builder.system import machine
 from repo_builder.triton.platforms import AOTI
@@ -30,7 +42,7 @@ with torch.no_grad():
 """
 
 
-def _adopt(job: Job, program: Any) -> list[str]:
+def _write_files(job: Job, program: Any) -> list[str]:
     import torch
 
     torch.export.save(program, source := job.scratch / "program.pt2")
@@ -94,17 +106,12 @@ BACKEND = Backend(
     name="aoti",
     triton_name="pytorch",
     takes="program",
-    adopt=_adopt,
-    describe=_describe,
-    key=_key,
     ensemble=_ensemble,
-    load=_load,
-    stages=lambda artifact: {"exported": False} if artifact.facts["device"] == "cpu" else {},
-    instead_of="onnx",
-    listed=False,
-    obstacle=_obstacle,
-    state_keeper=None,
-    shares_threads=True,
-    dtypes=DTYPES - {"uint16", "uint32", "uint64"},
-    portable=False,
+    making=Making(write_files=_write_files, describe=_describe, key=_key, instead_of="onnx", listed=False),
+    in_process=InProcess(
+        load=_load, stages=lambda artifact: {"exported": False} if artifact.facts["device"] == "cpu" else {}
+    ),
+    limits=Limits(obstacle=_obstacle, state_keeper=None, dtypes=DTYPES - {"uint16", "uint32", "uint64"}),
+    on_server=OnServer(shares_threads=True),
+    packaging=Packaging(portable=False),
 )

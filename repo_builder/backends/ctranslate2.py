@@ -5,7 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from repo_builder.backends import ctranslate2_int8, engines, generation_exactness, python
-from repo_builder.interfaces import Backend, ConversionError, Job, NotApplicable, Writer
+from repo_builder.interfaces import (
+    Backend,
+    ConversionError,
+    Job,
+    Limits,
+    Making,
+    NotApplicable,
+    Packaging,
+    TextGenerator,
+)
 from repo_builder.system.extras import required
 
 _TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "int8": "int8"}
@@ -22,7 +31,7 @@ _NORMS = {
 }
 
 
-def _followed(writer: Writer) -> set[str]:
+def _followed(writer: TextGenerator) -> set[str]:
     """Its penalties and bans see only the new tokens, where transformers' see a prompt or a start token too."""
     config, facts = writer.config, writer.facts
     if facts.kind == "speech":
@@ -44,7 +53,7 @@ def _followed(writer: Writer) -> set[str]:
     return followed | {"min_length", "forced_bos_token_id"}
 
 
-def unsupported(writer: Writer, precision: str) -> str | None:
+def unsupported(writer: TextGenerator, precision: str) -> str | None:
     if not writer.facts.end_tokens:  # it would end at its tokenizer's
         return "an eos_token_id of None"
     if writer.facts.kind == "speech":  # it knows these two by name
@@ -56,7 +65,7 @@ def unsupported(writer: Writer, precision: str) -> str | None:
     return generation_exactness.unsupported(writer, _followed(writer), precision)
 
 
-def _adopt(job: Job, writer: Writer) -> None:
+def _write_files(job: Job, writer: TextGenerator) -> None:
     with required("generate", "CTranslate2"):
         from ctranslate2.converters import TransformersConverter
 
@@ -95,7 +104,7 @@ def _adopt(job: Job, writer: Writer) -> None:
     engines.write(job, writer, "ctranslate2", _TYPES[job.precision], {"ctranslate2"})
 
 
-def _complete_config(folder: Path, writer: Writer) -> None:
+def _complete_config(folder: Path, writer: TextGenerator) -> None:
     """With what the converter leaves out, or takes from another place than transformers does."""
     own, config = json.loads((folder / "config.json").read_bytes()), writer.model.config
     epsilons = (getattr(config, name, None) for name in ("rms_norm_eps", "layer_norm_epsilon", "layer_norm_eps"))
@@ -114,11 +123,8 @@ BACKEND = Backend(
     name="ctranslate2",
     triton_name="python",
     takes="writer",
-    adopt=_adopt,
-    key=lambda job: job.server.device,
     settings=python.BACKEND.settings,
-    dtypes=python.BACKEND.dtypes,
-    listed=False,
-    runs_code=True,
-    takes_any_call=True,
+    making=Making(write_files=_write_files, key=lambda job: job.server.device, listed=False),
+    limits=Limits(dtypes=python.BACKEND.limits.dtypes, takes_any_call=True),
+    packaging=Packaging(runs_code=True),
 )

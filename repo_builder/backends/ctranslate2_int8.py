@@ -8,7 +8,7 @@ their sizes, and the projection to put both back.
 import math
 from typing import Any
 
-from repo_builder.interfaces import Job, Writer
+from repo_builder.interfaces import Job, TextGenerator
 
 _PROMPTS, _TOKENS = 4, 24
 
@@ -53,7 +53,7 @@ def quantise(spec: Any) -> None:
     model_spec.visit_spec(spec, visit)
 
 
-def last_states(job: Job, writer: Writer) -> Any:
+def last_states(job: Job, writer: TextGenerator) -> Any:
     """What the projection is given while the model answers some samples, a row for each token."""
     import torch
 

@@ -9,17 +9,17 @@ from unittest import mock
 
 from repo_builder import runtime
 from repo_builder.backends import generation_batches, generation_exactness
-from repo_builder.interfaces import Job, Writer
+from repo_builder.interfaces import Job, TextGenerator
 from repo_builder.system import templating
 
 FORMAT = 2
 _RUNTIME_FILES = (
     *("generation", "generation_facts", "generation_fields", "generation_model"),
-    *("__init__", "hub_stages", "loading", "old_stub"),
+    *("__init__", "hub_stages", "loading", "numpy2_fix"),
 )
 
 
-def write(job: Job, writer: Writer, engine: str, dtype: str, packages: set[str], **further: Any) -> None:
+def write(job: Job, writer: TextGenerator, engine: str, dtype: str, packages: set[str], **further: Any) -> None:
     """`further` is what only this engine reads of generation.json."""
     from repo_builder.backends.python import requirements
 
@@ -44,7 +44,7 @@ def write(job: Job, writer: Writer, engine: str, dtype: str, packages: set[str],
         file.chmod(0o644)
 
 
-def with_transformers(job: Job, writer: Writer) -> None:
+def with_transformers(job: Job, writer: TextGenerator) -> None:
     import transformers
 
     # The settings go in generation.json. transformers refuses to save some that it generates under.

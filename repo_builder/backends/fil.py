@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from repo_builder.backends import onnx
 from repo_builder.domain import Artifact, ServerInfo, ServingConfig, Settings, Signature, Step, TensorSpec
-from repo_builder.interfaces import Backend, Job, NotApplicable, Part, Trees
+from repo_builder.interfaces import Backend, Job, Limits, Making, NotApplicable, OnServer, Packaging, Part, Trees
 
 _INPUT, _OUTPUT = "input__0", "output__0"
 _FEATURES, _SCORES = "trees.features", "trees.scores"
@@ -24,10 +24,12 @@ def _sides(inputs: tuple[TensorSpec, ...], outputs: tuple[TensorSpec, ...], widt
     return {name: Signature(*tensors, {}, 1, "") for name, tensors in sides.items()}
 
 
-def _adopt(job: Job, trees: Trees) -> None:
+def _write_files(job: Job, trees: Trees) -> None:
     from repo_builder.backends.onnx import graphs
 
-    if not job.signature.batched or (job.network.subject.hooks.keys() & {"get_preprocess", "get_postprocess"}):
+    if not job.signature.batched or (
+        job.network.loaded_model.code.hooks.keys() & {"get_preprocess", "get_postprocess"}
+    ):
         raise NotApplicable("it is tried only for a batched model with no pre- or postprocess function")
     sides = _sides(job.signature.inputs, job.signature.outputs, [trees.features, trees.scores])
     for name in sides:
@@ -74,12 +76,9 @@ BACKEND = Backend(
     name="fil",
     triton_name="fil",
     takes="trees",
-    adopt=_adopt,
-    describe=_describe,
     ensemble=_ensemble,
-    listed=False,
-    obstacle=_obstacle,
-    dtypes=onnx.BACKEND.dtypes,
-    instance_bytes=100 << 20,
-    data_files=r"widths\.txt|trees/checkpoint\.tl|(features|answers)/model\.onnx",
+    making=Making(write_files=_write_files, describe=_describe, listed=False),
+    limits=Limits(obstacle=_obstacle, dtypes=onnx.BACKEND.limits.dtypes),
+    on_server=OnServer(instance_bytes=100 << 20),
+    packaging=Packaging(data_files=r"widths\.txt|trees/checkpoint\.tl|(features|answers)/model\.onnx"),
 )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 from unittest import mock
 
-from repo_builder.interfaces import Writer
+from repo_builder.interfaces import TextGenerator
 
 #: Settings that work on a batch as a whole, or go on with a row that has ended.
 _NOT_BY_ROW = {"num_beams", "prompt_lookup_num_tokens", "stop_strings", "guidance_scale", "watermarking_config"}
@@ -18,7 +18,7 @@ _ON_DISTANCES = {"sliding_window", "relative_attention_max_distance"}
 _STEPS, _TOLERANCE = 3, 1e-4
 
 
-def safe_batches(writer: Writer, precision: str) -> str:
+def safe_batches(writer: TextGenerator, precision: str) -> str:
     """One of "any lengths", "equal lengths" and "none"."""
     if writer.config.keys() & _NOT_BY_ROW:
         return "none"
@@ -36,13 +36,13 @@ def safe_batches(writer: Writer, precision: str) -> str:
     return "equal lengths" if _keeps_scores(writer, [tokens, tokens[::-1]]) else "none"
 
 
-def _fixed(writer: Writer) -> set[str]:
+def _fixed(writer: TextGenerator) -> set[str]:
     """These kinds of rope scaling name the length that they were trained at, and scale every length alike."""
     rope = getattr(writer.model.config, "rope_parameters", None) or {}
     return {"original_max_position_embeddings"} if rope.get("rope_type") in ("default", "llama3", "yarn") else set()
 
 
-def _keeps_scores(writer: Writer, prompts: Sequence[Sequence[int]]) -> bool:
+def _keeps_scores(writer: TextGenerator, prompts: Sequence[Sequence[int]]) -> bool:
     """Some architectures count positions from a batch's first column, or ignore its mask."""
     try:
         together = _logits(writer, prompts)
@@ -53,7 +53,7 @@ def _keeps_scores(writer: Writer, prompts: Sequence[Sequence[int]]) -> bool:
     return all((row - own).abs().max() <= tolerance * own.abs().max() for row, own in zip(together, alone, strict=True))
 
 
-def _logits(writer: Writer, prompts: Sequence[Sequence[int]]) -> Any:
+def _logits(writer: TextGenerator, prompts: Sequence[Sequence[int]]) -> Any:
     """By row and step. No token ends a row here."""
     import torch
 

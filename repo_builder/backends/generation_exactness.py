@@ -9,7 +9,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from repo_builder.interfaces import Writer
+from repo_builder.interfaces import TextGenerator
 
 #: Of a generation config: what every engine applies, or what changes no choice of a token.
 _ALWAYS_FOLLOWED = {
@@ -71,7 +71,7 @@ _ROPE_PARAMETERS = {
 }
 
 
-def unsupported(writer: Writer, followed: Collection[str], precision: str) -> str | None:
+def unsupported(writer: TextGenerator, followed: Collection[str], precision: str) -> str | None:
     """The name of what decides the model's text, beyond the generation settings that are `followed`."""
     if settings := writer.config.keys() - _ALWAYS_FOLLOWED - set(followed):
         return ", ".join(sorted(settings))
@@ -93,7 +93,7 @@ def unsupported(writer: Writer, followed: Collection[str], precision: str) -> st
     return None
 
 
-def _is_exact(writer: Writer, name: str, value: Any, usual: Mapping[str, Any]) -> bool:
+def _is_exact(writer: TextGenerator, name: str, value: Any, usual: Mapping[str, Any]) -> bool:
     config = writer.model.config
     if name == "sliding_window":  # one that is as long as the context never starts
         return name not in writer.thresholds

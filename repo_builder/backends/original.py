@@ -8,7 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from repo_builder.domain import ORIGINAL_BACKEND, Artifact, ServingConfig
-from repo_builder.interfaces import Backend, ConversionError, Hosted, Job, NotApplicable
+from repo_builder.interfaces import (
+    AdoptedFolder,
+    Backend,
+    ConversionError,
+    Job,
+    Limits,
+    Making,
+    NotApplicable,
+    Packaging,
+)
 from repo_builder.options.values import default_name
 from repo_builder.runtime.structure import DTYPES
 from repo_builder.system import files, stored
@@ -40,7 +49,7 @@ def link_files(source: Path, target: Path, leave_out: Collection[Path] = ()) -> 
             files.link(path, target / within)
 
 
-def _adopt(job: Job, content: tuple[Hosted, str]) -> None:
+def _write_files(job: Job, content: tuple[AdoptedFolder, str]) -> None:
     hosted, how = content
     merges = any("dynamic_batching" in config for config in hosted.configs.values())
     if how == "as it is" and merges and not job.signature.batched and not job.gate.options.unbatched:
@@ -58,7 +67,7 @@ def _adopt(job: Job, content: tuple[Hosted, str]) -> None:
     (job.scratch / _FACTS).write_text(json.dumps(facts))
 
 
-def _as_written(hosted: Hosted) -> ServingConfig:
+def _as_written(hosted: AdoptedFolder) -> ServingConfig:
     groups = [sum(g.get("count", 1) for g in c.get("instance_group", ())) for c in hosted.configs.values()]
     return ServingConfig(hosted.config.get("max_batch_size", 0), max(1, *groups), threads=0)
 
@@ -128,11 +137,8 @@ BACKEND = Backend(
     name=ORIGINAL_BACKEND,
     triton_name="python",  # what a server must be equipped for, if the folder has a requirements.txt
     takes="folder",
-    adopt=_adopt,
-    describe=_describe,
     lay_out=_lay_out,
-    listed=False,
-    takes_any_call=True,
-    dtypes=DTYPES | {"object"},
-    portable=False,
+    making=Making(write_files=_write_files, describe=_describe, listed=False),
+    limits=Limits(takes_any_call=True, dtypes=DTYPES | {"object"}),
+    packaging=Packaging(portable=False),
 )

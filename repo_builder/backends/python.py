@@ -15,7 +15,7 @@ from typing import Any
 from repo_builder import runtime
 from repo_builder.backends import engines
 from repo_builder.domain import Settings
-from repo_builder.interfaces import Backend, ConversionError, Job, Recipe, Writer
+from repo_builder.interfaces import Backend, ConversionError, Job, Limits, Making, Packaging, Recipe, TextGenerator
 from repo_builder.options.secrets import is_secret
 from repo_builder.options.values import flag
 from repo_builder.runtime.native import NativeModel
@@ -29,7 +29,7 @@ _RUNTIME_FILES = (
     "__init__.py",
     "loading.py",
     "native.py",
-    "old_stub.py",
+    "numpy2_fix.py",
     "ragged.py",
     "serving.py",
     "states.py",
@@ -38,15 +38,15 @@ _RUNTIME_FILES = (
 )
 
 
-def _adopt(job: Job, content: NativeModel | Recipe | Writer) -> list[str]:
-    if isinstance(content, Writer):
+def _write_files(job: Job, content: NativeModel | Recipe | TextGenerator) -> list[str]:
+    if isinstance(content, TextGenerator):
         engines.with_transformers(job, content)
         return []
     if isinstance(content, Recipe):
         return _write_recipe(job, content)
     # The very object that gave the reference answers, with the user's classes and functions inside the pickle.
     # A model with no Python file has no second route, so this one must suit a server with another Python.
-    sources = None if job.network.subject.module else Sources()
+    sources = None if job.network.loaded_model.code.module else Sources()
     imported = capture.dump((content.model, content.classes), job.folder / "model.pkl", sources)
     has_bytecode = not sources or sources.has_bytecode
     write_pickled(job.folder, job.signature.layout, imported, has_bytecode, uses_torch="torch" in imported)
@@ -130,11 +130,14 @@ BACKEND = Backend(
     name="python",
     triton_name="python",
     takes="callable",
-    adopt=_adopt,
     settings=lambda _artifact, _precision, serving: Settings({"INTRA_OP_THREAD_COUNT": str(serving.threads)}),
-    dtypes=DTYPES | {"object"},
-    key=lambda _: sorted(name for name in os.environ if name.startswith("BUILD_REPO_")),
-    state_keeper="code",  # there, Triton's own state silently stays at its first value
-    runs_code=True,
-    takes_any_call=True,
+    making=Making(
+        write_files=_write_files, key=lambda _: sorted(name for name in os.environ if name.startswith("BUILD_REPO_"))
+    ),
+    limits=Limits(
+        dtypes=DTYPES | {"object"},
+        state_keeper="code",  # there, Triton's own state silently stays at its first value
+        takes_any_call=True,
+    ),
+    packaging=Packaging(runs_code=True),
 )

@@ -18,7 +18,7 @@ _FILE = "parts.json"
 _Described = list[tuple[Signature, Artifact]]
 
 
-def _adopt(job: Job, wanted: str) -> list[str]:
+def _write_files(job: Job, wanted: str) -> list[str]:
     """Each part is the `wanted` candidate of it or, if that failed its own gate, at full precision."""
     from repo_builder.runtime.parts import Host
 
@@ -66,10 +66,13 @@ BACKEND = replace(
     python.BACKEND,
     name="split",
     takes="parts",
-    adopt=_adopt,
-    describe=_describe,
-    key=lambda job: [(part.name, [artifact.key for artifact in part.artifacts.values()]) for part in job.parts],
     callees=_callees,
-    of_parts=onnx.BACKEND.name,
-    listed=False,
+    making=replace(
+        python.BACKEND.making,
+        write_files=_write_files,
+        describe=_describe,
+        key=lambda job: [(part.name, [artifact.key for artifact in part.artifacts.values()]) for part in job.parts],
+        of_parts=onnx.BACKEND.name,
+        listed=False,
+    ),
 )

@@ -8,7 +8,21 @@ from pathlib import Path
 from typing import Any
 
 from repo_builder.domain import Artifact, Range, Settings
-from repo_builder.interfaces import Backend, Exported, Job, Route, Runner
+from repo_builder.interfaces import (
+    Backend,
+    CandidateFiles,
+    Exported,
+    InProcess,
+    Job,
+    Limits,
+    Making,
+    OnServer,
+    Packaging,
+    Route,
+    Runner,
+    Start,
+    When,
+)
 from repo_builder.runtime.structure import DTYPES, Arrays
 from repo_builder.runtime.torchscript_binding import positions
 
@@ -122,20 +136,23 @@ BACKEND = Backend(
     name="torchscript",
     triton_name="pytorch",
     takes="torchscript",
-    adopt=lambda job, module: module.save(job.folder / FILE),
-    derived=(Route("frozen", _frozen, round=2, starts_from="torchscript"),),
-    describe=_describe,
     settings=lambda _artifact, _precision, serving: Settings({"INTRA_OP_THREAD_COUNT": str(serving.threads)}),
-    faults=_faults,
-    load=_load,
-    confine=_confine,
-    stages=lambda _: {"exported": False},  # a fault that only optimising shows is put down to the server's stage
-    caveat=_caveat,
-    state_keeper=None,  # NVIDIA's backend has state only where every tensor is named like x__0
-    shares_threads=True,
-    first_calls=2,  # it profiles the first, and compiles during the second
-    dtypes=DTYPES - {"uint16", "uint32", "uint64"},
-    suffixes=(".pt", ".pth", ".ts", ".torchscript"),
-    precision_of=_precision_of,
-    data_files=r"model\.pt",
+    making=Making(
+        write_files=lambda job, module: module.save(job.folder / FILE),
+        derived=(Route("frozen", _frozen, when=When(round=2), start=Start(starts_from="torchscript")),),
+        describe=_describe,
+        confine=_confine,
+    ),
+    on_server=OnServer(faults=_faults, caveat=_caveat, shares_threads=True),
+    in_process=InProcess(
+        load=_load,
+        stages=lambda _: {"exported": False},  # a fault that only optimising shows is put down to the server
+        first_calls=2,  # it profiles the first, and compiles during the second
+    ),
+    limits=Limits(
+        state_keeper=None,  # NVIDIA's backend has state only where every tensor is named like x__0
+        dtypes=DTYPES - {"uint16", "uint32", "uint64"},
+    ),
+    candidate_files=CandidateFiles(suffixes=(".pt", ".pth", ".ts", ".torchscript"), precision_of=_precision_of),
+    packaging=Packaging(data_files=r"model\.pt"),
 )

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from repo_builder.backends import engines, generation_exactness, python
 from repo_builder.domain import Artifact, ServingConfig, Settings, Signature, Step, TensorSpec
-from repo_builder.interfaces import Backend, Job, NotApplicable, Part, Writer
+from repo_builder.interfaces import Backend, Job, Limits, Making, NotApplicable, Packaging, Part, TextGenerator
 
 _FOLDER = "engine"
 _TYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
@@ -20,7 +20,7 @@ _INPUTS = (
 _OUTPUTS = TensorSpec("text_output", "object", (-1,)), TensorSpec("num_output_tokens", "uint32", (-1,))
 
 
-def _adopt(job: Job, writer: Writer) -> list[str]:
+def _write_files(job: Job, writer: TextGenerator) -> list[str]:
     """The backend takes a path in model.json from the server's working directory, so the weights cannot go along."""
     if writer.facts.kind != "decoder" or not writer.origin:
         raise NotApplicable("it is tried only for a decoder-only model that is given as hf:NAME")
@@ -49,13 +49,19 @@ BACKEND = Backend(
     name="vllm",
     triton_name="python",
     takes="hub writer",
-    adopt=_adopt,
-    describe=lambda job: Artifact(job.folder, job.signature.inputs, job.signature.outputs, {"fetches_weights": True}),
     callees=_callees,
-    unsupported="unable to find backend library for backend 'vllm'",
-    dtypes=python.BACKEND.dtypes,
-    devices=("gpu",),
-    listed=False,
-    runs_code=True,
-    takes_any_call=True,
+    making=Making(
+        write_files=_write_files,
+        describe=lambda job: Artifact(
+            job.folder, job.signature.inputs, job.signature.outputs, {"fetches_weights": True}
+        ),
+        listed=False,
+    ),
+    limits=Limits(
+        unsupported="unable to find backend library for backend 'vllm'",
+        dtypes=python.BACKEND.limits.dtypes,
+        devices=("gpu",),
+        takes_any_call=True,
+    ),
+    packaging=Packaging(runs_code=True),
 )

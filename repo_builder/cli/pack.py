@@ -28,5 +28,5 @@ def run(parser: Parser, words: list[str], output: Output) -> None:
     output.say(f"Packed {', '.join(names)} into {short(path)} ({size / 1e6:,.1f} MB).")
     build = f"the build of version {result.version}" if result.version else "a build that promoted nothing"
     output.say(f"It holds {build}, with your samples and the model's answers to them.")
-    trust = ["--trust-code"] if result.chain or all(BACKENDS[c.backend].runs_code for c in packed) else []
+    trust = ["--trust-code"] if result.chain or all(BACKENDS[c.backend].packaging.runs_code for c in packed) else []
     output.say(f"On the target: {command('build-repo', '--package', path.name, *trust)}")

@@ -133,7 +133,7 @@ def _print_model_help(words: list[str]) -> None:
     finder.add_argument("--dataloader", nargs="?", type=values.path)
     found, _ = finder.parse_known_args(words)
     if found.model:
-        from repo_builder.inspection.model_file import check_source, flag_help
+        from repo_builder.inspection.loading.model_file import check_source, flag_help
         from repo_builder.worker.parent import Worker
 
         check_source(found.model, BuildOptions("help", dataloader=found.dataloader))

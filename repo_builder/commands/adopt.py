@@ -15,7 +15,7 @@ from repo_builder.backends import original
 from repo_builder.commands.serve import load_fault
 from repo_builder.domain import NATIVE_BACKEND
 from repo_builder.errors import UnavailableError, UsageError
-from repo_builder.interfaces import Hosted
+from repo_builder.interfaces import AdoptedFolder
 from repo_builder.options import BuildOptions
 from repo_builder.release import manifest
 from repo_builder.servers.server import CannotHost, Launcher, running
@@ -47,7 +47,7 @@ def refuse_overwriting(folder: Path, output: Path) -> None:
 
 
 @contextlib.contextmanager
-def hosted(folder: Path, launcher: Launcher, scratch: Path, timeout: float) -> Iterator[Hosted]:
+def hosted(folder: Path, launcher: Launcher, scratch: Path, timeout: float) -> Iterator[AdoptedFolder]:
     """With auto-completion on, so that its config is the one that its clients meet."""
     log.info("Serving a copy of %s", folder.name)
     repository, notes = Path(tempfile.mkdtemp(prefix="original-", dir=scratch)), list[str]()
@@ -55,7 +55,7 @@ def hosted(folder: Path, launcher: Launcher, scratch: Path, timeout: float) -> I
     names = _copy(folder, repository, launcher.info.device == "gpu", notes)
     try:
         needs = [file.parent for file in repository.glob("*/*/requirements.txt")]
-        launcher.equip(NATIVE_BACKEND, needs) if needs else None
+        launcher.install_requirements(NATIVE_BACKEND, needs) if needs else None
     except CannotHost as error:
         raise UnavailableError(f"{folder} cannot be served: {error}. Choose another --server.") from None
     if launcher.info.kind != "container":
@@ -78,7 +78,7 @@ def hosted(folder: Path, launcher: Launcher, scratch: Path, timeout: float) -> I
         _refuse_other_kinds(configs)
         address = server.http_url.removeprefix("http://")
         try:
-            yield Hosted(folder.name, address, repository, configs, versions, tuple(dict.fromkeys(notes)))
+            yield AdoptedFolder(folder.name, address, repository, configs, versions, tuple(dict.fromkeys(notes)))
         finally:
             if launcher.info.kind != "container":
                 server.process.stop(at_once=True)
@@ -164,7 +164,7 @@ def _refuse_other_kinds(configs: dict[str, Fields]) -> None:
             raise UsageError(f"{name} streams its answers, so single requests cannot judge it. It cannot be adopted.")
 
 
-def options_for(model: Hosted, folder: Path, options: BuildOptions) -> BuildOptions:
+def options_for(model: AdoptedFolder, folder: Path, options: BuildOptions) -> BuildOptions:
     """What clients rely on becomes config fields of the user's, under any that they state."""
     own, kept = model.config, dict[str, Any]()
     kept |= {key: own[key] for key in ("parameters", "response_cache", "metric_tags") if own.get(key)}
@@ -184,13 +184,13 @@ def options_for(model: Hosted, folder: Path, options: BuildOptions) -> BuildOpti
     return replace(options, batch_sizes=(*options.batch_sizes, most), concurrency=options.clients)
 
 
-def notes_on(model: Hosted, promoted: Path) -> Iterator[str]:
+def notes_on(model: AdoptedFolder, promoted: Path) -> Iterator[str]:
     most = config.read(promoted).max_batch_size
     if most and not model.config.get("max_batch_size") and model.wire_shape(model.config["input"][0])[0] < 0:
         yield f"With batching, a request may hold at most {most} rows. If clients send more, raise --batch-sizes."
 
 
-def difference(model: Hosted, promoted: Path) -> str:
+def difference(model: AdoptedFolder, promoted: Path) -> str:
     """Between the configs as Triton reads them, without the warm-up and the parameters that only build-repo reads."""
 
     def lines(own: Fields) -> list[str]:

@@ -11,7 +11,7 @@ from repo_builder.accuracy.compare import typical_scales
 from repo_builder.accuracy.gate import Gate
 from repo_builder.domain import Case
 from repo_builder.errors import BuildError, UsageError
-from repo_builder.interfaces import Hosted
+from repo_builder.interfaces import AdoptedFolder
 from repo_builder.lab.placement import AsAdopted
 from repo_builder.sources import triton_folder
 from repo_builder.triton import versions
@@ -21,7 +21,7 @@ from repo_builder.worker.parent import Worker
 log = logging.getLogger(__name__)
 
 
-def refuse_another_policy(hosted: Hosted, overlay: Overlay) -> None:
+def refuse_another_policy(hosted: AdoptedFolder, overlay: Overlay) -> None:
     if "version_policy" not in overlay.stated:
         return
     present = versions.in_folder(hosted.repository / hosted.name)
@@ -32,7 +32,7 @@ def refuse_another_policy(hosted: Hosted, overlay: Overlay) -> None:
         )
 
 
-def placement(hosted: Hosted, worker: Worker) -> AsAdopted:
+def placement(hosted: AdoptedFolder, worker: Worker) -> AsAdopted:
     return AsAdopted(
         source=hosted.repository / hosted.name,
         served=triton_folder.served_versions(hosted),
@@ -41,13 +41,13 @@ def placement(hosted: Hosted, worker: Worker) -> AsAdopted:
     )
 
 
-def older_gates(hosted: Hosted, latest: Gate, folder: Path) -> dict[int, Gate]:
+def older_gates(hosted: AdoptedFolder, latest: Gate, folder: Path) -> dict[int, Gate]:
     """One config governs all versions, so a tuned one must leave each with the answers that it gave before."""
     older = triton_folder.served_versions(hosted)[:-1]
     return {version: _gate_of(hosted, version, latest, folder / "versions" / str(version)) for version in older}
 
 
-def _gate_of(hosted: Hosted, version: int, latest: Gate, folder: Path) -> Gate:
+def _gate_of(hosted: AdoptedFolder, version: int, latest: Gate, folder: Path) -> Gate:
     log.info("Asking version %d of %s", version, hosted.name)
     original = triton_folder.called(hosted, version, latest.options.step_timeout)
     folder.mkdir(parents=True)

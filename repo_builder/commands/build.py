@@ -32,11 +32,11 @@ from repo_builder.commands import (
 from repo_builder.conversion import making, plan
 from repo_builder.domain import BuildResult, Candidate, ServingConfig, StageConfig, count
 from repo_builder.errors import BuildError, RepoBuilderError, UnavailableError, as_known
-from repo_builder.inspection import loading
-from repo_builder.inspection.fingerprint import fingerprint
-from repo_builder.inspection.model_file import Given, check_source
-from repo_builder.interfaces import Compiled, Hosted, Job, Network
-from repo_builder.lab.admission import Admission
+from repo_builder.inspection.loading import loading
+from repo_builder.inspection.loading.fingerprint import fingerprint
+from repo_builder.inspection.loading.model_file import Given, check_source
+from repo_builder.interfaces import AdoptedFolder, Compiled, Job, Network
+from repo_builder.lab.admission import ServedChecks
 from repo_builder.lab.folders import steps_of
 from repo_builder.lab.lab import Lab
 from repo_builder.lab.placement import NextRelease
@@ -87,7 +87,7 @@ def _build(worker: Worker, source: Given | Package, options: BuildOptions, start
     try:
         options, notes = model.settle(worker, source, options) if isinstance(source, (Path, str)) else (options, [])
         promoted = promote.current(workspace, options.force or options.no_promote)
-        launcher = choose_launcher((overlay := Overlay.of(options)).settled(options))
+        launcher = choose_launcher((overlay := Overlay.of(options)).apply_to_options(options))
         overlay.refuse_for_server(launcher.info)
         plan.check_request(options, launcher.info)
         if options.gpus:  # for the builders of plans, and the report's benchmarks
@@ -140,7 +140,7 @@ class _Build:
     result: BuildResult  # so far
     cache: Cache
     parts: Sequence[Compiled] | None = None  # in the worker, once they have been looked for
-    hosted: Hosted | None = None  # the folder that is being adopted
+    hosted: AdoptedFolder | None = None  # the folder that is being adopted
     #: For the candidates that left their probes to the server: finds the earlier stage that a failure is due to.
     rechecks: dict[str, Callable[[], Candidate | None]] = field(default_factory=dict)
 
@@ -152,7 +152,7 @@ class _Build:
                 adopted_versions.refuse_another_policy(self.hosted, Overlay.of(self.options))
                 self.result = replace(self.result, kept_versions=triton_folder.served_versions(self.hosted))
                 self.options = adopt.options_for(self.hosted, self.source, self.options)
-            self.options = Overlay.of(self.options).settled(self.options)
+            self.options = Overlay.of(self.options).apply_to_options(self.options)
             self.result = replace(self.result, options=self.options)
             self._stages(worker)
 
@@ -166,7 +166,7 @@ class _Build:
                 )
 
     def _stages(self, worker: Worker) -> None:
-        held = model.Held(worker)
+        held = model.WorkerHandles(worker)
         if isinstance(self.source, Package):
             self._unpack(self.source)
         else:
@@ -183,7 +183,7 @@ class _Build:
             lab = stack.enter_context(Lab(self.launcher, self.folder, self.result))
             lab.check_stages()
             older = adopted_versions.older_gates(self.hosted, whole, self.folder) if self.hosted else {}
-            admission = Admission(lab, gate, whole, held.ask_user, older)
+            admission = ServedChecks(lab, gate, whole, held.ask_user, older)
             plain = plain_config(gate.reference.signature, self.options, lab.info)
             plain = lab.overlay.pin(replace(plain, stages=StageConfig() if self.result.chain else None))
             plain = lab.overlay.pin(replace(plain, threads=max(1, plain.threads // plain.instances)))
@@ -218,7 +218,7 @@ class _Build:
         self.result = same or replace(self.result, fingerprint=key)
         return bool(same)
 
-    def _inspect(self, worker: Worker, loaded: Handle[loading.Loaded]) -> model.Held:
+    def _inspect(self, worker: Worker, loaded: Handle[loading.Loaded]) -> model.WorkerHandles:
         log.info("Inspecting the native model")
         limit = self.options.batch_limit or (GPU_BATCH_LIMIT if self.launcher.info.device == "gpu" else None)
         held, reference, chain = model.inspect(worker, loaded, replace(self.options, batch_limit=limit), self.folder)
@@ -235,7 +235,7 @@ class _Build:
         log.info("  %s, %s (%d more dropped)", count(len(own.samples), "sample"), probes, len(own.dropped_probes))
         return held
 
-    def _admit(self, held: model.Held, admission: Admission, plain: ServingConfig) -> None:
+    def _admit(self, held: model.WorkerHandles, admission: ServedChecks, plain: ServingConfig) -> None:
         """Convert and check, round by round. What needs packages downloaded waits, in case nothing else passes."""
         put_off: list[Candidate] = []
         for number in range(-1, plan.rounds()):
@@ -256,14 +256,16 @@ class _Build:
     def _put_off(self, candidate: Candidate) -> bool:
         assert candidate.artifact
         backend, options = BACKENDS[candidate.backend], self.options
-        if not backend.runs_code or backend.name in options.backends or candidate.name in options.only:
+        if not backend.packaging.runs_code or backend.name in options.backends or candidate.name in options.only:
             return False
         if lacking := self.launcher.lacks(backend.triton_name, candidate.artifact.folder):
             reason = f"the image lacks {', '.join(lacking)}. To add them and try it, name {backend.name} in --backends"
             self._update([replace(candidate, status="skipped", reason=reason)])
         return bool(lacking)
 
-    def _convert(self, held: model.Held, admission: Admission, plain: ServingConfig, number: int) -> list[Candidate]:
+    def _convert(
+        self, held: model.WorkerHandles, admission: ServedChecks, plain: ServingConfig, number: int
+    ) -> list[Candidate]:
         gate, server, has_model = admission.inner, self.launcher.info, held.network is not None
         attempts = list(
             plan.plan_round(number, self.result.candidates, gate.reference, self.options, server, has_model=has_model)
@@ -293,16 +295,20 @@ class _Build:
         self._update(made)
         return [candidate for candidate in made if candidate.passing]
 
-    def _with_parts(self, held: model.Held, job: Job, attempts: list[plan.Attempt]) -> tuple[Job, list[plan.Attempt]]:
+    def _with_parts(
+        self, held: model.WorkerHandles, job: Job, attempts: list[plan.Attempt]
+    ) -> tuple[Job, list[plan.Attempt]]:
         """A model is split where it cannot be converted whole, or where the user asks for that."""
-        own = [attempt for attempt in attempts if BACKENDS[attempt.candidate.backend].of_parts]
+        own = [attempt for attempt in attempts if BACKENDS[attempt.candidate.backend].making.of_parts]
         if not own:
             return job, attempts
         backend, options = BACKENDS[own[0].candidate.backend], self.options
         is_asked = backend.name in options.backends or any(a.candidate.name in options.only for a in own)
-        if self.parts is None and backend.of_parts and any(attempt.candidate.passing for attempt in own):
-            needed = is_asked or not any(c.sound and c.backend == backend.of_parts for c in self.result.candidates)
-            handle = held.worker.hold(split.build, job, backend.of_parts, self.cache, needed=needed).there
+        if self.parts is None and backend.making.of_parts and any(attempt.candidate.passing for attempt in own):
+            needed = is_asked or not any(
+                c.sound and c.backend == backend.making.of_parts for c in self.result.candidates
+            )
+            handle = held.worker.hold(split.build, job, backend.making.of_parts, self.cache, needed=needed).there
             self.parts = handle if held.worker.call(len, handle) else ()
         if self.parts:
             return replace(job, parts=self.parts), attempts
@@ -313,7 +319,7 @@ class _Build:
         ]
         return job, [*(attempt for attempt in attempts if attempt not in own), *skipped[:is_asked]]
 
-    def _check(self, candidates: list[Candidate], admission: Admission, config: ServingConfig) -> None:
+    def _check(self, candidates: list[Candidate], admission: ServedChecks, config: ServingConfig) -> None:
         if candidates:
             log.info("Checking on Triton %s (%s)", self.launcher.info.version, self.launcher.info.kind)
             passing = [*candidates, *self._passing()]
@@ -343,7 +349,7 @@ class _Build:
         self._update(search.measured(candidate) for candidate in passing)
         return search
 
-    def _confirm(self, search: Search, admission: Admission) -> Candidate:
+    def _confirm(self, search: Search, admission: ServedChecks) -> Candidate:
         made = [
             candidate for candidate in self.result.candidates if candidate.status != "skipped" or candidate.artifact
         ]
@@ -394,7 +400,7 @@ class _Build:
                 f"The Python backend runs your own code, so the server needs the packages in {' and '.join(needs)}."
             )
 
-    def _profile(self, held: model.Held, gate: Gate, kind: type[BaseException] | None, *_: object) -> None:
+    def _profile(self, held: model.WorkerHandles, gate: Gate, kind: type[BaseException] | None, *_: object) -> None:
         """Once the server has stopped. A build that missed its latency bound needs the profile most."""
         if kind in (None, BuildError) and not gate.reference.signature.generates:
             self._note(*collection.collect(held.worker, None if self.hosted else held.network, gate, self.result))

@@ -16,8 +16,8 @@ from repo_builder.commands import adopt, idle_flags
 from repo_builder.commands.model import inspect, settle
 from repo_builder.domain import Case, Signature, StageCheck, TensorSpec, Turn, count
 from repo_builder.errors import BuildError, UsageError
-from repo_builder.inspection.loading import load
-from repo_builder.inspection.model_file import Given, check_source
+from repo_builder.inspection.loading.loading import load
+from repo_builder.inspection.loading.model_file import Given, check_source
 from repo_builder.kinds import check_served
 from repo_builder.lab.admission import is_bounded
 from repo_builder.options import BuildOptions

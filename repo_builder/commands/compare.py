@@ -21,7 +21,7 @@ from repo_builder.servers import perf_analyzer
 from repo_builder.servers.choice import choose_launcher
 from repo_builder.triton.client import Model
 from repo_builder.tuning import load
-from repo_builder.tuning.race import Arm
+from repo_builder.tuning.race import TimedConfig
 from repo_builder.workspace import Workspace, save_result
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ def compare(
         if not program:
             assert candidate.trial
             windows = [load.measure(model, requests, clients, seconds, 60) for _ in range(3)]
-            trial = Arm(candidate, candidate.trial.config, clients, windows).trial(0)
+            trial = TimedConfig(candidate, candidate.trial.config, clients, windows).trial(0)
             return SweepPoint(
                 candidate.name, clients, trial.throughput, trial.p50_ms, trial.p99_ms, trial.between_tokens_ms
             )

@@ -48,7 +48,12 @@ def shrink(result: BuildResult, cache: Cache) -> list[str]:
 def _essential(result: BuildResult) -> list[Candidate]:
     """The winner; the baseline, for `compare`; and the graph from which a package's target makes its own plans."""
     chosen = [candidate for candidate in result.candidates if candidate.name == result.chosen]
-    starts = {route.starts_from for name, own in BACKENDS.items() for route in own.derived if route.starts_from != name}
+    starts = {
+        route.start.starts_from
+        for name, own in BACKENDS.items()
+        for route in own.making.derived
+        if route.start.starts_from != name
+    }
     graphs = [
         (candidate.artifact.seconds, number)
         for number, candidate in enumerate(result.candidates)

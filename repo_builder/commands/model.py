@@ -7,10 +7,10 @@ from pathlib import Path
 
 from repo_builder.accuracy.gate import Gate, Opinion, UserCheck
 from repo_builder.domain import Chain, Reference
-from repo_builder.inspection import hooks
-from repo_builder.inspection.chain import inspect_all
-from repo_builder.inspection.loading import Loaded
-from repo_builder.inspection.model_file import declared_options
+from repo_builder.inspection.loading.loading import Loaded
+from repo_builder.inspection.loading.model_file import declared_options
+from repo_builder.inspection.services import hooks
+from repo_builder.inspection.services.chain import inspect_all
 from repo_builder.interfaces import Network
 from repo_builder.options import BuildOptions, flags
 from repo_builder.options.values import flag
@@ -27,7 +27,7 @@ def settle(worker: Worker, path: Path | str, options: BuildOptions) -> tuple[Bui
 
 
 @dataclass(frozen=True)
-class Held:
+class WorkerHandles:
     """Handles to what inspection left in the worker. A build from a package has no model there."""
 
     worker: Worker
@@ -40,7 +40,7 @@ class Held:
 
 def inspect(
     worker: Worker, loaded: Handle[Loaded], options: BuildOptions, folder: Path
-) -> tuple[Held, Reference, Chain | None]:
+) -> tuple[WorkerHandles, Reference, Chain | None]:
     inspected = worker.hold(inspect_all, loaded.there, options, folder).there
-    held = Held(worker, worker.hold(attrgetter("network"), inspected).there, partial(hooks.verify, inspected))
+    held = WorkerHandles(worker, worker.hold(attrgetter("network"), inspected).there, partial(hooks.verify, inspected))
     return held, *worker.call(attrgetter("reference", "chain"), inspected)

@@ -62,7 +62,7 @@ def pack(workspace: Workspace, path: Path) -> BuildResult:
 
 def _travels(candidate: Candidate) -> bool:
     """The target builds its own of what runs only on the hardware that built it."""
-    return candidate.sound and (BACKENDS[candidate.backend].portable or candidate.from_file)
+    return candidate.sound and (BACKENDS[candidate.backend].packaging.portable or candidate.from_file)
 
 
 def _home(candidate: Candidate) -> str:
@@ -168,7 +168,9 @@ def _offered(candidate: Candidate, package: Archive, options: BuildOptions, fold
     names = [name.removeprefix(home) for name in package.names if name.startswith(home)]
     artifact = replace(candidate.artifact, folder=folder / home)
     backend = BACKENDS[candidate.backend]
-    if not options.trust_code and (backend.runs_code or not all(re.fullmatch(backend.data_files, n) for n in names)):
+    if not options.trust_code and (
+        backend.packaging.runs_code or not all(re.fullmatch(backend.packaging.data_files, n) for n in names)
+    ):
         return replace(skipped, reason="runs code from the package, which needs --trust-code")
     if candidate.precision != "fp32" and not options.states_a_gate and "metric_drop" in _scores(candidate):
         return replace(skipped, reason="was judged by the model's metric; --min-cosine or --min-top1 can judge it here")
@@ -184,8 +186,8 @@ def _absent(candidates: list[Candidate], options: BuildOptions) -> list[Candidat
         Candidate(f"{name}-fp32", name, "fp32", "skipped", reason="is not in the package")
         for name in (() if options.only else options.backends or BACKENDS)
         if all(candidate.backend != name for candidate in candidates)
-        and (options.backends or BACKENDS[name].listed)
-        and all(route.starts_from in (None, name) for route in BACKENDS[name].derived)
+        and (options.backends or BACKENDS[name].making.listed)
+        and all(route.start.starts_from in (None, name) for route in BACKENDS[name].making.derived)
     ]
 
 

@@ -53,10 +53,12 @@ def _launcher_for(repository: Path, options: BuildOptions) -> Launcher:
     launcher = choose_launcher(options)
     for model in models:
         config = interface.parse((model / interface.CONFIG).read_bytes(), newer_fields=True)
-        if config and any(backend.runs_code and backend.triton_name == config.backend for backend in BACKENDS.values()):
+        if config and any(
+            backend.packaging.runs_code and backend.triton_name == config.backend for backend in BACKENDS.values()
+        ):
             served = versions.served(fields.of(config), versions.in_folder(model))
             try:
-                launcher.equip(config.backend, [model / str(number) for number in served])
+                launcher.install_requirements(config.backend, [model / str(number) for number in served])
             except CannotHost as error:
                 raise UnavailableError(f"{model.name} cannot be served: {error}. Or choose another --server.") from None
     return launcher

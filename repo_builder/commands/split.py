@@ -23,10 +23,10 @@ def build(job: Job, backend: str, cache: Cache, *, needed: bool) -> list[Compile
     """Unless they are `needed`, only if the model file names them."""
     if not sys.modules.get("torch"):
         return []
-    from repo_builder.inspection import parts
+    from repo_builder.inspection.services import parts
 
-    known = parts.modules_in(job.network.subject.model)
-    stated = parts.stated(job.network.subject, known)
+    known = parts.modules_in(job.network.loaded_model.model)
+    stated = parts.stated(job.network.loaded_model, known)
     if not (known and (needed or stated)):
         return []
     callees: dict[str | None, list[str]] = {None: stated} if stated else parts.callees(job.network, job.gate, known)

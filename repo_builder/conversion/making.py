@@ -47,7 +47,7 @@ def convert(shared: Job, attempts: Sequence[Attempt], cache: Cache, *, quietly: 
         job.scratch.mkdir()
         forks = attempt.derived or job.network.forkable
         tasks.append(Task(partial(map, _make, [attempt], [job], [cache]), home / "log.txt", forks))
-    alone = gate.reference.is_large or any(BACKENDS[a.candidate.backend].converts_alone for a in attempts)
+    alone = gate.reference.is_large or any(BACKENDS[a.candidate.backend].making.converts_alone for a in attempts)
     made = {}
     for index, result in isolated(tasks, gate.options.step_timeout, width=1 if alone else min(4, machine.cpu_count())):
         log = tasks[index].log
@@ -124,10 +124,10 @@ def _export(attempt: Attempt, job: Job) -> _Made:
     else:
         exported = routes_of(backend, SOURCES[job.gate.reference.source])[attempt.route].make(job)
     if not attempt.derived:
-        notes = backend.adopt(job, exported.content)
+        notes = backend.making.write_files(job, exported.content)
         exported = replace(exported, notes=(*exported.notes, *notes)) if isinstance(notes, list) else exported
     exported = replace(exported, content=None)  # one copy of the weights at a time
-    artifact = backend.describe(job)
+    artifact = backend.making.describe(job)
     artifact = replace(artifact, facts=artifact.facts | exported.facts)
     return _Made(exported, _confined(artifact, backend, job, exported, derived=attempt.derived))
 
@@ -135,7 +135,7 @@ def _export(attempt: Attempt, job: Job) -> _Made:
 def candidate_hashes(file: Path) -> list[str]:
     """Of a --candidate file, and of any external data that it names."""
     with contextlib.suppress(Exception):  # its conversion will say what is wrong with it
-        return [files.sha256(part) for part in backend_for(file).parts(file)]
+        return [files.sha256(part) for part in backend_for(file).candidate_files.parts(file)]
     return [files.sha256(file)]
 
 
@@ -151,7 +151,7 @@ def _key(attempt: Attempt, job: Job) -> str:
         [(case.id, case.shapes) for case in cases],
         job.gate.reference.ranges and (job.gate.reference.ranges, options.limits(), options.skip_probes),
         (options.limits(), options.max_fallback_ratio) if job.gate.lossy else None,
-        BACKENDS[attempt.candidate.backend].key(job),
+        BACKENDS[attempt.candidate.backend].making.key(job),
     )
 
 
@@ -160,13 +160,13 @@ def _check(candidate: Candidate, artifact: Artifact, job: Job, export: Exported,
     gate, checks = job.gate, list[StageCheck]()
     cases = [case for case in gate.cases(gate.options.max_batch) if case.kind == "sample" or not samples_only]
     backend = BACKENDS[candidate.backend]
-    stages = list(backend.stages(artifact).items())
+    stages = list(backend.in_process.stages(artifact).items())
     if job.base:  # the stages before this one were checked on what it started from
         stages = [("converted", optimise) for _, optimise in stages[-1:]]
     for stage, optimise in reversed(stages):
-        assert backend.load
+        assert backend.in_process.load
         try:
-            run, _ = backend.load(replace(artifact, optimise=optimise), 1)
+            run, _ = backend.in_process.load(replace(artifact, optimise=optimise), 1)
         except Exception as error:
             traceback.print_exc()
             return candidate.failed(stage, f"it does not load: {_summary(error)}")
@@ -194,10 +194,10 @@ def _confined(artifact: Artifact, backend: Backend, job: Job, export: Exported, 
     gate, ranges = job.gate, job.gate.reference.ranges
     if derived and job.base and job.base.confined:
         return replace(artifact, confined=True)
-    if not (ranges and backend.confine and backend.load and backend.stages(artifact)):
+    if not (ranges and backend.making.confine and backend.in_process.load and backend.in_process.stages(artifact)):
         return artifact
     try:
-        run, _ = backend.load(replace(artifact, optimise=export.optimise), 1)
+        run, _ = backend.in_process.load(replace(artifact, optimise=export.optimise), 1)
     except Exception:  # the check will say why
         return artifact
     beyond = [case for case in gate.cases(gate.options.max_batch) if gate.reference.is_beyond(case.shapes)]
@@ -205,8 +205,8 @@ def _confined(artifact: Artifact, backend: Backend, job: Job, export: Exported, 
     doubted = (not fault.within for fault in doubts.faults(run, job, export))
     if not (unseen or gate.check("exported", run, beyond).fault or any(doubted)):
         return artifact
-    backend.confine(artifact, ranges)
-    return replace(backend.describe(job), confined=True)
+    backend.making.confine(artifact, ranges)
+    return replace(backend.making.describe(job), confined=True)
 
 
 def _time(run: Runner, gate: Gate) -> float:

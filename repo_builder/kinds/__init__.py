@@ -26,12 +26,12 @@ def of(signature: Signature) -> Kind:
 def check_served(gate: Gate, model: Served, cases: Sequence[Case], max_batch: int, user_check: UserCheck) -> StageCheck:
     """`merged` in the result is False if the server never merged the requests, so that merging is still unchecked."""
     judge, kind = Judge(gate, "served", user_check), of(gate.reference.signature)
-    if kind.converse:
-        return judge.verdict(kind.converse(judge, model))
+    if kind.check_session:
+        return judge.verdict(kind.check_session(judge, model))
     judge.replay(partial(kind.send, model), cases)
     judge.ask_user()
     answered = [case for case in cases if case.id not in judge.refused]
-    check = judge.verdict(None if judge.fault else kind.in_company(judge, model, answered, max_batch))
+    check = judge.verdict(None if judge.fault else kind.check_merged(judge, model, answered, max_batch))
     return check if check.fault else replace(check, nan_note=nan.note_on(gate, partial(kind.send, model)))
 
 

@@ -26,7 +26,7 @@ def _scheduling(serving: ServingConfig) -> dict[str, dict[str, object]]:
     return {"dynamic_batching": stated} if merges else {}
 
 
-def _in_company(judge: Judge, model: Served, cases: Sequence[Case], max_batch: int) -> bool | None:
+def _check_among_others(judge: Judge, model: Served, cases: Sequence[Case], max_batch: int) -> bool | None:
     merged = _check_merged(judge, model, cases, max_batch)
     if merged is not None and not judge.fault and not judge.gate.reference.is_chain and model.is_ragged():
         mixed = _check_mixed(judge, model, cases, max_batch)
@@ -127,5 +127,5 @@ KIND = Kind(
     name="batched",
     scheduling=_scheduling,
     requests=lambda inputs: [take_rows(inputs, row, row + 1) for row in range(rows_of(inputs))],  # as perf_analyzer
-    in_company=_in_company,
+    check_merged=_check_among_others,
 )

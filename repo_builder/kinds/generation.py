@@ -131,7 +131,7 @@ def _refusal_fault(reply: Reply, want: Arrays) -> str | None:
     return f"it should fail, since {reason.rstrip('.')}"
 
 
-def _converse(judge: Judge, model: Served) -> None:
+def _check_session(judge: Judge, model: Served) -> None:
     talk, gate = _Conversation(judge, model), judge.gate
     to_draw = [case for case in gate.reference.cases if "draws" in gate.store.answer(case)]
     cases = [case for case in gate.reference.cases if case not in to_draw]
@@ -168,5 +168,5 @@ KIND = Kind(
     name="generation",
     scheduling=lambda _: {"model_transaction_policy": {"decoupled": "true"}},
     requests=lambda inputs: [inputs | {"stream": np.array([True]), "return_num_output_tokens": np.array([True])}],
-    converse=_converse,
+    check_session=_check_session,
 )

@@ -18,7 +18,7 @@ _OPEN = 512  # sequences for each instance; any more wait until one ends
 
 
 def kind(signature: Signature) -> Kind:
-    return Kind("sequences", _scheduling, partial(_requests, signature), converse=_converse)
+    return Kind("sequences", _scheduling, partial(_requests, signature), check_session=_check_session)
 
 
 def _scheduling(serving: ServingConfig) -> dict[str, dict[str, object]]:
@@ -35,7 +35,7 @@ def _requests(signature: Signature, inputs: Arrays) -> list[Arrays]:
     return [take_rows(sent, row, row + 1) for row in range(rows_of(sent))] if has_rows else [sent]
 
 
-def _converse(judge: Judge, model: Served) -> bool | None:
+def _check_session(judge: Judge, model: Served) -> bool | None:
     """All sequences at once, and then some under ids that others have used, whose state must be gone."""
     cases, first, before = judge.gate.reference.sequences, Turn.new_sequence(), model.statistics()
     _interleave(judge, model, cases, first)

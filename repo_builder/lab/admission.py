@@ -18,11 +18,13 @@ from repo_builder.triton.client import Model
 def is_bounded(model: Model) -> bool:
     """Whether it, or one of its steps, refuses the sizes beyond a profile."""
     configs = [one.config for one in (model, *model.steps())]
-    return any(b.triton_name == config.backend and b.bounded(config) for b in BACKENDS.values() for config in configs)
+    return any(
+        b.triton_name == config.backend and b.on_server.bounded(config) for b in BACKENDS.values() for config in configs
+    )
 
 
 @dataclass(frozen=True)
-class Admission:
+class ServedChecks:
     lab: Lab
     inner: Gate
     whole: Gate
@@ -33,7 +35,10 @@ class Admission:
         """Under the plain config. Where a GPU's memory runs out, the candidate's largest batch is halved."""
         assert candidate.artifact
         # Of the user's own code, only a torch module can be moved to a GPU.
-        movable = not BACKENDS[candidate.backend].runs_code or SOURCES[self.inner.reference.source].tensors == "torch"
+        movable = (
+            not BACKENDS[candidate.backend].packaging.runs_code
+            or SOURCES[self.inner.reference.source].tensors == "torch"
+        )
         artifact = replace(candidate.artifact, device=self.lab.info.device if movable else "cpu")
         candidate = replace(candidate, artifact=artifact)
         while True:
@@ -45,7 +50,7 @@ class Admission:
             if not (artifact.device == "gpu" and gpu_memory.ran_out(checked.reason) and config.max_batch_size > 1):
                 break
             candidate = replace(candidate, max_batch=config.max_batch_size // 2)
-        if candidate.precision == "fp32" and (caveat := BACKENDS[candidate.backend].caveat(artifact)):
+        if candidate.precision == "fp32" and (caveat := BACKENDS[candidate.backend].on_server.caveat(artifact)):
             reason = f"{checked.reason}. {caveat}" if checked.status == "failed" else checked.reason
             checked = replace(checked, notes=(*checked.notes, caveat), reason=reason)
         if checked.passing and config.max_batch_size < plain.max_batch_size and not BACKENDS[candidate.backend].lay_out:
@@ -121,9 +126,11 @@ def check_on_server(
         checked = candidate.checked(check)
     except ServingFault as error:
         # Another backend may still start from a graph that this server cannot load. Python code has a second route.
-        artifact = None if backend.runs_code else candidate.artifact
+        artifact = None if backend.packaging.runs_code else candidate.artifact
         skipped = replace(candidate, status="skipped", reason=error.reason, artifact=artifact)
-        lacks = error.stage == "server" or (backend.unsupported and re.search(backend.unsupported, error.reason))
+        lacks = error.stage == "server" or (
+            backend.limits.unsupported and re.search(backend.limits.unsupported, error.reason)
+        )
         checked = skipped if lacks else candidate.failed(error.stage, error.reason)
     if not checked.passing:
         lab.unload(candidate)

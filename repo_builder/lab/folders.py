@@ -66,7 +66,7 @@ class ModelFolder:
         settings = backend.settings(artifact, precision, serving)
         ours = {} if serving.stages else config.own_parameters(self.signature, precision)
         ours |= {config.PARTS_PARAMETER: json.dumps(callees)} if callees else {}
-        if self.signature.states and backend.state_keeper == "triton":
+        if self.signature.states and backend.limits.state_keeper == "triton":
             text = config.states_text(config.states(self.signature))
             scheduling = {block: {**fields, "state": text} for block, fields in scheduling.items()}
         elif self.signature.states:

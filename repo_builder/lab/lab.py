@@ -115,7 +115,7 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
         assert candidate.artifact
         backend = BACKENDS[candidate.backend]
         parts = len(backend.callees(candidate.artifact, serving)) * _PART_BYTES
-        return parts + serving.instances * (files.size_of(candidate.artifact.folder) + backend.instance_bytes)
+        return parts + serving.instances * (files.size_of(candidate.artifact.folder) + backend.on_server.instance_bytes)
 
     def fits(self, candidate: Candidate, serving: ServingConfig) -> bool:
         """Whether trying this many instances would leave the machine enough memory."""
@@ -141,7 +141,7 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
         """Find out before any conversion if the server cannot run the pre- or post-processing."""
         steps = [step for step in self._graph.steps if step.artifact and self.info.kind != "embedded"]
         try:
-            self._equip_stages()
+            self._install_for_stages()
             for step in steps:
                 self._load_trial(self._write_stage(step, StageConfig(), final=False))
         except ServingFault as fault:
@@ -150,14 +150,14 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
                 "packages that the functions use, or choose another --server."
             ) from fault
 
-    def _equip_stages(self) -> None:
+    def _install_for_stages(self) -> None:
         for artifact in filter(None, (step.artifact for step in self._graph.steps)):
-            self._equip(NATIVE_BACKEND, artifact.folder)
+            self._install_requirements(NATIVE_BACKEND, artifact.folder)
 
-    def _equip(self, backend: str, folder: Path) -> None:
+    def _install_requirements(self, backend: str, folder: Path) -> None:
         """Get the server ready for a version folder. If it cannot be, that is a `ServingFault` of stage "server"."""
         try:
-            if self._launcher.equip(BACKENDS[backend].triton_name, [folder]):
+            if self._launcher.install_requirements(BACKENDS[backend].triton_name, [folder]):
                 self.restart()
         except CannotHost as error:
             raise ServingFault("server", str(error)) from error
@@ -170,11 +170,11 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
         """
         assert candidate.artifact
         stages, alone, own = serving.stages, replace(serving, stages=None), name
-        self._equip_stages()
-        self._equip(candidate.backend, candidate.artifact.folder)
+        self._install_for_stages()
+        self._install_requirements(candidate.backend, candidate.artifact.folder)
         if stages and name:
             own = self._folder(candidate, alone, final=True).step_name(self._name, self._graph.searched.name)
-        shares = BACKENDS[candidate.backend].shares_threads and self.info.kind != "embedded"
+        shares = BACKENDS[candidate.backend].on_server.shares_threads and self.info.kind != "embedded"
         if shares and self._threads not in (None, serving.threads):
             self.restart()
         if (key := (candidate.name, alone, own)) not in self._loaded:
@@ -329,7 +329,7 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
         started, logged = time.monotonic(), self.log.stat().st_size
         model = self._load_trial(name)
         self.load_seconds[candidate.name] = time.monotonic() - started
-        runs_code = BACKENDS[candidate.backend].runs_code
+        runs_code = BACKENDS[candidate.backend].packaging.runs_code
         working = (model.client.model(model.batcher) if model.batcher else model).config
         if self._on_gpu and (fault := gpu.fall_back(working, self.server.logged(logged), runs_code)):
             self.server.client.unload(name)

@@ -36,7 +36,7 @@ def faults(
         *_tensor_faults("input", config.input, inputs, config.max_batch_size > 0, backend),
         *_tensor_faults("output", config.output, outputs, config.max_batch_size > 0, backend),
         *_warmup_faults(config, folder),
-        *backend.faults(config, artifact),
+        *backend.on_server.faults(config, artifact),
     ]
 
 
@@ -61,7 +61,7 @@ def _tensor_faults(
     for tensor in listed:
         spec, what = by_name[tensor.name], f"{side} {tensor.name}"
         stated = model_config_pb2.DataType.Name(tensor.data_type)
-        if spec.dtype not in backend.dtypes:
+        if spec.dtype not in backend.limits.dtypes:
             yield f"{what} is {spec.dtype}, which the {backend.triton_name} backend cannot carry"
         elif stated != data_type(spec.dtype):
             yield f"{what} is {stated} in the config, but {spec.dtype} in the artifact"

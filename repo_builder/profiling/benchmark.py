@@ -22,20 +22,20 @@ def run(subject: Profiled, seconds: float) -> list[Benchmark | Lost]:
     def in_process() -> Iterator[Benchmark | Lost]:
         started = time.monotonic()
         inputs, (runner, device) = batches(subject.gate, options.batch_sizes), subject.load()
-        warmed = backend.first_calls if backend and options.warmup_runs is None else 0
+        warmed = backend.in_process.first_calls if backend and options.warmup_runs is None else 0
         repeat(partial(runner, inputs[min(inputs)]), warmed, warmed)
         left = max(seconds / 2, seconds - (time.monotonic() - started))
         yield from time_sizes(partial(Benchmark, subject.name, device), runner, inputs, options, left, warmed)
 
     def with_its_tool() -> Iterator[Benchmark]:
-        assert backend and backend.time  # noqa: PT018
+        assert backend and backend.in_process.time  # noqa: PT018
         warmup = WARMUP_RUNS if options.warmup_runs is None else options.warmup_runs
         runs = warmup + (options.timed_runs or TIMED_RUNS)
         for size, inputs in batches(subject.gate, options.batch_sizes).items():
-            timings = backend.time(subject.artifact, inputs, runs, subject.server, subject.folder)[warmup:]
+            timings = backend.in_process.time(subject.artifact, inputs, runs, subject.server, subject.folder)[warmup:]
             yield Benchmark(subject.name, subject.server.device, _shapes(inputs), summarise(size, warmup, timings))
 
-    return subject.run(with_its_tool if backend and backend.time else in_process)
+    return subject.run(with_its_tool if backend and backend.in_process.time else in_process)
 
 
 def _shapes(inputs: Arrays) -> dict[str, tuple[int, ...]]:

@@ -83,4 +83,6 @@ def _speedup(row: Benchmark, rows: Iterable[Benchmark]) -> float | None:
 
 def _needs_the_server(candidate: Candidate) -> bool:
     backend = BACKENDS[candidate.backend]
-    return bool(candidate.artifact and candidate.artifact.accelerator) or not (backend.load or backend.time)
+    return bool(candidate.artifact and candidate.artifact.accelerator) or not (
+        backend.in_process.load or backend.in_process.time
+    )

@@ -15,9 +15,9 @@ def run(subject: Profiled) -> list[OperatorProfile | Lost]:
 
     def work() -> Iterator[OperatorProfile | Lost]:
         ((size, inputs),) = batches(subject.gate, [subject.gate.options.max_batch]).items()
-        if backend and backend.profile:
-            spent = backend.profile(subject.artifact, inputs, subject.server, trace)
-        elif not backend and (profile := subject.network.subject.source.profile):
+        if backend and backend.in_process.profile:
+            spent = backend.in_process.profile(subject.artifact, inputs, subject.server, trace)
+        elif not backend and (profile := subject.network.loaded_model.source.profile):
             spent = profile(subject.network, inputs, trace)
         else:
             runner, device = subject.load()

@@ -46,9 +46,12 @@ class Profiled:
 
     def load(self) -> tuple[Runner, str]:
         """The model as a function of arrays, and its device: the server's, unless this Python cannot use a GPU."""
-        if self.backend and self.backend.load:
-            return self.backend.load(self.artifact, machine.cpu_count())
-        native, movable = self.network.native, self.network.forkable and self.network.subject.source.tensors == "torch"
+        if self.backend and self.backend.in_process.load:
+            return self.backend.in_process.load(self.artifact, machine.cpu_count())
+        native, movable = (
+            self.network.native,
+            self.network.forkable and self.network.loaded_model.source.tensors == "torch",
+        )
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(machine.cpu_count())
         if torch and movable and self.server.device == "gpu" and torch.cuda.is_available():

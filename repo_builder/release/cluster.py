@@ -57,7 +57,7 @@ def render(release: Release, request: Request) -> Manifests:
     if replicas > 10_000:
         raise UsageError(f"--target-throughput would take {replicas:,} replicas. Give it in samples a second.")
     uri, claim, storage_notes = _storage(request)
-    locked = record.backend in BACKENDS and not BACKENDS[record.backend].portable
+    locked = record.backend in BACKENDS and not BACKENDS[record.backend].packaging.portable
     known = (engine := holder_of(image)) and engine.image(image)
     notes = [*_caveats(record, image, request, replicas, replica), *storage_notes]
     if locked and not server.compute_capability:

@@ -93,7 +93,7 @@ def _scratch(workspace: Workspace) -> Path:
 def _locked(workspace: Workspace) -> Iterator[None]:
     with workspace.lock():
         try:
-            promote.settle(workspace)
+            promote.recover(workspace)
             yield
         finally:
             shutil.rmtree(_scratch(workspace), ignore_errors=True)

@@ -59,7 +59,7 @@ class Manifest:
 
     @property
     def runs_code(self) -> bool:
-        return bool(self.serving.stages) or (self.backend in BACKENDS and BACKENDS[self.backend].runs_code)
+        return bool(self.serving.stages) or (self.backend in BACKENDS and BACKENDS[self.backend].packaging.runs_code)
 
     @property
     def requirements(self) -> list[str]:

@@ -94,12 +94,12 @@ def _changing(workspace: Workspace, keep: int | None) -> Iterator[Path]:
     """Hold the lock, and give a place to draft a release."""
     try:
         with workspace.lock():
-            settle(workspace)
+            recover(workspace)
             try:
                 yield workspace.root / "draft"
             finally:
                 with contextlib.suppress(OSError):  # whatever is left, the next change settles
-                    settle(workspace)
+                    recover(workspace)
             with contextlib.suppress(OSError):
                 _prune(workspace, keep)
     except OSError as error:
@@ -153,7 +153,7 @@ def _repository(workspace: Workspace) -> Folder:
     return Folder(workspace.model.parent, workspace.root)
 
 
-def settle(workspace: Workspace) -> None:
+def recover(workspace: Workspace) -> None:
     """Finish a promotion whose swap happened, and clear away one whose swap did not. The caller holds the lock."""
     repository, pending = _repository(workspace), workspace.releases / PENDING
     repository.recover(workspace.name)

@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from . import generation_fields, old_stub
+from . import generation_fields, numpy2_fix
 from .generation import Request
 from .generation_facts import Facts
 from .loading import lasting_objects
 
-old_stub.mend(pb_utils)
+numpy2_fix.apply(pb_utils)
 _FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 _MOST_IN_A_BATCH = 32
 _QUIET, _LONGEST_WAIT = 0.004, 0.03  # seconds, for the clients of a batch that has just ended to come back

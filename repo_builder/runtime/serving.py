@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from . import old_stub, ragged
+from . import numpy2_fix, ragged
 from .states import States
 from .structure import Arrays
 
 _PADDING, _SLACK = 1.5, 20
-old_stub.mend(pb_utils)
+numpy2_fix.apply(pb_utils)
 
 
 def parameter(config: dict[str, Any], key: str) -> int:

@@ -124,7 +124,7 @@ class Container:
         self.info = gpu.described(replace(info, image_id=self._base.id), gpus)
         self.info = replace(self.info, version=found.version or ask_version(self))
 
-    def equip(self, backend: str, folders: Sequence[Path]) -> bool:
+    def install_requirements(self, backend: str, folders: Sequence[Path]) -> bool:
         """The stock image's Python backend has little but NumPy, so derive an image with what a model needs."""
         self._inventory.check_can_host(self._base.name, backend, folders)
         if not self._missing(wanted := _requirements(folders)):

@@ -19,7 +19,7 @@ from typing import IO
 from repo_builder import runtime
 from repo_builder.domain import ServerInfo
 from repo_builder.errors import UnavailableError
-from repo_builder.runtime import old_stub
+from repo_builder.runtime import numpy2_fix
 from repo_builder.servers import wheels
 from repo_builder.servers.server import Ports, listen_arguments
 from repo_builder.system import machine
@@ -38,8 +38,8 @@ _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 # Added to the module that every Python model imports, so that those which were written by hand work too.
 _MENDING = """
 
-import sys, build_repo_old_stub
-build_repo_old_stub.mend(sys.modules[__name__])
+import sys, build_repo_numpy2_fix
+build_repo_numpy2_fix.apply(sys.modules[__name__])
 """
 
 
@@ -73,7 +73,7 @@ class Embedded:
             raise UnavailableError(f"{reason}. Run build-repo on a machine or in a container that has it.")
         self.info = ServerInfo("embedded", TRITON_VERSION, machine.cpu_count())
 
-    def equip(self, backend: str, folders: Sequence[Path]) -> bool:
+    def install_requirements(self, backend: str, folders: Sequence[Path]) -> bool:
         return False
 
     def lacks(self, backend: str, folder: Path) -> list[str]:
@@ -119,7 +119,7 @@ def backend_folder(content: Path) -> Path:
         server, stub = content / "pytriton/tritonserver", draft / "python/triton_python_backend_stub"
         shutil.copytree(server / "backends/python", draft / "python")  # copies: Triton refuses symlinks here
         shutil.copy2(server / "python_backend_stubs" / _PYTHON / stub.name, stub)
-        shutil.copyfile(old_stub.__file__, stub.with_name("build_repo_old_stub.py"))
+        shutil.copyfile(numpy2_fix.__file__, stub.with_name("build_repo_numpy2_fix.py"))
         with stub.with_name("triton_python_backend_utils.py").open("a", encoding="utf-8") as utils:
             utils.write(_MENDING)
         (draft / "lib").mkdir()

@@ -46,7 +46,7 @@ class Local:
         self.info = gpu.described(info, gpus)
         self.info = replace(self.info, version=self._inventory.version or ask_version(self))
 
-    def equip(self, backend: str, folders: Sequence[Path]) -> bool:
+    def install_requirements(self, backend: str, folders: Sequence[Path]) -> bool:
         self._inventory.check_can_host(f"the Triton in {self._home}", backend, folders)
         return False
 

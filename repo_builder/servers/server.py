@@ -40,11 +40,11 @@ class Launcher(Protocol):
     def launch(self, repository: Path, ports: Ports, arguments: list[str], log: IO[bytes]) -> Guarded:
         """Start tritonserver on `repository`, reachable at `ports`, with these further arguments."""
 
-    def equip(self, backend: str, folders: Sequence[Path]) -> bool:
+    def install_requirements(self, backend: str, folders: Sequence[Path]) -> bool:
         """Get ready for a model with these version folders, or raise `CannotHost`. True if that takes a new launch."""
 
     def lacks(self, backend: str, folder: Path) -> list[str]:
-        """The packages that `equip` would have to download for this version folder."""
+        """The packages that `install_requirements` would have to download for this version folder."""
 
 
 class CannotHost(Exception):

@@ -6,7 +6,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from repo_builder.interfaces import ConversionError, Exported, Job, Parameters, Recipe, Route, Source, none_passed
+from repo_builder.interfaces import (
+    ConversionError,
+    Exported,
+    Job,
+    Parameters,
+    Recipe,
+    Route,
+    Source,
+    When,
+    none_passed,
+)
 
 AS_IT_IS = Route("", lambda job: Exported(job.network.native))
 
@@ -14,8 +24,10 @@ AS_IT_IS = Route("", lambda job: Exported(job.network.native))
 def _split(label: str, precision: str = "fp32", *, served: bool = False) -> Route:
     """With its parts in the host's own process, or `served` as models of their own."""
     exported = Exported("" if precision == "fp32" else f"onnx-{label}-{precision}", facts={"served": served})
-    later = {} if precision == "fp32" else {"rests_on": "split-fp32"}
-    return Route(label, lambda _: exported, precision, 2 + bool(later), devices=("cpu",), **later)  # type: ignore[arg-type]
+    when = When(round=2, devices=("cpu",))
+    if precision != "fp32":
+        when = When(round=3, devices=("cpu",), rests_on="split-fp32")
+    return Route(label, lambda _: exported, precision, when=when)
 
 
 SPLITS = _split(""), _split("bls", served=True), _split("dynamic", "int8"), _split("static", "int8")
@@ -25,12 +37,12 @@ def from_its_file(save_weights: Callable[[Job], Path | None] = lambda _: None) -
     """For a model that cannot be pickled, or a server on another Python: call get_model() there."""
 
     def make(job: Job) -> Exported:
-        subject = job.network.subject
-        if subject.module is None:
+        loaded_model = job.network.loaded_model
+        if loaded_model.code.module is None:
             raise ConversionError("a model in memory has no file to load it from")
-        return Exported(Recipe(subject.module, subject.arguments, save_weights(job)))
+        return Exported(Recipe(loaded_model.code.module, loaded_model.code.arguments, save_weights(job)))
 
-    return Route("source", make, round=1, wanted=none_passed)
+    return Route("source", make, when=When(round=1, wanted=none_passed))
 
 
 def parameters(function: Any) -> Parameters:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from repo_builder.interfaces import Input, Subject, Title
+from repo_builder.interfaces import Input, LoadedModel, Title
 from repo_builder.runtime.rows import take_rows
 from repo_builder.runtime.structure import Array, Arrays
 
@@ -17,12 +17,16 @@ _COUNT = 16
 _WORDS = ("a", "Two words", "A longer text, in a whole sentence.", "2024")
 
 
-def with_samples(subject: Subject) -> Subject | None:
-    if not (samples := make(subject.inputs)):
+def with_samples(loaded_model: LoadedModel) -> LoadedModel | None:
+    if not (samples := make(loaded_model.io.inputs)):
         return None
-    samples = [take_rows(sample, 0, 1) for sample in samples] if subject.by_row else samples
+    samples = [take_rows(sample, 0, 1) for sample in samples] if loaded_model.io.by_row else samples
     loader = [(Title(f"made-up sample {number}"), sample, None) for number, sample in enumerate(samples)]
-    return replace(subject, loader=loader, yields_triples=True, made_up=True, notes=(*subject.notes, WARNING))
+    return replace(
+        loaded_model,
+        notes=(*loaded_model.notes, WARNING),
+        samples=replace(loaded_model.samples, loader=loader, yields_triples=True, made_up=True),
+    )
 
 
 def make(inputs: Sequence[Input]) -> list[Arrays]:

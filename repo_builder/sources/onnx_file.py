@@ -19,12 +19,13 @@ from repo_builder.interfaces import (
     Exported,
     Input,
     Job,
+    LoadedModel,
     Network,
     Parameters,
     Route,
     Source,
-    Subject,
     Weights,
+    When,
 )
 from repo_builder.options import ModelOptions
 from repo_builder.runtime.model_files import OnnxFunction
@@ -49,24 +50,28 @@ def _parameters(model: OnnxFunction) -> Parameters:
     return Parameters(names, names, names)
 
 
-def _adapt(subject: Subject, _: ModelOptions) -> Subject:
+def _adapt(loaded_model: LoadedModel, _: ModelOptions) -> LoadedModel:
     def described(tensor: Any) -> Input:
         shape = tuple(size if isinstance(size, int) and size > 0 else -1 for size in tensor.shape)
         rows = (0, *(axis for axis, size in enumerate(tensor.shape) if size and size in leading))
         return Input(tensor.name, numpy_dtype(tensor.type).replace("object", "str"), shape, row_axes=rows)
 
-    session = subject.model.session
+    session = loaded_model.model.session
     leading = {size for tensor in session.get_inputs() for size in tensor.shape[:1]}
     inputs, outputs = (tuple(map(described, side)) for side in (session.get_inputs(), session.get_outputs()))
     # With rank 1, a batched config would give the tensor another rank on the wire than a released one did.
     if all(len(item.shape or ()) > 1 for item in (*inputs, *outputs)) and {(i.shape or ())[0] for i in inputs} == {1}:
         free = tuple(replace(item, shape=(-1, *(item.shape or ())[1:])) for item in inputs)
-        if obstacle := against_freeing(subject.model, free):
+        if obstacle := against_freeing(loaded_model.model, free):
             note = f"The graph fixes its batch axis at 1. That stays, since with more rows {obstacle}."
         else:
             note, inputs = "The graph fixes its batch axis at 1. That was freed, and is judged row by row.", free
-        subject.model.by_row, subject = not obstacle, replace(subject, notes=(*subject.notes, note))
-    return subject if "get_preprocess" in subject.hooks else replace(subject, inputs=inputs)
+        loaded_model.model.by_row, loaded_model = not obstacle, replace(loaded_model, notes=(*loaded_model.notes, note))
+    return (
+        loaded_model
+        if "get_preprocess" in loaded_model.code.hooks
+        else replace(loaded_model, io=replace(loaded_model.io, inputs=inputs))
+    )
 
 
 def against_freeing(model: OnnxFunction, inputs: Sequence[Input]) -> str | None:
@@ -92,8 +97,8 @@ def against_freeing(model: OnnxFunction, inputs: Sequence[Input]) -> str | None:
 def _export(job: Job, *, optimise: bool = True) -> Exported:
     import onnx_ir as ir
 
-    model = ir.load(job.file or job.network.subject.model.path)
-    if not job.file and job.network.subject.model.by_row:
+    model = ir.load(job.file or job.network.loaded_model.model.path)
+    if not job.file and job.network.loaded_model.model.by_row:
         model = later("repo_builder.sources.one_row:freed")(model)
     return replace(in_order(model, job.signature), optimise=optimise)
 
@@ -133,7 +138,7 @@ def _batch_first(graph: Any, signature: Signature) -> None:
 
 def _profile(network: Network, inputs: Arrays, trace: Path) -> Spent:
     """get_model() may have renamed the graph's inputs, and its scalars have no axis."""
-    model = network.subject.model
+    model = network.loaded_model.model
     names = _parameters(model).names
     bind = replace(network.native, model=lambda *args, **kwargs: {**dict(zip(names, args, strict=False)), **kwargs})
     given = {name: np.asarray(value) for name, value in bind.call(inputs).items()}
@@ -142,7 +147,9 @@ def _profile(network: Network, inputs: Arrays, trace: Path) -> Spent:
     return profilers.with_onnxruntime(model.path, given, trace, level=NO_OPTIMISATION)
 
 
-_UNOPTIMISED = Route("unoptimised", partial(_export, optimise=False), round=1, wanted=interfaces.default_is_wrong)
+_UNOPTIMISED = Route(
+    "unoptimised", partial(_export, optimise=False), when=When(round=1, wanted=interfaces.default_is_wrong)
+)
 SOURCE = Source(
     name="onnx",
     noun="an ONNX file",

@@ -10,16 +10,17 @@ from typing import Any
 import numpy as np
 
 from repo_builder.interfaces import (
+    AdoptedFolder,
     Exported,
-    Hosted,
     Input,
     Job,
+    LoadedModel,
     NotApplicable,
     Parameters,
     Route,
     Source,
-    Subject,
     Weights,
+    When,
 )
 from repo_builder.options import ModelOptions
 from repo_builder.runtime.model_files import OnnxFunction
@@ -39,7 +40,7 @@ _FILES = {"onnxruntime": "model.onnx", "pytorch": "model.pt"}  # the backends wh
 class Called:
     """The served folder as a function of its tensors, in their shapes on the wire."""
 
-    hosted: Hosted
+    hosted: AdoptedFolder
     inputs: list[Input]
     outputs: list[str]
     most_rows: int  # in one request; 0 for any number
@@ -79,11 +80,11 @@ class Called:
         return {name: np.array(array) for name in self.outputs if (array := result.as_numpy(name)) is not None}
 
 
-def served_versions(hosted: Hosted) -> tuple[int, ...]:
+def served_versions(hosted: AdoptedFolder) -> tuple[int, ...]:
     return versions.served(hosted.config, versions.in_folder(hosted.repository / hosted.name))
 
 
-def called(hosted: Hosted, version: int, timeout: float | None = None) -> Called:
+def called(hosted: AdoptedFolder, version: int, timeout: float | None = None) -> Called:
     """One of its versions, with its tensors in the order of its config."""
     from tritonclient.utils import triton_to_np_dtype
 
@@ -96,7 +97,7 @@ def called(hosted: Hosted, version: int, timeout: float | None = None) -> Called
     return Called(hosted, inputs, outputs, hosted.config.get("max_batch_size", 0), version, timeout)
 
 
-def model_files(hosted: Hosted) -> frozenset[Path]:
+def model_files(hosted: AdoptedFolder) -> frozenset[Path]:
     """The files that a conversion reads, and so replaces."""
     if graph := _file(hosted, "onnxruntime"):
         return frozenset(onnx_files(graph).values())
@@ -104,7 +105,7 @@ def model_files(hosted: Hosted) -> frozenset[Path]:
     return frozenset([script] if script else [])
 
 
-def _refuse_to_convert(hosted: Hosted) -> None:
+def _refuse_to_convert(hosted: AdoptedFolder) -> None:
     """A converted model needs a config of its own."""
     if len(served_versions(hosted)) > 1:
         raise NotApplicable("the folder serves several versions, and one config must fit them all")
@@ -112,7 +113,7 @@ def _refuse_to_convert(hosted: Hosted) -> None:
         raise NotApplicable("the folder's other configs, in configs/, would not fit a converted model")
 
 
-def _file(hosted: Hosted, backend: str) -> Path | None:
+def _file(hosted: AdoptedFolder, backend: str) -> Path | None:
     """The model's own file, if it is this backend's and takes the tensors as clients send them."""
     config = hosted.config
     is_ragged = config.get("batch_input") or any(tensor.get("allow_ragged_batch") for tensor in config["input"])
@@ -121,12 +122,12 @@ def _file(hosted: Hosted, backend: str) -> Path | None:
     return graph_file(file) if is_own and not is_ragged else None
 
 
-def _reshapes(hosted: Hosted) -> bool:
+def _reshapes(hosted: AdoptedFolder) -> bool:
     return any("reshape" in tensor for side in ("input", "output") for tensor in hosted.config[side])
 
 
 def _open(given: Any) -> Called | None:
-    if not isinstance(given, Hosted):
+    if not isinstance(given, AdoptedFolder):
         return None
     model = called(given, given.versions[given.name])
     inputs, outputs = model.inputs, model.outputs
@@ -147,8 +148,8 @@ def _parameters(model: Called) -> Parameters:
     return Parameters(names, names, [item.name for item in model.inputs if item.required])
 
 
-def _adapt(subject: Subject, _: ModelOptions) -> Subject:
-    model, notes = subject.model, (*subject.notes, *subject.model.hosted.notes)
+def _adapt(loaded_model: LoadedModel, _: ModelOptions) -> LoadedModel:
+    model, notes = loaded_model.model, (*loaded_model.notes, *loaded_model.model.hosted.notes)
     hosted, shapes = model.hosted, [item.shape or (0,) for item in model.inputs]
     if not model.most_rows and {shape[0] for shape in shapes} == {1} and not _reshapes(hosted):
         free = [replace(item, shape=(-1, *shape[1:])) for item, shape in zip(model.inputs, shapes, strict=True)]
@@ -158,13 +159,13 @@ def _adapt(subject: Subject, _: ModelOptions) -> Subject:
             model.inputs, model.most_rows = free, 1
             notes += ("The config fixes its batch axis at 1. That was freed, and is judged row by row.",)
     axes = tuple((i.name, axis) for i in model.inputs for axis, size in enumerate(i.shape or ()) if axis and size < 0)
-    return replace(subject, inputs=tuple(model.inputs), notes=notes, open_axes=axes)
+    return replace(loaded_model, notes=notes, io=replace(loaded_model.io, inputs=tuple(model.inputs), open_axes=axes))
 
 
 def _graph(job: Job) -> Exported:
     import onnx_ir as ir
 
-    model = job.network.subject.model
+    model = job.network.loaded_model.model
     _refuse_to_convert(model.hosted)
     if _file(model.hosted, "pytorch"):
         return later("repo_builder.sources.torch.to_onnx:of_scripted")(job, _script(job).content)  # type: ignore[no-any-return]
@@ -178,7 +179,7 @@ def _graph(job: Job) -> Exported:
     return exported
 
 
-def _reshape(graph: Any, hosted: Hosted) -> None:
+def _reshape(graph: Any, hosted: AdoptedFolder) -> None:
     """Do within the graph what the config's `reshape` has Triton do around it."""
     import onnx_ir as ir
 
@@ -201,7 +202,7 @@ def _reshape(graph: Any, hosted: Hosted) -> None:
 
 
 def _script(job: Job) -> Exported:
-    hosted = job.network.subject.model.hosted
+    hosted = job.network.loaded_model.model.hosted
     _refuse_to_convert(hosted)
     if not (file := _file(hosted, "pytorch")):
         raise NotApplicable("only a TorchScript file can be converted to it")
@@ -216,7 +217,7 @@ def _script(job: Job) -> Exported:
 
 
 def _kept(how: str) -> Callable[[Job], Exported]:
-    return lambda job: Exported((job.network.subject.model.hosted, how))
+    return lambda job: Exported((job.network.loaded_model.model.hosted, how))
 
 
 def _identity(native: Any, _: Arrays) -> object:
@@ -242,7 +243,9 @@ SOURCE = Source(
         "folder": (
             Route("", _kept("as it is")),
             Route("tuned", _kept("tuned")),
-            Route("instances", _kept("instances"), round=1, wanted=lambda own: not all(c.passing for c in own)),
+            Route(
+                "instances", _kept("instances"), when=When(round=1, wanted=lambda own: not all(c.passing for c in own))
+            ),
         ),
     },
 )

@@ -59,7 +59,7 @@ class Overlay:
             placeless["model_warmup"] = [*own_warmup.as_stored(self.warmups), *data]
         return json.dumps(fields.merged(self.stated, placeless), sort_keys=True) if self.stated else ""
 
-    def settled(self, options: BuildOptions) -> BuildOptions:
+    def apply_to_options(self, options: BuildOptions) -> BuildOptions:
         """The options, with what these fields imply. Refuses those that no model could take."""
         if not self.stated:
             return options

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from repo_builder.domain import Candidate, is_native
-from repo_builder.tuning.race import Arm
+from repo_builder.tuning.race import TimedConfig
 from repo_builder.tuning.trials import Trials
 
 
@@ -12,7 +12,7 @@ class Baseline:
         self._trials = trials
         self._natives = [candidate.name for candidate in candidates if is_native(candidate.backend)]
 
-    def arms(self) -> list[Arm]:
+    def arms(self) -> list[TimedConfig]:
         """Those of the first native candidate that could be timed, in the order in which they were tried."""
         for name in self._natives:
             if own := [arm for arm in self._trials.arms if arm.candidate.name == name]:
@@ -30,15 +30,15 @@ class Baseline:
         while arm := self._next():
             self._trials.time_on_top(arm)
 
-    def _best(self) -> Arm | None:
+    def _best(self) -> TimedConfig | None:
         return self._trials.best_of(own) if (own := self.arms()) else None
 
-    def _rivals(self) -> list[Arm]:
+    def _rivals(self) -> list[TimedConfig]:
         """The arms of other candidates that may win."""
         own = self.arms()
         return [arm for arm in self._trials.contenders() if arm not in own]
 
-    def _next(self) -> Arm | None:
+    def _next(self) -> TimedConfig | None:
         best, rivals = self._best(), self._rivals()
         if not (best and rivals):
             return None
@@ -49,5 +49,5 @@ class Baseline:
         return next((arm for arm in wanted if not arm.is_confirmed), None)
 
 
-def _most_windows(arms: Sequence[Arm]) -> int:
+def _most_windows(arms: Sequence[TimedConfig]) -> int:
     return max(len(arm.windows) for arm in arms)

@@ -20,7 +20,7 @@ INDIFFERENCE = 0.02  # a gap this small is not worth more of the budget
 
 
 @dataclass(eq=False)
-class Arm:
+class TimedConfig:
     """A candidate under one config, and its windows so far."""
 
     candidate: Candidate
@@ -80,7 +80,7 @@ class Arm:
         )
 
 
-def spread_of(arms: Sequence[Arm]) -> float:
+def spread_of(arms: Sequence[TimedConfig]) -> float:
     """The noise of one window, pooled over all arms: it is the machine's more than any model's."""
     timed = [arm for arm in arms if arm.windows]
     squares = sum((value - arm.score) ** 2 for arm in timed for value in arm.logs)
@@ -88,23 +88,25 @@ def spread_of(arms: Sequence[Arm]) -> float:
     return math.sqrt((squares + _PRIOR_WEIGHT * _PRIOR_SPREAD**2) / (freedom + _PRIOR_WEIGHT))
 
 
-def margin(first: Arm, second: Arm, spread: float) -> float:
+def margin(first: TimedConfig, second: TimedConfig, spread: float) -> float:
     return _Z * spread * math.sqrt(1 / len(first.windows) + 1 / len(second.windows))
 
 
-def contenders(arms: Sequence[Arm], spread: float) -> list[Arm]:
+def contenders(arms: Sequence[TimedConfig], spread: float) -> list[TimedConfig]:
     """The fastest arm, and those that noise alone could have put behind it, fastest first."""
     ranked = sorted(arms, key=lambda arm: -arm.score)
     return [arm for arm in ranked if ranked[0].score - arm.score <= margin(ranked[0], arm, spread)]
 
 
-def choose(arms: Sequence[Arm], spread: float, incumbent: tuple[str, ServingConfig] | None) -> tuple[Arm, list[Arm]]:
+def choose(
+    arms: Sequence[TimedConfig], spread: float, incumbent: tuple[str, ServingConfig] | None
+) -> tuple[TimedConfig, list[TimedConfig]]:
     """The winner, and the arms that it tied with. A tie goes to the more accurate, then to what is promoted now."""
     close = contenders(arms, spread)
     # An arm that was dropped early has a wide interval, which is no evidence that it is as fast.
     tied = [arm for arm in close if close[0].score - arm.score <= margin(close[0], close[0], spread)]
 
-    def preference(arm: Arm) -> tuple[float, ...]:
+    def preference(arm: TimedConfig) -> tuple[float, ...]:
         errors = [error.max_rel for check in arm.candidate.checks[-1:] for error in check.errors]
         digits = math.ceil(math.log10(max([*errors, 1e-4])))  # whatever meets the strict tolerance is equally right
         is_promoted = (arm.candidate.name, arm.config) == incumbent

@@ -21,7 +21,7 @@ from repo_builder.system.cache import Cache, key_of
 from repo_builder.tuning import race, space
 from repo_builder.tuning.baseline import Baseline
 from repo_builder.tuning.climb import GAIN, Rung, climb
-from repo_builder.tuning.race import Arm
+from repo_builder.tuning.race import TimedConfig
 from repo_builder.tuning.trials import Trials
 
 _WITHIN_REACH = math.log(1.3)  # a better config seldom closes a wider gap between two artifacts
@@ -37,7 +37,7 @@ _CHEAP_TRY = 3.5  # seconds to load and time a config
 _MANY_CORES = 5  # from here on, one instance with all of them says little of what a candidate can do
 
 
-def _is_small(arm: Arm) -> bool:
+def _is_small(arm: TimedConfig) -> bool:
     """Whether a call is so short that leaving cores idle could be faster than sharing it out."""
     return arm.windows[-1].server_seconds["compute"] < 0.003
 
@@ -77,7 +77,11 @@ class Search:
                 self._batching_matters, trials.contenders()[:1] if climbs else self._to_batch_otherwise()
             ):
                 self._try_batchings(arm, arm.config.max_batch_size if climbs else self._signature.batch_limit)
-            able = [arm for arm in trials.leaders(_WITHIN_REACH) if BACKENDS[arm.candidate.backend].has_cuda_graphs]
+            able = [
+                arm
+                for arm in trials.leaders(_WITHIN_REACH)
+                if BACKENDS[arm.candidate.backend].on_server.has_cuda_graphs
+            ]
             self._try([(arm.candidate, replace(arm.config, cuda_graphs=True)) for arm in able[:2]], until=0.85)
             baseline = Baseline(trials, candidates)
             while trials.round(self._close_calls(), until=1.0):
@@ -139,7 +143,7 @@ class Search:
         for best in trials.contenders()[:1]:
             self._try([(best.candidate, c) for c in layouts[1:] if c.instances > 1 or _is_small(best)], until=0.6)
 
-    def _unlike_leaders(self) -> list[Arm]:
+    def _unlike_leaders(self) -> list[TimedConfig]:
         """The leader, and rivals for which its gain from a layout says little: one that merges, and another backend."""
         near, close = self.trials.leaders(_WORTH_A_SECOND_LOOK), self.trials.contenders()
         merging = [arm for arm in near if arm.mean_batch > _MERGES * near[0].mean_batch]
@@ -151,7 +155,7 @@ class Search:
         natives = [arm.candidate for arm in self.trials.arms if is_native(arm.candidate.backend)][:1]
         return [(c, config) for c in natives if self._options.time_budget or self.trials.cost(c, config) < _CHEAP_TRY]
 
-    def _to_batch_otherwise(self) -> list[Arm]:
+    def _to_batch_otherwise(self) -> list[TimedConfig]:
         """The leader. Before it, a near layout whose instances share out the queue: a delay may put that ahead."""
         leaders = self.trials.contenders()[:1]
         near = [
@@ -164,7 +168,7 @@ class Search:
         ]
         return [*sorted(near, key=lambda arm: -arm.score)[:1], *leaders]
 
-    def _try_batchings(self, arm: Arm, limit: int) -> None:
+    def _try_batchings(self, arm: TimedConfig, limit: int) -> None:
         variants = list(space.batchings(arm.config, limit, arm.clients, arm.windows[-1].server_seconds["compute"]))
         if not self._options.time_budget:
             # A delay is for batches with room. A larger maximum is for clients who are left out of full batches: by
@@ -176,7 +180,7 @@ class Search:
             variants = larger * any(a.config in own and a is not arm for a in self.trials.leaders(0.0)[:1])
         self._try([(arm.candidate, config) for config in variants], until=0.8)
 
-    def _batching_matters(self, arm: Arm) -> bool:
+    def _batching_matters(self, arm: TimedConfig) -> bool:
         """A larger batch saves calls, and passes over the weights. A long call on a CPU spends little on either."""
         seconds = arm.windows[-1].server_seconds["compute"]
         if self._lab.info.device == "gpu" or self._options.time_budget or seconds < _LONG_CALL:
@@ -261,7 +265,7 @@ class Search:
             candidate, trial=best.trial(self.trials.spread), trials=tuple(arm.trial(self.trials.spread) for arm in arms)
         )
 
-    def _close_calls(self) -> list[Arm]:
+    def _close_calls(self) -> list[TimedConfig]:
         """The leader and as many of its rivals as there is time for. Alone, it is timed until luck has evened out."""
         if not self.trials.arms:
             return []

@@ -13,7 +13,7 @@ from repo_builder.options import BuildOptions
 from repo_builder.runtime.structure import Arrays
 from repo_builder.tuning import load, race, space
 from repo_builder.tuning.budget import Budget
-from repo_builder.tuning.race import Arm
+from repo_builder.tuning.race import TimedConfig
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 class Trials:
     def __init__(self, lab: Lab, requests: Sequence[Arrays], options: BuildOptions, plain: ServingConfig) -> None:
         self._lab, self._requests, self._options, self._plain = lab, requests, options, plain
-        self.arms: list[Arm] = []
+        self.arms: list[TimedConfig] = []
         self.faults: dict[str, ServingFault] = {}  # candidates that could not even be measured
         self.budget = Budget(options.time_budget, climbs=space.climbs(options, lab.info))
         self.window_seconds: dict[str, float] = {}  # by candidate, the last time
@@ -31,30 +31,30 @@ class Trials:
     def spread(self) -> float:
         return race.spread_of(self.arms)
 
-    def find(self, candidate: Candidate, config: ServingConfig) -> Arm | None:
+    def find(self, candidate: Candidate, config: ServingConfig) -> TimedConfig | None:
         return next((arm for arm in self.arms if (arm.candidate.name, arm.config) == (candidate.name, config)), None)
 
-    def meets_bound(self, arm: Arm) -> bool:
+    def meets_bound(self, arm: TimedConfig) -> bool:
         return self._options.max_latency_ms is None or arm.latency_ms(99) <= self._options.max_latency_ms
 
-    def best_of(self, arms: Sequence[Arm]) -> Arm:
+    def best_of(self, arms: Sequence[TimedConfig]) -> TimedConfig:
         """The fastest within the latency bound, or else the closest to it."""
         return max(arms, key=lambda arm: (True, arm.score) if self.meets_bound(arm) else (False, -arm.latency_ms(99)))
 
-    def is_loaded(self, arm: Arm) -> bool:
+    def is_loaded(self, arm: TimedConfig) -> bool:
         return self._lab.is_loaded(arm.candidate, arm.config)
 
-    def _eligible(self) -> list[Arm]:
+    def _eligible(self) -> list[TimedConfig]:
         """The arms within the latency bound; until there is one, the closest."""
         within = [arm for arm in self.arms if self.meets_bound(arm)]
         return within or sorted(self.arms, key=lambda arm: arm.latency_ms(99))[:1]
 
-    def contenders(self) -> list[Arm]:
+    def contenders(self) -> list[TimedConfig]:
         return race.contenders(self._eligible(), self.spread)
 
-    def leaders(self, gap: float) -> list[Arm]:
+    def leaders(self, gap: float) -> list[TimedConfig]:
         """The best arm of each candidate that is within this gap of the fastest, fastest first."""
-        ranked, best = sorted(self._eligible(), key=lambda arm: -arm.score), dict[str, Arm]()
+        ranked, best = sorted(self._eligible(), key=lambda arm: -arm.score), dict[str, TimedConfig]()
         for arm in (arm for arm in ranked if ranked[0].score - arm.score <= gap):
             best.setdefault(arm.candidate.name, arm)
         return list(best.values())
@@ -63,7 +63,7 @@ class Trials:
         loading = 0.0 if self._lab.is_loaded(candidate, config) else self._lab.load_seconds[candidate.name]
         return loading + self.window_seconds[candidate.name]
 
-    def round_cost(self, arms: Sequence[Arm]) -> float:
+    def round_cost(self, arms: Sequence[TimedConfig]) -> float:
         return sum(self.cost(arm.candidate, arm.config) for arm in arms)
 
     def attempt(self, tries: Iterable[tuple[Candidate, ServingConfig]], until: float, vital: int = 0) -> bool:
@@ -87,11 +87,11 @@ class Trials:
         return in_time
 
     def add(self, candidate: Candidate, config: ServingConfig, limit: float) -> None:
-        arm = Arm(candidate, config, space.clients_for(config, self._options, self._lab.info))
+        arm = TimedConfig(candidate, config, space.clients_for(config, self._options, self._lab.info))
         self.arms.append(arm)
         self._time(arm, limit)
 
-    def round(self, arms: Sequence[Arm], until: float) -> bool:
+    def round(self, arms: Sequence[TimedConfig], until: float) -> bool:
         """Time each arm once more, if all fit in the time left. The order turns, so drift favours none."""
         if not arms or not self.budget.allows(self.round_cost(arms), until):
             return False
@@ -99,13 +99,13 @@ class Trials:
             self._time(arm, self.budget.longest_window)
         return True
 
-    def time_on_top(self, arm: Arm) -> None:
+    def time_on_top(self, arm: TimedConfig) -> None:
         """One more window, which serves the figures and not the choice, so the search keeps its own time."""
         started = time.monotonic()
         self._time(arm, self.budget.longest_window)
         self.budget.give_back(time.monotonic() - started)
 
-    def _time(self, arm: Arm, limit: float) -> None:
+    def _time(self, arm: TimedConfig, limit: float) -> None:
         try:
             self._time_once(arm, limit)
             arm.gpu_memory_mb = self._lab.gpu_mb(arm.candidate, arm.config)
@@ -120,7 +120,7 @@ class Trials:
                 self.faults[arm.candidate.name] = fault
             self.arms = [other for other in self.arms if other is not arm and other.candidate.name not in self.faults]
 
-    def _time_once(self, arm: Arm, limit: float) -> None:
+    def _time_once(self, arm: TimedConfig, limit: float) -> None:
         window, name = self.budget.window, arm.candidate.name
         with self._lab.serving(arm.candidate, arm.config) as model:
 
@@ -138,7 +138,7 @@ class Trials:
             if not self._options.concurrency:
                 self._shed_load(arm, partial(measure, seconds=window))
 
-    def _shed_load(self, arm: Arm, measure: Callable[[int], load.Window]) -> None:
+    def _shed_load(self, arm: TimedConfig, measure: Callable[[int], load.Window]) -> None:
         """Under a latency bound, the load is part of the answer: find the most that this arm can carry."""
         bound, too_many = self._options.max_latency_ms, 0
         while bound and not self.meets_bound(arm) and arm.clients > 1:
@@ -150,7 +150,7 @@ class Trials:
         while too_many > max(arm.clients + 1, 1.05 * arm.clients) and self.meets_bound(arm):
             if not self.budget.allows(self.window_seconds[arm.candidate.name], 0.8):
                 break
-            middle = Arm(arm.candidate, arm.config, (arm.clients + too_many) // 2)
+            middle = TimedConfig(arm.candidate, arm.config, (arm.clients + too_many) // 2)
             middle.windows = [measure(middle.clients)]
             if self.meets_bound(middle) and middle.score > arm.score:
                 arm.clients, arm.windows = middle.clients, middle.windows

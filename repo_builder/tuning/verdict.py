@@ -9,7 +9,7 @@ from repo_builder.domain import Candidate, ServingConfig, count
 from repo_builder.errors import BuildError
 from repo_builder.options import BuildOptions
 from repo_builder.tuning import race
-from repo_builder.tuning.race import Arm
+from repo_builder.tuning.race import TimedConfig
 from repo_builder.tuning.search import Search
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ def notes(winner: Candidate, options: BuildOptions, batch_limit: int) -> Iterato
         yield f"{winner.name} takes {winner.trial.gpu_memory_mb:,} MiB of each GPU under load."
     if winner.trial.config.batch >= batch_limit > options.max_batch:
         yield f"The best batch, {batch_limit}, is the largest that was proved safe. --batch-limit can raise that."
-    if winner.precision == "fp32" and (caveat := BACKENDS[winner.backend].caveat(winner.artifact)):
+    if winner.precision == "fp32" and (caveat := BACKENDS[winner.backend].on_server.caveat(winner.artifact)):
         yield f"{winner.name}: {caveat}"
 
 
@@ -59,7 +59,7 @@ def _is_milder(config: ServingConfig, failed: ServingConfig, options: BuildOptio
     return failed.max_batch_size > options.max_batch and config.max_batch_size < failed.max_batch_size
 
 
-def _why_none(arms: list[Arm], options: BuildOptions) -> str:
+def _why_none(arms: list[TimedConfig], options: BuildOptions) -> str:
     if closest := min(arms, key=lambda arm: arm.latency_ms(99), default=None):
         return (
             f"no candidate meets --max-latency-ms {options.max_latency_ms:g}. The closest is "

@@ -57,11 +57,11 @@ def named(value):
     return value if isinstance(value, str) else ""
 
 
-def converted(writer, adopt=BACKENDS["ctranslate2"].adopt):
+def converted(writer, write_files=BACKENDS["ctranslate2"].making.write_files):
     (folder := Path("files")).mkdir()
     gate, server = SimpleNamespace(options=BuildOptions("m")), SimpleNamespace(device="cpu")
     job = SimpleNamespace(folder=folder, scratch=Path("scratch"), precision="fp32", gate=gate, server=server)
-    adopt(job, writer)
+    write_files(job, writer)
     return folder / "model"
 
 

@@ -35,7 +35,7 @@ def test_exports_keep_away_from_cuda_and_from_tf32():
     traced = torch.jit.load(made["torchscript-trace-fp32"].folder / "model.pt")
     graph = traced.inlined_graph
     assert list(graph.findNode("aten::_convolution").inputs())[-1].toIValue() is False
-    caveat = BACKENDS["torchscript"].caveat
+    caveat = BACKENDS["torchscript"].on_server.caveat
     assert "TF32" in caveat(replace(made["torchscript-fp32"], device="gpu"))
     assert [caveat(made["torchscript-fp32"]), caveat(replace(made["torchscript-trace-fp32"], device="gpu"))] == [
         None

@@ -10,7 +10,7 @@ from texts import assert_right_under_any_mask, padded, request
 from repo_builder.backends import BACKENDS
 from repo_builder.backends.onnx import ragged
 from repo_builder.domain import Mark, Signature, TensorSpec
-from repo_builder.inspection.marks import marks_in
+from repo_builder.inspection.probing.marks import marks_in
 from repo_builder.runtime.onnx_session import NO_OPTIMISATION, open_session
 
 pytestmark = pytest.mark.xdist_group("packing")
@@ -47,7 +47,7 @@ def test_only_the_tokens_that_matter_are_computed(convert, name, result, lengths
     assert "skip the places where mask is 0" in candidate.notes[-1]
     inputs = {**request(2, 12), "mask": (np.arange(12) < np.array([[3], [5]])).astype(np.int64)}
     assert tokens_in_each_product(candidate.artifact, inputs) == tokens
-    run = BACKENDS["onnx"].load(candidate.artifact, 1)[0]
+    run = BACKENDS["onnx"].in_process.load(candidate.artifact, 1)[0]
     assert_right_under_any_mask(run, path, lengths)
 
 

@@ -27,7 +27,7 @@ from repo_builder.commands import model as commands
 from repo_builder.conversion import making, plan
 from repo_builder.domain import Artifact, Candidate, ServerInfo, ServingConfig
 from repo_builder.errors import UnavailableError
-from repo_builder.inspection import loading
+from repo_builder.inspection.loading import loading
 from repo_builder.interfaces import ConversionError, Job
 from repo_builder.lab import lint
 from repo_builder.lab.folders import ModelFolder
@@ -86,8 +86,8 @@ def job_for(server, lengths=(5, 9, 12), **options):
 
 
 def convert(job, route=0):
-    export = tensorrt.BACKEND.derived[route].make(job)
-    return export, tensorrt.BACKEND.describe(job)
+    export = tensorrt.BACKEND.making.derived[route].make(job)
+    return export, tensorrt.BACKEND.making.describe(job)
 
 
 def faults(job, artifact, max_batch):
@@ -133,7 +133,9 @@ def test_static_shapes_need_samples_of_one_shape(server):
 
 def test_each_precisions_graph_becomes_a_plan(server, monkeypatch):
     """The build's own rounds, short of serving: TensorRT is strict about types, and about Q/DQ nodes."""
-    monkeypatch.setattr(tensorrt, "BACKEND", replace(tensorrt.BACKEND, obstacle=lambda _: None))  # RTX counts from 1
+    monkeypatch.setattr(
+        tensorrt, "BACKEND", replace(tensorrt.BACKEND, limits=replace(tensorrt.BACKEND.limits, obstacle=lambda _: None))
+    )  # RTX counts from 1
     rng, make = np.random.default_rng(0), onnx.helper
     weights = {"a": (64, 128), "b": (128,), "c": (128, 64)}
     nodes = [("MatMul", "x a", "h"), ("Add", "h b", "i"), ("Relu", "i", "j"), ("MatMul", "j c", "y")]
@@ -164,7 +166,7 @@ def test_each_precisions_graph_becomes_a_plan(server, monkeypatch):
     narrow = next(candidate for candidate in done if candidate.name == "onnx-fp8")
     assert (narrow.status, narrow.fallback_ratio) == ("skipped", 0)
     assert 0.99 < narrow.checks[-1].scores["cosine"] < 0.9999
-    assert onnx_backend.BACKEND.precision_of(narrow.artifact.folder / "model.onnx") == "fp8"
+    assert onnx_backend.BACKEND.candidate_files.precision_of(narrow.artifact.folder / "model.onnx") == "fp8"
 
 
 @pytest.mark.parametrize("stated", [{"precisions": "fp8"}, {"only": "tensorrt-fp8"}])
@@ -235,13 +237,16 @@ def test_a_profile_beyond_a_position_table_is_a_failed_conversion(server):
 
 def test_onnx_runtimes_tensorrt_gets_the_same_profile():
     job = job_for(SERVER)
-    export = next(route for route in onnx_backend.BACKEND.derived if route.label == "trt").make(job)
+    export = next(route for route in onnx_backend.BACKEND.making.derived if route.label == "trt").make(job)
     artifact = replace(job.base, facts=export.facts, device="gpu", accelerator=export.accelerator)
     candidate = Candidate("onnx-trt-fp32", "onnx", "fp32", artifact=artifact)
     parsed = config.parse(ModelFolder(candidate, job.signature, ServingConfig(8), {}).config_text("m"))
     given = parsed.optimization.execution_accelerators.gpu_execution_accelerator[0].parameters
     assert [given[f"trt_profile_{end}_shapes"] for end in ("min", "opt", "max")] == ["x:1x1x4", "x:8x9x4", "x:16x24x4"]
-    assert (onnx_backend.BACKEND.bounded(parsed), candidate.within_limit(ServingConfig(64)).max_batch_size) == (
+    assert (
+        onnx_backend.BACKEND.on_server.bounded(parsed),
+        candidate.within_limit(ServingConfig(64)).max_batch_size,
+    ) == (
         True,
         16,
     )

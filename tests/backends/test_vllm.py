@@ -11,7 +11,7 @@ from writers import TINY
 import repo_builder
 from repo_builder.backends import BACKENDS
 from repo_builder.domain import Artifact, Candidate, ServingConfig
-from repo_builder.inspection.generation import _signature
+from repo_builder.inspection.services.generation import _signature
 from repo_builder.lab.folders import ModelFolder, steps_of
 from repo_builder.options import BuildOptions
 from repo_builder.sources.hub.generation import writer_of
@@ -22,9 +22,9 @@ STAND_IN = """
 import json, os
 import numpy as np
 import triton_python_backend_utils as pb
-from triton_glue import old_stub
+from triton_glue import numpy2_fix
 
-old_stub.mend(pb)
+numpy2_fix.apply(pb)
 
 class TritonPythonModel:
     def initialize(self, args):
@@ -50,7 +50,7 @@ def test_the_front_model_asks_for_greedy_text_without_the_prompt(home):
     signature, files = _signature(writer), Path("files").absolute()
     files.mkdir()
     gate = SimpleNamespace(options=BuildOptions("m"))
-    BACKENDS["vllm"].adopt(SimpleNamespace(folder=files, precision="fp16", gate=gate), writer)
+    BACKENDS["vllm"].making.write_files(SimpleNamespace(folder=files, precision="fp16", gate=gate), writer)
     candidate = Candidate("vllm-fp16", "vllm", "fp16")
     candidate = replace(candidate, artifact=Artifact(files, signature.inputs, signature.outputs))
     ModelFolder(candidate, signature, ServingConfig(0), {}).write(folder := Path("models/m").absolute())

@@ -54,4 +54,4 @@ def test_it_keeps_the_names_and_stays_with_its_hardware():
     ("version", "has_it"), [("2.51.0", False), ("2.69.0", False), ("2.70.0", True), ("2.101.0dev", True)]
 )
 def test_it_needs_a_server_that_batches_it(version, has_it):
-    assert (BACKENDS["aoti"].obstacle(ServerInfo("local", version, 1)) is None) == has_it
+    assert (BACKENDS["aoti"].limits.obstacle(ServerInfo("local", version, 1)) is None) == has_it

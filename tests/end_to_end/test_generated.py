@@ -57,7 +57,7 @@ def test_generated_model(seed):
 
     # Any candidate that passed could have been the fastest.
     for candidate in Workspace(Path("model_repository"), run.model.stem).last_build().candidates:
-        if candidate.passing and (load := BACKENDS[candidate.backend].load):
+        if candidate.passing and (load := BACKENDS[candidate.backend].in_process.load):
             compiled, _ = load(candidate.artifact, 1)
             for request, want in pairs:
                 assert_right(candidate.name, compiled({"x": request})["output__0"], request, want)

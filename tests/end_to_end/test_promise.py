@@ -23,7 +23,7 @@ def passing(run):
 def loaded(name, model="m"):
     candidates = Workspace(Path("model_repository"), model).last_build().candidates
     candidate = next(candidate for candidate in candidates if candidate.name == name)
-    return BACKENDS[candidate.backend].load(candidate.artifact, 1)[0]
+    return BACKENDS[candidate.backend].in_process.load(candidate.artifact, 1)[0]
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from helpers import build_cli, import_file, inspect, write
 from writers import TINY
 
 from repo_builder.errors import UsageError
-from repo_builder.inspection.loading import load
+from repo_builder.inspection.loading.loading import load
 from repo_builder.options import make_options
 
 TURNS = [

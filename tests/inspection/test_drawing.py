@@ -10,11 +10,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import inspect, write
-from sample_reading import frame_of, read, seen, subject_of
+from sample_reading import frame_of, model_with_samples, read, seen
 
 from repo_builder.accuracy import lossy
-from repo_builder.inspection.sample_files import drawing
-from repo_builder.inspection.sample_files.drawing import Quota, draw
+from repo_builder.inspection.loading.sample_files import drawing
+from repo_builder.inspection.loading.sample_files.drawing import Quota, draw
 from repo_builder.interfaces import Input
 from repo_builder.options import make_options
 
@@ -119,10 +119,10 @@ def test_streams_are_drawn_whole_or_from_their_start(streams, length, kept):
 
 def test_rows_that_are_whole_batches_come_from_the_whole_file_too():
     np.save("a.npy", np.arange(1000).repeat(8).reshape(1000, 4, 2))
-    subject = subject_of("a.npy", None, (Input("x", "int64", (4, 2)),), max_samples=10)
-    firsts = [sample["x"][0, 0] for _, sample, _ in subject.loader]
+    loaded_model = model_with_samples("a.npy", None, (Input("x", "int64", (4, 2)),), max_samples=10)
+    firsts = [sample["x"][0, 0] for _, sample, _ in loaded_model.samples.loader]
     assert (len(firsts), firsts[-1] > 700) == (10, True)
-    assert subject.notes[0].startswith("10 of the 1,000 rows of a.npy are used")
+    assert loaded_model.notes[0].startswith("10 of the 1,000 rows of a.npy are used")
 
 
 def test_rows_too_large_to_hold_are_fewer_and_still_from_the_whole_file(monkeypatch):

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from helpers import write
 
-from repo_builder.inspection import loading
-from repo_builder.inspection.fingerprint import fingerprint
+from repo_builder.inspection.loading import loading
+from repo_builder.inspection.loading.fingerprint import fingerprint
 from repo_builder.options import make_options
 from repo_builder.worker.parent import Worker
 

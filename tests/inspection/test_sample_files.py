@@ -9,7 +9,7 @@ import pytest
 from sample_reading import COLUMNS, frame_of, read, samples, seen
 
 from repo_builder.errors import UsageError
-from repo_builder.inspection.model_file import check_source, load_subject
+from repo_builder.inspection.loading.model_file import check_source, load_model
 from repo_builder.interfaces import Input
 from repo_builder.options import make_options
 
@@ -383,5 +383,5 @@ def test_only_a_python_file_is_run(name):
     options = make_options({"name": "m", "dataloader": name})
     with pytest.raises(UsageError, match=rf"cannot tell from its suffix how to read {name}.*\.csv"):
         check_source(Path("plain_model.py"), options)
-    assert not load_subject(Path("plain_model.py").absolute(), options).has_loader
+    assert not load_model(Path("plain_model.py").absolute(), options).samples.has_loader
     assert not Path("ran").exists()

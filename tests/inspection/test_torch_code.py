@@ -9,7 +9,8 @@ import pytest
 from helpers import write
 
 from repo_builder import BuildError
-from repo_builder.inspection import chain, loading
+from repo_builder.inspection.loading import loading
+from repo_builder.inspection.services import chain
 from repo_builder.options import make_options
 from repo_builder.worker.parent import Worker
 

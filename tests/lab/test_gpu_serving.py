@@ -77,9 +77,9 @@ def test_running_out_of_gpu_memory_lowers_the_largest_batch_unless_others_held_i
         fits = serving.max_batch_size <= 2 + others_hold * (not lab.was_crowded)
         return candidate if fits else candidate.failed("served", "CUDA out of memory.")
 
-    monkeypatch.setattr(admission.Admission, "check", check)
+    monkeypatch.setattr(admission.ServedChecks, "check", check)
     candidate = Candidate("onnx-fp32", "onnx", "fp32", artifact=Artifact(Path(), (), ()))
-    checked = admission.Admission(lab, None, None, None).first(candidate, ServingConfig(8))
+    checked = admission.ServedChecks(lab, None, None, None).first(candidate, ServingConfig(8))
     assert (checked.status, checked.within_limit(ServingConfig(8)).max_batch_size) == ("passed", largest)
     assert any("at most 2 rows" in note for note in checked.notes) == (largest == 2)
 

@@ -106,4 +106,4 @@ def test_a_field_set_to_zero_is_fixed_and_one_left_out_is_tuned():
 )
 def test_fields_that_no_model_can_take(text):
     with pytest.raises(UsageError, match="the config"):
-        overlay(text).settled(make_options({"name": "m"}))
+        overlay(text).apply_to_options(make_options({"name": "m"}))

@@ -11,7 +11,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from repo_builder.inspection import calls
+from repo_builder.inspection.loading import calls
 from repo_builder.runtime import structure
 
 pytestmark = pytest.mark.unit

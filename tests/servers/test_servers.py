@@ -237,7 +237,9 @@ def test_each_engine_passes_gpus_its_own_way():
     ],
 )
 def test_a_fall_back_from_the_gpu_is_a_fault(backend, kind, log, fault):
-    found = gpu.fall_back(config.parse(f"instance_group {{ kind: KIND_{kind} }}"), log, BACKENDS[backend].runs_code)
+    found = gpu.fall_back(
+        config.parse(f"instance_group {{ kind: KIND_{kind} }}"), log, BACKENDS[backend].packaging.runs_code
+    )
     assert found is None if fault is None else fault in found
 
 

@@ -16,8 +16,8 @@ from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.pipeline import make_pipeline as chain
 
 from repo_builder.errors import UsageError
-from repo_builder.inspection import first_run, loading
-from repo_builder.inspection.model_file import InMemory
+from repo_builder.inspection.loading import first_run, loading
+from repo_builder.inspection.loading.model_file import InMemory
 from repo_builder.options import make_options
 from repo_builder.runtime.rows import join
 from repo_builder.runtime.structure import outline, tensors
@@ -32,7 +32,7 @@ Y = X.sum(1) + RNG.normal(size=400) > 0
 def load(model, samples=None, **options):
     given = Path(model).absolute() if isinstance(model, str) else InMemory(cloudpickle.dumps((model, samples)), ())
     loaded = loading.load(given, make_options({"name": "m", "trust_code": True, **options}))
-    return loaded, first_run.first_call(loaded.subject, loaded.samples)
+    return loaded, first_run.first_call(loaded.loaded_model, loaded.samples)
 
 
 def probed(model, samples, words):
@@ -42,7 +42,7 @@ def probed(model, samples, words):
     native.layout["result"] = outline(native.call(inputs[0]), "result", {})
     for (name,), node in tensors(native.layout["result"]):
         node["name"] = name
-    return join([rows for _, title, rows in probes(loaded.subject, native, inputs, 8) if re.search(words, title)])
+    return join([rows for _, title, rows in probes(loaded.loaded_model, native, inputs, 8) if re.search(words, title)])
 
 
 @pytest.mark.parametrize("name", ["m.json", "m.ubj"])

@@ -7,8 +7,8 @@ import transformers
 from writers import BART, GPT, LLAMA, STACK, tiny
 
 from repo_builder.errors import UsageError
-from repo_builder.inspection.generation_native import Call, written
-from repo_builder.inspection.generation_probes import probes
+from repo_builder.inspection.services.generation_native import Call, written
+from repo_builder.inspection.services.generation_probes import probes
 from repo_builder.options import ModelOptions
 from repo_builder.sources.hub import fetching
 from repo_builder.sources.hub.generation import of_pipeline, writer_of

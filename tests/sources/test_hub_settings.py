@@ -12,7 +12,7 @@ from helpers import write
 from tiny_hub import SENTENCES, save_text_model, tokenizer_for
 
 from repo_builder.errors import UsageError
-from repo_builder.interfaces import Subject
+from repo_builder.interfaces import GivenSamples, LoadedModel
 from repo_builder.options import make_options
 from repo_builder.sources import hub
 from repo_builder.sources.hub import fetching, limits, padding
@@ -35,20 +35,24 @@ def library():
 
 
 def adapted(model):
-    return hub.SOURCE.adapt(Subject(model, hub.SOURCE, (), has_loader=False), make_options({"name": "m"}))
+    return hub.SOURCE.adapt(
+        LoadedModel(model, hub.SOURCE, samples=GivenSamples((), has_loader=False)), make_options({"name": "m"})
+    )
 
 
-def answer(subject, text, **more):
+def answer(loaded_model, text, **more):
     """What its stages and its network give, or its whole call if it has no stages."""
-    if "get_preprocess" not in subject.hooks:
-        return subject.model(text, **more)
-    outputs = padding.through(lambda rows: subject.hooks["get_preprocess"](rows, **more), subject.model)(text)
+    if "get_preprocess" not in loaded_model.code.hooks:
+        return loaded_model.model(text, **more)
+    outputs = padding.through(lambda rows: loaded_model.code.hooks["get_preprocess"](rows, **more), loaded_model.model)(
+        text
+    )
     arrays = {name: tensor.numpy() for name, tensor in outputs.items()}
-    return subject.hooks.get("get_postprocess", dict)(**arrays)
+    return loaded_model.code.hooks.get("get_postprocess", dict)(**arrays)
 
 
-def why_whole(subject):
-    return next((note for note in subject.notes if "not converted" in note), None)
+def why_whole(loaded_model):
+    return next((note for note in loaded_model.notes if "not converted" in note), None)
 
 
 def classifier(architecture="bert", tokenizer=None, config=(), **settings):
@@ -74,9 +78,9 @@ def assert_best(got, rows):
 def test_a_classifier_gives_as_many_labels_as_it_is_set_up_for(config, settings, count):
     pipeline = classifier(config=config, **settings)
     stated = copy.deepcopy(pipeline._postprocess_params)
-    subject = adapted(pipeline)
+    loaded_model = adapted(pipeline)
     rankings = pipeline(TEXTS, top_k=count)
-    for got in (answer(subject, TEXTS), subject.judge(TEXTS)):
+    for got in (answer(loaded_model, TEXTS), loaded_model.judging.judge(TEXTS)):
         assert_best(got, [ranking[0] for ranking in rankings])
         assert ("labels" in got) == (count > 1)
         if count > 1:
@@ -104,9 +108,9 @@ def test_a_text_is_cut_only_where_the_pipeline_would_raise():
 @pytest.mark.parametrize(("architecture", "is_whole"), [("bert", False), ("gpt2", False), ("convbert", True)])
 def test_a_row_gets_the_answer_that_it_gets_alone(architecture, is_whole):
     pipeline = classifier(architecture, tokenizer_for(architecture, padding_side="left"), {"num_hidden_layers": 2})
-    subject = adapted(pipeline)
-    assert bool(why_whole(subject)) == is_whole
-    assert_best(answer(subject, TEXTS), pipeline(TEXTS))
+    loaded_model = adapted(pipeline)
+    assert bool(why_whole(loaded_model)) == is_whole
+    assert_best(answer(loaded_model, TEXTS), pipeline(TEXTS))
 
 
 def test_an_unknown_setting_is_named_and_left_to_the_library(library):
@@ -123,9 +127,9 @@ def test_code_of_the_users_own_is_what_is_served(library):
             return super().encode([text.upper() for text in texts])
 
     model = Shouting(str(save_text_model("base", tokenizer=tokenizer_for("bert", padding_side="left"))), device="cpu")
-    subject = adapted(model)
-    assert "its Shouting has its own encode()" in why_whole(subject)
-    np.testing.assert_array_equal(answer(subject, TEXTS)["embedding"], [model.encode([text])[0] for text in TEXTS])
+    loaded_model = adapted(model)
+    assert "its Shouting has its own encode()" in why_whole(loaded_model)
+    np.testing.assert_array_equal(answer(loaded_model, TEXTS)["embedding"], [model.encode([text])[0] for text in TEXTS])
     pipeline = classifier()
     pipeline.postprocess = lambda outputs: {"doubt": 1.0}
     assert adapted(pipeline).model is pipeline
@@ -136,16 +140,16 @@ def test_a_request_chooses_a_routers_route(library):
 
     routes = [[modules.StaticEmbedding(tiny_hub.backend_tokenizer(), embedding_dim=4)] for _ in range(2)]
     model = library.SentenceTransformer(modules=[modules.Router.for_query_document(*routes)], device="cpu")
-    subject = adapted(model)
-    got = answer(subject, TEXTS[:2], task=["query", "document"])["embedding"]
+    loaded_model = adapted(model)
+    got = answer(loaded_model, TEXTS[:2], task=["query", "document"])["embedding"]
     np.testing.assert_allclose(got, [model.encode_query(TEXTS[0]), model.encode_document(TEXTS[1])], atol=1e-6)
     with pytest.raises(ValueError, match=r"task is 'other'. Choose from: query, document"):
-        answer(subject, TEXTS[:1], task=["other"])
+        answer(loaded_model, TEXTS[:1], task=["other"])
 
 
 def test_probes_lie_on_both_sides_of_each_window_and_limit():
     pipeline = classifier("mistral", tokenizer_for("mistral", "bpe", model_max_length=32))
-    requests = dict(adapted(pipeline).request_probes({"text": np.array([b"Thanks"], object)}))
+    requests = dict(adapted(pipeline).judging.request_probes({"text": np.array([b"Thanks"], object)}))
     lengths = {len(pipeline.tokenizer(request["text"][-1].decode())["input_ids"]) for request in requests.values()}
     assert lengths >= {19, 20, 21, 31, 32, 33, 47, 48, 49}
     assert b"<pad>" in requests["a text of its special tokens among words"]["text"][0]
@@ -171,7 +175,7 @@ def test_a_folder_is_loaded_as_the_class_that_saved_it(library):
 def test_a_cross_encoder_keeps_its_activation_labels_and_prompts(library):
     folder = save_text_model("base", "ForSequenceClassification", num_labels=3)
     model = library.CrossEncoder(str(folder), activation_fn=torch.nn.Softmax(-1), prompts={"ask": "Is it so? "})
-    subject, pairs = adapted(model), list(zip(TEXTS, TEXTS[::-1], strict=True))
-    assert not why_whole(subject)
-    got = answer(subject, TEXTS, text_pair=TEXTS[::-1], prompt_name=["ask"] * 3)["score"]
+    loaded_model, pairs = adapted(model), list(zip(TEXTS, TEXTS[::-1], strict=True))
+    assert not why_whole(loaded_model)
+    got = answer(loaded_model, TEXTS, text_pair=TEXTS[::-1], prompt_name=["ask"] * 3)["score"]
     np.testing.assert_allclose(got, model.predict(pairs, prompt_name="ask"), atol=1e-5)

@@ -18,7 +18,8 @@ from repo_builder.accuracy.gate import gates_of
 from repo_builder.cli.main import main
 from repo_builder.conversion import making, plan
 from repo_builder.domain import BuildResult, ServerInfo
-from repo_builder.inspection import chain, loading
+from repo_builder.inspection.loading import loading
+from repo_builder.inspection.services import chain
 from repo_builder.interfaces import Job
 from repo_builder.options import make_options
 from repo_builder.report import drawing, plots

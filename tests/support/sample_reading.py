@@ -4,23 +4,23 @@ from pathlib import Path
 
 import numpy as np
 
-from repo_builder.inspection import sample_files
-from repo_builder.interfaces import Input, Subject
+from repo_builder.inspection.loading import sample_files
+from repo_builder.interfaces import GivenSamples, Input, Interface, LoadedModel
 from repo_builder.options import make_options
 from repo_builder.sources import function
 
 COLUMNS = (Input("age", "number", (-1,)), Input("fee", "number", (-1,)), Input("city", "str", (-1,)))
 
 
-def subject_of(name, content=None, inputs=COLUMNS, model=lambda **_: None, rows=1, **options):
+def model_with_samples(name, content=None, inputs=COLUMNS, model=lambda **_: None, rows=1, **options):
     if content is not None:
         Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    subject = Subject(model, function.SOURCE, (), inputs=inputs, rows=rows)
-    return sample_files.readings(Path(name), subject, make_options({"name": "m", **options}))[0]
+    loaded_model = LoadedModel(model, function.SOURCE, io=Interface(inputs=inputs), samples=GivenSamples((), rows=rows))
+    return sample_files.readings(Path(name), loaded_model, make_options({"name": "m", **options}))[0]
 
 
 def read(*args, **kwargs):
-    return list(subject_of(*args, **kwargs).loader)
+    return list(model_with_samples(*args, **kwargs).samples.loader)
 
 
 def samples(*args, **kwargs):
@@ -36,6 +36,8 @@ def seen(*args, **kwargs):
 def frame_of(name, **options):
     """What an estimator is given."""
     frames = []
-    subject = Subject(None, function.SOURCE, (), with_table=lambda frame, _: frames.append(frame))
-    sample_files.as_table(Path(name), subject, make_options({"name": "m", **options}))
+    loaded_model = LoadedModel(
+        None, function.SOURCE, samples=GivenSamples((), with_table=lambda frame, _: frames.append(frame))
+    )
+    sample_files.as_table(Path(name), loaded_model, make_options({"name": "m", **options}))
     return frames[0]

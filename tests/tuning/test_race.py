@@ -14,7 +14,7 @@ pytestmark = pytest.mark.unit
 def arm(name, *rates, error=0.0):
     check = StageCheck("served", 1, (OutputError("s", "y", error, error, error, 1.0, None),))
     candidate = Candidate(name, "onnx", "fp32", checks=(check,))
-    return race.Arm(candidate, ServingConfig(8), 16, [Window(rate, [0.01], 1, 1) for rate in rates])
+    return race.TimedConfig(candidate, ServingConfig(8), 16, [Window(rate, [0.01], 1, 1) for rate in rates])
 
 
 def chosen(*arms, incumbent=None):

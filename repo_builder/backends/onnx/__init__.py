@@ -1,7 +1,7 @@
 """ONNX, for Triton's `onnxruntime` backend."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,23 @@ from repo_builder.backends import profiles
 from repo_builder.backends.onnx import ragged
 from repo_builder.domain import Artifact, Candidate, ServerInfo, ServingConfig, Settings, TensorSpec
 from repo_builder.domain.measurements import Spent
-from repo_builder.interfaces import Backend, Exported, Job, NotApplicable, Part, Route, Runner
+from repo_builder.interfaces import (
+    Backend,
+    CandidateFiles,
+    Exported,
+    InProcess,
+    Job,
+    Limits,
+    Making,
+    NotApplicable,
+    OnServer,
+    Packaging,
+    Part,
+    Route,
+    Runner,
+    Start,
+    When,
+)
 from repo_builder.runtime import onnx_session
 from repo_builder.runtime.onnx_session import CUDA, NO_OPTIMISATION, graph_file, open_session, runner_of
 from repo_builder.runtime.structure import DTYPES, Arrays
@@ -168,68 +184,85 @@ def _has_attention(graph: Any) -> bool:
 
 
 _half, _int8, _fp8 = (partial(later, f"{__name__}.lowering:to_{name}") for name in ("half", "int8", "fp8"))
-_derived = partial(Route, round=2, starts_from="onnx")
-_fused = partial(_derived, "fused", round=3, rests_on="onnx-fused-fp32", prefers="onnx-fused-fp32", is_base=False)
-_ragged = partial(
-    _derived,
-    "ragged",
-    later(f"{__name__}.rebuilding:to_ragged"),
-    keeps_precision=True,
-    is_base=False,
-    suits=lambda reference: bool(reference.padding),
+_FROM_A_GRAPH = Start(starts_from="onnx")
+_ANYWHERE, _CPU, _GPU = ("cpu", "gpu"), ("cpu",), ("gpu",)
+
+
+def _lowered(label: str, make: Callable[[Job], Exported], precision: str, devices: tuple[str, ...]) -> Route:
+    return Route(label, make, precision, start=_FROM_A_GRAPH, when=When(round=2, devices=devices))
+
+
+def _fused(make: Callable[[Job], Exported], precision: str, devices: tuple[str, ...]) -> Route:
+    start = replace(_FROM_A_GRAPH, prefers="onnx-fused-fp32", is_base=False)
+    return Route("fused", make, precision, start=start, when=When(round=3, rests_on="onnx-fused-fp32", devices=devices))
+
+
+def _ragged(precision: str, in_round: int, devices: tuple[str, ...] = _ANYWHERE) -> Route:
+    start = replace(_FROM_A_GRAPH, keeps_precision=True, is_base=False)
+    when = When(round=in_round, devices=devices, suits=lambda reference: bool(reference.padding))
+    return Route("ragged", later(f"{__name__}.rebuilding:to_ragged"), precision, start=start, when=when)
+
+
+def _packed(precision: str, in_round: int, prefers: str | None = None) -> Route:
+    start = replace(_FROM_A_GRAPH, keeps_precision=True, is_base=False, prefers=prefers)
+    # A ragged graph skips those places too.
+    when = When(round=in_round, suits=lambda reference: bool(reference.marks and not reference.padding))
+    return Route("packed", later(f"{__name__}.masked:to_packed"), precision, start=start, when=when)
+
+
+_OTHER_SETTINGS = (
+    Route(
+        "unoptimised",
+        partial(_served_otherwise, optimise=False),
+        start=replace(_FROM_A_GRAPH, needs_export=True),
+        when=When(round=2, wanted=_all_optimised),
+    ),
+    Route("trt", _accelerated, start=_FROM_A_GRAPH, when=When(round=2, devices=_GPU)),
 )
-_packed = partial(
-    _derived,
-    "packed",
-    later(f"{__name__}.masked:to_packed"),
-    keeps_precision=True,
-    is_base=False,
-    suits=lambda reference: bool(reference.marks and not reference.padding),  # a ragged graph skips those places too
+_LOWERED = (
+    _lowered("", _half(precision="fp16"), "fp16", _ANYWHERE),
+    _lowered("", _half(precision="bf16"), "bf16", _GPU),
+    _lowered("dynamic", _int8(calibrated=False), "int8", _CPU),
+    _lowered("static", _int8(calibrated=True), "int8", _ANYWHERE),
+    replace(_lowered("", _fp8(), "fp8", _GPU), served=False),  # ONNX Runtime has no fast kernels for it
+)
+_FUSED = (
+    Route(
+        "fused",
+        later(f"{__name__}.fusing:to_fused"),
+        start=replace(_FROM_A_GRAPH, prefers="onnx-fp32", is_base=False),
+        when=When(round=2, wanted=_attends),
+    ),
+    _fused(_half(precision="fp16"), "fp16", _ANYWHERE),
+    _fused(_half(precision="bf16"), "bf16", _GPU),
+    _fused(_int8(calibrated=False), "int8", _CPU),
+)
+_RAGGED = _ragged("fp32", 2), _ragged("fp16", 3), _ragged("bf16", 3, _GPU), _ragged("int8", 3)
+_PACKED = (
+    _packed("fp32", 2),
+    _packed("fp16", 3),
+    _packed("int8", 3, prefers="onnx-static-int8"),  # a scale for each row reads all its places
 )
 
 BACKEND = Backend(
     name="onnx",
     triton_name="onnxruntime",
     takes="onnx",
-    adopt=later(f"{__name__}.graphs:save"),
-    derived=(
-        _derived("unoptimised", partial(_served_otherwise, optimise=False), wanted=_all_optimised, needs_export=True),
-        _derived("trt", _accelerated, devices=("gpu",)),
-        _derived("", _half(precision="fp16"), precision="fp16"),
-        _derived("", _half(precision="bf16"), precision="bf16", devices=("gpu",)),
-        _derived("dynamic", _int8(calibrated=False), precision="int8", devices=("cpu",)),
-        _derived("static", _int8(calibrated=True), precision="int8"),
-        _derived(
-            "", _fp8(), precision="fp8", devices=("gpu",), served=False
-        ),  # ONNX Runtime has no fast kernels for it
-        _derived("fused", later(f"{__name__}.fusing:to_fused"), wanted=_attends, prefers="onnx-fp32", is_base=False),
-        _fused(_half(precision="fp16"), "fp16"),
-        _fused(_half(precision="bf16"), "bf16", devices=("gpu",)),
-        _fused(_int8(calibrated=False), "int8", devices=("cpu",)),
-        _ragged(),
-        _ragged(precision="fp16", round=3),
-        _ragged(precision="bf16", round=3, devices=("gpu",)),
-        _ragged(precision="int8", round=3),
-        _packed(),
-        _packed(precision="fp16", round=3),
-        _packed(precision="int8", round=3, prefers="onnx-static-int8"),  # a scale for each row reads all its places
-    ),
     ensemble=_ensemble,
-    unsupported=r"com\.microsoft:\S+ is not a registered function/op",
-    describe=_describe,
-    # int8 is laid out differently for a GPU
-    key=lambda job: (job.server.device, job.gate.reference.padding, job.gate.reference.marks),
     settings=_settings,
-    faults=_faults,
-    load=_load,
-    stages=_stages,
-    bounded=_is_bounded,
-    confine=later(f"{__name__}.graphs:confine"),
-    profile=_profile,
-    instance_bytes=100 << 20,
-    dtypes=DTYPES | {"object"},
-    suffixes=(".onnx",),
-    precision_of=_precision_of,
-    parts=lambda file: onnx_session.onnx_files(file).values(),
-    data_files=r"(guard/|network/)?model\.onnx(/(model\.onnx|[\w.-]+\.data))?",
+    making=Making(
+        write_files=later(f"{__name__}.graphs:save"),
+        derived=(*_OTHER_SETTINGS, *_LOWERED, *_FUSED, *_RAGGED, *_PACKED),
+        describe=_describe,
+        # int8 is laid out differently for a GPU
+        key=lambda job: (job.server.device, job.gate.reference.padding, job.gate.reference.marks),
+        confine=later(f"{__name__}.graphs:confine"),
+    ),
+    limits=Limits(unsupported=r"com\.microsoft:\S+ is not a registered function/op", dtypes=DTYPES | {"object"}),
+    on_server=OnServer(faults=_faults, bounded=_is_bounded, instance_bytes=100 << 20),
+    in_process=InProcess(load=_load, stages=_stages, profile=_profile),
+    candidate_files=CandidateFiles(
+        suffixes=(".onnx",), precision_of=_precision_of, parts=lambda file: onnx_session.onnx_files(file).values()
+    ),
+    packaging=Packaging(data_files=r"(guard/|network/)?model\.onnx(/(model\.onnx|[\w.-]+\.data))?"),
 )

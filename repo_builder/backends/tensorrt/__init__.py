@@ -3,6 +3,7 @@
 import math
 import shutil
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,23 @@ from typing import Any
 from repo_builder.backends import profiles
 from repo_builder.backends.onnx import ragged
 from repo_builder.domain import Artifact, Reference, ServingConfig, Settings, TensorSpec
-from repo_builder.interfaces import Backend, ConversionError, Exported, Job, NotApplicable, Part, Route
+from repo_builder.interfaces import (
+    Backend,
+    CandidateFiles,
+    ConversionError,
+    Exported,
+    InProcess,
+    Job,
+    Limits,
+    Making,
+    NotApplicable,
+    OnServer,
+    Packaging,
+    Part,
+    Route,
+    Start,
+    When,
+)
 from repo_builder.options import PRECISIONS
 from repo_builder.runtime.onnx_session import graph_file
 from repo_builder.tables import later
@@ -105,11 +122,12 @@ def _settings(artifact: Artifact, _precision: str, serving: ServingConfig) -> Se
 
 
 def _routes(precision: str) -> Iterator[Route]:
-    route = partial(Route, precision=precision, round=3, starts_from="onnx")
-    route = partial(route, least_capability=FP8_CAPABILITY if precision == "fp8" else 0)
-    yield route("", partial(_build, precision=precision))
-    yield route("profiles", partial(_build, precision=precision, several=True), suits=_lengths_spread)
-    yield route("ragged", partial(_build, precision=precision, merged=True), suits=lambda known: bool(known.padding))
+    when = When(round=3, least_capability=FP8_CAPABILITY if precision == "fp8" else 0)
+    route = partial(Route, precision=precision, start=Start(starts_from="onnx"))
+    build = partial(_build, precision=precision)
+    yield route("", build, when=when)
+    yield route("profiles", partial(build, several=True), when=replace(when, suits=_lengths_spread))
+    yield route("ragged", partial(build, merged=True), when=replace(when, suits=lambda known: bool(known.padding)))
 
 
 def _faults(config: Any, artifact: Artifact) -> Iterator[str]:
@@ -123,22 +141,26 @@ BACKEND = Backend(
     name="tensorrt",
     triton_name="tensorrt",
     takes="plan",  # no source offers it, so it is always a --candidate file's path
-    adopt=lambda job, file: shutil.copyfile(file, job.folder / PLAN),
-    derived=tuple(route for precision in PRECISIONS for route in _routes(precision)),
-    describe=_describe,
-    key=lambda job: (job.server, job.gate.reference.padding, *(getattr(job.gate.options, name) for name in _DECIDING)),
     settings=_settings,
     ensemble=_ensemble,
-    faults=_faults,
-    time=later(f"{__name__}.trtexec:time"),
-    profile=later(f"{__name__}.trtexec:layers"),
-    obstacle=later(f"{__name__}.tools:obstacle"),
-    dtypes=frozenset(["bool", "float16", "float32", "int8", "int32", "int64", "uint8"]),
-    devices=("gpu",),
-    suffixes=(".plan", ".engine", ".trt"),
-    data_files=r"model\.plan",
-    portable=False,
-    bounded=lambda _: True,
-    has_cuda_graphs=True,
-    converts_alone=True,  # it picks kernels by timing them
+    making=Making(
+        write_files=lambda job, file: shutil.copyfile(file, job.folder / PLAN),
+        derived=tuple(route for precision in PRECISIONS for route in _routes(precision)),
+        describe=_describe,
+        key=lambda job: (
+            job.server,
+            job.gate.reference.padding,
+            *(getattr(job.gate.options, name) for name in _DECIDING),
+        ),
+        converts_alone=True,  # it picks kernels by timing them
+    ),
+    on_server=OnServer(faults=_faults, bounded=lambda _: True, has_cuda_graphs=True),
+    in_process=InProcess(time=later(f"{__name__}.trtexec:time"), profile=later(f"{__name__}.trtexec:layers")),
+    limits=Limits(
+        obstacle=later(f"{__name__}.tools:obstacle"),
+        dtypes=frozenset(["bool", "float16", "float32", "int8", "int32", "int64", "uint8"]),
+        devices=("gpu",),
+    ),
+    candidate_files=CandidateFiles(suffixes=(".plan", ".engine", ".trt")),
+    packaging=Packaging(data_files=r"model\.plan", portable=False),
 )

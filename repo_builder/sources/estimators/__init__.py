@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from repo_builder.errors import UsageError
-from repo_builder.interfaces import Parameters, Route, Source, none_passed
+from repo_builder.interfaces import Parameters, Route, Source, When, none_passed
 from repo_builder.options import ModelOptions
 from repo_builder.runtime.estimator import Estimator
 from repo_builder.sources import function
@@ -102,7 +102,7 @@ SOURCE = Source(
     exports={
         "onnx": (
             Route("", later(f"{__name__}.exports:exact")),
-            Route("library", later(f"{__name__}.exports:by_library"), round=1, wanted=none_passed),
+            Route("library", later(f"{__name__}.exports:by_library"), when=When(round=1, wanted=none_passed)),
         ),
         "trees": (Route("", later(f"{__name__}.exports:as_trees")),),
         "callable": (function.AS_IT_IS, function.from_its_file()),

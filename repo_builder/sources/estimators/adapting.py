@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from repo_builder.errors import UsageError
-from repo_builder.interfaces import Input, Subject, Title
+from repo_builder.interfaces import Input, LoadedModel, Title
 from repo_builder.options import ModelOptions
 from repo_builder.runtime import frames
 from repo_builder.runtime.estimator import Estimator
@@ -24,22 +24,28 @@ from repo_builder.worker.user_code import running
 Entry = tuple[Any, Table, Any]  # a sample's ids, its table and its label
 
 
-def adapt(subject: Subject, options: ModelOptions) -> Subject:
-    model = parts.fitted(subject.model)
+def adapt(loaded_model: LoadedModel, options: ModelOptions) -> LoadedModel:
+    model = parts.fitted(loaded_model.model)
     if parts.booster_of(model) is not model:
         from sklearn.utils.validation import check_is_fitted
 
         check_is_fitted(model)
-    subject = replace(subject, stepwise=parts.is_stepwise(model))
-    if inspect.ismethod(subject.model):
-        head, subject = replace(subject, loader=_by_row(subject.loader)).peek(1)
+    loaded_model = replace(loaded_model, judging=replace(loaded_model.judging, stepwise=parts.is_stepwise(model)))
+    if inspect.ismethod(loaded_model.model):
+        head, loaded_model = replace(
+            loaded_model, samples=replace(loaded_model.samples, loader=_by_row(loaded_model.samples.loader))
+        ).peek(1)
         if not any(frames.is_frame(_without_label(sample, None)[0]) for sample in head):
-            return subject
-    if "get_preprocess" in subject.hooks:
-        return replace(subject, model=_by_the_model(model, None)[0], loader=_by_row(subject.loader))
-    if entries := _entries(subject, options):
-        return _with_samples(subject, model, entries, options.label)
-    return _without_samples(subject, model, options)
+            return loaded_model
+    if "get_preprocess" in loaded_model.code.hooks:
+        return replace(
+            loaded_model,
+            model=_by_the_model(model, None)[0],
+            samples=replace(loaded_model.samples, loader=_by_row(loaded_model.samples.loader)),
+        )
+    if entries := _entries(loaded_model, options):
+        return _with_samples(loaded_model, model, entries, options.label)
+    return _without_samples(loaded_model, model, options)
 
 
 def _by_row(loader: Any) -> Any:
@@ -49,14 +55,16 @@ def _by_row(loader: Any) -> Any:
     return loader
 
 
-def _entries(subject: Subject, options: ModelOptions) -> list[Entry]:
+def _entries(loaded_model: LoadedModel, options: ModelOptions) -> list[Entry]:
     """One more than the build uses, so that it can say that it left some out."""
-    if not subject.has_loader or isinstance(subject.loader, (Mapping, str)):
+    if not loaded_model.samples.has_loader or isinstance(loaded_model.samples.loader, (Mapping, str)):
         return []
-    paired = replace(subject, loader=_by_row(subject.loader)).with_samples(_without_label)
+    paired = replace(
+        loaded_model, samples=replace(loaded_model.samples, loader=_by_row(loaded_model.samples.loader))
+    ).with_samples(_without_label)
     with running("the dataloader failed"):
         # Copied, since a loader may fill one buffer again and again.
-        return list(map(copy.deepcopy, itertools.islice(paired.loader, options.max_samples + 1)))
+        return list(map(copy.deepcopy, itertools.islice(paired.samples.loader, options.max_samples + 1)))
 
 
 def _without_label(sample: Any, label: Any) -> tuple[Table, Any]:
@@ -75,8 +83,12 @@ def _served(model: Step, chosen: dict[str, Form], holder: str) -> Estimator:
     return Estimator(model, chosen, holder, "labels" if hasattr(model, "classes_") else "prediction")
 
 
-def _serving(subject: Subject, served: Estimator) -> Subject:
-    return replace(subject, model=served, columns={name: form.stated() for name, form in served.forms.items()})
+def _serving(loaded_model: LoadedModel, served: Estimator) -> LoadedModel:
+    return replace(
+        loaded_model,
+        model=served,
+        io=replace(loaded_model.io, columns={name: form.stated() for name, form in served.forms.items()}),
+    )
 
 
 def _by_the_model(model: Step, default: str | None) -> tuple[Estimator, list[Input]]:
@@ -110,18 +122,18 @@ def _gap_of(columns: Sequence[learned.Learned]) -> str | None:
     return next((gap for column in columns for gap in column.gaps), "NaN")
 
 
-def _without_samples(subject: Subject, model: Step, options: ModelOptions) -> Subject:
+def _without_samples(loaded_model: LoadedModel, model: Step, options: ModelOptions) -> LoadedModel:
     """They are yet to be read from a file, or made up."""
     served, inputs = _by_the_model(model, None if options.dataloader else "number")
-    described = replace(_serving(subject, served), inputs=tuple(inputs))
+    described = _serving(loaded_model, served).with_inputs(inputs)
     if served.holder == "frame":
         if not options.dataloader:
-            described = replace(described, inputs=tuple(_as_text(item, served.forms[item.name]) for item in inputs))
-        return replace(described, with_table=partial(_with_file, described, model))
+            described = described.with_inputs(_as_text(item, served.forms[item.name]) for item in inputs)
+        return replace(described, samples=replace(described.samples, with_table=partial(_with_file, described, model)))
     is_unknown = learned.is_opaque(parts.steps_of(model)[0]) and not learned.width_of(model)
     if is_unknown and options.dataloader and options.dataloader.suffix.lower() != ".txt":
-        described = replace(described, inputs=())  # only the file can say what its columns are
-        return replace(described, with_table=partial(_with_file, described, model))
+        described = described.with_inputs(())  # only the file can say what its columns are
+        return replace(described, samples=replace(described.samples, with_table=partial(_with_file, described, model)))
     return described
 
 
@@ -131,7 +143,7 @@ def _as_text(item: Input, form: Form) -> Input:
     return replace(item, examples=[frames.text_of(cell, form) for cell in item.examples])
 
 
-def _with_file(subject: Subject, model: Step, frame: Table, is_typed: bool) -> Subject | None:
+def _with_file(loaded_model: LoadedModel, model: Step, frame: Table, is_typed: bool) -> LoadedModel | None:
     if not learned.column_names(model) and not _needs_names(model, frame):
         return None
     chosen, frame = {}, frame.copy()
@@ -141,7 +153,7 @@ def _with_file(subject: Subject, model: Step, frame: Table, is_typed: bool) -> S
     table = frame.reset_index(drop=True)
     entries = [(Title(title), table.iloc[row : row + 1], None) for row, title in enumerate(frame.index)]
     round_trip.check(served, [table])
-    return _with_entries(subject, served, entries)
+    return _with_entries(loaded_model, served, entries)
 
 
 def _needs_names(model: Step, frame: Table) -> bool:
@@ -156,7 +168,7 @@ def _needs_names(model: Step, frame: Table) -> bool:
     return not (are_numbers and round_trip.agree(round_trip.answer(served, frame.to_numpy()), named))
 
 
-def _with_samples(subject: Subject, model: Step, entries: list[Entry], label: str | None) -> Subject:
+def _with_samples(loaded_model: LoadedModel, model: Step, entries: list[Entry], label: str | None) -> LoadedModel:
     if any(hasattr(table, "toarray") for _, table, _ in entries):
         raise UsageError("a sample is a sparse matrix, which Triton cannot carry. Give the pipeline that made it.")
     names, first = learned.column_names(model), entries[0][1]
@@ -173,12 +185,12 @@ def _with_samples(subject: Subject, model: Step, entries: list[Entry], label: st
         entries = [(ids, _as_rows(model, table), own) for ids, table, own in entries]
         served = _for_rows(model, [table for _, table, _ in entries], first)
     round_trip.check(served, [table for _, table, _ in entries])
-    return _with_entries(subject, served, entries)
+    return _with_entries(loaded_model, served, entries)
 
 
-def _with_entries(subject: Subject, served: Estimator, entries: Sequence[Entry]) -> Subject:
+def _with_entries(loaded_model: LoadedModel, served: Estimator, entries: Sequence[Entry]) -> LoadedModel:
     loader = [(ids, _tensors(served, table, ids), label) for ids, table, label in entries]
-    return replace(_serving(subject, served), loader=loader, yields_triples=True, has_loader=True)
+    return _serving(loaded_model, served).with_loader(loader)
 
 
 def _tensors(served: Estimator, table: Table, ids: Any) -> Arrays:

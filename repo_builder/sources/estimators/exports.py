@@ -29,13 +29,13 @@ Outputs = list[tuple[str, str]]  # each value with its type
 def exact(job: Job) -> Exported:
     g = Sketch()
     inputs, given = _inputs(g, job)
-    found = predictors.answers_of(g, parts.fitted(job.network.subject.model), given, is_inner=False)
+    found = predictors.answers_of(g, parts.fitted(job.network.loaded_model.model), given, is_inner=False)
     return Exported(_finished(g, inputs, _outputs(g, job, found)))
 
 
 def as_trees(job: Job) -> Exported:
     before, after = Sketch(), Sketch()
-    model = parts.fitted(job.network.subject.model)
+    model = parts.fitted(job.network.loaded_model.model)
     if not trees.are_trees(parts.steps_of(model)[-1]):
         raise NotApplicable("it does not end in a tree ensemble")
     inputs, given = _inputs(before, job)
@@ -60,7 +60,7 @@ def by_library(job: Job) -> Exported:
 
     g = Sketch()
     inputs, given = _inputs(g, job)
-    model = _plain_xgboost(parts.fitted(job.network.subject.model), given)
+    model = _plain_xgboost(parts.fitted(job.network.loaded_model.model), given)
     declared = [("X", onnxmltools.convert.common.data_types.FloatTensorType([None, len(given.columns)]))]
     graph = onnxmltools.convert_xgboost(model, initial_types=declared)
     values = g.include(graph, [matrix(g, given.columns, np.float32)])
@@ -86,7 +86,7 @@ def _finished(g: Sketch, inputs: Inputs, outputs: Outputs) -> Any:
 
 
 def _inputs(g: Sketch, job: Job) -> tuple[Inputs, predictors.Given]:
-    served = job.network.subject.model
+    served = job.network.loaded_model.model
     inputs = {g.name(): spec for spec in job.signature.inputs}
     arrays = replace(job.network.native, model=lambda *args, **kwargs: [*args, *kwargs.values()]).call(job.example())
     if isinstance(served, Estimator):
@@ -113,7 +113,7 @@ def _columns(g: Sketch, value: str, spec: TensorSpec, form: Form) -> list[Column
 
 def _wanted(job: Job) -> list[str]:
     """What each output is."""
-    served = job.network.subject.model
+    served = job.network.loaded_model.model
     if isinstance(served, Estimator):
         return {"prediction": ["prediction"], "labels": ["label"]}.get(served.task, ["label", "probabilities"])
     if served.__name__ == "predict_proba":
@@ -122,7 +122,7 @@ def _wanted(job: Job) -> list[str]:
 
 
 def _outputs(g: Sketch, job: Job, found: Answers) -> Outputs:
-    model, values = parts.fitted(job.network.subject.model), []
+    model, values = parts.fitted(job.network.loaded_model.model), []
     for name, spec in zip(_wanted(job), job.signature.outputs, strict=True):
         if name == "label":
             values.append(_labels(g, getattr(model, "classes_", None), found.prediction, spec))

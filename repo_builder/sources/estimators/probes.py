@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from repo_builder.interfaces import Subject
+from repo_builder.interfaces import LoadedModel
 from repo_builder.runtime import frames
 from repo_builder.runtime.estimator import Estimator
 from repo_builder.runtime.frames import Form
@@ -35,15 +35,15 @@ Group = tuple[str, str, Sequence[Change]]  # a kind of probe, what its rows have
 
 
 def probes(
-    subject: Subject, native: NativeModel, samples: Sequence[Arrays], max_batch: int
+    loaded_model: LoadedModel, native: NativeModel, samples: Sequence[Arrays], max_batch: int
 ) -> Iterator[tuple[str, str, Arrays]]:
     if any(array.shape[1:] != samples[0][name].shape[1:] for sample in samples for name, array in sample.items()):
         return
     table, size = join(samples), min(_ROWS, max_batch)
-    columns = _columns(subject, table)
+    columns = _columns(loaded_model, table)
     rows = range(min(_ROWS, rows_of(table)))
     groups = [*_gaps(columns, rows), *_categories(columns, rows), *_own_edges(columns, rows), *_words(columns, rows)]
-    if subject.stepwise:
+    if loaded_model.judging.stepwise:
         with contextlib.suppress(Exception):  # a value between two that it takes is one that it may refuse
             numbers = [column.feature for column in columns if column.seen.dtype.kind in "fiu"]
             groups.insert(0, ("threshold", "a value beside a threshold of", edges.thresholds(native, table, numbers)))
@@ -52,14 +52,14 @@ def probes(
             own = changes[start : start + size]
             names = dict.fromkeys(f"{name}{list(place) or ''}" for _, (name, place), _ in own)
             yield kind, f"rows with {words} {', '.join(names)} ({number})", edges.changed(table, own)
-    if (on_ramps := edges.knots(parts.fitted(subject.model), native, table)) is not None:
+    if (on_ramps := edges.knots(parts.fitted(loaded_model.model), native, table)) is not None:
         for number, start in enumerate(range(0, rows_of(on_ramps), size)):
             title = f"rows that are scored at a knot of the calibration, or on a ramp ({number})"
             yield "threshold", title, take_rows(on_ramps, start, start + size)
 
 
-def _columns(subject: Subject, table: Arrays) -> list[_Column]:
-    served = subject.model
+def _columns(loaded_model: LoadedModel, table: Arrays) -> list[_Column]:
+    served = loaded_model.model
     if isinstance(served, Estimator):
         forms = dict(zip(table, served.forms.values(), strict=True))
     else:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from repo_builder.errors import RepoBuilderError, UnavailableError, UsageError, describe
-from repo_builder.interfaces import Writer
+from repo_builder.interfaces import TextGenerator
 from repo_builder.options import ModelOptions
 from repo_builder.options.values import HUB, TASKS
 from repo_builder.system.extras import required
@@ -113,7 +113,7 @@ def _check_timm(given: Path | str, files: dict[str, Any]) -> None:
             ) from error
 
 
-def _writer(name: str, revision: str | None, options: ModelOptions) -> Writer:
+def _writer(name: str, revision: str | None, options: ModelOptions) -> TextGenerator:
     import transformers
 
     from repo_builder.runtime.generation_transformers import AUTO

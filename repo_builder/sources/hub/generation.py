@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from repo_builder.errors import UsageError
-from repo_builder.interfaces import Exported, Input, Job, Parameters, Route, Source, Subject, Writer
+from repo_builder.interfaces import Exported, Input, Job, LoadedModel, Parameters, Route, Source, TextGenerator, When
 from repo_builder.options import ModelOptions
 from repo_builder.runtime.generation_facts import Facts
 from repo_builder.sources.hub import generation_limits, generation_settings
@@ -22,12 +22,12 @@ from repo_builder.worker.user_code import running
 _PROMPTS = ("The train left an hour late, and", "Thanks!", "Is there a cheaper plan for small teams?", "Water boils at")
 
 
-def writer_of(model: Any, processor: Any, origin: str | None = None) -> Writer:
+def writer_of(model: Any, processor: Any, origin: str | None = None) -> TextGenerator:
     """For a model that is called as `model.generate(**processor(prompt))`."""
     return _writer(model, processor, {}, {}, origin=origin)
 
 
-def of_pipeline(pipeline: Any) -> Writer | None:
+def of_pipeline(pipeline: Any) -> TextGenerator | None:
     """With all that its own call has: the settings that it was made with, and its defaults."""
     with running("the pipeline cannot be called"):
         if type(pipeline).__name__ == "TextGenerationPipeline":
@@ -48,7 +48,7 @@ def of_pipeline(pipeline: Any) -> Writer | None:
 
 def _writer(
     model: Any, processor: Any, arguments: Settings, around: Settings, origin: str | None = None, pipeline: Any = None
-) -> Writer:
+) -> TextGenerator:
     """`arguments` are what `generate` is given, and `around` has the fields of `Facts` that a pipeline decides."""
     kind = _kind(model, processor)
     tokenizer = getattr(processor, "tokenizer", processor)
@@ -75,7 +75,7 @@ def _writer(
             facts = replace(facts, start_tokens=start)
     extractor = processor.feature_extractor if kind == "speech" else None
     thresholds = generation_limits.thresholds(model, max(facts.limit or 0, facts.encoder_limit or 0))
-    return Writer(model.cpu().eval(), tokenizer, extractor, facts, config, thresholds, origin, pipeline)
+    return TextGenerator(model.cpu().eval(), tokenizer, extractor, facts, config, thresholds, origin, pipeline)
 
 
 def _kind(model: Any, processor: Any) -> str:
@@ -114,7 +114,7 @@ def _language_and_task(config: Settings, model: Any) -> list[int | None]:
     return [token for token in tokens if token is not None]
 
 
-def _open(given: Any) -> Writer | None:
+def _open(given: Any) -> TextGenerator | None:
     if isinstance(given, tuple) and len(given) == 2 and "transformers" in sys.modules:
         for model, processor in (given, given[::-1]):
             if (
@@ -123,17 +123,17 @@ def _open(given: Any) -> Writer | None:
                 and hasattr(processor, "batch_decode")
             ):
                 return writer_of(model, processor)
-    return given if isinstance(given, Writer) else None
+    return given if isinstance(given, TextGenerator) else None
 
 
-def _parameters(writer: Writer) -> Parameters:
+def _parameters(writer: TextGenerator) -> Parameters:
     names = [writer.facts.takes]
     return Parameters(names, names, names)
 
 
-def adapt(subject: Subject, options: ModelOptions) -> Subject:
-    writer = subject.model
-    if stages := subject.hooks.keys() & {"get_preprocess", "get_postprocess"} or options.state:
+def adapt(loaded_model: LoadedModel, options: ModelOptions) -> LoadedModel:
+    writer = loaded_model.model
+    if stages := loaded_model.code.hooks.keys() & {"get_preprocess", "get_postprocess"} or options.state:
         raise UsageError(
             f"a model that generates text takes no {'--state' if options.state else min(stages)}. Leave it out."
         )
@@ -143,19 +143,24 @@ def adapt(subject: Subject, options: ModelOptions) -> Subject:
     rate = writer.extractor.sampling_rate if writer.extractor else 0
     examples = later(f"{__package__}.samples:sweeps")(rate) if rate else _PROMPTS
     inputs = (Input(writer.facts.takes, "bytes" if rate else "str", (-1,), examples=examples),)
-    subject = replace(
-        subject, source=SOURCE, inputs=inputs, judge=writer, origin=writer.origin, notes=(*subject.notes, *notes)
+    loaded_model = replace(
+        loaded_model,
+        source=SOURCE,
+        origin=writer.origin,
+        notes=(*loaded_model.notes, *notes),
+        io=replace(loaded_model.io, inputs=inputs),
+        judging=replace(loaded_model.judging, judge=writer),
     )
-    return subject.with_samples(partial(later(f"{__package__}.samples:as_tensors"), inputs, rate, options.label))
+    return loaded_model.with_samples(partial(later(f"{__package__}.samples:as_tensors"), inputs, rate, options.label))
 
 
 def _as_it_is(job: Job) -> Exported:
-    return Exported(job.network.subject.model)
+    return Exported(job.network.loaded_model.model)
 
 
 def _routes(*precisions: str, on_gpu: Sequence[str] = ()) -> tuple[Route, ...]:
     anywhere = (Route("", _as_it_is, precision) for precision in precisions)
-    return *anywhere, *(Route("", _as_it_is, precision, devices=("gpu",)) for precision in on_gpu)
+    return *anywhere, *(Route("", _as_it_is, precision, when=When(devices=("gpu",))) for precision in on_gpu)
 
 
 def _identity(native: Any, _: Any) -> object:

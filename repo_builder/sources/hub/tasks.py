@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from repo_builder.errors import UsageError
-from repo_builder.interfaces import Subject
+from repo_builder.interfaces import LoadedModel
 from repo_builder.options import ModelOptions
 from repo_builder.runtime.native import prepared
 from repo_builder.runtime.rows import rows_of, take_rows
@@ -30,15 +30,15 @@ from repo_builder.tables import later
 _STAGES = {"get_preprocess", "get_postprocess"}
 
 
-def adapt(subject: Subject, options: ModelOptions) -> Subject:
-    model, own_stages = subject.model, subject.hooks.keys() & _STAGES
+def adapt(loaded_model: LoadedModel, options: ModelOptions) -> LoadedModel:
+    model, own_stages = loaded_model.model, loaded_model.code.hooks.keys() & _STAGES
     task = _task_of(model)
-    head, subject = subject.peek(options.max_samples)
+    head, loaded_model = loaded_model.peek(options.max_samples)
     needs_a_task = _needs_a_task(head, _is_pipeline(model))
     if _is_pipeline(model) and not task and not own_stages:
         is_asked = options.task in ("text-generation", "speech") or needs_a_task
         if is_asked and (writer := generation.of_pipeline(model)):
-            return generation.adapt(replace(subject, model=writer), options)
+            return generation.adapt(replace(loaded_model, model=writer), options)
     is_fetched = hasattr(model, "fetched_from")
     _check_stated_task(model, task, options.task)
     if own_stages and (is_fetched or options.task):
@@ -48,10 +48,10 @@ def adapt(subject: Subject, options: ModelOptions) -> Subject:
     # A tagger's results differ in form, so no plain callable could serve them.
     needs_a_task |= is_fetched or bool(options.task) or task in ("token-classification", "object-detection")
     if task and needs_a_task and not own_stages:
-        return _under_its_task(subject, task, options)
+        return _under_its_task(loaded_model, task, options)
     if needs_a_task and not own_stages and not _is_pipeline(model):
         raise UsageError(f"a {type(model).__name__} is not served. Return a function that calls it, from get_model().")
-    return _as_a_callable(subject, None if own_stages else task)
+    return _as_a_callable(loaded_model, None if own_stages else task)
 
 
 def _is_pipeline(model: Any) -> bool:
@@ -95,20 +95,20 @@ def _needs_a_task(samples: Sequence[Any], is_pipeline: bool) -> bool:
     return not (is_single or (is_texts and len(set(map(len, samples))) == 1))
 
 
-def _as_a_callable(subject: Subject, task: str | None) -> Subject:
+def _as_a_callable(loaded_model: LoadedModel, task: str | None) -> LoadedModel:
     """As the function or module that it also is, under the tensor names of one."""
-    source, notes = module.SOURCE, subject.notes
-    if _is_pipeline(subject.model):
+    source, notes = module.SOURCE, loaded_model.notes
+    if _is_pipeline(loaded_model.model):
         source = function.SOURCE
         if task:
             notes += (
                 f"It is served as the plain callable that it is. --task {task} would convert it, with other tensors.",
             )
-    return replace(subject, model=source.open(subject.model), source=source, notes=notes)
+    return replace(loaded_model, model=source.open(loaded_model.model), source=source, notes=notes)
 
 
-def _under_its_task(subject: Subject, task: str, options: ModelOptions) -> Subject:
-    model = subject.model
+def _under_its_task(loaded_model: LoadedModel, task: str, options: ModelOptions) -> LoadedModel:
+    model = loaded_model.model
     if _is_pipeline(model):
         prepared(model.model)
         model.device = torch.device("cpu")
@@ -116,17 +116,34 @@ def _under_its_task(subject: Subject, task: str, options: ModelOptions) -> Subje
     else:
         service = later(f"{__package__}.encoders:service_of")(prepared(model))
     origin = getattr(model, "fetched_from", None) or _origin(service.weights)
-    notes = (*subject.notes, f"The task is {task}" + (f", and the model {origin}." if origin else "."), *service.notes)
+    notes = (
+        *loaded_model.notes,
+        f"The task is {task}" + (f", and the model {origin}." if origin else "."),
+        *service.notes,
+    )
     # With no module, the Python backend does not try get_model() again, which gives another object than is served.
-    subject = replace(subject, module=None, notes=notes, origin=origin, inputs=service.inputs, rows=2)
-    subject = replace(subject, judge=service.call, request_probes=service.probes)
-    subject = replace(subject, as_json=service.as_json, ranks=service.ranks)
+    loaded_model = replace(
+        loaded_model,
+        notes=notes,
+        origin=origin,
+        code=replace(loaded_model.code, module=None),
+        io=replace(loaded_model.io, inputs=service.inputs),
+        samples=replace(loaded_model.samples, rows=2),
+    )
+    loaded_model = replace(
+        loaded_model, judging=replace(loaded_model.judging, judge=service.call, request_probes=service.probes)
+    )
+    loaded_model = replace(
+        loaded_model,
+        io=replace(loaded_model.io, as_json=service.as_json),
+        judging=replace(loaded_model.judging, ranks=service.ranks),
+    )
     rate = getattr(getattr(model, "feature_extractor", None), "sampling_rate", 0)
-    subject = subject.with_samples(functools.partial(as_tensors, service.inputs, rate, options.label))
+    loaded_model = loaded_model.with_samples(functools.partial(as_tensors, service.inputs, rate, options.label))
     try:
-        return _in_stages(subject, service, service.split())
+        return _in_stages(loaded_model, service, service.split())
     except Unconvertible as reason:
-        return _whole(subject, service, str(reason))
+        return _whole(loaded_model, service, str(reason))
 
 
 def _origin(weights: Any) -> str | None:
@@ -137,17 +154,27 @@ def _origin(weights: Any) -> str | None:
     return None
 
 
-def _in_stages(subject: Subject, service: Service, split: Split) -> Subject:
-    hooks = {**subject.hooks, "get_preprocess": split.before}
+def _in_stages(loaded_model: LoadedModel, service: Service, split: Split) -> LoadedModel:
+    hooks = {**loaded_model.code.hooks, "get_preprocess": split.before}
     if split.after:
         hooks["get_postprocess"] = split.after
-    subject = replace(subject, model=prepared(split.network), source=module.SOURCE, hooks=hooks)
+    loaded_model = replace(
+        loaded_model, model=prepared(split.network), source=module.SOURCE, code=replace(loaded_model.code, hooks=hooks)
+    )
     if split.admit:
-        subject = replace(subject, judge=_on_admitted(service.call, split.admit))
+        loaded_model = replace(
+            loaded_model, judging=replace(loaded_model.judging, judge=_on_admitted(service.call, split.admit))
+        )
     if split.by_row:
-        loader = _row_by_row(subject.loader) if subject.has_loader else subject.loader
-        subject = replace(subject, loader=loader, rows=1, by_row=True)
-    return subject
+        loader = (
+            _row_by_row(loaded_model.samples.loader) if loaded_model.samples.has_loader else loaded_model.samples.loader
+        )
+        loaded_model = replace(
+            loaded_model,
+            samples=replace(loaded_model.samples, loader=loader, rows=1),
+            io=replace(loaded_model.io, by_row=True),
+        )
+    return loaded_model
 
 
 def _on_admitted(call: Callable[..., Any], admit: Callable[..., Any]) -> Callable[..., Any]:
@@ -167,13 +194,15 @@ def _row_by_row(triples: Iterable[Any]) -> Iterator[Any]:
             yield title, take_rows(tensors, row, row + 1), label[row : row + 1] if has_labels else None
 
 
-def _whole(subject: Subject, service: Service, reason: str) -> Subject:
+def _whole(loaded_model: LoadedModel, service: Service, reason: str) -> LoadedModel:
     weights = module.SOURCE.weights(service.weights)
 
-    def probes(_subject: Subject, _native: Any, samples: Sequence[Arrays], _most: int) -> list[tuple[str, str, Arrays]]:
+    def probes(
+        _loaded_model: LoadedModel, _native: Any, samples: Sequence[Arrays], _most: int
+    ) -> list[tuple[str, str, Arrays]]:
         return [("text", title, request) for title, request in service.probes(take_rows(samples[0], 0, 1))]
 
     source = replace(function.SOURCE, weights=lambda _: weights, probes=probes)
     note = f"It is not converted, because {reason}. The Python backend serves it through its library's own call."
     call = service.unconverted() if service.unconverted else service.call
-    return replace(subject, model=call, source=source, notes=(*subject.notes, note))
+    return replace(loaded_model, model=call, source=source, notes=(*loaded_model.notes, note))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from repo_builder.errors import UsageError
-from repo_builder.interfaces import Parameters, Route, Source, none_passed
+from repo_builder.interfaces import Parameters, Route, Source, When, none_passed
 from repo_builder.runtime.frameworks import OnJax
 from repo_builder.runtime.structure import holds_tensors
 from repo_builder.sources import function
@@ -52,7 +52,7 @@ SOURCE = Source(
         "onnx": (Route("", later(f"{__name__}.to_onnx:export")),),
         "callable": (
             Route("", later(f"{__name__}.to_onnx:compiled")),
-            Route("eager", function.AS_IT_IS.make, round=1, wanted=none_passed),
+            Route("eager", function.AS_IT_IS.make, when=When(round=1, wanted=none_passed)),
         ),
     },
     claim=_claim,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from repo_builder.interfaces import Route, Source, none_passed
+from repo_builder.interfaces import Route, Source, When, none_passed
 from repo_builder.options import ModelOptions
 from repo_builder.runtime.structure import holds_tensors
 from repo_builder.system.extras import required
@@ -49,7 +49,7 @@ SOURCE = Source(
         "onnx": (Route("", later(f"{__name__}.exports:to_onnx")),),
         "callable": (
             Route("", later(f"{__name__}.exports:saved")),
-            Route("pickled", later(f"{__name__}.exports:pickled"), round=1, wanted=none_passed),
+            Route("pickled", later(f"{__name__}.exports:pickled"), when=When(round=1, wanted=none_passed)),
         ),
     },
     suffixes=(*_KERAS, ".pb"),

@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from repo_builder.errors import UsageError
-from repo_builder.interfaces import Input, Parameters, Subject, Weights
+from repo_builder.interfaces import Input, LoadedModel, Parameters, Weights
 from repo_builder.options import ModelOptions
 from repo_builder.runtime.frameworks import SavedModel, through_tensorflow
 from repo_builder.sources import function
@@ -127,11 +127,17 @@ def _named(inputs: Sequence[Input]) -> Parameters:
     return Parameters(names, names, names)
 
 
-def adapt(subject: Subject, _: ModelOptions) -> Subject:
+def adapt(loaded_model: LoadedModel, _: ModelOptions) -> LoadedModel:
     """A tf.data.Dataset is a dataloader like any other."""
-    if isinstance(subject.loader, tf.data.Dataset):
-        subject = replace(subject, loader=subject.loader.as_numpy_iterator())
-    return subject if "get_preprocess" in subject.hooks else replace(subject, inputs=subject.model.inputs)
+    if isinstance(loaded_model.samples.loader, tf.data.Dataset):
+        loaded_model = replace(
+            loaded_model, samples=replace(loaded_model.samples, loader=loaded_model.samples.loader.as_numpy_iterator())
+        )
+    return (
+        loaded_model
+        if "get_preprocess" in loaded_model.code.hooks
+        else replace(loaded_model, io=replace(loaded_model.io, inputs=loaded_model.model.inputs))
+    )
 
 
 def weights(model: Model) -> Weights:

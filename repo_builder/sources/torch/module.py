@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from repo_builder.interfaces import Exported, Job, Route, Source, Weights, default_is_wrong, none_passed
+from repo_builder.interfaces import Exported, Job, Route, Source, Start, Weights, When, default_is_wrong, none_passed
 from repo_builder.runtime.native import prepared
 from repo_builder.sources import function
 from repo_builder.tables import later
@@ -37,7 +37,7 @@ def _weights(model: Any) -> Weights:
 
 
 def _save_weights(job: Job) -> Path:
-    sys.modules["torch"].save(job.network.subject.model.state_dict(), path := job.scratch / "weights.pt")
+    sys.modules["torch"].save(job.network.loaded_model.model.state_dict(), path := job.scratch / "weights.pt")
     return path
 
 
@@ -58,11 +58,11 @@ SOURCE = Source(
         "onnx": (
             Route("", to_onnx("dynamo")),
             # It holds the weights three more times, so for a large model it is only a fallback.
-            Route("legacy", to_onnx("legacy"), suits=lambda reference: not reference.is_large),
-            Route("legacy", to_onnx("legacy"), round=1, wanted=none_passed),
-            Route("unoptimised", to_onnx("dynamo", optimise=False), round=1, wanted=default_is_wrong),
+            Route("legacy", to_onnx("legacy"), when=When(suits=lambda reference: not reference.is_large)),
+            Route("legacy", to_onnx("legacy"), when=When(round=1, wanted=none_passed)),
+            Route("unoptimised", to_onnx("dynamo", optimise=False), when=When(round=1, wanted=default_is_wrong)),
             # Scripting keeps branches and loops, which become ONNX If and Loop.
-            Route("script", to_onnx("legacy", script=True), round=1, wanted=none_passed),
+            Route("script", to_onnx("legacy", script=True), when=When(round=1, wanted=none_passed)),
         ),
         "torchscript": (
             Route("", to_torchscript("scripted")),
@@ -71,12 +71,11 @@ SOURCE = Source(
                 "",
                 to_torchscript("in_bf16"),
                 "bf16",
-                round=2,
-                rests_on="torchscript-trace-fp32",
-                starts_from="torchscript",
+                when=When(round=2, rests_on="torchscript-trace-fp32"),
+                start=Start(starts_from="torchscript"),
             ),
         ),
-        "program": (Route("", later(f"{__package__}.to_program:exported"), round=2),),
+        "program": (Route("", later(f"{__package__}.to_program:exported"), when=When(round=2)),),
         "callable": (function.AS_IT_IS, function.from_its_file(_save_weights)),
         "parts": function.SPLITS,
     },

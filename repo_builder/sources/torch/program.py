@@ -12,7 +12,7 @@ from typing import Any
 from unittest import mock
 
 from repo_builder.errors import UsageError
-from repo_builder.interfaces import Exported, Input, Job, Parameters, Route, Subject
+from repo_builder.interfaces import Exported, Input, Job, LoadedModel, Parameters, Route
 from repo_builder.options import ModelOptions
 from repo_builder.runtime import model_files
 from repo_builder.runtime.native import NativeModel
@@ -54,15 +54,19 @@ def _parameters(model: Any) -> Parameters:
     return replace(module.SOURCE.parameters(model), unnamed=len(args))
 
 
-def _adapt(subject: Subject, _: ModelOptions) -> Subject:
+def _adapt(loaded_model: LoadedModel, _: ModelOptions) -> LoadedModel:
     """If each argument is one tensor, the graph has its type and shape."""
-    names = subject.source.parameters(subject.model).names
-    values = [node.meta.get("val") for node in subject.model.graph.nodes if node.op == "placeholder"]
-    if len(names) != len(values) or not all(hasattr(v, "shape") for v in values) or "get_preprocess" in subject.hooks:
-        return subject
+    names = loaded_model.source.parameters(loaded_model.model).names
+    values = [node.meta.get("val") for node in loaded_model.model.graph.nodes if node.op == "placeholder"]
+    if (
+        len(names) != len(values)
+        or not all(hasattr(v, "shape") for v in values)
+        or "get_preprocess" in loaded_model.code.hooks
+    ):
+        return loaded_model
     shapes = [tuple(size if isinstance(size, int) else -1 for size in value.shape) for value in values]
     dtypes = [str(value.dtype).removeprefix("torch.") for value in values]
-    return replace(subject, inputs=tuple(map(Input, names, dtypes, shapes)))
+    return replace(loaded_model, io=replace(loaded_model.io, inputs=tuple(map(Input, names, dtypes, shapes))))
 
 
 def _identity(native: NativeModel, _: Arrays) -> object:
@@ -80,7 +84,7 @@ class _Stored:
 
 
 def _as_stored(job: Job) -> Exported:
-    if (program := _programs.get(job.network.subject.model)) is None:
+    if (program := _programs.get(job.network.loaded_model.model)) is None:
         return module.SOURCE.exports["callable"][-1].make(job)
     sys.modules["torch"].export.save(program, content := io.BytesIO())
     return Exported(replace(job.network.native, model=_Stored(content.getvalue())))
@@ -98,7 +102,9 @@ SOURCE = replace(
     identity=_identity,
     exports={
         "onnx": tuple(route for route in module.SOURCE.exports["onnx"] if route.label != "script"),
-        "torchscript": tuple(route for route in module.SOURCE.exports["torchscript"] if route.label or route.round),
+        "torchscript": tuple(
+            route for route in module.SOURCE.exports["torchscript"] if route.label or route.when.round
+        ),
         "program": module.SOURCE.exports["program"],
         "callable": (Route("", _as_stored),),
     },

@@ -242,7 +242,7 @@ def test_a_cpu_build_takes_torch_from_its_cpu_index(variant):
         make_options({"name": "m", "image": variant("COPY python3 /opt/tritonserver/bin/", python3=script)})
     )
     with pytest.raises(CannotHost, match=r"--extra-index-url \S+/whl/cpu torch==2"):
-        launcher.equip("python", [write("v/requirements.txt", "torch==2.13.0").parent])
+        launcher.install_requirements("python", [write("v/requirements.txt", "torch==2.13.0").parent])
 
 
 def test_an_ensemble_is_served_by_another_python_than_built_it(variant):

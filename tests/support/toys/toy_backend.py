@@ -1,7 +1,7 @@
 """Horner's rule, as a generated model for Triton's Python backend."""
 
 from repo_builder.domain import Settings
-from repo_builder.interfaces import Backend
+from repo_builder.interfaces import Backend, Making, Packaging
 
 _MODEL = """
 import functools, json
@@ -21,7 +21,9 @@ BACKEND = Backend(
     name="horner",
     triton_name="python",
     takes="coefficients",
-    adopt=lambda job, coefficients: (job.folder / "model.py").write_text(_MODEL.format(coefficients)),
     settings=lambda _artifact, precision, _serving: Settings({"rule": f"horner in {precision}"}),
-    runs_code=True,
+    making=Making(
+        write_files=lambda job, coefficients: (job.folder / "model.py").write_text(_MODEL.format(coefficients))
+    ),
+    packaging=Packaging(runs_code=True),
 )

@@ -17,7 +17,7 @@ class Polynomial:
 
 
 def _coefficients(job):
-    return job.network.subject.model.coefficients
+    return job.network.loaded_model.model.coefficients
 
 
 SOURCE = Source(

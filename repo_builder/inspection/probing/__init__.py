@@ -1,0 +1,1 @@
+"""Make inputs beyond the samples, and record what the native model answers to each."""

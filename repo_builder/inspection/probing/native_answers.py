@@ -1,0 +1,183 @@
+"""Collect the native model's answers, and keep only those that can judge a conversion."""
+
+from __future__ import annotations
+
+import re
+import statistics
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from repo_builder.accuracy.axes import Axis
+from repo_builder.accuracy.compare import Tolerance, typical_scales
+from repo_builder.inspection.loading import first_run
+from repo_builder.inspection.loading.native_runner import NativeRunner
+from repo_builder.inspection.loading.samples import Sample
+from repo_builder.inspection.probing.probes import Probe
+from repo_builder.interfaces import LoadedModel
+from repo_builder.options import ModelOptions
+from repo_builder.runtime.native import NativeModel
+from repo_builder.runtime.rows import rows_of
+from repo_builder.runtime.structure import Arrays, tensors
+from repo_builder.system import machine
+from repo_builder.worker.forks import Lost
+from repo_builder.worker.host import report
+
+
+@dataclass(frozen=True, eq=False)
+class Answered:
+    """An input, with the native model's answer to it."""
+
+    kind: str
+    title: str
+    inputs: Arrays
+    answer: Arrays
+    noise: dict[str, float] = field(default_factory=dict)
+    label: object = None
+    outsized: bool = False
+
+    @property
+    def rows(self) -> int:
+        return rows_of(self.inputs)
+
+
+def make_examiner(
+    loaded_model: LoadedModel, samples: Sequence[Sample], native: NativeModel, log: Path, options: ModelOptions
+) -> NativeRunner:
+    first = samples[0].inputs
+    native.call(first)
+    started = time.monotonic()
+    native.call(first)
+    seconds = time.monotonic() - started
+    sizes = [max(array.size for array in sample.inputs.values()) for sample in samples]
+    growth = 4 * options.max_batch * max(sizes) / max(1, sizes[0])  # the largest probe over the first sample
+    runner = NativeRunner(loaded_model, min(options.step_timeout / 2, 3 + 10 * seconds * growth), log)
+    if not loaded_model.source.forks:
+        return replace(runner, forks=False)
+    trial = replace(runner, timeout=min(runner.timeout, 10 + 20 * seconds))
+    (answer,) = trial.ask(lambda item: native.call(item) is None, [first])
+    return replace(runner, forks=not isinstance(answer, Lost))
+
+
+def is_refusal(lost: Lost) -> bool:
+    """With more time or memory than a probe gets, the model may take an input on which it hung or ran out."""
+    return not lost.hung and not re.search("alloc|memory|SIGKILL", lost.reason, re.IGNORECASE)
+
+
+def _non_finite(arrays: Arrays) -> set[object]:
+    """Which of NaN and infinity each of these holds."""
+    floats = [(name, array) for name, array in arrays.items() if array.dtype.kind == "f"]
+    return {(name, test) for name, array in floats for test in (np.isnan, np.isinf) if test(array).any()}
+
+
+@dataclass
+class NativeAnswers:
+    """The native model's answers so far, and the means to get more."""
+
+    native: NativeModel
+    runner: NativeRunner
+    tolerance: Tolerance
+    thorough: bool
+    row_seconds: float = 0.0  # the native model's time for one row of the samples
+    samples: list[Answered] = field(default_factory=list)
+    random_outputs: list[str] = field(default_factory=list)
+    dropped: dict[str, str] = field(default_factory=dict)
+    refused: set[str] = field(default_factory=set)  # those of the dropped that the model does not take
+    unstable: list[Answered] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of_samples(cls, items: Sequence[Sample], native: NativeModel, runner: NativeRunner) -> NativeAnswers:
+        answers: list[Arrays] = []
+        times = []
+        for sample in items:
+            started = time.monotonic()
+            answers.append(first_run.answer(native, sample, answers[0] if answers else None))
+            times.append(time.monotonic() - started)
+            report()
+        weights = runner.loaded_model.weights
+        arrays = [*items[0].inputs.values(), *answers[0].values(), *weights.arrays]
+        floats = [array.dtype for array in arrays if array.dtype.kind == "f"]
+        coarsest = min(floats, key=lambda dtype: dtype.itemsize, default=np.dtype("f4")).name
+        nodes = [node for side in ("call", "result") for _, node in tensors(native.layout[side])]
+        if weights.bfloat16 or any(node.get("bfloat16") for node in nodes):
+            coarsest = "bfloat16"
+        as_json = [node["name"] for _, node in tensors(native.layout["result"]) if node["form"] == "json"]
+        tolerance = Tolerance(typical_scales(answers, as_json), coarsest)
+        elements = max(sum(array.size for array in sample.inputs.values()) for sample in items)
+        # Where the weights cannot be seen, only its speed tells that a model is large.
+        small = min(times) < 0.2 if weights.size is None else weights.size < 4 << 20
+        row_seconds = statistics.median(t / max(1, rows_of(s.inputs)) for t, s in zip(times, items, strict=True))
+        if weights.size and not small:  # a small input keeps few threads busy. Each fork may copy the weights.
+            runner = replace(runner, width=min(4, machine.cpu_count(), max(1, (512 << 20) // weights.size)))
+        study = cls(
+            native,
+            runner,
+            tolerance,
+            small and elements < 20_000 and not runner.loaded_model.judging.stepwise,
+            row_seconds,
+        )
+        study.samples = [
+            Answered("sample", s.title, s.inputs, a, label=s.label) for s, a in zip(items, answers, strict=True)
+        ]
+        return study
+
+    def with_noise(self, items: Sequence[Answered]) -> list[Answered]:
+        inputs, answers = [item.inputs for item in items], [item.answer for item in items]
+        noise = self.runner.noise(self.native, inputs, answers, draws=3 if self.thorough else 1)
+        return [replace(item, noise=moved) for item, moved in zip(items, noise, strict=True)]
+
+    def ask(self, inputs: Sequence[Arrays]) -> list[Arrays | Lost]:
+        like = self.samples[0].answer
+        return list(self.runner.ask(lambda item: first_run.same_dtypes(self.native(item), like), inputs))
+
+    def examine(self, asked: Iterable[Probe]) -> list[Answered]:
+        """The native model is the judge: keep the probes that it accepts and answers stably."""
+        asked = list(asked)
+        answered = []
+        for probe, answer in zip(asked, self.ask([probe.inputs for probe in asked]), strict=True):
+            if isinstance(answer, Lost):
+                self.dropped[probe.title] = f"the native model rejects it: {answer.reason}"
+                if is_refusal(answer):
+                    self.refused.add(probe.title)
+            elif sum(array.nbytes for array in answer.values()) > 1 << 30:
+                self.dropped[probe.title] = "its answer is over 1 GiB"
+            elif not all(map(len, probe.inputs.values())) and not any(array.size for array in answer.values()):
+                self.dropped[probe.title] = "it has no rows, and its answer no values"
+                self.refused.add(probe.title)
+            elif probe.needs_finite and _non_finite(answer) - _non_finite(self.samples[0].answer):
+                self.dropped[probe.title] = "the native answer is not finite, and runtimes differ on such answers"
+            else:
+                answered.append(Answered(probe.kind, probe.title, probe.inputs, answer, outsized=probe.outsized))
+        return self.stable(self.with_noise(answered))
+
+    def further(self, inputs: Sequence[Arrays]) -> list[tuple[Arrays, dict[str, float]] | None]:
+        """For the sizes that an exporter calls into doubt."""
+        probes = [Probe("length", f"doubt {number}", item) for number, item in enumerate(inputs)]
+        own = replace(self, dropped={}, refused=set(), unstable=[])
+        answers = {item.title: (item.answer, item.noise) for item in own.examine(probes)}
+        return [answers.get(probe.title) for probe in probes]
+
+    def check_shapes(self, axes: Sequence[Axis], tried: Sequence[Answered]) -> None:
+        """Say where the native model does not take the range that --shape states."""
+        for axis in (axis for axis in axes if axis.stated and not axis.leading and axis.low < axis.high):
+            if len({axis.size(item.inputs) for item in (*self.samples, *tried, *self.unstable)}) == 1:
+                self.notes.append(f"The model rejects every other size of {axis} that was tried. Check --shape.")
+
+    def stable(self, items: Iterable[Answered]) -> list[Answered]:
+        kept = []
+        for item in items:
+            shaky = [
+                name
+                for name, want in item.answer.items()
+                if name not in self.random_outputs and self.tolerance.is_unstable(name, want, item.noise[name])
+            ]
+            if shaky and item.kind != "batch":
+                self.dropped[item.title] = f"the native {shaky[0]} is unstable to rounding"
+                self.unstable.append(item)
+            else:
+                kept.append(item)
+        return kept

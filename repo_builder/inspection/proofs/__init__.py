@@ -1,0 +1,1 @@
+"""Show that requests can be merged, padded or kept apart by sequence."""
