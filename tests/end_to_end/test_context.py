@@ -57,18 +57,25 @@ def get_postprocess(): return {post}
 
 
 @pytest.mark.parametrize(
-    ("model", "post", "first"),
+    ("model", "post", "first", "kept"),
     [
-        ("lambda a: a * 2", "lambda x, b: x + b", 4 + 11),  # by position, whatever it is called
-        ("lambda **given: given['a'] * given['b']", "lambda b: b", 22),
-        ("lambda a, **given: {'b': a * given['b']}", "lambda b, x: b + x", 22 + 1),  # the network's output wins
-        ("lambda a, **rest: {'y': a + len(rest)}", "lambda y, a, b: y * a + b", 4 + 11),
-        ("lambda a: {'y': a}", "lambda out, b: out['y'] + b", 2 + 11),
+        ("lambda a: a * 2", "lambda x, b: x + b", 4 + 11, True),  # by position, whatever it is called
+        ("lambda **given: given['a'] * given['b']", "lambda y: y", 22, False),
+        ("lambda a, b: {'b': a * b}", "lambda b, x: b + x", 22 + 1, False),  # the network's output wins
+        ("lambda a, **given: {'b': a * given.get('b', 3)}", "lambda b, x: b + x", 6 + 1, True),
+        ("lambda a, **rest: {'y': a + len(rest)}", "lambda y, a, b: y * a + b", 4 + 11, True),
+        ("lambda a: {'y': a}", "lambda out, b: out['y'] + b", 2 + 11, True),
     ],
 )
-def test_todays_binding_comes_first(model, post, first):
+def test_binding_follows_names_and_a_note_names_what_the_model_does_not_get(model, post, first, kept):
     reference, store = inspect(CHAIN.format(model=model, post=post))
     assert store.answer(reference.samples[0])["output__0"][0] == first
+    assert any(note.startswith("The model does not get `b` from") for note in reference.notes) == kept
+
+
+def test_a_model_that_fails_without_a_key_is_told_where_the_key_went():
+    with pytest.raises(UsageError, match=r"KeyError: 'b'.* does not get `b` .* rename the postprocess parameter"):
+        inspect(CHAIN.format(model="lambda **given: given['a'] * given['b']", post="lambda b: b"))
 
 
 def test_a_parameter_that_names_nothing_is_refused():

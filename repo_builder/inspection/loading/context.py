@@ -1,40 +1,39 @@
 """Tell what the preprocess function makes for the model from what it makes for the postprocess function."""
 
-import contextlib
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from typing import Any
 
-from repo_builder.errors import UsageError
-from repo_builder.inspection.loading import first_run
-from repo_builder.inspection.loading.samples import draw
 from repo_builder.interfaces import LoadedModel
-from repo_builder.options import ModelOptions
-from repo_builder.runtime import stages
 from repo_builder.sources import function
 
 
-def for_the_model(made: Any, context: Collection[str]) -> Any:
-    return {key: value for key, value in made.items() if key not in context} if context else made
+def for_the_model(preprocessed: Any, context: Collection[str]) -> object:
+    """What the preprocess function returned, without the keys in `context`."""
+    if not context:
+        return preprocessed
+    return {key: value for key, value in preprocessed.items() if key not in context}
 
 
-def kept_from_the_model(loaded_model: LoadedModel, made: Any, options: ModelOptions) -> frozenset[str]:
-    """The keys of what the preprocess function `made` that the postprocess function names, and the model does not."""
-    if "get_postprocess" not in loaded_model.code.hooks or not isinstance(made, Mapping):
+def kept_from_the_model(loaded_model: LoadedModel, preprocessed: object, _options: object = None) -> frozenset[str]:
+    """The keys of the preprocess function's result that the postprocess function names, and the model does not."""
+    postprocess = loaded_model.code.hooks.get("get_postprocess")
+    if postprocess is None or not isinstance(preprocessed, Mapping):
         return frozenset()
-    asked = function.parameters(loaded_model.code.hooks["get_postprocess"])
-    named = {*loaded_model.source.parameters(loaded_model.model).names, *loaded_model.io.names.get("inputs", ())}
-    keys = frozenset(key for key in made if key in asked.names and key not in named)
-    with contextlib.suppress(UsageError, ValueError):
-        if keys:  # a model that takes them all the same may give a result to which those parameters are bound
-            whole = stages.Before(lambda: made)()
-            drawn = draw(
-                replace(
-                    loaded_model, samples=replace(loaded_model.samples, loader=[(0, whole, None)], yields_triples=True)
-                ),
-                options,
-            )
-            result = first_run.first_call(loaded_model, drawn).call(drawn.items[0].inputs)
-            matched = isinstance(result, Mapping) and any(map(asked.accepts, result))
-            return keys - set(result if matched else asked.positional[:1])
-    return keys
+    postprocess_names = function.parameters(postprocess).names
+    model_names = {*loaded_model.source.parameters(loaded_model.model).names, *loaded_model.io.names.get("inputs", ())}
+    return frozenset(key for key in preprocessed if key in postprocess_names and key not in model_names)
+
+
+def note_on(loaded_model: LoadedModel) -> str | None:
+    """Name the keys that the model does not get.
+
+    The native answers are taken without those keys too, so the gate cannot see that the model needed one. A library
+    that judges the whole chain in its own way would see it, so its models need no note.
+    """
+    if not loaded_model.io.context or loaded_model.judging.judge:
+        return None
+    keys = " and ".join(f"`{key}`" for key in sorted(loaded_model.io.context))
+    return (
+        f"The model does not get {keys} from the preprocess function, since only the postprocess function names "
+        "that. If the model needs it, name it among the model's parameters, or rename the postprocess parameter."
+    )

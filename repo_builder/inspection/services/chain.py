@@ -94,7 +94,14 @@ def inspect_all(loaded: Loaded, options: BuildOptions, folder: Path) -> Inspecte
     own_probes = text_probes.from_the_model(loaded_model, raw.items)
     others = list(_other_shapes(pre, raw.items, own_probes)) if pre else ()
     alone = replace(loaded_model, io=replace(loaded_model.io, as_json=False))  # that is said of the whole
-    network, inner = inspect(alone, loaded.samples, options, inner_store, others, untouched=loaded.untouched)
+    if note := context.note_on(loaded_model):
+        alone = replace(alone, notes=(*alone.notes, note))
+    try:
+        network, inner = inspect(alone, loaded.samples, options, inner_store, others, untouched=loaded.untouched)
+    except UsageError as error:
+        if note:  # it may be why the model rejects the samples
+            raise UsageError(f"{error} {note}") from error
+        raise
     if not pre:
         items = [Sample(c.title, inner_store.inputs(c), network.labels.get(c.id)) for c in inner.samples]
         raw = replace(raw, items=items, layout=_without_result(network.native.layout), notes=())
