@@ -14,6 +14,8 @@ from repo_builder.errors import UsageError
 from repo_builder.options import OPTIONS, BuildOptions, make_options, options_of
 from repo_builder.options.values import flag
 
+#: The flags of a build. A model file's parameter of the same name is set after `--`.
+OWN_FLAGS = frozenset([*map(flag, OPTIONS), "--model", "--package", "--json", "--verbose", "--help"])
 PREFIX = "build."
 #: The names that were ours from the start. Never add to them: that would take a flag from users' model files.
 RESERVED = frozenset(
@@ -102,10 +104,23 @@ def reclaim(options: BuildOptions, declared: Collection[str] = ()) -> BuildOptio
 def as_words(options: BuildOptions) -> list[str]:
     """A command line that states these options, and the model file's arguments."""
     words = []
-    for name, option in OPTIONS.items():
-        value, spelling = getattr(options, name), flag(PREFIX + name if name in LATER else name)
+    for name in OPTIONS:
+        value = getattr(options, name)
         if value != getattr(BuildOptions, name, None):
-            values = value if option.repeated else [",".join(map(str, value)) if isinstance(value, tuple) else value]
-            words += [f"{spelling}={item}" if option.metavar else spelling for item in values]
-    theirs = [*(f"{flag(name)}={value}" for name, value in options.model_args.items()), *options.model_argv]
-    return [*words, *["--"] * any(word.partition("=")[0] == "--package" for word in theirs), *theirs]
+            words += _option_as_words(name, value)
+    for_the_model = [f"{flag(name)}={value}" for name, value in options.model_args.items()]
+    for_the_model += options.model_argv
+    if any(word.partition("=")[0] in (*OWN_FLAGS, "-h", "-v") for word in for_the_model):
+        words.append("--")
+    return words + for_the_model
+
+
+def _option_as_words(name: str, value: object) -> list[str]:
+    option = OPTIONS[name]
+    if not option.metavar:  # a switch
+        return [flag(name)]
+    if not isinstance(value, tuple):
+        return [f"{flag(name)}={value}"]
+    if option.repeated:
+        return [f"{flag(name)}={item}" for item in value]
+    return [f"{flag(name)}={','.join(map(str, value))}"]

@@ -33,6 +33,7 @@ def chats_in(path):
     return [json.loads(item.inputs["text_input"][0]) for item in drawn(path)]
 
 
+@pytest.mark.builds
 def test_the_reference_is_what_the_model_answers_to_each_chat():
     skipped = ["text", "length", "scalar"]
     reference, store = inspect(TINY, dataloader=as_lines({"messages": chat} for chat in CHATS), skip_probes=skipped)
@@ -97,6 +98,7 @@ def test_a_model_with_no_chat_template_refuses_chats():
         inspect(NO_TEMPLATE, dataloader=as_lines([{"messages": CHATS[0]}]))
 
 
+@pytest.mark.builds
 def test_a_build_with_chats_passes_every_probe_that_is_made_of_them():
     chats = as_lines({"messages": chat} for chat in CHATS)
     run = build_cli(write("m.py", TINY), "--dataloader", chats, "--only=python-fp32", "--no-promote")

@@ -194,6 +194,14 @@ def test_a_parameter_named_like_one_of_our_flags():
         inspect(DOUBLE.replace("factor: float", "device, factor: float"))
 
 
+@pytest.mark.parametrize("given", [{"model_argv": ["--device", "3"]}, {"model_args": {"device": 3}}])
+def test_such_a_parameter_can_be_set_and_then_needs_no_note(given):
+    text = DOUBLE.replace("factor: float = 2.0", "device: int").replace("(factor)", "(device)")
+    reference, store = inspect(text, **given)
+    assert (store.answer(reference.samples[0])["output__0"] == 3 * store.inputs(reference.samples[0])["x"]).all()
+    assert not reference.notes
+
+
 UPDATED = """
 import numpy as np
 
@@ -257,6 +265,7 @@ def test_a_shape_that_the_model_rejects_is_pointed_out():
     assert any("rejects every other size of axis 1 of x" in note for note in reference.notes)
 
 
+@pytest.mark.builds
 def test_one_call_with_every_structure_is_served_as_the_native_model_takes_it():
     text = """
     import collections, dataclasses

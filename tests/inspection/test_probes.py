@@ -76,6 +76,7 @@ def test_a_probe_that_the_native_model_cannot_judge_is_dropped(body, why):
     assert np.median([np.abs(array).max() for array in probed(reference, store)]) < 1e3
 
 
+@pytest.mark.builds
 def test_a_probe_on_which_the_model_never_finishes_is_dropped():
     reference, _ = inspected("return time.sleep(1000) if (x == 2**63 - 1).any() else x", "[np.array([[5, 6]])]")
     assert any("hung" in reason for reason in reference.dropped_probes.values())

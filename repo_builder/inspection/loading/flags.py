@@ -12,86 +12,129 @@ from typing import Any
 
 from repo_builder.errors import UsageError
 from repo_builder.options import BuildOptions
-from repo_builder.options.flags import RESERVED, Parser, contested
+from repo_builder.options.flags import OWN_FLAGS, Parser, contested
 from repo_builder.options.secrets import hide_in
 from repo_builder.options.values import boolean, flag
 
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+Function = Callable[..., object]
 
 
 class _Numbers(argparse.Action):
     """Numbers of the type in `const`, apart or with commas between, as build-repo's own lists are written."""
 
-    def __call__(self, parser: argparse.ArgumentParser, namespace: Any, words: Any, _: str | None = None) -> None:
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, words: Any, _: str | None = None
+    ) -> None:
         try:
             setattr(namespace, self.dest, [self.const(part) for word in words for part in word.split(",") if part])
         except ValueError:
             raise argparse.ArgumentError(self, f"invalid {self.const.__name__} values: {' '.join(words)!r}") from None
 
 
-def make_parser(functions: Sequence[Callable[..., Any]], updates: Sequence[Callable[..., Any]]) -> Parser:
+class _TurnOff(argparse._StoreFalseAction):
+    """The --no-NAME of a parameter that is a bool."""
+
+
+def make_parser(functions: Sequence[Function], updates: Sequence[Function]) -> Parser:
     """`updates` are the files' `update_argparser` functions. What they define is not derived again."""
     advice = "Add --help to list the model file's flags."
     parser = Parser(advice, usage=argparse.SUPPRESS, add_help=False, conflict_handler="resolve")
     group = parser.add_argument_group("the model file's own flags")
     for update in updates:
         update(parser)
-    defined = {action.dest: action for action in parser._actions}
+    actions = {action.dest: action for action in parser._actions}
     for function in functions:
         for name, parameter in _parameters(function).items():
-            required = parameter.default is parameter.empty
-            if name in defined:
-                defined[name].required |= required and defined[name].default is argparse.SUPPRESS
-            elif name not in RESERVED:
-                default = "required" if required else f"default: {parameter.default!r}".replace("%", "%%")
-                defined[name] = group.add_argument(
-                    *dict.fromkeys([flag(name), f"--{name}"]),
-                    required=required,
-                    default=argparse.SUPPRESS,  # each function keeps its own default
-                    help=f"passed to {function.__name__}() ({default})",
-                    **_conversion(_annotation(function, parameter)),
-                )
-                if defined[name].type is boolean and f"no_{name}" not in RESERVED:
-                    group.add_argument(flag(f"no_{name}"), dest=name, action="store_false", default=argparse.SUPPRESS)
+            if name not in actions:
+                actions[name] = _add_flag(group, function, parameter)
+            elif parameter.default is parameter.empty and actions[name].default is argparse.SUPPRESS:
+                actions[name].required = True
     return parser
 
 
+def _add_flag(group: argparse._ArgumentGroup, function: Function, parameter: inspect.Parameter) -> argparse.Action:
+    name = parameter.name
+    required = parameter.default is parameter.empty
+    default = "required" if required else f"default: {parameter.default!r}".replace("%", "%%")
+    text = f"passed to {function.__name__}() ({default})"
+    if flag(name) in OWN_FLAGS:
+        text += "; give it after --"
+    action = group.add_argument(
+        *dict.fromkeys([flag(name), f"--{name}"]),
+        required=required,
+        default=argparse.SUPPRESS,  # each function keeps its own default
+        help=text,
+        **_conversion(_annotation(function, parameter)),
+    )
+    if action.type is boolean:
+        group.add_argument(flag(f"no_{name}"), dest=name, action=_TurnOff, default=argparse.SUPPRESS)
+    return action
+
+
 def parse(
-    parser: argparse.ArgumentParser, functions: Sequence[Callable[..., Any]], options: BuildOptions
-) -> tuple[list[dict[str, Any]], list[str]]:
+    parser: argparse.ArgumentParser, functions: Sequence[Function], options: BuildOptions
+) -> tuple[list[dict[str, object]], list[str]]:
     """The keyword arguments for each function, and notes for the user."""
-    typed, clashes = {word.partition("=")[0] for word in options.model_argv}, []
+    notes = _clashes(parser, options)
     for action in parser._actions:
-        action.required &= action.dest not in options.model_args
-        if (lost := options.taken.intersection(action.option_strings)) and typed.isdisjoint(action.option_strings):
-            clash = f"{min(lost)} is this command's own flag, so it does not set `{action.dest}` in the model file"
-            advice = f"To set that, end the command with: -- {min(lost)} VALUE"
-            if action.required:
-                raise UsageError(f"{clash}. {advice}")
-            clashes.append(f"{clash}. {advice}")
+        if action.dest in options.model_args:
+            action.required = False
     parsed, unknown = parser.parse_known_args(options.model_argv)
     values = {**vars(parsed), **options.model_args}
-    takes_any = list(map(_takes_any, functions))
-    if not any(takes_any):
-        known = {name for function in functions for name in _parameters(function)}
-        unknown += [name for name in options.model_args if name not in known]
-    if unknown and not options.ignore_unknown_parameters:
-        flags = [*parser._option_string_actions, *map(flag, RESERVED)]
-        close = difflib.get_close_matches(flag(unknown[0].lstrip("-").partition("=")[0]), flags, 1, 0.8)
-        hint = f"did you mean {close[0]}?" if close else "--ignore-unknown-parameters would skip them"
-        parser.error(f"unknown arguments: {' '.join(hide_in(unknown))} ({hint})")
-    notes = clashes + ([f"Ignored unknown arguments: {' '.join(hide_in(unknown))}."] if unknown else [])
 
-    arguments = []
-    for function, everything in zip(functions, takes_any, strict=True):
-        parameters = _parameters(function)
-        for name in sorted((parameters.keys() & RESERVED) - values.keys()):
-            clash = f"{flag(name)} is build-repo's own flag, so it cannot set `{name}` in {function.__name__}()"
-            if parameters[name].default is inspect.Parameter.empty:
-                raise UsageError(f"{clash}. Rename that parameter, or give it a default.")
-            notes.append(f"{clash}, which keeps its default.")
-        arguments.append({name: value for name, value in values.items() if everything or name in parameters})
-    return arguments, notes
+    if not any(map(_takes_any, functions)):
+        declared_names = {name for function in functions for name in _parameters(function)}
+        unknown += [name for name in options.model_args if name not in declared_names]
+    if unknown:
+        shown = " ".join(hide_in(unknown))
+        if not options.ignore_unknown_parameters:
+            parser.error(f"unknown arguments: {shown} ({_hint(parser, unknown[0])})")
+        notes.append(f"Ignored unknown arguments: {shown}.")
+    return [_arguments_of(function, values) for function in functions], notes
+
+
+def _clashes(parser: argparse.ArgumentParser, options: BuildOptions) -> list[str]:
+    """A note for each parameter that has not been set, and whose plain name sets something of ours instead."""
+    typed = {word.partition("=")[0] for word in options.model_argv}
+    already_set = {action.dest for action in parser._actions if typed.intersection(action.option_strings)}
+    already_set.update(options.model_args)
+    notes = []
+    for action in parser._actions:
+        if action.dest in already_set or isinstance(action, _TurnOff):
+            continue
+        if options.taken:
+            ours = options.taken.intersection(action.option_strings)
+        else:  # from Python or a project file, where a parameter goes by its name
+            ours = OWN_FLAGS.intersection([flag(action.dest)])
+        if not ours:
+            continue
+        spelling = min(ours)
+        owner = "build-repo's" if spelling in OWN_FLAGS else "this command's"
+        clash = f"{spelling} is {owner} own flag, so it does not set `{action.dest}` in the model file"
+        if options.taken:
+            remedy = f"end the command with: -- {spelling} VALUE"
+        else:
+            remedy = "pass it in `model_args`, or under `args` in a project file."
+        if action.required:
+            raise UsageError(f"{clash}. Rename that parameter, or {remedy}")
+        notes.append(f"{clash}. To set that, {remedy}")
+    return notes
+
+
+def _hint(parser: argparse.ArgumentParser, unknown: str) -> str:
+    name = unknown.lstrip("-").partition("=")[0]
+    close = difflib.get_close_matches(flag(name), [*parser._option_string_actions, *OWN_FLAGS], 1, 0.8)
+    if close and close[0] != unknown.partition("=")[0]:
+        return f"did you mean {close[0]}?"
+    return "--ignore-unknown-parameters would skip them"
+
+
+def _arguments_of(function: Function, values: Mapping[str, object]) -> dict[str, object]:
+    if _takes_any(function):
+        return dict(values)
+    parameters = _parameters(function)
+    return {name: value for name, value in values.items() if name in parameters}
 
 
 def declared(parser: Parser, functions: Sequence[Callable[..., Any]], options: BuildOptions) -> set[str]:
@@ -101,20 +144,21 @@ def declared(parser: Parser, functions: Sequence[Callable[..., Any]], options: B
     return {name for name in contested(options) if name in keywords or flag(name) in parser._option_string_actions}
 
 
-def _takes_any(function: Callable[..., Any]) -> bool:
+def _takes_any(function: Function) -> bool:
     return any(p.kind is p.VAR_KEYWORD for p in inspect.signature(function).parameters.values())
 
 
-def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+def _parameters(function: Function) -> Mapping[str, inspect.Parameter]:
     return {name: p for name, p in inspect.signature(function).parameters.items() if p.kind in _NAMED}
 
 
-def _annotation(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
+def _annotation(function: Function, parameter: inspect.Parameter) -> object:
     annotation = parameter.annotation
     if isinstance(annotation, str):  # one at a time: the return type may name what only a type checker imports
-        holder = types.SimpleNamespace(__annotations__={"it": annotation})
+        holder = types.SimpleNamespace(__annotations__={parameter.name: annotation})
         try:
-            annotation = typing.get_type_hints(holder, getattr(inspect.unwrap(function), "__globals__", {}))["it"]
+            scope = getattr(inspect.unwrap(function), "__globals__", {})
+            annotation = typing.get_type_hints(holder, scope)[parameter.name]
         except Exception:
             annotation = parameter.empty
     if annotation is not parameter.empty:
@@ -124,9 +168,10 @@ def _annotation(function: Callable[..., Any], parameter: inspect.Parameter) -> A
     return type(parameter.default)
 
 
-def _conversion(annotation: Any) -> dict[str, Any]:
+def _conversion(annotation: object) -> dict[str, Any]:
     """The `add_argument` settings that read a value of this type."""
-    origin, inner = typing.get_origin(annotation), [a for a in typing.get_args(annotation) if a is not type(None)]
+    origin = typing.get_origin(annotation)
+    inner = [argument for argument in typing.get_args(annotation) if argument is not type(None)]
     if origin in (typing.Union, types.UnionType):
         return _conversion(float if float in inner else inner[0])
     if origin is typing.Literal:
@@ -141,4 +186,6 @@ def _conversion(annotation: Any) -> dict[str, Any]:
     if isinstance(annotation, type) and issubclass(annotation, enum.Enum):
         by_text = {text: item for item in annotation for text in (item.name, str(item.value))}
         return {"type": lambda text: by_text.get(text, text), "choices": list(annotation)}
-    return {"type": annotation if annotation in (int, float, Path) else str}
+    if annotation in (int, float, Path):
+        return {"type": annotation}
+    return {"type": str}
