@@ -520,6 +520,8 @@ class OnServer:
     caveat: Callable[[Artifact], str | None] = lambda _: None
     has_cuda_graphs: bool = False
     shares_threads: bool = False  # NVIDIA's backend has one thread count for all its models in a server
+    #: It claims nearly all of the GPU's memory as it loads, so no other model may be loaded beside it.
+    fills_the_gpu: bool = False
     instance_bytes: int = 250 << 20  # its runtime and working memory, beside the weights
 
 
@@ -598,8 +600,10 @@ class Kind:
     scheduling: Callable[[ServingConfig], Mapping[str, Mapping[str, object]]]
     #: The requests that a client would make of one sample.
     requests: Callable[[Arrays], list[Arrays]]
-    send: Callable[[Served, Arrays], Arrays] = lambda model, inputs: model(inputs)
-    #: In the place of all that: judges the model in its own way, and says whether requests were merged.
+    #: Writes a small program that calls the model, given its name, its signature, a sample and whether it is batched.
+    #: By default, one that sends the sample's tensors.
+    client_snippet: Callable[[str, Signature, Arrays, bool], str] | None = None
+    #: Judges the model in its own way, rather than case by case, and says whether requests were merged.
     check_session: Callable[[Judge, Served], bool | None] | None = None
     #: Judges cases among other requests, given the largest batch. Whether they were merged; None if none could be.
     check_merged: Callable[[Judge, Served, Sequence[Case], int], bool | None] = lambda *_: None

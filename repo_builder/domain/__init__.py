@@ -3,5 +3,6 @@
 from repo_builder.domain.candidate import NATIVE_BACKEND, Artifact, Candidate, OutputError, ServingConfig, Settings
 from repo_builder.domain.candidate import ORIGINAL_BACKEND, StageCheck, StageConfig, Status, Trial, count, is_native
 from repo_builder.domain.graph import Chain, Graph, Stage, Step, graph_of
+from repo_builder.domain.kinds import KindFacts
 from repo_builder.domain.result import BuildResult, ServerInfo, Sweep, SweepPoint
 from repo_builder.domain.signature import Case, Mark, Padding, Range, Reference, Signature, TensorSpec, Turn

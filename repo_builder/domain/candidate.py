@@ -76,8 +76,12 @@ class StageConfig:
     queue_delay_us: int = 0
 
     def __str__(self) -> str:
-        delay = f" for {self.queue_delay_us} us" if self.queue_delay_us else ""
-        return f"stages with {count(self.instances, 'instance')}" + (f", merging requests{delay}" if self.merge else "")
+        words = f"stages with {count(self.instances, 'instance')}"
+        if self.merge:
+            words += ", merging requests"
+            if self.queue_delay_us:
+                words += f" for {self.queue_delay_us} us"
+        return words
 
 
 @dataclass(frozen=True)
@@ -101,13 +105,18 @@ class ServingConfig:
         return self.in_words()
 
     def in_words(self, unbatched: str = "no batching") -> str:
-        batching = f"max batch {self.max_batch_size}" if self.max_batch_size else unbatched
-        delay = f", queue delay {self.queue_delay_us} us" if self.queue_delay_us else ""
-        batching += f", merging up to {self.preferred_batch}" if self.preferred_batch else ""
-        delay += ", CUDA graphs" if self.cuda_graphs else ""
-        stages = f"; {self.stages}" if self.stages else ""
         threads = count(self.threads, "thread") if self.threads else "default threads"
-        return f"{count(self.instances, 'instance')} of {threads}, {batching}{delay}{stages}"
+        batching = f"max batch {self.max_batch_size}" if self.max_batch_size else unbatched
+        words = f"{count(self.instances, 'instance')} of {threads}, {batching}"
+        if self.preferred_batch:
+            words += f", merging up to {self.preferred_batch}"
+        if self.queue_delay_us:
+            words += f", queue delay {self.queue_delay_us} us"
+        if self.cuda_graphs:
+            words += ", CUDA graphs"
+        if self.stages:
+            words += f"; {self.stages}"
+        return words
 
 
 @dataclass(frozen=True)
@@ -149,11 +158,15 @@ class Trial:
     def gain_over(self, baseline: Trial) -> float:
         """The ratio of their rates, or exactly 1 where noise alone could have made the difference."""
         ratio = self.throughput / baseline.throughput
-        return ratio if abs(math.log(ratio)) > math.hypot(self.noise, baseline.noise) else 1.0
+        if abs(math.log(ratio)) > math.hypot(self.noise, baseline.noise):
+            return ratio
+        return 1.0
 
     @property
     def config_in_words(self) -> str:
-        return str(self.config) if self.between_tokens_ms is None else self.config.in_words("batched by its engine")
+        if self.between_tokens_ms is None:
+            return str(self.config)
+        return self.config.in_words("batched by its engine")
 
 
 @dataclass(frozen=True)
@@ -192,7 +205,9 @@ class Candidate:
     @property
     def max_abs_error(self) -> float | None:
         """The worst error on the samples, at the last stage that was checked."""
-        return max((error.max_abs for error in self.checks[-1].errors), default=None) if self.checks else None
+        if not self.checks:
+            return None
+        return max((error.max_abs for error in self.checks[-1].errors), default=None)
 
     @property
     def throughput(self) -> float | None:
@@ -204,20 +219,29 @@ class Candidate:
 
     def within_limit(self, config: ServingConfig) -> ServingConfig:
         """Where it cannot take batches this large, the largest that it can. An adopted folder may have one config."""
-        if self.artifact and (written := self.artifact.facts.get("serving")):
-            return ServingConfig(**written)
-        built_for = self.artifact.facts.get("max_batch") if self.artifact else None
-        limits = filter(None, (config.max_batch_size, self.max_batch, built_for))
-        return replace(config, max_batch_size=min(limits)) if config.max_batch_size else config
+        facts = self.artifact.facts if self.artifact else {}
+        if facts.get("serving"):
+            return ServingConfig(**facts["serving"])
+        if not config.max_batch_size:
+            return config
+        limits = (config.max_batch_size, self.max_batch, facts.get("max_batch"))
+        return replace(config, max_batch_size=min(limit for limit in limits if limit))
 
     def failed(self, stage: str, reason: str) -> Candidate:
         return replace(self, status="failed", stage=stage, reason=reason)
 
     def checked(self, check: StageCheck) -> Candidate:
         """Record a stage's verdict in place of any earlier one for that stage."""
-        candidate = replace(self, checks=(*(old for old in self.checks if old.stage != check.stage), check))
-        return candidate.failed(check.stage, check.fault) if check.fault else candidate
+        others = [old for old in self.checks if old.stage != check.stage]
+        candidate = replace(self, checks=(*others, check))
+        if check.fault:
+            return candidate.failed(check.stage, check.fault)
+        return candidate
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
+    if number == 1:
+        return f"1 {noun}"
+    if noun.endswith("ch"):
+        return f"{number} {noun}es"
+    return f"{number} {noun}s"

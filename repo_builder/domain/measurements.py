@@ -10,7 +10,8 @@ from repo_builder.system.latency import Latency
 NATIVE = "native"
 FOLDER = "profile"
 TRACES = ("report.native.trace.json", "report.winner.trace.json")
-_FILE, _FORMAT = "measurements.json", 1
+_FILE = "measurements.json"
+_FORMAT = 1
 _SHOWN_OPERATORS = 15
 
 
@@ -60,14 +61,18 @@ class Measurements:
 
 
 def rank_operators(model: str, batch_size: int, spent: Spent, trace: Path) -> OperatorProfile:
-    calls, times, runs = Counter[str](), dict[str, float](), spent.runs
+    calls = Counter[str]()
+    times: dict[str, float] = {}
     for name, number, ms in spent.entries:
         calls[name] += number
         times[name] = times.get(name, 0.0) + ms
     total = sum(times.values())
-    costliest = sorted(times, key=times.__getitem__, reverse=True)[:_SHOWN_OPERATORS]
-    operators = tuple(Operator(n, calls[n] / runs, times[n] / runs, times[n] / (total or 1)) for n in costliest)
-    return OperatorProfile(model, spent.profiler, batch_size, runs, total / runs, operators, trace.name)
+    costliest = sorted(times, key=lambda name: times[name], reverse=True)[:_SHOWN_OPERATORS]
+    operators = tuple(
+        Operator(name, calls[name] / spent.runs, times[name] / spent.runs, share=times[name] / (total or 1))
+        for name in costliest
+    )
+    return OperatorProfile(model, spent.profiler, batch_size, spent.runs, total / spent.runs, operators, trace.name)
 
 
 def save(build: Path, measurements: Measurements) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from repo_builder.domain.candidate import Candidate, is_native
 from repo_builder.domain.graph import Chain
+from repo_builder.domain.kinds import REQUESTS, KindFacts
 from repo_builder.domain.signature import Reference
 from repo_builder.options import BuildOptions
 
@@ -80,9 +81,19 @@ class BuildResult:
 
     @property
     def format_version(self) -> int:
-        if self.reference and (self.reference.made_up or (self.chain and self.chain.post and self.chain.post.context)):
+        if not self.reference:
+            return 1
+        post_has_context = self.chain and self.chain.post and self.chain.post.context
+        if self.reference.made_up or post_has_context:
             return max(2, self.reference.signature.format_version)
-        return self.reference.signature.format_version if self.reference else 1
+        return self.reference.signature.format_version
+
+    @property
+    def kind(self) -> KindFacts:
+        """A build that ended before it knew its model is reported like one of the usual kind."""
+        if not self.reference:
+            return REQUESTS
+        return self.reference.signature.kind
 
     @property
     def server(self) -> str | None:
@@ -95,7 +106,9 @@ class BuildResult:
     def speedup(self, candidate: Candidate) -> float | None:
         """Throughput over that of the native code on Triton's Python backend: 1 if the gap is within the noise."""
         native = next((c.trial for c in self.candidates if is_native(c.backend) and c.trial), None)
-        return candidate.trial.gain_over(native) if native and candidate.trial else None
+        if not (native and candidate.trial):
+            return None
+        return candidate.trial.gain_over(native)
 
     def untuned_speedup(self, candidate: Candidate) -> float | None:
         """The same, with both under the config that every candidate is first timed with."""

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from repo_builder.domain import kinds
+
 
 @dataclass(frozen=True)
 class TensorSpec:
@@ -52,16 +54,29 @@ class Signature:
     states: dict[str, str] = field(default_factory=dict)
 
     @property
+    def kind(self) -> kinds.KindFacts:
+        if self.generates:
+            return kinds.GENERATION
+        if self.states:
+            return kinds.SEQUENCES
+        return kinds.REQUESTS
+
+    @property
     def format_version(self) -> int:
         """Of a file that holds it. An older build-repo would take a sequence for a request, and JSON for plain text."""
-        return 3 if self.generates else 2 if self.layout.get("version", 1) > 2 else 1
+        for_the_layout = 2 if self.layout.get("version", 1) > 2 else 1
+        return max(for_the_layout, self.kind.format_version)
 
     @property
     def generates(self) -> bool:
         return self.layout.get("generation") is not None
 
+    def is_on_the_wire(self, name: str) -> bool:
+        """Whether clients send or get this tensor. A state stays on the server."""
+        return name not in self.states and name not in self.states.values()
+
     def on_the_wire(self, specs: Iterable[TensorSpec]) -> tuple[TensorSpec, ...]:
-        return tuple(spec for spec in specs if spec.name not in (*self.states, *self.states.values()))
+        return tuple(spec for spec in specs if self.is_on_the_wire(spec.name))
 
     @property
     def batched(self) -> bool:
@@ -156,8 +171,12 @@ class Reference:
 
     def is_beyond(self, shapes: Sequence[tuple[int, ...]]) -> bool:
         """Whether inputs of these shapes are outside what --shape states."""
-        named = dict(zip((spec.name for spec in self.signature.inputs), shapes, strict=True))
-        return any(named[r.name] and not r.low <= named[r.name][r.axis] <= r.high for r in self.ranges)
+        shape_of = {spec.name: shape for spec, shape in zip(self.signature.inputs, shapes, strict=True)}
+        for stated in self.ranges:
+            shape = shape_of[stated.name]
+            if shape and not stated.low <= shape[stated.axis] <= stated.high:
+                return True
+        return False
 
     @property
     def is_large(self) -> bool:

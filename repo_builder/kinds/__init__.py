@@ -2,45 +2,70 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 
 from repo_builder.accuracy import nan
-from repo_builder.accuracy.gate import Gate, Judge, UserCheck
+from repo_builder.accuracy.gate import Gate, Judge, Opinion, UserCheck
 from repo_builder.domain import Case, Signature, StageCheck
 from repo_builder.interfaces import Kind, Served
-from repo_builder.kinds import batched, generation, sequences
+from repo_builder.kinds import batched, generation, sequences, snippets
 from repo_builder.runtime.structure import Arrays
 from repo_builder.triton.config import raw_bytes
 
 _UNBATCHED = Kind("unbatched", scheduling=lambda _: {}, requests=lambda inputs: [inputs])
+_MOST_REQUESTS = 512
+_MOST_BYTES = 64 << 20
 
 
 def of(signature: Signature) -> Kind:
     if signature.generates:
-        return generation.KIND
+        return replace(generation.KIND, client_snippet=snippets.for_generation)
     if signature.states:
         return sequences.kind(signature)
-    return batched.KIND if signature.batched else _UNBATCHED
+    if signature.batched:
+        return batched.KIND
+    return _UNBATCHED
 
 
 def check_served(gate: Gate, model: Served, cases: Sequence[Case], max_batch: int, user_check: UserCheck) -> StageCheck:
     """`merged` in the result is False if the server never merged the requests, so that merging is still unchecked."""
-    judge, kind = Judge(gate, "served", user_check), of(gate.reference.signature)
+    judge = Judge(gate, "served", user_check)
+    kind = of(gate.reference.signature)
     if kind.check_session:
         return judge.verdict(kind.check_session(judge, model))
-    judge.replay(partial(kind.send, model), cases)
+    judge.replay(model, cases)
     judge.ask_user()
-    answered = [case for case in cases if case.id not in judge.refused]
-    check = judge.verdict(None if judge.fault else kind.check_merged(judge, model, answered, max_batch))
-    return check if check.fault else replace(check, nan_note=nan.note_on(gate, partial(kind.send, model)))
+    merged = None
+    if not judge.fault:
+        answered = [case for case in cases if case.id not in judge.refused]
+        merged = kind.check_merged(judge, model, answered, max_batch)
+    check = judge.verdict(merged)
+    if check.fault:
+        return check
+    return replace(check, nan_note=nan.note_on(gate, model))
+
+
+def replay(gate: Gate, model: Served) -> StageCheck:
+    """Judge a release on the samples that were saved with it, wherever it is loaded later."""
+    if of(gate.reference.signature).check_session:
+        return check_served(gate, model, (), 0, lambda *_: Opinion())
+    return gate.check("served", model, gate.reference.cases)
+
+
+def client_snippet(model: str, signature: Signature, sample: Arrays, *, is_batched: bool) -> str:
+    """A program that sends this sample to the model of this name."""
+    write = of(signature).client_snippet or snippets.for_tensors
+    return write(model, signature, sample, is_batched)
 
 
 def workload(gate: Gate) -> list[Arrays]:
     """The user's samples as requests, to time the model with."""
-    requests, size = list[Arrays](), 0
-    for inputs in map(gate.store.inputs, gate.reference.samples):
-        requests += of(gate.reference.signature).requests(inputs)
+    kind = of(gate.reference.signature)
+    requests: list[Arrays] = []
+    size = 0
+    for case in gate.reference.samples:
+        inputs = gate.store.inputs(case)
+        requests += kind.requests(inputs)
         size += sum(len(raw_bytes(array)) for array in inputs.values())
-        if len(requests) >= 512 or size > 64 << 20:
+        if len(requests) >= _MOST_REQUESTS or size > _MOST_BYTES:
             break
     return requests

@@ -42,6 +42,7 @@ class ServingFault(Exception):
     def __init__(self, stage: str, reason: str) -> None:
         super().__init__(reason)
         self.stage, self.reason = stage, reason
+        self.out_of_memory = gpu_memory.ran_out(reason)
 
 
 @dataclass(frozen=True)

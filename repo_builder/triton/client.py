@@ -31,14 +31,25 @@ from repo_builder.triton.access import Access
 COLUMNS_PARAMETER = "build_repo.one_per_row"
 
 UPLOAD_LIMIT = (2 << 30) - (1 << 20)  # of a gRPC message, and of the JSON that Triton will parse
+# How PyTorch, ONNX Runtime, TensorRT and CUDA's libraries each say it.
+_OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|failed to allocate memory|_ALLOC_FAILED", re.IGNORECASE)
 
 
 class RequestError(BuildError):
     """The server was reached, and refused or failed a request."""
 
+    def __init__(self, message: str, *, whole: str = "") -> None:
+        """`whole` is all that the server said, where `message` has only its start. The cause often comes last."""
+        super().__init__(message)
+        self.out_of_memory = says_out_of_memory(whole or message)
+
 
 class TooLargeError(RequestError):
     """An upload is over the limit of the protocol, the server or a proxy."""
+
+
+def says_out_of_memory(text: str) -> bool:
+    return bool(_OUT_OF_MEMORY.search(text))
 
 
 def numpy_type(data_type: int) -> Any:
@@ -137,7 +148,7 @@ class Client:
             return TooLargeError(message)
         if status in ("502", "504") or (status == "UNAVAILABLE" and not self._is_live()):
             return self._unreachable(message)
-        return RequestError(message)
+        return RequestError(message, whole=error.message())
 
     def _is_live(self) -> bool:
         try:

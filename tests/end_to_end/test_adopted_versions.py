@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+import pytest
 from hand_written import X, adopt, graph, tensors
 from helpers import UNPROBED, build_cli, cli, serve, write
 from releases import triton_in_mode
@@ -45,6 +46,7 @@ def served(name="m"):
         return factors(server.client, name)
 
 
+@pytest.mark.builds
 def test_dotfiles_programs_and_empty_folders_stay_and_a_git_folder_does_not():
     factor = 'number(home / ".factor", 1) * number(home / "1/.conf/factor", 1) * float(subprocess.check_output(home / "seven"))'  # noqa: E501
     write("old/m/config.pbtxt", PYTHON)
@@ -62,6 +64,7 @@ def test_dotfiles_programs_and_empty_folders_stay_and_a_git_folder_does_not():
     assert os.access("store/m/seven", os.X_OK)
 
 
+@pytest.mark.builds
 def test_a_model_that_falls_back_without_a_file_beside_its_folder_is_not_promoted():
     write("old/m/config.pbtxt", PYTHON)
     write("old/m/1/model.py", MODEL.format(factor='number(home.parent / "common/factor", 1)'))
@@ -70,6 +73,7 @@ def test_a_model_that_falls_back_without_a_file_beside_its_folder_is_not_promote
     assert (run.code, run.candidates["original-fp32"]["stage"]) == (1, "served")
 
 
+@pytest.mark.builds
 def test_a_model_that_knows_its_number_keeps_it_in_every_release_and_on_a_live_server():
     write("old/m/config.pbtxt", PYTHON + 'model_warmup { batch_size: 2 inputs { key: "x" value { data_type: TYPE_FP32 dims: 3 zero_data: true } } }')  # fmt: skip  # noqa: E501
     write("old/m/1/model.py", MODEL.format(factor='float((home / "1/factor").read_text())'))
@@ -101,6 +105,7 @@ def test_every_served_version_answers_as_it_did_and_the_others_stay_unserved():
         assert factors(client) == {2: 20, 4: 40}
 
 
+@pytest.mark.builds
 def test_a_converted_model_takes_the_place_of_the_served_version():
     for version in (1, 2, 3):
         graph("m", ONNX + "version_policy { specific { versions: 2 } }", version, factor=version)
@@ -113,6 +118,7 @@ def test_a_converted_model_takes_the_place_of_the_served_version():
     assert (refused.code, "other versions" in refused.stderr) == (2, True)
 
 
+@pytest.mark.builds
 def test_batching_is_not_turned_on_where_it_would_change_an_older_versions_answers():
     write("old/m/config.pbtxt", PYTHON + "version_policy { all {} }")
     write("old/m/1/model.py", MODEL.format(factor=2).replace("x * self.factor", "x * self.factor * len(requests)"))
@@ -122,6 +128,7 @@ def test_batching_is_not_turned_on_where_it_would_change_an_older_versions_answe
     assert not promoted.HasField("dynamic_batching")
 
 
+@pytest.mark.builds
 def test_an_ensemble_calls_two_versions_of_one_step():
     for version in (2, 3, 5):
         graph("times", ONNX + "version_policy { all {} }", version, factor=version)
@@ -139,6 +146,7 @@ def test_an_ensemble_calls_two_versions_of_one_step():
             assert factors(client) == {7: 10}
 
 
+@pytest.mark.builds
 def test_an_output_that_the_config_reshapes_keeps_its_shape():
     write("old/m/config.pbtxt", PYTHON.rpartition("dims")[0] + "dims: 1 reshape { } } ]")
     write("old/m/1/model.py", MODEL.format(factor=2).replace("x * self.factor", "x.sum(1)"))

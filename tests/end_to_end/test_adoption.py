@@ -39,6 +39,7 @@ def test_a_platform_no_name_odd_tensors_labels_and_a_fixed_row():
     np.testing.assert_allclose(answer("net", {names[0]: X[:1]})[names[1]], 2 * X[:1])
 
 
+@pytest.mark.builds
 def test_no_config_at_all_and_the_gain_is_over_the_folder():
     graph("bare")
     run, _ = adopt("bare")
@@ -48,6 +49,7 @@ def test_no_config_at_all_and_the_gain_is_over_the_folder():
     assert build_cli("old/bare", UNPROBED).json["unchanged"]
 
 
+@pytest.mark.builds
 def test_a_reshape_and_an_axis_that_no_sample_varies_on():
     nodes = [onnx.helper.make_node("ReduceSum", ["x"], ["y"], axes=[1], keepdims=0)]
     x, y = (onnx.helper.make_tensor_value_info(n, 1, s) for n, s in (("x", ["n", "m"]), ("y", ["n"])))
@@ -71,6 +73,7 @@ class Difference(torch.nn.Module):
         return first - 2 * second
 
 
+@pytest.mark.builds
 def test_torchscript_whose_inputs_are_listed_out_of_order():
     listed = "".join(f'input {{ name: "IN__{n}" data_type: TYPE_FP32 dims: 3 }}\n' for n in (1, 0))
     returned = 'output { name: "OUT__0" data_type: TYPE_FP32 dims: 3 }'
@@ -81,6 +84,7 @@ def test_torchscript_whose_inputs_are_listed_out_of_order():
     np.testing.assert_allclose(answer("ts", {"IN__0": X, "IN__1": X[::-1].copy()})["OUT__0"], X - 2 * X[::-1])
 
 
+@pytest.mark.builds
 def test_an_ensembles_steps_are_tuned():
     graph("twice", f'backend: "onnxruntime" max_batch_size: 8\n{tensors([3])}')
     write("old/plus/config.pbtxt", f'backend: "python" max_batch_size: 8\n{tensors([3])}')
@@ -95,6 +99,7 @@ def test_an_ensembles_steps_are_tuned():
     np.testing.assert_allclose(answer("both", {"x": X})["y"], 2 * X + 1)
 
 
+@pytest.mark.builds
 def test_a_folder_that_merges_unsafely_is_promoted_without_that():
     write("old/mean/config.pbtxt", f'backend: "python" max_batch_size: 8 dynamic_batching {{ }}\n{tensors([3])}')
     write("old/mean/1/model.py", PYTHON.format(answer="x - x.mean(0)"))

@@ -93,6 +93,7 @@ def test_connect_explains_a_wrong_address_or_name(linear, linear_server):
         repo_builder.connect(linear_server.http_url.removeprefix("http://"), "linear")
 
 
+@pytest.mark.builds
 def test_the_fastest_candidate_wins_if_it_is_right():
     run = build_cli(write("m.py", SLOW_DOUBLE), SEARCH, "--candidate", scaling_graph("fast.onnx", 2.0))
     assert run.json["promoted"] == "onnx-file-fast"
@@ -122,6 +123,7 @@ def test_the_fastest_candidate_is_not_promoted_if_it_answers_wrongly_when_served
     np.testing.assert_array_equal(served_answer(X), X * 2)
 
 
+@pytest.mark.builds
 def test_a_file_that_the_server_cannot_load_is_blamed_alone_among_those_loaded_with_it(monkeypatch):
     serve_another_graph(monkeypatch, "onnx-file-torn", lambda path: path.write_bytes(b"torn"))
     files = [scaling_graph(name, 2.0) for name in ("torn.onnx", "whole.onnx")]
@@ -130,6 +132,7 @@ def test_a_file_that_the_server_cannot_load_is_blamed_alone_among_those_loaded_w
     assert result.promoted == "onnx-file-whole"
 
 
+@pytest.mark.builds
 def test_a_failure_is_saved_with_a_command_that_reproduces_it():
     run = build_cli(write("m.py", DOUBLE), "--candidate", scaling_graph("off.onnx", 2.002))
     wrong = run.candidates["onnx-file-off"]
@@ -141,6 +144,7 @@ def test_a_failure_is_saved_with_a_command_that_reproduces_it():
     assert np.load(again.json["input"])["arr_0"].shape == (1, 3)
 
 
+@pytest.mark.builds
 @pytest.mark.parametrize(
     ("flags", "status"),
     [
@@ -172,6 +176,7 @@ def test_rebuilds_make_new_versions_and_a_failed_one_changes_nothing():
     np.testing.assert_array_equal(served_answer(X), X * 3)
 
 
+@pytest.mark.builds
 def test_a_random_model_needs_a_verify_function_which_gets_one_dict_per_sample():
     noisy = DOUBLE.replace("x * np.float32(factor)", "x + np.random.rand(*x.shape).astype('f4')")
     refused = build_cli(write("m.py", noisy))
@@ -201,6 +206,7 @@ def test_folders_that_we_did_not_write_are_never_lost():
     assert [path.read_text() for path in Path(".build-repo").glob("*/m/replaced/*/7/model.py")] == ["hand-written"]
 
 
+@pytest.mark.builds
 def test_two_builds_at_once_make_two_whole_releases():
     model = write("m.py", DOUBLE)
     with ThreadPoolExecutor() as pool:
@@ -213,6 +219,7 @@ def test_two_builds_at_once_make_two_whole_releases():
     np.testing.assert_array_equal(served_answer(X), X * factors[2])
 
 
+@pytest.mark.builds
 def test_a_route_that_crashes_or_hangs_costs_one_candidate():
     text = """
     import os, time, torch
@@ -263,6 +270,7 @@ def test_a_torchscript_file_is_a_source_and_a_candidate():
     torch.testing.assert_close(served_answer(torch.from_numpy(X)), module.eval()(torch.from_numpy(X)))
 
 
+@pytest.mark.builds
 def test_a_closure_in_memory_with_samples_from_an_endless_generator():
     weights = np.random.default_rng().standard_normal((3, 2)).astype(np.float32)
 
@@ -277,6 +285,7 @@ def test_a_closure_in_memory_with_samples_from_an_endless_generator():
     np.testing.assert_allclose(served_answer(X), X @ weights, rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.builds
 def test_unseeded_weights_are_captured_and_served_without_the_source_tree():
     write("src/parts.py", "import torch\nSHIFT = torch.randn(2)\ndef shift(y): return y + SHIFT\n")
     text = """
@@ -300,6 +309,7 @@ def test_unseeded_weights_are_captured_and_served_without_the_source_tree():
     torch.testing.assert_close(served_answer(torch.ones(1, 3)), torch.load("answer.pt"))
 
 
+@pytest.mark.builds
 def test_a_model_that_cannot_be_pickled_is_served_from_its_source():
     text = DOUBLE.replace(
         "lambda x: x * np.float32(factor)", "lambda x: x * np.float32(factor + len(DB.execute('select 1').fetchone()))"
@@ -322,6 +332,7 @@ def test_the_numpy_example_builds_and_the_terminal_shows_the_verdict():
     assert "\x1b" not in run.stdout + run.stderr
 
 
+@pytest.mark.builds
 def test_a_model_that_does_not_survive_a_fork_is_converted_and_no_route_disturbs_the_next():
     text = """
     import os, torch
