@@ -37,6 +37,7 @@ def in_a_loader(frame):
     return "rows.py"
 
 
+@pytest.mark.builds
 @pytest.mark.parametrize("candidate", ["onnx-fp32", "python-fp32"])
 def test_true_false_and_each_kind_of_gap_reach_the_encoder_as_they_are(candidate):
     rng = np.random.default_rng(0)
@@ -53,6 +54,7 @@ def test_true_false_and_each_kind_of_gap_reach_the_encoder_as_they_are(candidate
     np.testing.assert_allclose(got["probabilities"], model.predict_proba(rows[500:]), atol=1e-9)
 
 
+@pytest.mark.builds
 @pytest.mark.parametrize("way", ["a DataFrame", pytest.param("a CSV file", marks=pytest.mark.slow)])
 def test_lightgbms_categories_pair_with_the_columns_that_were_categories(way):
     rng = np.random.default_rng(0)
@@ -78,6 +80,7 @@ def test_lightgbm_with_zero_as_missing_is_compiled():
     np.testing.assert_allclose(served_answer("m.txt", "rows.npy", sent)["prediction"], booster.predict(sent), atol=1e-5)
 
 
+@pytest.mark.builds
 def test_capitals_beyond_ascii_are_lowered_as_python_lowers_them():
     reviews = ["fine room", "ήσυχος δρόμος", "İnce işçilik", "noisy room", "παλιός χώρος", "İmkansız park"]  # noqa: RUF001
     model = make_pipeline(TfidfVectorizer(ngram_range=(1, 2)), LogisticRegression(C=50)).fit(
@@ -89,6 +92,7 @@ def test_capitals_beyond_ascii_are_lowered_as_python_lowers_them():
     np.testing.assert_allclose(got["probabilities"], model.predict_proba(sent), atol=1e-9)
 
 
+@pytest.mark.builds
 def test_isotonic_calibration_is_compiled_with_its_ramps():
     rng = np.random.default_rng(0)
     rows, fresh = rng.normal(size=(2, 30_000, 3))

@@ -70,6 +70,7 @@ def end(process, number):
     return names
 
 
+@pytest.mark.builds
 @pytest.mark.xdist_group("interrupted")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 @pytest.mark.parametrize("stage", [WORKER, SERVER], ids=["inspecting", "serving"])
@@ -104,6 +105,7 @@ def test_a_stopped_serve_leaves_nothing_running(built, number):
     assert files.hashes(built / "model_repository") == before
 
 
+@pytest.mark.builds
 @pytest.mark.xdist_group("interrupted")
 def test_the_next_build_clears_away_what_a_killed_one_left(built, monkeypatch):
     stalled = Path("stalled").absolute()

@@ -58,6 +58,7 @@ def test_no_text_tensor_title_cache_or_source_line_of_a_sample_is_published():
     assert warmups() == {"m": [], "pre": ["sample"], "model": ["sample"]}
 
 
+@pytest.mark.builds
 def test_a_model_that_takes_no_made_up_request_has_no_warm_up():
     picky = DOUBLE.replace("lambda x: x", "lambda x: (x if (abs(x - 0.5) > 0.001).all() else 1 / 0)")
     run = build_cli(write("m.py", picky), UNPROBED)
@@ -65,6 +66,7 @@ def test_a_model_that_takes_no_made_up_request_has_no_warm_up():
     assert warmups() == {"m": []}
 
 
+@pytest.mark.builds
 @pytest.mark.parametrize("data", ["zero_data: true", "random_data: true", 'input_data_file: "row"'])
 def test_the_users_own_warm_up_is_promoted(data):
     Path("own/warmup").mkdir(parents=True)
@@ -79,6 +81,7 @@ def test_the_users_own_warm_up_is_promoted(data):
             assert cli("deploy", "--url", server.grpc_url).code == 0
 
 
+@pytest.mark.builds
 def test_the_users_own_warm_up_goes_to_the_step_that_takes_it():
     write("patients.py", 'NOTES = ["one", "two words"]')
     model = write("m.py", LETTERS)

@@ -17,6 +17,7 @@ QUICK = ["--time-budget=0.2", UNPROBED]
 X = np.ones((1, 3), np.float32)
 
 
+@pytest.mark.builds
 def test_the_walk_in_the_docs():
     (walk,) = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/projects.md").read_text(), re.DOTALL)
     init, *builds, serving, deploy = (shlex.split(line)[1:] for line in walk.splitlines())
@@ -48,6 +49,7 @@ def test_a_project_goes_on_after_a_failure_and_skips_the_unchanged():
     assert "models" not in cli("deploy", "team/model_repository", "--name=a", "--to=store", "--json").json
 
 
+@pytest.mark.builds
 def test_stated_fields_are_fixed_and_labels_and_the_cache_work():
     write("own/labels.txt", "cat\ndog\nbird\n")
     fields = """max_batch_size: 12 instance_group { count: 2 } response_cache { enable: true }
@@ -78,6 +80,7 @@ def test_batching_is_refused_where_rows_affect_each_other():
     assert (run.code, "rows affect each other" in run.json["error"]) == (2, True)
 
 
+@pytest.mark.builds
 def test_a_model_files_own_config_parameter_stays_its_own():
     model = write("m.py", DOUBLE.replace("factor: float = 2.0", "config: float = 2.0").replace("(factor)", "(config)"))
     assert (
@@ -93,6 +96,7 @@ def job(checkout, store, text, *words):
     return built, cli("deploy", "--to", store, "--json", cwd=checkout)
 
 
+@pytest.mark.builds
 def test_jobs_with_no_history_publish_and_roll_back():
     store = Path("shared/models").absolute()
     assert job("first", store, DOUBLE)[1].json["version"] == 1

@@ -48,6 +48,7 @@ def test_with_a_stated_range_what_is_right_only_there_refuses_the_rest():
         torch.testing.assert_close(served(x[:, :64]), native(x[:, :64]))
 
 
+@pytest.mark.builds
 def test_a_trace_in_bf16_is_watched_even_when_it_is_asked_for_by_name():
     only = ["--only", "torchscript-bf16", "--min-cosine", "0.9", UNPROBED]
     run = build_cli(ROOT / "tests/cases/sentinel_value.py", *only)
@@ -55,6 +56,7 @@ def test_a_trace_in_bf16_is_watched_even_when_it_is_asked_for_by_name():
     assert "froze a decision" in run.candidates["torchscript-bf16"]["reason"]
 
 
+@pytest.mark.builds
 def test_nan_that_becomes_an_ordinary_number_is_reported_and_a_flag_makes_it_count():
     nodes = [
         onnx.helper.make_node("Greater", ["x", "zero"], ["positive"]),
@@ -73,6 +75,7 @@ def test_nan_that_becomes_an_ordinary_number_is_reported_and_a_flag_makes_it_cou
     assert "expected nan. Leaving out --check-nan would accept it" in run.candidates["onnx-file-relu"]["reason"]
 
 
+@pytest.mark.builds
 def test_in_int8_a_huge_value_changes_no_other_row_and_the_calibrated_range_is_reported():
     run = build_cli(mlp(), "--precisions", "int8", "--min-cosine", "0.99", *FEW_PROBES)
     assert any("calibrated on 6 samples, with x from -" in note for note in run.candidates["onnx-static-int8"]["notes"])
@@ -82,6 +85,7 @@ def test_in_int8_a_huge_value_changes_no_other_row_and_the_calibrated_range_is_r
         np.testing.assert_array_equal(dynamic({"x": x})["a4"][1:], dynamic({"x": x[1:]})["a4"])
 
 
+@pytest.mark.builds
 def test_a_users_int8_file_is_judged_as_int8_and_beside_an_extreme_neighbour():
     from onnxruntime.quantization import quantize_dynamic
 
@@ -94,6 +98,7 @@ def test_a_users_int8_file_is_judged_as_int8_and_beside_an_extreme_neighbour():
     assert build_cli(model, *flags, "--batch-sizes", "1", "--concurrency", "1").json["promoted"] == "onnx-file-theirs"
 
 
+@pytest.mark.builds
 def test_rounding_on_a_huge_state_does_not_fail_a_sound_recurrent_export():
     text = """
     import torch
@@ -127,6 +132,7 @@ def test_a_wrapper_that_takes_anything_is_not_given_the_label(sample):
     assert any("used as its label" in note for note in reference.notes)
 
 
+@pytest.mark.builds
 @pytest.mark.parametrize("lengths", [(0, 3, 5), (0, 0)])
 def test_a_first_sample_may_be_empty(lengths):
     text = f"""
@@ -141,6 +147,7 @@ def test_a_first_sample_may_be_empty(lengths):
     assert {entry["history"]["shape"][0] for entry in entries} == (set(lengths) - {0} or {0})
 
 
+@pytest.mark.builds
 def test_an_input_may_be_none_or_left_out_in_the_first_sample():
     text = """
     import numpy as np

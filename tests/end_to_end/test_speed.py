@@ -21,12 +21,14 @@ def test_a_latency_bound_that_nothing_meets_shows_the_closest():
     assert run.candidates["python-fp32"]["p99_ms"] >= 30
 
 
+@pytest.mark.builds
 def test_the_latency_objective_ranks_at_one_client_and_keeps_the_batch_sizes():
     result = repo_builder.build(write("m.py", DOUBLE), objective="latency", batch_sizes=[1, 12], time_budget=1)
     assert {trial.clients for trial in result.winner.trials} == {1}
     assert (result.max_batch_size, result.winner.trial.config.queue_delay_us) == (12, 0)
 
 
+@pytest.mark.builds
 def test_the_printed_perf_analyzer_command_runs_on_every_kind_of_input():
     text = """
     import numpy as np

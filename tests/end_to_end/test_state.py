@@ -15,6 +15,7 @@ from repo_builder.errors import BuildError, UsageError
 BOTH = "--only=onnx-legacy-fp32,python-fp32"
 
 
+@pytest.mark.builds
 def test_interleaved_sequences_are_right_and_a_deploy_says_that_it_ends_them():
     run = build_cli(path := write("m.py", GRU), "--state", "h=h", BOTH, UNPROBED)
     assert [candidate["reason"] for candidate in run.json["candidates"]] == [None] * 2, run.stderr
