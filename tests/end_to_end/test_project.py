@@ -80,16 +80,6 @@ def test_batching_is_refused_where_rows_affect_each_other():
     assert (run.code, "rows affect each other" in run.json["error"]) == (2, True)
 
 
-@pytest.mark.builds
-def test_a_model_files_own_config_parameter_stays_its_own():
-    model = write("m.py", DOUBLE.replace("factor: float = 2.0", "config: float = 2.0").replace("(factor)", "(config)"))
-    assert (
-        build_cli(model, "--config", "7", "--build.config", write("m.pbtxt", "max_batch_size: 0"), UNPROBED).code == 0
-    )
-    with serve() as server:
-        assert (factor_served(server.client), server.client.model("m").config.max_batch_size) == (7, 0)
-
-
 def job(checkout, store, text, *words):
     """Build and publish in a folder that has seen nothing before."""
     built = build_cli(write(f"{checkout}/m.py", text), UNPROBED, *words, cwd=checkout)

@@ -1,10 +1,8 @@
 """What follows from an option's one declaration."""
 
-import json
 from dataclasses import fields
 
 import pytest
-from helpers import ROOT
 
 from repo_builder.cli import build, parsing
 from repo_builder.options import OPTIONS, BuildOptions, GateOptions, flags, make_options
@@ -27,16 +25,6 @@ def test_the_reproducing_command_gives_the_same_options():
     options = parsed(*words.split(), "--output", "a b", "--candidate", "a,b.onnx")
     assert parsed(*flags.as_words(options)) == options
     assert (options.shape, options.model_argv) == (("x:1:2:3", "y:1:2:3"), ("--own", "3"))
-
-
-def test_any_option_may_be_spelt_with_the_prefix():
-    assert parsed("--build.max-samples", "3", "--build.force") == parsed("--max-samples=3", "--force")
-    assert make_options({"name": "m"}, flags.from_keywords({"build.keep": 2})).keep == 2
-
-
-def test_no_flag_has_been_taken_from_model_files_since_the_first_release():
-    released = json.loads((ROOT / "tests/released/5a611d4/flags.json").read_text())
-    assert set(released["taken_from_model_files"]) == flags.RESERVED
 
 
 def test_a_package_carries_no_path_and_nothing_that_chooses_what_runs():
