@@ -15,13 +15,14 @@ class Baseline:
     def arms(self) -> list[TimedConfig]:
         """Those of the first native candidate that could be timed, in the order in which they were tried."""
         for name in self._natives:
-            if own := [arm for arm in self._trials.arms if arm.candidate.name == name]:
-                return own
+            if arms := [arm for arm in self._trials.arms if arm.candidate.name == name]:
+                return arms
         return []
 
     def keep_up(self) -> None:
         """One window between the rivals' rounds, so that a drift in the machine reaches both sides."""
-        best, rivals = self._best(), self._rivals()
+        best = self._best()
+        rivals = self._rivals()
         if best and rivals and self._trials.is_loaded(best) and len(best.windows) < _most_windows(rivals):
             self._trials.time_on_top(best)
 
@@ -31,21 +32,26 @@ class Baseline:
             self._trials.time_on_top(arm)
 
     def _best(self) -> TimedConfig | None:
-        return self._trials.best_of(own) if (own := self.arms()) else None
+        if arms := self.arms():
+            return self._trials.best_of(arms)
+        return None
 
     def _rivals(self) -> list[TimedConfig]:
         """The arms of other candidates that may win."""
-        own = self.arms()
-        return [arm for arm in self._trials.contenders() if arm not in own]
+        native = self.arms()
+        return [arm for arm in self._trials.contenders() if arm not in native]
 
     def _next(self) -> TimedConfig | None:
-        best, rivals = self._best(), self._rivals()
+        best = self._best()
+        rivals = self._rivals()
         if not (best and rivals):
             return None
         if len(best.windows) < _most_windows(rivals):
             return best
         untuned = self.arms()[0]  # the gain with neither side tuned rests on it
-        wanted = [rivals[0], best, untuned] if self._trials.is_loaded(untuned) else [rivals[0], best]
+        wanted = [rivals[0], best]
+        if self._trials.is_loaded(untuned):
+            wanted.append(untuned)
         return next((arm for arm in wanted if not arm.is_confirmed), None)
 
 

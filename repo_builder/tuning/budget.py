@@ -12,8 +12,14 @@ class Budget:
     """The clock starts at once. With no `stated` seconds, the total follows from how slow the model turns out to be."""
 
     def __init__(self, stated: float | None, *, climbs: bool = False) -> None:
-        self._stated, self._started, self._screening = stated, time.monotonic(), 0.0
-        self._most, self._steps = (CLIMBING_BUDGET, _CLIMB) if climbs else (DEFAULT_BUDGET[1], 0)
+        self._stated = stated
+        self._started = time.monotonic()
+        self._screening = 0.0  # the seconds that it took to time every candidate once
+        self._most = DEFAULT_BUDGET[1]
+        self._steps = 0
+        if climbs:
+            self._most = CLIMBING_BUDGET
+            self._steps = _CLIMB
         self._total = stated or self._most
         #: Seconds to time a config for. A slow model takes longer, until every client has had a timed answer.
         self.window = min(2.0, max(0.1, (stated or DEFAULT_BUDGET[0]) / 50))

@@ -6,19 +6,16 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any
 
 import grpc
 from tritonclient.grpc import service_pb2
 from tritonclient.utils import np_to_triton_dtype
 
 from repo_builder.domain import Turn
-from repo_builder.errors import brief
 from repo_builder.runtime.structure import Arrays
-from repo_builder.triton.client import Model, RequestError, channel_options, seconds_by_phase
+from repo_builder.triton.client import Model, channel_options, seconds_by_phase
 from repo_builder.triton.config import raw_bytes
-from repo_builder.tuning.streams import Streams
+from repo_builder.tuning.streams import Streams, failure_under_load
 from repo_builder.worker.parent import Worker
 
 _MOST_GENERATORS, _CLIENTS_EACH = 8, 32
@@ -41,11 +38,14 @@ class Generators(contextlib.ExitStack):
 
     def __init__(self, cpus: int, timeout: float) -> None:
         super().__init__()
-        self._most, self._timeout, self._workers = min(_MOST_GENERATORS, cpus // 4), timeout, list[Worker]()
+        self._most = min(_MOST_GENERATORS, cpus // 4)
+        self._timeout = timeout
+        self._workers: list[Worker] = []
 
     def needed_for(self, clients: int) -> list[Worker]:
         """None, where this process is enough."""
-        if (number := min(self._most, clients // _CLIENTS_EACH)) < 2:
+        number = min(self._most, clients // _CLIENTS_EACH)
+        if number < 2:
             return []
         new = [self.enter_context(Worker(self._timeout)) for _ in range(number - len(self._workers))]
         for worker in new:  # so that they all start a window together
@@ -65,43 +65,56 @@ class _Load:
     in_sequences: bool = False  # each client then sends one
 
 
+@dataclass(frozen=True)
+class _Timings:
+    cycles: list[list[float]]  # by client, the latencies that ended under full load
+    all_latencies: list[float]
+
+
 def measure(
     model: Model, requests: Sequence[Arrays], clients: int, seconds: float, limit: float, workers: Sequence[Worker] = ()
 ) -> Window:
     """Keep `clients` requests in flight for `seconds`, or until each has been timed once, but not past `limit`."""
-    messages, parts = [_serialise(model, inputs) for inputs in requests], len(workers) or 1
+    messages = [_serialise(model, inputs) for inputs in requests]
     if model.config.model_transaction_policy.decoupled:
         return _measure_streams(Streams(model.client.address, model.client.timeout, messages, clients, seconds))
-    whole = _Load(model.client.address, model.client.timeout, messages, clients, seconds, limit, model.keeps_state)
-    loads = [
-        replace(whole, messages=messages[n::parts] or messages, clients=(clients + n) // parts) for n in range(parts)
-    ]
-    drives = [_Drive(load) for load in loads]
-    before, started = model.statistics(), time.perf_counter()
+    load = _Load(model.client.address, model.client.timeout, messages, clients, seconds, limit, model.keeps_state)
+    before = model.statistics()
+    started = time.perf_counter()
+    timings = _drive(load, workers)
+    elapsed = time.perf_counter() - started
+    after = model.statistics()
+
+    # A client's first answer includes the ramp-up.
+    by_client = [cycles[1:] for timing in timings for cycles in timing.cycles]
+    if all(by_client):
+        # Each client's own rate. Counting answers in a fixed time would be off by up to a batch.
+        throughput = sum(len(cycles) / sum(cycles) for cycles in by_client)
+        latencies = [latency for cycles in by_client for latency in cycles]
+    else:
+        latencies = [latency for timing in timings for latency in timing.all_latencies]
+        throughput = len(latencies) / elapsed
+    rows = after.inference_count - before.inference_count
+    executions = after.execution_count - before.execution_count
+    return Window(throughput, latencies, rows, executions, seconds_by_phase(before, after))
+
+
+def _drive(load: _Load, workers: Sequence[Worker]) -> list[_Timings]:
+    """Send the load from this process, or share it out among the workers."""
+    parts = len(workers) or 1
+    drives = []
+    for part in range(parts):
+        messages = load.messages[part::parts] or load.messages
+        drives.append(_Drive(replace(load, messages=messages, clients=(load.clients + part) // parts)))
     pool = ThreadPoolExecutor(parts)  # threads of its own: the caller's may already run an event loop, as in Jupyter
     try:
-        work = [partial(w.call, d) for w, d in zip(workers, drives, strict=True)] if workers else drives
-        results = [future.result() for future in [pool.submit(one) for one in work]]
+        if not workers:
+            return [pool.submit(drives[0]).result()]
+        futures = [pool.submit(worker.call, drive) for worker, drive in zip(workers, drives, strict=True)]
+        return [future.result() for future in futures]
     finally:
         drives[0].stopped = True
         pool.shutdown(wait=False)
-    elapsed, after = time.perf_counter() - started, model.statistics()
-
-    timed = [cycles[1:] for clients_cycles, _ in results for cycles in clients_cycles]  # the first includes the ramp-up
-    if all(timed):
-        # Each client's own rate. Counting answers in a fixed time would be off by up to a batch.
-        throughput = sum(len(cycles) / sum(cycles) for cycles in timed)
-    else:
-        timed = [latencies for _, latencies in results]
-        throughput = sum(map(len, timed)) / elapsed
-
-    return Window(
-        throughput,
-        [latency for cycles in timed for latency in cycles],
-        after.inference_count - before.inference_count,
-        after.execution_count - before.execution_count,
-        seconds_by_phase(before, after),
-    )
 
 
 def _measure_streams(load: Streams) -> Window:
@@ -128,48 +141,58 @@ def _place(turn: Turn) -> bytes:
     """Protobuf merges two messages that are sent end to end."""
     request = service_pb2.ModelInferRequest()
     request.parameters["sequence_id"].int64_param = turn.sequence
-    request.parameters["sequence_start"].bool_param, request.parameters["sequence_end"].bool_param = (
-        turn.start,
-        turn.end,
-    )
+    request.parameters["sequence_start"].bool_param = turn.start
+    request.parameters["sequence_end"].bool_param = turn.end
     return bytes(request.SerializeToString())
 
 
 class _Drive:
     def __init__(self, load: _Load) -> None:
-        self._load, self._sent = load, 0
-        self.cycles: list[list[float]] = [[] for _ in range(load.clients)]  # those that ended under full load
-        self.all_latencies: list[float] = []
+        self._load = load
+        self._sent = 0
+        self._timings = _Timings([[] for _ in range(load.clients)], [])
         self.stopped = False
 
-    def __call__(self) -> tuple[list[list[float]], list[float]]:
+    def __call__(self) -> _Timings:
         try:
             asyncio.run(self._run())
         except grpc.RpcError as error:
-            raise RequestError(f"it failed under load: {brief(str(error.details()))}") from error
-        return self.cycles, self.all_latencies
+            raise failure_under_load(str(error.details())) from error
+        return self._timings
 
     async def _run(self) -> None:
         async with grpc.aio.insecure_channel(self._load.address, channel_options(self._load.address)) as channel:
             await asyncio.wait_for(channel.channel_ready(), 30)
             infer = channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
             started = time.perf_counter()
-            await asyncio.gather(*(self._client(infer, cycles, started) for cycles in self.cycles))
+            await asyncio.gather(*(self._client(infer, cycles, started) for cycles in self._timings.cycles))
 
-    async def _client(self, infer: Any, cycles: list[float], started: float) -> None:
-        sent, load = time.perf_counter(), self._load
-        own, ends = Turn.new_sequence(), ((True, False), (False, False), (False, True))
-        place, middle, last = (_place(Turn(own, *flags)) * load.in_sequences for flags in ends)
+    async def _client(self, infer: grpc.aio.UnaryUnaryMultiCallable, cycles: list[float], started: float) -> None:
+        load = self._load
+        sent = time.perf_counter()
+        first = middle = last = b""  # a request's place in this client's sequence
+        if load.in_sequences:
+            sequence = Turn.new_sequence()
+            first = _place(Turn(sequence, start=True, end=False))
+            middle = _place(Turn(sequence, start=False, end=False))
+            last = _place(Turn(sequence, start=False, end=True))
+        place = first
         while not self.stopped:
+            message = load.messages[self._sent % len(load.messages)]
             self._sent += 1
-            await infer(load.messages[(self._sent - 1) % len(load.messages)] + place, timeout=load.timeout)
+            await infer(message + place, timeout=load.timeout)
             place = middle
             now = time.perf_counter()
-            self.all_latencies.append(now - sent)
+            self._timings.all_latencies.append(now - sent)
             if not self.stopped:
                 cycles.append(now - sent)
-                if now - started >= load.seconds:
-                    self.stopped = now - started >= load.limit or all(len(other) > 1 for other in self.cycles)
+                if self._has_run_enough(now - started):
+                    self.stopped = True
             sent = now
-        if last and place == middle:
+        if load.in_sequences and place == middle:
             await infer(load.messages[0] + last, timeout=load.timeout)
+
+    def _has_run_enough(self, seconds: float) -> bool:
+        if seconds < self._load.seconds:
+            return False
+        return seconds >= self._load.limit or all(len(cycles) > 1 for cycles in self._timings.cycles)

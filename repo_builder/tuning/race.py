@@ -107,6 +107,7 @@ def choose(
     tied = [arm for arm in close if close[0].score - arm.score <= margin(close[0], close[0], spread)]
 
     def preference(arm: TimedConfig) -> tuple[float, ...]:
+        """The least wins."""
         errors = [error.max_rel for check in arm.candidate.checks[-1:] for error in check.errors]
         digits = math.ceil(math.log10(max([*errors, 1e-4])))  # whatever meets the strict tolerance is equally right
         is_promoted = (arm.candidate.name, arm.config) == incumbent

@@ -17,10 +17,22 @@ def slowdown(new: Model, old: Model, requests: Sequence[Arrays], clients: int, a
     def rate(model: Model) -> float:
         return math.log(load.measure(model, requests, clients, _SECONDS, 60).throughput)
 
-    rate(new), rate(old)
-    gaps, limit = list[float](), math.log(max(1e-9, 1 - allowed / 100))
-    while len(gaps) < _LEAST or (
-        len(gaps) < _MOST and abs(statistics.fmean(gaps) - limit) < 3 * statistics.stdev(gaps) / math.sqrt(len(gaps))
-    ):
-        gaps.append(rate(new) - rate(old) if len(gaps) % 2 else -rate(old) + rate(new))
+    rate(new)  # to warm each up
+    rate(old)
+    limit = math.log(max(1e-9, 1 - allowed / 100))
+    gaps: list[float] = []
+    while not _is_settled(gaps, limit):
+        order = (new, old) if len(gaps) % 2 else (old, new)  # it turns, so that drift favours neither
+        first, second = map(rate, order)
+        if order[0] is new:
+            gaps.append(first - second)
+        else:
+            gaps.append(second - first)
     return 100 * (1 - math.exp(statistics.fmean(gaps)))
+
+
+def _is_settled(gaps: Sequence[float], limit: float) -> bool:
+    if len(gaps) < _LEAST:
+        return False
+    noise = 3 * statistics.stdev(gaps) / math.sqrt(len(gaps))
+    return len(gaps) >= _MOST or abs(statistics.fmean(gaps) - limit) >= noise

@@ -44,9 +44,9 @@ def layouts(plain: ServingConfig, server: ServerInfo, clients: int) -> Iterator[
     """Other ways to share out the cores or a GPU, likeliest first."""
     cpus = server.cpus
     if server.device == "gpu":  # a second instance copies and launches while the first computes
-        yield from (
-            replace(plain, instances=n, threads=max(1, min(plain.threads, cpus // n))) for n in (2, 4) if n <= clients
-        )
+        for instances in (2, 4):
+            if instances <= clients:
+                yield replace(plain, instances=instances, threads=max(1, min(plain.threads, cpus // instances)))
         return
     most = min(cpus, clients)
     for instances in dict.fromkeys([most, *(n for n in (2, 4, 8, 16) if n < most)]):
@@ -67,13 +67,16 @@ def stagings(
     config: ServingConfig, can_merge: bool, cpus: int, clients: int, latency: float
 ) -> Iterator[ServingConfig]:
     """Other settings for an ensemble's stages."""
-    if config.stages and clients > 1:
-        # While the model has a queue, waiting for company costs nothing.
-        for delay in dict.fromkeys([_delay(latency), _delay(latency / 10)]) if can_merge else ():
+    if not config.stages or clients <= 1:
+        return
+    if can_merge:  # while the model has a queue, waiting for company costs nothing
+        for delay in dict.fromkeys([_delay(latency), _delay(latency / 10)]):
             yield replace(config, stages=replace(config.stages, merge=True, queue_delay_us=delay))
-        for instances in dict.fromkeys([min(2, cpus), min(cpus // 2, clients, 8) or 1]):
-            yield replace(config, stages=replace(config.stages, instances=instances))
+    for instances in dict.fromkeys([min(2, cpus), min(cpus // 2, clients, 8) or 1]):
+        yield replace(config, stages=replace(config.stages, instances=instances))
 
 
 def _delay(compute_seconds: float) -> int:
-    return int(float(f"{min(20_000, max(100, compute_seconds * 1e6 / 4)):.1g}"))
+    """A quarter of a call, in microseconds, to one digit."""
+    microseconds = min(20_000, max(100, compute_seconds * 1e6 / 4))
+    return int(float(f"{microseconds:.1g}"))

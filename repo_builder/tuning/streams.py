@@ -5,13 +5,16 @@ import itertools
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import grpc
 from tritonclient.grpc import service_pb2
 
 from repo_builder.errors import brief
 from repo_builder.triton.client import RequestError, channel_options
+
+
+def failure_under_load(message: str) -> RequestError:
+    return RequestError(f"it failed under load: {brief(message)}", whole=message)
 
 
 @dataclass
@@ -32,14 +35,15 @@ class Streams:
         try:
             asyncio.run(self._run())
         except grpc.RpcError as error:
-            raise RequestError(f"it failed under load: {brief(str(error.details()))}") from error
+            raise failure_under_load(str(error.details())) from error
 
     async def _run(self) -> None:
         async with grpc.aio.insecure_channel(self.address, channel_options(self.address)) as channel:
             await asyncio.wait_for(channel.channel_ready(), 30)
             parse = service_pb2.ModelStreamInferResponse.FromString
             call = channel.stream_stream("/inference.GRPCInferenceService/ModelStreamInfer", None, parse)
-            messages, started = itertools.cycle(self.messages), time.perf_counter()
+            messages = itertools.cycle(self.messages)
+            started = time.perf_counter()
 
             async def client() -> None:
                 await self._request(call, next(messages))
@@ -49,11 +53,12 @@ class Streams:
             await asyncio.gather(*(client() for _ in range(self.clients)))
             self.elapsed = time.perf_counter() - started
 
-    async def _request(self, call: Any, message: bytes) -> None:
-        sent, arrivals = time.perf_counter(), list[tuple[float, int]]()
+    async def _request(self, call: grpc.aio.StreamStreamMultiCallable, message: bytes) -> None:
+        sent = time.perf_counter()
+        arrivals: list[tuple[float, int]] = []  # when each response came, and its tokens
         async for reply in call(iter([message]), timeout=self.timeout):
             if reply.error_message:
-                raise RequestError(f"it failed under load: {brief(reply.error_message)}")
+                raise failure_under_load(reply.error_message)
             outputs = zip(reply.infer_response.outputs, reply.infer_response.raw_output_contents, strict=True)
             counts = (
                 int.from_bytes(content, "little") for output, content in outputs if output.name == "num_output_tokens"

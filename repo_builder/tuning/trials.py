@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from repo_builder.domain import Candidate, ServingConfig
-from repo_builder.lab import gpu_memory
 from repo_builder.lab.lab import Lab, ServingFault
 from repo_builder.options import BuildOptions
 from repo_builder.runtime.structure import Arrays
@@ -20,7 +19,10 @@ log = logging.getLogger(__name__)
 
 class Trials:
     def __init__(self, lab: Lab, requests: Sequence[Arrays], options: BuildOptions, plain: ServingConfig) -> None:
-        self._lab, self._requests, self._options, self._plain = lab, requests, options, plain
+        self._lab = lab
+        self._requests = requests
+        self._options = options
+        self._plain = plain
         self.arms: list[TimedConfig] = []
         self.faults: dict[str, ServingFault] = {}  # candidates that could not even be measured
         self.budget = Budget(options.time_budget, climbs=space.climbs(options, lab.info))
@@ -39,7 +41,9 @@ class Trials:
 
     def best_of(self, arms: Sequence[TimedConfig]) -> TimedConfig:
         """The fastest within the latency bound, or else the closest to it."""
-        return max(arms, key=lambda arm: (True, arm.score) if self.meets_bound(arm) else (False, -arm.latency_ms(99)))
+        if within := [arm for arm in arms if self.meets_bound(arm)]:
+            return max(within, key=lambda arm: arm.score)
+        return min(arms, key=lambda arm: arm.latency_ms(99))
 
     def is_loaded(self, arm: TimedConfig) -> bool:
         return self._lab.is_loaded(arm.candidate, arm.config)
@@ -52,16 +56,25 @@ class Trials:
     def contenders(self) -> list[TimedConfig]:
         return race.contenders(self._eligible(), self.spread)
 
+    def leader(self) -> TimedConfig | None:
+        """None once every candidate has failed."""
+        return max(self._eligible(), key=lambda arm: arm.score, default=None)
+
     def leaders(self, gap: float) -> list[TimedConfig]:
         """The best arm of each candidate that is within this gap of the fastest, fastest first."""
-        ranked, best = sorted(self._eligible(), key=lambda arm: -arm.score), dict[str, TimedConfig]()
-        for arm in (arm for arm in ranked if ranked[0].score - arm.score <= gap):
-            best.setdefault(arm.candidate.name, arm)
+        ranked = sorted(self._eligible(), key=lambda arm: -arm.score)
+        best: dict[str, TimedConfig] = {}
+        for arm in ranked:
+            if ranked[0].score - arm.score <= gap:
+                best.setdefault(arm.candidate.name, arm)
         return list(best.values())
 
     def cost(self, candidate: Candidate, config: ServingConfig) -> float:
-        loading = 0.0 if self._lab.is_loaded(candidate, config) else self._lab.load_seconds[candidate.name]
-        return loading + self.window_seconds[candidate.name]
+        """The seconds that it would take to time this config now."""
+        seconds = self.window_seconds[candidate.name]
+        if not self._lab.is_loaded(candidate, config):
+            seconds += self._lab.load_seconds[candidate.name]
+        return seconds
 
     def round_cost(self, arms: Sequence[TimedConfig]) -> float:
         return sum(self.cost(arm.candidate, arm.config) for arm in arms)
@@ -95,7 +108,9 @@ class Trials:
         """Time each arm once more, if all fit in the time left. The order turns, so drift favours none."""
         if not arms or not self.budget.allows(self.round_cost(arms), until):
             return False
-        for arm in arms if len(arms[0].windows) % 2 else reversed(arms):
+        if len(arms[0].windows) % 2 == 0:
+            arms = arms[::-1]
+        for arm in arms:
             self._time(arm, self.budget.longest_window)
         return True
 
@@ -112,7 +127,7 @@ class Trials:
             log.debug("%s, %s: %.1f samples/s", arm.candidate.name, arm.config, arm.windows[-1].throughput)
         except ServingFault as fault:
             log.debug("%s, %s: %s", arm.candidate.name, arm.config, fault)
-            if gpu_memory.ran_out(fault.reason) and self._lab.was_crowded:
+            if fault.out_of_memory and self._lab.was_crowded:
                 self._lab.restart()  # the others may have had the memory
                 self._time(arm, limit)
                 return
@@ -121,31 +136,33 @@ class Trials:
             self.arms = [other for other in self.arms if other is not arm and other.candidate.name not in self.faults]
 
     def _time_once(self, arm: TimedConfig, limit: float) -> None:
-        window, name = self.budget.window, arm.candidate.name
+        window = self.budget.window
+        name = arm.candidate.name
         with self._lab.serving(arm.candidate, arm.config) as model:
 
             def measure(clients: int, seconds: float) -> load.Window:
                 return load.measure(model, self._requests, clients, seconds, limit, self.generators.needed_for(clients))
 
             # A fast model's first, short window is its warm-up. A slow one's untimed first requests do that job.
-            for seconds in (window,) if arm.windows else (window / 3, window):
+            lengths = (window,) if arm.windows else (window / 3, window)
+            for seconds in lengths:
                 started = time.monotonic()
-                timed = measure(arm.clients, seconds)
+                measured = measure(arm.clients, seconds)
                 self.window_seconds[name] = time.monotonic() - started
                 if self.window_seconds[name] >= window:
                     break
-            arm.windows.append(timed)
+            arm.windows.append(measured)
             if not self._options.concurrency:
                 self._shed_load(arm, partial(measure, seconds=window))
 
     def _shed_load(self, arm: TimedConfig, measure: Callable[[int], load.Window]) -> None:
         """Under a latency bound, the load is part of the answer: find the most that this arm can carry."""
-        bound, too_many = self._options.max_latency_ms, 0
+        bound = self._options.max_latency_ms
+        too_many = 0  # the fewest clients that missed the bound
         while bound and not self.meets_bound(arm) and arm.clients > 1:
-            too_many, arm.clients = (
-                arm.clients,
-                max(1, min(arm.clients - 1, int(0.9 * arm.clients * bound / arm.latency_ms(99)))),
-            )
+            too_many = arm.clients
+            in_proportion = int(0.9 * arm.clients * bound / arm.latency_ms(99))
+            arm.clients = max(1, min(arm.clients - 1, in_proportion))
             arm.windows = [measure(arm.clients)]
         while too_many > max(arm.clients + 1, 1.05 * arm.clients) and self.meets_bound(arm):
             if not self.budget.allows(self.window_seconds[arm.candidate.name], 0.8):
@@ -153,6 +170,7 @@ class Trials:
             middle = TimedConfig(arm.candidate, arm.config, (arm.clients + too_many) // 2)
             middle.windows = [measure(middle.clients)]
             if self.meets_bound(middle) and middle.score > arm.score:
-                arm.clients, arm.windows = middle.clients, middle.windows
+                arm.clients = middle.clients
+                arm.windows = middle.windows
             else:
                 too_many = middle.clients
