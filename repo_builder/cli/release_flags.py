@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from repo_builder.cli.output import Output
 from repo_builder.cli.parsing import DEFAULT, Parser
@@ -15,23 +15,25 @@ from repo_builder.options.flags import Once
 from repo_builder.options.values import check_name, checked, flag, path
 
 if TYPE_CHECKING:
-    from repo_builder.release.deploy import Deployment
+    from repo_builder.release.target import Deployment
     from repo_builder.triton.client import Client
     from repo_builder.workspace import Workspace
 
 _CONNECTION = ("url", "tls", "ca_cert", "client_cert", "client_key", "header")
 
 
-def add_number(parser: Parser, name: str, convert: Callable[[Any], Any], text: str) -> None:
+def add_number(parser: Parser, name: str, convert: Callable[[str], float], text: str) -> None:
     parser.add_argument(flag(name), metavar="N", type=partial(checked, name, convert=convert), help=text)
 
 
 def add_model(parser: Parser, *, repeated: bool = False) -> None:
     parser.add_argument("repository", metavar="REPO", nargs="?", type=path, default="model_repository", help=DEFAULT)
-    text = "the model (default: the only one that was built there)" + " (repeatable)" * repeated
-    parser.add_argument("--name", metavar="N", action="append" if repeated else Once, help=text)
+    text = "the model (default: the only one that was built there)"
     if repeated:
+        parser.add_argument("--name", metavar="N", action="append", help=f"{text} (repeatable)")
         parser.add_argument("--all", action="store_true", help="every model that was built there")
+    else:
+        parser.add_argument("--name", metavar="N", action=Once, help=text)
 
 
 def add_connection(parser: Parser, *, required: bool = False) -> None:
@@ -86,8 +88,10 @@ def workspaces(arguments: argparse.Namespace) -> list[Workspace]:
     from repo_builder.workspace import Workspace
 
     names = list(dict.fromkeys(arguments.name or ()))
-    if not names:
-        names = history.models_in(arguments.repository) if arguments.all else [history.only_model(arguments.repository)]
+    if arguments.all and not names:
+        names = history.models_in(arguments.repository)
+    elif not names:
+        names = [history.only_model(arguments.repository)]
     return [Workspace(arguments.repository, check_name(name)) for name in names]
 
 
@@ -108,15 +112,18 @@ def show(deployment: Deployment, arguments: argparse.Namespace, output: Output) 
     from repo_builder.domain import count
     from repo_builder.triton.versions import in_words
 
-    record, check = deployment.release, deployment.check
+    record = deployment.release
+    check = deployment.check
+    served = record.served_as(deployment.version)
     output.update(release=record.version, release_id=record.release_id, candidate=record.candidate)
     output.update(version=deployment.version, unchanged=deployment.unchanged, url=arguments.url, to=arguments.to)
     output.update(checked_cases=check.cases if check else 0, notes=list(deployment.notes))
-    output["served_versions"] = list(served := record.served_as(deployment.version))
+    output["served_versions"] = list(served)
     where = f"{arguments.url} serves" if arguments.url else f"{arguments.to} has"
-    already = " Nothing needed to change." if deployment.unchanged else ""
-    what = f"release {record.version} of {record.model} ({record.candidate})"
-    output.say(f"{where} {what} as {in_words(served)}.{already}", style="bold")
+    verdict = f"{where} release {record.version} of {record.model} ({record.candidate}) as {in_words(served)}."
+    if deployment.unchanged:
+        verdict += " Nothing needed to change."
+    output.say(verdict, style="bold")
     if check:
         output.say(f"  It answers {count(check.cases, 'saved case')} as the native model did.")
     output.say(*deployment.notes)

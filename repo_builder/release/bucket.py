@@ -23,53 +23,25 @@ from google.protobuf import text_format
 
 from repo_builder.errors import BuildError, RepoBuilderError, UnavailableError, UsageError, describe
 from repo_builder.release import interface, manifest, privacy
+from repo_builder.release.address import STORES, parse_address
 from repo_builder.release.history import Content, Release
 from repo_builder.release.install import highest_version, keeping
 from repo_builder.release.interface import CONFIG
 from repo_builder.release.manifest import Manifest
 from repo_builder.system import files
 
-_STORES = {"s3": ("s3", "s3"), "gs": ("gs", "gcs"), "as": ("az", "azure")}  # Triton's scheme: fsspec's, our extra
-AZURE_HOST = ".blob.core.windows.net"  # after the account's name; Triton takes an address with it or without
 #: Triton serves one of these even with no config.
 _MODEL_FILE = re.compile(r"[0-9]+/(model\.onnx/)?model\.(onnx|pt|pt2|plan|py)")
 #: Triton notices a change by a later timestamp, and stores keep those in whole seconds.
 TICK = 1.1
 
 
-@dataclass(frozen=True)
-class Address:
-    """A repository's address in Triton's own notation, taken apart."""
-
-    scheme: str
-    path: str  # the bucket or container, and the folder in it
-    endpoint: str | None = None  # of an S3 server other than Amazon's
-    account: str | None = None  # on Azure
-
-
-def parse_address(url: str) -> Address:
-    if re.search("[@?]", url):  # addresses are logged, so this one is not even repeated
-        raise UsageError("a storage address cannot hold a key or a query. Put credentials in the environment.")
-    scheme, _, path = url.partition("://")
-    scheme, endpoint, account = scheme.lower(), None, None
-    if scheme == "s3" and (match := re.fullmatch(r"(https?://)?([\w.-]+:[0-9]+)(?:/(.*))?", path)):
-        endpoint, path = (match[1] or "http://") + match[2], match[3] or ""
-    elif scheme == "as":
-        host, _, path = path.partition("/")
-        account = host.removesuffix(AZURE_HOST)
-    parts = [part for part in path.split("/") if part]
-    if scheme not in _STORES or not parts or account == "" or {".", ".."} & set(parts) or re.search(r"[:*\[]", path):
-        raise UsageError(
-            f"{url!r} is not a storage address. Write s3://BUCKET/PATH, s3://[https://]HOST:PORT/BUCKET/PATH, "
-            "gs://BUCKET/PATH or as://ACCOUNT/CONTAINER/PATH."
-        )
-    return Address(scheme, "/".join(parts), endpoint, account)
-
-
 def open_bucket(url: str, scratch: Path) -> Bucket:
     address = parse_address(url)
-    protocol, extra = _STORES[address.scheme]
-    options: dict[str, Any] = {"endpoint_url": address.endpoint} if address.endpoint else {}
+    protocol, extra = STORES[address.scheme]
+    options: dict[str, object] = {}
+    if address.endpoint:
+        options = {"endpoint_url": address.endpoint}
     if address.account:  # the key goes by the name that Triton reads it under
         _refuse_another_account(address.account)
         options = {"account_name": address.account, "account_key": os.environ.get("AZURE_STORAGE_KEY"), "anon": False}
@@ -139,26 +111,34 @@ class Bucket:
 
     def put(self, release: Release, version: int) -> None:
         """Steps go first. Their names are new, so nothing uses them until the model's own config is written."""
-        name, content = release.manifest.model, _pinned(release, version)
+        name = release.manifest.model
+        content = _pinned(release, version)
         with explained(self.url):
             self._make_way(name, version)
             for step in release.manifest.steps:
                 if not self._matches(step, release.step_content(step)):
                     self._write(step, release.step_content(step), first=True)
                     self._remove(step, set(self._paths(step)) - release.step_content(step).keys())
-            config, record = (self.read(f"{name}/{file}") for file in (CONFIG, manifest.FILE))
-            before, replaced = set(self._paths(name)), self._manifest(name)
-            try:
-                self._write(name, dict(sorted(content.items(), key=lambda item: item[0] in before)), first=not config)
-            except BaseException:
-                with contextlib.suppress(Exception):
-                    if config and self.read(f"{name}/{CONFIG}") == config:  # nothing was committed
-                        self._remove(name, set(self._paths(name)) - before)
-                        self._upload(f"{name}/{manifest.FILE}", record) if record else self._remove(
-                            name, [manifest.FILE]
-                        )
-                raise
+            before = set(self._paths(name))
+            replaced = self._manifest(name)
+            new_files_first = dict(sorted(content.items(), key=lambda item: item[0] in before))
+            self._write_or_take_back(name, new_files_first, before)
             self._remove(name, _must_go(before - content.keys(), release.manifest, replaced))
+
+    def _write_or_take_back(self, name: str, content: Content, before: set[str]) -> None:
+        old_config = self.read(f"{name}/{CONFIG}")
+        old_manifest = self.read(f"{name}/{manifest.FILE}")
+        try:
+            self._write(name, content, first=not old_config)
+        except BaseException:
+            with contextlib.suppress(Exception):
+                if old_config and self.read(f"{name}/{CONFIG}") == old_config:  # nothing was committed
+                    self._remove(name, set(self._paths(name)) - before)
+                    if old_manifest:
+                        self._upload(f"{name}/{manifest.FILE}", old_manifest)
+                    else:
+                        self._remove(name, [manifest.FILE])
+            raise
 
     def retire(self, steps: Iterable[str]) -> None:
         for step in steps:
@@ -171,12 +151,11 @@ class Bucket:
 
     def _make_way(self, name: str, version: int) -> None:
         """Keep what the present config uses, since a server may be reading it, and see that it stays on that."""
-        paths, present = self._paths(name), interface.parse(self.read(f"{name}/{CONFIG}"))
-        if paths and not (interface.release_id(present) if present else manifest.FILE in paths):
-            with keeping(f"{self.url}/{name}", self.scratch) as kept:
-                for path in (path for path in paths if ".." not in path.split("/")):
-                    (kept / path.lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
-                    self.store.get_file(f"{self.root}/{name}/{path}", str(kept / path.lstrip("/")))
+        paths = self._paths(name)
+        present = interface.parse(self.read(f"{name}/{CONFIG}"))
+        is_ours = interface.release_id(present) if present else manifest.FILE in paths
+        if paths and not is_ours:
+            self._keep_a_copy(name, paths)
         latest = highest_version(path for path in paths if "/" in path)
         if present and not present.version_policy.specific.versions and latest:
             present.version_policy.specific.versions.append(latest)  # it was copied here by other means
@@ -186,6 +165,14 @@ class Bucket:
         if (record := self._manifest(name)) and record.kept_versions:  # its code may read a version that is not served
             unused -= record.files.keys()
         self._remove(name, unused - _warmup_files(present))
+
+    def _keep_a_copy(self, name: str, paths: list[str]) -> None:
+        with keeping(f"{self.url}/{name}", self.scratch) as kept:
+            for path in paths:
+                if ".." not in path.split("/"):
+                    target = kept / path.lstrip("/")
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                    self.store.get_file(f"{self.root}/{name}/{path}", str(target))
 
     def _manifest(self, name: str) -> Manifest | None:
         with contextlib.suppress(UsageError):
@@ -197,9 +184,11 @@ class Bucket:
         """With no config yet, a model's file would be served under a guessed one. So then it takes its name last."""
         held = [path for path in content if first and _MODEL_FILE.fullmatch(path)]
         bulk = [path for path in content if path not in (CONFIG, manifest.FILE)]
-        record = [manifest.FILE] if manifest.FILE in content else []
-        for path in [*record, *bulk] if first else [*bulk, *record]:  # even half a first upload is known as ours
-            self._upload(f"{name}/{path}{'.part' if path in held else ''}", content[path])
+        record = [path for path in content if path == manifest.FILE]
+        in_order = [*record, *bulk] if first else [*bulk, *record]  # even half a first upload is known as ours
+        for path in in_order:
+            suffix = ".part" if path in held else ""
+            self._upload(f"{name}/{path}{suffix}", content[path])
         if not first:
             time.sleep(TICK)
         self._upload(f"{name}/{CONFIG}", content[CONFIG])
@@ -212,7 +201,10 @@ class Bucket:
     def _upload(self, path: str, source: Path | bytes) -> None:
         target = f"{self.root}/{path}"
         self.check_lock()
-        self.store.pipe_file(target, source) if isinstance(source, bytes) else self.store.put_file(str(source), target)
+        if isinstance(source, bytes):
+            self.store.pipe_file(target, source)
+        else:
+            self.store.put_file(str(source), target)
         self._verify(path, source)
 
     def _verify(self, path: str, source: Path | bytes) -> None:
@@ -232,7 +224,8 @@ class Bucket:
         with explained(self.url):
             found = self.store.find(f"{self.root}/{model}")
         # A server that has folders may go on listing one that was emptied.
-        start, paths = f"{self.root}/{model}/", (path.lstrip("/") for path in found)
+        start = f"{self.root}/{model}/"
+        paths = [path.lstrip("/") for path in found]
         return [path.removeprefix(start) for path in paths if path.startswith(start) and not path.endswith("/")]
 
     def _remove(self, model: str, paths: Iterable[str]) -> None:
@@ -259,9 +252,8 @@ def _must_go(left: set[str], new: Manifest, replaced: Manifest | None) -> set[st
     samples = {path for path in left if replaced and privacy.is_sample(replaced, path)}
     if not new.kept_versions:
         return samples
-    return samples | {
-        path for path in left if _version_of(path) in (None, *new.kept_versions)
-    }  # its code could find it
+    in_reach_of_its_code = {path for path in left if _version_of(path) in (None, *new.kept_versions)}
+    return samples | in_reach_of_its_code
 
 
 def _warmup_files(config: Any | None) -> set[str]:
@@ -271,7 +263,8 @@ def _warmup_files(config: Any | None) -> set[str]:
 
 def _pinned(release: Release, version: int) -> Content:
     """The model's folder, under a config that uses no file which another version's config could."""
-    config, content = release.config(), release.content(version)
+    config = release.config()
+    content = release.content(version)
     config.version_policy.specific.versions[:] = release.manifest.served_as(version)
     for tensor in (tensor for sample in config.model_warmup for tensor in sample.inputs.values()):
         if tensor.input_data_file:
@@ -293,4 +286,6 @@ def _version_of(path: str) -> int | None:
 
 
 def _digest(source: Path | bytes) -> str:
-    return hashlib.sha256(source).hexdigest() if isinstance(source, bytes) else files.sha256(source)
+    if isinstance(source, bytes):
+        return hashlib.sha256(source).hexdigest()
+    return files.sha256(source)

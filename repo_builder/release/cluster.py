@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from repo_builder.backends import BACKENDS
 from repo_builder.domain import count
 from repo_builder.errors import UsageError
-from repo_builder.release.bucket import AZURE_HOST, Address, parse_address
+from repo_builder.release.address import AZURE_HOST, Address, parse_address
 from repo_builder.release.history import Release
 from repo_builder.release.interface import CACHE_ARGUMENT, CACHE_MIB
 from repo_builder.release.manifest import Manifest
@@ -46,32 +46,18 @@ class Manifests:
 
 
 def render(release: Release, request: Request) -> Manifests:
-    record, server = release.manifest, release.manifest.server
+    record = release.manifest
+    server = record.server
     image = request.image or server.image or DEFAULT_IMAGE
-    if not re.fullmatch(_IMAGE, image, re.ASCII):
-        raise UsageError(f"{image!r} is not an image's name. Pass --image REGISTRY/NAME:TAG.")
-    if request.service_account is not None and not re.fullmatch(_DNS_NAME, request.service_account):
-        raise UsageError(f"--service-account {request.service_account!r} is not a Kubernetes name. Check it.")
+    _check_names(image, request.service_account)
     replica = _replica(release, request)
     replicas = math.ceil((request.target_throughput or 1e-9) / (UTILISATION * replica.throughput))
     if replicas > 10_000:
         raise UsageError(f"--target-throughput would take {replicas:,} replicas. Give it in samples a second.")
     uri, claim, storage_notes = _storage(request)
-    locked = record.backend in BACKENDS and not BACKENDS[record.backend].packaging.portable
-    known = (engine := holder_of(image)) and engine.image(image)
-    notes = [*_caveats(record, image, request, replicas, replica), *storage_notes]
-    if locked and not server.compute_capability:
-        notes.append(f"It is native code for {record.hardware.get('cpu')}. Keep its pods on nodes with such a CPU.")
-    elif locked and request.kind == "kserve":
-        notes.append(
-            "Knative refuses the nodeSelector by default. Enable kubernetes.podspec-nodeselector in its "
-            "config-features, or use KServe's Standard deployment mode."
-        )
-    if not known and not image.startswith("nvcr.io/") and request.kind == "kubernetes":
-        notes.append(
-            "The image's entry point must run its arguments, as NVIDIA's does. If it does not, add a `command`."
-        )
-    tag = re.search(r":([\w.-]+)$", image) if "@" not in image else None
+    capability, node_notes = _nodes(record, request)
+    needs_command, command_notes = _entry_point(image, request)
+    notes = [*_caveats(record, image, request, replicas, replica), *storage_notes, *node_notes, *command_notes]
     text = templating.render(
         f"{request.kind}.yaml.j2",
         name=_resource_name(record.model),
@@ -81,13 +67,14 @@ def render(release: Release, request: Request) -> Manifests:
         release_id=record.release_id,
         image=image,
         image_checked=image == server.image,
-        tag=tag[1] if tag else None,
+        tag=_tag(image),
         uri=uri,
         claim=claim,
         cpus=replica.cpus,
         gpus=replica.gpus,
-        needs_command=bool(known and not known.runs_its_arguments),
-        capability=server.compute_capability.split(".") if locked and server.compute_capability else [],
+        needs_command=needs_command,
+        capability=capability,
+        fetches_weights=bool(record.fetched_bytes),
         memory=f"{_memory_mib(release)}Mi",
         replicas=replicas,
         max_replicas=max(2 * replicas, 4),
@@ -97,6 +84,45 @@ def render(release: Release, request: Request) -> Manifests:
         notes=notes,
     )
     return Manifests(text, image, image == server.image, replicas, tuple(notes))
+
+
+def _check_names(image: str, service_account: str | None) -> None:
+    if not re.fullmatch(_IMAGE, image, re.ASCII):
+        raise UsageError(f"{image!r} is not an image's name. Pass --image REGISTRY/NAME:TAG.")
+    if service_account is not None and not re.fullmatch(_DNS_NAME, service_account):
+        raise UsageError(f"--service-account {service_account!r} is not a Kubernetes name. Check it.")
+
+
+def _tag(image: str) -> str | None:
+    match = re.search(r":([\w.-]+)$", image)
+    if match and "@" not in image:
+        return match[1]
+    return None
+
+
+def _nodes(record: Manifest, request: Request) -> tuple[list[str], list[str]]:
+    """For a release that is locked to its hardware: the GPU's capability, as major and minor, and what to know."""
+    if record.backend not in BACKENDS or BACKENDS[record.backend].packaging.portable:
+        return [], []
+    if not record.server.compute_capability:
+        return [], [f"It is native code for {record.hardware.get('cpu')}. Keep its pods on nodes with such a CPU."]
+    notes = []
+    if request.kind == "kserve":
+        notes.append(
+            "Knative refuses the nodeSelector by default. Enable kubernetes.podspec-nodeselector in its "
+            "config-features, or use KServe's Standard deployment mode."
+        )
+    return record.server.compute_capability.split("."), notes
+
+
+def _entry_point(image: str, request: Request) -> tuple[bool, list[str]]:
+    """Whether the pod must name its command, and a note where this machine has no such image to ask."""
+    engine = holder_of(image)
+    if engine and (facts := engine.image(image)):
+        return not facts.runs_its_arguments, []
+    if image.startswith("nvcr.io/") or request.kind != "kubernetes":
+        return False, []
+    return False, ["The image's entry point must run its arguments, as NVIDIA's does. If it does not, add a `command`."]
 
 
 @dataclass(frozen=True)
@@ -109,19 +135,25 @@ class _Replica:
 
 def _replica(release: Release, request: Request) -> _Replica:
     """Not all that the build's machine had: no node of that size could schedule it, let alone a second in a rollout."""
-    record, on_gpu = release.manifest, _runs_on_a_gpu(release)
+    record = release.manifest
+    on_gpu = _runs_on_a_gpu(release)
     if request.gpus and not on_gpu:
         raise UsageError(f"{release} runs on the CPU, so --gpus does not apply. Leave it out, or build on a GPU.")
-    gpus, serving = (request.gpus or 1) if on_gpu else 0, record.serving
-    stages = serving.stages.instances * _stages(record) if serving.stages else 0
-    wanted = min(record.server.cpus, serving.instances * max(1, serving.threads) * max(1, gpus) + stages)
+    gpus = (request.gpus or 1) if on_gpu else 0
+    busy = record.serving.instances * max(1, record.serving.threads) * max(1, gpus) + _stage_instances(record)
+    wanted = min(record.server.cpus, busy)
     cpus = request.cpus or wanted
-    share = gpus / max(1, record.server.gpus) if on_gpu else min(1.0, cpus / wanted)
+    share = min(1.0, cpus / wanted)  # of the rate that was measured
+    if on_gpu:
+        share = gpus / max(1, record.server.gpus)
     return _Replica(cpus, gpus, share * record.trial.throughput, wanted)
 
 
-def _stages(record: Manifest) -> int:
-    return sum(step.endswith((".pre", ".post")) for step in record.steps)
+def _stage_instances(record: Manifest) -> int:
+    if not record.serving.stages:
+        return 0
+    stages = [step for step in record.steps if step.endswith((".pre", ".post"))]
+    return record.serving.stages.instances * len(stages)
 
 
 def _runs_on_a_gpu(release: Release) -> bool:
@@ -142,17 +174,23 @@ def refuse_clashing_names(models: Sequence[str]) -> None:
 def _resource_name(model: str) -> str:
     """A Service's name is a DNS label, and KServe appends to it."""
     name = re.sub(r"[^a-z0-9]+", "-", model.lower()).strip("-")
-    name = name if name[:1].isalpha() else f"model-{name}".rstrip("-")
-    return name if len(name) <= 40 else f"{name[:33].rstrip('-')}-{hashlib.sha256(model.encode()).hexdigest()[:6]}"
+    if not name[:1].isalpha():
+        name = f"model-{name}".rstrip("-")
+    if len(name) > 40:
+        return f"{name[:33].rstrip('-')}-{hashlib.sha256(model.encode()).hexdigest()[:6]}"
+    return name
 
 
 def _storage(request: Request) -> tuple[str, str | None, list[str]]:
     """The repository's address as this kind reads it, the volume claim that it is on, and what else to set up."""
-    uri, kserve = request.storage_uri.rstrip("/"), request.kind == "kserve"
+    uri = request.storage_uri.rstrip("/")
+    kserve = request.kind == "kserve"
     if not re.fullmatch(r"[ -~]+", uri):
         raise UsageError("--storage-uri must be printable ASCII. Rename the folder.")
     if match := re.fullmatch(rf"pvc://(?P<claim>{_DNS_NAME})(?P<path>/[^@?]*)?", uri):
-        return (uri, None, []) if kserve else (f"/models{match['path'] or ''}", match["claim"], [])
+        if kserve:
+            return uri, None, []
+        return f"/models{match['path'] or ''}", match["claim"], []
     if "://" not in uri:
         raise UsageError(
             "pods cannot read a local folder. Pass --storage-uri with s3://, gs://, as:// or pvc://CLAIM/PATH."
@@ -162,11 +200,8 @@ def _storage(request: Request) -> tuple[str, str | None, list[str]]:
         prefix, notes = _for_kserve(address)
         return prefix, None, notes
     if address.account and request.service_account:
-        return (
-            uri,
-            None,
-            ["The pod signs in to Azure by its identity. An image too old for that needs AZURE_STORAGE_KEY."],
-        )
+        note = "The pod signs in to Azure by its identity. An image too old for that needs AZURE_STORAGE_KEY."
+        return uri, None, [note]
     return uri, None, []
 
 
@@ -193,23 +228,31 @@ def _memory_mib(release: Release) -> int:
     """An estimate: the server, and each instance's weights twice over, as a load needs them."""
     record = release.manifest
     size = record.fetched_bytes + sum(files.size_of(release.models / name) for name in (record.model, *record.steps))
-    stages = record.serving.stages
-    runtimes = record.serving.instances + (stages.instances * _stages(record) if stages else 0)
+    runtimes = record.serving.instances + _stage_instances(record)
     if record.fetched_bytes:
         runtimes += _ENGINE_RUNTIMES
-    cache = CACHE_MIB * release.config().response_cache.enable
-    return 256 * math.ceil((2048 + int(cache) + 512 * runtimes + 2 * record.serving.instances * size / 2**20) / 256)
+    mib = 2048 + 512 * runtimes + 2 * record.serving.instances * size / 2**20
+    if release.config().response_cache.enable:
+        mib += CACHE_MIB
+    return 256 * math.ceil(mib / 256)
 
 
 def _caveats(record: Manifest, image: str, request: Request, replicas: int, replica: _Replica) -> list[str]:
-    server, notes, gpus = record.server, [], replica.gpus
+    server = record.server
+    gpus = replica.gpus
+    notes = []
     if image != server.image:
         checker = server.image or f"the {server.kind} Triton {server.version}"
         notes.append(
             f"The image is unchecked: the release passed its gate on {checker}. "
             f"To check it, build with --server container --image {image}."
         )
-    if record.runs_code and image == DEFAULT_IMAGE:
+    if record.fetched_bytes:
+        notes.append(
+            "Each pod downloads the weights from the Hugging Face Hub as it starts. For a gated or private model, put "
+            "HF_TOKEN=... in a file, and run kubectl create secret generic hf-token --from-env-file=FILE."
+        )
+    elif record.runs_code and image == DEFAULT_IMAGE:
         notes.append("The model runs Python code. Pass --image with an image that has its requirements.txt installed.")
     if request.target_throughput:
         hardware = f"{server.gpus} x {server.gpu}" if gpus else record.hardware.get("cpu")

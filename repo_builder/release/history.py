@@ -41,7 +41,8 @@ class Release:
 
     def content(self, version: int) -> Content:
         """The model's folder under this version number, with a manifest to match."""
-        record, folder = self.manifest, self.models / self.manifest.model
+        record = self.manifest
+        folder = self.models / record.model
         paths: Content = {record.path_as(path, version): folder / path for path in record.files}
         return {**paths, manifest.FILE: manifest.encode(record.numbered(version))}
 
@@ -53,7 +54,10 @@ class Release:
 
     def damage(self) -> str | None:
         expected = {self.manifest.model: self.manifest.files, **self.manifest.steps}
-        return next(filter(None, (manifest.difference(self.models / name, expected[name]) for name in expected)), None)
+        for name, hashes in expected.items():
+            if difference := manifest.difference(self.models / name, hashes):
+                return difference
+        return None
 
 
 def releases(workspace: Workspace) -> list[Release]:
@@ -82,8 +86,10 @@ def promoted(workspace: Workspace) -> Release:
     saved = with_id(releases(workspace), record.release_id)
     release = Release(record, workspace.model.parent, saved.samples if saved else None)
     if damage := release.damage():
-        restore = f", or restore it with build-repo rollback --to-version {saved.manifest.version}" if saved else ""
-        raise BuildError(f"{damage} since {release} was checked. Build again{restore}.")
+        way_out = "Build again"
+        if saved:
+            way_out += f", or restore it with build-repo rollback --to-version {saved.manifest.version}"
+        raise BuildError(f"{damage} since {release} was checked. {way_out}.")
     return release
 
 
@@ -110,9 +116,12 @@ def to_restore(workspace: Workspace, current: Manifest | None, version: int | No
     if version is not None:
         release = next((release for release in known if release.manifest.version == version), None)
         lack = f"no release {version}"
+    elif current:
+        release = before(known, current)
+        lack = f"no release before {current.restored_from or current.version}"
     else:
-        release = before(known, current) if current else None
-        lack = f"no release before {current.restored_from or current.version}" if current else "no current release"
+        release = None
+        lack = "no current release"
     if release is None:
         versions = ", ".join(str(release.manifest.version) for release in known)
         raise UsageError(f"{workspace.name} has {lack}. Pass --to-version with one of: {versions}.")
@@ -123,7 +132,8 @@ def to_restore(workspace: Workspace, current: Manifest | None, version: int | No
 
 def listing(workspace: Workspace) -> tuple[list[Manifest], int | None]:
     """Every release, and the version of the one that is promoted."""
-    known, record = releases(workspace), None
+    known = releases(workspace)
+    record = None
     with contextlib.suppress(UsageError):
         record = manifest.read(workspace.model)
     if not known and not record:

@@ -39,10 +39,15 @@ class Folder:
     def names(self, model: str) -> list[str]:
         """What is in a model's folder."""
         folder = self.repository / model
-        return [folder.name] if folder.is_file() else [path.name for path in folder.glob("*")]
+        if folder.is_file():
+            return [folder.name]
+        return [path.name for path in folder.glob("*")]
 
     def read(self, path: str) -> bytes | None:
-        return (self.repository / path).read_bytes() if (self.repository / path).is_file() else None
+        file = self.repository / path
+        if not file.is_file():
+            return None
+        return file.read_bytes()
 
     def holds(self, release: Release, version: int) -> bool:
         return not Release(release.manifest.numbered(version), self.repository, None).damage()
@@ -125,7 +130,10 @@ class Folder:
                 return
         if model.is_file() or any(model.iterdir()):
             with keeping(model, self.scratch) as kept:
-                files.link_tree(model, kept) if model.is_dir() else shutil.copyfile(model, kept)
+                if model.is_dir():
+                    files.link_tree(model, kept)
+                else:
+                    shutil.copyfile(model, kept)
 
 
 @contextlib.contextmanager

@@ -23,11 +23,15 @@ def parse(data: bytes | None, *, newer_fields: bool = False) -> Any | None:
 
 
 def steps(config: Any | None) -> set[str]:
-    return set(steps_of(config)) if config else set()
+    if not config:
+        return set()
+    return set(steps_of(config))
 
 
 def release_id(config: Any) -> str | None:
-    return config.parameters[RELEASE_PARAMETER].string_value if RELEASE_PARAMETER in config.parameters else None
+    if RELEASE_PARAMETER not in config.parameters:  # to ask for it would add it
+        return None
+    return str(config.parameters[RELEASE_PARAMETER].string_value)
 
 
 def changes(old: Any, new: Any) -> str | None:
@@ -59,8 +63,10 @@ def refuse_changes(old: Any, new: Any, where: str) -> None:
 
 
 def _forms(config: Any, side: str) -> dict[str, str]:
-    return {
-        tensor.name: f"{model_config_pb2.DataType.Name(tensor.data_type).removeprefix('TYPE_')} "
-        f"of rank {len(tensor.dims) + bool(config.max_batch_size)}"
-        for tensor in getattr(config, side)
-    }
+    forms = {}
+    for tensor in getattr(config, side):
+        rank = len(tensor.dims)
+        if config.max_batch_size:
+            rank += 1
+        forms[tensor.name] = f"{model_config_pb2.DataType.Name(tensor.data_type).removeprefix('TYPE_')} of rank {rank}"
+    return forms

@@ -30,8 +30,16 @@ _PENDING = "pending.json"
 
 def place_beside(store: Store, name: str) -> str | None:
     """None if the repository is a whole bucket."""
-    above, own = posixpath.split(store.root if isinstance(store, Bucket) else store.repository.as_posix())
-    return posixpath.join(above, ".build-repo", own, name) if above else None
+    above, repository = posixpath.split(_root(store))
+    if not above:
+        return None
+    return posixpath.join(above, ".build-repo", repository, name)
+
+
+def _root(store: Store) -> str:
+    if isinstance(store, Bucket):
+        return store.root
+    return store.repository.as_posix()
 
 
 @dataclass(frozen=True)
@@ -75,9 +83,9 @@ class Ledger:
     def _listing(self, there: Published) -> Listing:
         records, pending = self._entries()
         served = storage.served_record(self.store, there, unless_among=records)
-        is_entered = served is None or any(_same(served, entry) for entry in pending)
+        is_entered = served is None or any(served.is_same_publication(entry) for entry in pending)
         if served and is_entered:
-            records.append(next(entry for entry in pending if _same(served, entry)))
+            records.append(next(entry for entry in pending if served.is_same_publication(entry)))
         elif served and all(record.release_id != served.release_id for record in records):
             taken = {record.version for record in records}
             version = max(taken) + 1 if served.version in taken else served.version
@@ -132,11 +140,11 @@ class Ledger:
 
     def discard(self, version: int) -> None:
         """Remove what there is of an entry that was never confirmed."""
-        own = [path for path in self._paths() if path.startswith(f"{version}/")]
-        if f"{version}/{manifest.FILE}" in own:
+        paths = [path for path in self._paths() if path.startswith(f"{version}/")]
+        if f"{version}/{manifest.FILE}" in paths:
             raise BuildError(f"{self.store} has had a release {version} meanwhile. Try again.")
         with self._explained("write"):
-            for path in sorted(own, key=lambda path: path != f"{version}/{_PENDING}"):
+            for path in sorted(paths, key=lambda path: path != f"{version}/{_PENDING}"):
                 self.check_lock()
                 self.system.rm_file(f"{self.root}/{path}")
 
@@ -205,7 +213,7 @@ class Ledger:
         return f"{self.root}/{record.version}/models/{model}/{path}"
 
     def _served(self, model: str, path: str) -> str:
-        return f"{self.store.root if isinstance(self.store, Bucket) else self.store.repository}/{model}/{path}"
+        return f"{_root(self.store)}/{model}/{path}"
 
     def _get(self, source: str, model: Path, path: str, digest: str) -> None:
         target = model / path
@@ -231,7 +239,3 @@ class Ledger:
                 f"cannot {verb} the history beside {self.store} ({describe(error, 200)}). Check the credentials, and "
                 "that there is room."
             ) from error
-
-
-def _same(one: Manifest, other: Manifest) -> bool:
-    return (one.version, one.release_id) == (other.version, other.release_id)

@@ -19,7 +19,8 @@ class LoadError(RequestError):
 
     def __init__(self, message: str, name: str, versions: Sequence[int]) -> None:
         super().__init__(message)
-        self.name, self.versions = name, versions
+        self.name = name
+        self.versions = versions
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,9 @@ def serving(client: Client, name: str) -> Serving | None:
     """What answers requests for a model now."""
     try:
         version = client.loaded().get(name)
-        return None if version is None else Serving(version, client.model(name, str(version)).config)
+        if version is None:
+            return None
+        return Serving(version, client.model(name, str(version)).config)
     except RequestError as error:
         raise UnavailableError(
             f"{client.url} does not say what it serves ({error}). Check that it is Triton."
@@ -65,13 +68,16 @@ def upload(client: Client, release: Release, name: str, version: int) -> None:
 
 def load(client: Client, release: Release, version: int) -> None:
     """Have the server read a release from its own repository."""
-    name, loaded = release.manifest.model, client.loaded()
+    name = release.manifest.model
+    loaded = client.loaded()
     for step in release.manifest.steps:  # or one that fails would take down the ensemble that is serving
         if step not in loaded:
-            with _loading(step, own := release.step_versions(step)):
+            step_versions = release.step_versions(step)
+            with _loading(step, step_versions):
                 client.load(step, warmup.left_out(release.config(step)))
-            _warm_up(client, step, own, release.config(step), release.step_content(step))
-    config, versions = release.config(), release.manifest.served_as(version)
+            _warm_up(client, step, step_versions, release.config(step), release.step_content(step))
+    config = release.config()
+    versions = release.manifest.served_as(version)
     config.version_policy.specific.versions[:] = versions
     with _loading(name, versions):
         client.load(name, warmup.left_out(config) if config.model_warmup else None)
@@ -82,7 +88,8 @@ def load(client: Client, release: Release, version: int) -> None:
 
 def _warm_up(client: Client, name: str, versions: Sequence[int], config: Any, content: Content) -> None:
     def read(path: str) -> bytes:
-        return file if isinstance(file := content[path], bytes) else file.read_bytes()
+        file = content[path]
+        return file if isinstance(file, bytes) else file.read_bytes()
 
     for version in versions:
         warmup.send(client.model(name, str(version)), config, read)

@@ -55,7 +55,7 @@ class Manifest:
 
     @property
     def max_abs_error(self) -> float | None:
-        return max((error.max_abs for error in self.checks[-1].errors), default=None) if self.checks else None
+        return max((error.max_abs for check in self.checks[-1:] for error in check.errors), default=None)
 
     @property
     def runs_code(self) -> bool:
@@ -70,7 +70,12 @@ class Manifest:
     @property
     def format_version(self) -> int:
         """An older build-repo would renumber an adopted folder's version."""
-        return max(self.signature.format_version, 4 if self.kept_versions else 1)
+        if self.kept_versions:
+            return max(self.signature.format_version, 4)
+        return self.signature.format_version
+
+    def is_same_publication(self, other: Manifest) -> bool:
+        return (self.version, self.release_id) == (other.version, other.release_id)
 
     def served_as(self, version: int) -> tuple[int, ...]:
         """The versions that Triton serves when the release is given this number, lowest first."""
@@ -81,7 +86,9 @@ class Manifest:
         if self.kept_versions:
             return path
         head, slash, rest = path.partition("/")
-        return f"{version}/{rest}" if slash and head == str(self.version) else path
+        if slash and head == str(self.version):
+            return f"{version}/{rest}"
+        return path
 
     def numbered(self, version: int) -> Manifest:
         renamed = {self.path_as(path, version): digest for path, digest in self.files.items()}
@@ -94,19 +101,25 @@ def encode(manifest: Manifest) -> bytes:
 
 def decode(source: Path | bytes) -> Manifest:
     record = stored.load(source, Manifest, FORMAT)
-    return replace(record, text=(source.read_bytes() if isinstance(source, Path) else source).decode("utf-8-sig"))
+    content = source.read_bytes() if isinstance(source, Path) else source
+    return replace(record, text=content.decode("utf-8-sig"))
 
 
 def read(folder: Path) -> Manifest | None:
     """None for a folder that we did not write."""
-    return decode(folder / FILE) if (folder / FILE).is_file() else None
+    if not (folder / FILE).is_file():
+        return None
+    return decode(folder / FILE)
 
 
 def difference(folder: Path, expected: dict[str, str]) -> str | None:
     """The first file in which a model's folder departs from these hashes, and how."""
     found = {path: digest for path, digest in files.hashes(folder).items() if path != FILE}
     for path in sorted(found.keys() | expected.keys()):
-        if found.get(path) != expected.get(path):
-            how = "is missing" if path not in found else "has changed" if path in expected else "was added"
-            return f"{folder / path} {how}"
+        if path not in found:
+            return f"{folder / path} is missing"
+        if path not in expected:
+            return f"{folder / path} was added"
+        if found[path] != expected[path]:
+            return f"{folder / path} has changed"
     return None

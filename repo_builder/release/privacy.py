@@ -39,13 +39,15 @@ def _discreet_check(check: StageCheck) -> StageCheck:
 
 def without_samples(release: Release, folder: Path) -> Release:
     """A release that was stored with a sample gets a copy in `folder` that has no warm-up, under the same id."""
-    record = release.manifest
-    return release if record.holds_no_samples else without_warmup(release, folder, partial(is_sample, record))
+    if release.manifest.holds_no_samples:
+        return release
+    return without_warmup(release, folder, partial(is_sample, release.manifest))
 
 
 def without_warmup(release: Release, folder: Path, is_left_out: Callable[[str], bool]) -> Release:
     """A copy without these warm-up files, and without the warm-ups that read them."""
-    record, hashes = release.manifest, {}
+    record = release.manifest
+    hashes = {}
     shutil.rmtree(folder, ignore_errors=True)
     for model, paths in {record.model: record.files, **record.steps}.items():
         for path in paths:

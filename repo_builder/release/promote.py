@@ -98,7 +98,7 @@ def _changing(workspace: Workspace, keep: int | None) -> Iterator[Path]:
             try:
                 yield workspace.root / "draft"
             finally:
-                with contextlib.suppress(OSError):  # whatever is left, the next change settles
+                with contextlib.suppress(OSError):  # whatever is left, the next change recovers
                     recover(workspace)
             with contextlib.suppress(OSError):
                 _prune(workspace, keep)
@@ -144,8 +144,9 @@ def _release(draft: Path, record: Manifest, workspace: Workspace) -> Promotion:
         notes.append(f"The model's tensors have changed, so its clients must too: {changed}. Deploying needs --force.")
     replaced = current(workspace, force=True)
     _repository(workspace).put(release, version)
-    with contextlib.suppress(OSError):  # the history names these too, unless the repository came without it
-        _repository(workspace).retire(replaced.steps.keys() - record.steps.keys() if replaced else ())
+    if replaced:
+        with contextlib.suppress(OSError):  # the history names its steps too, unless the repository came without it
+            _repository(workspace).retire(replaced.steps.keys() - record.steps.keys())
     return Promotion(record, notes=tuple(notes))
 
 
@@ -155,14 +156,18 @@ def _repository(workspace: Workspace) -> Folder:
 
 def recover(workspace: Workspace) -> None:
     """Finish a promotion whose swap happened, and clear away one whose swap did not. The caller holds the lock."""
-    repository, pending = _repository(workspace), workspace.releases / PENDING
+    repository = _repository(workspace)
+    pending = workspace.releases / PENDING
     repository.recover(workspace.name)
     for litter in ("draft", "trash"):
         shutil.rmtree(workspace.root / litter, ignore_errors=True)
     if waiting := manifest.read(pending):
         promoted = current(workspace, force=True)
-        named = history.steps_of(history.releases(workspace)) | waiting.steps.keys()
-        repository.retire(named - promoted.steps.keys() if promoted else waiting.steps)
+        if promoted:
+            every_step = history.steps_of(history.releases(workspace)) | waiting.steps.keys()
+            repository.retire(every_step - promoted.steps.keys())
+        else:
+            repository.retire(waiting.steps)
         if waiting == promoted:
             pending.rename(workspace.releases / str(waiting.version))
         else:
@@ -170,7 +175,9 @@ def recover(workspace: Workspace) -> None:
 
 
 def _prune(workspace: Workspace, keep: int | None) -> None:
-    for release in history.releases(workspace)[:-keep] if keep else ():
+    if not keep:
+        return
+    for release in history.releases(workspace)[:-keep]:
         _discard(release.models.parent, workspace)
 
 
@@ -186,6 +193,9 @@ def _describe(checked: Path, steps: Sequence[Path], winner: Candidate, result: B
     for tool in (*_TOOLS, *_TOOLS_OF_EXTRAS):
         with contextlib.suppress(metadata.PackageNotFoundError):
             tools[tool] = metadata.version(tool)
+    fetched_bytes = 0
+    if winner.artifact and winner.artifact.facts.get("fetches_weights"):
+        fetched_bytes = gate.reference.weight_bytes
     return Manifest(
         model=result.model,
         version=versions.in_folder(checked)[-1],
@@ -203,9 +213,7 @@ def _describe(checked: Path, steps: Sequence[Path], winner: Candidate, result: B
         server=result.server_info,
         hardware={"cpu": machine.cpu_name(), "platform": f"{sys.platform}-{platform.machine()}"},
         tools=tools,
-        fetched_bytes=gate.reference.weight_bytes
-        if winner.artifact and winner.artifact.facts.get("fetches_weights")
-        else 0,
+        fetched_bytes=fetched_bytes,
         kept_versions=result.kept_versions,
         origin=gate.reference.origin,
         files=files.hashes(checked),

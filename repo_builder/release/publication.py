@@ -37,8 +37,10 @@ class Publication:
 
         In a bucket, a writer that was taken for dead may still be uploading under its number.
         """
-        unfinished = self.before.pending if isinstance(self.store, Bucket) else []
-        return max([self.before.there.version, *(record.version for record in [*self.before.records, *unfinished])])
+        records = list(self.before.records)
+        if isinstance(self.store, Bucket):
+            records += self.before.pending
+        return max([self.before.there.version, *(record.version for record in records)])
 
     def copy_of(self, record: Manifest) -> Release:
         """One of the store's releases: the local copy, which has samples to check it by, or else the store's own."""
@@ -96,10 +98,8 @@ def opened(store: Store, name: str, known: Sequence[Release], scratch: Path, for
             finally:
                 try:
                     publication.settle()
-                except (
-                    RepoBuilderError,
-                    OSError,
-                ) as error:  # the pending entry counts, and the next writer confirms it
+                except (RepoBuilderError, OSError) as error:
+                    # The pending entry counts, and the next writer confirms it.
                     log.warning("The store's history was left unconfirmed: %s", error)
     except OSError as error:
         raise BuildError(

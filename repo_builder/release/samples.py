@@ -5,7 +5,7 @@ from pathlib import Path
 
 from repo_builder import kinds
 from repo_builder.accuracy.cases import CaseStore
-from repo_builder.accuracy.gate import Gate, Opinion
+from repo_builder.accuracy.gate import Gate
 from repo_builder.domain import Reference, StageCheck
 from repo_builder.errors import BuildError, describe
 from repo_builder.options import BuildOptions
@@ -23,9 +23,7 @@ class Replay:
     gate: Gate
 
     def __call__(self, model: Model) -> StageCheck:
-        if self.gate.reference.sequences or self.gate.reference.signature.generates:
-            return kinds.check_served(self.gate, model, (), 0, lambda *_: Opinion())
-        return self.gate.check("served", model, self.gate.reference.cases)
+        return kinds.replay(self.gate, model)
 
 
 def save(folder: Path, gate: Gate, record: Manifest) -> None:
@@ -43,10 +41,12 @@ def save(folder: Path, gate: Gate, record: Manifest) -> None:
 
 def load(folder: Path, record: Manifest) -> Replay:
     """The release's own gate, less the hooks, which need the model file."""
-    reference, store = stored.load(folder / _FILE, Reference, FORMAT), CaseStore(folder)
+    reference = stored.load(folder / _FILE, Reference, FORMAT)
+    store = CaseStore(folder)
     try:
         for case in (*reference.cases, *reference.sequences):  # now, or a damaged file would pass for a wrong answer
-            store.inputs(case), store.answer(case)
+            store.inputs(case)
+            store.answer(case)
     except Exception as error:
         raise BuildError(f"the samples in {folder} are damaged ({describe(error, 100)}). Build again.") from error
     options = replace(BuildOptions(record.model, **asdict(record.gate)), max_metric_drop=None)

@@ -52,14 +52,18 @@ def open_store(address: str, workspace: Workspace) -> Store:
 
 
 def look(store: Store, name: str) -> Published:
-    names, record = store.names(name), None
+    names = store.names(name)
+    record = None
     with contextlib.suppress(UsageError):
         if data := store.read(f"{name}/{manifest.FILE}"):
             record = manifest.decode(data)
     config = interface.parse(store.read(f"{name}/{interface.CONFIG}"))
-    ours = record and record.model == name and (config is None or interface.release_id(config))
-    version = record.version if ours and record and record.kept_versions else highest_version(names)
-    return Published(config, record if ours else None, bool(names), version)
+    if record and (record.model != name or (config is not None and not interface.release_id(config))):
+        record = None  # someone has copied it from another model, or put a config of their own beside it
+    version = highest_version(names)
+    if record and record.kept_versions:
+        version = record.version
+    return Published(config, record, bool(names), version)
 
 
 def served_record(store: Store, there: Published, unless_among: Sequence[Manifest]) -> Manifest | None:
@@ -70,9 +74,11 @@ def served_record(store: Store, there: Published, unless_among: Sequence[Manifes
     record = there.record
     if not record or record.release_id != there.release_id:
         return None
-    if any((known.version, known.release_id) == (record.version, record.release_id) for known in unless_among):
+    if any(record.is_same_publication(known) for known in unless_among):
         return None
-    return record if store.has_files(record.model, record.files) else None
+    if not store.has_files(record.model, record.files):
+        return None
+    return record
 
 
 def refuse_harm(store: Store, there: Published, release: Release) -> None:
@@ -114,7 +120,8 @@ def publish(store: Store, release: Release, version: int, known: Sequence[Releas
     log.info("Publishing %s to %s as version %d", release, store, version)
     there = look(store, record.model)
     ours = history.steps_of(known)  # a publication that was killed may have left steps that no manifest there names
-    ours |= {*there.record.steps, *there.record.old_steps} if there.record else set()
+    if there.record:
+        ours |= {*there.record.steps, *there.record.old_steps}
     in_use = interface.steps(there.config)
     in_use |= {part for part in ours for step in in_use if part.startswith(f"{step}.")}  # of a step that is a host
     store.retire(ours - in_use - record.steps.keys())

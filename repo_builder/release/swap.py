@@ -43,7 +43,9 @@ def _aside(new: Path) -> Path:
 
 
 def _exchange(first: Path, second: Path) -> bool:
-    libc, paths = ctypes.CDLL(None, use_errno=True), (os.fsencode(first), os.fsencode(second))
+    """Swap two folders in one step. False where the system or the file system cannot."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    paths = os.fsencode(first), os.fsencode(second)
     if sys.platform == "darwin":
         code = libc.renamex_np(*paths, 2)  # RENAME_SWAP
     elif hasattr(libc, "renameat2"):

@@ -234,6 +234,28 @@ def test_each_cloud_is_addressed_as_its_reader_needs(capfd):
     assert {"name": "AZURE_STORAGE_AUTH_TYPE", "value": "default"} in variables
 
 
+@pytest.mark.parametrize("kind", ["kubernetes", "kserve"])
+def test_a_pod_that_fetches_weights_gets_the_token_by_name_and_a_place_for_them(objections, monkeypatch, kind):
+    monkeypatch.setenv("HF_TOKEN", "hf_dummy")
+    release(2)
+    promoted = history.promoted(workspace())
+    fetching = replace(promoted, manifest=replace(promoted.manifest, fetched_bytes=14 << 30))
+    text = cluster.render(fetching, cluster.Request(kind, "s3://b/m")).text
+    first = next(yaml.safe_load_all(text))
+    if kind == "kserve":
+        pod, container = first["spec"]["predictor"], first["spec"]["predictor"]["model"]
+        assert kserve_objections(first, "V1beta1InferenceService") == []
+    else:
+        pod = first["spec"]["template"]["spec"]
+        (container,) = pod["containers"]
+        assert objections(first) is None
+    variables = {variable["name"]: variable for variable in container["env"]}
+    assert variables["HF_TOKEN"]["valueFrom"]["secretKeyRef"]["optional"]
+    assert "hf_dummy" not in text
+    assert {"name": "hub", "mountPath": variables["HF_HUB_CACHE"]["value"]} in container["volumeMounts"]
+    assert "hub" in [volume["name"] for volume in pod["volumes"]]
+
+
 def test_a_pod_has_memory_for_the_weights_that_its_engine_fetches():
     release(2)
     promoted = history.promoted(workspace())

@@ -86,6 +86,7 @@ def test_bad_releases_leave_the_old_one_serving_and_no_client_meets_them(server,
     assert becomes_ready(server)
 
 
+@pytest.mark.builds
 @pytest.mark.parametrize("to", [(), ("--to", "served")])
 def test_what_fails_only_after_the_swap_is_replaced_by_the_old_release(server, deploy, monkeypatch, to):
     release(2)
@@ -95,7 +96,7 @@ def test_what_fails_only_after_the_swap_is_replaced_by_the_old_release(server, d
     assert (wrong.code, factor_served(server.client)) == (1, 2)
     assert wrong.json["error"].endswith("m serves release 1 (onnx-fp32) again.")
 
-    monkeypatch.setattr("repo_builder.release.deploy._Swap._try_aside", lambda *_: None)
+    monkeypatch.setattr("repo_builder.release.hot_swap.HotSwap._try_aside", lambda *_: None)
     release(None)
     with steady_load(server.grpc_url) as outcomes:
         assert deploy(*to).code == 1
@@ -106,6 +107,7 @@ def test_what_fails_only_after_the_swap_is_replaced_by_the_old_release(server, d
             assert factor_served(restarted.client) == 2
 
 
+@pytest.mark.builds
 def test_an_interrupted_check_puts_the_old_release_back(server, deploy, monkeypatch):
     release(2)
     deploy()
@@ -121,6 +123,7 @@ def test_an_interrupted_check_puts_the_old_release_back(server, deploy, monkeypa
     assert (deploy().code, factor_served(server.client)) == (130, 2)
 
 
+@pytest.mark.builds
 @pytest.mark.parametrize("to", [(), ("--to", "served")])
 def test_a_warm_up_goes_as_requests_since_one_that_fails_can_crash_triton(server, deploy, to):
     release(2)
@@ -168,6 +171,7 @@ def test_strangers_and_changed_tensors_need_force(server, deploy):
     assert (deploy("--force").code, factor_served(server.client)) == (0, 4)
 
 
+@pytest.mark.builds
 @pytest.mark.parametrize("to", [(), pytest.param(("--to", "served"), marks=pytest.mark.slow)])
 def test_an_ensemble_is_swapped_as_one_unit(server, deploy, to):
     """A mix of the two would multiply by 14 or 15."""
@@ -190,6 +194,7 @@ def test_an_ensemble_is_swapped_as_one_unit(server, deploy, to):
     assert becomes_ready(server)
 
 
+@pytest.mark.builds
 def test_a_server_on_the_repository_itself_or_on_another_one(capfd):
     release(2)
     with triton("--load-model=*", repository="model_repository") as server:
@@ -271,6 +276,7 @@ def certificate(name):
     return Path(f"{name}.pem").absolute(), Path(f"{name}.key").absolute()
 
 
+@pytest.mark.builds
 def test_mutual_tls_and_restricted_apis(capfd):
     (ours, our_key), (theirs, their_key) = certificate("client"), certificate("server")
     release(2)

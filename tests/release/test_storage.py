@@ -13,7 +13,8 @@ from releases import factor_served, release, run, steady_load, triton_in_mode, w
 
 from repo_builder.errors import BuildError, RepoBuilderError
 from repo_builder.release import bucket, history, interface, storage
-from repo_builder.release.bucket import Address, Bucket, parse_address
+from repo_builder.release.address import Address, parse_address
+from repo_builder.release.bucket import Bucket
 from repo_builder.system import files
 from repo_builder.triton.client import Client
 
@@ -87,6 +88,7 @@ def test_an_adopted_folder_keeps_its_number_in_s3_and_nothing_of_an_earlier_rele
     assert run(capfd, "history", "--to", url).json["current"] == 3
 
 
+@pytest.mark.builds
 def test_triton_serves_from_s3_and_is_swapped_through_it(capfd, s3):
     url, store, root = s3
     release(2, kind="onnx with data")
@@ -109,6 +111,7 @@ def test_triton_serves_from_s3_and_is_swapped_through_it(capfd, s3):
     assert [path.removeprefix(f"{root}/") for path in store.find(root)] == left
 
 
+@pytest.mark.builds
 @pytest.mark.parametrize("kind", [pytest.param("s3", marks=pytest.mark.slow), "folder"])
 def test_a_polling_triton_follows_without_losing_a_request(capfd, request, kind):
     url = request.getfixturevalue("s3")[0] if kind == "s3" else str(Path("out").absolute())

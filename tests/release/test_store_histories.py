@@ -27,12 +27,14 @@ def histories(request, kind, seeds):
     return [line.split()[1] for line in done.stdout.splitlines()]
 
 
-@pytest.mark.parametrize(("kind", "seeds"), [("folder", range(1, 200, 15)), ("s3", (8, 29))])
+@pytest.mark.parametrize(
+    ("kind", "seeds"), [("folder", range(1, 200, 15)), pytest.param("s3", (8, 29), marks=pytest.mark.builds)]
+)
 def test_a_few_histories(request, kind, seeds):
     assert "None" in histories(request, kind, seeds)
 
 
-@pytest.mark.slow
+@pytest.mark.generated
 @pytest.mark.parametrize("kind", SEEDS)
 def test_500_histories_stop_a_publication_and_a_rollback_at_every_step(request, kind):
     changes = histories(request, kind, range(SEEDS[kind]))
