@@ -18,7 +18,6 @@ from repo_builder.inspection.loading.model_file import InMemory
 from repo_builder.inspection.loading.sample_files import drawing
 from repo_builder.inspection.loading.widening import check_depth
 from repo_builder.options import BuildOptions, make_options, values
-from repo_builder.options.flags import from_keywords, reclaim
 from repo_builder.options.values import default_name, path
 from repo_builder.runtime.frames import is_frame
 from repo_builder.servers.server import LOOPBACK, Server
@@ -43,15 +42,14 @@ def build(model: Any = None, samples: Iterable[Any] | os.PathLike[str] | None = 
     if isinstance(samples, (str, os.PathLike)):
         samples, options = None, {**options, "dataloader": samples}
     name = options.get("name") or (default_name(named) if named else "model")
-    settings = make_options({"name": name}, from_keywords({**options, "name": None}))
+    settings = make_options({"name": name}, {**options, "name": None})
     if named and samples is None:
         return building.build(named, settings)
-    settings = reclaim(settings)
     return building.build(_in_memory(model, samples, settings), settings)
 
 
 def _from_package(file: Path, options: dict[str, Any]) -> BuildResult:
-    settings = reclaim(make_options(from_keywords({**options, "name": options.get("name") or model_name(file)})))
+    settings = make_options({**options, "name": options.get("name") or model_name(file)})
     _refuse_unknown(settings)
     return building.build(building.Package(file), settings)
 

@@ -38,10 +38,17 @@ class UnavailableError(RepoBuilderError):
     exit_code = 3
 
 
+def printable(text: str) -> str:
+    """Without terminal escapes and hidden characters."""
+    return re.sub(r"\x1b\[[0-9;]*[A-Za-z]|" + HIDDEN, "", text)
+
+
 def brief(text: str, limit: int = 300) -> str:
     """Fold another program's message into one short line with no terminal escapes."""
-    line = " ".join(re.sub(r"\x1b\[[0-9;]*[A-Za-z]|" + HIDDEN, "", text).split())
-    return line if len(line) <= limit else line[: limit - 3] + "..."
+    line = " ".join(printable(text).split())
+    if len(line) > limit:
+        return line[: limit - 3] + "..."
+    return line
 
 
 def refusal_in(text: str) -> str | None:

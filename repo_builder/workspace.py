@@ -70,8 +70,9 @@ class Workspace:
         assert result.folder
         save_result(result)
         with self.lock():
-            for pointer in ("last-build",) if result.error else ("last-build", "last-good-build"):
-                stored.write_atomically(self.root / pointer, result.folder.name)
+            stored.write_atomically(self.root / "last-build", result.folder.name)
+            if not result.error:
+                stored.write_atomically(self.root / "last-good-build", result.folder.name)
             kept = {pointer.read_text() for pointer in self.root.glob("last-*build")}
             for folder in (self.root / "builds").iterdir():
                 if folder.name not in kept:

@@ -28,16 +28,17 @@ def run(parser: Parser, words: list[str], output: Output) -> None:
     arguments, path, settings = parsing.model_options(parser, words)
     output["model"] = settings.name
 
-    from repo_builder.cli import summary, terminal
+    from repo_builder.cli import as_json, summary, terminal
     from repo_builder.commands import build
 
+    source = build.Package(Path(path)) if arguments.package else path
     result = None
     try:
-        result = build.build(build.Package(Path(path)) if arguments.package else path, settings)
+        result = build.build(source, settings)
     except RepoBuilderError as error:
         result = error.result
         raise
     finally:
         if result:
-            output.update(summary.as_json(result))
+            output.update(as_json.of_build(result))
             summary.show(result, terminal.console(stderr=output.as_json))

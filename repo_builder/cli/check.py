@@ -2,8 +2,9 @@
 sizes, probes and merged requests."""
 
 from repo_builder.cli import parsing, release_flags
-from repo_builder.cli.output import Output, short
+from repo_builder.cli.output import Output
 from repo_builder.cli.parsing import Parser
+from repo_builder.cli.quoting import short
 from repo_builder.errors import BuildError, brief
 from repo_builder.options import GateOptions
 
@@ -25,15 +26,19 @@ def run(parser: Parser, words: list[str], output: Output) -> None:
     from repo_builder.system import stored
 
     report = check_remote(path, settings, client, arguments.model_version)
-    check, saved = report.check, report.failing_input
+    check = report.check
     error = max((error.max_abs for error in check.errors), default=None)
     output.update(stored.plain(check), passed=not check.fault, max_abs_error=error, notes=list(report.notes))
-    output.update(server_version=report.server_version, failing_input=saved and str(saved))
+    output.update(server_version=report.server_version, failing_input=stored.plain(report.failing_input))
     output.say(*(brief(note, 600) for note in report.notes))
     if check.fault:
-        where = f" The input is saved in {short(saved)}." if saved else ""
-        raise BuildError(f"{settings.name} at {arguments.url} fails: {check.fault}.{where}")
-    merged = ", merged requests included" if check.merged else ""
-    output.say(f"{settings.name} at {arguments.url} passes {check.cases} cases{merged}.", style="bold green")
+        message = f"{settings.name} at {arguments.url} fails: {check.fault}."
+        if report.failing_input:
+            message += f" The input is saved in {short(report.failing_input)}."
+        raise BuildError(message)
+    verdict = f"{settings.name} at {arguments.url} passes {check.cases} cases"
+    if check.merged:
+        verdict += ", merged requests included"
+    output.say(f"{verdict}.", style="bold green")
     if error is not None:
         output.say(f"  largest error on the samples: {error:.2g} ({check.worst_sample})")

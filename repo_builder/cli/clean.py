@@ -2,8 +2,9 @@
 No release is touched. To remove old releases, build or roll back with --keep."""
 
 from repo_builder.cli import release_flags
-from repo_builder.cli.output import Output, short
+from repo_builder.cli.output import Output
 from repo_builder.cli.parsing import DEFAULT, Parser
+from repo_builder.cli.quoting import short
 from repo_builder.options.flags import Once
 from repo_builder.options.values import path
 

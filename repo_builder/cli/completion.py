@@ -11,7 +11,7 @@ from repo_builder.cli import parsing
 from repo_builder.cli.output import Output
 from repo_builder.cli.parsing import COMMANDS, Parser
 from repo_builder.errors import RepoBuilderError
-from repo_builder.options import PRECISIONS, PROBES, flags, values
+from repo_builder.options import PRECISIONS, PROBES, values
 from repo_builder.tables import BACKENDS
 
 _VALUES = {"backends": BACKENDS, "precisions": PRECISIONS, "skip_probes": PROBES, "task": values.TASKS}
@@ -38,12 +38,9 @@ def complete() -> None:
     _, *typed = os.environ.get("COMP_LINE", "").split(" ") or [""]
     name = typed[0] if len(typed) > 1 and typed[0] in COMMANDS else None
     parser = parsing.parser_of(name)[1]
-    for action in list(parser._actions):
-        plain = [spelling.replace(f"--{flags.PREFIX}", "--") for spelling in action.option_strings]
-        if plain != action.option_strings and plain[0] in parser._option_string_actions:
-            continue
-        action.option_strings, action.help = plain, None if action.help == argparse.SUPPRESS else action.help
-        parser._option_string_actions.update(dict.fromkeys(plain, action))
+    for action in parser._actions:
+        if action.help == argparse.SUPPRESS:  # argcomplete would not offer it
+            action.help = None
         if choices := _choices(action):
             action.completer = argcomplete.ChoicesCompleter(list(choices))  # type: ignore[attr-defined]
     if name:

@@ -26,27 +26,35 @@ def add_flags(parser: Parser) -> None:
 def run(parser: Parser, words: list[str], output: Output) -> None:
     arguments = release_flags.parse_words(parser, words)
     several = release_flags.wants_several(parser, arguments)
-    output.update({"models": []} if several else {})
+    if several:
+        output["models"] = []
     workspaces = _workspaces(arguments)
     if arguments.url is None and arguments.to is None:
         parser.error("give --url, --to or both")
-    if not several:
+    if several:
+        _deploy_each(workspaces, arguments, output)
+    else:
         _deploy(workspaces[0], arguments, output)
-        return
+
+
+def _deploy_each(workspaces: list[Workspace], arguments: argparse.Namespace, output: Output) -> None:
+    """One that fails does not stop the others."""
     errors = {}
     for workspace in workspaces:
-        own = Output(schema_version=output["schema_version"], error=None)
-        own.as_json = output.as_json
-        output["models"].append(own)
+        entry = Output(schema_version=output["schema_version"], error=None)
+        entry.as_json = output.as_json
+        output["models"].append(entry)
         try:
-            _deploy(workspace, arguments, own)
+            _deploy(workspace, arguments, entry)
         except RepoBuilderError as error:
-            errors[workspace.name], own["error"] = error, str(error)
-            own.say(f"{workspace.name}: {error}", style="red", stderr=True)
+            errors[workspace.name] = error
+            entry["error"] = str(error)
+            entry.say(f"{workspace.name}: {error}", style="red", stderr=True)
     if errors:
-        codes = {error.exit_code for error in errors.values()}
         failure = BuildError(f"{len(errors)} of {len(workspaces)} were not deployed: {', '.join(errors)}.")
-        failure.exit_code = codes.pop() if len(codes) == 1 and len(errors) == len(workspaces) else 1
+        codes = {error.exit_code for error in errors.values()}
+        if len(errors) == len(workspaces) and len(codes) == 1:  # such as a server that cannot be reached
+            failure.exit_code = codes.pop()
         raise failure
 
 

@@ -23,11 +23,15 @@ def run(parser: Parser, words: list[str], output: Output) -> None:
     diagnosis = doctor.diagnose(options)
     output.update(stored.plain(diagnosis))
     table = Table.grid(padding=(0, 2))
-    for wraps in (False, False, True):
-        table.add_column(no_wrap=not wraps, overflow="fold")
+    table.add_column(no_wrap=True, overflow="fold")  # the topic
+    table.add_column(no_wrap=True, overflow="fold")  # yes or no
+    table.add_column(overflow="fold")
     for finding in diagnosis.findings:
-        said = Text.assemble(finding.detail, (f"\n{finding.fix}" if finding.fix else "", "dim"))
-        table.add_row(Text(finding.topic), Text("yes", "green") if finding.ok else Text("no", "yellow"), said)
+        answer = Text("yes", "green") if finding.ok else Text("no", "yellow")
+        detail = Text(finding.detail)
+        if finding.fix:
+            detail.append(f"\n{finding.fix}", "dim")
+        table.add_row(Text(finding.topic), answer, detail)
     output.say(table)
     if not diagnosis.server:
         raise UnavailableError("a build with these flags could start no server here. The fixes are listed above.")

@@ -18,6 +18,7 @@ def run(parser: Parser, words: list[str], output: Output) -> None:
     from rich.table import Column
 
     from repo_builder.cli import terminal
+    from repo_builder.domain.kinds import REQUESTS
     from repo_builder.release import history, storage
     from repo_builder.release.ledger import Ledger
     from repo_builder.system import stored
@@ -26,16 +27,22 @@ def run(parser: Parser, words: list[str], output: Output) -> None:
         records, current = history.listing(workspace)
     else:
         listing = Ledger.of(storage.open_store(arguments.to, workspace), workspace.name).listing()
-        records, current = listing.records, listing.current.version if listing.current else None
+        records = listing.records
+        current = listing.current.version if listing.current else None
     output.update(current=current, releases=[stored.plain(record) for record in records])
     columns = Column("version", no_wrap=True), Column("made (UTC)", no_wrap=True), Column("candidate", overflow="fold")
-    unit = "tokens/s" if records and records[-1].signature.generates else "samples/s"
+    unit = records[-1].signature.kind.rate_unit if records else REQUESTS.rate_unit
     table = terminal.table(*columns, figures=(unit, "p99 ms"), collapse_padding=True)
     table.add_column()
     for record in records:
-        promoted = record.version == current
-        remarks = [*["promoted"] * promoted, *[f"restores {record.restored_from}"] * bool(record.restored_from)]
-        facts = str(record.version), record.created[:16].replace("T", " "), record.candidate
+        remarks = []
+        style = None
+        if record.version == current:
+            remarks.append("promoted")
+            style = "bold"
+        if record.restored_from:
+            remarks.append(f"restores {record.restored_from}")
+        to_the_minute = record.created[:16].replace("T", " ")
         figures = f"{record.trial.throughput:,.1f}", f"{record.trial.p99_ms:,.1f}"
-        table.add_row(*facts, *figures, ", ".join(remarks), style="bold" if promoted else None)
+        table.add_row(str(record.version), to_the_minute, record.candidate, *figures, ", ".join(remarks), style=style)
     output.say(table)

@@ -1,7 +1,8 @@
 """Write a project file, a working model file, and the schema for editors."""
 
-from repo_builder.cli.output import Output, command, short
+from repo_builder.cli.output import Output
 from repo_builder.cli.parsing import Parser
+from repo_builder.cli.quoting import command, short
 from repo_builder.options.values import path
 
 
@@ -16,5 +17,8 @@ def run(parser: Parser, words: list[str], output: Output) -> None:
 
     written = init(folder)
     output["files"] = list(map(str, written))
-    elsewhere = () if short(folder) == "." else ("--project", written[0])
-    output.say(f"Wrote {', '.join(map(short, written))}.", f"Next: {command('build-repo', 'build', *elsewhere)}")
+    output.say(f"Wrote {', '.join(map(short, written))}.")
+    if short(folder) == ".":
+        output.say("Next: build-repo build")
+    else:
+        output.say(f"Next: {command('build-repo', 'build', '--project', written[0])}")

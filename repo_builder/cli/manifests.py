@@ -5,8 +5,9 @@ from dataclasses import fields
 from typing import Any
 
 from repo_builder.cli import release_flags
-from repo_builder.cli.output import Output, command
+from repo_builder.cli.output import Output
 from repo_builder.cli.parsing import Parser
+from repo_builder.cli.quoting import command
 from repo_builder.options.values import above_zero, path, positive
 
 
@@ -25,7 +26,8 @@ def add_flags(parser: Parser) -> None:
 
 def run(parser: Parser, words: list[str], output: Output) -> None:
     arguments = release_flags.parse_words(parser, words)
-    several, workspaces = release_flags.wants_several(parser, arguments), release_flags.workspaces(arguments)
+    several = release_flags.wants_several(parser, arguments)
+    workspaces = release_flags.workspaces(arguments)
     output["kind"] = arguments.kind
     if not several:
         output["model"] = workspaces[0].name
@@ -38,20 +40,23 @@ def run(parser: Parser, words: list[str], output: Output) -> None:
     entries: list[dict[str, Any]] = []
     for workspace in workspaces:
         release = history.promoted(workspace)
-        made = cluster.render(release, request)
+        rendered = cluster.render(release, request)
         entries.append(
             {
                 "model": workspace.name,
                 "version": release.manifest.version,
-                "image": made.image,
-                "image_checked": made.image_checked,
-                "replicas": made.replicas,
-                "notes": list(made.notes),
-                "yaml": made.text,
+                "image": rendered.image,
+                "image_checked": rendered.image_checked,
+                "replicas": rendered.replicas,
+                "notes": list(rendered.notes),
+                "yaml": rendered.text,
             }
         )
     text = "---\n".join(entry["yaml"] for entry in entries)
-    output.update({"models": entries, "yaml": text} if several else entries[0])
+    if several:
+        output.update(models=entries, yaml=text)
+    else:
+        output.update(entries[0])
     if arguments.output_path:
         arguments.output_path.parent.mkdir(parents=True, exist_ok=True)
         stored.write_atomically(arguments.output_path, text)

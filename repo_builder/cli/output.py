@@ -2,10 +2,8 @@
 
 import contextlib
 import logging
-import shlex
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 
@@ -15,21 +13,12 @@ class Output(dict[str, Any]):
     as_json = False
     printed = False  # by the command itself
 
-    def say(self, *items: Any, style: str | None = None, stderr: bool = False) -> None:
+    def say(self, *items: object, style: str | None = None, stderr: bool = False) -> None:
         """Print tables, and lines that are never broken."""
         from repo_builder.cli.terminal import console
 
         for item in items:
             console(stderr=stderr or self.as_json).print(item, style=style, soft_wrap=isinstance(item, str))
-
-
-def short(path: Path) -> str:
-    """A path as the user would type it from here."""
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
-
-
-def command(*words: str | Path) -> str:
-    return shlex.join(short(word) if isinstance(word, Path) else word for word in words)
 
 
 class _Progress(logging.Handler):

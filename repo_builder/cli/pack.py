@@ -3,8 +3,9 @@ reference answers and results. `build-repo --package FILE` checks, measures and
 promotes from it on another machine, without the model's source."""
 
 from repo_builder.cli import release_flags
-from repo_builder.cli.output import Output, command, short
+from repo_builder.cli.output import Output
 from repo_builder.cli.parsing import Parser
+from repo_builder.cli.quoting import command, short
 from repo_builder.options import values
 
 
@@ -18,15 +19,18 @@ def run(parser: Parser, words: list[str], output: Output) -> None:
     output["model"] = workspace.name
 
     from repo_builder.backends import BACKENDS
-    from repo_builder.commands.package import pack
+    from repo_builder.commands.pack import pack
 
     path = arguments.output_path
     result = pack(workspace, path)
     packed = [candidate for candidate in result.candidates if candidate.artifact]
-    names, size = [candidate.name for candidate in packed], path.stat().st_size
+    names = [candidate.name for candidate in packed]
+    size = path.stat().st_size
     output.update(path=str(path), bytes=size, version=result.version, candidates=names)
     output.say(f"Packed {', '.join(names)} into {short(path)} ({size / 1e6:,.1f} MB).")
     build = f"the build of version {result.version}" if result.version else "a build that promoted nothing"
     output.say(f"It holds {build}, with your samples and the model's answers to them.")
-    trust = ["--trust-code"] if result.chain or all(BACKENDS[c.backend].packaging.runs_code for c in packed) else []
-    output.say(f"On the target: {command('build-repo', '--package', path.name, *trust)}")
+    next_step = command("build-repo", "--package", path.name)
+    if result.chain or all(BACKENDS[candidate.backend].packaging.runs_code for candidate in packed):
+        next_step += " --trust-code"
+    output.say(f"On the target: {next_step}")

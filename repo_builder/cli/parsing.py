@@ -6,7 +6,7 @@ import argparse
 import difflib
 import importlib
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -41,10 +41,14 @@ class Command(Protocol):
 
 
 class Parser(flags.Parser):
+    #: Prints what --help shows after the command's own flags.
+    more_help: Callable[[], None] | None = None
+
     @classmethod
     def of(cls, name: str, command: Command) -> Parser:
-        prog, layout = "build-repo" if name == "build" else f"build-repo {name}", argparse.RawDescriptionHelpFormatter
+        prog = "build-repo" if name == "build" else f"build-repo {name}"
         prog = getattr(command, "PROG", prog)
+        layout = argparse.RawDescriptionHelpFormatter
         parser = cls(f"See {prog} --help.", prog=prog, description=command.__doc__, formatter_class=layout)
         command.add_flags(parser)
         group = parser.add_argument_group("output")
@@ -54,8 +58,8 @@ class Parser(flags.Parser):
 
     def print_help(self, file: Any = None) -> None:
         super().print_help(file)
-        if hook := getattr(self, "more_help", None):
-            hook()
+        if self.more_help:
+            self.more_help()
 
 
 def parser_of(name: str | None) -> tuple[Command, Parser]:
@@ -75,9 +79,9 @@ def add_build_flags(parser: Parser, *groups: type, more: Mapping[str, str] = {})
         "--model": "a saved model, a Triton model's folder, hf:NAME[@REVISION], or a Python file with get_model()",
         **more,
     }
-    flags.add_group(parser, ModelOptions, shared=True, first=model)
+    flags.add_group(parser, ModelOptions, first=model)
     for group in groups:
-        flags.add_group(parser, group, shared=True)
+        flags.add_group(parser, group)
 
 
 def add_server_flags(parser: Parser) -> None:
@@ -91,7 +95,7 @@ def stated(arguments: argparse.Namespace, group: type = ServerOptions) -> dict[s
 
 def model_options(parser: Parser, words: list[str]) -> tuple[argparse.Namespace, Path | str, BuildOptions]:
     """Parse a command that takes a model file. Unknown flags are that file's, as is all that follows `--`."""
-    parser.more_help = lambda: _print_model_help(words)  # type: ignore[attr-defined]
+    parser.more_help = lambda: _print_model_help(words)
     end = words.index("--") if "--" in words else len(words)
     arguments, rest = parser.parse_known_args(words[:end])
     rest += words[end + 1 :]
@@ -104,8 +108,8 @@ def model_options(parser: Parser, words: list[str]) -> tuple[argparse.Namespace,
     if package:
         from repo_builder.commands.package import model_name
 
-        if unknown := (settings := flags.reclaim(settings)).model_argv:
-            parser.error(f"unknown arguments: {' '.join(unknown)}")
+        if rest:
+            parser.error(f"unknown arguments: {' '.join(rest)}")
         settings = replace(settings, name=arguments.name or values.check_name(model_name(Path(path))))
     return arguments, path, settings
 

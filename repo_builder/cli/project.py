@@ -5,8 +5,9 @@ itself may be added, and wins over the file."""
 import argparse
 
 from repo_builder.cli import build, parsing
-from repo_builder.cli.output import Output, short
+from repo_builder.cli.output import Output
 from repo_builder.cli.parsing import Parser
+from repo_builder.cli.quoting import short
 from repo_builder.errors import BuildError
 from repo_builder.options import GROUPS, BuildOptions, flags
 
@@ -29,19 +30,20 @@ def run(parser: Parser, words: list[str], output: Output) -> None:
         build.run(Parser.of("build", build), words, output)
         return
     output["models"] = []
-    arguments = parser.parse_intermixed_args([word.replace(f"--{flags.PREFIX}", "--", 1) for word in words])
+    arguments = parser.parse_intermixed_args(words)
 
-    from repo_builder.cli import summary, terminal
+    from repo_builder.cli import as_json, summary, terminal
     from repo_builder.commands.project import build_all
     from repo_builder.options import project
 
-    read, results = project.load(project.find(arguments.project), arguments.env), []
+    project_file = project.load(project.find(arguments.project), arguments.env)
+    results = []
     try:
-        for result in build_all(read, arguments.models, parsing.stated(arguments, BuildOptions)):
+        for result in build_all(project_file, arguments.models, parsing.stated(arguments, BuildOptions)):
             results.append(result)
-            output["models"].append({"schema_version": output["schema_version"], **summary.as_json(result)})
+            output["models"].append({"schema_version": output["schema_version"], **as_json.of_build(result)})
     finally:
         if results:
             summary.show_project(results, terminal.console(stderr=output.as_json))
     if failed := [result.model for result in results if result.error]:
-        raise BuildError(f"{len(failed)} of {len(results)} in {short(read.file)} failed: {', '.join(failed)}.")
+        raise BuildError(f"{len(failed)} of {len(results)} in {short(project_file.file)} failed: {', '.join(failed)}.")

@@ -4,8 +4,9 @@ with the saved native answer. Exits 1 if the failure shows again."""
 from pathlib import Path
 
 from repo_builder.cli import parsing
-from repo_builder.cli.output import Output, short
+from repo_builder.cli.output import Output
 from repo_builder.cli.parsing import Parser
+from repo_builder.cli.quoting import short
 from repo_builder.errors import BuildError
 
 

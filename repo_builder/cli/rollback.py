@@ -4,8 +4,9 @@ By default this changes the repository. With --url or --to it changes that
 server or store instead, going back from the release that it has."""
 
 from repo_builder.cli import release_flags
-from repo_builder.cli.output import Output, short
+from repo_builder.cli.output import Output
 from repo_builder.cli.parsing import Parser
+from repo_builder.cli.quoting import short
 from repo_builder.options.values import positive
 
 

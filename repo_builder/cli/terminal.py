@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from repo_builder.cli.output import command
-from repo_builder.errors import HIDDEN
+from repo_builder.cli.quoting import command
+from repo_builder.errors import printable
 
 _WIDEST = 120  # longer lines of prose are hard to read, however wide the terminal
 
@@ -21,7 +21,7 @@ class _Console(Console):
     """Whatever is printed as a string, in a table too, can neither drive the terminal nor fail to be encoded."""
 
     def render_str(self, text: str, **options: Any) -> Text:
-        plain = re.sub(rf"\x1b\[[0-9;]*[A-Za-z]|{HIDDEN}", "", text)
+        plain = printable(text)
         return super().render_str(plain.encode(self.encoding, "backslashreplace").decode(self.encoding), **options)
 
 
@@ -44,8 +44,10 @@ def long_command(console: Console, words: Sequence[str | Path]) -> None:
     """A command over several lines, which a shell still reads as one."""
     parts: list[str] = []
     for word in map(command, words):  # a flag stays with its value
-        is_value = parts and re.fullmatch(r"-[\w-]+", parts[-1]) and not word.startswith("-")
-        parts.append(f"{parts.pop()} {word}" if is_value else word)
+        if parts and re.fullmatch(r"-[\w-]+", parts[-1]) and not word.startswith("-"):
+            parts[-1] += f" {word}"
+        else:
+            parts.append(word)
     lines = [" "]
     for part in parts:
         if lines[-1].strip() and len(f"{lines[-1]} {part} \\") > min(console.width, _WIDEST):
@@ -55,7 +57,12 @@ def long_command(console: Console, words: Sequence[str | Path]) -> None:
 
 
 def show_progress(seconds: float, message: str, *, warning: bool) -> None:
-    style, stderr = "yellow" if warning else "dim" if message.startswith(" ") else "", console(stderr=True)
+    style = ""
+    if warning:
+        style = "yellow"
+    elif message.startswith(" "):  # a detail of the step above
+        style = "dim"
+    stderr = console(stderr=True)
     stderr.print(Text.assemble((f"{seconds:4.0f}s ", "dim"), stderr.render_str(message, style=style)), soft_wrap=True)
 
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from repo_builder.errors import UsageError
 from repo_builder.runtime.generation_fields import FIELDS
-from repo_builder.runtime.structure import Arrays
+from repo_builder.runtime.structure import Array, Arrays
 from repo_builder.triton.client import Model
 
 
-def request(takes: str, prompt: Any, settings: Mapping[str, Any]) -> Arrays:
+def request(takes: str, prompt: object, settings: Mapping[str, object]) -> Arrays:
     if takes == "audio" and isinstance(prompt, (str, os.PathLike)):
         prompt = Path(prompt).read_bytes()
     if not isinstance(prompt, (str, bytes)):
@@ -26,13 +26,16 @@ def request(takes: str, prompt: Any, settings: Mapping[str, Any]) -> Arrays:
         if value is None or value == []:
             continue
         try:
-            arrays[name] = _strings(value) if name == "stop" else _one(value, FIELDS[name])
+            if name == "stop":
+                arrays[name] = _strings(value)
+            else:
+                arrays[name] = _one(value, FIELDS[name])
         except (TypeError, ValueError, OverflowError):
             raise UsageError(f"{name} cannot be {value!r}. Pass one value that fits {FIELDS[name]}.") from None
     return arrays
 
 
-def _one(value: Any, dtype: str) -> Any:
+def _one(value: object, dtype: str) -> Array:
     """NumPy would make 2 of 2.7, and True of "false"."""
     array = np.array([value], dtype).reshape(1)
     if array.dtype.kind != "f" and array[0] != value:
@@ -40,22 +43,28 @@ def _one(value: Any, dtype: str) -> Any:
     return array
 
 
-def _strings(given: Any) -> Any:
+def _strings(given: Any) -> Array:
     items = [given] if isinstance(given, (str, bytes)) else given
     return np.array([item.encode() if isinstance(item, str) else item for item in items], object)
 
 
-def text(model: Model, takes: str, prompts: Any, settings: Mapping[str, Any]) -> Any:
+def text(model: Model, takes: str, prompts: object, settings: Mapping[str, object]) -> str | list[str]:
     """A list of prompts gives a list of texts."""
-    several, texts = isinstance(prompts, (list, tuple)), []
-    for reply in model.generate([request(takes, prompt, settings) for prompt in (prompts if several else [prompts])]):
+    if isinstance(prompts, (list, tuple)):
+        return _texts(model, [request(takes, prompt, settings) for prompt in prompts])
+    return _texts(model, [request(takes, prompts, settings)])[0]
+
+
+def _texts(model: Model, requests: list[Arrays]) -> list[str]:
+    texts = []
+    for reply in model.generate(requests):
         if isinstance(reply, Exception):
             raise reply
         texts.append(b"".join(piece["text_output"][0] for piece in reply).decode())
-    return texts if several else texts[0]
+    return texts
 
 
 def pieces(model: Model, inputs: Arrays) -> Iterator[str]:
-    yield from filter(
-        None, (piece["text_output"][0].decode() for piece in model.client.stream(model.name, model.version, inputs))
-    )
+    for response in model.client.stream(model.name, model.version, inputs):
+        if piece := response["text_output"][0].decode():
+            yield piece

@@ -16,23 +16,33 @@ _WARMUP, _TIMED = (1, 10, 0.25), (3, 100, 1.0)  # the least and most runs, and t
 
 
 def profile(model: Model, infer: Callable[[Arrays], Arrays], inputs: Arrays | None) -> tuple[float, dict[str, Any]]:
-    source = "arguments"
-    if inputs is None:
-        inputs = sample.saved(model)
-        source, inputs = ("saved sample", inputs) if inputs else ("zeros", _accepted_zeros(model))
+    source, inputs = _request(model, inputs)
     warmup = repeat(partial(infer, inputs), *_WARMUP)
     before = _statistics(model)
     timings = repeat(partial(infer, inputs), *_TIMED)
     after = _statistics(model)
-    latency = summarise(rows_of(inputs) if model.config.max_batch_size else 1, len(warmup), timings)
+    rows = rows_of(inputs) if model.config.max_batch_size else 1
+    latency = summarise(rows, len(warmup), timings)
+    server_ms = {}
+    if before and after:
+        server_ms = {phase: 1e3 * seconds for phase, seconds in seconds_by_phase(before, after).items()}
     return latency.median_ms, {
         "model": model.name,
         "version": int(after.version) if after else None,
         "inputs": source,
         "shapes": {name: array.shape for name, array in inputs.items()},
         **asdict(latency),
-        "server_ms": {k: 1e3 * v for k, v in seconds_by_phase(before, after).items()} if before and after else {},
+        "server_ms": server_ms,
     }
+
+
+def _request(model: Model, given: Arrays | None) -> tuple[str, Arrays]:
+    """Where the inputs to time come from, and those inputs."""
+    if given is not None:
+        return "arguments", given
+    if saved := sample.saved(model):
+        return "saved sample", saved
+    return "zeros", _accepted_zeros(model)
 
 
 def _accepted_zeros(model: Model) -> Arrays:

@@ -56,18 +56,34 @@ def saved(model: Model) -> Arrays | None:
             with contextlib.suppress(RepoBuilderError):
                 gate = samples.load(release.samples, release.manifest).gate
                 inputs = gate.first_sample()
-                return take_rows(inputs, 0, 1) if model.config.max_batch_size else inputs
+                if model.config.max_batch_size:
+                    return take_rows(inputs, 0, 1)
+                return inputs
     return None
 
 
 def zeros(config: Any) -> Iterator[Arrays]:
     """Requests of zeros and empty strings to try in turn, shaped as the config's warm-up is if it has one."""
-    warmup = {name: list(tensor.dims) for entry in config.model_warmup[:1] for name, tensor in entry.inputs.items()}
-    rows = [1] if config.max_batch_size else []
-    dims = {t.name: [*rows, *(warmup.get(t.name, t.dims) if -1 in t.dims else t.dims)] for t in config.input}
-    for free in _FREE_SIZES if any(-1 in shape for shape in dims.values()) else _FREE_SIZES[:1]:
+    dims = _dims(config)
+    dtypes = {tensor.name: np.dtype(numpy_type(tensor.data_type)) for tensor in config.input}
+    for free in _FREE_SIZES:
         shapes = {name: [free if size < 0 else size for size in shape] for name, shape in dims.items()}
         if free > 1 and sum(map(math.prod, shapes.values())) > _MOST_VALUES:
             return
-        dtypes = {tensor.name: np.dtype(numpy_type(tensor.data_type)) for tensor in config.input}
         yield {name: np.full(shapes[name], b"" if dtype.kind == "O" else 0, dtype) for name, dtype in dtypes.items()}
+        if shapes == dims:  # no axis varies
+            return
+
+
+def _dims(config: Any) -> dict[str, list[int]]:
+    """The shape of each input in a request of one row, with -1 where nothing says how long an axis is."""
+    warmup = {name: tensor.dims for entry in config.model_warmup[:1] for name, tensor in entry.inputs.items()}
+    dims = {}
+    for tensor in config.input:
+        shape = list(tensor.dims)
+        if -1 in shape and tensor.name in warmup:
+            shape = list(warmup[tensor.name])
+        if config.max_batch_size:
+            shape.insert(0, 1)
+        dims[tensor.name] = shape
+    return dims

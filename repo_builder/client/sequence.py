@@ -15,23 +15,32 @@ class Conversation:
     """Triton takes one row a request, so each row of a call is a sequence of its own."""
 
     def __init__(self, model: Model) -> None:
-        self._model, self._first, self._last, self._is_over = model, Turn.new_sequence(), list[Arrays](), False
+        self._model = model
+        self._first_id = Turn.new_sequence()
+        self._last_rows: list[Arrays] = []
+        self._is_over = False
 
     def send(self, inputs: Arrays) -> Arrays:
-        batched = self._model.config.max_batch_size
-        rows = [take_rows(inputs, row, row + 1) for row in range(rows_of(inputs))] if batched else [inputs]
+        rows = [inputs]
+        if self._model.config.max_batch_size:
+            rows = [take_rows(inputs, row, row + 1) for row in range(rows_of(inputs))]
         if self._is_over:
             raise UsageError("this sequence has ended. Start another with served.sequence().")
-        if self._last and len(rows) != len(self._last):
-            raise UsageError(f"this sequence began with {len(self._last)} rows. Send as many in each step.")
-        start, self._last = not self._last, rows
-        return join(self._model.in_sequences(rows, [Turn(self._first + n, start, False) for n in range(len(rows))]))
+        if self._last_rows and len(rows) != len(self._last_rows):
+            raise UsageError(f"this sequence began with {len(self._last_rows)} rows. Send as many in each step.")
+        is_first = not self._last_rows
+        self._last_rows = rows
+        return join(self._send_rows(start=is_first, end=False))
+
+    def _send_rows(self, *, start: bool, end: bool) -> list[Arrays]:
+        turns = [Turn(self._first_id + row, start, end) for row in range(len(self._last_rows))]
+        return self._model.in_sequences(self._last_rows, turns)
 
     def close(self) -> None:
         """Only a request can end a sequence. So the last is sent again, and its answer dropped."""
         self._is_over = True
         with contextlib.suppress(RepoBuilderError):  # it has expired, or will
-            self._model.in_sequences(self._last, [Turn(self._first + n, False, True) for n in range(len(self._last))])
+            self._send_rows(start=False, end=True)
 
 
 def without_states(layout: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -44,8 +53,9 @@ def without_states(layout: Mapping[str, Any]) -> Mapping[str, Any]:
         **layout["parameters"],
         "positional": [n for n in layout["parameters"]["positional"] if n not in gone],
     }
-    is_alone = result["type"] in ("tuple", "list") and len(result["items"]) == 1
-    return {**layout, "parameters": parameters, "call": call, "result": result["items"][0] if is_alone else result}
+    if result["type"] in ("tuple", "list") and len(result["items"]) == 1:
+        result = result["items"][0]
+    return {**layout, "parameters": parameters, "call": call, "result": result}
 
 
 def _pruned(node: Node) -> Node:
@@ -55,6 +65,6 @@ def _pruned(node: Node) -> Node:
     if not any("state" in leaf for _, leaf in tensors(node)):
         return node
     kept = {key: _pruned(item) for key, item in zip(node["keys"], node["items"], strict=True) if not is_state(item)}
-    is_positional = node["type"] in ("tuple", "list")
-    keys = list(range(len(kept)) if is_positional else kept)
-    return {"type": node["type"] if is_positional else "dict", "keys": keys, "items": list(kept.values())}
+    if node["type"] in ("tuple", "list"):
+        return {"type": node["type"], "keys": list(range(len(kept))), "items": list(kept.values())}
+    return {"type": "dict", "keys": list(kept), "items": list(kept.values())}

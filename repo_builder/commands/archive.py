@@ -6,7 +6,7 @@ import shutil
 import uuid
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,15 +21,17 @@ MAX_FILES = 100_000
 MAX_INDEX_BYTES = 64 << 20
 #: We compress nothing. Someone may have zipped it again, but only a bomb shrinks to a hundredth.
 _MAX_RATIO = 100
+_LIMIT = f"{MAX_BYTES >> 30} GiB in {MAX_FILES:,} files"
 
 
-def write(path: Path, index: Mapping[str, Any], content: Mapping[str, Path]) -> None:
+def write(path: Path, index: Mapping[str, object], content: Mapping[str, Path]) -> None:
     """The file appears whole, or not at all."""
     size = sum(file.stat().st_size for file in content.values())
     if size > MAX_BYTES or len(content) > MAX_FILES:
         raise UsageError(f"this build is over a package's limit of {_LIMIT}. Build it with fewer --backends.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft, hashes = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}"), {}
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    hashes = {}
     try:
         with zipfile.ZipFile(draft, "w") as archive:
             for name, file in content.items():
@@ -39,9 +41,6 @@ def write(path: Path, index: Mapping[str, Any], content: Mapping[str, Path]) -> 
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-
-
-_LIMIT = f"{MAX_BYTES >> 30} GiB in {MAX_FILES:,} files"
 
 
 @dataclass(frozen=True)
@@ -82,32 +81,51 @@ def opened(path: Path) -> Iterator[Archive]:
     with _readable(path):
         archive = zipfile.ZipFile(path)
     with archive:
-        entries = [entry for entry in archive.infolist() if not entry.is_dir()]
-        names = {entry.filename for entry in entries}
-        if INDEX not in names:
-            raise refusal(path, f"it has no {INDEX}")
-        size = sum(entry.file_size for entry in entries)
-        if size > MAX_BYTES or len(entries) > MAX_FILES or archive.getinfo(INDEX).file_size > MAX_INDEX_BYTES:
-            raise refusal(path, f"it is over the limit of {_LIMIT}, with {MAX_INDEX_BYTES >> 20} MiB for {INDEX}")
-        if size > max(MAX_INDEX_BYTES, _MAX_RATIO * path.stat().st_size):
-            raise refusal(path, f"it unpacks to over the limit of {_MAX_RATIO} times its size")
-        with _readable(path):
-            index = json.loads(archive.read(INDEX))
-        if not (isinstance(index, dict) and isinstance(index.get("format_version"), int)):
-            raise refusal(path, f"its {INDEX} has no format version")
-        if index["format_version"] > FORMAT:
-            raise UsageError(f"{path} was written by a newer build-repo. Upgrade build-repo to open it.")
-        listed = index.get("files")
-        if not isinstance(listed, dict):
-            raise refusal(path, f"its {INDEX} lists no files")
-        for name in sorted({*listed, *(entry.filename.removesuffix("/") for entry in archive.infolist())}):
-            if not stays_inside(name):
-                raise refusal(path, f"the path {brief(name, 100)!r} leaves its folder")
-        if odd := sorted((names - {INDEX}) ^ listed.keys()):
-            raise refusal(path, f"{brief(odd[0], 100)} is {'missing' if odd[0] in listed else 'not in its index'}")
-        if len(names) < len(entries) or any(str(parent) in names for name in names for parent in Path(name).parents):
-            raise refusal(path, "two of its entries have one name")
+        _check_size(path, archive)
+        index = _read_index(path, archive)
+        _check_names(path, archive, index["files"].keys())
         yield Archive(path, index, archive)
+
+
+def _files_in(archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
+    return [entry for entry in archive.infolist() if not entry.is_dir()]
+
+
+def _check_size(path: Path, archive: zipfile.ZipFile) -> None:
+    entries = _files_in(archive)
+    if all(entry.filename != INDEX for entry in entries):
+        raise refusal(path, f"it has no {INDEX}")
+    size = sum(entry.file_size for entry in entries)
+    if size > MAX_BYTES or len(entries) > MAX_FILES or archive.getinfo(INDEX).file_size > MAX_INDEX_BYTES:
+        raise refusal(path, f"it is over the limit of {_LIMIT}, with {MAX_INDEX_BYTES >> 20} MiB for {INDEX}")
+    if size > max(MAX_INDEX_BYTES, _MAX_RATIO * path.stat().st_size):
+        raise refusal(path, f"it unpacks to over the limit of {_MAX_RATIO} times its size")
+
+
+def _read_index(path: Path, archive: zipfile.ZipFile) -> dict[str, Any]:
+    with _readable(path):
+        index = json.loads(archive.read(INDEX))
+    if not (isinstance(index, dict) and isinstance(index.get("format_version"), int)):
+        raise refusal(path, f"its {INDEX} has no format version")
+    if index["format_version"] > FORMAT:
+        raise UsageError(f"{path} was written by a newer build-repo. Upgrade build-repo to open it.")
+    if not isinstance(index.get("files"), dict):
+        raise refusal(path, f"its {INDEX} lists no files")
+    return index
+
+
+def _check_names(path: Path, archive: zipfile.ZipFile, listed: Collection[str]) -> None:
+    for name in sorted({*listed, *(entry.filename.removesuffix("/") for entry in archive.infolist())}):
+        if not stays_inside(name):
+            raise refusal(path, f"the path {brief(name, 100)!r} leaves its folder")
+    entries = _files_in(archive)
+    names = {entry.filename for entry in entries}
+    if odd_ones := (names - {INDEX}).symmetric_difference(listed):
+        how = "missing" if min(odd_ones) in listed else "not in its index"
+        raise refusal(path, f"{brief(min(odd_ones), 100)} is {how}")
+    a_file_is_a_folder = any(str(parent) in names for name in names for parent in Path(name).parents)
+    if len(names) < len(entries) or a_file_is_a_folder:
+        raise refusal(path, "two of its entries have one name")
 
 
 def stays_inside(name: str) -> bool:

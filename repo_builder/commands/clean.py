@@ -27,9 +27,11 @@ def clean(repository: Path, name: str | None, *, everything: bool, dry_run: bool
         raise UsageError(f"no build of {name} is recorded for {repository}. Check REPO and --name.")
     if not (home.is_dir() or repository.is_dir()):
         raise UsageError(f"nothing was built for {repository}. Check REPO.")
-    workspaces = [Workspace(repository, own) for own in ([name] if name else names)]
+    workspaces = [Workspace(repository, model) for model in names if not name or model == name]
     with contextlib.ExitStack() as stack:
-        unwanted = [] if name or not (home / ".cache").is_dir() else [("the cache", home / ".cache")]
+        unwanted = []
+        if not name and (home / ".cache").is_dir():
+            unwanted.append(("the cache", home / ".cache"))
         for workspace in workspaces:
             stack.enter_context(workspace.lock())
             unwanted += _unwanted(workspace, everything)
@@ -37,10 +39,15 @@ def clean(repository: Path, name: str | None, *, everything: bool, dry_run: bool
         if not dry_run:
             for item in freed:
                 shutil.rmtree(item.path, ignore_errors=True)
-            for pointer in (pointer for workspace in workspaces for pointer in workspace.root.glob("last-*build")):
-                if not (pointer.parent / "builds" / pointer.read_text()).is_dir():
-                    pointer.unlink()
+            for workspace in workspaces:
+                _forget_removed_builds(workspace)
     return freed
+
+
+def _forget_removed_builds(workspace: Workspace) -> None:
+    for pointer in workspace.root.glob("last-*build"):
+        if not (workspace.root / "builds" / pointer.read_text()).is_dir():
+            pointer.unlink()
 
 
 def _unwanted(workspace: Workspace, everything: bool) -> Iterator[tuple[str, Path]]:
@@ -63,7 +70,8 @@ def _is_running(build: Path) -> bool:
 
 def _measured(unwanted: Sequence[tuple[str, Path]]) -> list[Freed]:
     """A file's space is put down to the folder that holds its last link."""
-    removed, freed = Counter[tuple[int, int]](), []
+    removed: Counter[tuple[int, int]] = Counter()
+    freed = []
     for what, folder in unwanted:
         size = 0
         for status in (path.lstat() for path in folder.rglob("*") if path.is_file()):

@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from repo_builder import kinds, report
 from repo_builder.accuracy.gate import Gate, gates_of
@@ -16,7 +15,6 @@ from repo_builder.domain import BuildResult, Candidate, ServerInfo, Sweep, Sweep
 from repo_builder.errors import BuildError, UnavailableError
 from repo_builder.lab.lab import Lab, ServingFault
 from repo_builder.options import make_options
-from repo_builder.report.words import unit
 from repo_builder.servers import perf_analyzer
 from repo_builder.servers.choice import choose_launcher
 from repo_builder.triton.client import Model
@@ -28,76 +26,113 @@ log = logging.getLogger(__name__)
 
 
 def compare(
-    workspace: Workspace, levels: Sequence[int], seconds: float, server_flags: Mapping[str, Any]
+    workspace: Workspace, levels: Sequence[int], seconds: float, server_flags: Mapping[str, object]
 ) -> BuildResult:
     """Each candidate is served under its best config. The result is the build's, with the sweep in it."""
     result = workspace.last_build(good=True)
-    assert result.options and result.server_info and result.folder  # noqa: PT018
-    built_on = {"server": result.server, "device": result.server_info.device}
-    if server_flags.keys().isdisjoint({"server", "image", "triton_dir"}):
-        built_on.update(image=result.server_info.image, triton_dir=result.server_info.home)  # type: ignore[arg-type]
-        built_on.update(gpus=None if "device" in server_flags else result.options.gpus)  # type: ignore[arg-type]
-    else:
-        del built_on["server"]
-    launcher = choose_launcher(make_options(built_on, server_flags, {"name": result.model}))
-    candidates = sorted((c for c in result.candidates if c.passing and c.trial), key=lambda c: -(c.throughput or 0))
-    levels = levels or _default_levels(result.options.clients)
-
-    folder, (_, gate) = result.folder / "compare", gates_of(result)
+    assert result.options and result.folder  # noqa: PT018
+    launcher = choose_launcher(make_options(_built_on(result, server_flags), server_flags, {"name": result.model}))
+    timed = [candidate for candidate in result.candidates if candidate.passing and candidate.trial]
+    fastest_first = sorted(timed, key=lambda candidate: -(candidate.throughput or 0))
+    folder = result.folder / "compare"
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
-    data = folder / "input-data.json"
-    generates, requests = gate.reference.signature.generates, kinds.workload(gate)
-    program = None if generates else perf_analyzer.locate(fetch=True)
-    if program:
-        perf_analyzer.write_input_data(data, requests, gate.reference.signature)
-    points: list[SweepPoint] = []
-    notes = ["perf_analyzer counts no tokens, so this is the build's own load."] * generates
-
-    def measure(model: Model, candidate: Candidate, clients: int) -> SweepPoint:
-        if not program:
-            assert candidate.trial
-            windows = [load.measure(model, requests, clients, seconds, 60) for _ in range(3)]
-            trial = TimedConfig(candidate, candidate.trial.config, clients, windows).trial(0)
-            return SweepPoint(
-                candidate.name, clients, trial.throughput, trial.p50_ms, trial.p99_ms, trial.between_tokens_ms
-            )
-        words = perf_analyzer.command(program, model.name, model.client.address, data, clients)
-        table, window = folder / f"{candidate.name}-{clients}.csv", max(seconds, _window(candidate, clients))
-        return perf_analyzer.measure(words, candidate.name, table, window, 60 + 20 * window)
-
+    sweeper = _Sweeper(gates_of(result)[1], folder, seconds)
     with (
-        leftovers.unpacked(result, candidates) as whole,
+        leftovers.unpacked(result, fastest_first) as candidates,
         tempfile.TemporaryDirectory(dir=folder) as scratch,
         Lab(launcher, Path(scratch), result) as lab,
     ):
-        notes += [f"{c.name} has no rows, since its files were not kept." for c in whole if not c.artifact]
-        candidates = [candidate for candidate in whole if candidate.artifact]
-        for number, clients in enumerate(levels):  # interleaved, so that drift in the machine favours none
-            for candidate in candidates[:: -1 if number % 2 else 1]:
-                assert candidate.trial
-                try:
-                    with lab.serving(candidate, candidate.trial.config) as model:
-                        points.append(measure(model, candidate, clients))
-                    log.info("%s at %d: %.1f %s", candidate.name, clients, points[-1].throughput, unit(result))
-                except ServingFault as fault:
-                    notes.append(f"{candidate.name} has no row for concurrency {clients}: {fault.reason}.")
-    if not points:
-        raise BuildError(f"nothing could be measured. {' '.join(notes[:1])} The logs are in {folder}.")
-    order = [candidate.name for candidate in candidates]
-    points.sort(key=lambda point: (order.index(point.candidate), point.concurrency))
-    result = replace(result, sweep=Sweep(tuple(points), folder, tuple(notes)))
-    # The report's usual place is for the last build, even if that one failed.
-    result = report.added_to(result, workspace, None if workspace.is_last(result) else folder)
+        sweep = sweeper.run(lab, candidates, levels or _default_levels(result.options.clients))
+    result = replace(result, sweep=sweep)
+    if workspace.is_last(result):
+        result = report.added_to(result, workspace)
+    else:  # the report's usual place is for the last build, even if that one failed
+        result = report.added_to(result, workspace, folder)
     save_result(result)
     return result
 
 
+def _built_on(result: BuildResult, server_flags: Mapping[str, object]) -> dict[str, object]:
+    """The build's server, as far as the flags choose no other."""
+    assert result.options and result.server_info  # noqa: PT018
+    server = result.server_info
+    if server_flags.keys() & {"server", "image", "triton_dir"}:
+        return {"device": server.device}
+    gpus = None if "device" in server_flags else result.options.gpus
+    return {
+        "server": server.kind,
+        "device": server.device,
+        "image": server.image,
+        "triton_dir": server.home,
+        "gpus": gpus,
+    }
+
+
+class _Sweeper:
+    def __init__(self, gate: Gate, folder: Path, seconds: float) -> None:
+        self._kind = gate.reference.signature.kind
+        self._requests = kinds.workload(gate)
+        self._folder = folder
+        self._seconds = seconds
+        self._data = folder / "input-data.json"
+        self._program: Path | None = None
+        if self._kind.has_perf_analyzer:
+            self._program = perf_analyzer.locate(fetch=True)
+        if self._program:
+            perf_analyzer.write_input_data(self._data, self._requests, gate.reference.signature)
+
+    def run(self, lab: Lab, candidates: Sequence[Candidate], levels: Sequence[int]) -> Sweep:
+        notes = []
+        if not self._kind.has_perf_analyzer:
+            notes.append("perf_analyzer counts no tokens, so this is the build's own load.")
+        notes += [f"{c.name} has no rows, since its files were not kept." for c in candidates if not c.artifact]
+        in_turn = [candidate for candidate in candidates if candidate.artifact]
+        points = []
+        for clients in levels:
+            for candidate in in_turn:
+                try:
+                    points.append(self._point(lab, candidate, clients))
+                except ServingFault as fault:
+                    notes.append(f"{candidate.name} has no row for concurrency {clients}: {fault.reason}.")
+            in_turn.reverse()  # so that drift in the machine favours none
+        if not points:
+            raise BuildError(f"nothing could be measured. {' '.join(notes[:1])} The logs are in {self._folder}.")
+        order = [candidate.name for candidate in candidates]
+        points.sort(key=lambda point: (order.index(point.candidate), point.concurrency))
+        return Sweep(tuple(points), self._folder, tuple(notes))
+
+    def _point(self, lab: Lab, candidate: Candidate, clients: int) -> SweepPoint:
+        assert candidate.trial
+        with lab.serving(candidate, candidate.trial.config) as model:
+            if self._program:
+                point = self._by_perf_analyzer(self._program, model, candidate, clients)
+            else:
+                point = self._by_our_own_load(model, candidate, clients)
+        log.info("%s at %d: %.1f %s", candidate.name, clients, point.throughput, self._kind.rate_unit)
+        return point
+
+    def _by_perf_analyzer(self, program: Path, model: Model, candidate: Candidate, clients: int) -> SweepPoint:
+        words = perf_analyzer.command(program, model.name, model.client.address, self._data, clients)
+        table = self._folder / f"{candidate.name}-{clients}.csv"
+        window = max(self._seconds, _window(candidate, clients))
+        return perf_analyzer.measure(words, candidate.name, table, window, 60 + 20 * window)
+
+    def _by_our_own_load(self, model: Model, candidate: Candidate, clients: int) -> SweepPoint:
+        assert candidate.trial
+        windows = [load.measure(model, self._requests, clients, self._seconds, 60) for _ in range(3)]
+        trial = TimedConfig(candidate, candidate.trial.config, clients, windows).trial(0)
+        return SweepPoint(
+            candidate.name, clients, trial.throughput, trial.p50_ms, trial.p99_ms, trial.between_tokens_ms
+        )
+
+
 def command_for(workspace: Workspace, gate: Gate, clients: int, server: ServerInfo) -> tuple[str, ...]:
     """Write the samples for perf_analyzer, and return its command line for the model under `build-repo serve`."""
-    if gate.reference.signature.generates:
+    if not gate.reference.signature.kind.has_perf_analyzer:
         return ()
-    data, program = workspace.root / "perf_analyzer-input.json", None
+    data = workspace.root / "perf_analyzer-input.json"
+    program = None
     perf_analyzer.write_input_data(data, kinds.workload(gate), gate.reference.signature)
     with contextlib.suppress(UnavailableError):  # it needs the embedded server's libraries
         program = perf_analyzer.locate(fetch=server.kind == "embedded")

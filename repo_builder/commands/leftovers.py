@@ -30,7 +30,10 @@ def shrink(result: BuildResult, cache: Cache) -> list[str]:
     if not artifacts:
         return []
     leader = artifacts.pop(next(iter(artifacts)))
-    room, packer, kept, dropped = _room(result, leader), _Packer(leader), [leader.folder], []
+    room = _room(result, leader)
+    packer = _Packer(leader)
+    kept = [leader.folder]
+    dropped = []
     for name, artifact in artifacts.items():
         packer.pack(artifact)
         size = files.size_on_disk([*kept, artifact.folder]) - files.size_on_disk(kept)
@@ -47,21 +50,25 @@ def shrink(result: BuildResult, cache: Cache) -> list[str]:
 
 def _essential(result: BuildResult) -> list[Candidate]:
     """The winner; the baseline, for `compare`; and the graph from which a package's target makes its own plans."""
-    chosen = [candidate for candidate in result.candidates if candidate.name == result.chosen]
-    starts = {
-        route.start.starts_from
-        for name, own in BACKENDS.items()
-        for route in own.making.derived
-        if route.start.starts_from != name
-    }
-    graphs = [
-        (candidate.artifact.seconds, number)
-        for number, candidate in enumerate(result.candidates)
-        if candidate.artifact and candidate.artifact.is_base and candidate.sound
-        if candidate.backend in starts and candidate.precision == "fp32"
-    ]
-    graph = [result.candidates[min(graphs)[1]]] if graphs else []
-    return [*chosen, *([result.baseline] if result.baseline else []), *graph]
+    essential = [candidate for candidate in result.candidates if candidate.name == result.chosen]
+    if result.baseline:
+        essential.append(result.baseline)
+    graphs = [candidate for candidate in result.candidates if _others_start_from(candidate)]
+    if graphs:
+        essential.append(min(graphs, key=_seconds))
+    return essential
+
+
+def _others_start_from(candidate: Candidate) -> bool:
+    if not (candidate.artifact and candidate.artifact.is_base and candidate.sound and candidate.precision == "fp32"):
+        return False
+    others = [backend for name, backend in BACKENDS.items() if name != candidate.backend]
+    return any(route.start.starts_from == candidate.backend for backend in others for route in backend.making.derived)
+
+
+def _seconds(candidate: Candidate) -> float:
+    assert candidate.artifact
+    return candidate.artifact.seconds
 
 
 def _room(result: BuildResult, leader: Artifact) -> float:

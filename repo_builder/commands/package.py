@@ -1,6 +1,5 @@
-"""Packages: a build's artifacts, cases and results in one file, to be checked, measured and promoted elsewhere."""
+"""Open a package, so that what another machine built is checked, measured and promoted on this one."""
 
-import contextlib
 import re
 import zipfile
 from dataclasses import replace
@@ -10,62 +9,20 @@ from pydantic import TypeAdapter
 
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.backends import BACKENDS
-from repo_builder.commands import archive, leftovers
+from repo_builder.commands import archive
 from repo_builder.commands.archive import Archive, refusal
 from repo_builder.domain import BuildResult, Candidate, Reference
 from repo_builder.errors import UsageError, brief, describe
 from repo_builder.options import OPTIONS, BuildOptions, make_options
 from repo_builder.options.values import check_name, flag
 from repo_builder.sources import SOURCES
-from repo_builder.system import files, stored
-from repo_builder.workspace import Workspace
+from repo_builder.system import stored
 
-_CARRIED = [name for name, option in OPTIONS.items() if option.packed]
-
-
-def pack(workspace: Workspace, path: Path) -> BuildResult:
-    """Save the last build that succeeded, and return it as it was packed."""
-    if path.is_dir():
-        raise UsageError(f"--output-path {path} is a folder. Name a file, such as {path / workspace.name}.zip.")
-    if not workspace.root.is_dir():
-        workspace.last_build(good=True)  # says so, before the lock makes any folder
-    with workspace.lock(), contextlib.ExitStack() as stack:  # or a build that ends now would remove this one
-        result = workspace.last_build(good=True)
-        assert result.folder and result.options  # noqa: PT018
-        folder = result.folder
-        content = {
-            file.relative_to(folder).as_posix(): file
-            for part in ("cases", "chain")
-            for file in files.files_in(folder / part)
-        }
-        candidates = []
-        wanted = [c if _travels(c) else replace(c, artifact=None) for c in result.candidates]
-        for before, candidate in zip(wanted, stack.enter_context(leftovers.unpacked(result, wanted)), strict=True):
-            if before.artifact and not candidate.artifact and candidate.name == result.chosen:
-                raise UsageError(f"the files of {candidate.name} are gone from {before.artifact.folder}. Build again.")
-            if artifact := candidate.artifact:
-                source = artifact.folder
-                home = _home(candidate)
-                content |= {f"{home}/{file.relative_to(source).as_posix()}": file for file in files.files_in(source)}
-                artifact = replace(artifact, folder=folder / home)
-            candidates.append(replace(candidate, artifact=artifact, log=None, reproduce=None))
-        if not any(candidate.artifact for candidate in candidates):
-            raise UsageError("the last build left no artifact that another machine can use. Build again.")
-        options = BuildOptions(result.model, **{name: getattr(result.options, name) for name in _CARRIED})
-        packed = replace(result, candidates=tuple(candidates), options=options, report=None, sweep=None)
-        packed = replace(packed, perf_analyzer=(), notes=(), fingerprint=None)  # these, too, speak of this machine
-        packed = stored.with_paths(packed, lambda p: p.relative_to(folder) if p.is_relative_to(folder) else Path())
-        index = {"format_version": result.format_version, "model": result.model, "result": stored.plain(packed)}
-        archive.write(path, index, content)
-    return packed
+CARRIED_OPTIONS = [name for name, option in OPTIONS.items() if option.packed]
 
 
-def _travels(candidate: Candidate) -> bool:
-    """The target builds its own of what runs only on the hardware that built it."""
-    return candidate.sound and (BACKENDS[candidate.backend].packaging.portable or candidate.from_file)
-
-
-def _home(candidate: Candidate) -> str:
+def home_of(candidate: Candidate) -> str:
+    """Its folder within a package."""
     return f"candidates/{candidate.name}/files"
 
 
@@ -76,9 +33,7 @@ def model_name(path: Path) -> str:
 
 def unpack(path: Path, folder: Path, options: BuildOptions) -> BuildResult:
     """The packed build with its files in `folder`, its candidates yet to be served, and its options under ours."""
-    for name, option in OPTIONS.items():
-        if option.needs_model and getattr(options, name) not in (None, ()) and getattr(options, name) is not False:
-            raise UsageError(f"{flag(name)} needs the model file, so it does not go with --package. Leave it out.")
+    _refuse_flags_that_need_the_model(options)
     with archive.opened(path) as package:
         packed = _read_result(package, folder)
         assert packed.reference and packed.options  # noqa: PT018
@@ -87,12 +42,7 @@ def unpack(path: Path, folder: Path, options: BuildOptions) -> BuildResult:
         references = _references(packed)
         options, notes = _options(packed.options, references, options)
         candidates = [_offered(c, package, options, folder) for c in packed.candidates if c.artifact]
-        homes = [f"{_home(candidate)}/" for candidate in candidates if candidate.artifact]
-        if not homes:
-            reasons = "; ".join(f"{candidate.name} {candidate.reason}" for candidate in candidates)
-            raise UsageError(f"{path} has no candidate to try: {reasons or 'it is empty'}.")
-        parts = ("cases/", *["chain/"] * bool(packed.chain), *homes)
-        package.extract([name for name in package.names if name.startswith(parts)], folder)
+        _extract(package, candidates, folder, with_stages=bool(packed.chain))
     left_out = {*options.skip_probes} - {*packed.options.skip_probes}
 
     def usable(reference: Reference, *, inner: bool = False) -> Reference:
@@ -109,6 +59,25 @@ def unpack(path: Path, folder: Path, options: BuildOptions) -> BuildResult:
         reference=usable(packed.reference),
         chain=packed.chain and replace(packed.chain, reference=usable(packed.chain.reference, inner=True)),
     )
+
+
+def _refuse_flags_that_need_the_model(options: BuildOptions) -> None:
+    for name, option in OPTIONS.items():
+        value = getattr(options, name)
+        if option.needs_model and value not in (None, ()) and value is not False:
+            raise UsageError(f"{flag(name)} needs the model file, so it does not go with --package. Leave it out.")
+
+
+def _extract(package: Archive, candidates: list[Candidate], folder: Path, *, with_stages: bool) -> None:
+    """Only what will be used comes out."""
+    wanted = [f"{home_of(candidate)}/" for candidate in candidates if candidate.artifact]
+    if not wanted:
+        reasons = "; ".join(f"{candidate.name} {candidate.reason}" for candidate in candidates)
+        raise UsageError(f"{package.path} has no candidate to try: {reasons or 'it is empty'}.")
+    wanted.append("cases/")
+    if with_stages:
+        wanted.append("chain/")
+    package.extract([name for name in package.names if name.startswith(tuple(wanted))], folder)
 
 
 def _references(result: BuildResult) -> list[Reference]:
@@ -147,14 +116,17 @@ def _read_result(package: Archive, folder: Path) -> BuildResult:
 
 def _options(packed: BuildOptions, references: list[Reference], given: BuildOptions) -> tuple[BuildOptions, list[str]]:
     """What the command line does not state is as it was in the packed build."""
-    values = {name: getattr(packed, name) for name in _CARRIED if name not in given.stated}
+    values = {name: getattr(packed, name) for name in CARRIED_OPTIONS if name not in given.stated}
     checked = make_options({**values, "name": given.name})
     options = replace(given, **{name: getattr(checked, name) for name in values if name != "max_metric_drop"})
     limit = min(reference.signature.batch_limit for reference in references)
     if limit and options.max_batch > max(limit, packed.max_batch):
         raise UsageError(f"the package has answers for batches of up to {limit}. Lower --batch-sizes, or pack anew.")
-    verified = any(reference.has_verify for reference in references)
-    hooks = ["verify function"] * verified + ["metric"] * (packed.max_metric_drop is not None)
+    hooks = []
+    if any(reference.has_verify for reference in references):
+        hooks.append("verify function")
+    if packed.max_metric_drop is not None:
+        hooks.append("metric")
     notes = [
         f"The model's {hook} passed the packed candidates, and is not run again without its file." for hook in hooks
     ]
@@ -164,13 +136,13 @@ def _options(packed: BuildOptions, references: list[Reference], given: BuildOpti
 def _offered(candidate: Candidate, package: Archive, options: BuildOptions, folder: Path) -> Candidate:
     """The candidate as one that has yet to meet this machine's server, or skipped."""
     assert candidate.artifact
-    home, skipped = f"{_home(candidate)}/", Candidate(candidate.name, candidate.backend, candidate.precision, "skipped")
+    home = f"{home_of(candidate)}/"
+    skipped = Candidate(candidate.name, candidate.backend, candidate.precision, "skipped")
     names = [name.removeprefix(home) for name in package.names if name.startswith(home)]
     artifact = replace(candidate.artifact, folder=folder / home)
-    backend = BACKENDS[candidate.backend]
-    if not options.trust_code and (
-        backend.packaging.runs_code or not all(re.fullmatch(backend.packaging.data_files, n) for n in names)
-    ):
+    packaging = BACKENDS[candidate.backend].packaging
+    is_only_data = not packaging.runs_code and all(re.fullmatch(packaging.data_files, name) for name in names)
+    if not (is_only_data or options.trust_code):
         return replace(skipped, reason="runs code from the package, which needs --trust-code")
     if candidate.precision != "fp32" and not options.states_a_gate and "metric_drop" in _scores(candidate):
         return replace(skipped, reason="was judged by the model's metric; --min-cosine or --min-top1 can judge it here")
@@ -182,9 +154,11 @@ def _offered(candidate: Candidate, package: Archive, options: BuildOptions, fold
 
 def _absent(candidates: list[Candidate], options: BuildOptions) -> list[Candidate]:
     """The backends that the package has nothing for, and that cannot be made from another's artifact."""
+    if options.only:
+        return []
     return [
         Candidate(f"{name}-fp32", name, "fp32", "skipped", reason="is not in the package")
-        for name in (() if options.only else options.backends or BACKENDS)
+        for name in options.backends or BACKENDS
         if all(candidate.backend != name for candidate in candidates)
         and (options.backends or BACKENDS[name].making.listed)
         and all(route.start.starts_from in (None, name) for route in BACKENDS[name].making.derived)
@@ -211,6 +185,7 @@ def _check_cases(path: Path, reference: Reference, store: CaseStore) -> None:
                 if sum(entry.file_size for entry in arrays.infolist()) > file.stat().st_size:
                     raise ValueError(f"{file.name} unpacks to over the limit of its own size")
         for case in (*reference.cases, *reference.nan_cases, *reference.sequences):
-            store.inputs(case), store.answer(case)
+            store.inputs(case)
+            store.answer(case)
     except Exception as error:
         raise refusal(path, f"its cases cannot be read ({describe(error, 120)})") from None

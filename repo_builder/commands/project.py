@@ -24,10 +24,12 @@ def build_all(project: Project, names: Collection[str], flags: Mapping[str, Any]
     """A model that fails has a result with the error. Each is built in the project's folder."""
     for place, table in project.configs.items():
         fields.checked(table, f"{project.file}: {place}")
-    entries, stated = project.chosen(names), make_options({"name": "unnamed"}, flags).given
-    stated = {name: stated[name] for name in flags}
-    if len(entries) > 1 and (single := stated.keys() & {"name", "dataloader", "candidate", "report_dir"}):
-        raise UsageError(f"{flag(min(single))} is for one model. Name that model, or put it in {FILE}.")
+    entries = project.chosen(names)
+    checked = make_options({"name": "unnamed"}, flags).given
+    stated = {name: checked[name] for name in flags}
+    for_one_model = stated.keys() & {"name", "dataloader", "candidate", "report_dir"}
+    if len(entries) > 1 and for_one_model:
+        raise UsageError(f"{flag(min(for_one_model))} is for one model. Name that model, or put it in {FILE}.")
     for name, entry in entries.items():
         options = make_options(entry.options, stated, {"config": (*entry.options["config"], *stated.get("config", ()))})
         log.info("Building %s", name)
@@ -47,14 +49,15 @@ def build_all(project: Project, names: Collection[str], flags: Mapping[str, Any]
 
 def init(folder: Path) -> list[Path]:
     """Returns the files that it wrote."""
-    written = [folder / name for name in (FILE, "ranker.py", SCHEMA)]
-    for file in (file for file in written[:2] if file.exists()):
-        raise UsageError(f"{file} exists already, and is left as it is. Run build-repo init in another folder.")
+    theirs_to_edit = [folder / FILE, folder / "ranker.py"]
+    for file in theirs_to_edit:
+        if file.exists():
+            raise UsageError(f"{file} exists already, and is left as it is. Run build-repo init in another folder.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(templating.FOLDER / SCHEMA, folder / SCHEMA)
-        for file in reversed(written[:2]):
+        for file in reversed(theirs_to_edit):
             shutil.copyfile(templating.FOLDER / f"init-{file.name}.txt", file)
     except OSError as error:
         raise UsageError(f"cannot write to {folder}: {error.strerror}. Choose another folder.") from None
-    return written
+    return [*theirs_to_edit, folder / SCHEMA]

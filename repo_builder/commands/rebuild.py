@@ -22,8 +22,8 @@ def build_key(model: str | None, options: BuildOptions, server: ServerInfo) -> s
     """`model` is the fingerprint of the model, its samples and the tools."""
     deciding = {name: getattr(options, name) for name, option in OPTIONS.items() if option.keyed}
     given = [digest for file in options.candidate for digest in candidate_hashes(file)]
-    own = repr(options.part(ModelArguments)), Overlay.of(options).key
-    return model and key_of(model, deciding, own, given, server, machine.cpu_name())
+    arguments = repr(options.part(ModelArguments)), Overlay.of(options).key
+    return model and key_of(model, deciding, arguments, given, server, machine.cpu_name())
 
 
 def release_key(model: str | None, options: BuildOptions, server: ServerInfo) -> str | None:
@@ -39,10 +39,17 @@ def same_build(key: str | None, options: BuildOptions, workspace: Workspace) -> 
     if not key or options.no_cache or options.no_promote:
         return None
     with contextlib.suppress(RepoBuilderError, OSError):
-        last, promoted = workspace.last_build(good=True), history.promoted(workspace)
-        stages = filter(None, (last.chain.pre, last.chain.post)) if last.chain else ()
-        read = {Path(name): digest for stage in stages for name, digest in stage.artifact.facts["read"].items()}
-        same = (last.fingerprint, last.version) == (key, promoted.manifest.version)
-        if same and all(files.sha256(file) == digest for file, digest in read.items()):
+        last = workspace.last_build(good=True)
+        promoted = history.promoted(workspace)
+        if (last.fingerprint, last.version) == (key, promoted.manifest.version) and _stages_read_the_same(last):
             return replace(last, unchanged=True, options=options)
     return None
+
+
+def _stages_read_the_same(last: BuildResult) -> bool:
+    """Whether the files that its pre- and post-processing opened are as they were."""
+    if not last.chain:
+        return True
+    stages = [stage for stage in (last.chain.pre, last.chain.post) if stage]
+    read = {Path(name): digest for stage in stages for name, digest in stage.artifact.facts["read"].items()}
+    return all(files.sha256(file) == digest for file, digest in read.items())

@@ -44,7 +44,11 @@ def check(lab: Lab, winner: Candidate, gate: Gate, workspace: Workspace) -> str:
 
 def _incumbent(workspace: Workspace, address: str | None, scratch: Path) -> Release | None:
     if address is None:
-        return history.promoted(workspace) if manifest.read(workspace.model) else None
+        if not manifest.read(workspace.model):
+            return None
+        return history.promoted(workspace)
     ledger = Ledger.of(storage.open_store(address, workspace), workspace.name)
     listing = ledger.listing()
-    return ledger.fetch(listing, listing.current, scratch) if listing.current else None
+    if not listing.current:
+        return None
+    return ledger.fetch(listing, listing.current, scratch)

@@ -4,7 +4,6 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from repo_builder.accuracy import landmarks
 from repo_builder.accuracy.gate import Opinion, gates_of
@@ -19,7 +18,7 @@ from repo_builder.tuning.space import plain_config
 from repo_builder.workspace import read_result
 
 
-def replay(folder: Path, server_flags: Mapping[str, Any]) -> tuple[Candidate, Path]:
+def replay(folder: Path, server_flags: Mapping[str, object]) -> tuple[Candidate, Path]:
     """The candidate as judged on its failing input, and that input's file."""
     build = folder.parent.parent
     if not (build / "result.json").is_file():
@@ -33,7 +32,9 @@ def replay(folder: Path, server_flags: Mapping[str, Any]) -> tuple[Candidate, Pa
         )
 
     result = replace(result, folder=build)
-    gate = gates_of(result)[failed.stage == "ensemble"].at(candidate.precision)
+    inner, whole = gates_of(result)
+    failed_as_a_whole = failed.stage == "ensemble"
+    gate = (whole if failed_as_a_whole else inner).at(candidate.precision)
     case = landmarks.find(gate, str(failed.failed_case))
     stated = make_options(server_flags, {"name": result.model}).given
     options = replace(gate.options, **stated, batch_sizes=(max(case.rows, gate.options.max_batch),))
@@ -48,5 +49,6 @@ def replay(folder: Path, server_flags: Mapping[str, Any]) -> tuple[Candidate, Pa
         if not fresh.artifact:
             raise UsageError(f"the files of {fresh.name} were not kept. Build it again with --only {fresh.name}.")
         config = plain_config(gate.reference.signature, options, lab.info)
-        config = replace(config, stages=StageConfig() if failed.stage == "ensemble" else None)
+        if failed_as_a_whole:
+            config = replace(config, stages=StageConfig())
         return check_on_server(lab, gate, lambda *_: Opinion(), fresh, config), gate.store.inputs_file(case)

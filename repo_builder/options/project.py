@@ -32,6 +32,11 @@ class Key:
     many: bool = False  # a list of them, or one
     is_path: bool = False
 
+    @property
+    def noun(self) -> str:
+        one = _NOUNS.get(self.kind, "a table")
+        return f"{one}, or a list of such" if self.many else one
+
 
 def _key(hint: Any, text: str) -> Key:
     kind = next(part for part in (*typing.get_args(hint), hint) if part in _JSON_TYPES)
@@ -61,18 +66,27 @@ class Project:
     configs: dict[str, Table]  # every `config` table, in any environment, by its place in the file
 
     def chosen(self, names: Collection[str]) -> dict[str, Entry]:
-        for name in (name for name in names if name not in self.models):
-            raise UsageError(f"{self.file} has no model {name}.{_nearest(name, self.models)}")
+        for name in names:
+            if name not in self.models:
+                raise UsageError(f"{self.file} has no model {name}.{_nearest(name, self.models)}")
         return {name: self.models[name] for name in names or self.models}
+
+
+@dataclass(frozen=True)
+class _Section:
+    """The top of the file, or one environment."""
+
+    defaults: Table
+    models: dict[str, Table]
 
 
 def find(stated: Path | None = None) -> Path:
     """In this folder, or the nearest above it."""
-    places = (
-        [stated / FILE if stated.is_dir() else stated]
-        if stated
-        else [p / FILE for p in (Path.cwd(), *Path.cwd().parents)]
-    )
+    places = [folder / FILE for folder in (Path.cwd(), *Path.cwd().parents)]
+    if stated and stated.is_dir():
+        places = [stated / FILE]
+    elif stated:
+        places = [stated]
     if file := next((place for place in places if place.is_file()), None):
         return file
     raise UsageError(f"{places[0]} does not exist. Write one with build-repo init, or build one model with --model.")
@@ -81,30 +95,36 @@ def find(stated: Path | None = None) -> Path:
 def load(file: Path, environment: str | None = None) -> Project:
     reader = _Reader(file)
     top = reader.table(_parsed(file), "", (*_SECTIONS, "env"))
-    sections: dict[str | None, tuple[Table, dict[str, Table]]] = {
-        None: reader.section({key: top[key] for key in _SECTIONS if key in top}, "")
+    sections = [reader.section({key: top[key] for key in _SECTIONS if key in top}, "")]
+    environments = {
+        name: reader.section(table, f"env.{name}.") for name, table in reader.table(top.get("env", {}), "env").items()
     }
-    for name, table in reader.table(top.get("env", {}), "env").items():
-        sections[name] = reader.section(table, f"env.{name}.")
-    environments = tuple(filter(None, sections))
-    if environment not in sections:
-        raise UsageError(f"{file} has no [env.{environment}].{_nearest(str(environment), environments)}")
-    used, models = [sections[name] for name in dict.fromkeys([None, environment])], {}
-    for name in dict.fromkeys(name for _, own in used for name in own):
-        options: Table = {"name": name, "output": file.parent / BuildOptions.output, "config": (), "model_args": {}}
-        for layer in (layer for defaults, own in used for layer in (defaults, own.get(name, {}))):
-            args = _deep(options["model_args"], layer.get("args", {}))
-            options |= {**layer, "config": (*options["config"], *layer.get("config", ())), "model_args": args}
-        options.pop("args", None)
-        if "model" not in options:
-            raise UsageError(f'{file}: [models.{name}] has no `model`. Add one, as in model = "{name}.py".')
-        values.check_name(options["name"])
-        models[name] = Entry(options.pop("model"), options)
+    if environment in environments:
+        sections.append(environments[environment])
+    elif environment is not None:
+        raise UsageError(f"{file} has no [env.{environment}].{_nearest(environment, environments)}")
+    names = dict.fromkeys(name for section in sections for name in section.models)
+    models = {name: _entry(file, name, sections) for name in names}
     if not models:
         raise UsageError(f'{file} lists no model. Add [models.NAME], with model = "FILE".')
     if len({(entry.options["output"], entry.options["name"]) for entry in models.values()}) < len(models):
         raise UsageError(f"{file} gives two models one `name`. Change one.")
-    return Project(file, models, environments, reader.configs)
+    return Project(file, models, tuple(environments), reader.configs)
+
+
+def _entry(file: Path, name: str, sections: list[_Section]) -> Entry:
+    """A later layer wins, but `config` tables add up, and `args` are merged key by key."""
+    options: Table = {"name": name, "output": file.parent / BuildOptions.output, "config": (), "model_args": {}}
+    for section in sections:
+        for layer in (section.defaults, section.models.get(name, {})):
+            config = (*options["config"], *layer.get("config", ()))
+            arguments = _deep(options["model_args"], layer.get("args", {}))
+            options |= {**layer, "config": config, "model_args": arguments}
+    options.pop("args", None)
+    if "model" not in options:
+        raise UsageError(f'{file}: [models.{name}] has no `model`. Add one, as in model = "{name}.py".')
+    values.check_name(options["name"])
+    return Entry(options.pop("model"), options)
 
 
 def _parsed(file: Path) -> Table:
@@ -131,60 +151,82 @@ def _nearest(word: str, known: Collection[str]) -> str:
     return "".join(f" Did you mean {key}?" for key in difflib.get_close_matches(word, known, 1, 0))
 
 
+def _advice(unknown: str, keys: Collection[str]) -> str:
+    if unknown in KEYS:
+        return " Put it under [defaults] or [models.NAME]."
+    if "args" in keys:
+        return f"{_nearest(unknown, keys)} The model file's own parameters go in `args`."
+    return _nearest(unknown, keys)
+
+
 class _Reader:
     def __init__(self, file: Path) -> None:
-        self._file, self.configs = file, dict[str, Table]()
+        self._file = file
+        self.configs: dict[str, Table] = {}
 
-    def table(self, given: Any, place: str, keys: Collection[str] | None = None) -> Table:
+    def table(self, given: object, place: str, keys: Collection[str] | None = None) -> Table:
         """Known `keys` may be in any letter case, and spelt like their flags."""
         if not isinstance(given, dict):
             raise UsageError(f"{self._file}: {place} must be a table. Start it with [{place}].")
+        where = f" in [{place}]" if place else ""
         table = {}
         for written, value in given.items():
-            key, where = written if keys is None else written.lower().replace("-", "_"), f" in [{place}]" * bool(place)
-            if keys is not None and key not in keys:
-                advice = " Put it under [defaults] or [models.NAME]." if key in KEYS else _nearest(key, keys)
-                advice += " The model file's own parameters go in `args`." * ("args" in keys and key not in KEYS)
-                raise UsageError(f"{self._file}: unknown key {brief(written, 60)}{where}.{advice}")
+            key = written
+            if keys is not None:
+                key = written.lower().replace("-", "_")
+                if key not in keys:
+                    raise UsageError(f"{self._file}: unknown key {brief(written, 60)}{where}.{_advice(key, keys)}")
             if key in table:
                 raise UsageError(f"{self._file}: {key} is given twice{where}. Remove one.")
             table[key] = value
         return table
 
-    def section(self, given: Any, prefix: str) -> tuple[Table, dict[str, Table]]:
+    def section(self, given: object, prefix: str) -> _Section:
         table = self.table(given, prefix.rstrip("."), _SECTIONS)
         models = self.table(table.get("models", {}), f"{prefix}models")
         defaults = self._layer(table.get("defaults", {}), f"{prefix}defaults", KEYS.keys() - {"name"})
-        return defaults, {name: self._layer(own, f"{prefix}models.{name}", KEYS) for name, own in models.items()}
+        layers = {name: self._layer(layer, f"{prefix}models.{name}", KEYS) for name, layer in models.items()}
+        return _Section(defaults, layers)
 
-    def _layer(self, given: Any, place: str, keys: Collection[str]) -> Table:
+    def _layer(self, given: object, place: str, keys: Collection[str]) -> Table:
         return {key: self._value(key, value, f"{place}.{key}") for key, value in self.table(given, place, keys).items()}
 
     def _value(self, name: str, value: Any, place: str) -> Any:
-        key, home = KEYS[name], self._file.parent
+        key = KEYS[name]
         items = value if key.many and isinstance(value, list) else [value]
-        kinds = {
-            key.kind,
-            *["integer"] * (key.kind == "number" or name in ("gpus", "label")),
-            *["string"] * (name == "config"),
-        }
-        if any(_JSON_TYPES.get(type(item)) not in kinds for item in items):
-            noun = _NOUNS.get(key.kind, "a table") + ", or a list of such" * key.many
-            raise UsageError(f"{self._file}: {place} must be {noun}, and is {brief(repr(value), 60)}.")
+        self._check_type(name, items, f"{place} must be {key.noun}, and is {brief(repr(value), 60)}.")
         if key.is_path or name in ("model", "config"):
             self._check_paths([item for item in items if isinstance(item, str)], place)
         if name == "args":
             return {str(parameter).replace("-", "_"): item for parameter, item in value.items()}
         if name == "model":
-            return value if value.startswith(values.HUB) else home / Path(value).expanduser()
-        if isinstance(value, dict):
-            self.configs[place] = value
-        if key.is_path or (name == "config" and isinstance(value, str)):
-            value = [home / Path(item).expanduser() for item in items] if key.many else home / Path(value).expanduser()
+            return value if value.startswith(values.HUB) else self._path(value)
+        if key.is_path and key.many:
+            value = [self._path(item) for item in items]
+        elif key.is_path or (name == "config" and isinstance(value, str)):
+            value = self._path(value)
+        return self._parse(name, value, place)
+
+    def _parse(self, name: str, value: object, place: str) -> object:
         try:
-            return OPTIONS[name].parse(json.dumps(value, default=str) if isinstance(value, dict) else value)
+            if isinstance(value, dict):
+                self.configs[place] = value
+                return OPTIONS[name].parse(json.dumps(value, default=str))
+            return OPTIONS[name].parse(value)
         except (TypeError, ValueError) as error:
             raise UsageError(f"{self._file}: {place} is {brief(repr(value), 60)}: {error}.") from None
+
+    def _path(self, written: str) -> Path:
+        return self._file.parent / Path(written).expanduser()
+
+    def _check_type(self, name: str, items: list[object], fault: str) -> None:
+        kinds = {KEYS[name].kind}
+        if KEYS[name].kind == "number" or name in ("gpus", "label"):
+            kinds.add("integer")
+        if name == "config":
+            kinds.add("string")
+        if any(_JSON_TYPES.get(type(item)) not in kinds for item in items):
+            raise UsageError(f"{self._file}: {fault}")
 
     def _check_paths(self, paths: Collection[str], place: str) -> None:
         for path in paths:

@@ -18,8 +18,7 @@ _FILES = ("report.json", "report.md", "report.html", *measurements.TRACES)
 
 def added_to(result: BuildResult, workspace: Workspace, place: Path | None = None) -> BuildResult:
     """Write the report, and give the result its path. A failure costs only the report, and becomes a note."""
-    stated = result.options.report_dir if result.options else None
-    for folder in [place] if place else dict.fromkeys([stated or workspace.root / "report", workspace.root / "report"]):
+    for folder in _places(result, workspace, place):
         try:
             return replace(result, report=_write(result, workspace, folder))
         except Exception as error:
@@ -27,6 +26,16 @@ def added_to(result: BuildResult, workspace: Workspace, place: Path | None = Non
             note = f"The report could not be written to {folder}: {describe(error)}."
             result = replace(result, notes=(*result.notes, note))
     return replace(result, report=None)
+
+
+def _places(result: BuildResult, workspace: Workspace, place: Path | None) -> list[Path]:
+    """Where to try, in order. If the user's own folder cannot be written to, ours still gets the report."""
+    if place:
+        return [place]
+    ours = workspace.root / "report"
+    if result.options and result.options.report_dir and result.options.report_dir != ours:
+        return [result.options.report_dir, ours]
+    return [ours]
 
 
 def _write(result: BuildResult, workspace: Workspace, folder: Path) -> Path:

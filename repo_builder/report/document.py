@@ -4,7 +4,17 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from repo_builder.domain import BuildResult, Candidate, ServerInfo, StageCheck, Status, Sweep, TensorSpec, Trial
+from repo_builder.domain import (
+    BuildResult,
+    Candidate,
+    OutputError,
+    ServerInfo,
+    StageCheck,
+    Status,
+    Sweep,
+    TensorSpec,
+    Trial,
+)
 from repo_builder.domain.measurements import Benchmark, OperatorProfile, load
 from repo_builder.options import BuildOptions, GateOptions
 from repo_builder.report import releases, snippet, words
@@ -119,7 +129,8 @@ class Report:
 
 
 def make(result: BuildResult, workspace: Workspace) -> Report:
-    options, measured = result.options or BuildOptions(result.model), load(result.folder)
+    options = result.options or BuildOptions(result.model)
+    measured = load(result.folder)
     configs, previous = releases.configs_and_previous(result, workspace)
     return Report(
         **{name: getattr(result, name) for name in _OF_THE_RESULT},
@@ -146,13 +157,17 @@ def _verdict(result: BuildResult) -> str:
         return f"{result.promoted} stays promoted as {words.promoted_as(result)}"
     if result.promoted:
         return f"Promoted {result.promoted} as {words.promoted_as(result)}"
-    return f"{result.chosen} won, and was not promoted" if result.chosen else "Nothing was promoted"
+    if result.chosen:
+        return f"{result.chosen} won, and was not promoted"
+    return "Nothing was promoted"
 
 
 def _inspection(result: BuildResult) -> Inspection | None:
-    if not (reference := result.reference):
+    reference = result.reference
+    if not reference:
         return None
-    signature, probed = reference.signature, result.chain.reference if result.chain else reference
+    signature = reference.signature
+    probed = result.chain.reference if result.chain else reference
     return Inspection(
         inputs=signature.on_the_wire(signature.inputs),
         outputs=signature.on_the_wire(signature.outputs),
@@ -165,15 +180,24 @@ def _inspection(result: BuildResult) -> Inspection | None:
 
 
 def _entry(candidate: Candidate, result: BuildResult, options: BuildOptions) -> Entry:
-    worst = max((e for check in candidate.checks[-1:] for e in check.errors), key=lambda e: e.max_abs, default=None)
+    allowed_error = None
+    if _errors(candidate) and _has_tolerance(candidate, options):
+        allowed_error = max(_errors(candidate), key=lambda error: error.max_abs).allowed
     return Entry(
         **{name: getattr(candidate, name) for name in _AS_THEY_ARE},
-        log_tail=_tail(candidate.log) if candidate.status == "failed" else None,
-        allowed_error=worst.allowed if worst and _has_tolerance(candidate, options) else None,
+        log_tail=_log_tail(candidate),
+        allowed_error=allowed_error,
         gate_share=gate_share(candidate, options),
         scores=words.scores_of(candidate),
         speedup=result.speedup(candidate),
     )
+
+
+def _errors(candidate: Candidate) -> tuple[OutputError, ...]:
+    """At the last stage that it reached."""
+    if not candidate.checks:
+        return ()
+    return candidate.checks[-1].errors
 
 
 def _has_tolerance(candidate: Candidate, options: BuildOptions) -> bool:
@@ -184,20 +208,38 @@ def _has_tolerance(candidate: Candidate, options: BuildOptions) -> bool:
 
 def gate_share(candidate: Candidate, options: BuildOptions) -> float | None:
     """How much of the tightest bound the samples used up: 0 is exact, and over 1 fails."""
-    errors = candidate.checks[-1].errors if candidate.checks else ()
-    pairs = [(e.max_abs, e.allowed) for e in errors if e.allowed is not None and _has_tolerance(candidate, options)]
-    pairs += [(e.l2, options.max_l2) for e in errors if options.max_l2 is not None]
-    for key, value in words.scores_of(candidate).items():
-        if key in words.SCORES and (bound := getattr(options, words.SCORES[key][1])) is not None:
-            pairs.append((value, bound) if key == "metric_drop" else (1 - value, 1 - bound))
-    shares = [0.0 if used <= 0 else min(_BEYOND, used / allowed) if allowed else _BEYOND for used, allowed in pairs]
+    shares = []
+    for error in _errors(candidate):
+        if error.allowed is not None and _has_tolerance(candidate, options):
+            shares.append(_share(error.max_abs, error.allowed))
+        if options.max_l2 is not None:
+            shares.append(_share(error.l2, options.max_l2))
+    for key, score in words.scores_of(candidate).items():
+        _, option = words.SCORES.get(key, (key, ""))
+        bound = getattr(options, option, None)
+        if bound is not None and key == "metric_drop":
+            shares.append(_share(score, bound))
+        elif bound is not None:  # a similarity, which is perfect at 1
+            shares.append(_share(1 - score, 1 - bound))
     return max(shares, default=None)
 
 
-def _tail(log: Path | None) -> str | None:
+def _share(used: float, allowed: float) -> float:
+    if used <= 0:
+        return 0.0
+    if not allowed:
+        return _BEYOND
+    return min(_BEYOND, used / allowed)
+
+
+def _log_tail(candidate: Candidate) -> str | None:
     """The report outlives the build's folder, and travels without it."""
-    if not (log and log.is_file()):
+    log = candidate.log
+    if candidate.status != "failed" or not log or not log.is_file():
         return None
     with log.open("rb") as file:
         start = file.seek(max(0, log.stat().st_size - _LOG_BYTES))
-        return ("..." if start else "") + file.read().decode(errors="replace").strip()
+        tail = file.read().decode(errors="replace").strip()
+    if start:
+        return f"...{tail}"
+    return tail

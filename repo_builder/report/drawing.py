@@ -1,5 +1,7 @@
 """Draw a plot as SVG that can sit inside a page. No text from the user's model comes through here."""
 
+from __future__ import annotations
+
 import contextlib
 import hashlib
 import io
@@ -8,13 +10,16 @@ import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from repo_builder.report.plots import Axis, Plot
 from repo_builder.system import stored
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 _INK, _RULE, _LIMIT = "#57606a", "#e3e7eb", "#c62828"
-_SETTINGS: dict[str, Any] = {
+_SETTINGS: dict[str, object] = {
     "svg.fonttype": "none",  # text stays text, which is smaller and quicker than outlines
     "svg.hashsalt": "report",
     "font.size": 10.5,
@@ -63,26 +68,11 @@ def _draw(plot: Plot) -> str:
         figure = Figure(figsize=(5.6, 3.1))
         axes = figure.add_axes((0.145, 0.17, 0.825, 0.79))
         points = [point for series in plot.series for point in series.points]
-        x, y = _Scale(plot.x, [p[0] for p in points]), _Scale(plot.y, [p[1] for p in points])
-        for order, series in enumerate(plot.series):
-            style: Any = {"color": series.style.colour, "marker": series.style.marker, "zorder": 99 - order}
-            xs, ys = [x.place(p[0]) for p in series.points], [y.place(p[1]) for p in series.points]
-            if plot.x.dodge:
-                xs = [place + plot.x.dodge * ((order + 0.5) / len(plot.series) - 0.5) for place in xs]
-            if series.look == "steps":  # nothing slower is any faster
-                xs, ys = [*xs, x.bounds[1]], [*ys, ys[-1]]
-            axes.plot(xs, ys, clip_on=False, **(style | _LOOKS[series.look]))
-        if plot.x.limit:
-            at = x.place(plot.x.limit[0])
-            axes.axvline(at, color=_LIMIT, linestyle="--", linewidth=1.2)
-            side = "right" if at > sum(x.bounds) / 2 else "left"
-            label = f"\u00a0{plot.x.limit[1]}\u00a0"
-            axes.text(at, 1, label, color=_LIMIT, ha=side, va="top", transform=axes.get_xaxis_transform())
-        axes.set(xlim=x.bounds, ylim=y.bounds)
-        for axis, scale, where in ((axes.xaxis, x, (0.5, -0.135)), (axes.yaxis, y, (-0.13, 0.5))):
-            axis.set_ticks(list(scale.ticks), list(scale.ticks.values()))
-            axis.set_label_text(scale.axis.label)
-            axis.set_label_coords(*where)  # placing labels and titles by measuring text takes longer than the rest
+        x = _Scale(plot.x, [point[0] for point in points])
+        y = _Scale(plot.y, [point[1] for point in points])
+        _draw_series(axes, plot, x, y)
+        _draw_limit(axes, x)
+        _draw_scales(axes, x, y)
         axes.set_title("", y=1)
         axes.grid(axis="y", color=_RULE)
         axes.set_axisbelow(True)
@@ -91,39 +81,86 @@ def _draw(plot: Plot) -> str:
     return text.getvalue()
 
 
+def _draw_series(axes: Axes, plot: Plot, x: _Scale, y: _Scale) -> None:
+    for order, series in enumerate(plot.series):
+        shift = plot.x.dodge * ((order + 0.5) / len(plot.series) - 0.5)
+        xs = [x.place(point[0]) + shift for point in series.points]
+        ys = [y.place(point[1]) for point in series.points]
+        if series.look == "steps":  # nothing slower is any faster
+            xs.append(x.bounds[1])
+            ys.append(ys[-1])
+        style: dict[str, Any] = {"color": series.style.colour, "marker": series.style.marker, "zorder": 99 - order}
+        axes.plot(xs, ys, clip_on=False, **(style | _LOOKS[series.look]))
+
+
+def _draw_limit(axes: Axes, x: _Scale) -> None:
+    if not x.axis.limit:
+        return
+    value, name = x.axis.limit
+    place = x.place(value)
+    axes.axvline(place, color=_LIMIT, linestyle="--", linewidth=1.2)
+    side = "right" if place > sum(x.bounds) / 2 else "left"
+    axes.text(place, 1, f"\u00a0{name}\u00a0", color=_LIMIT, ha=side, va="top", transform=axes.get_xaxis_transform())
+
+
+def _draw_scales(axes: Axes, x: _Scale, y: _Scale) -> None:
+    axes.set(xlim=x.bounds, ylim=y.bounds)
+    for axis, scale, where in ((axes.xaxis, x, (0.5, -0.135)), (axes.yaxis, y, (-0.13, 0.5))):
+        axis.set_ticks(list(scale.ticks), list(scale.ticks.values()))
+        axis.set_label_text(scale.axis.label)
+        axis.set_label_coords(*where)  # placing labels and titles by measuring text takes longer than the rest
+
+
 class _Scale:
     """Where an axis puts each value. matplotlib's own log scale has no place for 0, the commonest error of all."""
 
+    bounds: tuple[float, float]
+
     def __init__(self, axis: Axis, values: Sequence[float]) -> None:
+        self.axis = axis
+        self.ticks: dict[float, str] = dict(axis.ticks)
+        if axis.limit:
+            values = [*values, axis.limit[0]]
+        if axis.ticks:
+            self.bounds = (-0.4, max(values) + 0.4)
+        elif axis.log:
+            self._fit_powers_of_ten(values)
+        else:
+            self._fit_from_zero(max(values))
+
+    def _fit_powers_of_ten(self, values: Sequence[float]) -> None:
+        powers = [math.log10(value) for value in values if value > 0] or [-7]
+        low, high = math.floor(min(powers)), math.ceil(max(powers))
+        if self.axis.limit and low >= 0:  # or 0 would look close to the limit
+            low -= 2
+        step = math.ceil(max(1, high - low) / 5)
+        decades = range(high, min(low, high - 1) - step, -step)
+        fits_in_decimals = decades[-1] >= -3 and high <= 3
+        for power in decades:
+            self.ticks[power] = f"{10**power:g}" if fits_in_decimals or power == 0 else f"1e{power}"
+        self._zero = decades[-1] - step
+        if min(values) <= 0:
+            self.ticks[self._zero] = "0"
+        self.bounds = (min(self.ticks) - 0.3 * step, high + 0.3 * step)
+
+    def _fit_from_zero(self, largest: float) -> None:
         from matplotlib.ticker import MaxNLocator
 
-        self.axis = axis
-        values = [*values, *(axis.limit[:1] if axis.limit else ())]
-        if axis.ticks:
-            self.ticks, self.bounds = dict(axis.ticks), (-0.4, max(values) + 0.4)
-        elif axis.log:
-            powers = [math.log10(value) for value in values if value > 0] or [-7]
-            low, high = math.floor(min(powers)), math.ceil(max(powers))
-            low -= 2 * bool(axis.limit and low >= 0)  # or 0 would look close to the limit
-            step = math.ceil(max(1, high - low) / 5)
-            decades = range(high, min(low, high - 1) - step, -step)
-            plain = decades[-1] >= -3 and high <= 3
-            self.ticks = {power: f"{10**power:g}" if plain or not power else f"1e{power}" for power in decades}
-            self._zero = decades[-1] - step
-            if min(values) <= 0:
-                self.ticks[self._zero] = "0"
-            self.bounds = (min(self.ticks) - 0.3 * step, high + 0.3 * step)
-        else:
-            self.bounds = (-axis.dodge, 1.1 * max(values) + axis.dodge or 1)
-            ticks = MaxNLocator(5, integer=axis.whole, steps=(1, 2, 5, 10)).tick_values(
-                0, max(axis.whole, self.bounds[1])
-            )
-            self.ticks = {
-                t: f"{t / 1e3:g}k" if ticks[1] >= 1e3 and t else f"{t:g}" for t in ticks if t <= self.bounds[1]
-            }
+        top = (1.1 * largest + self.axis.dodge) or 1
+        self.bounds = (-self.axis.dodge, top)
+        last_tick = max(1, top) if self.axis.whole else top
+        ticks = MaxNLocator(5, integer=self.axis.whole, steps=(1, 2, 5, 10)).tick_values(0, last_tick)
+        in_thousands = ticks[1] >= 1e3
+        for tick in ticks:
+            if tick <= top:
+                self.ticks[tick] = f"{tick / 1e3:g}k" if in_thousands and tick else f"{tick:g}"
 
     def place(self, value: float) -> float:
-        return value if not self.axis.log else math.log10(value) if value > 0 else self._zero
+        if not self.axis.log:
+            return value
+        if value > 0:
+            return math.log10(value)
+        return self._zero
 
 
 def _inline(document: str, key: str) -> str:

@@ -5,11 +5,10 @@ import os
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
 from repo_builder.domain import BuildResult, count, is_native
-from repo_builder.errors import HIDDEN, brief, describe
+from repo_builder.errors import brief, describe, printable
 from repo_builder.report import drawing, plots, words
 from repo_builder.report.document import Report
 from repo_builder.system import templating
@@ -19,9 +18,12 @@ _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", "@": "@&#8203;"}  # the las
 
 
 def html(report: Report, result: BuildResult, folder: Path) -> str:
-    figures, fault = {}, None
+    figures = {}
+    fault = None
     try:
-        for plot in map(_in_tokens, plots.plots(report)) if words.generates(result) else plots.plots(report):
+        for plot in plots.plots(report):
+            if result.kind.counts_tokens:
+                plot = _in_tokens(plot)
             figures[plot.key] = plot, drawing.svg(plot, result.folder and result.folder / "plots")
     except Exception as error:  # the tables are worth having without them
         log.debug("drawing failed", exc_info=True)
@@ -34,7 +36,7 @@ def html(report: Report, result: BuildResult, folder: Path) -> str:
         styles=plots.styles(report),
         link=lambda path: quote(os.fsencode(os.path.relpath(path.resolve(), folder.resolve()))),
     )
-    return re.sub(rf"\x1b\[[0-9;]*[A-Za-z]|{HIDDEN}", "", page)
+    return printable(page)
 
 
 def _in_tokens(plot: plots.Plot) -> plots.Plot:
@@ -47,15 +49,15 @@ def markdown(report: Report, result: BuildResult) -> str:
     return templating.render("report.md.j2", **_shared(report, result), text=markdown_text)
 
 
-def _shared(report: Report, result: BuildResult) -> dict[str, Any]:
+def _shared(report: Report, result: BuildResult) -> dict[str, object]:
     return {
         "r": report,
         "winner": report.winner,
         "words": words,
         "count": count,
         "is_native": is_native,
-        "unit": words.unit(result),
-        "generates": words.generates(result),
+        "unit": result.kind.rate_unit,
+        "counts_tokens": result.kind.counts_tokens,
         "baseline": words.baseline(result),
         "facts": {c.name: words.precision_facts(c, result.options) for c in result.candidates},
     }

@@ -62,7 +62,8 @@ class Plot:
 def styles(report: Report) -> dict[str, Style]:
     """A candidate looks the same in every plot and table."""
     names = [entry.name for entry in report.candidates if entry.status != "skipped" or entry.checks or entry.trial]
-    names += [point.candidate for point in report.sweep.points] if report.sweep else []
+    if report.sweep:
+        names += [point.candidate for point in report.sweep.points]
     looks = zip(dict.fromkeys(names), itertools.cycle(_COLOURS), itertools.cycle(_MARKERS))
     return {**{name: Style(colour, marker) for name, colour, marker in looks}, NATIVE: Style("#57606a")}
 
@@ -70,7 +71,8 @@ def styles(report: Report) -> dict[str, Style]:
 def plots(report: Report) -> list[Plot]:
     """Those that have something to show."""
     makers = (_frontier, _speed_and_error, _error_by_sample, _error_by_stage, _by_batch_size, _sweep)
-    return [plot for make in makers if (plot := make(report, styles(report))).series]
+    every_plot = [make(report, styles(report)) for make in makers]
+    return [plot for plot in every_plot if plot.series]
 
 
 def frontier(points: Iterable[Point]) -> Iterator[Point]:
@@ -85,22 +87,25 @@ def frontier(points: Iterable[Point]) -> Iterator[Point]:
 def _frontier(report: Report, style: dict[str, Style]) -> Plot:
     tried = {entry.name: tuple((t.p99_ms, t.throughput) for t in entry.trials) for entry in report.candidates}
     passing = [p for entry in report.candidates if entry.status != "failed" for p in tried[entry.name]]
-    series = [Series("", style[NATIVE], tuple(frontier(passing)), "steps")] if passing else []
+    series = []
+    if passing:
+        series.append(Series("", style[NATIVE], tuple(frontier(passing)), "steps"))
     for entry in report.candidates:
         if entry.trial:
             best = ((entry.trial.p99_ms, entry.trial.throughput),)
             series.append(Series(entry.name, style[entry.name], tried[entry.name], "dots"))
             series.append(Series(entry.name, style[entry.name], best, _look(entry.status)))
-    budget = report.criteria.max_latency_ms
-    return Plot(
-        "frontier",
-        "Throughput against p99 latency",
+    caption = (
         "Up and to the left is better. Large marks are each candidate's best config, and small ones the others "
-        "tried. The grey line is the frontier." + ("" if budget else " --max-latency-ms would set a latency budget."),
-        Axis("p99 latency, ms", limit=(budget, "latency budget") if budget else None),
-        Axis("samples a second"),
-        tuple(series),
+        "tried. The grey line is the frontier."
     )
+    limit = None
+    if report.criteria.max_latency_ms:
+        limit = report.criteria.max_latency_ms, "latency budget"
+    else:
+        caption += " --max-latency-ms would set a latency budget."
+    x = Axis("p99 latency, ms", limit=limit)
+    return Plot("frontier", "Throughput against p99 latency", caption, x, Axis("samples a second"), tuple(series))
 
 
 def _look(status: str) -> Literal["points", "hollow"]:
@@ -110,22 +115,26 @@ def _look(status: str) -> Literal["points", "hollow"]:
 def _speed_and_error(report: Report, style: dict[str, Style]) -> Plot:
     """If nothing was timed, each candidate gets a row of its own."""
     shares = [(entry, entry.gate_share) for entry in report.candidates if entry.gate_share is not None]
-    timed, rows = any(entry.trial for entry, _ in shares), range(len(shares))[::-1]
+    timed = any(entry.trial for entry, _ in shares)
     caption = "The worst error on the samples, over what the gate allows."
     if any(entry.status == "failed" for entry, _ in shares):
         caption += " Hollow marks failed; left of the line, it was on a probe or another check."
     if timed and not all(entry.trial for entry, _ in shares):
         caption += " What was never timed lies at 0."
+    if timed:
+        title = "Speed against error"
+        heights = [entry.throughput or 0.0 for entry, _ in shares]
+        y = Axis("samples a second")
+    else:
+        title = "Error against the gate"
+        heights = list(reversed(range(len(shares))))
+        y = Axis("", ticks=tuple((row, "") for row in heights))
+    series = tuple(
+        Series(entry.name, style[entry.name], ((share, height),), _look(entry.status))
+        for height, (entry, share) in zip(heights, shares, strict=True)
+    )
     return Plot(
-        "error",
-        "Speed against error" if timed else "Error against the gate",
-        caption,
-        Axis("share of the gate's allowance", log=True, limit=(1.0, "gate")),
-        Axis("samples a second") if timed else Axis("", ticks=tuple((row, "") for row in rows)),
-        tuple(
-            Series(e.name, style[e.name], ((share, (e.throughput or 0.0) if timed else row),), _look(e.status))
-            for row, (e, share) in zip(rows, shares, strict=True)
-        ),
+        "error", title, caption, Axis("share of the gate's allowance", log=True, limit=(1.0, "gate")), y, series
     )
 
 
@@ -140,11 +149,13 @@ def _worst_by_sample(errors: Iterable[OutputError], places: dict[str, int]) -> t
 def _error_by_sample(report: Report, style: dict[str, Style]) -> Plot:
     samples = [case.id for case in report.inspection.cases if case.kind == "sample"] if report.inspection else []
     places = {case: place for place, case in enumerate(samples)}
-    thinned = " Of neighbouring samples, the worst is drawn." * (len(samples) > _MOST_SAMPLES)
+    caption = "The largest difference from the native answer, at the last stage that each candidate reached."
+    if len(samples) > _MOST_SAMPLES:
+        caption += " Of neighbouring samples, the worst is drawn."
     return Plot(
         "samples",
         "Error per sample",
-        "The largest difference from the native answer, at the last stage that each candidate reached." + thinned,
+        caption,
         Axis("sample, in the dataloader's order", whole=True, dodge=0.6),
         Axis("absolute error", log=True),
         tuple(

@@ -35,17 +35,17 @@ class Previous:
 
 def configs_and_previous(result: BuildResult, workspace: Workspace) -> tuple[dict[str, str], Previous | None]:
     """The configs are by model name: an ensemble has one of its own, and one for each step."""
-    known = history.releases(workspace)
+    releases = history.releases(workspace)
     configs = {}
-    if own := next((release for release in known if release.manifest.version == result.version), None):
-        configs = _configs(own)
+    if promoted := next((release for release in releases if release.manifest.version == result.version), None):
+        configs = _configs(promoted)
     elif result.folder and (result.folder / "config.pbtxt").is_file():  # --no-promote
         configs = {result.model: (result.folder / "config.pbtxt").read_text(encoding="utf-8")}
     if result.version:
-        known = [release for release in known if release.manifest.version < result.version]
-    elif not workspace.model.is_dir():
-        known = []
-    return configs, _previous(known[-1], result, configs) if known else None
+        releases = [release for release in releases if release.manifest.version < result.version]
+    if releases and (result.version or workspace.model.is_dir()):
+        return configs, _previous(releases[-1], result, configs)
+    return configs, None
 
 
 def _configs(release: Release) -> dict[str, str]:
@@ -54,9 +54,11 @@ def _configs(release: Release) -> dict[str, str]:
 
 
 def _previous(release: Release, result: BuildResult, configs: dict[str, str]) -> Previous:
-    old, old_configs = release.manifest, _configs(release)
-    changes, broken, diff = [], None, None
-    winner = next((candidate for candidate in result.candidates if candidate.name == result.chosen), None)
+    old = release.manifest
+    old_configs = _configs(release)
+    changes = []
+    broken = diff = None
+    winner = words.chosen(result)
     if winner and winner.trial and result.server_info:
         before = _facts(old.candidate, old.trial, old.speedup, old.max_abs_error, old.server)
         after = _facts(winner.name, winner.trial, result.speedup(winner), winner.max_abs_error, result.server_info)

@@ -16,9 +16,16 @@ SCORES = {
 
 def ranked(result: BuildResult) -> list[Candidate]:
     """The winner, then the others by status and speed."""
-    return sorted(
-        result.candidates, key=lambda c: (c.name != result.chosen, _STATUSES.index(c.status), -(c.throughput or 0))
-    )
+
+    def place(candidate: Candidate) -> tuple[bool, int, float]:
+        return candidate.name != result.chosen, _STATUSES.index(candidate.status), -(candidate.throughput or 0)
+
+    return sorted(result.candidates, key=place)
+
+
+def chosen(result: BuildResult) -> Candidate | None:
+    """The candidate that won, whether or not it was promoted."""
+    return next((candidate for candidate in result.candidates if candidate.name == result.chosen), None)
 
 
 def promoted_as(result: BuildResult) -> str:
@@ -29,12 +36,16 @@ def promoted_as(result: BuildResult) -> str:
 
 
 def checked_by(server: ServerInfo) -> str:
-    return f"Triton {server.version} ({server.kind}{f', {server.image}' if server.image else ''})"
+    if server.image:
+        return f"Triton {server.version} ({server.kind}, {server.image})"
+    return f"Triton {server.version} ({server.kind})"
 
 
 def hardware(server: ServerInfo) -> str:
     cores = count(server.cpus, "CPU core")
-    return f"{server.gpus or 1} x {server.gpu or 'GPU'} and {cores}" if server.device == "gpu" else cores
+    if server.device == "gpu":
+        return f"{server.gpus or 1} x {server.gpu or 'GPU'} and {cores}"
+    return cores
 
 
 def server_caveat(result: BuildResult) -> str | None:
@@ -56,34 +67,56 @@ def precision_facts(candidate: Candidate, options: BuildOptions | None) -> str |
             phrases.append(f"{label} {value:.5g} ({flag(option)} {bound:g})")
         elif key == "cosine":  # it means something for any output, where top-1 does not for an embedding
             phrases.append(f"{label} {value:.5g}")
-    if (ratio := candidate.fallback_ratio) is not None:
-        phrases.append(f"{percent(ratio)} of its nodes stay in fp32" if ratio else "no fallback to fp32")
+    if candidate.fallback_ratio:
+        phrases.append(f"{percent(candidate.fallback_ratio)} of its nodes stay in fp32")
+    elif candidate.fallback_ratio == 0:
+        phrases.append("no fallback to fp32")
     return ", ".join(phrases) or None
 
 
+def _figure(value: float | None, spelling: str) -> str:
+    """A dash stands for what was not measured."""
+    if value is None:
+        return "-"
+    return spelling.format(value)
+
+
 def error(value: float | None) -> str:
-    return "-" if value is None else f"{value:.2g}"
+    return _figure(value, "{:.2g}")
+
+
+def tenths(value: float | None) -> str:
+    return _figure(value, "{:,.1f}")
 
 
 def rate(value: float | None) -> str:
-    return "-" if value is None else f"{value:,.1f}" if value >= 1 else f"{value:.2g}"
+    if value is None or value >= 1:
+        return tenths(value)
+    return f"{value:.2g}"
 
 
 def ms(value: float | None) -> str:
-    return "-" if value is None else f"{value:,.{1 if value >= 10 else 2 if value >= 0.1 else 3}f}"
+    if value is None or value >= 10:
+        return tenths(value)
+    if value >= 0.1:
+        return f"{value:.2f}"
+    return f"{value:.3f}"
 
 
 def times(value: float | None) -> str:
-    return "-" if value is None else f"{value:.2f}x"
+    return _figure(value, "{:.2f}x")
 
 
 def percent(share: float) -> str:
-    return "under 0.1%" if 0 < share < 0.001 else f"{share:.1%}".replace(".0%", "%")
+    if 0 < share < 0.001:
+        return "under 0.1%"
+    return f"{share:.1%}".replace(".0%", "%")
 
 
 def baseline(result: BuildResult) -> str | None:
     """What the speed-ups are over, and how much of the winner's is not from tuning."""
-    native, winner = result.baseline, next((c for c in result.candidates if c.name == result.chosen), None)
+    native = result.baseline
+    winner = chosen(result)
     if not (native and winner) or winner is native:
         return None
     is_folder = bool(native.artifact and "serving" in native.artifact.facts)
@@ -92,16 +125,9 @@ def baseline(result: BuildResult) -> str | None:
         return f"{winner.name} shows no gain over {native.name}, {what}: the gap is within this machine's noise."
     if is_folder:
         return f"{winner.name} serves {times(result.speedup(winner))} the rate of {native.name}, the folder as it is."
-    tuned = f"tuned, as the best of {len(native.trials)} configs" if len(native.trials) > 1 else "untuned"
-    sentence = f"Speed-ups are over {native.name}, {tuned}."
+    sentence = f"Speed-ups are over {native.name}, untuned."
+    if len(native.trials) > 1:
+        sentence = f"Speed-ups are over {native.name}, tuned, as the best of {len(native.trials)} configs."
     if untuned := result.untuned_speedup(winner):
         return f"{sentence} With neither tuned, {winner.name}'s is {times(untuned)}."
     return sentence
-
-
-def generates(result: BuildResult) -> bool:
-    return bool(result.reference and result.reference.signature.generates)
-
-
-def unit(result: BuildResult) -> str:
-    return "tokens/s" if generates(result) else "samples/s"

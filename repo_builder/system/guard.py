@@ -41,10 +41,19 @@ def main() -> int:
     if job["cleanup"]:
         with contextlib.suppress(OSError, subprocess.TimeoutExpired):
             subprocess.run(job["cleanup"], capture_output=True, timeout=60, check=False)
-    for prefix in map(Path, job["litter"]):
-        for path in prefix.parent.glob(f"{prefix.name}*"):
-            shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
-    return code if code >= 0 else 128 - code
+    for prefix in job["litter"]:
+        _remove_all_that_start_with(Path(prefix))
+    if code < 0:  # a signal ended it
+        return 128 - code
+    return code
+
+
+def _remove_all_that_start_with(prefix: Path) -> None:
+    for path in prefix.parent.glob(f"{prefix.name}*"):
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)
 
 
 if __name__ == "__main__":

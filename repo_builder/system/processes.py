@@ -66,4 +66,6 @@ def how_it_ended(code: int) -> str:
         name = signal.Signals(-code if code < 0 else code - 128).name
     except ValueError:
         return f"exited with status {code}"
-    return f"was killed by {name}" + (" (out of memory?)" if name == "SIGKILL" else "")
+    if name == "SIGKILL":
+        return "was killed by SIGKILL (out of memory?)"
+    return f"was killed by {name}"

@@ -17,23 +17,23 @@ T = TypeVar("T")
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)  # making one takes longer than reading a file
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> Any:
     """A dataclass as JSON-ready data. NaN and infinity become null."""
     return json.loads(_adapter(type(value)).dump_json(value, fallback=repr))
 
 
 def with_paths(value: T, change: Callable[[Path], Path]) -> T:
     """A copy, with every path in it changed."""
-    made: Any = value
+    changed: object = value
     if isinstance(value, Path):
-        made = change(value)
+        changed = change(value)
     elif is_dataclass(value) and not isinstance(value, type):
-        made = replace(value, **{f.name: with_paths(getattr(value, f.name), change) for f in fields(value)})
+        changed = replace(value, **{f.name: with_paths(getattr(value, f.name), change) for f in fields(value)})
     elif isinstance(value, (tuple, list)):
-        made = type(value)(with_paths(item, change) for item in value)
+        changed = type(value)(with_paths(item, change) for item in value)
     elif isinstance(value, dict):
-        made = {key: with_paths(item, change) for key, item in value.items()}
-    return cast(T, made)
+        changed = {key: with_paths(item, change) for key, item in value.items()}
+    return cast(T, changed)
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -48,25 +48,25 @@ def write_atomically(path: Path, text: str) -> None:
         draft.unlink(missing_ok=True)
 
 
-def dumps(value: Any, format_version: int, read_from: str = "{}") -> str:
+def dumps(value: object, format_version: int, read_from: str = "{}") -> str:
     """`read_from` is the JSON that it came from. Its fields stay as they were, whether fewer than ours or more."""
     data = _with_unknown(value, plain(value), json.loads(read_from))
     return json.dumps({"format_version": format_version, **data}, indent=1) + "\n"
 
 
-def _with_unknown(value: Any, new: Any, old: Any) -> Any:
+def _with_unknown(value: object, new: Any, old: object) -> Any:
+    """`new` is `value` as JSON. It gains the fields that only `old` has, and loses the unset ones that `old` lacks."""
     if is_dataclass(value) and isinstance(old, dict):
-        added = {
-            f.name for f in fields(value) if old and f.name not in old and getattr(value, f.name) in (f.default, {})
-        }
-        known = {key: _with_unknown(getattr(value, key), new[key], old.get(key)) for key in new if key not in added}
-        return known | {key: item for key, item in old.items() if key not in known}
+        unset = {field.name for field in fields(value) if getattr(value, field.name) in (field.default, {})}
+        kept = [key for key in new if not old or key in old or key not in unset]
+        ours = {key: _with_unknown(getattr(value, key), new[key], old.get(key)) for key in kept}
+        return ours | {key: item for key, item in old.items() if key not in ours}
     if isinstance(value, tuple) and isinstance(old, list) and len(old) == len(value):
         return list(map(_with_unknown, value, new, old))
     return new
 
 
-def save(path: Path, value: Any, format_version: int) -> None:
+def save(path: Path, value: object, format_version: int) -> None:
     write_atomically(path, dumps(value, format_version))
 
 

@@ -2,7 +2,6 @@
 
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
@@ -13,11 +12,15 @@ FOLDER = _PACKAGE / "templates" if (_PACKAGE / "templates").is_dir() else _PACKA
 
 def pbtxt(value: object) -> str:
     """Quote text for protobuf's text format, so that no name can end the string or add a field."""
-    escaped = (
-        f"\\{chr(byte)}" if byte in b'"\\' else chr(byte) if 32 <= byte < 127 else f"\\{byte:03o}"
-        for byte in str(value).encode()
-    )
-    return f'"{"".join(escaped)}"'
+    return '"' + "".join(map(_escaped, str(value).encode())) + '"'
+
+
+def _escaped(byte: int) -> str:
+    if byte in b'"\\':
+        return f"\\{chr(byte)}"
+    if 32 <= byte < 127:
+        return chr(byte)
+    return f"\\{byte:03o}"
 
 
 @cache
@@ -34,5 +37,5 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
-def render(template: str, /, **values: Any) -> str:
+def render(template: str, /, **values: object) -> str:
     return _environment().get_template(template).render(**values)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from repo_builder.cli import summary, terminal
+from repo_builder.cli import as_json, summary, terminal
 from repo_builder.domain import BuildResult, Candidate, OutputError, ServerInfo, ServingConfig, StageCheck, Trial
 from repo_builder.options import make_options
 
@@ -101,6 +101,6 @@ def test_an_unchanged_build_on_a_container(printed):
     assert "Unchanged: onnx-static-int8 stays in model_repository/m as version 3." in text
     assert "Triton 2.72.0 (container, triton:26.08) on 1 x NVIDIA L4 and 8 CPU cores" in text
     assert "native backends" not in text
-    data = json.loads(json.dumps(summary.as_json(unchanged)))
+    data = json.loads(json.dumps(as_json.of_build(unchanged)))
     assert (data["unchanged"], data["server_caveat"], data["perf_analyzer"][:18]) == (True, None, "perf_analyzer -m m")
     assert [(c["scores"], c["fallback_ratio"]) for c in data["candidates"]][2] == ({"top1": 0.99}, 0.05)

@@ -13,6 +13,7 @@ from repo_builder.release import manifest
 from repo_builder.system import files
 
 
+@pytest.mark.builds
 def test_compare_works_in_a_copy_and_leaves_the_original_and_a_failed_build_alone(monkeypatch):
     monkeypatch.setenv("https_proxy", "http://127.0.0.1:9")  # nothing listens there
     monkeypatch.delenv("no_proxy", raising=False)
@@ -32,6 +33,7 @@ def test_compare_works_in_a_copy_and_leaves_the_original_and_a_failed_build_alon
     assert (root / "report/report.json").read_text() == failed
 
 
+@pytest.mark.builds
 def test_build_takes_a_package_and_an_option_that_is_stated_at_its_default():
     assert build_cli(write("m.py", DOUBLE), "--batch-sizes", "1,32", UNPROBED).code == 0
     assert cli("pack", "--output-path", "m.zip").code == 0

@@ -3,11 +3,13 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 from helpers import DOUBLE, UNPROBED, build_cli, scaling_graph, serve, write
 
 import repo_builder
 
 
+@pytest.mark.builds
 def test_an_unchanged_rebuild_does_nothing_and_a_changed_one_reuses_only_what_still_holds():
     scaling_graph("net.onnx", 2.0)
     model = write("m.py", DOUBLE.replace("lambda x: x * np.float32(factor)", "'net.onnx'"))

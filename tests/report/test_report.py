@@ -23,8 +23,9 @@ import repo_builder
 from repo_builder import report
 from repo_builder.domain import Candidate, OutputError, StageCheck, Sweep, SweepPoint
 from repo_builder.errors import brief
+from repo_builder.kinds.snippets import literal
 from repo_builder.options import make_options
-from repo_builder.report import document, drawing, pages, plots, snippet, words
+from repo_builder.report import document, drawing, pages, plots, words
 from repo_builder.workspace import Workspace
 
 ODD = "<img src=x onerror=alert(1)>|[b](c)*$d$'\""
@@ -256,6 +257,7 @@ def test_a_default_build_of_a_torch_model_has_a_full_table_and_a_snippet_that_ru
     assert re.findall(r"^\w+ \(.*?\)", printed, re.MULTILINE) == ["logits (1, 3)", "best (1, 1)"]
 
 
+@pytest.mark.builds
 def test_an_ensemble_of_strings_has_every_config_a_snippet_that_runs_and_a_profile():
     text = """
     import numpy as np
@@ -290,7 +292,7 @@ def test_an_ensemble_of_strings_has_every_config_a_snippet_that_runs_and_a_profi
     ],
 )
 def test_the_snippet_spells_arrays_exactly(array):
-    np.testing.assert_array_equal(eval(snippet.literal(array)), array, strict=True)
+    np.testing.assert_array_equal(eval(literal(array)), array, strict=True)
 
 
 @shared
@@ -343,6 +345,7 @@ def test_a_report_without_plots_is_still_written(success, monkeypatch, tmp_path)
     assert "The plots could not be drawn: ZeroDivisionError" in written.report.read_text()
 
 
+@pytest.mark.builds
 def test_each_build_replaces_the_report_and_says_what_it_did_to_the_repository():
     model, mine = write("m.py", SLOW), write("out/mine.txt", "the user's")
     unwritable = Written(build_cli(model, UNPROBED, "--report-dir", mine / "below a file"))
