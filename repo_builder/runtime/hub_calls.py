@@ -7,14 +7,21 @@ from __future__ import annotations
 
 import io
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .hub_stages import check_choices, decoded_audio, ranking_columns
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+    from sentence_transformers.base.model import BaseModel
+    from transformers import Pipeline
 
-def _cut_if_refused(call: Callable[..., Any], cut: Mapping[str, Any]) -> Any:
+    from .structure import Array, Arrays
+
+
+def _cut_if_refused(call: Callable[..., Any], cut: Mapping[str, object]) -> Any:
     """Text is cut only where the library raises for its length. `cut` has the call's own arguments for that."""
     try:
         return call()
@@ -28,14 +35,16 @@ class PipelineCall:
     """Each row goes through the pipeline alone, so no padding is in its answer."""
 
     def __init__(
-        self, pipeline: Any, arguments: Mapping[str, Any] | None = None, cut: Mapping[str, Any] | None = None
+        self, pipeline: Pipeline, arguments: Mapping[str, object] | None = None, cut: Mapping[str, object] | None = None
     ) -> None:
-        self.pipeline, self.arguments, self.cut = pipeline, dict(arguments or {}), dict(cut or {})
+        self.pipeline = pipeline
+        self.arguments = dict(arguments or {})
+        self.cut = dict(cut or {})
 
-    def answer(self, item: Any) -> Any:
+    def answer(self, item: object) -> Any:
         import torch
 
-        def call(**cut: Any) -> Any:
+        def call(**cut: object) -> object:
             return self.pipeline([item], num_workers=0, **self.arguments, **cut)[0]
 
         # A pipeline counts its calls for a warning, and its DataLoader draws a seed. Neither reaches an answer, but the
@@ -49,8 +58,8 @@ class PipelineCall:
 
 
 class ClassifyTexts(PipelineCall):
-    def __call__(self, text: Any, text_pair: Any = None) -> dict[str, Any]:
-        items = list(text)
+    def __call__(self, text: Sequence[str], text_pair: Sequence[str] | None = None) -> dict[str, object]:
+        items: list[object] = list(text)
         if text_pair is not None:
             items = [{"text": first, "text_pair": second} for first, second in zip(text, text_pair, strict=True)]
         answers = map(self.answer, items)
@@ -58,28 +67,28 @@ class ClassifyTexts(PipelineCall):
 
 
 class TagTexts(PipelineCall):
-    def __call__(self, text: Any) -> list[Any]:
-        return [self.answer(one) for one in text]
+    def __call__(self, text: Sequence[str]) -> list[object]:
+        return [self.answer(row) for row in text]
 
 
-def _opened(content: bytes) -> Any:
+def _opened(content: bytes) -> Image:
     from PIL import Image
 
     return Image.open(io.BytesIO(content))
 
 
 class ClassifyImages(PipelineCall):
-    def __call__(self, image: Any) -> dict[str, Any]:
+    def __call__(self, image: Sequence[bytes]) -> dict[str, object]:
         return ranking_columns([self.answer(_opened(content)) for content in image])
 
 
 class DetectObjects(PipelineCall):
-    def __call__(self, image: Any) -> list[Any]:
+    def __call__(self, image: Sequence[bytes]) -> list[object]:
         return [self.answer(_opened(content)) for content in image]
 
 
 class TranscribeClips(PipelineCall):
-    def __call__(self, audio: Any) -> list[Any]:
+    def __call__(self, audio: Sequence[bytes]) -> list[object]:
         rate = self.pipeline.feature_extractor.sampling_rate
         return [self.answer(decoded_audio(content, rate)) for content in audio]
 
@@ -91,43 +100,58 @@ class EncoderCall:
     """
 
     def __init__(
-        self, model: Any, choices: Mapping[str, Sequence[str]], cut: Mapping[str, Any], alone: bool = False
+        self, model: BaseModel, choices: Mapping[str, Sequence[str]], cut: Mapping[str, object], alone: bool = False
     ) -> None:
-        self.model, self.choices, self.cut, self.alone = model, dict(choices), dict(cut), alone
+        self.model = model
+        self.choices = dict(choices)
+        self.cut = dict(cut)
+        self.alone = alone
 
-    def answers(self, method: Callable[..., Any], items: Sequence[Any], **columns: Any) -> Any:
+    def answers(self, method: Callable[..., object], items: Sequence[object], **columns: Sequence[str] | None) -> Array:
         """The library takes one prompt and one task for a call, so rows that name the same go together."""
         named = {name: list(column) for name, column in columns.items() if column is not None}
         for name, column in named.items():
             check_choices(name, column, self.choices.get(name, ()))
-        groups: dict[tuple[str, ...], list[int]] = {}
+        rows_by_choice: dict[tuple[str, ...], list[int]] = {}
         for row in range(len(items)):
-            groups.setdefault(tuple(column[row] for column in named.values()), []).append(row)
-        answers: dict[int, Any] = {}
-        for values, rows in groups.items():
+            choice = tuple(column[row] for column in named.values())
+            rows_by_choice.setdefault(choice, []).append(row)
+        answers: dict[int, Array] = {}
+        for choice, rows in rows_by_choice.items():
+            arguments = dict(zip(named, choice, strict=True))
             batches = [[row] for row in rows] if self.alone else [rows]
             for batch in batches:
-                found = self._call(method, [items[row] for row in batch], dict(zip(named, values, strict=True)))
-                answers.update(zip(batch, found, strict=True))
+                answered = self._call(method, [items[row] for row in batch], arguments)
+                answers.update(zip(batch, answered, strict=True))
         return np.stack([answers[row] for row in range(len(items))])
 
-    def _call(self, method: Callable[..., Any], items: list[Any], arguments: Mapping[str, str]) -> Any:
-        found = _cut_if_refused(lambda **cut: method(items, **arguments, **cut), self.cut)
-        if hasattr(found, "to_dense"):
-            found = found.to_dense().float().cpu()
-        array = np.asarray(found)
-        return array.astype(np.float32) if array.dtype.kind == "f" else array
+    def _call(self, method: Callable[..., object], items: list[object], arguments: Mapping[str, str]) -> Array:
+        result = _cut_if_refused(lambda **cut: method(items, **arguments, **cut), self.cut)
+        if hasattr(result, "to_dense"):
+            result = result.to_dense().float().cpu()
+        array = np.asarray(result)
+        if array.dtype.kind == "f":
+            return array.astype(np.float32)
+        return array
 
 
 class Encode(EncoderCall):
-    def __call__(self, text: Any, prompt_name: Any = None, task: Any = None) -> dict[str, Any]:
-        items: list[Any] = list(text)
+    def __call__(
+        self, text: Sequence[str], prompt_name: Sequence[str] | None = None, task: Sequence[str] | None = None
+    ) -> Arrays:
+        items: list[object] = list(text)
         if {"image", "audio", "video"} & set(self.model.modalities):
-            items = [{"text": one} for one in items]  # or the library would open a text that looks like a path or URL
+            items = [{"text": row} for row in text]  # or the library would open a text that looks like a path or URL
         return {"embedding": self.answers(self.model.encode, items, prompt_name=prompt_name, task=task)}
 
 
 class Predict(EncoderCall):
-    def __call__(self, text: Any, text_pair: Any, prompt_name: Any = None, task: Any = None) -> dict[str, Any]:
+    def __call__(
+        self,
+        text: Sequence[str],
+        text_pair: Sequence[str],
+        prompt_name: Sequence[str] | None = None,
+        task: Sequence[str] | None = None,
+    ) -> Arrays:
         pairs = list(zip(text, text_pair, strict=True))
         return {"score": self.answers(self.model.predict, pairs, prompt_name=prompt_name, task=task)}

@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+if TYPE_CHECKING:
+    from torch import Tensor
+    from transformers import PreTrainedModel
 
-def _present(**tensors: Any) -> dict[str, Any]:
+#: What the modules of a sentence-transformers model hand on to each other: tensors, and a few settings.
+Features = dict[str, Any]
+
+
+def _present(**tensors: Tensor | None) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
 
 class Encoder(torch.nn.Module):
     """A sentence-transformers model's modules. `extras` are what its own tokenising adds beside the tensors."""
 
-    def __init__(self, steps: Sequence[Any], extras: dict[str, Any]) -> None:
+    def __init__(self, steps: Sequence[torch.nn.Module], extras: Features) -> None:
         super().__init__()
-        self.steps, self.extras = torch.nn.ModuleList(steps), extras
+        self.steps = torch.nn.ModuleList(steps)
+        self.extras = extras
 
-    def features(self, **tensors: Any) -> Any:
+    def features(self, **tensors: Tensor | None) -> Features:
         features = {**_present(**tensors), **self.extras}
         for step in self.steps:
             features = step(features)
@@ -30,14 +38,19 @@ class Embed(Encoder):
     """It keeps the first `width` values, or zeroes all but the `most_active` largest."""
 
     def __init__(
-        self, steps: Sequence[Any], extras: dict[str, Any], width: int | None, most_active: int | None
+        self, steps: Sequence[torch.nn.Module], extras: Features, width: int | None, most_active: int | None
     ) -> None:
         super().__init__(steps, extras)
-        self.width, self.most_active = width, most_active
+        self.width = width
+        self.most_active = most_active
 
     def forward(
-        self, input_ids: Any, attention_mask: Any = None, token_type_ids: Any = None, pooled_mask: Any = None
-    ) -> dict[str, Any]:
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        pooled_mask: Tensor | None = None,
+    ) -> dict[str, Tensor]:
         features = self.features(
             input_ids=input_ids, attention_mask=attention_mask, token_type_ids=token_type_ids, pooled_mask=pooled_mask
         )
@@ -49,11 +62,20 @@ class Embed(Encoder):
 
 
 class Rerank(Encoder):
-    def __init__(self, steps: Sequence[Any], extras: dict[str, Any], activation: Any, has_one_label: bool) -> None:
+    def __init__(
+        self,
+        steps: Sequence[torch.nn.Module],
+        extras: Features,
+        activation: Callable[[Tensor], Tensor] | None,
+        has_one_label: bool,
+    ) -> None:
         super().__init__(steps, extras)
-        self.activation, self.has_one_label = activation, has_one_label
+        self.activation = activation
+        self.has_one_label = has_one_label
 
-    def forward(self, input_ids: Any, attention_mask: Any = None, token_type_ids: Any = None) -> dict[str, Any]:
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, token_type_ids: Tensor | None = None
+    ) -> dict[str, Tensor]:
         features = self.features(input_ids=input_ids, attention_mask=attention_mask, token_type_ids=token_type_ids)
         scores = features["scores"].float()
         if self.activation is not None:
@@ -66,11 +88,11 @@ class Rerank(Encoder):
 class PoolAfterPrompt(torch.nn.Module):
     """The library's Pooling leaves one prompt out of all rows, in code that no export can follow."""
 
-    def __init__(self, pooling: Any) -> None:
+    def __init__(self, pooling: torch.nn.Module) -> None:
         super().__init__()
         self.pooling = pooling
 
-    def forward(self, features: dict[str, Any]) -> dict[str, Any]:
+    def forward(self, features: Features) -> Features:
         pooled = self.pooling({**features, "attention_mask": features["pooled_mask"]})
         return {**pooled, "attention_mask": features["attention_mask"]}
 
@@ -80,28 +102,31 @@ class PoolTerms(torch.nn.Module):
 
     def __init__(self, strategy: str, activation: str) -> None:
         super().__init__()
-        self.strategy, self.activation = strategy, activation
+        self.strategy = strategy
+        self.activation = activation
 
-    def forward(self, features: dict[str, Any]) -> dict[str, Any]:
+    def forward(self, features: Features) -> Features:
         logits = features["token_embeddings"]
         logits = logits * features["attention_mask"].unsqueeze(-1).to(logits.dtype)
-        # A weight rises with its logit, so the largest can be found first.
-        weights = self._weighed(logits.amax(1)) if self.strategy == "max" else self._weighed(logits).sum(1)
-        return {**features, "sentence_embedding": weights}
+        if self.strategy == "max":  # a weight rises with its logit, so the largest can be found first
+            return {**features, "sentence_embedding": self._weighed(logits.amax(1))}
+        return {**features, "sentence_embedding": self._weighed(logits).sum(1)}
 
-    def _weighed(self, logits: Any) -> Any:
+    def _weighed(self, logits: Tensor) -> Tensor:
         weights = logits.relu().log1p()
-        return weights.log1p() if self.activation == "log1p_relu" else weights
+        if self.activation == "log1p_relu":
+            return weights.log1p()
+        return weights
 
 
 class AverageTokens(torch.nn.Module):
     """A StaticEmbedding on padded rows, where the library's takes all tokens end to end."""
 
-    def __init__(self, weight: Any) -> None:
+    def __init__(self, weight: Tensor) -> None:
         super().__init__()
         self.weight = weight
 
-    def forward(self, features: dict[str, Any]) -> dict[str, Any]:
+    def forward(self, features: Features) -> Features:
         mask = features["attention_mask"].unsqueeze(-1).float()
         vectors = torch.nn.functional.embedding(features["input_ids"], self.weight).float()
         mean = (vectors * mask).sum(1) / mask.sum(1).clamp(min=1)
@@ -109,41 +134,49 @@ class AverageTokens(torch.nn.Module):
 
 
 class Classify(torch.nn.Module):
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.model = model
 
-    def forward(self, input_ids: Any, attention_mask: Any, token_type_ids: Any = None) -> dict[str, Any]:
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
+    ) -> dict[str, Tensor]:
         features = _present(input_ids=input_ids, attention_mask=attention_mask, token_type_ids=token_type_ids)
         return {"logits": self.model(**features).logits.float()}
 
 
 class ClassifyImages(torch.nn.Module):
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.model = model
 
-    def forward(self, pixel_values: Any) -> dict[str, Any]:
+    def forward(self, pixel_values: Tensor) -> dict[str, Tensor]:
         return {"logits": self.model(pixel_values=pixel_values.to(self.model.dtype)).logits.float()}
 
 
 class Detect(ClassifyImages):
-    def forward(self, pixel_values: Any) -> dict[str, Any]:
-        found = self.model(pixel_values=pixel_values.to(self.model.dtype))
-        return {"logits": found.logits.float(), "pred_boxes": found.pred_boxes.float()}
+    def forward(self, pixel_values: Tensor) -> dict[str, Tensor]:
+        outputs = self.model(pixel_values=pixel_values.to(self.model.dtype))
+        return {"logits": outputs.logits.float(), "pred_boxes": outputs.pred_boxes.float()}
 
 
 class Listen(torch.nn.Module):
-    """wav2vec 2.0's base models normalise over all of a clip, so padding would change its transcript. Not here."""
+    """A CTC speech model on padded clips.
 
-    def __init__(self, model: Any) -> None:
+    wav2vec 2.0's base models normalise over all of a clip, so padding would change its transcript. A hook makes them
+    normalise over the clip's own steps.
+    """
+
+    def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.model = model
 
-    def forward(self, values: Any, attention_mask: Any) -> dict[str, Any]:
-        lengths, hook = attention_mask.sum(-1), None
+    def forward(self, values: Tensor, attention_mask: Tensor) -> dict[str, Tensor]:
+        lengths = attention_mask.sum(-1)
         layers = getattr(getattr(self.model.base_model, "feature_extractor", None), "conv_layers", [None])
-        if isinstance(norm := getattr(layers[0], "layer_norm", None), torch.nn.GroupNorm):
+        norm = getattr(layers[0], "layer_norm", None)
+        hook = None
+        if isinstance(norm, torch.nn.GroupNorm):
             steps = (lengths - self.model.config.conv_kernel[0]) // self.model.config.conv_stride[0] + 1
             hook = norm.register_forward_hook(lambda module, given, _: _normalised(module, given[0], steps))
         try:
@@ -154,8 +187,8 @@ class Listen(torch.nn.Module):
         return {"logits": logits.float(), "frames": self.model._get_feat_extract_output_lengths(lengths)}
 
 
-def _normalised(norm: Any, x: Any, steps: Any) -> Any:
-    """Each channel is a group of its own."""
+def _normalised(norm: torch.nn.GroupNorm, x: Tensor, steps: Tensor) -> Tensor:
+    """The norm of each row over its first `steps` steps. Each channel is a group of its own."""
     mask = (torch.arange(x.shape[2], device=x.device) < steps[:, None, None]).to(x.dtype)
     count = mask.sum(2, keepdim=True).clamp(min=1)
     centred = x - (x * mask).sum(2, keepdim=True) / count

@@ -5,33 +5,43 @@ from __future__ import annotations
 import io
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+    from tokenizers import Tokenizer
+    from transformers import BaseImageProcessor, BatchEncoding, PreTrainedTokenizerBase, SequenceFeatureExtractor
 
-def decoded_image(content: bytes) -> Any:
+    from .structure import Array, Arrays
+
+
+def decoded_image(content: bytes) -> Image:
     from PIL import Image, ImageOps
 
     return ImageOps.exif_transpose(Image.open(io.BytesIO(content))).convert("RGB")
 
 
-def decoded_audio(content: bytes, rate: int) -> Any:
+def decoded_audio(content: bytes, rate: int) -> Array:
     """Mono, at this rate."""
     import soundfile
     import soxr
 
-    samples, own = soundfile.read(io.BytesIO(content), dtype="float32", always_2d=True)
-    return samples.mean(1) if own == rate else soxr.resample(samples.mean(1), own, rate)
+    channels, file_rate = soundfile.read(io.BytesIO(content), dtype="float32", always_2d=True)
+    samples: Array = channels.mean(1)
+    if file_rate != rate:
+        samples = soxr.resample(samples, file_rate, rate)
+    return samples
 
 
-def check_choices(name: str, given: Iterable[str], known: Collection[str]) -> None:
+def check_choices(name: str, given: Iterable[str], choices: Collection[str]) -> None:
     for value in given:
-        if value not in known:
-            raise ValueError(f"{name} is {value[:60]!r}. Choose from: {', '.join(known)}")
+        if value not in choices:
+            raise ValueError(f"{name} is {value[:60]!r}. Choose from: {', '.join(choices)}")
 
 
-def _padded(rows: Sequence[Any], fill: int) -> Any:
+def _padded(rows: Sequence[Sequence[int]], fill: int) -> Array:
     """On the right, where no token's position changes. A network takes no length of 0."""
     longest = max(1, *map(len, rows))
     padded = np.full((len(rows), longest, *np.shape(rows[0])[1:]), fill, np.int64)
@@ -47,18 +57,27 @@ class TokeniseRows:
     """
 
     def __init__(
-        self, tokenizer: Any, settings: Mapping[str, Any], pad_id: int, capacity: int | None, cut: Mapping[str, Any]
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        settings: Mapping[str, object],
+        pad_id: int,
+        capacity: int | None,
+        cut: Mapping[str, object],
     ) -> None:
-        self.tokenizer, self.settings = tokenizer, {**settings, "return_attention_mask": True, "verbose": False}
-        self.capacity, self.cut = capacity, dict(cut)
+        self.tokenizer = tokenizer
+        self.settings = {**settings, "return_attention_mask": True, "verbose": False}
+        self.capacity = capacity
+        self.cut = dict(cut)
         self.fills = {"input_ids": pad_id, "special_tokens_mask": 1}
 
-    def __call__(self, text: Any, text_pair: Any = None) -> dict[str, Any]:
-        pairs = [None] * len(text) if text_pair is None else text_pair
-        rows = [self._row(*pair) for pair in zip(text, pairs, strict=True)]
+    def __call__(self, text: Sequence[str], text_pair: Sequence[str] | None = None) -> Arrays:
+        if text_pair is None:
+            rows = [self._row(first, None) for first in text]
+        else:
+            rows = [self._row(first, second) for first, second in zip(text, text_pair, strict=True)]
         return {name: _padded([row[name] for row in rows], self.fills.get(name, 0)) for name in rows[0]}
 
-    def _row(self, text: str, text_pair: str | None) -> Any:
+    def _row(self, text: str, text_pair: str | None) -> BatchEncoding:
         row = self.tokenizer(text, text_pair, **self.settings)
         length = len(row["input_ids"])
         if not length:
@@ -74,11 +93,15 @@ class Prompts:
     """Those of a sentence-transformers model. Unless it `mixes` them, the rows of a batch must name the same."""
 
     def __init__(self, texts: Mapping[str, str], default: str | None, mixes: bool) -> None:
-        self.texts, self.default, self.mixes = dict(texts), default, mixes
+        self.texts = dict(texts)
+        self.default = default
+        self.mixes = mixes
 
-    def of_rows(self, count: int, prompt_name: Any) -> list[str]:
+    def of_rows(self, count: int, prompt_name: Sequence[str] | None) -> list[str]:
+        """The text that goes before each of a request's rows."""
         if prompt_name is None:
-            return ["" if self.default is None else self.texts[self.default]] * count
+            default_text = "" if self.default is None else self.texts[self.default]
+            return [default_text] * count
         check_choices("prompt_name", prompt_name, self.texts)
         if not self.mixes and len(set(prompt_name)) > 1:
             raise ValueError("padding changes this model's answers, so the rows of a request must name one prompt")
@@ -92,14 +115,22 @@ class TokeniseBatch:
     """
 
     def __init__(
-        self, tokenizer: Any, settings: Mapping[str, Any], prompts: Prompts, prompt_lengths: Mapping[str, int]
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        settings: Mapping[str, object],
+        prompts: Prompts,
+        prompt_lengths: Mapping[str, int],
     ) -> None:
-        self.tokenizer, self.settings = tokenizer, dict(settings)
-        self.prompts, self.prompt_lengths = prompts, dict(prompt_lengths)
+        self.tokenizer = tokenizer
+        self.settings = dict(settings)
+        self.prompts = prompts
+        self.prompt_lengths = dict(prompt_lengths)
 
-    def tokenise(self, text: Any, text_pair: Any, prompt_name: Any) -> dict[str, Any]:
+    def tokenise(
+        self, text: Sequence[str], text_pair: Sequence[str] | None, prompt_name: Sequence[str] | None
+    ) -> Arrays:
         prompts = self.prompts.of_rows(len(text), prompt_name)
-        texts: list[Any] = [prompt + one for prompt, one in zip(prompts, text, strict=True)]
+        texts: list[object] = [prompt + row for prompt, row in zip(prompts, text, strict=True)]
         if text_pair is not None:
             texts = list(zip(texts, text_pair, strict=True))
         features = dict(self.tokenizer(texts, **self.settings, return_tensors="np"))
@@ -107,30 +138,33 @@ class TokeniseBatch:
             raise ValueError("the text has no tokens")
         if self.prompt_lengths:
             mask = features["attention_mask"]
-            skipped = np.array([[self.prompt_lengths.get(prompt, 0)] for prompt in prompts])
-            features["pooled_mask"] = mask * (mask.cumsum(1) > skipped)
+            prompt_lengths = np.array([[self.prompt_lengths.get(prompt, 0)] for prompt in prompts])
+            features["pooled_mask"] = np.where(mask.cumsum(1) > prompt_lengths, mask, 0)
         return features
 
 
 class TokeniseTexts(TokeniseBatch):
-    def __call__(self, text: Any, prompt_name: Any = None) -> dict[str, Any]:
+    def __call__(self, text: Sequence[str], prompt_name: Sequence[str] | None = None) -> Arrays:
         return self.tokenise(text, None, prompt_name)
 
 
 class TokenisePairs(TokeniseBatch):
-    def __call__(self, text: Any, text_pair: Any, prompt_name: Any = None) -> dict[str, Any]:
+    def __call__(
+        self, text: Sequence[str], text_pair: Sequence[str], prompt_name: Sequence[str] | None = None
+    ) -> Arrays:
         return self.tokenise(text, text_pair, prompt_name)
 
 
 class TokeniseBags:
     """For a StaticEmbedding, whose tokenizer is of the `tokenizers` library. It takes a text with no tokens."""
 
-    def __init__(self, tokenizer: Any, prompts: Prompts) -> None:
-        self.tokenizer, self.prompts = tokenizer, prompts
+    def __init__(self, tokenizer: Tokenizer, prompts: Prompts) -> None:
+        self.tokenizer = tokenizer
+        self.prompts = prompts
 
-    def __call__(self, text: Any, prompt_name: Any = None) -> dict[str, Any]:
+    def __call__(self, text: Sequence[str], prompt_name: Sequence[str] | None = None) -> Arrays:
         prompts = self.prompts.of_rows(len(text), prompt_name)
-        texts = [prompt + one for prompt, one in zip(prompts, text, strict=True)]
+        texts = [prompt + row for prompt, row in zip(prompts, text, strict=True)]
         rows = [encoding.ids for encoding in self.tokenizer.encode_batch(texts, add_special_tokens=False)]
         return {"input_ids": _padded(rows, 0), "attention_mask": _padded([[1] * len(row) for row in rows], 0)}
 
@@ -141,33 +175,37 @@ class PrepareImages:
     `tensors` is the kind that the processor is asked for. "np" spares the stage an import of torch.
     """
 
-    def __init__(self, processor: Any, tensors: str) -> None:
-        self.processor, self.tensors = processor, tensors
+    def __init__(self, processor: BaseImageProcessor, tensors: str) -> None:
+        self.processor = processor
+        self.tensors = tensors
 
-    def pixels(self, images: Sequence[Any]) -> Any:
-        each = [self.processor(images=[one], return_tensors=self.tensors)["pixel_values"] for one in images]
-        if len({tuple(one.shape) for one in each}) > 1:
+    def pixels(self, images: Sequence[Image]) -> Array:
+        each = [self.processor(images=[image], return_tensors=self.tensors)["pixel_values"] for image in images]
+        if len({tuple(pixels.shape) for pixels in each}) > 1:
             raise ValueError("images of different proportions cannot share a request; send each alone")
-        return np.concatenate([np.asarray(one) for one in each])
+        return np.concatenate([np.asarray(pixels) for pixels in each])
 
-    def __call__(self, image: Any) -> dict[str, Any]:
+    def __call__(self, image: Sequence[bytes]) -> Arrays:
         return {"pixel_values": self.pixels(list(map(decoded_image, image)))}
 
 
 class PrepareScenes(PrepareImages):
-    def __call__(self, image: Any) -> dict[str, Any]:
+    """For a detector, whose boxes are scaled back to each image's height and width."""
+
+    def __call__(self, image: Sequence[bytes]) -> Arrays:
         images = list(map(decoded_image, image))
-        return {"pixel_values": self.pixels(images), "size": np.array([one.size[::-1] for one in images])}
+        return {"pixel_values": self.pixels(images), "size": np.array([scene.size[::-1] for scene in images])}
 
 
 class PrepareAudio:
     """Each clip is normalised alone, and then padded."""
 
-    def __init__(self, extractor: Any) -> None:
+    def __init__(self, extractor: SequenceFeatureExtractor) -> None:
         self.extractor = extractor
 
-    def __call__(self, audio: Any) -> dict[str, Any]:
-        rate, name = self.extractor.sampling_rate, self.extractor.model_input_names[0]
+    def __call__(self, audio: Sequence[bytes]) -> Arrays:
+        rate = self.extractor.sampling_rate
+        name = self.extractor.model_input_names[0]
         clips = [self.extractor(decoded_audio(clip, rate), sampling_rate=rate)[name][0] for clip in audio]
         mask = np.arange(max(map(len, clips))) < np.array([[len(clip)] for clip in clips])
         values = np.zeros((*mask.shape, *np.shape(clips[0])[1:]), np.float32)
@@ -175,44 +213,52 @@ class PrepareAudio:
         return {"values": values, "attention_mask": mask.astype(np.int64)}
 
 
-def ranking_columns(rankings: Sequence[Sequence[Mapping[str, Any]]]) -> dict[str, Any]:
+def ranking_columns(rankings: Sequence[Sequence[Mapping[str, object]]]) -> dict[str, object]:
     """A classifier's outputs, from a pipeline's entries for each row: the best, and all of them if there are more."""
     labels = [[str(entry["label"]) for entry in ranking] for ranking in rankings]
     scores = np.array([[entry["score"] for entry in ranking] for ranking in rankings], np.float32)
-    best = {"label": [row[0] for row in labels], "score": scores[:, 0]}
+    best: dict[str, object] = {"label": [row[0] for row in labels], "score": scores[:, 0]}
     if scores.shape[1] == 1:
         return best
     return {**best, "labels": labels, "scores": scores}
+
+
+def _softmax(logits: Array) -> Array:
+    odds = np.exp(logits - logits.max(-1, keepdims=True))
+    probabilities: Array = odds / odds.sum(-1, keepdims=True)
+    return probabilities
 
 
 class Rank:
     """The `count` best labels. Scores that round to the same float32 keep the labels' order, as in a pipeline."""
 
     def __init__(self, labels: list[str], activation: str, count: int) -> None:
-        self.labels, self.activation, self.count = labels, activation, count
+        self.labels = labels
+        self.activation = activation
+        self.count = count
 
-    def __call__(self, logits: Any) -> dict[str, Any]:
+    def __call__(self, logits: Array) -> dict[str, object]:
         rankings = []
         for scores in self._scores(logits):
             order = np.argsort(-scores, kind="stable")[: self.count]
             rankings.append([{"label": self.labels[index], "score": scores[index]} for index in order])
         return ranking_columns(rankings)
 
-    def _scores(self, logits: Any) -> Any:
+    def _scores(self, logits: Array) -> Array:
         if self.activation == "softmax":
-            odds = np.exp(logits - logits.max(-1, keepdims=True))
-            return odds / odds.sum(-1, keepdims=True)
+            return _softmax(logits)
         if self.activation == "sigmoid":
             with np.errstate(over="ignore"):
-                return 1 / (1 + np.exp(-logits))
+                probabilities: Array = 1 / (1 + np.exp(-logits))
+            return probabilities
         return logits
 
 
 class Transcribe:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer = tokenizer
 
-    def __call__(self, logits: Any, frames: Any) -> list[Any]:
+    def __call__(self, logits: Array, frames: Array) -> list[object]:
         tokens = (row[:count].argmax(-1) for row, count in zip(logits, frames, strict=True))
         return [{"text": self.tokenizer.decode(row, skip_special_tokens=False)} for row in tokens]
 
@@ -220,39 +266,52 @@ class Transcribe:
 class Entities:
     """The pipeline's own grouping of tokens, on a pipeline that holds no model."""
 
-    def __init__(self, tokenizer: Any, labels: dict[int, str], strategy: str, ignored: list[str]) -> None:
-        self.tokenizer, self.labels, self.strategy, self.ignored = tokenizer, labels, strategy, ignored
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, labels: dict[int, str], strategy: str, ignored: list[str]
+    ) -> None:
+        self.tokenizer = tokenizer
+        self.labels = labels
+        self.strategy = strategy
+        self.ignored = ignored
 
     def __call__(
-        self, logits: Any, text: Any, input_ids: Any, offset_mapping: Any, special_tokens_mask: Any
-    ) -> list[Any]:
+        self, logits: Array, text: Sequence[str], input_ids: Array, offset_mapping: Array, special_tokens_mask: Array
+    ) -> list[object]:
         from transformers.pipelines import token_classification as library
 
-        grouper, strategy = (
-            object.__new__(library.TokenClassificationPipeline),
-            library.AggregationStrategy(self.strategy),
-        )
-        grouper.tokenizer, grouper.model = self.tokenizer, SimpleNamespace(config=SimpleNamespace(id2label=self.labels))
-        odds = np.exp(logits - logits.max(-1, keepdims=True))
-        rows = zip(
-            text, input_ids, odds / odds.sum(-1, keepdims=True), offset_mapping, special_tokens_mask, strict=True
-        )
-        found = (grouper.aggregate(grouper.gather_pre_entities(*row, strategy), strategy) for row in rows)
-        return [[e for e in row if e.get("entity", e.get("entity_group")) not in self.ignored] for row in found]
+        strategy = library.AggregationStrategy(self.strategy)
+        pipeline = object.__new__(library.TokenClassificationPipeline)
+        pipeline.tokenizer = self.tokenizer
+        pipeline.model = SimpleNamespace(config=SimpleNamespace(id2label=self.labels))
+        answers: list[object] = []
+        for row in zip(text, input_ids, _softmax(logits), offset_mapping, special_tokens_mask, strict=True):
+            entities = pipeline.aggregate(pipeline.gather_pre_entities(*row, strategy), strategy)
+            answers.append([entity for entity in entities if not self._is_ignored(entity)])
+        return answers
+
+    def _is_ignored(self, entity: Mapping[str, object]) -> bool:
+        return entity.get("entity", entity.get("entity_group")) in self.ignored
 
 
 class Objects:
-    def __init__(self, processor: Any, labels: dict[int, str], threshold: float) -> None:
-        self.processor, self.labels, self.threshold = processor, labels, threshold
+    """The processor's own choice of boxes, in the form that a detection pipeline gives them."""
 
-    def __call__(self, logits: Any, pred_boxes: Any, size: Any) -> list[Any]:
+    def __init__(self, processor: BaseImageProcessor, labels: dict[int, str], threshold: float) -> None:
+        self.processor = processor
+        self.labels = labels
+        self.threshold = threshold
+
+    def __call__(self, logits: Array, pred_boxes: Array, size: Array) -> list[object]:
         import torch
 
         outputs = SimpleNamespace(logits=torch.tensor(logits), pred_boxes=torch.tensor(pred_boxes))
-        found = self.processor.post_process_object_detection(outputs, self.threshold, torch.tensor(size))
-        rows = (zip(*(one[key].tolist() for key in ("scores", "labels", "boxes")), strict=True) for one in found)
-        return [[self._described(*one) for one in row] for row in rows]
+        scenes = self.processor.post_process_object_detection(outputs, self.threshold, torch.tensor(size))
+        answers: list[object] = []
+        for scene in scenes:
+            objects = zip(scene["scores"].tolist(), scene["labels"].tolist(), scene["boxes"].tolist(), strict=True)
+            answers.append([self._described(score, label, box) for score, label, box in objects])
+        return answers
 
-    def _described(self, score: float, label: int, box: list[float]) -> dict[str, Any]:
+    def _described(self, score: float, label: int, box: list[float]) -> dict[str, object]:
         corners = dict(zip(("xmin", "ymin", "xmax", "ymax"), map(int, box), strict=True))
         return {"score": score, "label": self.labels[label], "box": corners}

@@ -14,6 +14,9 @@ from PIL import Image
 
 import repo_builder
 from repo_builder.errors import UnavailableError, UsageError
+from repo_builder.interfaces import GivenSamples, LoadedModel, ModelCode
+from repo_builder.options import make_options
+from repo_builder.sources import hub
 
 SENTENCES = import_file(ROOT / "examples/sentences.py").SENTENCES
 TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
@@ -200,16 +203,57 @@ def get_dataloader(): return {samples}
 """
 
 
+def adapted(model, samples, **hooks):
+    loaded_model = LoadedModel(model, hub.SOURCE, GivenSamples(samples), code=ModelCode(hooks=hooks))
+    return hub.SOURCE.adapt(loaded_model, make_options({"name": "m"}))
+
+
+@pytest.mark.parametrize(
+    "samples",
+    [["a cat", ["the", "a dog"]], [["a cat"], ["the dog"]], [np.array(["a cat"]), np.array(["the dog"])]],
+    ids=["mixed", "lists of one length", "arrays"],
+)
+def test_a_known_pipeline_is_split_whatever_its_samples(samples):
+    loaded_model = adapted(transformers.pipeline("text-classification", bert(CLASSIFIER)), samples)
+    assert loaded_model.source.name == "module"
+    assert set(loaded_model.code.hooks) == {"get_preprocess", "get_postprocess"}
+    _, tensors, _ = next(iter(loaded_model.samples.loader))
+    assert {name: tensor.tolist() for name, tensor in tensors.items()} == {"text": ["a cat"]}
+
+
+def test_a_text_generation_pipeline_generates_whatever_its_samples():
+    folder = bert(transformers.BertLMHeadModel, is_decoder=True)
+    loaded_model = adapted(transformers.pipeline("text-generation", folder), [["a cat"], ["the dog"]])
+    assert loaded_model.source.name == "generation"
+
+
+def test_a_pipeline_of_another_task_or_with_the_users_stages_is_a_function():
+    samples = [["a cat"], ["the dog"]]
+    folder = bert(CLASSIFIER)
+    for pipeline, hooks in [
+        (transformers.pipeline("feature-extraction", folder), {}),
+        (transformers.pipeline("text-classification", folder), {"get_postprocess": str}),
+    ]:
+        loaded_model = adapted(pipeline, samples, **hooks)
+        assert (loaded_model.source.name, loaded_model.model) == ("function", pipeline)
+        assert list(loaded_model.samples.loader) == samples
+
+
+def test_an_encoder_is_a_torch_module_only_on_tokenised_samples():
+    from sentence_transformers import SentenceTransformer
+
+    encoder = SentenceTransformer(str(bert()))
+    assert adapted(encoder, [(encoder.preprocess(["a cat"]),)]).model is encoder
+    assert [spec.name for spec in adapted(encoder, [["a cat"]]).io.inputs] == ["text"]
+
+
 @slow
-def test_a_pipeline_is_split_unless_it_could_be_served_as_a_callable(convert):
+def test_a_pipeline_on_lists_of_one_length_is_converted(convert):
     bert(CLASSIFIER)
-    quick = {"only": "onnx-legacy-fp32", "batch_sizes": "1,2"}
-    gate, candidates = convert(write("lists.py", PIPELINE.format(samples=["a cat", ["the", "a dog"]])), **quick)
+    model = write("alike.py", PIPELINE.format(samples=[["a cat"], ["the dog"]]))
+    gate, candidates = convert(model, only="onnx-legacy-fp32", batch_sizes="1,2")
     assert tensors_of(gate.reference) == ["input_ids", "attention_mask", "token_type_ids", "logits"]
     assert candidates["onnx-legacy-fp32"].passing
-    gate, _ = convert(write("alike.py", PIPELINE.format(samples=[["a cat"], ["the dog"]])), **quick)
-    assert tensors_of(gate.reference) == ["inputs", "output__0.label", "output__0.score"]
-    assert "--task text-classification would convert it" in " ".join(gate.reference.notes)
 
 
 def test_what_cannot_be_loaded_says_why(convert):

@@ -47,8 +47,7 @@ def answer(loaded_model, text, **more):
     outputs = padding.through(lambda rows: loaded_model.code.hooks["get_preprocess"](rows, **more), loaded_model.model)(
         text
     )
-    arrays = {name: tensor.numpy() for name, tensor in outputs.items()}
-    return loaded_model.code.hooks.get("get_postprocess", dict)(**arrays)
+    return loaded_model.code.hooks.get("get_postprocess", dict)(**outputs)
 
 
 def why_whole(loaded_model):

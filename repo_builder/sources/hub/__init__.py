@@ -5,7 +5,6 @@ It becomes a torch module between two stages, which the library's own call then 
 
 import sys
 from pathlib import Path
-from typing import Any
 
 from repo_builder.interfaces import Source
 from repo_builder.options import ModelOptions
@@ -15,14 +14,18 @@ from repo_builder.tables import later
 _CLASSES = {"transformers.pipelines": "Pipeline", "sentence_transformers.base.model": "BaseModel"}
 
 
-def _read(given: Path | str, options: ModelOptions) -> Any:
-    is_ours = isinstance(given, str) or any((given / name).is_file() for name in ("config.json", "modules.json"))
-    return later(f"{__name__}.fetching:load")(given, options) if is_ours else None
+def _read(given: Path | str, options: ModelOptions) -> object:
+    """Load a Hub name, or a folder that one of the two libraries saved."""
+    if isinstance(given, str) or any((given / name).is_file() for name in ("config.json", "modules.json")):
+        return later(f"{__name__}.fetching:load")(given, options)
+    return None
 
 
-def _open(given: Any) -> Any:
-    loaded = tuple(getattr(sys.modules[home], name) for home, name in _CLASSES.items() if home in sys.modules)
-    return given if isinstance(given, loaded) else None
+def _open(given: object) -> object:
+    for module, name in _CLASSES.items():
+        if module in sys.modules and isinstance(given, getattr(sys.modules[module], name)):
+            return given
+    return None
 
 
 SOURCE = Source(

@@ -2,13 +2,12 @@
 
 import contextlib
 import copy
-import itertools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import sentence_transformers
 import torch
 import transformers
+from sentence_transformers.base.model import BaseModel
 from sentence_transformers.base.modules import Router, Transformer
 from sentence_transformers.sentence_transformer.modules import Pooling, StaticEmbedding
 from sentence_transformers.sparse_encoder.modules import SpladePooling
@@ -29,7 +28,7 @@ from repo_builder.sources.hub.service import (
     Split,
     Unconvertible,
     allow_only,
-    own_methods,
+    replaced_methods,
 )
 
 # The public attributes of each class that the conversion follows, or that do not reach `encode` and `predict`.
@@ -46,28 +45,31 @@ _TRANSFORMER_SETTINGS = {
 _STATIC_SETTINGS = {"tokenizer", "num_embeddings", "embedding_dim", "base_model"}
 _SPLADE_SETTINGS = {"pooling_strategy", "activation_function", "chunk_size", "embedding_dimension"}
 _LOADING_METHODS = {"load", "save", "get_config_dict"}
+_Call = calls.Encode | calls.Predict
 
 
-def _stock_class(model: Any) -> Any:
-    kinds = sentence_transformers.CrossEncoder, sentence_transformers.SparseEncoder
-    return next((kind for kind in kinds if isinstance(model, kind)), sentence_transformers.SentenceTransformer)
+def _stock_class(model: BaseModel) -> type:
+    """The library's class that the model is, or is derived from."""
+    stock_classes: list[type] = [sentence_transformers.CrossEncoder, sentence_transformers.SparseEncoder]
+    default: type = sentence_transformers.SentenceTransformer
+    return next((stock for stock in stock_classes if isinstance(model, stock)), default)
 
 
-def _check_stock(module: Any, stock: Any, known: set[str]) -> None:
-    """It must be the library's class in all that it does, with no setting that is unknown here."""
+def _check_stock(module: torch.nn.Module, stock: type, settings: set[str]) -> None:
+    """It must be the library's class in all that it does, with no setting but these."""
     name = type(module).__name__
     if not isinstance(module, stock):
         raise Unconvertible(f"its input is prepared by a {name}")
-    if replaced := sorted(set(own_methods(module, stock)) - _LOADING_METHODS):
+    if replaced := sorted(set(replaced_methods(module, stock)) - _LOADING_METHODS):
         raise Unconvertible(f"its {name} has its own {replaced[0]}()")
     # The network runs a Transformer with its hooks, and stands in for all the others.
     if stock is not Transformer and (module._forward_hooks or module._forward_pre_hooks):
         raise Unconvertible(f"its {name} has a forward hook")
     stated = {key for key in vars(module) if not key.startswith("_") and key != "training"}
-    allow_only(stated, known, f"its {name}")
+    allow_only(stated, settings, f"its {name}")
 
 
-def _choices(model: Any) -> dict[str, tuple[str, ...]]:
+def _choices(model: BaseModel) -> dict[str, tuple[str, ...]]:
     """What a request can name, where that changes an answer. The library gives every model two empty prompts."""
     choices = {}
     if any(model.prompts.values()):
@@ -83,52 +85,71 @@ def _choices(model: Any) -> dict[str, tuple[str, ...]]:
     return choices
 
 
-def _choice_inputs(model: Any, choices: Mapping[str, tuple[str, ...]]) -> Iterator[Input]:
+def _choice_inputs(model: BaseModel, choices: Mapping[str, tuple[str, ...]]) -> Iterator[Input]:
+    """They are optional, unless a Router cannot tell its route without a task."""
     routers = [module for module in model.modules() if isinstance(module, Router)]
-    has_no_route = any(not (one.default_route or one.route_mappings or "text" in one.sub_modules) for one in routers)
+    needs_task = not all(map(_has_a_route_for_text, routers))
     for name, values in choices.items():
-        yield Input(name, "str", (-1,), required=name == "task" and has_no_route, examples=values, choices=values)
+        yield Input(name, "str", (-1,), required=name == "task" and needs_task, examples=values, choices=values)
 
 
-def _tokenising(first: Any) -> dict[str, Any]:
-    """The arguments that a Transformer gives its tokenizer."""
-    return {"padding": True, "truncation": "longest_first", **first.processing_kwargs.get("text", {})}
+def _has_a_route_for_text(router: Router) -> bool:
+    return bool(router.default_route or router.route_mappings or "text" in router.sub_modules)
 
 
-def _capacity(first: Any) -> int | None:
+def _tokenizer_arguments(transformer: Transformer) -> dict[str, object]:
+    return {"padding": True, "truncation": "longest_first", **transformer.processing_kwargs.get("text", {})}
+
+
+def _longest_text(transformer: Transformer) -> int:
+    """In tokens, where the library cuts a text."""
+    longest: int = transformer.processing_kwargs.get("text", {}).get("max_length") or transformer.max_seq_length
+    return longest
+
+
+def _capacity(first: torch.nn.Module) -> int | None:
     """The length to cut to, if the library would hand its network more tokens than that takes."""
     if not isinstance(first, Transformer) or first.tokenizer is None or first.backend != "torch":
         return None
-    settings = _tokenising(first)
-    if settings["truncation"] in (False, "do_not_truncate"):
+    if _tokenizer_arguments(first)["truncation"] in (False, "do_not_truncate"):
         return None
     capacity = limits.capacity(first.model)
-    if capacity and capacity < (settings.get("max_length") or first.max_seq_length):
+    if capacity and capacity < _longest_text(first):
         return capacity
     return None
 
 
-def _text_probes(model: Any, capacity: int | None) -> list[probes.TextProbes]:
+def _text_probes(model: BaseModel, capacity: int | None) -> list[probes.TextProbes]:
     """For each module that tokenises, of which a Router has several."""
-    prompt, found = model.prompts.get(model.default_prompt_name) or "", []
+    prompt = model.prompts.get(model.default_prompt_name) or ""
+    text_probes = []
     for module in model.modules():
         if isinstance(module, StaticEmbedding):
             tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=copy.deepcopy(module.tokenizer))
-            cut = module.tokenizer.truncation
-            sizes = {cut["max_length"]: "max_length"} if cut else {}
-            found.append(probes.TextProbes(tokenizer, sizes, prompt, adds_special_tokens=False))
+            truncation = module.tokenizer.truncation
+            sizes = {truncation["max_length"]: "max_length"} if truncation else {}
+            text_probes.append(probes.TextProbes(tokenizer, sizes, prompt, adds_special_tokens=False))
         elif isinstance(module, Transformer) and module.tokenizer is not None:
-            longest = capacity or _tokenising(module).get("max_length") or module.max_seq_length
+            longest = capacity or _longest_text(module)
             sizes = {size: name for name, size in limits.windows(module.config.to_dict()) if size < longest}
-            found.append(probes.TextProbes(module.tokenizer, {**sizes, longest: "its longest text"}, prompt))
-    return found
+            text_probes.append(probes.TextProbes(module.tokenizer, {**sizes, longest: "its longest text"}, prompt))
+    return text_probes
 
 
-def _service(model: Any, data: tuple[Input, ...], kind: Callable[..., Any], split: Callable[..., Split]) -> Service:
-    choices, capacity = _choices(model), _capacity(model[0])
-    is_stock = not any(own_methods(model, _stock_class(model)))
-    cut = {"processing_kwargs": {"text": {"max_length": capacity}}} if capacity and is_stock else {}
-    call, text_probes = kind(model, choices, cut), _text_probes(model, capacity)
+def _service(
+    model: BaseModel,
+    text_inputs: tuple[Input, ...],
+    call_class: type[_Call],
+    split: Callable[[BaseModel, _Call, int | None], Split],
+) -> Service:
+    choices = _choices(model)
+    capacity = _capacity(model[0])
+    is_stock = not any(replaced_methods(model, _stock_class(model)))
+    cut: dict[str, object] = {}
+    if capacity and is_stock:
+        cut = {"processing_kwargs": {"text": {"max_length": capacity}}}
+    call = call_class(model, choices, cut)
+    text_probes = _text_probes(model, capacity)
 
     def checked_split() -> Split:
         _check_stock(model, _stock_class(model), _MODEL_SETTINGS)
@@ -136,20 +157,22 @@ def _service(model: Any, data: tuple[Input, ...], kind: Callable[..., Any], spli
             raise Unconvertible("a request chooses its route, or its length, by `task`")
         return split(model, call, capacity)
 
-    def unconverted() -> Any:
-        return kind(model, choices, cut, alone=_padding_changes_answers(call))
+    def unconverted() -> _Call:
+        return call_class(model, choices, cut, alone=_padding_changes_answers(call))
 
     def all_probes(row: Arrays) -> Iterator[probes.Titled]:
-        return itertools.chain(probes.choice_probes(row, choices), *(one(row) for one in text_probes))
+        yield from probes.choice_probes(row, choices)
+        for of_module in text_probes:
+            yield from of_module(row)
 
     notes = [f"A request may send {name}, which is one of: {', '.join(values)}." for name, values in choices.items()]
-    notes += dict.fromkeys(note for one in text_probes for note in one.notes)
-    inputs = (*data, *_choice_inputs(model, choices))
+    notes += dict.fromkeys(note for of_module in text_probes for note in of_module.notes)
+    inputs = (*text_inputs, *_choice_inputs(model, choices))
     return Service(inputs, call, model, checked_split, all_probes, unconverted, notes=tuple(notes))
 
 
-def _padding_changes_answers(call: calls.Encode | calls.Predict) -> bool:
-    def answer(texts: list[str]) -> dict[str, Any]:
+def _padding_changes_answers(call: _Call) -> bool:
+    def answer(texts: list[str]) -> Arrays:
         if isinstance(call, calls.Predict):
             return call(texts, [SENTENCES[1]] * len(texts))
         return call(texts)
@@ -157,7 +180,7 @@ def _padding_changes_answers(call: calls.Encode | calls.Predict) -> bool:
     return padding.changes_answers(answer, padding.TEXTS, call.model.dtype or torch.float32)
 
 
-def _prompts(model: Any, call: calls.Encode | calls.Predict) -> stages.Prompts:
+def _prompts(model: BaseModel, call: _Call) -> stages.Prompts:
     """The library makes a call for each prompt. Rows that name several are one batch only if padding is harmless."""
     mixes = True
     if "prompt_name" in _choices(model):
@@ -165,11 +188,14 @@ def _prompts(model: Any, call: calls.Encode | calls.Predict) -> stages.Prompts:
     return stages.Prompts({name: text or "" for name, text in model.prompts.items()}, model.default_prompt_name, mixes)
 
 
-def _admitting(prompts: stages.Prompts) -> Callable[..., Any]:
+def _admitting(prompts: stages.Prompts) -> Callable[..., object]:
+    """A check that raises for a request whose prompts the stage would refuse."""
     return lambda text, text_pair=None, prompt_name=None: prompts.of_rows(len(text), prompt_name)
 
 
-def _transformer_input(model: Any, example: Any, capacity: int | None) -> tuple[dict[str, Any], dict[str, Any]]:
+def _transformer_input(
+    model: BaseModel, example: object, capacity: int | None
+) -> tuple[dict[str, object], dict[str, object]]:
     """The arguments for its tokenizer, and what the library adds to that one's tensors."""
     first = model[0]
     _check_stock(first, Transformer, _TRANSFORMER_SETTINGS)
@@ -180,7 +206,7 @@ def _transformer_input(model: Any, example: Any, capacity: int | None) -> tuple[
     if first.processor is not first.tokenizer:
         raise Unconvertible(f"its input is prepared by a {type(first.processor).__name__}")
     allow_only((key for key, value in first.processing_kwargs.items() if value), ("text",), "its processing_kwargs")
-    settings = _tokenising(first)
+    settings = _tokenizer_arguments(first)
     allow_only(settings, TOKENIZER_ARGUMENTS, "its processing_kwargs")
     features = dict(model.preprocess([example]))
     if "attention_mask" not in features and _prompt_lengths(model):
@@ -191,7 +217,7 @@ def _transformer_input(model: Any, example: Any, capacity: int | None) -> tuple[
     return settings, {name: value for name, value in features.items() if not torch.is_tensor(value)}
 
 
-def _prompt_lengths(model: Any) -> dict[str, int]:
+def _prompt_lengths(model: BaseModel) -> dict[str, int]:
     """The tokens of each prompt, if the pooling leaves them out."""
     if all(module.include_prompt for module in model if isinstance(module, Pooling)):
         return {}
@@ -199,13 +225,15 @@ def _prompt_lengths(model: Any) -> dict[str, int]:
     return {prompt: int(model.preprocess(["a"], prompt=prompt)["prompt_length"]) for prompt in prompts}
 
 
-def _later_step(module: Any, model: Any, has_pooled_mask: bool) -> Any:
+def _later_step(module: torch.nn.Module, model: BaseModel, *, has_pooled_mask: bool) -> torch.nn.Module:
     """A module after the first runs as it is, unless an export could not follow its code."""
-    is_librarys = type(module).__module__.startswith("sentence_transformers.")
-    if not is_librarys and any(model.prompts.values()):
-        raise Unconvertible(f"its {type(module).__name__} may read the length of a prompt")
-    if getattr(module, "forward_kwargs", None) and not isinstance(module, Transformer):
-        allow_only(module.forward_kwargs, ("task", "modality"), f"its {type(module).__name__}")
+    name = type(module).__name__
+    is_from_library = type(module).__module__.startswith("sentence_transformers.")
+    if not is_from_library and any(model.prompts.values()):
+        raise Unconvertible(f"its {name} may read the length of a prompt")
+    keywords = getattr(module, "forward_kwargs", None)
+    if keywords and not isinstance(module, Transformer):
+        allow_only(keywords, ("task", "modality"), f"its {name}")
     if type(module) is SpladePooling:
         with contextlib.suppress(Unconvertible):
             return _pool_terms(module)
@@ -216,15 +244,14 @@ def _later_step(module: Any, model: Any, has_pooled_mask: bool) -> Any:
     return module
 
 
-def _pool_terms(module: Any) -> networks.PoolTerms:
-    _check_stock(module, SpladePooling, _SPLADE_SETTINGS)
-    allow_only(
-        [module.pooling_strategy, module.activation_function], ("max", "sum", "relu", "log1p_relu"), "its pooling"
-    )
-    return networks.PoolTerms(module.pooling_strategy, module.activation_function)
+def _pool_terms(pooling: SpladePooling) -> networks.PoolTerms:
+    _check_stock(pooling, SpladePooling, _SPLADE_SETTINGS)
+    stated = [pooling.pooling_strategy, pooling.activation_function]
+    allow_only(stated, ("max", "sum", "relu", "log1p_relu"), "its pooling")
+    return networks.PoolTerms(pooling.pooling_strategy, pooling.activation_function)
 
 
-def _static_step(first: Any) -> networks.AverageTokens:
+def _static_step(first: StaticEmbedding) -> networks.AverageTokens:
     _check_stock(first, StaticEmbedding, _STATIC_SETTINGS)
     bag = first.embedding
     if (bag.mode, bag.padding_idx, bag.max_norm) != ("mean", None, None) or first.tokenizer.padding:
@@ -232,38 +259,51 @@ def _static_step(first: Any) -> networks.AverageTokens:
     return networks.AverageTokens(bag.weight)
 
 
-def _embedding_split(model: Any, call: calls.Encode, capacity: int | None) -> Split:
-    first, *later = model
-    before: Callable[..., Any]
+def _embedding_split(model: BaseModel, call: _Call, capacity: int | None) -> Split:
+    first, *rest = model
+    before: Callable[..., Arrays]
+    extras: dict[str, object] = {}
+    prompt_lengths: dict[str, int] = {}
+    steps: list[torch.nn.Module]
     if isinstance(first, StaticEmbedding):
-        first, extras, lengths = _static_step(first), dict[str, Any](), dict[str, int]()
+        steps = [_static_step(first)]
         prompts = _prompts(model, call)
-        before = stages.TokeniseBags(model[0].tokenizer, prompts)
+        before = stages.TokeniseBags(first.tokenizer, prompts)
     else:
+        steps = [first]
         settings, extras = _transformer_input(model, SENTENCES[0], capacity)
-        prompts, lengths = _prompts(model, call), _prompt_lengths(model)
-        before = stages.TokeniseTexts(first.tokenizer, settings, prompts, lengths)
-    steps = [first, *(_later_step(module, model, bool(lengths)) for module in later)]
+        prompts = _prompts(model, call)
+        prompt_lengths = _prompt_lengths(model)
+        before = stages.TokeniseTexts(first.tokenizer, settings, prompts, prompt_lengths)
+    steps += [_later_step(module, model, has_pooled_mask=bool(prompt_lengths)) for module in rest]
     if isinstance(model, sentence_transformers.SparseEncoder):
-        most_active = model.max_active_dims and min(model.max_active_dims, call(SENTENCES[:1])["embedding"].shape[1])
-        network = networks.Embed(steps, extras, None, most_active)
+        network = networks.Embed(steps, extras, width=None, most_active=_most_active(model, call))
     else:
-        network = networks.Embed(steps, extras, model.truncate_dim, None)
+        network = networks.Embed(steps, extras, width=model.truncate_dim, most_active=None)
     return Split(before, network, admit=_admitting(prompts))
 
 
-def _reranking_split(model: Any, call: calls.Predict, capacity: int | None) -> Split:
+def _most_active(model: sentence_transformers.SparseEncoder, call: Callable[..., Arrays]) -> int | None:
+    """Its `max_active_dims`, but no more than an embedding has."""
+    stated: int | None = model.max_active_dims
+    if not stated:
+        return stated
+    width: int = call(SENTENCES[:1])["embedding"].shape[1]
+    return min(stated, width)
+
+
+def _reranking_split(model: BaseModel, call: _Call, capacity: int | None) -> Split:
     settings, extras = _transformer_input(model, SENTENCES[:2], capacity)
     if _prompt_lengths(model):
         raise Unconvertible("its pooling leaves out the prompt of a pair")
     prompts = _prompts(model, call)
-    first, *later = model
-    steps = [first, *(_later_step(module, model, False) for module in later)]
+    first, *rest = model
+    steps = [first, *(_later_step(module, model, has_pooled_mask=False) for module in rest)]
     network = networks.Rerank(steps, extras, model.activation_fn, model.num_labels == 1)
     return Split(stages.TokenisePairs(first.tokenizer, settings, prompts, {}), network, admit=_admitting(prompts))
 
 
-def service_of(model: Any) -> Service:
+def service_of(model: BaseModel) -> Service:
     if isinstance(model, sentence_transformers.CrossEncoder):
         return _service(model, (TEXT, TEXT_PAIR), calls.Predict, _reranking_split)
     return _service(model, (TEXT,), calls.Encode, _embedding_split)

@@ -1,12 +1,17 @@
 """The settings that a model's own call generates under. Each is served, changes no text, or is refused by name."""
 
+from __future__ import annotations
+
 import contextlib
 import json
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 from unittest import mock
 
 from repo_builder.errors import UsageError
+
+if TYPE_CHECKING:
+    from transformers import Pipeline, PreTrainedModel
 
 Settings = dict[str, Any]
 
@@ -56,23 +61,12 @@ def _refuse(name: str) -> NoReturn:
     raise UsageError(f"the pipeline sets {name}, which would not be served. Leave it out.")
 
 
-def deciding(model: Any, arguments: Mapping[str, Any], *, hears: bool) -> Settings:
-    """Those that decide the text of `model.generate(**arguments)`, as JSON holds them."""
-    arguments = dict(arguments)
-    stated = _with_values(vars(model.generation_config))
-    if whole := arguments.pop("generation_config", None):
-        stated |= _with_values(vars(whole))
-    stated |= arguments
-    if "top_k" in stated and stated["top_k"] is None:  # as an argument, it turns the default off
-        stated["top_k"] = 0
-    if stated.get("min_new_tokens") is not None:  # it takes the other's place, even as 0
-        stated.pop("min_length", None)
-    if stated.get("cache_implementation") in _EXACT_CACHES:
-        del stated["cache_implementation"]
-
+def deciding(model: PreTrainedModel, arguments: Mapping[str, object], *, hears: bool) -> Settings:
+    """The settings that decide the text of `model.generate(**arguments)`, as JSON holds them."""
+    stated = _stated(model, arguments)
     served = _SERVED | _SERVED_FOR_WHISPER if hears else _SERVED
-    settings = {}
-    for name, value in sorted(_with_values(stated).items()):
+    settings: Settings = {}
+    for name, value in sorted(stated.items()):
         if name in _CHANGE_NO_TEXT or (name in _NEUTRAL and _plain(value) == _NEUTRAL[name]):
             continue
         if name not in served and name in arguments:
@@ -91,11 +85,28 @@ def deciding(model: Any, arguments: Mapping[str, Any], *, hears: bool) -> Settin
     return settings
 
 
-def _with_values(settings: Mapping[str, Any]) -> Settings:
+def _stated(model: PreTrainedModel, arguments: Mapping[str, object]) -> Settings:
+    """All that has a value, as `generate` merges it: the model's config, a config that is passed, other arguments."""
+    arguments = dict(arguments)
+    stated = _with_values(vars(model.generation_config))
+    if passed_config := arguments.pop("generation_config", None):
+        stated |= _with_values(vars(passed_config))
+    stated |= arguments
+    if "top_k" in stated and stated["top_k"] is None:  # as an argument, it turns the default off
+        stated["top_k"] = 0
+    if stated.get("min_new_tokens") is not None:  # it takes the other's place, even as 0
+        stated.pop("min_length", None)
+    if stated.get("cache_implementation") in _EXACT_CACHES:
+        del stated["cache_implementation"]
+    return _with_values(stated)
+
+
+def _with_values(settings: Mapping[str, object]) -> Settings:
     return {name: value for name, value in settings.items() if value is not None and not name.startswith("_")}
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
+    """A setting as JSON holds it."""
     if hasattr(value, "tolist"):
         return value.tolist()
     if hasattr(value, "to_dict"):  # a watermark's config
@@ -111,26 +122,27 @@ class _Reached(Exception):
     """The pipeline has got as far as `generate`."""
 
 
-def passed_on(pipeline: Any, prompt: Any, **request: Any) -> Settings:
+def passed_on(pipeline: Pipeline, prompt: object, **request: object) -> Settings:
     """The arguments that the pipeline gives `generate`: its own defaults, and what it was made with."""
     with mock.patch.object(pipeline.model, "generate", side_effect=_Reached) as generate, contextlib.suppress(_Reached):
         pipeline(prompt, **request)
     return {name: value for name, value in generate.call_args.kwargs.items() if name not in _INPUTS}
 
 
-def _own_arguments(pipeline: Any) -> Settings:
-    """Those that it does not pass on to `generate`."""
+def _kept_arguments(pipeline: Pipeline) -> Settings:
+    """The pipeline's arguments that it does not pass on to `generate`."""
     arguments = pipeline._preprocess_params | pipeline._postprocess_params
     return {
         name: value for name, value in arguments.items() if name in _ENCODING or name not in pipeline._forward_params
     }
 
 
-def around_text(pipeline: Any) -> Settings:
+def around_text(pipeline: Pipeline) -> Settings:
     """The fields of `Facts` that say how a text pipeline reads its prompt and words its answer."""
-    arguments = _own_arguments(pipeline)
+    arguments = _kept_arguments(pipeline)
 
     def take(*names: str) -> Settings:
+        """Move these out of `arguments`. Whatever is left there in the end is refused."""
         taken = {name: arguments.pop(name) for name in names if name in arguments}
         for name, value in taken.items():
             try:
@@ -150,14 +162,20 @@ def around_text(pipeline: Any) -> Settings:
     returns = getattr(arguments.pop("return_type", None), "name", None)
     if returns == "TENSORS":
         _refuse("return_tensors")
-    facts = {"encoding": encoding, "decoding": decoding, "templating": take(*_TEMPLATING), "continues_chats": True}
-    facts |= {"prefix": arguments.pop("prefix", ""), "echoes": returns == "FULL_TEXT"}
+    facts = {
+        "encoding": encoding,
+        "decoding": decoding,
+        "templating": take(*_TEMPLATING),
+        "continues_chats": True,
+        "prefix": arguments.pop("prefix", ""),
+        "echoes": returns == "FULL_TEXT",
+    }
     if arguments:
         _refuse(min(arguments))
     return facts
 
 
-def around_audio(pipeline: Any) -> Settings:
+def around_audio(pipeline: Pipeline) -> Settings:
     """A speech pipeline has no such fields. Audio that fits Whisper's window must be one chunk."""
     arguments = pipeline._preprocess_params | pipeline._postprocess_params
     if arguments.get("chunk_length_s", 0) in (0, pipeline.feature_extractor.chunk_length):

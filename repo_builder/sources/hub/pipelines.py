@@ -1,10 +1,12 @@
 """The tasks of transformers' pipelines. A pipeline is converted only if every one of its settings is known here."""
 
+from __future__ import annotations
+
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from repo_builder.errors import UsageError
 from repo_builder.interfaces import Input
@@ -24,6 +26,10 @@ from repo_builder.sources.hub.service import (
 )
 from repo_builder.system.extras import required
 
+if TYPE_CHECKING:
+    import torch
+    from transformers import Pipeline, PreTrainedModel
+
 #: transformers' class for each task.
 CLASSES = {
     "text-classification": "TextClassificationPipeline",
@@ -37,25 +43,26 @@ _LOADING = ("local_files_only", "framework", "timeout")  # `pipeline` passes the
 _IMAGE_LABELS = 5  # that an image pipeline gives unasked
 
 
-def _settings(pipeline: Any) -> dict[str, Any]:
+def _settings(pipeline: Pipeline) -> dict[str, Any]:
     return {**pipeline._preprocess_params, **pipeline._forward_params, **pipeline._postprocess_params}
 
 
-def _allow_only(pipeline: Any, known: Collection[str]) -> None:
-    allow_only(_settings(pipeline), {*known, *_LOADING}, "the pipeline")
+def _allow_only(pipeline: Pipeline, allowed: Collection[str]) -> None:
+    allow_only(_settings(pipeline), {*allowed, *_LOADING}, "the pipeline")
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     """A setting that the pipeline may have turned into a member of an enum."""
     return getattr(value, "value", value)
 
 
-def _ranking(pipeline: Any, usual: int) -> tuple[int, dict[str, Any]]:
+def _ranking(pipeline: Pipeline, usual: int) -> tuple[int, dict[str, int]]:
     """How many labels a classifier gives, and the arguments that have its pipeline give them.
 
     Where labels do not exclude each other, the best one is not the answer. So unless `top_k` is stated, all are given.
     """
-    config, settings = pipeline.model.config, _settings(pipeline)
+    config = pipeline.model.config
+    settings = _settings(pipeline)
     if "top_k" in settings:
         count = config.num_labels if settings["top_k"] is None else settings["top_k"]
         if count < 1:
@@ -66,7 +73,7 @@ def _ranking(pipeline: Any, usual: int) -> tuple[int, dict[str, Any]]:
     return min(usual, config.num_labels), {}
 
 
-def _activation(pipeline: Any) -> str:
+def _activation(pipeline: Pipeline) -> str:
     config = pipeline.model.config
     if stated := _settings(pipeline).get("function_to_apply"):
         return str(_plain(stated))
@@ -77,27 +84,32 @@ def _activation(pipeline: Any) -> str:
     return "softmax"
 
 
-def _rank(pipeline: Any, count: int) -> stages.Rank:
-    config, activation = pipeline.model.config, _activation(pipeline)
+def _rank(pipeline: Pipeline, count: int) -> stages.Rank:
+    config = pipeline.model.config
+    activation = _activation(pipeline)
     if activation not in ("softmax", "sigmoid", "none"):
         raise Unconvertible(f"its function_to_apply is {activation}")
     return stages.Rank([config.id2label[index] for index in range(config.num_labels)], activation, count)
 
 
-def _check_padding(split: Split, pairs: Iterable[Sequence[Any]], model: Any) -> None:
+def _check_padding(split: Split, pairs: Iterable[Sequence[padding.Row]], model: PreTrainedModel) -> None:
     answer = padding.through(split.before, split.network)
     if limits.rotates_by_length(model.config.to_dict()) or padding.changes_answers(answer, pairs, model.dtype):
         raise Unconvertible("its network does not answer a padded row as it does that row alone")
 
 
-def _text_split(pipeline: Any, settings: Mapping[str, Any], capacity: int | None, cut: Mapping[str, Any]) -> Split:
-    model, tokenizer = pipeline.model, pipeline.tokenizer
+def _text_split(
+    pipeline: Pipeline, settings: Mapping[str, object], capacity: int | None, cut: Mapping[str, object]
+) -> Split:
+    """`settings` are for the tokenizer, and `cut` are its further ones for a text of more than `capacity` tokens."""
+    model = pipeline.model
+    tokenizer = pipeline.tokenizer
     allow_only(tokenizer.model_input_names, TOKEN_TENSORS, "its tokenizer")
-    is_masked = "attention_mask" in tokenizer.model_input_names
-    if not is_masked and (
-        settings.get("padding") or "attention_mask" not in inspect.signature(model.forward).parameters
-    ):
-        raise Unconvertible("it has no attention mask, so padding would change its answers")
+    if "attention_mask" not in tokenizer.model_input_names:
+        # The stage can add a mask, unless the network takes none, or the pipeline's own padding goes unmasked.
+        can_be_masked = "attention_mask" in inspect.signature(model.forward).parameters and not settings.get("padding")
+        if not can_be_masked:
+            raise Unconvertible("it has no attention mask, so padding would change its answers")
     # A decoder finds the end of a text by the padding token that its config names.
     pad_ids = (getattr(model.config, "pad_token_id", None), tokenizer.pad_token_id, 0)
     pad_id = next(number for number in pad_ids if number is not None and number >= 0)
@@ -106,24 +118,25 @@ def _text_split(pipeline: Any, settings: Mapping[str, Any], capacity: int | None
     return split
 
 
-def _text_probes(pipeline: Any, capacity: int | None, cut_at: int | None) -> probes.TextProbes:
+def _text_probes(pipeline: Pipeline, capacity: int | None, cut_at: int | None) -> probes.TextProbes:
     """`cut_at` is the length past which no text reaches the network."""
-    found = {size: name for name, size in limits.windows(pipeline.model.config.to_dict())}
-    found[pipeline.tokenizer.model_max_length] = "model_max_length"
+    lengths = {size: name for name, size in limits.windows(pipeline.model.config.to_dict())}
+    lengths[pipeline.tokenizer.model_max_length] = "model_max_length"
     if capacity:
-        found[capacity] = "the most that the network takes"
+        lengths[capacity] = "the most that the network takes"
     if cut_at:
-        found[cut_at] = "the length that it is cut to"
-    longest = min(filter(None, (capacity, cut_at)), default=max(found))
-    return probes.TextProbes(pipeline.tokenizer, {size: name for size, name in found.items() if size <= longest})
+        lengths[cut_at] = "the length that it is cut to"
+    longest = min(filter(None, (capacity, cut_at)), default=max(lengths))
+    return probes.TextProbes(pipeline.tokenizer, {size: name for size, name in lengths.items() if size <= longest})
 
 
-def text_classification(pipeline: Any) -> Service:
+def text_classification(pipeline: Pipeline) -> Service:
     count, arguments = _ranking(pipeline, 1)
     settings = {name: value for name, value in pipeline._preprocess_params.items() if name not in _LOADING}
-    capacity, cut = limits.capacity(pipeline.model), {}
+    capacity = limits.capacity(pipeline.model)
     length = settings.get("max_length") or pipeline.tokenizer.model_max_length
     truncation = _plain(settings.get("truncation"))
+    cut: dict[str, object] = {}
     if capacity and truncation not in (False, "do_not_truncate"):
         cut = {"truncation": truncation or True, "max_length": min(length, capacity)}
 
@@ -138,8 +151,9 @@ def text_classification(pipeline: Any) -> Service:
     return Service(inputs, call, pipeline.model, split, text_probes, ranks=count > 1, notes=text_probes.notes)
 
 
-def token_classification(pipeline: Any) -> Service:
-    settings, tokenizer = _settings(pipeline), pipeline.tokenizer
+def token_classification(pipeline: Pipeline) -> Service:
+    settings = _settings(pipeline)
+    tokenizer = pipeline.tokenizer
     for name in ("is_split_into_words", "offset_mapping"):
         if settings.get(name):
             raise UsageError(f"the pipeline sets {name}, and a request holds whole texts. Set it up without that.")
@@ -153,7 +167,7 @@ def token_classification(pipeline: Any) -> Service:
         if not tokenizer.is_fast:
             raise Unconvertible("its tokenizer gives no offsets")
         tokenising = dict.fromkeys(("truncation", "return_offsets_mapping", "return_special_tokens_mask"), True)
-        strategy = _plain(settings.get("aggregation_strategy", "none"))
+        strategy = str(_plain(settings.get("aggregation_strategy", "none")))
         after = stages.Entities(
             tokenizer, pipeline.model.config.id2label, strategy, settings.get("ignore_labels", ["O"])
         )
@@ -164,33 +178,39 @@ def token_classification(pipeline: Any) -> Service:
     return Service((TEXT,), call, pipeline.model, split, text_probes, as_json=True, notes=text_probes.notes)
 
 
-def _image_split(pipeline: Any, stage: type[stages.PrepareImages], network: Any, examples: Sequence[bytes]) -> Split:
+def _image_split(
+    pipeline: Pipeline, stage: type[stages.PrepareImages], network: torch.nn.Module, examples: Sequence[bytes]
+) -> Split:
     processor = pipeline.image_processor
-    prepared = [processor(images=stages.decoded_image(one), return_tensors="pt") for one in examples]
+    prepared = [processor(images=stages.decoded_image(example), return_tensors="pt") for example in examples]
     for features in prepared:
-        unmasked = "pixel_mask" in features and bool(features["pixel_mask"].all())
-        allow_only(features, ("pixel_values", "pixel_mask") if unmasked else ("pixel_values",), "its image processor")
-    before = stage(processor, "pt" if pipeline.model.config.model_type == "timm_wrapper" else "np")  # it gives no other
+        allowed = ["pixel_values"]
+        if "pixel_mask" in features and features["pixel_mask"].all():  # a mask that hides nothing can be left out
+            allowed.append("pixel_mask")
+        allow_only(features, allowed, "its image processor")
+    gives_only_torch = pipeline.model.config.model_type == "timm_wrapper"
+    before = stage(processor, "pt" if gives_only_torch else "np")
     keeps_proportions = len({features["pixel_values"].shape for features in prepared}) > 1
     if keeps_proportions or stage is stages.PrepareScenes:
         return Split(before, network, admit=before, by_row=True)
     return Split(before, network)
 
 
-def image_classification(pipeline: Any) -> Service:
+def image_classification(pipeline: Pipeline) -> Service:
     count, arguments = _ranking(pipeline, _IMAGE_LABELS)
     examples = samples.blurs()
 
     def split() -> Split:
         _allow_only(pipeline, _RANKING)
-        found = _image_split(pipeline, stages.PrepareImages, networks.ClassifyImages(pipeline.model), examples)
-        return replace(found, after=_rank(pipeline, count))
+        unfinished = _image_split(pipeline, stages.PrepareImages, networks.ClassifyImages(pipeline.model), examples)
+        return replace(unfinished, after=_rank(pipeline, count))
 
-    inputs, call = (Input("image", "bytes", (-1,), examples=examples),), calls.ClassifyImages(pipeline, arguments)
+    inputs = (Input("image", "bytes", (-1,), examples=examples),)
+    call = calls.ClassifyImages(pipeline, arguments)
     return Service(inputs, call, pipeline.model, split, probes.image_probes, ranks=count > 1)
 
 
-def object_detection(pipeline: Any) -> Service:
+def object_detection(pipeline: Pipeline) -> Service:
     examples = samples.blurs()
 
     def split() -> Split:
@@ -199,14 +219,14 @@ def object_detection(pipeline: Any) -> Service:
             raise Unconvertible("it reads the words in an image")
         threshold = _settings(pipeline).get("threshold", 0.5)
         after = stages.Objects(pipeline.image_processor, pipeline.model.config.id2label, threshold)
-        found = _image_split(pipeline, stages.PrepareScenes, networks.Detect(pipeline.model), examples)
-        return replace(found, after=after)
+        unfinished = _image_split(pipeline, stages.PrepareScenes, networks.Detect(pipeline.model), examples)
+        return replace(unfinished, after=after)
 
     inputs = (Input("image", "bytes", (-1,), examples=examples),)
     return Service(inputs, calls.DetectObjects(pipeline), pipeline.model, split, probes.image_probes, as_json=True)
 
 
-def speech(pipeline: Any) -> Service:
+def speech(pipeline: Pipeline) -> Service:
     with required("hf", "reading audio"):
         import soundfile  # noqa: F401
         import soxr  # noqa: F401
@@ -217,16 +237,17 @@ def speech(pipeline: Any) -> Service:
 
     def split() -> Split:
         _allow_only(pipeline, ())
-        before, after = stages.PrepareAudio(pipeline.feature_extractor), stages.Transcribe(pipeline.tokenizer)
-        found = Split(before, networks.Listen(pipeline.model), after)
-        _check_padding(found, [examples[:2], examples[::5]], pipeline.model)
-        return found
+        before = stages.PrepareAudio(pipeline.feature_extractor)
+        parts = Split(before, networks.Listen(pipeline.model), stages.Transcribe(pipeline.tokenizer))
+        _check_padding(parts, [examples[:2], examples[::5]], pipeline.model)
+        return parts
 
-    inputs, audio_probes = (Input("audio", "bytes", (-1,), examples=examples),), partial(probes.audio_probes, rate=rate)
+    inputs = (Input("audio", "bytes", (-1,), examples=examples),)
+    audio_probes = partial(probes.audio_probes, rate=rate)
     return Service(inputs, calls.TranscribeClips(pipeline), pipeline.model, split, audio_probes, as_json=True)
 
 
-SERVICES: dict[str, Callable[[Any], Service]] = {
+SERVICES: dict[str, Callable[[Pipeline], Service]] = {
     "text-classification": text_classification,
     "image-classification": image_classification,
     "token-classification": token_classification,

@@ -1,18 +1,23 @@
 """Requests for the gate, from what a Hugging Face model holds: its limits, its vocabulary and its prompts."""
 
+from __future__ import annotations
+
 import bisect
 import io
 import itertools
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from repo_builder.runtime.rows import join
 from repo_builder.runtime.structure import Arrays
 from repo_builder.sources.hub.samples import as_file
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 LONGEST = 8192  # tokens. Attention over more takes more memory than a build can count on.
 _CHEAP = 1024  # up to here, a limit gets further probes
@@ -21,13 +26,16 @@ Titled = tuple[str, Arrays]
 
 
 def _with(row: Arrays, **values: str | bytes) -> Arrays:
+    """A request of one row, with these values in the place of its own."""
     encoded = {name: value.encode() if isinstance(value, str) else value for name, value in values.items()}
     return {**row, **{name: np.array([value], object) for name, value in encoded.items()}}
 
 
 @dataclass(frozen=True)
 class TextProbes:
-    tokenizer: Any  # of transformers
+    """Given one row of a sample, it makes requests from a tokenizer's vocabulary and at the model's limits."""
+
+    tokenizer: PreTrainedTokenizerBase
     limits: Mapping[int, str]  # numbers of tokens, each with the name of its setting
     prompt: str = ""  # that goes before a text, unless the request names another
     adds_special_tokens: bool = True
@@ -53,10 +61,11 @@ class TextProbes:
     def _vocabulary(self, row: Arrays, words: Sequence[str]) -> Iterator[Titled]:
         special = [*self.tokenizer.all_special_tokens, *self.tokenizer.get_added_vocab()]
         special = list(dict.fromkeys(special))[:_WORDS]
-        some, own = " ".join(words[:8]), row["text"][0].decode()
+        some = " ".join(words[:8])
+        sample = row["text"][0].decode()
         texts = {
             "words of the vocabulary": some,
-            "words of the vocabulary in capitals": f"{some.upper()} \u0130\u1e9e\u03a3 {own.title()}",
+            "words of the vocabulary in capitals": f"{some.upper()} \u0130\u1e9e\u03a3 {sample.title()}",
             "words of the vocabulary with no spaces": "".join(words[:8]),
             "words of the vocabulary with odd spaces": " " + "  \t\n\xa0".join(words[8:12]) + " ",
         }
@@ -64,7 +73,7 @@ class TextProbes:
             texts["its special tokens among words"] = " ".join(itertools.chain(*zip(words, special, strict=False)))
             texts["its special tokens in the other case"] = "".join(special).swapcase()
         if padding := self.tokenizer.pad_token:
-            texts["its padding token at both ends"] = f"{padding}{own}{padding}"
+            texts["its padding token at both ends"] = f"{padding}{sample}{padding}"
         for title, text in texts.items():
             yield f"a text of {title}", _with(row, text=text)
         if "text_pair" in row:
@@ -73,14 +82,16 @@ class TextProbes:
     def _lengths(self, row: Arrays, words: Sequence[str]) -> Iterator[Titled]:
         limits = {limit: name for limit, name in sorted(self.limits.items()) if limit <= LONGEST}
         for limit, name in limits.items():
-            for length in range(limit - 1 if limit <= _CHEAP else limit, limit + 2):
+            shortest = limit - 1 if limit <= _CHEAP else limit
+            for length in range(shortest, limit + 2):
                 yield f"a text of {length} tokens, where {name} is {limit}", self._of_length(row, words, length)
             if limit <= _CHEAP:
                 longer = self._of_length(row, words, limit + 2)
                 yield f"a short text beside one over {name}, which is {limit}", join([row, longer])
-        if limits and (limit := max(limits)) <= _CHEAP:
-            longer = self._of_length(row, words, 2 * limit + 3)
-            yield f"a text of {2 * limit + 3} tokens", longer
+        if limits and max(limits) <= _CHEAP:
+            length = 2 * max(limits) + 3
+            longer = self._of_length(row, words, length)
+            yield f"a text of {length} tokens", longer
             if "text_pair" in row:
                 yield "a pair of texts that are both too long", _with(longer, text_pair=longer["text"][0])
 
@@ -94,10 +105,14 @@ class TextProbes:
             return len(self.tokenizer(self.prompt + " ".join(chosen), pair, **settings)["input_ids"])
 
         # A word may be several tokens. So the last few are words of one.
-        chosen = drawn[: bisect.bisect_right(range(1, length + 1), length, key=lambda count: tokens(drawn[:count]))]
+        fitting = bisect.bisect_right(range(1, length + 1), length, key=lambda count: tokens(drawn[:count]))
+        chosen = drawn[:fitting]
         single = next((word for word in words if tokens(["a", word]) == tokens(["a"]) + 1), words[0])
-        changed = _with(row, text=" ".join(chosen + [single] * (length - tokens(chosen))))
-        return changed if pair is None else _with(changed, text_pair=pair)
+        missing = length - tokens(chosen)
+        request = _with(row, text=" ".join(chosen + [single] * missing))
+        if pair is None:
+            return request
+        return _with(request, text_pair=pair)
 
 
 def choice_probes(row: Arrays, choices: Mapping[str, Sequence[str]]) -> Iterator[Titled]:
@@ -125,8 +140,9 @@ def image_probes(row: Arrays) -> Iterator[Titled]:
         yield f"an image {words}", _with(row, image=as_file(image.convert(mode)))
     for size in ((3, 3), (40, 130)):  # a side of 3 can be taken for the channels
         yield f"an image of {size[0]} by {size[1]} pixels", _with(row, image=as_file(image.resize(size)))
-    tags, content = Image.Exif(), io.BytesIO()
-    tags[ExifTags.Base.Orientation] = 6
+    tags = Image.Exif()
+    tags[ExifTags.Base.Orientation] = 6  # a quarter turn
+    content = io.BytesIO()
     image.save(content, "JPEG", exif=tags)
     yield "an image that its EXIF data turns", _with(row, image=content.getvalue())
 

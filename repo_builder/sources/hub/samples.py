@@ -4,56 +4,84 @@ import io
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from repo_builder.errors import UsageError
 from repo_builder.interfaces import Input
+from repo_builder.runtime.structure import Array, Arrays
 from repo_builder.system.extras import required
 
 
-def as_tensors(inputs: Sequence[Input], rate: int, stated: str | None, sample: Any, label: Any) -> tuple[Any, Any]:
-    """From one item or a list, a mapping, and for two texts a pair or pairs. `stated` names the label."""
-    data = [item for item in inputs if not item.choices]
-    needs_pair = len(data) > 1 and data[1].required
-    if isinstance(sample, tuple) and len(sample) == 2 and not needs_pair and (stated or not isinstance(sample[1], str)):
-        sample, label = sample[0], np.ravel(sample[1])
+def as_tensors(
+    inputs: Sequence[Input], rate: int, label_key: str | None, sample: object, label: object
+) -> tuple[Arrays, object]:
+    """A sample's tensors and its label, from one item or a list, a mapping, and for two texts a pair or pairs.
+
+    `rate` is that of audio samples which state none.
+    """
+    data_inputs = [spec for spec in inputs if not spec.choices]
+    needs_pair = len(data_inputs) > 1 and data_inputs[1].required
+    if isinstance(sample, tuple) and len(sample) == 2 and not needs_pair:
+        data, second = sample
+        if label_key or not isinstance(second, str):
+            sample = data
+            label = np.ravel(second)
     if isinstance(sample, Mapping) and inputs[0].name in sample:
-        columns, label = sample, sample.get(stated, label)
-    elif isinstance(sample, list) and sample and isinstance(sample[0], Mapping) and inputs[0].name in sample[0]:
-        columns = {item.name: [row[item.name] for row in sample] for item in inputs if item.name in sample[0]}
-    else:
-        columns = dict(zip((item.name for item in data), _unnamed_columns(sample, data), strict=False))
-    if needs_pair and data[1].name not in columns:
+        label = sample.get(label_key, label)
+    columns = _named_columns(sample, inputs)
+    if columns is None:
+        names = [spec.name for spec in data_inputs]
+        columns = dict(zip(names, _unnamed_columns(sample, data_inputs), strict=False))
+    if needs_pair and data_inputs[1].name not in columns:
         raise UsageError("a reranker takes pairs. Give each sample as a list of (query, document).")
-    tensors = {item.name: _tensor(item, columns[item.name], rate) for item in inputs if item.name in columns}
-    for name in (item.name for item in inputs if item.choices and item.name in tensors):
-        tensors[name] = np.resize(tensors[name], len(tensors[inputs[0].name]))  # one name may stand for all rows
-    return tensors, label
+    return _tensors(inputs, columns, rate), label
 
 
-def _unnamed_columns(sample: Any, inputs: Sequence[Input]) -> list[Any]:
+def _named_columns(sample: object, inputs: Sequence[Input]) -> Mapping[str, object] | None:
+    """From a mapping of columns or a list of records, by the inputs' names. None for a sample that is neither."""
+    if isinstance(sample, Mapping) and inputs[0].name in sample:
+        return sample
+    if isinstance(sample, list) and sample and isinstance(sample[0], Mapping) and inputs[0].name in sample[0]:
+        return {spec.name: [row[spec.name] for row in sample] for spec in inputs if spec.name in sample[0]}
+    return None
+
+
+def _unnamed_columns(sample: object, inputs: Sequence[Input]) -> Sequence[object]:
+    """In the order of the inputs."""
     if not isinstance(sample, (list, tuple)) or not sample:
         return [sample]
     if len(inputs) > 1 and inputs[1].required:
         is_one_pair = len(sample) == 2 and isinstance(sample[1], str)
-        if is_one_pair or (isinstance(sample, tuple) and isinstance(sample[0], list)):
-            return list(sample)
-    if len(inputs) > 1 and isinstance(sample, list) and isinstance(sample[0], (list, tuple)):
+        is_two_columns = isinstance(sample, tuple) and isinstance(sample[0], list)
+        if is_one_pair or is_two_columns:
+            return sample
+    if len(inputs) > 1 and isinstance(sample, list) and isinstance(sample[0], (list, tuple)):  # a pair in each row
         return list(zip(*sample, strict=True))
-    return [sample[0] if isinstance(sample, tuple) and len(sample) == 1 else sample]
+    if isinstance(sample, tuple) and len(sample) == 1:
+        return sample
+    return [sample]
 
 
-def _tensor(item: Input, column: Any, rate: int) -> Any:
-    is_many = isinstance(column, (list, tuple)) or (isinstance(column, np.ndarray) and column.dtype.kind in "OU")
-    values = list(column) if is_many else [column]
-    if item.dtype == "bytes":
+def _tensors(inputs: Sequence[Input], columns: Mapping[str, object], rate: int) -> Arrays:
+    tensors = {spec.name: _tensor(spec, columns[spec.name], rate) for spec in inputs if spec.name in columns}
+    for spec in inputs:
+        if spec.choices and spec.name in tensors:  # one choice may stand for all rows
+            tensors[spec.name] = np.resize(tensors[spec.name], len(tensors[inputs[0].name]))
+    return tensors
+
+
+def _tensor(spec: Input, column: object, rate: int) -> Array:
+    if isinstance(column, (list, tuple)) or (isinstance(column, np.ndarray) and column.dtype.kind in "OU"):
+        values = list(column)
+    else:
+        values = [column]  # one item, which may be an array of audio samples
+    if spec.dtype == "bytes":
         values = [as_file(value, rate) for value in values]
     return np.array(values, object)
 
 
-def as_file(value: Any, rate: int = 0) -> bytes:
+def as_file(value: object, rate: int = 0) -> bytes:
     """A file's bytes, from its name, a PIL image or audio samples."""
     if isinstance(value, (str, os.PathLike)):
         return Path(value).read_bytes()
@@ -66,7 +94,8 @@ def as_file(value: Any, rate: int = 0) -> bytes:
     import soundfile
 
     if isinstance(value, Mapping):
-        value, rate = value.get("raw", value.get("array")), value["sampling_rate"]
+        rate = value["sampling_rate"]
+        value = value.get("raw", value.get("array"))
     soundfile.write(content, value, rate, format="WAV", subtype="PCM_32")  # a float file holds the time of writing
     return content.getvalue()
 

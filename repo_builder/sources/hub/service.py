@@ -1,12 +1,17 @@
 """What a task makes of a Hugging Face model: its tensors, the library's own call, and its network between stages."""
 
+from __future__ import annotations
+
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from repo_builder.interfaces import Input
 from repo_builder.runtime.structure import Arrays
+
+if TYPE_CHECKING:
+    import torch
 
 SENTENCES = (
     "The train left an hour late.",
@@ -41,37 +46,40 @@ class Unconvertible(Exception):
 
 @dataclass(frozen=True)
 class Split:
-    before: Callable[..., Any]
-    network: Any
-    after: Callable[..., Any] | None = None
+    """A network, with the stage before it and the one after."""
+
+    before: Callable[..., Arrays]
+    network: torch.nn.Module
+    after: Callable[..., object] | None = None
     #: Raises for a request that the library takes and the stages do not. It is then no request of this service.
-    admit: Callable[..., Any] | None = None
-    by_row: bool = False
+    admit: Callable[..., object] | None = None
+    by_row: bool = False  # rows can share a request only if they are alike, so each sample has one
 
 
 @dataclass(frozen=True)
 class Service:
     inputs: tuple[Input, ...]
-    call: Callable[..., Any]
-    weights: Any  # the torch module that holds them all
+    call: Callable[..., object]  # the library's own, on those inputs
+    weights: torch.nn.Module  # the module that holds them all
     split: Callable[[], Split]  # may raise Unconvertible
     probes: Callable[[Arrays], Iterable[tuple[str, Arrays]]]
     #: Makes the call to serve in that case, where `call` itself would let one request change another's answer.
-    unconverted: Callable[[], Callable[..., Any]] | None = None
+    unconverted: Callable[[], Callable[..., object]] | None = None
     as_json: bool = False
-    ranks: bool = False
+    ranks: bool = False  # its outputs `labels` and `scores` are a ranking
     notes: tuple[str, ...] = ()
 
 
-def allow_only(stated: Iterable[str], known: Iterable[str], owner: str) -> None:
-    if unknown := sorted(set(stated) - set(known)):
+def allow_only(stated: Iterable[str], allowed: Iterable[str], owner: str) -> None:
+    """Give the conversion up if a setting is one that it does not follow."""
+    if unknown := sorted(set(stated) - set(allowed)):
         raise Unconvertible(f"{owner} sets {', '.join(unknown)}")
 
 
-def own_methods(thing: Any, stock: type) -> Iterator[str]:
+def replaced_methods(instance: object, stock: type) -> Iterator[str]:
     """The methods of the library's class that a subclass, or an assignment to the object, has replaced."""
-    subclasses = [kind for kind in type(thing).__mro__ if kind not in stock.__mro__]
-    for holder in (thing, *subclasses):
+    subclasses = [base for base in type(instance).__mro__ if base not in stock.__mro__]
+    for holder in (instance, *subclasses):
         for name in vars(holder):
             is_method = inspect.isfunction(inspect.getattr_static(stock, name, None))
             if is_method and name not in ("__init__", "__repr__"):

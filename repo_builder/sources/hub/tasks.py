@@ -4,202 +4,227 @@ Where all its settings are known, it is split into a network between two stages,
 Any other is served as it is, through that same call.
 """
 
+from __future__ import annotations
+
 import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from repo_builder.errors import UsageError
-from repo_builder.interfaces import LoadedModel
+from repo_builder.interfaces import LoadedModel, Source, TitledInput
 from repo_builder.options import ModelOptions
-from repo_builder.runtime.native import prepared
+from repo_builder.runtime.native import NativeModel, prepared
 from repo_builder.runtime.rows import rows_of, take_rows
 from repo_builder.runtime.structure import Arrays
 from repo_builder.sources import function
 from repo_builder.sources.hub import generation, pipelines
 from repo_builder.sources.hub.fetching import ENCODERS
 from repo_builder.sources.hub.samples import as_tensors
-from repo_builder.sources.hub.service import Service, Split, Unconvertible, own_methods
+from repo_builder.sources.hub.service import Service, Split, Unconvertible, replaced_methods
 from repo_builder.sources.torch import module
 from repo_builder.tables import later
 
-_STAGES = {"get_preprocess", "get_postprocess"}
+if TYPE_CHECKING:
+    from transformers import Pipeline
+
+_STAGE_HOOKS = {"get_preprocess", "get_postprocess"}
+_Sample = tuple[object, Arrays, object]  # its title, its tensors and its label
 
 
 def adapt(loaded_model: LoadedModel, options: ModelOptions) -> LoadedModel:
-    model, own_stages = loaded_model.model, loaded_model.code.hooks.keys() & _STAGES
-    task = _task_of(model)
-    head, loaded_model = loaded_model.peek(options.max_samples)
-    needs_a_task = _needs_a_task(head, _is_pipeline(model))
-    if _is_pipeline(model) and not task and not own_stages:
-        is_asked = options.task in ("text-generation", "speech") or needs_a_task
-        if is_asked and (writer := generation.of_pipeline(model)):
-            return generation.adapt(replace(loaded_model, model=writer), options)
-    is_fetched = hasattr(model, "fetched_from")
-    _check_stated_task(model, task, options.task)
-    if own_stages and (is_fetched or options.task):
-        raise UsageError(
-            f"a Hugging Face task brings its own stages. Remove {min(own_stages)}(), or return the network."
-        )
-    # A tagger's results differ in form, so no plain callable could serve them.
-    needs_a_task |= is_fetched or bool(options.task) or task in ("token-classification", "object-detection")
-    if task and needs_a_task and not own_stages:
-        return _under_its_task(loaded_model, task, options)
-    if needs_a_task and not own_stages and not _is_pipeline(model):
-        raise UsageError(f"a {type(model).__name__} is not served. Return a function that calls it, from get_model().")
-    return _as_a_callable(loaded_model, None if own_stages else task)
+    if isinstance(loaded_model.model, torch.nn.Module):
+        return _adapt_encoder(loaded_model, options)
+    return _adapt_pipeline(loaded_model, options)
 
 
-def _is_pipeline(model: Any) -> bool:
-    return not isinstance(model, torch.nn.Module)
+def _adapt_pipeline(loaded_model: LoadedModel, options: ModelOptions) -> LoadedModel:
+    """One of a known task is served under that task. Any other, and one with the user's stages, is a function."""
+    pipeline = loaded_model.model
+    task = _task_of_pipeline(pipeline)
+    has_stages = bool(_users_stages(loaded_model))
+    if not task and not has_stages and (generator := generation.of_pipeline(pipeline)):
+        return generation.adapt(replace(loaded_model, model=generator), options)
+    _check_request(loaded_model, task, options.task)
+    if not task or has_stages:
+        return _under_source(loaded_model, function.SOURCE)
+    prepared(pipeline.model)
+    pipeline.device = torch.device("cpu")
+    return _under_its_task(loaded_model, task, pipelines.SERVICES[task](pipeline), options)
 
 
-def _task_of(model: Any) -> str | None:
+def _adapt_encoder(loaded_model: LoadedModel, options: ModelOptions) -> LoadedModel:
+    """A sentence-transformers model is a torch module too, and is served as one if the user tokenises for it."""
+    encoder = loaded_model.model
+    task = _task_of_encoder(encoder)
+    first_samples, loaded_model = loaded_model.peek(1)
+    _check_request(loaded_model, task, options.task)
+    is_tokenised = bool(first_samples) and _is_tokenised(first_samples[0])
+    if _users_stages(loaded_model) or (is_tokenised and not _asks_for_a_task(encoder, options.task)):
+        return _under_source(loaded_model, module.SOURCE)
+    if not task:
+        kind = type(encoder).__name__
+        raise UsageError(f"a {kind} is not served. Return a function that calls it, from get_model().")
+    service = later(f"{__package__}.encoders:service_of")(prepared(encoder))
+    return _under_its_task(loaded_model, task, service, options)
+
+
+def _task_of_pipeline(pipeline: Pipeline) -> str | None:
     """None for a pipeline with code of its own, whose answers may have any form."""
-    if not _is_pipeline(model):
-        library = sys.modules["sentence_transformers"]
-        return next((task for task, name in ENCODERS.items() if isinstance(model, getattr(library, name))), None)
     for task, name in pipelines.CLASSES.items():
-        stock = next((kind for kind in type(model).__mro__[::-1] if kind.__name__ == name), None)
-        if stock and type(model).__name__ == name and not any(own_methods(model, stock)):
-            return None if task == "speech" and not model.type.startswith("ctc") else task
+        if type(pipeline).__name__ != name:
+            continue
+        # The user's subclass may have the same name as the library's class.
+        stock = next(base for base in reversed(type(pipeline).__mro__) if base.__name__ == name)
+        if any(replaced_methods(pipeline, stock)):
+            return None
+        if task == "speech" and not pipeline.type.startswith("ctc"):
+            return None
+        return task
     return None
 
 
-def _check_stated_task(model: Any, task: str | None, stated: str | None) -> None:
-    if stated in (None, task) or (stated, task) == ("embeddings", "sparse-embeddings"):
-        return
-    if task:
-        raise UsageError(f"--task is {stated}, and this model is set up for {task}. Leave it out.")
-    raise UsageError(
-        f"--task is {stated}, and this {type(model).__name__} is of another task or has code of its own. Leave it out, "
-        "and it is served as it is."
-    )
+def _task_of_encoder(encoder: torch.nn.Module) -> str | None:
+    library = sys.modules["sentence_transformers"]
+    for task, name in ENCODERS.items():
+        if isinstance(encoder, getattr(library, name)):
+            return task
+    return None
 
 
-def _needs_a_task(samples: Sequence[Any], is_pipeline: bool) -> bool:
-    """Whether the model could not be served as a plain callable on these samples."""
-    if not samples:
-        return True
-    if not is_pipeline:
-        first = samples[0][0] if isinstance(samples[0], (tuple, list)) and samples[0] else samples[0]
-        return not (
-            isinstance(first, Mapping) and any(isinstance(v, Mapping) or torch.is_tensor(v) for v in first.values())
-        )
-    is_texts = all(isinstance(sample, list) and all(isinstance(item, str) for item in sample) for sample in samples)
-    is_single = all(isinstance(sample, np.ndarray) for sample in samples)
-    return not (is_single or (is_texts and len(set(map(len, samples))) == 1))
+def _users_stages(loaded_model: LoadedModel) -> set[str]:
+    return loaded_model.code.hooks.keys() & _STAGE_HOOKS
 
 
-def _as_a_callable(loaded_model: LoadedModel, task: str | None) -> LoadedModel:
-    """As the function or module that it also is, under the tensor names of one."""
-    source, notes = module.SOURCE, loaded_model.notes
-    if _is_pipeline(loaded_model.model):
-        source = function.SOURCE
-        if task:
-            notes += (
-                f"It is served as the plain callable that it is. --task {task} would convert it, with other tensors.",
-            )
-    return replace(loaded_model, model=source.open(loaded_model.model), source=source, notes=notes)
+def _asks_for_a_task(model: object, stated_task: str | None) -> bool:
+    """Whether the user gave --task, or gave the model by its name or folder."""
+    return bool(stated_task) or hasattr(model, "fetched_from")
 
 
-def _under_its_task(loaded_model: LoadedModel, task: str, options: ModelOptions) -> LoadedModel:
+def _check_request(loaded_model: LoadedModel, task: str | None, stated_task: str | None) -> None:
+    """Refuse a --task that is not the model's, and stages of the user's beside those of a task."""
     model = loaded_model.model
-    if _is_pipeline(model):
-        prepared(model.model)
-        model.device = torch.device("cpu")
-        service = pipelines.SERVICES[task](model)
-    else:
-        service = later(f"{__package__}.encoders:service_of")(prepared(model))
+    agrees = stated_task in (None, task) or (stated_task, task) == ("embeddings", "sparse-embeddings")
+    if not agrees and task:
+        raise UsageError(f"--task is {stated_task}, and this model is set up for {task}. Leave it out.")
+    if not agrees:
+        raise UsageError(
+            f"--task is {stated_task}, and this {type(model).__name__} is of another task or has code of its own. "
+            "Leave it out, and it is served as it is."
+        )
+    stages = _users_stages(loaded_model)
+    if stages and _asks_for_a_task(model, stated_task):
+        raise UsageError(f"a Hugging Face task brings its own stages. Remove {min(stages)}(), or return the network.")
+
+
+def _is_tokenised(sample: object) -> bool:
+    """Whether a sample is the features that the module's `forward` takes, alone or first in a tuple or list."""
+    if isinstance(sample, (tuple, list)) and sample:
+        sample = sample[0]
+    if not isinstance(sample, Mapping):
+        return False
+    return any(isinstance(value, Mapping) or torch.is_tensor(value) for value in sample.values())
+
+
+def _under_source(loaded_model: LoadedModel, source: Source) -> LoadedModel:
+    """As the function or module that it also is, under the tensor names of one."""
+    return replace(loaded_model, model=source.open(loaded_model.model), source=source)
+
+
+def _under_its_task(loaded_model: LoadedModel, task: str, service: Service, options: ModelOptions) -> LoadedModel:
+    model = loaded_model.model
     origin = getattr(model, "fetched_from", None) or _origin(service.weights)
-    notes = (
-        *loaded_model.notes,
-        f"The task is {task}" + (f", and the model {origin}." if origin else "."),
-        *service.notes,
-    )
-    # With no module, the Python backend does not try get_model() again, which gives another object than is served.
+    task_note = f"The task is {task}."
+    if origin:
+        task_note = f"The task is {task}, and the model {origin}."
     loaded_model = replace(
         loaded_model,
-        notes=notes,
+        notes=(*loaded_model.notes, task_note, *service.notes),
         origin=origin,
+        # With no module, the Python backend does not try get_model() again, which gives another object than is served.
         code=replace(loaded_model.code, module=None),
-        io=replace(loaded_model.io, inputs=service.inputs),
+        io=replace(loaded_model.io, inputs=service.inputs, as_json=service.as_json),
         samples=replace(loaded_model.samples, rows=2),
+        judging=replace(loaded_model.judging, judge=service.call, request_probes=service.probes, ranks=service.ranks),
     )
-    loaded_model = replace(
-        loaded_model, judging=replace(loaded_model.judging, judge=service.call, request_probes=service.probes)
-    )
-    loaded_model = replace(
-        loaded_model,
-        io=replace(loaded_model.io, as_json=service.as_json),
-        judging=replace(loaded_model.judging, ranks=service.ranks),
-    )
-    rate = getattr(getattr(model, "feature_extractor", None), "sampling_rate", 0)
-    loaded_model = loaded_model.with_samples(functools.partial(as_tensors, service.inputs, rate, options.label))
+    audio_rate = getattr(getattr(model, "feature_extractor", None), "sampling_rate", 0)
+    loaded_model = loaded_model.with_samples(functools.partial(as_tensors, service.inputs, audio_rate, options.label))
     try:
         return _in_stages(loaded_model, service, service.split())
     except Unconvertible as reason:
-        return _whole(loaded_model, service, str(reason))
+        return _unconverted(loaded_model, service, str(reason))
 
 
-def _origin(weights: Any) -> str | None:
+def _origin(weights: torch.nn.Module) -> str | None:
+    """The Hub name and commit that some part of the model was loaded from."""
     for part in weights.modules():
         config = getattr(part, "config", None)
-        if commit := getattr(config, "_commit_hash", None):
-            return f"hf:{part.config.name_or_path}@{commit}"
+        if config is not None and (commit := getattr(config, "_commit_hash", None)):
+            return f"hf:{config.name_or_path}@{commit}"
     return None
 
 
 def _in_stages(loaded_model: LoadedModel, service: Service, split: Split) -> LoadedModel:
+    """As a torch module whose model file had these pre- and postprocess functions."""
     hooks = {**loaded_model.code.hooks, "get_preprocess": split.before}
     if split.after:
         hooks["get_postprocess"] = split.after
-    loaded_model = replace(
-        loaded_model, model=prepared(split.network), source=module.SOURCE, code=replace(loaded_model.code, hooks=hooks)
-    )
+    judge = service.call
     if split.admit:
-        loaded_model = replace(
-            loaded_model, judging=replace(loaded_model.judging, judge=_on_admitted(service.call, split.admit))
-        )
+        judge = _on_admitted(service.call, split.admit)
+    loaded_model = replace(
+        loaded_model,
+        model=prepared(split.network),
+        source=module.SOURCE,
+        code=replace(loaded_model.code, hooks=hooks),
+        judging=replace(loaded_model.judging, judge=judge),
+    )
     if split.by_row:
-        loader = (
-            _row_by_row(loaded_model.samples.loader) if loaded_model.samples.has_loader else loaded_model.samples.loader
-        )
-        loaded_model = replace(
-            loaded_model,
-            samples=replace(loaded_model.samples, loader=loader, rows=1),
-            io=replace(loaded_model.io, by_row=True),
-        )
+        return _with_single_rows(loaded_model)
     return loaded_model
 
 
-def _on_admitted(call: Callable[..., Any], admit: Callable[..., Any]) -> Callable[..., Any]:
+def _on_admitted(call: Callable[..., object], admit: Callable[..., object]) -> Callable[..., object]:
+    """The library's call, which now refuses the requests that `admit` refuses."""
+
     @functools.wraps(call, updated=())
-    def judge(*args: Any, **kwargs: Any) -> Any:
+    def judge(*args: object, **kwargs: object) -> object:
         admit(*args, **kwargs)
         return call(*args, **kwargs)
 
     return judge
 
 
-def _row_by_row(triples: Iterable[Any]) -> Iterator[Any]:
-    for title, tensors, label in triples:
+def _with_single_rows(loaded_model: LoadedModel) -> LoadedModel:
+    samples = replace(loaded_model.samples, rows=1)
+    if samples.has_loader:
+        samples = replace(samples, loader=_row_by_row(samples.loader))
+    return replace(loaded_model, samples=samples, io=replace(loaded_model.io, by_row=True))
+
+
+def _row_by_row(samples: Iterable[_Sample]) -> Iterator[_Sample]:
+    for title, tensors, label in samples:
         rows = rows_of(tensors)
-        has_labels = isinstance(label, (list, np.ndarray)) and np.shape(np.asarray(label, object))[:1] == (rows,)
         for row in range(rows):
-            yield title, take_rows(tensors, row, row + 1), label[row : row + 1] if has_labels else None
+            yield title, take_rows(tensors, row, row + 1), _label_of_row(label, row, rows)
 
 
-def _whole(loaded_model: LoadedModel, service: Service, reason: str) -> LoadedModel:
+def _label_of_row(label: object, row: int, rows: int) -> object:
+    """None unless the sample's label has one entry for each row."""
+    if isinstance(label, (list, np.ndarray)) and np.asarray(label, object).shape[:1] == (rows,):
+        return label[row : row + 1]
+    return None
+
+
+def _unconverted(loaded_model: LoadedModel, service: Service, reason: str) -> LoadedModel:
+    """As a function that makes the library's own call, still under the task's tensors and with its probes."""
     weights = module.SOURCE.weights(service.weights)
 
-    def probes(
-        _loaded_model: LoadedModel, _native: Any, samples: Sequence[Arrays], _most: int
-    ) -> list[tuple[str, str, Arrays]]:
+    def probes(_model: LoadedModel, _native: NativeModel, samples: Sequence[Arrays], _most: int) -> list[TitledInput]:
         return [("text", title, request) for title, request in service.probes(take_rows(samples[0], 0, 1))]
 
     source = replace(function.SOURCE, weights=lambda _: weights, probes=probes)
