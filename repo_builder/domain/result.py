@@ -1,6 +1,7 @@
 """What a build found out, as `build()` returns it and result.json stores it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from repo_builder.domain.candidate import Candidate, is_native
@@ -27,6 +28,10 @@ class ServerInfo:
     tensorrt: str | None = None  # the version that the server's backend runs
     image_id: str | None = None  # what `image` named at the time, since a tag can move
     gpu_memory_mb: int | None = None  # MiB that each GPU has
+    #: By Triton's name, the backends that this server is known to be unable to run, and why. It is not stored.
+    missing_backends: Mapping[str, str] = field(
+        default_factory=dict, compare=False, repr=False, metadata={"exclude": True}
+    )
 
 
 @dataclass(frozen=True)

@@ -162,6 +162,8 @@ class Reference:
     padding: Padding | None = None
     no_padding: str | None = None  # why not, for a batched model whose requests differ in shape
     marks: tuple[Mark, ...] = ()
+    #: For a 16-bit model in a build for a GPU: by output, the share of its scale that rounding can move it by.
+    rounding: dict[str, float] = field(default_factory=dict)
 
     def length(self, case: Case) -> int:
         """On the axis that can be padded."""
