@@ -4,7 +4,8 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 DEVELOPING := .venv/.developing
 
-.PHONY: install demo test-tools test test-unit test-container test-gpu test-native test-slow bench docs lint clean
+.PHONY: install demo test-tools test test-builds test-slow test-generated test-unit test-container test-gpu test-native
+.PHONY: gpu-kit bench docs lint clean
 
 install: $(DEVELOPING)
 
@@ -20,14 +21,26 @@ $(DEVELOPING): $(INSTALLED)
 demo: $(INSTALLED)
 	$(BIN)/build-repo --model examples/minilm.py
 
-# The programs that the tests need beside Python packages.
+# The programs that the tests need beside Python packages. Then bytecode, in case Python is told to write none.
 test-tools: install
 	for script in tests/setup/*.sh; do test ! -f $$script || bash $$script || exit; done
-
-# More tests at once than cores, since they often wait for Triton. Bytecode first, in case Python is told to write none.
-test: test-tools
 	$(BIN)/python -m compileall -q repo_builder
-	$(BIN)/pytest --numprocesses 3 --dist loadgroup
+
+# Four tiers, each of which leaves out the later ones. More tests at once than cores, since they often wait for Triton.
+TIER := $(BIN)/pytest --numprocesses 3 --dist loadgroup
+ELSEWHERE := container or gpu or native
+
+test: test-tools
+	$(TIER) -m 'not (builds or slow or generated or $(ELSEWHERE))'
+
+test-builds: test-tools
+	$(TIER) -m 'builds and not (slow or generated or $(ELSEWHERE))'
+
+test-slow: test-tools
+	$(TIER) -m 'slow and not (generated or $(ELSEWHERE))'
+
+test-generated: test-tools
+	$(TIER) -m 'generated and not ($(ELSEWHERE))'
 
 test-unit: install
 	$(BIN)/pytest -m unit
@@ -48,8 +61,9 @@ test-native: install
 bench: install
 	$(BIN)/python -m benchmarks $(if $(wildcard $(TRITON_DIR)),--triton-dir '$(TRITON_DIR)')
 
-test-slow: install
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m slow
+# For a GPU machine with no network: see docs/servers.md.
+gpu-kit: $(INSTALLED)
+	$(BIN)/python scripts/gpu_kit.py
 
 docs: install
 	$(BIN)/python scripts/command_reference.py >docs/commands.md
@@ -62,4 +76,4 @@ lint: install
 	$(BIN)/lint-imports --no-cache
 
 clean:
-	rm -rf .venv .build-repo dist
+	rm -rf .venv .build-repo .gpu-kit dist

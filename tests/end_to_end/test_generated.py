@@ -8,13 +8,11 @@ import generated
 import numpy as np
 import pytest
 import torch
-from helpers import build_cli, import_file, serve, write
+from helpers import build_cli, import_file, seeds, serve, write
 
 import repo_builder
 from repo_builder.backends import BACKENDS
 from repo_builder.workspace import Workspace
-
-EVERY_RUN = (1,)
 
 
 def answered(model, requests):
@@ -31,7 +29,7 @@ def assert_right(who, got, request, want):
     np.testing.assert_allclose(got, want, rtol=0, atol=2e-3 * np.abs(want).max(initial=0.01), err_msg=where)
 
 
-@pytest.mark.parametrize("seed", [n if n in EVERY_RUN else pytest.param(n, marks=pytest.mark.slow) for n in range(203)])
+@pytest.mark.parametrize("seed", seeds(203, builds=[1]))
 def test_generated_model(seed):
     text, blocks = generated.model(seed)
     print(text)

@@ -4,15 +4,13 @@ from pathlib import Path
 
 import generated_estimators as generated
 import pytest
-from helpers import build_cli, serve
+from helpers import build_cli, seeds, serve
 
 import repo_builder
 
-EVERY_RUN = (1, 2, 3)
-
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("seed", [n if n in EVERY_RUN else pytest.param(n, marks=pytest.mark.slow) for n in range(150)])
+@pytest.mark.parametrize("seed", seeds(150, quick=[1], builds=[2, 3]))
 def test_generated_estimator(seed, record_property):
     case = generated.case(seed)
     words = [*generated.save(case, seed), "--name=m", "--warmup-runs=0", "--timed-runs=1"]

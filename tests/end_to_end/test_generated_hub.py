@@ -5,12 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from helpers import build_cli, import_file, serve
+from helpers import build_cli, import_file, seeds, serve
 
 import repo_builder
 from repo_builder.triton.client import RequestError
 
-EVERY_RUN = (2, 5)
 # All of them would take minutes for each model. Python is the fallback of each, as in any build.
 CANDIDATES = ["onnx-legacy-fp32"] * 10 + ["onnx-fp32", "torchscript-trace-fp32", "python-fp32"]
 QUICK = "--name=m", "--warmup-runs=0", "--timed-runs=1", "--batch-sizes=1,2,4", "--batch-limit=4"
@@ -91,7 +90,7 @@ def judge(seed, made, url, is_converted):
     return sum(answer is not None for answer in alone)
 
 
-@pytest.mark.parametrize("seed", [n if n in EVERY_RUN else pytest.param(n, marks=pytest.mark.slow) for n in range(150)])
+@pytest.mark.parametrize("seed", seeds(150, builds=[2, 5]))
 def test_generated_hub_model(seed):
     import generated_hub
 

@@ -11,13 +11,12 @@ from pathlib import Path
 import generated_writers
 import judging_writers
 import pytest
-from helpers import build_cli, serve, write
+from helpers import build_cli, seeds, serve, write
 
 from repo_builder.backends import ctranslate2
 from repo_builder.sources.hub.generation import of_pipeline, writer_of
 from repo_builder.workspace import Workspace
 
-EVERY_RUN = (1, 2, 6)
 MODEL_FILE = """
 import generated_writers
 
@@ -86,7 +85,7 @@ def post(url, body):
     }
 
 
-@pytest.mark.parametrize("seed", [n if n in EVERY_RUN else pytest.param(n, marks=pytest.mark.slow) for n in range(150)])
+@pytest.mark.parametrize("seed", seeds(150, builds=[1, 2, 6]))
 def test_generated_writer(seed):
     made = generated_writers.generated(seed)
     for engines in engines_to_try(seed, made):

@@ -22,11 +22,11 @@ VERDICTS = {
     "structured_branch": {"torchscript-fp32": None},
     "unused_input": {"onnx-legacy-fp32": None},
 }
-EVERY_RUN = ("call_counter", "long_input_branch")
+QUICK = ("call_counter", "long_input_branch")
 
 
 def judge(path, expect, holdout, tolerance=2e-3):
-    run = build_cli(path)
+    run = build_cli(path, "--warmup-runs=0", "--timed-runs=1")
     if expect == "refused":
         assert run.code == 1
         assert "disagrees with itself" in run.json["error"]
@@ -43,7 +43,7 @@ def judge(path, expect, holdout, tolerance=2e-3):
 
 
 @pytest.mark.parametrize(
-    "name", [name if name in EVERY_RUN else pytest.param(name, marks=pytest.mark.slow) for name in CASES]
+    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.builds) for name in CASES]
 )
 def test_hard_model(name):
     path = ROOT / "tests/cases" / f"{name}.py"
@@ -54,7 +54,7 @@ def test_hard_model(name):
         assert reason is None if words is None else words in reason
 
 
-@pytest.mark.slow
+@pytest.mark.builds
 def test_the_early_exit_example_compiles_to_onnx_with_its_branches():
     holdout = [spread * torch.randn(rows, 64) for rows, spread in ((1, 0.1), (8, 50), (3, 3), (5, 1))]
     run = judge(ROOT / "examples/early_exit.py", "batched", holdout)

@@ -3,6 +3,7 @@
 import json
 import os
 import uuid
+from pathlib import Path
 
 import fsspec
 import pytest
@@ -24,6 +25,11 @@ def _no_cloud(monkeypatch):
         monkeypatch.setenv(f"AWS_{name}", value)
 
 
+def _sockets(port):
+    """Those that SeaweedFS may make for a port. They are in /tmp, whatever TMPDIR says."""
+    return [Path(f"/tmp/seaweedfs-{part}-grpc-{port}.sock") for part in ("s3", "master", "volume", "filer")]
+
+
 @pytest.fixture(scope="session")
 def seaweed(tmp_path_factory):
     weed, folder = installed("seaweedfs", "bin/weed"), tmp_path_factory.mktemp("s3")
@@ -35,8 +41,9 @@ def seaweed(tmp_path_factory):
     command += ["-s3.config=s3.json", "-s3.port.iceberg=0", "-master.volumeSizeLimitMB=16", "-volume.max=200"]
     command += ["-s3.localSocket=s3.sock", "-filer.localSocket=filer.sock", "-volume.minFreeSpace=0"]
     command += [f"-{name}={port}" for name, port in ports.items()]
-    env = {**os.environ, "AWS_EC2_METADATA_DISABLED": "true"}
-    with (folder / "log").open("wb") as log, Guarded(command, output=log, cwd=folder, env=env):
+    env = {**os.environ, "TMPDIR": str(folder)}  # for its logs
+    sockets = [socket for port in ports.values() for socket in _sockets(port)]
+    with (folder / "log").open("wb") as log, Guarded(command, output=log, cwd=folder, env=env, litter=sockets):
         wait_for(lambda: listens(ports["s3.port"]), 300)
         yield f"127.0.0.1:{ports['s3.port']}"
 

@@ -55,7 +55,17 @@ def _move_to(cwd, environment):
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment)
+    tempfile.tempdir = None  # so that TMPDIR is read again
     multiprocessing.set_start_method(None, force=True)
+
+
+@contextlib.contextmanager
+def _pool_of_one():
+    """It stands in for a build's worker, but ends with no exit handlers. So it gets a TMPDIR that we remove."""
+    with tempfile.TemporaryDirectory() as folder:
+        environment = {**os.environ, "TMPDIR": folder}
+        with ProcessPoolExecutor(1, _CONTEXT, _move_to, (Path.cwd(), environment)) as pool:
+            yield pool
 
 
 def _command(words, cwd, environment, outputs):
@@ -104,7 +114,7 @@ def _converted_in(cwd, *arguments):
 @contextlib.contextmanager
 def converter():
     """Inspects, converts and checks models with no server. They share a process, and so their framework's import."""
-    with ProcessPoolExecutor(1, _CONTEXT, _move_to, (Path.cwd(), dict(os.environ))) as pool:
+    with _pool_of_one() as pool:
 
         def convert(path, **options):
             settings = make_options({"name": "m", "backends": "onnx", **options})
@@ -117,5 +127,5 @@ def converter():
 
 def inspection(path, options, folder):
     """What a build's worker would learn from this model file."""
-    with ProcessPoolExecutor(1, _CONTEXT, _move_to, (Path.cwd(), dict(os.environ))) as pool:
+    with _pool_of_one() as pool:
         return pool.submit(_inspection, path, options, folder).result()

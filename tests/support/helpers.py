@@ -14,6 +14,7 @@ from pathlib import Path
 import forked
 import numpy as np
 import onnx
+import pytest
 
 import repo_builder
 from repo_builder.accuracy.cases import CaseStore
@@ -137,6 +138,14 @@ def scaling_graph(path, factor, *, names=("x", "y"), batch="n", opset=17):
     )
     onnx.save(onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", opset)], ir_version=11), path)
     return Path(path).absolute()
+
+
+def seeds(count, *, quick=(), builds=()):
+    """The seeds of a sweep. A few run in `make test` or `make test-builds`, and the rest in `make test-generated`."""
+    marks = dict.fromkeys(range(count), pytest.mark.generated)
+    marks.update(dict.fromkeys(builds, pytest.mark.builds))
+    marks.update(dict.fromkeys(quick, ()))
+    return [pytest.param(seed, marks=mark) for seed, mark in marks.items()]
 
 
 def wait_for(condition, seconds=120):
