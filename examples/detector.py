@@ -21,8 +21,11 @@ def get_model():
 
 def get_dataloader(folder: str = ""):
     """The JPEG files in --folder, or else a few synthetic pictures."""
-    files = [path.read_bytes() for path in sorted(Path(folder).glob("*.jp*g"))] if folder else []
-    files = files or list(map(synthetic_jpeg, range(5)))
+    files = []
+    if folder:
+        files = [path.read_bytes() for path in sorted(Path(folder).glob("*.jp*g"))]
+    if not files:
+        files = [synthetic_jpeg(seed) for seed in range(5)]
     return [files[:2], *([file] for file in files[2:])]
 
 
@@ -43,9 +46,10 @@ def get_postprocess():
         odds = np.exp(logits - logits.max(-1, keepdims=True))
         scores = (odds / odds.sum(-1, keepdims=True))[:, :-1]  # the last class is "nothing"
         corners = np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2]) * np.tile(size, 2)
-        pairs = zip(scores, corners, strict=True)
         return [
-            {"label": labels[own.argmax()], "score": own.max(), "box": box} for own, box in pairs if own.max() > 0.5
+            {"label": labels[by_class.argmax()], "score": by_class.max(), "box": box}
+            for by_class, box in zip(scores, corners, strict=True)
+            if by_class.max() > 0.5
         ]
 
     return lambda logits, pred_boxes, size: list(map(objects, logits, pred_boxes, size))

@@ -12,7 +12,8 @@ class EarlyExit(nn.Module):
         super().__init__()
         self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(width, width), nn.GELU()) for _ in range(depth))
         self.heads = nn.ModuleList(nn.Linear(width, classes) for _ in range(depth))
-        self.classes, self.confidence = classes, confidence
+        self.classes = classes
+        self.confidence = confidence
 
     def forward(self, features):
         answer = features.new_zeros(features.size(0), self.classes)

@@ -8,7 +8,8 @@ from PIL import Image, ImageOps
 from transformers import AutoConfig, AutoModelForImageClassification
 
 CHECKPOINT = "microsoft/resnet-50"
-MEAN, DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+MEAN = np.float32([0.485, 0.456, 0.406])
+DEVIATION = np.float32([0.229, 0.224, 0.225])
 
 
 def get_model():
@@ -24,7 +25,9 @@ def get_dataloader(folder: str = ""):
 
 def synthetic_jpeg(seed):
     blots = np.random.default_rng(seed).integers(0, 256, (4 + 3 * seed, 5 + 4 * seed, 3), dtype=np.uint8)
-    Image.fromarray(blots).resize((320 + 20 * seed, 240), Image.Resampling.BICUBIC).save(file := io.BytesIO(), "JPEG")
+    picture = Image.fromarray(blots).resize((320 + 20 * seed, 240), Image.Resampling.BICUBIC)
+    file = io.BytesIO()
+    picture.save(file, "JPEG")
     return file.getvalue()
 
 

@@ -8,12 +8,14 @@ import torch
 from sentences import SENTENCES
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
-ENCODER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
 def get_model(shortlist: int = 2):
     tokenizer = AutoTokenizer.from_pretrained(ENCODER)  # the two share a vocabulary
-    encoder, reranker = AutoModel.from_pretrained(ENCODER), AutoModelForSequenceClassification.from_pretrained(RERANKER)
+    encoder = AutoModel.from_pretrained(ENCODER)
+    reranker = AutoModelForSequenceClassification.from_pretrained(RERANKER)
     encoder.config.use_cache = reranker.config.use_cache = False
 
     def tokens(*texts):

@@ -16,7 +16,8 @@ BANDS, WIDTH, LAYERS = 40, 64, 2
 class Listener(nn.Module):
     def __init__(self):
         super().__init__()
-        self.lstm, self.head = nn.LSTM(BANDS, WIDTH, LAYERS, batch_first=True), nn.Linear(WIDTH, 1)
+        self.lstm = nn.LSTM(BANDS, WIDTH, LAYERS, batch_first=True)
+        self.head = nn.Linear(WIDTH, 1)
 
     def forward(self, frames, state):
         """`state` is the LSTM's pair, each of shape [layers, batch, width]."""

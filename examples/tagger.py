@@ -27,14 +27,18 @@ def get_postprocess():
     labels = AutoConfig.from_pretrained(CHECKPOINT).id2label
 
     def spans(text, tags, offsets):
-        found, is_open = [], False
+        entities = []
+        current = None  # the entity that the previous token belongs to
         for tag, (start, end) in zip(tags, offsets.tolist(), strict=True):
-            mark, _, kind = labels[tag].partition("-")
-            if kind and end > start:  # padding has no width
-                if not (is_open and found[-1]["type"] == kind and (mark == "I" or start == found[-1]["end"])):
-                    found.append({"type": kind, "start": start})
-                found[-1].update(end=end, word=text[found[-1]["start"] : end])
-            is_open = bool(kind and end > start)
-        return found
+            mark, _, kind = labels[tag].partition("-")  # as in B-PER, I-PER or O
+            if not kind or end <= start:  # padding has no width
+                current = None
+                continue
+            continues = current and current["type"] == kind and (mark == "I" or start == current["end"])
+            if not continues:
+                current = {"type": kind, "start": start}
+                entities.append(current)
+            current.update(end=end, word=text[current["start"] : end])
+        return entities
 
     return lambda logits, text, offset_mapping: list(map(spans, text, np.argmax(logits, -1), offset_mapping))
