@@ -27,7 +27,7 @@ from repo_builder.domain import (
     Turn,
 )
 from repo_builder.domain.measurements import Spent
-from repo_builder.options import ModelOptions
+from repo_builder.options import JobOptions, ModelOptions
 from repo_builder.runtime.generation import looks_ahead
 from repo_builder.runtime.generation_facts import Facts, heard
 from repo_builder.runtime.native import NativeModel
@@ -301,6 +301,10 @@ class Job:
     file: Path | None = None  # from --candidate
     precision: str = "fp32"
     parts: Sequence[Compiled] = ()  # for a backend that is `of_parts`
+
+    @property
+    def options(self) -> JobOptions:
+        return self.gate.options.part(JobOptions)
 
     @property
     def signature(self) -> Signature:

@@ -26,6 +26,15 @@ class Gate:
     advises: bool = True  # name the tolerance that would accept a near miss
     draws_natively: bool = False  # under one seed, the candidate draws the native model's own random numbers
 
+    @classmethod
+    def of(cls, reference: Reference, store: CaseStore, options: BuildOptions) -> Gate:
+        return cls(reference, store, options)
+
+    @property
+    def max_batch(self) -> int:
+        """The largest batch that the user asked for."""
+        return self.options.max_batch
+
     @property
     def tolerance(self) -> Tolerance:
         return Tolerance(self.reference.scales, self.reference.coarsest_float, self.options.atol, self.options.rtol)

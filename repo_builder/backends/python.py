@@ -1,19 +1,19 @@
 """The native code itself, on Triton's `python` backend."""
 
 import ast
-import functools
 import inspect
 import os
 import shutil
 import sys
 from collections.abc import Iterable
-from importlib import metadata
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from repo_builder import runtime
 from repo_builder.backends import engines
+from repo_builder.backends.requirements import providers as providers
+from repo_builder.backends.requirements import requirements as requirements
 from repo_builder.domain import Settings
 from repo_builder.interfaces import Backend, ConversionError, Job, Limits, Making, Packaging, Recipe, TextGenerator
 from repo_builder.options.secrets import is_secret
@@ -35,6 +35,7 @@ _RUNTIME_FILES = (
     "states.py",
     "source_code.py",
     "structure.py",
+    "values.py",
 )
 
 
@@ -114,16 +115,6 @@ def _write(
     )
     (folder / "model.py").write_text(text, encoding="utf-8")
     (folder / "requirements.txt").write_text(requirements({"numpy", *imported}), encoding="utf-8")
-
-
-providers = functools.cache(metadata.packages_distributions)
-
-
-def requirements(modules: Iterable[str]) -> str:
-    """Pin the installed packages that provide these modules. A local tag such as +cpu is on no index, so it goes."""
-    names = {name for module in modules for name in providers().get(module.partition(".")[0], ())}
-    names.discard("triton-repo-builder")
-    return "".join(f"{name}=={metadata.version(name).partition('+')[0]}\n" for name in sorted(names, key=str.lower))
 
 
 BACKEND = Backend(

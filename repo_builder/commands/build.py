@@ -29,7 +29,7 @@ from repo_builder.commands import (
     regression,
     split,
 )
-from repo_builder.conversion import making, plan
+from repo_builder.conversion import making, plan, request
 from repo_builder.domain import BuildResult, Candidate, ServingConfig, StageConfig, count
 from repo_builder.errors import BuildError, RepoBuilderError, UnavailableError, as_known
 from repo_builder.inspection.loading import loading
@@ -85,11 +85,10 @@ def build(source: Given | Package, options: BuildOptions) -> BuildResult:
 def _build(worker: Worker, source: Given | Package, options: BuildOptions, started: float) -> BuildResult:
     workspace = Workspace(options.output, options.name)
     try:
-        options, notes = model.settle(worker, source, options) if isinstance(source, (Path, str)) else (options, [])
         promoted = promote.current(workspace, options.force or options.no_promote)
         launcher = choose_launcher((overlay := Overlay.of(options)).apply_to_options(options))
         overlay.refuse_for_server(launcher.info)
-        plan.check_request(options, launcher.info)
+        request.check(options, launcher.info)
         if options.gpus:  # for the builders of plans, and the report's benchmarks
             worker.call(set_variable, "CUDA_VISIBLE_DEVICES", gpu.visible(gpu.detect(options.gpus)))
     except RepoBuilderError as error:  # or the last build's report would pass for this one's
@@ -100,7 +99,7 @@ def _build(worker: Worker, source: Given | Package, options: BuildOptions, start
     with workspace.new_build() as folder:
         result = BuildResult(options.name, options.output, server_info=launcher.info, options=options, folder=folder)
         cache = Cache(workspace.root.parent / ".cache", None, readable=not options.no_cache)
-        run = _Build(source, options, workspace, launcher, promoted, folder, replace(result, notes=tuple(notes)), cache)
+        run = _Build(source, options, workspace, launcher, promoted, folder, result, cache)
         failure = None
         try:
             with worker:  # it must have stopped before its folder can go

@@ -13,7 +13,7 @@ from repo_builder.accuracy.cases import CaseStore
 from repo_builder.accuracy.gate import Gate
 from repo_builder.client.served import find_model
 from repo_builder.commands import adopt, idle_flags
-from repo_builder.commands.model import inspect, settle
+from repo_builder.commands.model import inspect
 from repo_builder.domain import Case, Signature, StageCheck, TensorSpec, Turn, count
 from repo_builder.errors import BuildError, UsageError
 from repo_builder.inspection.loading.loading import load
@@ -51,7 +51,6 @@ def check_remote(path: Path | str, options: BuildOptions, client: Client, versio
         contextlib.ExitStack() as stack,
     ):
         log.info("Inspecting the native model")
-        options, notes = settle(worker, path, options)
         given: Given = path
         if isinstance(path, Path) and adopt.is_model_folder(path):
             given = stack.enter_context(
@@ -70,7 +69,7 @@ def check_remote(path: Path | str, options: BuildOptions, client: Client, versio
         adapted = _Adapted(replace(model, batcher=(inner := _batching_step(model))), signature)
         bounded = is_bounded(model)
         cases = [c for c in reference.cases if c.kind == "sample" or (adapted.admits(c) and not (bounded and c.far))]
-        notes += [*reference.notes, *adapted.notes]
+        notes = [*reference.notes, *adapted.notes]
         if not gate.lossy and (idle := idle_flags.lower_precision_gates(options)):
             notes.append(f"{' and '.join(idle)} had no effect, since the served model is at full precision.")
         if left_out := len(reference.cases) - len(cases):

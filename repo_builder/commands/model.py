@@ -8,22 +8,13 @@ from pathlib import Path
 from repo_builder.accuracy.gate import Gate, Opinion, UserCheck
 from repo_builder.domain import Chain, Reference
 from repo_builder.inspection.loading.loading import Loaded
-from repo_builder.inspection.loading.model_file import declared_options
 from repo_builder.inspection.services import hooks
 from repo_builder.inspection.services.chain import inspect_all
 from repo_builder.interfaces import Network
-from repo_builder.options import BuildOptions, flags
-from repo_builder.options.values import flag
+from repo_builder.options import BuildOptions
 from repo_builder.runtime.structure import Arrays
 from repo_builder.worker.host import Handle
 from repo_builder.worker.parent import Worker
-
-
-def settle(worker: Worker, path: Path | str, options: BuildOptions) -> tuple[BuildOptions, list[str]]:
-    """Give each contested option to the model file if it declares that name, and say so. The rest are ours."""
-    theirs = worker.call(declared_options, path, options) if flags.contested(options) else set()
-    note = "{} goes to the model file, which declares it. {} sets build-repo's own."
-    return flags.reclaim(options, theirs), [note.format(flag(n), flag(flags.PREFIX + n)) for n in sorted(theirs)]
 
 
 @dataclass(frozen=True)

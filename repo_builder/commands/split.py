@@ -7,7 +7,7 @@ from typing import Any
 
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.accuracy.gate import Gate, Opinion
-from repo_builder.conversion import making, plan
+from repo_builder.conversion import making, plan, request
 from repo_builder.domain import Candidate
 from repo_builder.errors import RepoBuilderError, brief
 from repo_builder.interfaces import Compiled, Job
@@ -65,7 +65,7 @@ def _no_opinion(*_: object) -> Opinion:
 def _options(job: Job, backend: str) -> BuildOptions:
     """The whole is judged again, by the user's own gate."""
     whole = job.gate.options
-    lossy = "int8" in plan.precisions(whole, job.server) or any(name.endswith("int8") for name in whole.only)
+    lossy = "int8" in request.precisions(whole, job.server) or any(name.endswith("int8") for name in whole.only)
     gate = vars(GateOptions(skip_probes=whole.skip_probes, min_cosine=(whole.min_cosine or _COSINE) if lossy else None))
     plain: dict[str, Any] = {
         "only": (),

@@ -16,7 +16,8 @@ from pydantic import TypeAdapter
 from repo_builder.accuracy.gate import OR_A_RANGE, Gate, skip_advice
 from repo_builder.backends import BACKENDS
 from repo_builder.conversion import doubts
-from repo_builder.conversion.plan import Attempt, backend_for, routes_of
+from repo_builder.conversion.plan import Attempt
+from repo_builder.conversion.request import backend_for, routes_of
 from repo_builder.domain import Artifact, Candidate, StageCheck
 from repo_builder.errors import UnavailableError, brief, describe
 from repo_builder.interfaces import Backend, ConversionError, Exported, Job, NotApplicable, Runner

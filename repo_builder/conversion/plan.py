@@ -3,31 +3,22 @@
 import contextlib
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from repo_builder.backends import BACKENDS
+from repo_builder.conversion import request
+from repo_builder.conversion.request import backend_for, candidate_name, routes_of
 from repo_builder.domain import Artifact, Candidate, Reference, ServerInfo
-from repo_builder.errors import UnavailableError, UsageError
+from repo_builder.errors import UsageError
 from repo_builder.interfaces import Backend, Route, Source
 from repo_builder.options import PRECISIONS, BuildOptions
 from repo_builder.runtime.structure import is_flexible
 from repo_builder.sources import SOURCES
-from repo_builder.system import machine
 
-
-def routes_of(backend: Backend, source: Source) -> tuple[Route, ...]:
-    exports = source.exports.get(backend.takes, ())
-    return *(route for route in backend.making.derived if exports or not route.start.needs_export), *exports
-
-
-def _every_route() -> list[tuple[Backend, Route]]:
-    """Options are checked before the model is loaded, so against what any source could offer."""
-    return [(b, route) for b in BACKENDS.values() for source in SOURCES.values() for route in routes_of(b, source)]
-
-
-def rounds() -> int:
-    return 1 + max(route.when.round for _, route in _every_route())
+check_request = request.check
+_MADE_UP = "a lower precision cannot be judged on made-up samples"
 
 
 @dataclass(frozen=True)
@@ -44,70 +35,8 @@ class Attempt:
     server_checks: bool = False  # the server will run every case on this same runtime, so only the samples run before
 
 
-def candidate_name(backend: Backend, route: Route) -> str:
-    return "-".join(part for part in (backend.name, route.label, route.precision) if part)
-
-
-def check_request(options: BuildOptions, server: ServerInfo) -> None:
-    """Refuse what cannot be done before any time is spent."""
-    asked = {*options.backends, *(backend_for(file).name for file in options.candidate)}
-    for backend in (BACKENDS[name] for name in sorted(asked)):
-        if server.device not in backend.limits.devices and options.backends == (backend.name,):
-            raise UnavailableError(
-                f"{backend.name} needs an NVIDIA GPU, and this build has none. Choose other --backends."
-            )
-        if (
-            options.backends == (backend.name,)
-            and not options.candidate
-            and (reason := backend.limits.obstacle(server))
-        ):
-            raise UnavailableError(f"{backend.name} cannot be built: {reason}.")
-    for file in options.candidate:
-        if not file.is_file():
-            raise UsageError(f"--candidate {file} does not exist. Check the path.")
-    names = {candidate_name(backend, route) for backend, route in _every_route()}
-    names |= {attempt.candidate.name for attempt in _files(options)}
-    if unknown := set(options.only) - names:
-        raise UsageError(f"--only {min(unknown)} is not a candidate. Choose from: {', '.join(sorted(names))}.")
-    if not _asked(options, server) and not options.candidate:
-        elsewhere = _asked(options, replace(server, device="gpu", compute_capability="inf"))
-        where = " on this GPU" if server.device == "gpu" else " without a GPU"
-        raise (UnavailableError if elsewhere else UsageError)(
-            f"no candidate fits --backends, --precisions and --only{where if elsewhere else ''}. Allow more."
-        )
-
-
-def precisions(options: BuildOptions, server: ServerInfo) -> tuple[str, ...]:
-    """Those that were named; else fp32 and, once a gate is stated, the lower ones that this hardware speeds up."""
-    if options.precisions or not options.states_a_gate:
-        return options.precisions or ("fp32",)
-    if server.device == "gpu":
-        capability = float(server.compute_capability or 0)
-        return "fp32", "fp16", *["bf16"] * (capability >= 8), "int8", *["fp8"] * (capability >= 8.9)
-    return "fp32", *(["bf16"] if machine.has_bf16() else []), "int8"
-
-
-def could_be_lower(candidates: Sequence[Candidate], options: BuildOptions) -> bool:
-    """Whether lower precisions were never considered, though a candidate's own backend could derive one."""
-    routes = [
-        route for candidate in candidates if candidate.sound for route in BACKENDS[candidate.backend].making.derived
-    ]
-    sound = {candidate.backend for candidate in candidates if candidate.sound}
-    considered = options.states_a_gate or options.precisions or options.only
-    return not considered and any(route.precision != "fp32" and route.start.starts_from in sound for route in routes)
-
-
-def _asked(options: BuildOptions, server: ServerInfo) -> list[tuple[Backend, Route]]:
-    """The routes that may be promoted."""
-    wanted = precisions(options, server)
-    return [
-        (backend, route)
-        for backend, route in _every_route()
-        if server.device in backend.limits.devices and server.device in route.when.devices
-        if route.served and float(server.compute_capability or 0) >= route.when.least_capability
-        if not options.backends or backend.name in options.backends
-        if (candidate_name(backend, route) in options.only if options.only else route.precision in wanted)
-    ]
+def rounds() -> int:
+    return 1 + max(route.when.round for _, route in request.every_route())
 
 
 def plan_round(
@@ -120,148 +49,199 @@ def plan_round(
     has_model: bool = True,
 ) -> Iterator[Attempt]:
     """This round's attempts. One whose candidate is already skipped or failed is only there to be listed."""
-    asked, source = _asked(options, server), SOURCES[reference.source]
-    if reference.made_up:
-        asked = [(backend, route) for backend, route in asked if route.precision == "fp32"]
-        if not asked and not options.candidate:
-            raise UsageError("a lower precision cannot be judged on made-up samples. Give real ones with --dataloader.")
-    taken = {candidate.name for candidate in done if candidate.status != "skipped" or candidate.artifact}
+    this_round = _Round(number, done, reference, options, server, has_model)
+    if reference.made_up and not this_round.asked and not options.candidate:
+        raise UsageError(f"{_MADE_UP}. Give real ones with --dataloader.")
     for backend in BACKENDS.values():
-        if (
-            backend.making.instead_of
-            and not (options.backends or options.only)
-            and not _stands_in(backend, done, number)
-        ):
-            continue
-        obstacle = _obstacle(backend, reference, server) or backend.limits.obstacle(server)
-        usable = routes_of(backend, source)
-        own = [candidate for candidate in done if candidate.backend == backend.name]
-        unasked = not options.backends and bool(backend.making.listed or (usable and not backend.making.of_parts))
-        unasked &= not backend.making.instead_of and (
-            backend.takes in source.exports or not reference.signature.generates
-        )
-        listed = not options.only and (unasked or backend.name in options.backends)
-        if (
-            listed
-            and not own
-            and number == (0 if obstacle else rounds() - 1)
-            and not _fastest_for(backend, usable, done)
-        ):
-            reason = obstacle or _no_route(usable, source, precisions(options, server))
-            yield Attempt(Candidate(f"{backend.name}-fp32", backend.name, "fp32", "skipped", reason=reason))
-        for route in () if obstacle else usable:
-            name, is_asked = candidate_name(backend, route), (backend, route) in asked
-            derived = route in backend.making.derived
-            if (
-                route.when.round != number
-                or name in taken
-                or not (has_model or (derived and not route.start.needs_export))
-            ):
-                continue
-            if not (is_asked or _is_base(backend, route, asked, server)):
-                continue
-            base = _fastest_for(backend, [route], done)
-            twin = next((candidate for candidate in own if candidate.name == route.when.rests_on), None)
-            if route.when.rests_on and not (twin and twin.sound):
-                if twin and name in options.only:
-                    reason = f"it is made as {twin.name} is, which failed: {twin.reason}"
-                    yield Attempt(Candidate(name, backend.name, route.precision).failed("exported", reason))
-            elif (name in options.only or (route.when.wanted(own) and route.when.suits(reference))) and (
-                base or not route.start.starts_from
-            ):
-                candidate = Candidate(name, backend.name, route.precision)
-                yield Attempt(candidate, usable.index(route), base, None, derived, not is_asked, route.start.is_base)
-    for attempt in _files(options) if number == 0 else ():
-        candidate = attempt.candidate
-        assert attempt.file
-        precision, obstacle = (
-            _precision(attempt.file, reference),
-            _obstacle(BACKENDS[candidate.backend], reference, server),
-        )
-        if reference.made_up and precision != "fp32":
-            obstacle = "a lower precision cannot be judged on made-up samples"
+        if this_round.considers(backend):
+            yield from this_round.attempts_of(backend)
+    if number == 0:
+        yield from this_round.attempts_of_files()
+
+
+def could_be_lower(candidates: Sequence[Candidate], options: BuildOptions) -> bool:
+    """Whether lower precisions were never considered, though a candidate's own backend could derive one."""
+    if options.states_a_gate or options.precisions or options.only:
+        return False
+    sound = {candidate.backend for candidate in candidates if candidate.sound}
+    routes = [route for backend in sound for route in BACKENDS[backend].making.derived]
+    return any(route.precision != "fp32" and route.start.starts_from in sound for route in routes)
+
+
+@dataclass(frozen=True)
+class _Round:
+    number: int
+    done: Sequence[Candidate]  # of the rounds before
+    reference: Reference
+    options: BuildOptions
+    server: ServerInfo
+    has_model: bool  # False in a build from a package
+
+    @property
+    def source(self) -> Source:
+        return SOURCES[self.reference.source]
+
+    @cached_property
+    def asked(self) -> list[tuple[Backend, Route]]:
+        """The routes whose candidates may be promoted."""
+        asked = request.asked_routes(self.options, self.server)
+        if self.reference.made_up:
+            return [(backend, route) for backend, route in asked if route.precision == "fp32"]
+        return asked
+
+    def candidates_of(self, backend_name: str) -> list[Candidate]:
+        return [candidate for candidate in self.done if candidate.backend == backend_name]
+
+    def considers(self, backend: Backend) -> bool:
+        """Unless it is named, a backend that stands in for another waits until that one has come to nothing."""
+        usual = backend.making.instead_of
+        if not usual or self.options.backends or self.options.only:
+            return True
+        return self.number > 0 and not any(candidate.sound for candidate in self.candidates_of(usual))
+
+    def attempts_of(self, backend: Backend) -> Iterator[Attempt]:
+        routes = routes_of(backend, self.source)
+        obstacle = self.obstacle_for(backend) or request.server_obstacle(backend, self.server)
         if obstacle:
-            yield Attempt(Candidate(candidate.name, candidate.backend, "fp32", "skipped", reason=obstacle))
-        elif has_model and (not options.only or candidate.name in options.only):
-            yield replace(attempt, candidate=replace(candidate, precision=precision))
+            if self.number == 0 and self.would_be_missed(backend, routes):
+                yield _skipped(f"{backend.name}-fp32", backend, obstacle)
+            return
+        if self.number == rounds() - 1 and self.would_be_missed(backend, routes):
+            yield _skipped(f"{backend.name}-fp32", backend, self.why_no_route(routes))
+        for index, route in enumerate(routes):
+            if self.is_due(backend, route) and (attempt := self.attempt_by(backend, route, index)):
+                yield attempt
 
+    def obstacle_for(self, backend: Backend) -> str | None:
+        """Why the backend cannot serve this model on this device."""
+        signature = self.reference.signature
+        if self.server.device not in backend.limits.devices:
+            return "needs an NVIDIA GPU"
+        if is_flexible(signature.layout["call"]) and not backend.limits.takes_any_call:
+            return "a graph has fixed inputs, and the samples have one that is optional, or a list of varying length"
+        if signature.kind.in_sequences and not backend.limits.state_keeper:
+            return f"Triton's {backend.triton_name} backend cannot keep state under this model's tensor names"
+        for spec in (*signature.inputs, *signature.outputs):
+            if spec.dtype not in backend.limits.dtypes:
+                content = "strings" if spec.dtype == "object" else spec.dtype
+                return f"Triton's {backend.triton_name} backend cannot carry {spec.name}, which is {content}"
+        return None
 
-def _stands_in(backend: Backend, done: Sequence[Candidate], number: int) -> bool:
-    return bool(number) and not any(
-        candidate.sound for candidate in done if candidate.backend == backend.making.instead_of
-    )
+    def would_be_missed(self, backend: Backend, routes: Sequence[Route]) -> bool:
+        """Whether the user expects a candidate of this backend, and it has neither one nor a graph to start from."""
+        if self.candidates_of(backend.name) or self.base_for(backend, routes):
+            return False
+        return self.is_expected(backend, routes)
 
+    def is_expected(self, backend: Backend, routes: Sequence[Route]) -> bool:
+        if self.options.only:
+            return False
+        if self.options.backends:
+            return backend.name in self.options.backends
+        if backend.making.instead_of:
+            return False
+        if backend.takes not in self.source.exports and not self.reference.signature.kind.lists_every_backend:
+            return False
+        return backend.making.listed or bool(routes and not backend.making.of_parts)
 
-def _precision(file: Path, reference: Reference) -> str:
-    """A file that is as precise as the model itself is held to the full gate, as "fp32"."""
-    found = next((word for word in re.split(r"[^a-z0-9]", file.stem.lower()) if word in PRECISIONS), "fp32")
-    with contextlib.suppress(Exception):  # its conversion will say what is wrong with it
-        found = backend_for(file).candidate_files.precision_of(file) or found
-    return "fp32" if found == {"float16": "fp16", "bfloat16": "bf16"}.get(reference.coarsest_float) else found
+    def why_no_route(self, routes: Sequence[Route]) -> str:
+        wanted = request.precisions(self.options, self.server)
+        if routes and not any(route.precision in wanted for route in routes):
+            return f"it has no {' or '.join(wanted)} form, and --precisions allows no other"
+        for route in routes:
+            base_backend = route.start.starts_from
+            if not base_backend or BACKENDS[base_backend].takes in self.source.exports:
+                return "no graph that it could start from passed"
+        return f"{self.source.noun} cannot be converted to it"
 
+    def is_due(self, backend: Backend, route: Route) -> bool:
+        """Whether the route belongs to this round, has not been tried, can run, and is of use."""
+        if route.when.round != self.number:
+            return False
+        name = candidate_name(backend, route)
+        if any(earlier.name == name and (earlier.status != "skipped" or earlier.artifact) for earlier in self.done):
+            return False
+        needs_model = route not in backend.making.derived or route.start.needs_export
+        if needs_model and not self.has_model:
+            return False
+        return (backend, route) in self.asked or self.is_needed_as_a_base(backend, route)
 
-def _no_route(usable: Sequence[Route], source: Source, wanted: Sequence[str]) -> str:
-    if usable and not any(route.precision in wanted for route in usable):
-        return f"it has no {' or '.join(wanted)} form, and --precisions allows no other"
-    if any(
-        not route.start.starts_from or BACKENDS[route.start.starts_from].takes in source.exports for route in usable
-    ):
-        return "no graph that it could start from passed"
-    return f"{source.noun} cannot be converted to it"
+    def is_needed_as_a_base(self, backend: Backend, route: Route) -> bool:
+        """Whether a route that was asked for may start from this one's artifact."""
+        followers = [(owner, later) for owner, later in self.asked if later.start.starts_from == backend.name]
+        if not route.start.is_base:
+            return any(later.start.prefers == candidate_name(backend, route) for _, later in followers)
+        if route.precision == "fp32":
+            return bool(followers) and not route.start.starts_from
+        if self.server.device not in route.when.devices:
+            return False
+        return any(_base_precision(owner, later) == route.precision for owner, later in followers)
 
-
-def _is_base(backend: Backend, route: Route, asked: Sequence[tuple[Backend, Route]], server: ServerInfo) -> bool:
-    """Whether a route that was asked for may start from this one's artifact."""
-    users = [(owner, other) for owner, other in asked if other.start.starts_from == backend.name]
-    if not route.start.is_base:
-        return any(other.start.prefers == candidate_name(backend, route) for _, other in users)
-    if route.precision == "fp32":
-        return bool(users) and not route.start.starts_from
-    alike = (r.precision == route.precision and (o is not backend or r.start.keeps_precision) for o, r in users)
-    return server.device in route.when.devices and any(alike)
-
-
-def _fastest_for(backend: Backend, routes: Sequence[Route], done: Sequence[Candidate]) -> Artifact | None:
-    wanted = {
-        (
-            r.start.starts_from,
-            "fp32" if r.start.starts_from == backend.name and not r.start.keeps_precision else r.precision,
+    def attempt_by(self, backend: Backend, route: Route, index: int) -> Attempt | None:
+        candidate = Candidate(candidate_name(backend, route), backend.name, route.precision)
+        is_named = candidate.name in self.options.only
+        siblings = self.candidates_of(backend.name)
+        if route.when.rests_on:
+            twin = next((sibling for sibling in siblings if sibling.name == route.when.rests_on), None)
+            if twin and not twin.sound and is_named:
+                reason = f"it is made as {twin.name} is, which failed: {twin.reason}"
+                return Attempt(candidate.failed("exported", reason))
+            if not twin or not twin.sound:
+                return None
+        if not is_named and not (route.when.wanted(siblings) and route.when.suits(self.reference)):
+            return None
+        base = self.base_for(backend, [route])
+        if route.start.starts_from and not base:
+            return None
+        return Attempt(
+            candidate,
+            route=index,
+            base=base,
+            derived=route in backend.making.derived,
+            only_a_base=(backend, route) not in self.asked,
+            is_base=route.start.is_base,
         )
-        for r in routes
-    }
-    sound = {c.name: c.artifact for c in done if (c.backend, c.precision) in wanted and c.sound and c.artifact}
-    preferred = [sound[route.start.prefers] for route in routes if route.start.prefers in sound]
-    artifacts = preferred or [artifact for artifact in sound.values() if artifact.is_base]
-    return min(artifacts, key=lambda artifact: artifact.seconds, default=None)
+
+    def base_for(self, backend: Backend, routes: Sequence[Route]) -> Artifact | None:
+        """The artifact that one of these routes would start from: one that it prefers, or else the fastest."""
+        wanted = {(route.start.starts_from, _base_precision(backend, route)) for route in routes}
+        sound: dict[str, Artifact] = {}
+        for candidate in self.done:
+            if (candidate.backend, candidate.precision) in wanted and candidate.sound and candidate.artifact:
+                sound[candidate.name] = candidate.artifact
+        preferred = [sound[route.start.prefers] for route in routes if route.start.prefers in sound]
+        choices = preferred or [artifact for artifact in sound.values() if artifact.is_base]
+        return min(choices, key=lambda artifact: artifact.seconds, default=None)
+
+    def attempts_of_files(self) -> Iterator[Attempt]:
+        for name, file in request.candidate_files(self.options).items():
+            backend = backend_for(file)
+            precision = _precision_of(file, self.reference)
+            if self.reference.made_up and precision != "fp32":
+                yield _skipped(name, backend, _MADE_UP)
+            elif obstacle := self.obstacle_for(backend) or self.server.missing_backends.get(backend.triton_name):
+                yield _skipped(name, backend, obstacle)
+            elif self.has_model and (not self.options.only or name in self.options.only):
+                yield Attempt(Candidate(name, backend.name, precision), file=file)
 
 
-def _obstacle(backend: Backend, reference: Reference, server: ServerInfo) -> str | None:
-    if server.device not in backend.limits.devices:
-        return "needs an NVIDIA GPU"
-    if is_flexible(reference.signature.layout["call"]) and not backend.limits.takes_any_call:
-        return "a graph has fixed inputs, and the samples have one that is optional, or a list of varying length"
-    if reference.signature.states and not backend.limits.state_keeper:
-        return f"Triton's {backend.triton_name} backend cannot keep state under this model's tensor names"
-    for spec in (*reference.signature.inputs, *reference.signature.outputs):
-        if spec.dtype not in backend.limits.dtypes:
-            kind = "strings" if spec.dtype == "object" else spec.dtype
-            return f"Triton's {backend.triton_name} backend cannot carry {spec.name}, which is {kind}"
-    return None
+def _skipped(name: str, backend: Backend, reason: str) -> Attempt:
+    return Attempt(Candidate(name, backend.name, "fp32", "skipped", reason=reason))
 
 
-def _files(options: BuildOptions) -> Iterator[Attempt]:
-    taken: set[str] = set()
-    for file in options.candidate:
-        backend = backend_for(file).name
-        name = f"{backend}-file-{re.sub(r'[^A-Za-z0-9_.-]', '_', file.stem)[:40]}"
-        name += f"-{len(taken)}" if name in taken else ""
-        taken.add(name)
-        yield Attempt(Candidate(name, backend, "fp32"), file=file)
+def _base_precision(backend: Backend, route: Route) -> str:
+    """A backend lowers its own fp32 artifact. It takes another backend's in the precision that it is to have."""
+    if route.start.starts_from == backend.name and not route.start.keeps_precision:
+        return "fp32"
+    return route.precision
 
 
-def backend_for(file: Path) -> Backend:
-    for backend in BACKENDS.values():
-        if file.suffix.lower() in backend.candidate_files.suffixes:
-            return backend
-    endings = ", ".join(suffix for backend in BACKENDS.values() for suffix in backend.candidate_files.suffixes)
-    raise UsageError(f"--candidate {file.name} is of no known kind. Its name must end in one of {endings}.")
+def _precision_of(file: Path, reference: Reference) -> str:
+    """A file that is as precise as the model itself is held to the full gate, as "fp32"."""
+    words = re.split(r"[^a-z0-9]", file.stem.lower())
+    precision = next((word for word in words if word in PRECISIONS), "fp32")
+    with contextlib.suppress(Exception):  # its conversion will say what is wrong with it
+        precision = backend_for(file).candidate_files.precision_of(file) or precision
+    if precision == {"float16": "fp16", "bfloat16": "bf16"}.get(reference.coarsest_float):
+        return "fp32"
+    return precision

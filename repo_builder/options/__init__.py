@@ -103,6 +103,12 @@ class ModelOptions:
     )
     ignore_unknown_parameters: bool = switch("skip flags that the model file does not take")
 
+    # The build works these two out from the rest, and neither is stored.
+    #: Why the model may not be batched, whatever it allows.
+    unbatched: str = field(default="", kw_only=True, compare=False, repr=False, metadata={"exclude": True})
+    #: Whether a GPU will serve it. It then keeps its checkpoint's type, and gives the reference answers there.
+    for_gpu: bool = field(default=False, kw_only=True, compare=False, repr=False, metadata={"exclude": True})
+
     @property
     def max_batch(self) -> int:
         return max(self.batch_sizes)
@@ -240,9 +246,6 @@ class BuildOptions(
     #: The flags of the command that is running, which so cannot reach the model file. It is not stored.
     taken: frozenset[str] = field(default=frozenset(), compare=False, repr=False, metadata={"exclude": True})
 
-    #: Why the model may not be batched, whatever it allows. It follows from the rest, and is not stored.
-    unbatched: str = field(default="", compare=False, repr=False, metadata={"exclude": True})
-
     @property
     def clients(self) -> int:
         """How many requests are kept in flight while measuring."""
@@ -255,6 +258,13 @@ class BuildOptions(
     def part(self, group: type[G]) -> G:
         """Just the fields of this dataclass."""
         return group(**{name: getattr(self, name) for name in vars(group)["__dataclass_fields__"]})
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobOptions(CandidateOptions, ModelOptions):
+    """What a route may read while it makes a candidate. The gate has its own options."""
+
+    max_gpu_memory_mb: int | None = None
 
 
 def options_of(group: Any) -> dict[str, Option]:

@@ -32,6 +32,7 @@ def test_lower_precisions_wait_for_a_gate_and_one_line_says_so():
     assert sum("--min-cosine" in note for note in run.json["notes"]) == 1
 
 
+@pytest.mark.builds
 def test_named_without_a_gate_a_precision_is_held_to_the_strict_tolerance():
     run = build_cli(mlp(), "--precisions", "int8")
     assert (run.code, run.candidates["onnx-fp32"]["status"]) == (1, "skipped")
@@ -68,6 +69,7 @@ def test_int8_evens_out_a_large_feature_and_needs_no_fallback():
     assert 0.99 < least_cosine() < 1 - 1e-6
 
 
+@pytest.mark.builds
 def test_fp16_keeps_overflowing_nodes_in_fp32():
     model = mlp("overflow")
     refused = build_cli(
@@ -89,6 +91,7 @@ def test_fp16_keeps_the_first_layer_in_fp32_for_the_probes_sake():
     assert "2 of 10 nodes stay in fp32." in run.candidates["onnx-fp16"]["notes"]
 
 
+@pytest.mark.builds
 def test_a_metric_judges_the_held_out_samples_against_their_labels():
     model = mlp()
     assert "needs get_metric()" in build_cli(model, "--max-metric-drop", "0").json["error"]

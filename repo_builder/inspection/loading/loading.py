@@ -100,7 +100,7 @@ def _draw_both(loaded_model: LoadedModel, options: BuildOptions) -> tuple[Loaded
     with running(f"the preprocess function rejects {raw.items[0].title}", "Make the samples match what it takes."):
         made = NativeModel(preprocess, raw.layout, raw.classes).call(raw.items[0].inputs)
     loaded_model = replace(
-        loaded_model, io=replace(loaded_model.io, context=context.kept_from_the_model(loaded_model, made, options))
+        loaded_model, io=replace(loaded_model.io, context=context.kept_from_the_model(loaded_model, made))
     )
     pre = NativeModel(stages.Before(preprocess, loaded_model.io.context), raw.layout, raw.classes)
     items = [piece for item in raw.items for piece in _pieces(pre, item, options.max_batch)]

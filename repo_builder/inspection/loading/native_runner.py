@@ -32,6 +32,7 @@ class NativeRunner:
     forks: bool = True
     hints: Hints = NO_HINTS
     width: int = 1  # how many forks share the inputs, and the cores
+    disturbs_bfloat16: bool = False  # whether the test of rounding noise changes weights of that type too
 
     def ask(
         self, question: Callable[[Arrays], T], inputs: Sequence[Arrays], seed: int | None = None
