@@ -4,6 +4,7 @@ import json
 import sys
 from pathlib import Path
 
+import pytest
 from helpers import DOUBLE, UNPROBED, build_cli, inspect, scaling_graph, write
 
 from repo_builder.accuracy.gate import Gate
@@ -18,6 +19,7 @@ def report_of(run):
     return json.loads(Path(run.json["report"]).with_suffix(".json").read_text())
 
 
+@pytest.mark.builds
 def test_torchs_profiler_sees_the_native_model_and_a_scripted_winner():
     text = """
     import torch
@@ -43,6 +45,7 @@ def test_an_onnx_source_with_renamed_inputs_is_profiled_by_onnx_runtime():
     ] * 2
 
 
+@pytest.mark.builds
 def test_a_model_that_crashes_in_the_benchmark_is_promoted_with_a_note():
     crash = "(os.abort() if glob.glob('.build-repo/*/*/builds/*/profile') else x * 2)"
     run = build_cli(write("m.py", "import glob, os" + DOUBLE.replace("x * np.float32(factor)", crash)), UNPROBED)
@@ -82,7 +85,7 @@ def test_a_plan_is_timed_and_profiled_by_the_servers_trtexec(monkeypatch, tmp_pa
         trial=Trial(ServingConfig(4), 1, 1.0, (1, 1), 1, 1, (), 1, 1),
     )
     server = ServerInfo("local", "2.72.0", 2, "gpu", home=tmp_path, tensorrt="11.0.0")
-    result = BuildResult("m", tmp_path, candidates=(winner,), server_info=server, folder=tmp_path)
+    result = BuildResult("m", tmp_path, candidates=(winner,), server_info=server, options=options, folder=tmp_path)
 
     def collect():
         with Worker(120) as worker:
