@@ -2,19 +2,19 @@
 
 import contextlib
 import platform
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
+from pathlib import Path
 
 from repo_builder.backends.tensorrt import tools
 from repo_builder.domain import ServerInfo, count
 from repo_builder.errors import UnavailableError
 from repo_builder.options import BuildOptions
-from repo_builder.servers import choice, container, embedded, local, perf_analyzer
+from repo_builder.servers import choice, container, cuda_check, embedded, gpu, local, perf_analyzer
 from repo_builder.servers.engines import ENGINES, Engine
 from repo_builder.servers.gpu import Gpu
 from repo_builder.servers.inventory import DEFAULT_HOME, Inventory
-from repo_builder.system import machine
 
 _PACKAGES = ("triton-repo-builder", "torch", "onnx", "onnxruntime", "onnxscript", "numpy", "tritonclient")
 _RUNTIMES = ("onnxruntime", "onnxruntime-gpu")  # two distributions of one module
@@ -39,48 +39,75 @@ class Diagnosis:
 def diagnose(options: BuildOptions) -> Diagnosis:
     gpus = choice.choose_gpus(options)
     kind = choice.choose_kind(options, gpus)
-    name, home = options.image or container.DEFAULT_IMAGE, options.triton_dir or DEFAULT_HOME
-    holder = choice.holder_of(name)
-    image, in_image = _image(name, holder)
-    installed = None if local.obstacle(home) else local.survey(home)
-    findings = [_embedded(), _local(options, installed), *map(_engine, ENGINES), image, _gpu(gpus, options)]
-    if kind == "container" and (doubt := container.old_driver(name, gpus)):
-        findings.append(Finding("driver", False, *doubt))
-    if kind == "container" and (obstacle := container.too_old(name, gpus)):
-        findings.append(Finding("GPU in a container", False, *obstacle))
-    elif holder and in_image and gpus:
-        findings.append(_pass_through(holder, name, gpus))
-    findings += [_tensorrt(kind, installed if kind == "local" else in_image, gpus, options), _perf_analyzer()]
+    image_name = options.image or container.DEFAULT_IMAGE
+    holder = choice.holder_of(image_name)
+    image_finding, image_inventory = _image(image_name, holder)
+    home = options.triton_dir or DEFAULT_HOME
+    local_finding, local_inventory = _local(home)
+    findings = [_embedded(), local_finding, *map(_engine, ENGINES), image_finding, _gpu(gpus, options)]
+
+    uses_gpu = bool(gpus)
+    if kind == "embedded" and gpus:
+        cuda_faults = cuda_check.faults(gpu.visible(gpus))
+        findings += _frameworks_on_gpu(cuda_faults)
+        uses_gpu = choice.embedded_uses_gpu(options, cuda_faults)
+    findings += _container_on_gpu(kind, image_name, holder if image_inventory else None, gpus)
+    findings.append(_tensorrt(kind, local_inventory if kind == "local" else image_inventory, gpus, home))
+    findings.append(_perf_analyzer())
     versions = {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}}
     findings += _packages(versions)
 
+    device = "gpu" if uses_gpu else "cpu"
+    lacks_gpu = choice.demands_gpu(options) and not uses_gpu
+    if lacks_gpu or not _starts(kind, findings, has_image=bool(holder)):
+        return Diagnosis(None, device, tuple(findings), versions)
+    return Diagnosis(kind, device, tuple(findings), versions)
+
+
+def _starts(kind: str, findings: Sequence[Finding], *, has_image: bool) -> bool:
+    """Whether this kind of server would start."""
     ok = {finding.topic: finding.ok for finding in findings}
-    in_container = ok.get("GPU in a container", True) and (ok["image"] if holder else ok["docker"] or ok["podman"])
-    device = "gpu" if gpus and kind != "embedded" else "cpu"
-    starts = in_container if kind == "container" else ok[f"{kind} Triton"]
-    wanted = "gpu" if options.gpus else options.device
-    return Diagnosis(kind if starts and wanted in ("auto", device) else None, device, tuple(findings), versions)
+    if kind != "container":
+        return ok[f"{kind} Triton"]
+    if not ok.get("GPU in a container", True):
+        return False
+    if has_image:
+        return ok["image"]
+    return ok["docker"] or ok["podman"]  # which would pull it
 
 
 def _embedded() -> Finding:
     if reason := embedded.obstacle():
         return Finding("embedded Triton", False, reason, "Use --server container, with Docker or Podman.")
-    fetched = (machine.cache_folder() / f"{embedded.WHEEL.name}-{embedded.WHEEL.version}").is_dir()
-    state = "" if fetched else "; the first build fetches it"
-    return Finding("embedded Triton", True, f"{embedded.TRITON_VERSION}, on the CPU{state}")
+    detail = embedded.TRITON_VERSION
+    if not embedded.WHEEL.folder.is_dir():
+        detail += "; the first build fetches it"
+    return Finding("embedded Triton", True, detail)
 
 
-def _local(options: BuildOptions, found: Inventory | None) -> Finding:
-    home = options.triton_dir or DEFAULT_HOME
-    if found:
-        return Finding("local Triton", True, f"{home}: {_summary(found)}")
-    fix = "Run build-repo inside NVIDIA's image, or give --triton-dir the folder with Triton's bin/ and backends/."
-    return Finding("local Triton", False, str(local.obstacle(home)), fix)
+def _frameworks_on_gpu(cuda_faults: Mapping[str, str]) -> Iterator[Finding]:
+    for backend, framework in cuda_check.FRAMEWORKS.items():
+        topic = f"{framework} on the GPU"
+        if backend in cuda_faults:
+            yield Finding(topic, False, cuda_faults[backend], f"{cuda_check.FIXES[backend]}.")
+        else:
+            yield Finding(topic, True, "the embedded Triton can use it")
 
 
-def _summary(found: Inventory) -> str:
-    python = f"; Python {found.python}" if found.python else ""
-    return f"Triton {found.version or 'of unknown version'} with {', '.join(found.backends) or 'no backends'}{python}"
+def _local(home: Path) -> tuple[Finding, Inventory | None]:
+    if reason := local.obstacle(home):
+        fix = "Run build-repo inside NVIDIA's image, or give --triton-dir the folder with Triton's bin/ and backends/."
+        return Finding("local Triton", False, reason, fix), None
+    inventory = local.survey(home)
+    return Finding("local Triton", True, f"{home}: {_summary(inventory)}"), inventory
+
+
+def _summary(inventory: Inventory) -> str:
+    backends = ", ".join(inventory.backends) or "no backends"
+    summary = f"Triton {inventory.version or 'of unknown version'} with {backends}"
+    if inventory.python:
+        summary += f"; Python {inventory.python}"
+    return summary
 
 
 def _engine(engine: Engine) -> Finding:
@@ -91,25 +118,40 @@ def _engine(engine: Engine) -> Finding:
 
 
 def _image(name: str, holder: Engine | None) -> tuple[Finding, Inventory | None]:
-    if not holder or not (image := holder.image(name)):
+    image = holder and holder.image(name)
+    if not holder or not image:
         fix = "--server container pulls it on first use."
         return Finding("image", False, f"{name} is not on this machine", fix), None
     try:
-        found = container.survey(holder, image)
+        inventory = container.survey(holder, image)
     except UnavailableError as error:
         detail, _, fix = str(error).rpartition(". ")
         return Finding("image", False, detail, fix), None
-    return Finding("image", True, f"{name}, under {holder.name}: {_summary(found)}"), found
+    return Finding("image", True, f"{name}, under {holder.name}: {_summary(inventory)}"), inventory
 
 
 def _gpu(gpus: Sequence[Gpu], options: BuildOptions) -> Finding:
     if gpus:
         detail = f"{count(len(gpus), 'GPU')}: {gpus[0].name}, compute capability {gpus[0].compute_capability}"
-        return Finding("GPU", True, detail + (f", driver {gpus[0].driver}" if gpus[0].driver else ""))
+        if gpus[0].driver:
+            detail += f", driver {gpus[0].driver}"
+        return Finding("GPU", True, detail)
     if options.device == "cpu":
         return Finding("GPU", False, "not looked for, with --device cpu", "Leave out --device.")
     fix = "If there is one, install NVIDIA's driver, and check CUDA_VISIBLE_DEVICES."
     return Finding("GPU", False, "nvidia-smi is missing, or lists none that may be used", fix)
+
+
+def _container_on_gpu(kind: str, name: str, holder: Engine | None, gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    """`holder` is the engine that has this image and can run it."""
+    if kind == "container":
+        if doubt := container.old_driver(name, gpus):
+            yield Finding("driver", False, *doubt)
+        if obstacle := container.too_old(name, gpus):
+            yield Finding("GPU in a container", False, *obstacle)
+            return
+    if holder and gpus:
+        yield _pass_through(holder, name, gpus)
 
 
 def _pass_through(engine: Engine, name: str, gpus: Sequence[Gpu]) -> Finding:
@@ -119,20 +161,25 @@ def _pass_through(engine: Engine, name: str, gpus: Sequence[Gpu]) -> Finding:
     return Finding("GPU in a container", True, f"{engine.name} passes it through")
 
 
-def _tensorrt(kind: str, found: Inventory | None, gpus: Sequence[Gpu], options: BuildOptions) -> Finding:
+def _tensorrt(kind: str, inventory: Inventory | None, gpus: Sequence[Gpu], home: Path) -> Finding:
     if not gpus:
         return Finding("TensorRT", False, "it needs an NVIDIA GPU", "Build on the kind of GPU that will serve.")
     if kind == "embedded":
         return Finding("TensorRT", False, "the embedded Triton has none", "Use --server container or local.")
-    if not found:
+    if not inventory:
         return Finding("TensorRT", False, "it comes with the server, which is not here yet", "See the lines above.")
-    home = (options.triton_dir or DEFAULT_HOME) if kind == "local" else None
-    reason = tools.obstacle(server := ServerInfo(kind, "", 1, home=home, tensorrt=found.tensorrt))
-    if reason or not (home or found.trtexec):
-        detail, _, fix = (reason or "the image has no trtexec").partition(". ")
+    is_local = kind == "local"
+    server = ServerInfo(kind, "", 1, home=home if is_local else None, tensorrt=inventory.tensorrt)
+    reason = tools.obstacle(server)
+    if not (reason or is_local or inventory.trtexec):
+        reason = "the image has no trtexec"
+    if reason:
+        detail, _, fix = reason.partition(". ")
         return Finding("TensorRT", False, detail, f"{fix or 'Use a full -py3 image of NVIDIA Triton'}.")
-    builder = "the tensorrt package" if home and not tools.uses_trtexec(server) else found.trtexec
-    return Finding("TensorRT", True, f"{found.tensorrt}; plans are built by {builder}")
+    builder = str(inventory.trtexec)
+    if is_local and not tools.uses_trtexec(server):
+        builder = "the tensorrt package"
+    return Finding("TensorRT", True, f"{inventory.tensorrt}; plans are built by {builder}")
 
 
 def _perf_analyzer() -> Finding:
@@ -143,7 +190,8 @@ def _perf_analyzer() -> Finding:
 
 
 def _version(name: str) -> str | None:
-    for distribution in _RUNTIMES if name == "onnxruntime" else (name,):
+    distributions = _RUNTIMES if name == "onnxruntime" else (name,)
+    for distribution in distributions:
         with contextlib.suppress(metadata.PackageNotFoundError):
             return metadata.version(distribution)
     return None

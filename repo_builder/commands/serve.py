@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,9 +27,10 @@ def serve(repository: str | os.PathLike[str], options: BuildOptions, **ports: An
     launcher = _launcher_for(options.output, options)
     descriptor, log = tempfile.mkstemp(prefix="triton-", suffix=".log")
     os.close(descriptor)
-    configs = (interface.parse(file.read_bytes(), newer_fields=True) for file in options.output.glob("*/config.pbtxt"))
-    cache = [interface.CACHE_ARGUMENT] * any(config and config.response_cache.enable for config in configs)
-    with running(launcher, options.output, Path(log), arguments=["--load-model=*", *cache], **ports) as server:
+    arguments = ["--load-model=*"]
+    if _wants_response_cache(options.output):
+        arguments.append(interface.CACHE_ARGUMENT)
+    with running(launcher, options.output, Path(log), arguments=arguments, **ports) as server:
         for name, fault in server.client.states().items():
             if fault:
                 raise BuildError(
@@ -43,32 +44,54 @@ def serve(repository: str | os.PathLike[str], options: BuildOptions, **ports: An
                 Path(log).unlink()
 
 
+def _wants_response_cache(repository: Path) -> bool:
+    configs = [interface.parse(file.read_bytes(), newer_fields=True) for file in repository.glob("*/config.pbtxt")]
+    return any(config and config.response_cache.enable for config in configs)
+
+
 def _launcher_for(repository: Path, options: BuildOptions) -> Launcher:
     """A server that is ready for a repository's models: unless told otherwise, the image that checked them."""
-    models = sorted(folder for folder in repository.iterdir() if (folder / "config.pbtxt").is_file())
+    models = sorted(folder for folder in repository.iterdir() if (folder / interface.CONFIG).is_file())
     if options.server in ("auto", "container") and not options.image and not options.triton_dir:
-        images = set(filter(None, map(_checked_on, models)))
-        if len(images) == 1 and holder_of(image := images.pop()):  # a file's word alone never starts a download
-            options = replace(options, image=image)
+        options = replace(options, image=_common_image(models))
     launcher = choose_launcher(options)
-    for model in models:
-        config = interface.parse((model / interface.CONFIG).read_bytes(), newer_fields=True)
-        if config and any(
-            backend.packaging.runs_code and backend.triton_name == config.backend for backend in BACKENDS.values()
-        ):
-            served = versions.served(fields.of(config), versions.in_folder(model))
-            try:
-                launcher.install_requirements(config.backend, [model / str(number) for number in served])
-            except CannotHost as error:
-                raise UnavailableError(f"{model.name} cannot be served: {error}. Or choose another --server.") from None
+    _install_requirements(launcher, models)
     return launcher
 
 
-def _checked_on(model: Path) -> str | None:
-    with contextlib.suppress(UsageError):  # Triton serves a model whose manifest is damaged
-        if (record := manifest.read(model)) and IMAGE_NAME.fullmatch(record.server.image or ""):
-            return record.server.image
+def _common_image(models: Sequence[Path]) -> str | None:
+    """The one image that checked these models, if it is here already: a file's word alone never starts a download."""
+    images = [image for image in set(map(_checked_on, models)) if image]
+    if len(images) == 1 and holder_of(images[0]):
+        return images[0]
     return None
+
+
+def _checked_on(model: Path) -> str | None:
+    try:
+        record = manifest.read(model)
+    except UsageError:  # Triton serves a model whose manifest is damaged
+        return None
+    if record and IMAGE_NAME.fullmatch(record.server.image or ""):
+        return record.server.image
+    return None
+
+
+def _install_requirements(launcher: Launcher, models: Sequence[Path]) -> None:
+    """One server runs them all, so each model is asked for together with those before it."""
+    code_backends = {backend.triton_name for backend in BACKENDS.values() if backend.packaging.runs_code}
+    version_folders: dict[str, list[Path]] = {}  # by backend
+    for model in models:
+        config = interface.parse((model / interface.CONFIG).read_bytes(), newer_fields=True)
+        if not config or config.backend not in code_backends:
+            continue
+        served = versions.served(fields.of(config), versions.in_folder(model))
+        folders = version_folders.setdefault(config.backend, [])
+        folders += [model / str(number) for number in served]
+        try:
+            launcher.install_requirements(config.backend, folders)
+        except CannotHost as error:
+            raise UnavailableError(f"{model.name} cannot be served: {error}. Or choose another --server.") from None
 
 
 def load_fault(name: str, stated: str, log: Path) -> str:
@@ -76,5 +99,7 @@ def load_fault(name: str, stated: str, log: Path) -> str:
     text = log.read_text(errors="replace")
     if typo := re.search(rf"ModelConfig: (\d+):\d+: (.*)\n.*'{re.escape(name)}': failed to read text proto", text):
         return brief(f"config.pbtxt:{typo[1]}: {typo[2].rstrip('.')}")
-    lines = [line for line in text.splitlines() if line.startswith("E") and name in line]
-    return brief(re.sub(r"^E\d{4} .*?\] ", "", lines[0]) if stated == "not loaded" and lines else stated)
+    errors = [line for line in text.splitlines() if line.startswith("E") and name in line]
+    if stated == "not loaded" and errors:
+        return brief(re.sub(r"^E\d{4} .*?\] ", "", errors[0]))
+    return brief(stated)

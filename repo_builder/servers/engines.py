@@ -43,7 +43,7 @@ class Image:
 
     @property
     def runs_its_arguments(self) -> bool:
-        """NVIDIA's entry point sets up CUDA's compatibility libraries and then does. Another might not."""
+        """NVIDIA's entry point sets up CUDA's compatibility libraries, and then runs them. Another might not."""
         return not self.entrypoint or self.entrypoint[0].endswith("nvidia_entrypoint.sh")
 
 
@@ -65,19 +65,25 @@ class Engine:
         except (OSError, subprocess.TimeoutExpired) as error:
             return subprocess.CompletedProcess(command, 127, "", str(error))
 
+    def _address(self) -> str:
+        """Where its daemon listens. Podman needs none."""
+        if self.name == "podman":
+            return os.environ.get("CONTAINER_HOST", "")
+        context = self._ask("context", "inspect", "--format", "{{.Endpoints.docker.Host}}")
+        return os.environ.get("DOCKER_HOST") or context.stdout.strip()
+
     def absence(self) -> Obstacle | None:
         """Why this engine is not on this machine, as far as can be told without waking it."""
         if not shutil.which(self.name):
             return Obstacle(f"{self.name} is not installed", "Install Docker or Podman: one is enough.")
-        if self.name == "podman":
-            address = os.environ.get("CONTAINER_HOST", "")
-        else:
-            asked = self._ask("context", "inspect", "--format", "{{.Endpoints.docker.Host}}")
-            if not (address := os.environ.get("DOCKER_HOST") or asked.stdout.strip()):  # as from Podman's alias
-                return Obstacle("docker names no daemon", _WAKE[self.name])
+        address = self._address()
+        if self.name == "docker" and not address:  # as when `docker` is an alias of Podman
+            return Obstacle("docker names no daemon", _WAKE[self.name])
         if address.startswith("unix://"):
-            there, fix = Path(address.removeprefix("unix://")), _WAKE[self.name]
-            return None if os.path.lexists(there) else Obstacle(f"{self.name} has no daemon at {there}", fix)
+            socket_file = Path(address.removeprefix("unix://"))
+            if os.path.lexists(socket_file):
+                return None
+            return Obstacle(f"{self.name} has no daemon at {socket_file}", _WAKE[self.name])
         if address and not re.match(r"\w+://(\w+@)?(localhost|127\.0\.0\.1)\b", address):
             reason = f"{self.name} runs on another machine, which cannot mount this one's folders"
             return Obstacle(reason, "Point it at this machine, or run build-repo on that one.")
@@ -88,13 +94,16 @@ class Engine:
         if absence := self.absence():
             return absence
         asked = self._ask("ps", "--quiet")
-        denied = self.name == "docker" and "denied" in asked.stderr
-        fix = "Join the docker group, and log in again." if denied else _WAKE[self.name]
-        return Obstacle(f"{self.name} does not work: {last_words(asked.stderr)}", fix) if asked.returncode else None
+        if not asked.returncode:
+            return None
+        fix = _WAKE[self.name]
+        if self.name == "docker" and "denied" in asked.stderr:
+            fix = "Join the docker group, and log in again."
+        return Obstacle(f"{self.name} does not work: {last_words(asked.stderr)}", fix)
 
     def version(self) -> str:
-        found = re.search(r"\d+\.\d+[\w.]*", self._ask("--version").stdout)
-        return found[0] if found else "of unknown version"
+        number = re.search(r"\d+\.\d+[\w.]*", self._ask("--version").stdout)
+        return number[0] if number else "of unknown version"
 
     def image(self, name: str) -> Image | None:
         """None if the image is not on this machine."""
@@ -109,7 +118,8 @@ class Engine:
 
     def pull(self, name: str) -> Image:
         log.info("Pulling %s with %s, once", name, self.name)
-        command, cause = [self.name, "pull", name], "its message is above"
+        command = [self.name, "pull", name]
+        cause = "its message is above"
         if os.isatty(2):  # the engine draws its own progress bars
             with Guarded(command, output=2, grace=3) as process:
                 process.wait()
@@ -118,7 +128,8 @@ class Engine:
             with Guarded(command, output=writing, grace=3) as process, os.fdopen(reading, errors="replace") as lines:
                 os.close(writing)
                 for line in filter(None, map(brief, lines)):
-                    log.info("  %s", cause := line)
+                    log.info("  %s", line)
+                    cause = line
                 process.wait()
         if image := self.image(name):
             return image
@@ -129,8 +140,12 @@ class Engine:
 
     def gpu_flags(self, gpus: Sequence[Gpu]) -> list[str]:
         """Podman takes GPUs as CDI devices. With none, CUDA is kept from any that the engine adds by default."""
-        passing = ["--gpus=all"] if self.name == "docker" else ["--device=nvidia.com/gpu=all"]
-        return [*(passing if gpus else ()), f"--env=CUDA_VISIBLE_DEVICES={gpu.visible(gpus)}"]
+        visible = f"--env=CUDA_VISIBLE_DEVICES={gpu.visible(gpus)}"
+        if not gpus:
+            return [visible]
+        if self.name == "docker":
+            return ["--gpus=all", visible]
+        return ["--device=nvidia.com/gpu=all", visible]
 
     def start(
         self, image: Image, flags: Sequence[str], command: Sequence[str], output: IO[bytes], save_as: str | None = None
@@ -138,7 +153,7 @@ class Engine:
         """Run a container that is removed when the result is stopped, or we die. `save_as` keeps it as an image."""
         name = f"build-repo-{os.getpid()}-{int(time.time())}-{uuid.uuid4().hex[:8]}"
         words = [self.name, "run", f"--name={name}", f"--label={LABEL}={_this_machine()}", "--pull=never"]
-        # Without the second, SELinux would refuse every mount, short of relabelling the user's files.
+        # With its labels on, SELinux would refuse every mount, short of relabelling the user's files.
         words += ["--stop-timeout=1", "--security-opt=label=disable", *flags]
         if not image.runs_its_arguments:
             words.append("--entrypoint=")
@@ -168,7 +183,8 @@ class Engine:
         """Remove the containers whose process is gone, as after a power cut or a kill of its whole session."""
         listed = self._ask("ps", "--all", f"--filter=label={LABEL}={_this_machine()}", "--format={{.Names}}")
         for name in listed.stdout.split():
-            if (owner := _NAME.fullmatch(name)) and not _lives(int(owner[1]), int(owner[2])):
+            owner = _NAME.fullmatch(name)
+            if owner and not _lives(int(owner[1]), int(owner[2])):
                 log.info("Removing the container %s, which a killed build left", name)
                 self._ask("rm", "--force", "--volumes", name)
 
@@ -179,9 +195,11 @@ ENGINES = (Engine("docker"), Engine("podman"))
 def mount(source: Path, target: str, *, writable: bool = False) -> str:
     """Unlike --volume, --mount takes a path with a colon. Both engines read its value as one line of CSV."""
     line = io.StringIO()
-    fields = ["type=bind", f"source={source.resolve()}", f"target={target}", *(() if writable else ["readonly"])]
+    fields = ["type=bind", f"source={source.resolve()}", f"target={target}"]
+    if not writable:
+        fields.append("readonly")
     csv.writer(line).writerow(fields)
-    return f"--mount={line.getvalue()[:-2]}"
+    return "--mount=" + line.getvalue().removesuffix("\r\n")
 
 
 def last_words(text: str) -> str:

@@ -14,7 +14,7 @@ from repo_builder.errors import UnavailableError
 from repo_builder.servers import gpu, inventory
 from repo_builder.servers.gpu import Gpu
 from repo_builder.servers.inventory import Inventory
-from repo_builder.servers.server import Ports, ask_version, listen_arguments
+from repo_builder.servers.server import NO_USAGE_DATA, Ports, ask_version, listen_arguments
 from repo_builder.system import machine
 from repo_builder.system.processes import Guarded
 
@@ -41,7 +41,9 @@ class Local:
             raise UnavailableError(
                 f"{reason}. Give --triton-dir the folder with Triton's bin/ and backends/, or choose another --server."
             )
-        self._home, self._gpus, self._inventory = home, gpus, survey(home)
+        self._home = home
+        self._gpus = gpus
+        self._inventory = survey(home)
         info = ServerInfo("local", "", machine.cpu_count(), home=home, tensorrt=self._inventory.tensorrt)
         self.info = gpu.described(info, gpus)
         self.info = replace(self.info, version=self._inventory.version or ask_version(self))
@@ -65,7 +67,9 @@ class Local:
             *listen_arguments(ports),
             *arguments,
         ]
-        env = dict(os.environ, PYTHONDONTWRITEBYTECODE="1", CUDA_VISIBLE_DEVICES=gpu.visible(self._gpus))
+        env = dict(
+            NO_USAGE_DATA | os.environ, PYTHONDONTWRITEBYTECODE="1", CUDA_VISIBLE_DEVICES=gpu.visible(self._gpus)
+        )
         if self._inventory.python == f"{sys.version_info.major}.{sys.version_info.minor}":
             # The Python backend takes its packages from the first Python on PATH. Ours has the model's.
             env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), env.get("PATH", os.defpath)])

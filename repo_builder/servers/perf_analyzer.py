@@ -9,7 +9,6 @@ import shutil
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from repo_builder.domain import Signature, SweepPoint
 from repo_builder.errors import BuildError, UnavailableError, brief
@@ -69,19 +68,24 @@ def _install(script: Path) -> None:
 
 def write_input_data(path: Path, requests: Sequence[Arrays], signature: Signature) -> None:
     """One entry a request, without the batch axis. Left to itself, perf_analyzer sends random bytes."""
-    entries, size = [], 0
+    entries = []
+    size = 0
     filled = [request for request in requests if all(array.size for array in request.values())]
     for request in filled or requests:  # it crashes on a tensor with no values
-        arrays = {name: array[0, ...] if signature.batched else array for name, array in request.items()}
-        entries.append({name: {"content": _content(a), "shape": list(a.shape or [1])} for name, a in arrays.items()})
-        if (size := size + sum(len(config.raw_bytes(array)) for array in arrays.values())) > _MOST_BYTES:
+        arrays = request
+        if signature.batched:
+            arrays = {name: array[0, ...] for name, array in request.items()}
+        entries.append({name: _entry(array) for name, array in arrays.items()})
+        size += sum(len(config.raw_bytes(array)) for array in arrays.values())
+        if size > _MOST_BYTES:
             break
     stored.write_atomically(path, json.dumps({"data": entries}))
 
 
-def _content(array: Array) -> Any:
+def _entry(array: Array) -> dict[str, object]:
     """Base64 carries what JSON cannot: half precision, NaN, 64-bit integers and bytes that are not text."""
-    return {"b64": base64.b64encode(config.raw_bytes(array)).decode()}
+    content = base64.b64encode(config.raw_bytes(array)).decode()
+    return {"content": {"b64": content}, "shape": list(array.shape or [1])}
 
 
 def command(program: Path | str, model: str, url: str, data: Path, clients: int) -> list[str]:
@@ -97,18 +101,23 @@ def measure(words: Sequence[str], label: str, table: Path, seconds: float, timeo
     table.unlink(missing_ok=True)
     log = table.with_suffix(".log")
     timing = ["--measurement-interval", f"{seconds * 1000:.0f}", "--stability-percentage", "999", "--max-trials", "6"]
-    direct = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
-    with log.open("wb") as output, Guarded([*words, *timing, "-f", table], output=output, env=direct) as process:
+    without_proxies = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+    with (
+        log.open("wb") as output,
+        Guarded([*words, *timing, "-f", table], output=output, env=without_proxies) as process,
+    ):
         try:
             process.wait(timeout)
         except subprocess.TimeoutExpired:
             raise BuildError(f"{PROGRAM} did not finish within {timeout:g} s") from None
-    rows = list(csv.DictReader(table.read_text().splitlines())) if table.exists() else []
+    rows = []
+    if table.exists():
+        rows = list(csv.DictReader(table.read_text().splitlines()))
     if not rows or not float(rows[0]["Inferences/Second"]):
-        said = [line for line in log.read_text(errors="replace").splitlines() if line.strip()]
-        if any(sign in line for line in said for sign in _EMPTY_WINDOW) and 6 * seconds < timeout:
+        lines = [line for line in log.read_text(errors="replace").splitlines() if line.strip()]
+        if any(sign in line for line in lines for sign in _EMPTY_WINDOW) and 6 * seconds < timeout:
             return measure(words, label, table, 2 * seconds, timeout)  # a whole window fell between two batches
-        raise BuildError(f"{PROGRAM} gave no result: {brief(' '.join(said[-2:]), 200)}")
+        raise BuildError(f"{PROGRAM} gave no result: {brief(' '.join(lines[-2:]), 200)}")
     row = rows[0]
     p50, p99 = (float(row[f"p{percentile} latency"]) / 1000 for percentile in (50, 99))
     return SweepPoint(label, int(row["Concurrency"]), float(row["Inferences/Second"]), p50, p99)

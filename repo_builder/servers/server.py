@@ -18,9 +18,12 @@ from repo_builder.system.processes import Guarded, how_it_ended
 from repo_builder.triton.client import Client
 
 LOOPBACK = "127.0.0.1"
+#: Both would report their use to their makers. The user's own values win.
+NO_USAGE_DATA = {"ORT_DISABLE_TELEMETRY": "1", "VLLM_NO_USAGE_STATS": "1"}
 _TELLING = re.compile(r"^[EF]\d{4} |error|signal|what\(\)|terminate", re.IGNORECASE)
 # What a healthy server without a GPU says, and the table of its options.
 _ROUTINE = re.compile(r"CudaDriverHelper|pinned system memory|CUDA driver|NVIDIA Driver|^[|+]")
+_PORT_TAKEN = re.compile(r"in use|already allocated|failed to start (GRPC|HTTP)")
 
 
 @dataclass(frozen=True)
@@ -101,23 +104,22 @@ def running(
 ) -> Iterator[Server]:
     """Run Triton in explicit model-control mode until the block ends. Port 0 means any free one."""
     arguments = ["--model-control-mode=explicit", "--exit-on-error=false", "--exit-timeout-secs=5", *arguments]
-    for retries in (2, 1, 0):
+    address = LOOPBACK if host == "0.0.0.0" else host
+    for retries_left in (2, 1, 0):  # another program may take a port between our check and Triton's start
         ports = _free_ports(host, http_port, grpc_port, metrics_port)
-        reach = LOOPBACK if host == "0.0.0.0" else host
         start = log.stat().st_size if log.exists() else 0
         with (
             log.open("ab") as file,
             _plainly_named(repository) as path,
             launcher.launch(path, ports, arguments, file) as process,
-            contextlib.closing(Client(f"{reach}:{ports.grpc}", timeout)) as client,
+            contextlib.closing(Client(f"{address}:{ports.grpc}", timeout)) as client,
         ):
-            server = Server(f"http://{reach}:{ports.http}", client.url, log, client, process, launcher.info, start)
+            server = Server(f"http://{address}:{ports.http}", client.url, log, client, process, launcher.info, start)
             death = _wait_until_up(server, timeout)
             if death is None:
                 yield server
                 return
-        taken = re.search(r"in use|already allocated|failed to start (GRPC|HTTP)", death)  # by another program
-        if not (retries and taken):
+        if not (retries_left and _PORT_TAKEN.search(death)):
             raise UnavailableError(f"{death}. Its log is {log}.")
 
 
@@ -128,7 +130,8 @@ def _plainly_named(repository: Path) -> Iterator[Path]:
         yield repository
         return
     with tempfile.TemporaryDirectory(prefix="build-repo-") as folder:
-        (link := Path(folder, "models")).symlink_to(repository.absolute())
+        link = Path(folder, "models")
+        link.symlink_to(repository.absolute())
         yield link
 
 
@@ -144,6 +147,7 @@ def ask_version(launcher: Launcher) -> str:
 
 
 def _wait_until_up(server: Server, timeout: float) -> str | None:
+    """None once it answers, or else why it never did."""
     deadline = time.monotonic() + timeout
     while time.monotonic() < deadline:
         if death := server.death():

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -15,11 +16,12 @@ from stand_ins import fake_gpus, on_path, program
 
 import repo_builder
 from repo_builder.backends import BACKENDS
+from repo_builder.commands.doctor import diagnose
 from repo_builder.errors import UnavailableError, UsageError
 from repo_builder.options import make_options
-from repo_builder.servers import choice, embedded, engines, gpu, inventory, local
+from repo_builder.servers import choice, cuda_check, embedded, engines, gpu, inventory, local
 from repo_builder.servers.container import DEFAULT_IMAGE
-from repo_builder.servers.server import CannotHost
+from repo_builder.servers.server import CannotHost, running
 from repo_builder.triton import config
 
 ROWS = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -49,11 +51,13 @@ def test_a_local_triton_checks_and_serves(home):
         np.testing.assert_array_equal(repo_builder.connect(server.grpc_url, "m")(ROWS), 2 * ROWS)
 
 
+@pytest.mark.builds
 def test_the_embedded_python_backend_works_in_a_folder_with_a_space():
     run = build_cli(write("m.py", DOUBLE), "--output", "my models/here", "--step-timeout=120")
     assert (run.json["server"], run.json["promoted"]) == ("embedded", "python-fp32"), run.stderr
 
 
+@pytest.mark.builds
 def test_a_server_on_another_python_takes_the_source_route(home):
     stub = home / "backends/python/triton_python_backend_stub"
     stub.rename(f"{stub}.real")
@@ -93,12 +97,90 @@ def test_auto_takes_a_container_where_the_embedded_server_cannot_run(monkeypatch
     assert choice.choose_kind(options, []) == "container"
 
 
-def test_an_unused_gpu_is_not_passed_over_in_silence(monkeypatch, caplog):
+def frameworks_that_fail(monkeypatch, *backends):
+    faults = {backend: f"{backend} cannot use the GPU: no CUDA" for backend in backends}
+    monkeypatch.setattr(cuda_check, "faults", lambda visible: faults)
+
+
+@pytest.mark.parametrize(
+    ("failing", "options", "device", "missing"),
+    [
+        ([], {}, "gpu", {"tensorrt"}),
+        ([], {"device": "cpu"}, "cpu", set()),
+        (["onnxruntime"], {}, "gpu", {"tensorrt", "onnxruntime"}),
+        (["pytorch"], {}, "cpu", set()),
+        (["pytorch"], {"device": "gpu"}, "gpu", {"tensorrt", "pytorch"}),
+        (["pytorch"], {"gpus": "1"}, "gpu", {"tensorrt", "pytorch"}),
+        (["pytorch", "onnxruntime"], {}, "cpu", set()),
+    ],
+)
+def test_the_embedded_server_takes_the_gpu_that_its_frameworks_can_use(
+    monkeypatch, caplog, failing, options, device, missing
+):
     fake_gpus(monkeypatch)
-    assert launcher().info.device == "cpu"
-    assert "leaves the GPU (NVIDIA L4) unused" in caplog.text
-    with pytest.raises(UnavailableError, match="serves on the CPU alone"):
+    frameworks_that_fail(monkeypatch, *failing)
+    chosen = launcher(**options)
+    assert (chosen.info.kind, chosen.info.device, set(chosen.info.missing_backends)) == ("embedded", device, missing)
+    assert chosen.info.gpu == ("NVIDIA L4" if device == "gpu" else None)
+    assert ("leaves the GPU (NVIDIA L4) unused" in caplog.text) == (device == "cpu" and not options)
+    for backend in missing:
+        with pytest.raises(CannotHost):
+            chosen.install_requirements(backend, [])
+    assert chosen.install_requirements("python", []) is False
+
+    diagnosis = diagnose(make_options({"name": "m", **options}))
+    assert (diagnosis.server, diagnosis.device) == ("embedded", device)
+    gaps = [finding for finding in diagnosis.findings if finding.topic.endswith("on the GPU") and not finding.ok]
+    assert [gap.detail.split()[0] for gap in gaps] == failing
+
+
+def test_a_gpu_that_no_framework_can_use_is_refused_when_it_is_asked_for(monkeypatch):
+    fake_gpus(monkeypatch)
+    frameworks_that_fail(monkeypatch, "pytorch", "onnxruntime")
+    with pytest.raises(UnavailableError, match=r"cannot use the GPU: no CUDA\. Install a build of torch"):
         launcher(device="gpu")
+    assert diagnose(make_options({"name": "m", "device": "gpu"})).server is None
+
+
+def test_the_real_frameworks_say_that_they_cannot_use_a_gpu_that_is_not_there():
+    faults = cuda_check.faults("GPU-aaaa")
+    assert re.fullmatch(r"torch cannot use the GPU: .*(CUDA|NVIDIA).*", faults["pytorch"])
+    assert re.fullmatch(r"ONNX Runtime cannot use the GPU: .*CUDA.*", faults["onnxruntime"])
+
+
+@pytest.mark.parametrize(
+    ("torch", "fault"),
+    [
+        ("import os; os.abort()", "torch cannot use the GPU: it crashed, with status -6"),
+        ("import os; raise OSError(os.environ['CUDA_VISIBLE_DEVICES'])", "torch cannot use the GPU: GPU-bbbb"),
+        ("from unittest.mock import Mock; version = ones = Mock()", None),
+    ],
+)
+def test_a_framework_is_tried_in_a_process_of_its_own(monkeypatch, torch, fault):
+    write("site/onnxruntime.py", "raise ImportError('broken')")
+    monkeypatch.setenv("PYTHONPATH", str(write("site/torch.py", torch).parent))
+    assert cuda_check.faults("GPU-bbbb").get("pytorch") == fault
+
+
+@pytest.mark.parametrize(("chosen", "seen"), [(slice(1, 2), "GPU-bbbb"), (slice(0), "")])
+def test_the_embedded_servers_models_see_only_the_chosen_gpus(monkeypatch, chosen, seen):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2")
+    model = f"""
+    import os, pathlib
+
+    class TritonPythonModel:
+        def initialize(self, args):
+            pathlib.Path({str(Path("seen").absolute())!r}).write_text(os.environ["CUDA_VISIBLE_DEVICES"])
+
+        def execute(self, requests):
+            pass
+    """
+    write("models/m/1/model.py", model)
+    tensors = 'input { name: "x" data_type: TYPE_FP32 dims: 1 } output { name: "y" data_type: TYPE_FP32 dims: 1 }'
+    write("models/m/config.pbtxt", f'backend: "python" {tensors}')
+    server = embedded.Embedded(gpu.parse(stand_ins.GPUS)[chosen])
+    with running(server, Path("models").absolute(), Path("triton.log"), arguments=["--load-model=m"]):
+        assert Path("seen").read_text() == seen
 
 
 @pytest.mark.parametrize(
@@ -202,6 +284,7 @@ def test_an_old_gpu_is_refused_before_the_pull_and_an_old_driver_is_warned_of(mo
     assert report["server"] == ("container" if pulls else None)
 
 
+@pytest.mark.builds
 def test_a_stage_that_the_server_cannot_run_is_refused_before_any_conversion(home):
     shutil.rmtree(home / "backends/python")
     run = build_cli(text_model(), "--triton-dir", home, UNPROBED)
@@ -209,6 +292,7 @@ def test_a_stage_that_the_server_cannot_run_is_refused_before_any_conversion(hom
     assert "cannot run the pre- and post-processing" in run.json["error"]
 
 
+@pytest.mark.builds
 def test_strings_work_on_nvidias_own_old_stub(home):
     run = build_cli(text_model(), "--triton-dir", home, UNPROBED)
     assert run.json["promoted"] == "python-fp32", run.stderr
