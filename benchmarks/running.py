@@ -52,9 +52,14 @@ def run_build(folder, model, *flags, watch_memory=False, code=EXAMPLES.parent):
     return seconds, peak
 
 
-def show(columns, file=sys.stdout):
-    """A Markdown table from {column: {row: cell}}."""
-    print("\n| | " + " | ".join(columns) + " |\n" + "|---" * (len(columns) + 1) + "|", file=file)
+def table(columns):
+    """A Markdown table from {column: {row: cell}}, after an empty line."""
+    lines = ["", "| | " + " | ".join(columns) + " |", "|---" * (len(columns) + 1) + "|"]
     for row in dict.fromkeys(row for cells in columns.values() for row in cells):
         line = " | ".join(str(cells.get(row, "")) for cells in columns.values())
-        print(f"| {row} | {line} |", file=file, flush=True)
+        lines.append(f"| {row} | {line} |")
+    return "\n".join(lines)
+
+
+def show(columns, file=sys.stdout):
+    print(table(columns), file=file, flush=True)
