@@ -23,10 +23,12 @@ from repo_builder.domain import (
     ServingConfig,
     Settings,
     Signature,
-    Step,
     Turn,
+    old_fields,
 )
+from repo_builder.domain.graph import Fields, Generated, Graph, Servable, Step, TritonModel
 from repo_builder.domain.measurements import Spent
+from repo_builder.domain.old_fields import Part as Part
 from repo_builder.options import JobOptions, ModelOptions
 from repo_builder.runtime.generation import looks_ahead
 from repo_builder.runtime.generation_facts import Facts, heard
@@ -366,15 +368,31 @@ class Trees:
 
 
 @dataclass(frozen=True)
-class Part:
-    """One of several models that a backend serves as one candidate."""
+class ToServe:
+    """A candidate under one serving config, for its backend to say which Triton models that makes."""
 
-    triton_name: str
-    step: Step  # with its artifact
-    settings: Settings
-    serving: ServingConfig | None = None  # if not the candidate's own
-    merges: bool = True
-    warm: Runner | None = None  # its inputs, from the candidate's, if it is worth a warm-up
+    artifact: Artifact
+    signature: Signature
+    config: Generated  # all but the backend's settings
+
+    @property
+    def serving(self) -> ServingConfig:
+        return self.config.serving
+
+    @property
+    def precision(self) -> str:
+        return self.config.precision
+
+    def as_one_model(self, settings: Settings | None = None, calls: Sequence[Step] = ()) -> TritonModel:
+        """`calls` are the models that its code calls. Their files may be in folders within its own."""
+        config = replace(self.config, settings=settings or Settings())
+        if calls:  # Triton would send a warm-up before they are loaded
+            config = replace(config, warmups=())
+        return TritonModel(self.signature, self.artifact.folder, config, tuple(calls))
+
+    def as_steps(self, *steps: Step, settings: Settings | None = None) -> Graph:
+        """An ensemble. `settings` are the candidate's as a whole, which tell the gate what shapes it takes."""
+        return Graph(self.signature, steps, origin=self.as_one_model(settings))
 
 
 @dataclass(frozen=True)
@@ -572,18 +590,21 @@ class Backend:
     triton_name: str
     takes: str  # a form
     making: Making
-    settings: Callable[[Artifact, str, ServingConfig], Settings] = lambda _artifact, _precision, _serving: Settings()
-    #: For an artifact that is served as an ensemble, given its precision: the steps.
-    ensemble: Callable[[Artifact, str, ServingConfig], Sequence[Part]] = lambda *_: ()
-    #: Writes the model's folder and its steps, with configs that are not ours. The text goes into the steps' names.
-    lay_out: Callable[[Artifact, ServingConfig, Path, str], None] | None = None
-    #: The further models that it calls, whose files are in folders within its own.
-    callees: Callable[[Artifact, ServingConfig], Sequence[Part]] = lambda *_: ()
+    #: The Triton models that a candidate is served as: by default, one with no settings.
+    served_as: Callable[[ToServe], Servable] = ToServe.as_one_model
     limits: Limits = field(default_factory=Limits)
     on_server: OnServer = field(default_factory=OnServer)
     in_process: InProcess = field(default_factory=InProcess)
     candidate_files: CandidateFiles = field(default_factory=CandidateFiles)
     packaging: Packaging = field(default_factory=Packaging)
+    # Until every backend has moved to `served_as`:
+    settings: Callable[[Artifact, str, ServingConfig], Settings] | None = None
+    ensemble: Callable[[Artifact, str, ServingConfig], Sequence[Part]] = lambda *_: ()
+    callees: Callable[[Artifact, ServingConfig], Sequence[Part]] = lambda *_: ()
+    lay_out: None = None
+
+    def __post_init__(self) -> None:
+        old_fields.adapt(self, ToServe.as_one_model)
 
 
 class Served(Protocol):
@@ -600,10 +621,12 @@ class Kind:
     """How a model is talked to."""
 
     name: str
-    #: The config's scheduling blocks, each with its fields.
-    scheduling: Callable[[ServingConfig], Mapping[str, Mapping[str, object]]]
+    #: The config's blocks that say how requests are queued and answered, with any state.
+    scheduling: Callable[[Generated], Fields]
     #: The requests that a client would make of one sample.
     requests: Callable[[Arrays], list[Arrays]]
+    #: The config's parameters that the model's own code needs for that.
+    parameters: Callable[[Generated], dict[str, str]] = lambda _: {}
     #: Writes a small program that calls the model, given its name, its signature, a sample and whether it is batched.
     #: By default, one that sends the sample's tensors.
     client_snippet: Callable[[str, Signature, Arrays, bool], str] | None = None

@@ -4,79 +4,91 @@ FIL takes one float32 matrix and gives another, under names of its own. So a can
 makes the matrix from the model's inputs, and another makes its outputs from FIL's scores.
 """
 
-from dataclasses import replace
-
 from repo_builder.backends import onnx
-from repo_builder.domain import Artifact, ServerInfo, ServingConfig, Settings, Signature, Step, TensorSpec
-from repo_builder.interfaces import Backend, Job, Limits, Making, NotApplicable, OnServer, Packaging, Part, Trees
+from repo_builder.domain import Artifact, ServerInfo, Settings, Signature, TensorSpec
+from repo_builder.domain.graph import Generated, Graph, Step, TritonModel, same_names
+from repo_builder.interfaces import Backend, Job, Limits, Making, NotApplicable, OnServer, Packaging, ToServe, Trees
 
-_INPUT, _OUTPUT = "input__0", "output__0"
+_FIL_INPUT, _FIL_OUTPUT = "input__0", "output__0"
 _FEATURES, _SCORES = "trees.features", "trees.scores"
 
 
-def _sides(inputs: tuple[TensorSpec, ...], outputs: tuple[TensorSpec, ...], widths: list[int]) -> dict[str, Signature]:
-    features, scores = (TensorSpec(n, "float32", (-1, w)) for n, w in zip((_FEATURES, _SCORES), widths, strict=True))
-    sides = {
-        "features": (inputs, (features,)),
-        "trees": ((replace(features, name=_INPUT),), (replace(scores, name=_OUTPUT),)),
-        "answers": ((scores,), outputs),
-    }
-    return {name: Signature(*tensors, {}, 1, "") for name, tensors in sides.items()}
+def _matrix(name: str, width: int) -> tuple[TensorSpec]:
+    return (TensorSpec(name, "float32", (-1, width)),)
 
 
 def _write_files(job: Job, trees: Trees) -> None:
     from repo_builder.backends.onnx import graphs
 
-    if not job.signature.batched or (
-        job.network.loaded_model.code.hooks.keys() & {"get_preprocess", "get_postprocess"}
-    ):
+    has_stages = job.network.loaded_model.code.hooks.keys() & {"get_preprocess", "get_postprocess"}
+    if has_stages or not job.signature.batched:
         raise NotApplicable("it is tried only for a batched model with no pre- or postprocess function")
-    sides = _sides(job.signature.inputs, job.signature.outputs, [trees.features, trees.scores])
-    for name in sides:
-        (job.folder / name).mkdir()
-    for name, graph in (("features", trees.before), ("answers", trees.after)):
-        graphs.save_as(graph, sides[name], job.folder / name / onnx.FILE)
+    if _target_count(trees) > 1:
+        raise NotApplicable("FIL refuses a model with several targets")
+    for role in ("features", "trees", "answers"):
+        (job.folder / role).mkdir()
+    before = Signature.of_part(job.signature.inputs, _matrix(_FEATURES, trees.features))
+    after = Signature.of_part(_matrix(_SCORES, trees.scores), job.signature.outputs)
+    graphs.save_as(trees.before, before, job.folder / "features" / onnx.FILE)
+    graphs.save_as(trees.after, after, job.folder / "answers" / onnx.FILE)
     (job.folder / "trees/checkpoint.tl").write_bytes(trees.checkpoint)
     (job.folder / "widths.txt").write_text(f"{trees.features} {trees.scores}")
 
 
+def _target_count(trees: Trees) -> int:
+    import treelite
+
+    header = treelite.Model.deserialize_bytes(trees.checkpoint).get_header_accessor()
+    return int(header.get_field("num_target")[0])
+
+
 def _describe(job: Job) -> Artifact:
-    widths = list(map(int, (job.folder / "widths.txt").read_text().split()))
+    widths = [int(word) for word in (job.folder / "widths.txt").read_text().split()]
     return Artifact(job.folder, job.signature.inputs, job.signature.outputs, {"widths": widths})
 
 
-def _ensemble(artifact: Artifact, _: str, serving: ServingConfig) -> list[Part]:
-    widths, parts = artifact.facts["widths"], []
+def _served_as(model: ToServe) -> Graph:
+    features, scores = model.artifact.facts["widths"]
+    return model.as_steps(
+        _onnx_step("features", model, model.artifact.inputs, _matrix(_FEATURES, features)),
+        _trees_step(model, features, scores),
+        _onnx_step("answers", model, _matrix(_SCORES, scores), model.artifact.outputs),
+    )
+
+
+def _onnx_step(role: str, model: ToServe, inputs: tuple[TensorSpec, ...], outputs: tuple[TensorSpec, ...]) -> Step:
+    config = Generated(onnx.BACKEND.triton_name, model.serving, Settings({"intra_op_thread_count": "1"}))
+    graph = TritonModel(Signature.of_part(inputs, outputs), model.artifact.folder / role, config)
+    return Step(role, graph, same_names(inputs), same_names(outputs))
+
+
+def _trees_step(model: ToServe, features: int, scores: int) -> Step:
     parameters = {
         "model_type": "treelite_checkpoint",
         # Scores as the model ends, with no class chosen. Before 25.09, is_classifier was called output_class.
         "is_classifier": "false",
         "output_class": "false",
-        "predict_proba": "true" if widths[1] > 1 else "false",
-        "cpu_nthread": str(serving.threads),
+        "predict_proba": "false",  # or FIL would put a softmax in place of a one-against-all model's sigmoids
+        "cpu_nthread": str(model.serving.threads),
     }
-    shared = {_INPUT: _FEATURES, _OUTPUT: _SCORES}
-    for name, signature in _sides(artifact.inputs, artifact.outputs, widths).items():
-        is_trees = signature.inputs[0].name == _INPUT and name == "trees"
-        own = Artifact(artifact.folder / name, signature.inputs, signature.outputs)
-        takes, gives = (
-            {s.name: shared[s.name] if is_trees else s.name for s in side} for side in (own.inputs, own.outputs)
-        )
-        step = Step(name, signature, takes, gives, replace(own, device=artifact.device) if is_trees else own)
-        settings = Settings(parameters if is_trees else {"intra_op_thread_count": "1"})
-        parts.append(Part("fil" if is_trees else onnx.BACKEND.triton_name, step, settings))
-    return parts
+    settings = Settings(parameters, squeezed=(_FIL_OUTPUT,) if scores == 1 else ())
+    signature = Signature.of_part(_matrix(_FIL_INPUT, features), _matrix(_FIL_OUTPUT, scores))
+    config = Generated(BACKEND.triton_name, model.serving, settings, device=model.artifact.device)
+    trees = TritonModel(signature, model.artifact.folder / "trees", config)
+    return Step("trees", trees, {_FIL_INPUT: _FEATURES}, {_FIL_OUTPUT: _SCORES}, tuned=True)
 
 
 def _obstacle(server: ServerInfo) -> str | None:
-    return "the embedded server has no FIL backend; NVIDIA's image has" if server.kind == "embedded" else None
+    if server.kind == "embedded":
+        return "the embedded server has no FIL backend; NVIDIA's image has"
+    return None
 
 
 BACKEND = Backend(
     name="fil",
     triton_name="fil",
     takes="trees",
-    ensemble=_ensemble,
+    served_as=_served_as,
     making=Making(write_files=_write_files, describe=_describe, listed=False),
     limits=Limits(obstacle=_obstacle, dtypes=onnx.BACKEND.limits.dtypes),
     on_server=OnServer(instance_bytes=100 << 20),

@@ -8,8 +8,9 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from repo_builder.backends import onnx, python
-from repo_builder.domain import Artifact, ServingConfig, Signature, Step
-from repo_builder.interfaces import Job, NotApplicable, Part
+from repo_builder.domain import Artifact, ServingConfig, Settings, Signature
+from repo_builder.domain.graph import Generated, Step, TritonModel
+from repo_builder.interfaces import Job, NotApplicable, ToServe
 from repo_builder.system import files, stored
 from repo_builder.worker import capture
 from repo_builder.worker.portable import Sources
@@ -24,21 +25,27 @@ def _write_files(job: Job, wanted: str) -> list[str]:
 
     if wanted and not any(wanted in compiled.artifacts for compiled in job.parts):
         raise NotApplicable("no part passes its own gate in this precision")
-    parts, described = [], []
+    parts = []
+    described = []
+    names = []
     for number, compiled in enumerate(job.parts):
         artifact = compiled.artifacts.get(wanted, compiled.artifacts[""])
-        files.link_tree(artifact.folder, job.folder / f"part{number}")
-        parts.append(part := copy.copy(compiled.part))
+        role = f"part{number}"
+        files.link_tree(artifact.folder, job.folder / role)
+        part = copy.copy(compiled.part)
         part.optimise = artifact.optimise
-        own = Artifact(Path(f"part{number}"), artifact.inputs, artifact.outputs, optimise=artifact.optimise)
-        described.append([stored.plain(replace(compiled.signature, layout={})), stored.plain(own)])
+        parts.append(part)
+        within = Artifact(Path(role), artifact.inputs, artifact.outputs, optimise=artifact.optimise)
+        described.append([stored.plain(replace(compiled.signature, layout={})), stored.plain(within)])
+        names.append(compiled.name if wanted in compiled.artifacts else f"{compiled.name} (fp32)")
     (job.folder / _FILE).write_text(json.dumps(described))
-    native, sources = job.network.native, Sources()
+
+    native = job.network.native
+    sources = Sources()
     imported = capture.dump((Host(native.model, parts), native.classes), job.folder / "model.pkl", sources)
     python.write_pickled(
         job.folder, job.signature.layout, imported, sources.has_bytecode, uses_torch=True, has_parts=True
     )
-    names = [compiled.name + " (fp32)" * (wanted not in compiled.artifacts) for compiled in job.parts]
     return [f"Its compiled parts are {', '.join(names)}."]
 
 
@@ -47,26 +54,31 @@ def _describe(job: Job) -> Artifact:
     return Artifact(job.folder, job.signature.inputs, job.signature.outputs, facts)
 
 
-def _callees(artifact: Artifact, serving: ServingConfig) -> list[Part]:
+def _served_as(model: ToServe) -> TritonModel:
+    """Its parts run within its own process, unless they are "served" as models of their own."""
+    calls = []
+    if model.artifact.facts["served"]:
+        described = TypeAdapter(_Described).validate_python(model.artifact.facts["parts"])
+        calls = [_part(model, signature, artifact) for signature, artifact in described]
+    return model.as_one_model(Settings({"INTRA_OP_THREAD_COUNT": str(model.serving.threads)}), calls)
+
+
+def _part(host: ToServe, signature: Signature, artifact: Artifact) -> Step:
     """Fewer instances of a part than of the host, so that the hosts' calls meet in it.
 
     Each has one thread, since the idle threads of one part would spin while the next one works.
     """
-    parts = []
-    for signature, own in (
-        TypeAdapter(_Described).validate_python(artifact.facts["parts"]) if artifact.facts["served"] else ()
-    ):
-        config = ServingConfig(signature.batch_limit, (serving.instances + 1) // 2, threads=1)
-        step = Step(own.folder.name, signature, {}, {}, replace(own, folder=artifact.folder / own.folder))
-        parts.append(Part(onnx.BACKEND.triton_name, step, onnx.BACKEND.settings(own, "fp32", config), config))
-    return parts
+    serving = ServingConfig(signature.batch_limit, (host.serving.instances + 1) // 2, threads=1)
+    config = Generated(onnx.BACKEND.triton_name, serving, outputs=artifact.outputs)
+    placed = replace(artifact, folder=host.artifact.folder / artifact.folder)
+    return Step(artifact.folder.name, onnx.BACKEND.served_as(ToServe(placed, signature, config)))
 
 
 BACKEND = replace(
     python.BACKEND,
     name="split",
     takes="parts",
-    callees=_callees,
+    served_as=_served_as,
     making=replace(
         python.BACKEND.making,
         write_files=_write_files,

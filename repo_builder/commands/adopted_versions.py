@@ -11,8 +11,8 @@ from repo_builder.accuracy.compare import typical_scales
 from repo_builder.accuracy.gate import Gate
 from repo_builder.domain import Case
 from repo_builder.errors import BuildError, UsageError
+from repo_builder.folders.placement import AsAdopted
 from repo_builder.interfaces import AdoptedFolder
-from repo_builder.lab.placement import AsAdopted
 from repo_builder.sources import triton_folder
 from repo_builder.triton import versions
 from repo_builder.triton.overlay import Overlay

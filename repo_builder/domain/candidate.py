@@ -130,6 +130,7 @@ class Settings:
     platform: str | None = None  # where the backend does not imply it
     ragged: tuple[str, ...] = ()  # the inputs that merge whatever their shapes
     scattered: dict[str, str] = field(default_factory=dict)  # outputs, each with the input whose shapes cut it
+    squeezed: tuple[str, ...] = ()  # the outputs whose axes of size 1 the backend drops, for Triton to put back
     profiles: int = 1  # how many of a plan's optimisation profiles each instance uses
     #: The inputs' shapes for each kind of request that runs other kernels than the rest, which the gate must so reach.
     landmarks: tuple[tuple[tuple[int, ...], ...], ...] = ()

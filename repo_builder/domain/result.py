@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from repo_builder.domain.candidate import Candidate, is_native
-from repo_builder.domain.graph import Chain
+from repo_builder.domain.chain import Chain
 from repo_builder.domain.kinds import REQUESTS, KindFacts
 from repo_builder.domain.signature import Reference
 from repo_builder.options import BuildOptions

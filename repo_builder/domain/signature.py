@@ -1,5 +1,7 @@
 """What is known of the native model: its tensors, and the inputs that it was asked about."""
 
+from __future__ import annotations
+
 import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -52,6 +54,11 @@ class Signature:
     batching: str
     #: The inputs that stay on the server within a sequence, each with the output that it becomes.
     states: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of_part(cls, inputs: tuple[TensorSpec, ...], outputs: tuple[TensorSpec, ...]) -> Signature:
+        """Of a step that only other steps call. It is batched wherever its config has a largest batch."""
+        return cls(inputs, outputs, layout={}, batch_limit=1, batching="")
 
     @property
     def kind(self) -> kinds.KindFacts:

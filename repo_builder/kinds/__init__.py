@@ -18,7 +18,8 @@ _MOST_BYTES = 64 << 20
 
 def of(signature: Signature) -> Kind:
     if signature.generates:
-        return replace(generation.KIND, client_snippet=snippets.for_generation)
+        decoupled = {"model_transaction_policy": {"decoupled": True}}
+        return replace(generation.KIND, scheduling=lambda _: decoupled, client_snippet=snippets.for_generation)
     if signature.states:
         return sequences.kind(signature)
     if signature.batched:

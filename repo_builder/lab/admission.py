@@ -8,19 +8,23 @@ from repo_builder.accuracy import landmarks
 from repo_builder.accuracy.gate import Gate, Opinion, UserCheck
 from repo_builder.backends import BACKENDS
 from repo_builder.domain import Candidate, Case, ServingConfig, Settings, StageCheck, is_native
+from repo_builder.domain.graph import Generated, Written, core_of
 from repo_builder.kinds import check_served
-from repo_builder.lab import gpu_memory
-from repo_builder.lab.lab import Lab, ServingFault
+from repo_builder.lab.faults import ServingFault
+from repo_builder.lab.lab import Lab
 from repo_builder.sources import SOURCES
-from repo_builder.triton.client import Model
+from repo_builder.triton.client import Model, says_out_of_memory
+
+_FORCING_DELAY_US = 20_000
 
 
 def is_bounded(model: Model) -> bool:
     """Whether it, or one of its steps, refuses the sizes beyond a profile."""
-    configs = [one.config for one in (model, *model.steps())]
-    return any(
-        b.triton_name == config.backend and b.on_server.bounded(config) for b in BACKENDS.values() for config in configs
-    )
+    for one in (model, *model.steps()):
+        backends = [backend for backend in BACKENDS.values() if backend.triton_name == one.config.backend]
+        if any(backend.on_server.bounded(one.config) for backend in backends):
+            return True
+    return False
 
 
 @dataclass(frozen=True)
@@ -34,51 +38,69 @@ class ServedChecks:
     def first(self, candidate: Candidate, plain: ServingConfig) -> Candidate:
         """Under the plain config. Where a GPU's memory runs out, the candidate's largest batch is halved."""
         assert candidate.artifact
-        # Of the user's own code, only a torch module can be moved to a GPU.
-        movable = (
-            not BACKENDS[candidate.backend].packaging.runs_code
-            or SOURCES[self.inner.reference.source].tensors == "torch"
-        )
-        artifact = replace(candidate.artifact, device=self.lab.info.device if movable else "cpu")
+        artifact = replace(candidate.artifact, device=self._device_for(candidate))
         candidate = replace(candidate, artifact=artifact)
-        while True:
-            config = candidate.within_limit(plain)
-            checked = self.check(candidate, config)
-            if artifact.device == "gpu" and gpu_memory.ran_out(checked.reason) and self.lab.was_crowded:
-                self.lab.restart()  # the others may have had the memory
-                checked = self.check(candidate, config)
-            if not (artifact.device == "gpu" and gpu_memory.ran_out(checked.reason) and config.max_batch_size > 1):
-                break
-            candidate = replace(candidate, max_batch=config.max_batch_size // 2)
-        if candidate.precision == "fp32" and (caveat := BACKENDS[candidate.backend].on_server.caveat(artifact)):
-            reason = f"{checked.reason}. {caveat}" if checked.status == "failed" else checked.reason
-            checked = replace(checked, notes=(*checked.notes, caveat), reason=reason)
-        if checked.passing and config.max_batch_size < plain.max_batch_size and not BACKENDS[candidate.backend].lay_out:
-            note = f"The GPU's memory runs out at larger batches, so it takes at most {config.max_batch_size} rows."
-            return replace(checked, notes=(*checked.notes, note))
+        if artifact.device == "gpu":
+            checked = self._at_the_largest_batch_that_fits(candidate, plain)
+        else:
+            checked = self.check(candidate, candidate.within_limit(plain))
+
+        caveat = BACKENDS[candidate.backend].on_server.caveat(artifact) if candidate.precision == "fp32" else None
+        if caveat:
+            checked = replace(checked, notes=(*checked.notes, caveat))
+            if checked.status == "failed":
+                checked = replace(checked, reason=f"{checked.reason}. {caveat}")
+        largest = checked.within_limit(plain).max_batch_size
+        if checked.passing and largest < plain.max_batch_size and not _is_adopted(self.lab, candidate, plain):
+            note = f"The GPU's memory runs out at larger batches, so it takes at most {largest} rows."
+            checked = replace(checked, notes=(*checked.notes, note))
         return checked
 
+    def _device_for(self, candidate: Candidate) -> str:
+        """Of the user's own code, only a torch module can be moved to a GPU."""
+        runs_code = BACKENDS[candidate.backend].packaging.runs_code
+        if runs_code and SOURCES[self.inner.reference.source].tensors != "torch":
+            return "cpu"
+        return self.lab.info.device
+
+    def _at_the_largest_batch_that_fits(self, candidate: Candidate, plain: ServingConfig) -> Candidate:
+        while True:
+            config = candidate.within_limit(plain)
+            checked, ran_out = self._check_for_memory(candidate, config)
+            if ran_out and self.lab.was_crowded:
+                self.lab.restart()  # the others may have had the memory
+                checked, ran_out = self._check_for_memory(candidate, config)
+            if not ran_out or config.max_batch_size <= 1:
+                return checked
+            smaller = replace(candidate, max_batch=config.max_batch_size // 2)
+            if smaller.within_limit(plain) == config:  # an adopted folder that is served as it is
+                return checked
+            candidate = smaller
+
+    def _check_for_memory(self, candidate: Candidate, config: ServingConfig) -> tuple[Candidate, bool]:
+        """Also says whether it failed for want of memory, which the start of the server's message may not."""
+        shortages = self.lab.memory_shortages
+        checked = self.check(candidate, config)
+        if checked.status != "failed":
+            return checked, False
+        if says_out_of_memory(checked.reason or ""):
+            return checked, True
+        if self.lab.memory_shortages > shortages:
+            return replace(checked, reason=f"the GPU ran out of memory: {checked.reason}"), True
+        return checked, False
+
     def check(self, candidate: Candidate, config: ServingConfig, name: str | None = None) -> Candidate:
-        inner, whole = self.inner.at(candidate.precision), self.whole.at(candidate.precision)
+        inner = self.inner.at(candidate.precision)
         if not config.stages:
             return check_on_server(self.lab, inner, self.user_check, candidate, config, name, self.older)
-        alone = replace(config, stages=None)
-        candidate = check_on_server(self.lab, inner, self.user_check, candidate, alone)
+        candidate = check_on_server(self.lab, inner, self.user_check, candidate, replace(config, stages=None))
         if not candidate.passing:
             return candidate
+        whole = self.whole.at(candidate.precision)
         chained = check_on_server(self.lab, whole, self.user_check, replace(candidate, checks=()), config, name)
         if not chained.checks:  # it did not load
             return replace(chained, checks=candidate.checks)
         return candidate.checked(replace(chained.checks[0], stage="ensemble"))
-
-
-def _with_version(check: StageCheck, gate: Gate, model: Model, cases: Sequence[Case], max_batch: int) -> StageCheck:
-    """The latest version's verdict, with that of an older one."""
-    answered = {case.id for case in gate.reference.cases}
-    own = check_served(gate, model, [case for case in cases if case.id in answered], max_batch, lambda *_: Opinion())
-    if own.fault:
-        return replace(check, fault=f"version {model.version}: {own.fault}")
-    return replace(check, merged=False) if own.merged is False else check
 
 
 def check_on_server(
@@ -91,47 +113,108 @@ def check_on_server(
     older: Mapping[int, Gate] = {},
 ) -> Candidate:
     """With `name`, the model is served under it, and its folder in the lab's repository can be promoted as it is."""
-    assert candidate.artifact
-    backend = BACKENDS[candidate.backend]
     gate = replace(gate, draws_natively=is_native(candidate.backend) and lab.info.device == "cpu")
-    # No probe can reach an artifact whose config refuses its shapes. An ensemble's cases have other shapes.
-    settings = Settings() if config.stages else backend.settings(candidate.artifact, candidate.precision, config)
-    taken = settings.inputs
-    cases = [case for case in gate.cases(config.max_batch_size) if not (taken and case.is_probe) or case.fits(taken)]
-    for shapes in settings.landmarks if len(gate.reference.cases) > 1 else ():  # not in a replay
-        if not (case := landmarks.case_at(gate, shapes)):
-            return candidate.failed("served", f"it has kernels for the shapes {list(shapes)}, which no case has")
-        cases += [] if case in cases else [case]
-
-    def run(config: ServingConfig, name: str | None) -> StageCheck:
-        with lab.serving(candidate, config, name) as model:
-            within = [case for case in cases if not case.far] if is_bounded(model) else cases
-            merges = not backend.lay_out or any(m.config.HasField("dynamic_batching") for m in (model, *model.steps()))
-            max_batch = config.max_batch_size if merges else 0
-            check = check_served(gate, model, within, max_batch, user_check)
-            for version, own_gate in older.items():
-                if not check.fault:
-                    check = _with_version(check, own_gate, replace(model, version=str(version)), within, max_batch)
-            return check
-
     try:
-        check = run(config, name)
+        cases = _cases_for(gate, config, _settings(lab, candidate, config))
+        visit = _Visit(lab, candidate, gate, cases, user_check, older)
+        check = visit.check(config, name)
         if check.merged is False and not check.fault:
-            # A very fast model answers before a second request arrives. Under load it will merge, so make it.
-            waiting = run(replace(config, instances=1, queue_delay_us=20_000, preferred_batch=None), None)
-            fault = waiting.fault or (None if waiting.merged else "the server's statistics show no merged requests")
-            check = replace(waiting, fault=fault) if fault else replace(check, merged=True)
-        if check.fault and (death := lab.recover()):
-            check = replace(check, fault=death)
+            check = _with_merging_forced(check, visit, config)
         checked = candidate.checked(check)
-    except ServingFault as error:
-        # Another backend may still start from a graph that this server cannot load. Python code has a second route.
-        artifact = None if backend.packaging.runs_code else candidate.artifact
-        skipped = replace(candidate, status="skipped", reason=error.reason, artifact=artifact)
-        lacks = error.stage == "server" or (
-            backend.limits.unsupported and re.search(backend.limits.unsupported, error.reason)
-        )
-        checked = skipped if lacks else candidate.failed(error.stage, error.reason)
+    except ServingFault as fault:
+        checked = _not_served(candidate, fault)
     if not checked.passing:
         lab.unload(candidate)
     return checked
+
+
+def _is_adopted(lab: Lab, candidate: Candidate, config: ServingConfig) -> bool:
+    return isinstance(core_of(lab.servable(candidate, config)).config, Written)
+
+
+def _settings(lab: Lab, candidate: Candidate, config: ServingConfig) -> Settings:
+    """Those that say what shapes it takes. They mean nothing for the cases from end to end, which have others."""
+    core = core_of(lab.servable(candidate, config)).config
+    if isinstance(core, Generated) and not config.stages:
+        return core.settings
+    return Settings()
+
+
+def _cases_for(gate: Gate, config: ServingConfig, settings: Settings) -> list[Case]:
+    cases = gate.cases(config.max_batch_size)
+    if settings.inputs:  # no probe can reach an artifact whose config refuses its shapes
+        cases = [case for case in cases if not case.is_probe or case.fits(settings.inputs)]
+    is_replay = len(gate.reference.cases) <= 1
+    if is_replay:
+        return cases
+    for shapes in settings.landmarks:
+        case = landmarks.case_at(gate, shapes)
+        if not case:
+            raise ServingFault("served", f"it has kernels for the shapes {list(shapes)}, which no case has")
+        if case not in cases:
+            cases.append(case)
+    return cases
+
+
+@dataclass(frozen=True)
+class _Visit:
+    """One candidate and the cases to judge it on, under any config."""
+
+    lab: Lab
+    candidate: Candidate
+    gate: Gate
+    cases: Sequence[Case]
+    user_check: UserCheck
+    older: Mapping[int, Gate]
+
+    def check(self, config: ServingConfig, name: str | None = None) -> StageCheck:
+        with self.lab.serving(self.candidate, config, name) as model:
+            cases = self.cases
+            if is_bounded(model):
+                cases = [case for case in cases if not case.far]
+            max_batch = config.max_batch_size if self._should_merge(model, config) else 0
+            check = check_served(self.gate, model, cases, max_batch, self.user_check)
+            for version, gate in self.older.items():
+                if not check.fault:
+                    check = _with_version(check, gate, replace(model, version=str(version)), cases, max_batch)
+            if check.fault and (death := self.lab.recover()):
+                return replace(check, fault=death)
+            return check
+
+    def _should_merge(self, model: Model, config: ServingConfig) -> bool:
+        """An adopted folder may take batches without merging requests."""
+        if not _is_adopted(self.lab, self.candidate, config):
+            return True
+        return any(one.config.HasField("dynamic_batching") for one in (model, *model.steps()))
+
+
+def _with_version(check: StageCheck, gate: Gate, model: Model, cases: Sequence[Case], max_batch: int) -> StageCheck:
+    """The latest version's verdict, with that of an older one."""
+    answered = {case.id for case in gate.reference.cases}
+    older = check_served(gate, model, [case for case in cases if case.id in answered], max_batch, lambda *_: Opinion())
+    if older.fault:
+        return replace(check, fault=f"version {model.version}: {older.fault}")
+    if older.merged is False:
+        return replace(check, merged=False)
+    return check
+
+
+def _with_merging_forced(check: StageCheck, visit: _Visit, config: ServingConfig) -> StageCheck:
+    """A very fast model answers before a second request arrives. Under load it will merge, so make it."""
+    waiting = visit.check(replace(config, instances=1, queue_delay_us=_FORCING_DELAY_US, preferred_batch=None))
+    if waiting.fault:
+        return waiting
+    if not waiting.merged:
+        return replace(waiting, fault="the server's statistics show no merged requests")
+    return replace(check, merged=True)
+
+
+def _not_served(candidate: Candidate, fault: ServingFault) -> Candidate:
+    """Skipped if the server lacks something, and else failed."""
+    backend = BACKENDS[candidate.backend]
+    lacks_an_operator = backend.limits.unsupported and re.search(backend.limits.unsupported, fault.reason)
+    if fault.stage != "server" and not lacks_an_operator:
+        return candidate.failed(fault.stage, fault.reason)
+    # Another backend may still start from a graph that this server cannot load. Python code has a second route.
+    artifact = None if backend.packaging.runs_code else candidate.artifact
+    return replace(candidate, status="skipped", reason=fault.reason, artifact=artifact)

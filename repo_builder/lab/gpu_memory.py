@@ -1,17 +1,9 @@
 """What the models on the build's server take of the GPUs' memory, by how much less of it is free."""
 
-import re
 from dataclasses import dataclass
 
 from repo_builder.options import BuildOptions
 from repo_builder.servers import gpu
-
-# How PyTorch, ONNX Runtime, TensorRT and CUDA's libraries each say it.
-_RAN_OUT = re.compile(r"out of memory|OutOfMemory|failed to allocate memory|_ALLOC_FAILED", re.IGNORECASE)
-
-
-def ran_out(reason: str | None) -> bool:
-    return bool(_RAN_OUT.search(reason or ""))
 
 
 @dataclass
@@ -25,8 +17,11 @@ class Meter:
 
     def read(self) -> int | None:
         """The MiB that have gone since the last reading."""
-        before, self._free = self._free, self.free()
-        return None if before is None or self._free is None else max(0, before - self._free)
+        before = self._free
+        self._free = self.free()
+        if before is None or self._free is None:
+            return None
+        return max(0, before - self._free)
 
     def excess(self, taken: int | None) -> str | None:
         limit = self.options.max_gpu_memory_mb

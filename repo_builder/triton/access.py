@@ -57,7 +57,9 @@ def parse_headers(given: Iterable[str]) -> dict[str, str]:
     """Each is `Name: value` or, as in curl, `@file` for a file with one of those on each line."""
     headers = {}
     for number, text in enumerate(given, 1):
-        lines = _lines(Path(text[1:]).expanduser()) if text.startswith("@") else {f"--header number {number}": text}
+        lines = {f"--header number {number}": text}
+        if text.startswith("@"):
+            lines = _lines(Path(text[1:]).expanduser())
         if not lines:
             raise UsageError(f"{text[1:]} holds no header. Write one on each line, as 'Name: value'.")
         for where, line in lines.items():

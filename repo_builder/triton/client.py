@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import importlib
 import json
 import queue
 import re
@@ -13,12 +15,16 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
-from typing import Any
-from urllib.parse import urlsplit
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from urllib.parse import SplitResult, urlsplit
 
 from google.protobuf import json_format
+from google.protobuf.message import Message
 from tritonclient import grpc as triton_grpc
-from tritonclient.grpc import model_config_pb2, service_pb2
+from tritonclient.grpc import service_pb2
+from tritonclient.grpc.model_config_pb2 import DataType, ModelConfig, ModelInput, ModelOutput
+from tritonclient.grpc.service_pb2 import ModelStatistics
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype, triton_to_np_dtype
 
 from repo_builder.domain import Turn
@@ -26,6 +32,19 @@ from repo_builder.errors import BuildError, UnavailableError, UsageError, brief,
 from repo_builder.runtime.structure import Arrays
 from repo_builder.triton import platforms, streams
 from repo_builder.triton.access import Access
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+    from tritonclient import http as triton_http
+
+    # tritonclient has each of these twice, with the same methods.
+    _Connection: TypeAlias = triton_grpc.InferenceServerClient | triton_http.InferenceServerClient
+    _Input: TypeAlias = triton_grpc.InferInput | triton_http.InferInput
+    _Result: TypeAlias = triton_grpc.InferResult | triton_http.InferResult
+    #: A request's inputs, and the arguments that give its place in a sequence.
+    _Request: TypeAlias = tuple[list[_Input], dict[str, int]]
+
+_M = TypeVar("_M", bound=Message)
 
 #: An ensemble cannot reshape its tensors, so this lists those with one value per row.
 COLUMNS_PARAMETER = "build_repo.one_per_row"
@@ -52,37 +71,51 @@ def says_out_of_memory(text: str) -> bool:
     return bool(_OUT_OF_MEMORY.search(text))
 
 
-def numpy_type(data_type: int) -> Any:
-    name = model_config_pb2.DataType.Name(data_type).removeprefix("TYPE_")
-    return triton_to_np_dtype("BYTES" if name == "STRING" else name)
+def numpy_type(data_type: int) -> DTypeLike:
+    name = DataType.Name(data_type).removeprefix("TYPE_").replace("STRING", "BYTES")
+    dtype: DTypeLike = triton_to_np_dtype(name)
+    return dtype
 
 
-def seconds_by_phase(before: Any, after: Any) -> dict[str, float]:
+def seconds_by_phase(before: ModelStatistics, after: ModelStatistics) -> dict[str, float]:
     """The mean time that a request spent in each phase, between two readings of a model's statistics."""
-    phases = {"queue": "queue", "input": "compute_input", "compute": "compute_infer", "output": "compute_output"}
-    readings = {phase: [getattr(s.inference_stats, name) for s in (before, after)] for phase, name in phases.items()}
-    return {phase: (new.ns - old.ns) / max(1, new.count - old.count) / 1e9 for phase, (old, new) in readings.items()}
+    fields = {"queue": "queue", "input": "compute_input", "compute": "compute_infer", "output": "compute_output"}
+    seconds = {}
+    for phase, field in fields.items():
+        old = getattr(before.inference_stats, field)
+        new = getattr(after.inference_stats, field)
+        seconds[phase] = (new.ns - old.ns) / max(1, new.count - old.count) / 1e9
+    return seconds
 
 
-def _as_json(config: Any) -> str:
-    return json_format.MessageToJson(config, preserving_proto_field_name=True, indent=None)
+@dataclass
+class Failures:
+    """How many of a client's requests the server has refused or failed, whoever caught the errors."""
+
+    total: int = 0
+    out_of_memory: int = 0
+
+
+def _parsed_address(url: str, is_http: bool) -> SplitResult:
+    if re.search("[@?]", url):  # addresses are logged, so this one is not even repeated
+        raise UsageError("a Triton address cannot hold a password or a query. Send credentials with --header.")
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(url if is_http else f"//{url.removeprefix('grpc://')}")
+        if parts.hostname and parts.port != 0 and (is_http or (parts.port and not parts.path)):
+            return parts
+    raise UsageError(f"{url!r} is not a Triton address. Write HOST:PORT for gRPC, or http://HOST:PORT.")
 
 
 class Client:
     """`url` is a gRPC address, or HTTP if it starts with http:// or https://."""
 
     def __init__(self, url: str, timeout: float = 600.0, access: Access | None = None) -> None:
-        self.url, self.timeout, self._access = url, timeout, access or Access()
+        self.url = url
+        self.timeout = timeout
         self.http = url.lower().startswith(("http://", "https://"))
-        if re.search("[@?]", url):  # addresses are logged, so this one is not even repeated
-            raise UsageError("a Triton address cannot hold a password or a query. Send credentials with --header.")
-        try:
-            parts = urlsplit(url if self.http else f"//{url.removeprefix('grpc://')}")
-            usable = bool(parts.hostname and parts.port != 0 and (self.http or (parts.port and not parts.path)))
-        except ValueError:
-            usable = False
-        if not usable:
-            raise UsageError(f"{url!r} is not a Triton address. Write HOST:PORT for gRPC, or http://HOST:PORT.")
+        self.failures = Failures()
+        self._access = access or Access()
+        parts = _parsed_address(url, self.http)
         if parts.scheme == "http" and self._access.wants_tls:
             raise UsageError(f"{url} is not encrypted, so the TLS flags cannot apply. Write https:// instead.")
         self.address = parts.netloc + parts.path.rstrip("/")
@@ -90,32 +123,38 @@ class Client:
         self._local = threading.local()
         self._grpc = None if self.http else self._grpc_client()
 
-    def _grpc_client(self) -> Any:
+    def with_timeout(self, seconds: float) -> Client:
+        """On the same gRPC connection, and with the same count of failures."""
+        other = copy.copy(self)
+        other.timeout = seconds
+        return other
+
+    def _grpc_client(self) -> _Connection:
         access = self._access
+        authorities: Path | str | None = access.ca_cert
+        if self._tls and not authorities:
+            authorities = ssl.get_default_verify_paths().cafile
         return triton_grpc.InferenceServerClient(
             self.address,
             ssl=self._tls,
-            root_certificates=access.ca_cert or (ssl.get_default_verify_paths().cafile if self._tls else None),
+            root_certificates=authorities,
             certificate_chain=access.client_cert,
             private_key=access.client_key or access.client_cert,
             channel_args=channel_options(self.address),
         )
 
-    def _tls_context(self, **_: Any) -> Any:
+    def _tls_context(self, **_: object) -> ssl.SSLContext:
         from gevent.ssl import SSLContext  # type: ignore[import-untyped]
 
         return self._access.context(SSLContext(ssl.PROTOCOL_TLS_CLIENT))
 
     @property
-    def _api(self) -> Any:
-        if not self.http:
-            return triton_grpc
-        from tritonclient import http  # it imports gevent, which a gRPC client has no use for
-
-        return http
+    def _api(self) -> ModuleType:
+        """Its HTTP module imports gevent, which a gRPC client has no use for."""
+        return importlib.import_module("tritonclient.http" if self.http else "tritonclient.grpc")
 
     @property
-    def _client(self) -> Any:
+    def _client(self) -> _Connection:
         if self.http and not hasattr(self._local, "client"):  # an HTTP client belongs to the thread that made it
             self._local.client = self._api.InferenceServerClient(
                 self.address,
@@ -132,23 +171,30 @@ class Client:
         try:
             yield
         except (InferenceServerException, OSError, ValueError, HTTPException) as error:
-            # -v prints a chained error as it is, secrets included.
-            raise self._explained(error) from (None if self._access.headers else error)
+            explained = self._explained(error)
+            if isinstance(explained, RequestError):
+                self.failures.total += 1
+                if explained.out_of_memory:
+                    self.failures.out_of_memory += 1
+            if self._access.headers:  # -v prints a chained error as it is, secrets included
+                raise explained from None
+            raise explained from error
 
     def _explained(self, error: Exception) -> Exception:
         if not isinstance(error, InferenceServerException):  # no HTTP connection, or a reply that is not Triton's
             return self._unreachable(self._access.scrub(str(error)))
         status = str(error.status()).removeprefix("StatusCode.")
-        page = error.debug_details() if self.http else None  # a proxy's, in place of Triton's JSON
-        message = brief(self._access.scrub(f"HTTP {status}: {page}" if page else error.message()), 600)
-        message = refusal_in(error.message()) or message
+        whole = error.message()
+        if self.http and error.debug_details():  # a proxy's page, in place of Triton's JSON
+            whole = f"HTTP {status}: {error.debug_details()}"
+        message = refusal_in(error.message()) or brief(self._access.scrub(whole), 600)
         if status in ("401", "403", "UNAUTHENTICATED", "PERMISSION_DENIED") or "is restricted" in message:
             return UnavailableError(f"{self.url} refused access ({brief(message, 150)}). Send its key with --header.")
         if status in ("413", "RESOURCE_EXHAUSTED") or "--http-max-input-size" in message:
             return TooLargeError(message)
         if status in ("502", "504") or (status == "UNAVAILABLE" and not self._is_live()):
             return self._unreachable(message)
-        return RequestError(message, whole=error.message())
+        return RequestError(message, whole=whole)
 
     def _is_live(self) -> bool:
         try:
@@ -158,24 +204,33 @@ class Client:
 
     def _unreachable(self, cause: str) -> UnavailableError:
         protocol = "HTTP" if self.http else "gRPC"
-        tls = ", with TLS and these certificates" if self._tls else ", without TLS"
+        if self._tls:
+            cause, how = brief(cause, 220), "with TLS and these certificates"
+        else:
+            cause, how = brief(cause, 100), "without TLS"
         return UnavailableError(
-            f"no Triton answers at {self.url} ({brief(cause, 220 if self._tls else 100)}). "
-            f"Check that it runs, and that this is its {protocol} port{tls}."
+            f"no Triton answers at {self.url} ({cause}). "
+            f"Check that it runs, and that this is its {protocol} port, {how}."
         )
 
     @property
-    def _headers(self) -> dict[str, Any]:
-        return {"headers": dict(self._access.headers)} if self._access.headers else {}  # tritonclient adds to them
+    def _headers(self) -> dict[str, dict[str, str]]:
+        """As an argument for tritonclient. It is a copy, since that adds to them."""
+        if not self._access.headers:
+            return {}
+        return {"headers": dict(self._access.headers)}
 
-    def _call(self, method: str, *args: Any, timeout: float = 30.0, **kwargs: Any) -> Any:
-        kwargs.update(self._headers, **({} if self.http else {"client_timeout": timeout}))
+    def _call(self, method: str, *args: object, timeout: float = 30.0, **kwargs: object) -> Any:
+        kwargs.update(self._headers)
+        if not self.http:
+            kwargs["client_timeout"] = timeout
         with self._errors():
             return getattr(self._client, method)(*args, **kwargs)
 
-    def _message(self, reply: Any, kind: Any) -> Any:
+    def _message(self, reply: Any, kind: type[_M]) -> _M:
         """HTTP's JSON as the protobuf message that gRPC gives."""
-        return json_format.ParseDict(reply, kind(), ignore_unknown_fields=True) if self.http else reply
+        message: _M = json_format.ParseDict(reply, kind(), ignore_unknown_fields=True) if self.http else reply
+        return message
 
     def server_version(self) -> str:
         return str(self._message(self._call("get_server_metadata"), service_pb2.ServerMetadataResponse).version)
@@ -183,18 +238,22 @@ class Client:
     def states(self) -> dict[str, str | None]:
         """For each model in the server's repositories: None if a version is ready, else why none is."""
         reply = self._call("get_model_repository_index")
-        entries = self._message({"models": reply} if self.http else reply, service_pb2.RepositoryIndexResponse).models
+        if self.http:
+            reply = {"models": reply}
+        entries = self._message(reply, service_pb2.RepositoryIndexResponse).models
         ready = {entry.name for entry in entries if entry.state == "READY"}
         return {entry.name: None if entry.name in ready else entry.reason or "not loaded" for entry in entries}
 
-    def load(self, name: str, config: Any = None) -> None:
+    def load(self, name: str, config: ModelConfig | None = None) -> None:
         """From the server's repository; with `config`, under that in place of its own."""
         self._call("load_model", name, config=config and self._as_json(config), timeout=self.timeout)
 
-    def upload(self, name: str, config: Any, files: Mapping[str, Path | bytes]) -> None:
+    def upload(self, name: str, config: ModelConfig, files: Mapping[str, Path | bytes]) -> None:
         """Load a model from these files, by their paths within its folder. The server keeps them until it stops."""
         size = sum(len(file) if isinstance(file, bytes) else file.stat().st_size for file in files.values())
-        if size * (4 / 3 if self.http else 1) > UPLOAD_LIMIT:  # HTTP carries them as base64
+        if self.http:  # it carries them as base64
+            size = size * 4 // 3
+        if size > UPLOAD_LIMIT:
             raise TooLargeError(f"one request holds at most {UPLOAD_LIMIT / 2**30:.2g} GiB")
         content = {
             f"file:{path}": file if isinstance(file, bytes) else file.read_bytes() for path, file in files.items()
@@ -206,21 +265,22 @@ class Client:
                 raise TooLargeError("the connection was closed during the upload") from None  # as proxies refuse it
             raise
 
-    def _as_json(self, config: Any) -> str:
-        too_new = config.platform == platforms.AOTI and self.server_version() == platforms.EMBEDDED_VERSION
-        return _as_json(platforms.for_embedded(config) if too_new else config)
+    def _as_json(self, config: ModelConfig) -> str:
+        if config.platform == platforms.AOTI and self.server_version() == platforms.EMBEDDED_VERSION:
+            config = platforms.for_embedded(config)
+        return json_format.MessageToJson(config, preserving_proto_field_name=True, indent=None)
 
     def unload(self, name: str) -> None:
         self._call("unload_model", name)
 
     def model(self, name: str, version: str = "") -> Model:
         reply = self._call("get_model_config", name, version)
-        return Model(
-            self, name, version, self._message(reply, model_config_pb2.ModelConfig) if self.http else reply.config
-        )
+        if self.http:
+            return Model(self, name, version, self._message(reply, ModelConfig))
+        return Model(self, name, version, reply.config)
 
-    def statistics(self, name: str, version: str = "") -> Any:
-        """The `ModelStatistics` of the given version, or of the highest."""
+    def statistics(self, name: str, version: str = "") -> ModelStatistics:
+        """Of the given version, or of the highest."""
         return max(self._statistics(name, version), key=lambda entry: int(entry.version))
 
     def loaded(self) -> dict[str, int]:
@@ -228,29 +288,33 @@ class Client:
         entries = sorted(self._statistics("", ""), key=lambda entry: int(entry.version))
         return {entry.name: int(entry.version) for entry in entries}
 
-    def _statistics(self, name: str, version: str) -> Any:
+    def _statistics(self, name: str, version: str) -> list[ModelStatistics]:
         reply = self._call("get_inference_statistics", name, version)
-        return self._message(reply, service_pb2.ModelStatisticsResponse).model_stats
+        return list(self._message(reply, service_pb2.ModelStatisticsResponse).model_stats)
 
-    def _inputs(self, arrays: Arrays) -> list[Any]:
-        inputs = [self._api.InferInput(name, list(a.shape), np_to_triton_dtype(a.dtype)) for name, a in arrays.items()]
-        for tensor, array in zip(inputs, arrays.values(), strict=True):
+    def _inputs(self, arrays: Arrays) -> list[_Input]:
+        inputs = []
+        for name, array in arrays.items():
+            tensor = self._api.InferInput(name, list(array.shape), np_to_triton_dtype(array.dtype))
             tensor.set_data_from_numpy(array)
+            inputs.append(tensor)
         return inputs
 
-    def infer(self, name: str, version: str, arrays: Arrays) -> Any:
+    def infer(self, name: str, version: str, arrays: Arrays) -> _Result:
         return self._call("infer", name, self._inputs(arrays), version, timeout=self.timeout)
 
     def infer_together(
         self, name: str, version: str, requests: Sequence[Arrays], turns: Sequence[Turn] = ()
-    ) -> list[Any]:
+    ) -> list[_Result]:
         """Send all the requests before waiting for any."""
         places = [{"sequence_id": t.sequence, "sequence_start": t.start, "sequence_end": t.end} for t in turns]
         prepared = list(zip(map(self._inputs, requests), places or [{}] * len(requests), strict=True))
+        send = self._http_together if self.http else self._grpc_together
         with self._errors():
-            results = (self._http_together if self.http else self._grpc_together)(name, version, prepared)
-            if error := next((result for result in results if isinstance(result, Exception)), None):
-                raise error
+            results = send(name, version, prepared)
+            for result in results:
+                if isinstance(result, Exception):
+                    raise result
             return results
 
     def stream(self, name: str, version: str, arrays: Arrays) -> Iterator[Arrays]:
@@ -261,22 +325,23 @@ class Client:
             else:
                 yield from streams.over_grpc(self._client, name, version, self._inputs(arrays), headers, self.timeout)
 
-    def _http_together(self, name: str, version: str, prepared: Sequence[Any]) -> list[Any]:
+    def _http_together(self, name: str, version: str, prepared: Sequence[_Request]) -> list[_Result | Exception]:
         """Not by `async_infer`: it sleeps 10 ms after each request, so a fast model would never see two at once."""
         from gevent.pool import Group  # type: ignore[import-untyped]
 
         client = self._client
 
-        def send(request: Any) -> Any:
+        def send(request: _Request) -> _Result | Exception:
+            inputs, place = request
             try:
-                return client.infer(name, request[0], version, **request[1], **self._headers)
+                return client.infer(name, inputs, version, **place, **self._headers)
             except Exception as error:  # gevent would print it
                 return error
 
         return list(Group().map(send, prepared))
 
-    def _grpc_together(self, name: str, version: str, prepared: Sequence[Any]) -> list[Any]:
-        boxes: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in prepared]
+    def _grpc_together(self, name: str, version: str, prepared: Sequence[_Request]) -> list[_Result | Exception]:
+        boxes: list[queue.SimpleQueue[_Result | Exception]] = [queue.SimpleQueue() for _ in prepared]
         for (inputs, place), box in zip(prepared, boxes, strict=True):
             self._client.async_infer(
                 name,
@@ -305,8 +370,9 @@ _CHANNEL_OPTIONS = [
 def channel_options(address: str) -> list[tuple[str, int]]:
     """gRPC would ask the proxy in `https_proxy` even for this machine, which that cannot reach."""
     host = urlsplit(f"//{address}").hostname or ""
-    is_local = host in ("localhost", "::1", "0.0.0.0") or bool(re.fullmatch(r"127(\.\d+){3}", host))
-    return [*_CHANNEL_OPTIONS, *[("grpc.enable_http_proxy", 0)] * is_local]
+    if host in ("localhost", "::1", "0.0.0.0") or re.fullmatch(r"127(\.\d+){3}", host):
+        return [*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", 0)]
+    return list(_CHANNEL_OPTIONS)
 
 
 @dataclass(frozen=True)
@@ -319,24 +385,28 @@ class Model:
     client: Client
     name: str
     version: str
-    config: Any
+    config: ModelConfig
     batcher: str | None = None  # for an ensemble, which counts each request as one execution: the step that batches
 
     def to_wire(self, inputs: Arrays) -> Arrays:
-        columns = {tensor.name for tensor in self.config.input if self.is_column(tensor)}
-        return {
-            name: array[:, None] if name in columns and array.ndim == 1 else array for name, array in inputs.items()
-        }
+        sent = dict(inputs)
+        for tensor in self.config.input:
+            if tensor.name in sent and sent[tensor.name].ndim == 1 and self.is_column(tensor):
+                sent[tensor.name] = sent[tensor.name][:, None]
+        return sent
 
-    def _from_wire(self, result: Any) -> Arrays:
+    def _from_wire(self, result: _Result) -> Arrays:
         outputs = {}
         for tensor in self.config.output:
             array = result.as_numpy(tensor.name)
-            if array is not None:
-                outputs[tensor.name] = array[:, 0] if self.is_column(tensor) and array.ndim == 2 else array
+            if array is None:
+                continue
+            if array.ndim == 2 and self.is_column(tensor):
+                array = array[:, 0]
+            outputs[tensor.name] = array
         return outputs
 
-    def is_column(self, tensor: Any) -> bool:
+    def is_column(self, tensor: ModelInput | ModelOutput) -> bool:
         if COLUMNS_PARAMETER in self.config.parameters:
             return tensor.name in json.loads(self.config.parameters[COLUMNS_PARAMETER].string_value)
         return bool(self.config.max_batch_size and tensor.HasField("reshape") and not tensor.reshape.shape)
@@ -379,11 +449,13 @@ class Model:
 
     def steps(self) -> list[Model]:
         """An ensemble's, with those of any ensemble among them."""
-        own = [self.client.model(step.model_name) for step in self.config.ensemble_scheduling.step]
-        return [inner for step in own for inner in (step, *step.steps())]
+        steps = [self.client.model(step.model_name) for step in self.config.ensemble_scheduling.step]
+        return [inner for step in steps for inner in (step, *step.steps())]
 
     def is_ragged(self) -> bool:
         return any(tensor.allow_ragged_batch for one in (self, *self.steps()) for tensor in one.config.input)
 
-    def statistics(self) -> Any:
-        return self.client.statistics(*((self.batcher,) if self.batcher else (self.name, self.version)))
+    def statistics(self) -> ModelStatistics:
+        if self.batcher:
+            return self.client.statistics(self.batcher)
+        return self.client.statistics(self.name, self.version)

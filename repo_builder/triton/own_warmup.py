@@ -1,10 +1,9 @@
 """A `model_warmup` that the user wrote, which takes the place of the build's."""
 
-import shutil
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from repo_builder.triton import config, fields
+from repo_builder.triton import fields
 from repo_builder.triton.fields import Fields
 
 
@@ -13,8 +12,10 @@ def resolve(warmups: Sequence[Fields], home: Path) -> None:
     for warmup in warmups:
         warmup.setdefault("batch_size", 1)  # or Triton would skip it
     for tensor in _from_files(warmups):
-        usual = home / "warmup" / tensor["input_data_file"]
-        tensor["input_data_file"] = str((usual if usual.is_file() else home / tensor["input_data_file"]).absolute())
+        file = home / "warmup" / tensor["input_data_file"]
+        if not file.is_file():
+            file = home / tensor["input_data_file"]
+        tensor["input_data_file"] = str(file.absolute())
 
 
 def data_files(warmups: Sequence[Fields]) -> list[Path]:
@@ -26,29 +27,18 @@ def fits(warmups: Sequence[Fields], required: Collection[str], optional: Collect
     return all({*required} <= warmup.get("inputs", {}).keys() <= {*required, *optional} for warmup in warmups)
 
 
+def stored_names(warmups: Sequence[Fields]) -> dict[Path, str]:
+    """The name that each data file has in a model's warmup folder."""
+    return {file: f"own_{number}" for number, file in enumerate(data_files(warmups))}
+
+
 def as_stored(warmups: Sequence[Fields]) -> list[Fields]:
-    """With the names that their files have in a model's folder."""
+    """A copy that names its files as a model's folder has them."""
     stored: list[Fields] = fields.of(fields.message({"model_warmup": warmups})).get("model_warmup", [])
-    sources = data_files(warmups)
+    names = stored_names(warmups)
     for tensor in _from_files(stored):
-        tensor["input_data_file"] = f"own_{sources.index(Path(tensor['input_data_file']))}"
+        tensor["input_data_file"] = names[Path(tensor["input_data_file"])]
     return stored
-
-
-def lay_over(warmups: Sequence[Fields], folder: Path) -> None:
-    """If this model takes their inputs. An ensemble cannot be warmed up itself, so there that is one of its steps."""
-    parsed = config.read(folder)
-    required = [tensor.name for tensor in parsed.input if not tensor.optional]
-    if not warmups or parsed.ensemble_scheduling.step or not fits(warmups, required, [t.name for t in parsed.input]):
-        return
-    for unused in {tensor.input_data_file for warmup in parsed.model_warmup for tensor in warmup.inputs.values()}:
-        if unused:
-            (folder / "warmup" / unused).unlink(missing_ok=True)
-    for number, file in enumerate(data_files(warmups)):
-        (folder / "warmup").mkdir(exist_ok=True)
-        shutil.copyfile(file, folder / "warmup" / f"own_{number}")
-    written = fields.of(parsed) | {"model_warmup": as_stored(warmups)}
-    (folder / "config.pbtxt").write_text(config.unparse(fields.message(written)), encoding="ascii")
 
 
 def _from_files(warmups: Sequence[Fields]) -> Iterator[Fields]:

@@ -4,14 +4,21 @@ So such a model has a second config without it, which Triton reads only when sta
 stand-in then knows the package by its file's name.
 """
 
+from __future__ import annotations
+
 import copy
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # the worker imports this file, and must not have gRPC
+    from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 AOTI = "torch_aoti"
-EMBEDDED_CONFIG, EMBEDDED_VERSION = "build-repo-embedded", "2.51.0"
+EMBEDDED_CONFIG = "build-repo-embedded"
+EMBEDDED_VERSION = "2.51.0"
 
 
-def for_embedded(config: Any) -> Any:
+def for_embedded(config: ModelConfig) -> ModelConfig:
     config = copy.deepcopy(config)
-    config.platform, config.default_model_filename = "", config.default_model_filename or "model.pt2"
+    config.platform = ""
+    config.default_model_filename = config.default_model_filename or "model.pt2"
     return config

@@ -3,25 +3,35 @@
 tritonclient has one gRPC stream for each client, and nothing for /generate_stream. So these use its connections.
 """
 
+from __future__ import annotations
+
 import base64
 import json
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 import grpc
 import numpy as np
-from tritonclient.grpc import InferResult, service_pb2
+from tritonclient.grpc import InferenceServerClient, InferInput, InferResult, service_pb2
 from tritonclient.utils import InferenceServerException
 
 from repo_builder.runtime.generation_fields import TENSORS
 from repo_builder.runtime.structure import Arrays
 
+if TYPE_CHECKING:
+    from tritonclient import http
+
 _INPUTS = {"text_input", "audio", *TENSORS}  # any other field is a parameter: one flag, or one whole number
 
 
 def over_grpc(
-    client: Any, name: str, version: str, inputs: list[Any], headers: Mapping[str, str], timeout: float
+    client: InferenceServerClient,
+    name: str,
+    version: str,
+    inputs: list[InferInput],
+    headers: Mapping[str, str],
+    timeout: float,
 ) -> Iterator[Arrays]:
     request = service_pb2.ModelInferRequest(model_name=name, model_version=version)
     for tensor in inputs:
@@ -47,22 +57,42 @@ def over_grpc(
         call.cancel()
 
 
-def over_http(client: Any, name: str, version: str, arrays: Arrays, headers: Mapping[str, str]) -> Iterator[Arrays]:
-    def plain(key: str, item: Any) -> Any:
-        return (base64.b64encode(item) if key == "audio" else item).decode() if isinstance(item, bytes) else item
-
-    body = {key: [plain(key, item) for item in array.tolist()] for key, array in arrays.items()}
-    body |= {key: values[0] for key, values in body.items() if key not in _INPUTS}
-    path = f"v2/models/{quote(name)}{f'/versions/{version}' if version else ''}/generate_stream"
-    response = client._post(path, json.dumps(body).encode(), dict(headers) or None, None)
+def over_http(
+    client: http.InferenceServerClient, name: str, version: str, arrays: Arrays, headers: Mapping[str, str]
+) -> Iterator[Arrays]:
+    path = f"v2/models/{quote(name)}"
+    if version:
+        path += f"/versions/{version}"
+    response = client._post(f"{path}/generate_stream", _json_body(arrays), dict(headers) or None, None)
     try:
         if response.status_code != 200:
             raise InferenceServerException(response.read().decode(errors="replace"), str(response.status_code))
         while line := response.readline(b"\n"):
-            if line.startswith(b"data:"):  # an error can follow the 200
-                if "error" in (event := json.loads(line.removeprefix(b"data:"))):
-                    raise InferenceServerException(event["error"])
-                numbers = {key: np.atleast_1d(event[key]) for key in ("token_ids", "num_output_tokens") if key in event}
-                yield {"text_output": np.array([event.get("text_output", "").encode()], object), **numbers}
+            if line.startswith(b"data:"):
+                yield _outputs_of(line.removeprefix(b"data:"))
     finally:
         response.release()
+
+
+def _json_body(arrays: Arrays) -> bytes:
+    body = {}
+    for key, array in arrays.items():
+        values = [_as_json_value(key, item) for item in array.tolist()]
+        body[key] = values if key in _INPUTS else values[0]
+    return json.dumps(body).encode()
+
+
+def _as_json_value(key: str, item: object) -> object:
+    if not isinstance(item, bytes):
+        return item
+    if key == "audio":
+        return base64.b64encode(item).decode()
+    return item.decode()
+
+
+def _outputs_of(data: bytes) -> Arrays:
+    event = json.loads(data)
+    if "error" in event:  # it can follow the 200
+        raise InferenceServerException(event["error"])
+    numbers = {key: np.atleast_1d(event[key]) for key in ("token_ids", "num_output_tokens") if key in event}
+    return {"text_output": np.array([event.get("text_output", "").encode()], object), **numbers}

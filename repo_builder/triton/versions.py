@@ -1,9 +1,10 @@
 """Which of a model's version folders Triton serves."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+
+from repo_builder.domain.graph import Fields
 
 
 def is_number(name: str) -> bool:
@@ -16,12 +17,13 @@ def in_folder(model: Path) -> list[int]:
     return sorted(int(path.name) for path in model.iterdir() if path.is_dir() and is_number(path.name))
 
 
-def served(config: Mapping[str, Any], numbers: Iterable[int]) -> tuple[int, ...]:
+def served(config: Fields, numbers: Iterable[int]) -> tuple[int, ...]:
     """Those that its `version_policy` picks, lowest first. A request that names no version gets the last.
 
     `config` is in protobuf's JSON form.
     """
-    policy, present = config.get("version_policy", {}), sorted(numbers)
+    policy = config.get("version_policy", {})
+    present = sorted(numbers)
     if "specific" in policy:
         named = {int(number) for number in policy["specific"].get("versions", ())}
         return tuple(number for number in present if number in named)
@@ -33,4 +35,6 @@ def served(config: Mapping[str, Any], numbers: Iterable[int]) -> tuple[int, ...]
 
 def in_words(numbers: Sequence[int]) -> str:
     *others, last = map(str, numbers)
-    return f"versions {', '.join(others)} and {last}" if others else f"version {last}"
+    if not others:
+        return f"version {last}"
+    return f"versions {', '.join(others)} and {last}"

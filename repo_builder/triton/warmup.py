@@ -7,42 +7,29 @@ that has yet to answer on that server, we leave its warm-up out and send it as r
 import copy
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelWarmup
 from tritonclient.utils import deserialize_bytes_tensor
 
-from repo_builder.runtime.structure import Array, Arrays
+from repo_builder.runtime.structure import Array
 from repo_builder.triton.client import Model, RequestError, numpy_type
 
 
-@dataclass(frozen=True)
-class Warmup:
-    name: str
-    inputs: Arrays  # one row, if the model is batched
-    rows: int = 1  # Triton repeats it
-    count: int = 3
-
-    def file(self, number: int) -> str:
-        """Within the model's warmup folder."""
-        return f"{'input' if self.name == 'sample' else self.name}_{number}"
-
-
-def left_out(config: Any) -> Any:
+def left_out(config: ModelConfig) -> ModelConfig:
     config = copy.deepcopy(config)
     config.ClearField("model_warmup")
     return config
 
 
-def send(model: Model, config: Any, read: Callable[[str], bytes]) -> None:
+def send(model: Model, config: ModelConfig, read: Callable[[str], bytes]) -> None:
     """`read` gives a file by its path within the model's folder. Each instance should get a request."""
     instances = sum(group.count for group in config.instance_group) or 1
     for warmup in config.model_warmup:
         if not warmup.batch_size:  # Triton skips it
             continue
         rows = warmup.batch_size if config.max_batch_size else None
-        inputs = {name: _array(t, read, rows) for name, t in warmup.inputs.items()}
+        inputs = {name: _array(tensor, read, rows) for name, tensor in warmup.inputs.items()}
         try:
             for _ in range(warmup.count or 1):
                 model.together([inputs] * instances)
@@ -50,7 +37,7 @@ def send(model: Model, config: Any, read: Callable[[str], bytes]) -> None:
             raise RequestError(f"it fails its warm-up: {error}") from error
 
 
-def _array(tensor: Any, read: Callable[[str], bytes], rows: int | None) -> Array:
+def _array(tensor: ModelWarmup.Input, read: Callable[[str], bytes], rows: int | None) -> Array:
     """Zeros stand in for `random_data` too: they warm a model up as well, and are a valid index."""
     dtype = np.dtype(numpy_type(tensor.data_type))
     values: Array
@@ -60,4 +47,6 @@ def _array(tensor: Any, read: Callable[[str], bytes], rows: int | None) -> Array
         values = deserialize_bytes_tensor(read(f"warmup/{tensor.input_data_file}"))
     else:  # Triton takes the start of a file that is too long
         values = np.frombuffer(read(f"warmup/{tensor.input_data_file}"), dtype, math.prod(tensor.dims))
-    return values.reshape(tensor.dims) if rows is None else np.repeat(values.reshape(1, *tensor.dims), rows, 0)
+    if rows is None:
+        return values.reshape(tensor.dims)
+    return np.repeat(values.reshape(1, *tensor.dims), rows, 0)

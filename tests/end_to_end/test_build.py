@@ -12,7 +12,7 @@ import torch
 from helpers import DOUBLE, ROOT, SEARCH, UNPROBED, build_cli, cli, import_file, scaling_graph, serve, write
 
 import repo_builder
-from repo_builder.lab.folders import ModelFolder
+from repo_builder.lab.repository import Repository
 from repo_builder.release import history
 from repo_builder.system import files
 from repo_builder.triton import config
@@ -101,16 +101,20 @@ def test_the_fastest_candidate_wins_if_it_is_right():
 
 def serve_another_graph(monkeypatch, name, write_graph):
     """Whenever this candidate is laid out for the server, its graph gives way to what `write_graph` puts there."""
-    write_model = ModelFolder.write
 
-    def tampered(self, folder):
-        parsed = write_model(self, folder)
-        if self.candidate.name == name:
-            (folder / "1" / "model.onnx").unlink()
-            write_graph(folder / "1" / "model.onnx")
-        return parsed
+    def tampering(write):
+        def tampered(self, candidate, *arguments):
+            layout = write(self, candidate, *arguments)
+            if candidate.name == name:
+                (graph,) = layout.tuned[0].glob("*/model.onnx")
+                graph.unlink()
+                write_graph(graph)
+            return layout
 
-    monkeypatch.setattr(ModelFolder, "write", tampered)
+        return tampered
+
+    for method in ("write_trial", "write_final"):
+        monkeypatch.setattr(Repository, method, tampering(getattr(Repository, method)))
 
 
 def test_the_fastest_candidate_is_not_promoted_if_it_answers_wrongly_when_served(monkeypatch):

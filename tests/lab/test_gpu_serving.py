@@ -10,12 +10,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from helpers import UNPROBED, build_cli, write
-from rendering import CASES
+from rendering import CASES, config_text
 from stand_ins import on_path
 
+from repo_builder import folders
 from repo_builder.domain import Artifact, Candidate, ServerInfo, ServingConfig
 from repo_builder.lab import admission
-from repo_builder.lab.folders import ModelFolder
 from repo_builder.triton import config
 from repo_builder.workspace import Workspace
 
@@ -51,7 +51,7 @@ def test_a_gpu_config_states_its_kind_and_turns_tf32_off(linear):
     result = Workspace(Path(linear.json["repository"]), "linear").last_build()
     onnx = next(candidate for candidate in result.candidates if candidate.name == "onnx-fp32")
     moved = replace(onnx, artifact=replace(onnx.artifact, device="gpu", accelerator="tensorrt"))
-    parsed = config.parse(ModelFolder(moved, result.reference.signature, ServingConfig(8, 2), {}).config_text("m"))
+    parsed = config.parse(config_text(moved, result.reference.signature, ServingConfig(8, 2)))
     assert [(group.kind, group.count) for group in parsed.instance_group] == [(1, 2)]  # KIND_GPU
     accelerators = parsed.optimization.execution_accelerators.gpu_execution_accelerator
     assert [(a.name, dict(a.parameters)) for a in accelerators] == [
@@ -63,14 +63,14 @@ def test_a_gpu_config_states_its_kind_and_turns_tf32_off(linear):
 @pytest.mark.parametrize(("case", "warmups"), [("onnx", [(1, 5)]), ("onnx-gpu", [(1, 5), (8, 9)])])
 def test_a_gpu_also_warms_up_at_the_largest_batch_and_the_longest_sample(case, warmups):
     *_, sample = CASES[case]
-    folder = ModelFolder(*CASES[case], sample | {"x": np.ones((2, 9, 3), "f4")})
-    parsed = config.parse(folder.config_text("m"))
+    parsed = config.parse(config_text(*CASES[case], sample | {"x": np.ones((2, 9, 3), "f4")}))
     assert [(warmup.batch_size, warmup.inputs["x"].dims[0]) for warmup in parsed.model_warmup] == warmups
 
 
 @pytest.mark.parametrize(("others_hold", "largest"), [(0, 2), (6, 8)])
 def test_running_out_of_gpu_memory_lowers_the_largest_batch_unless_others_held_it(monkeypatch, others_hold, largest):
-    lab = SimpleNamespace(info=ServerInfo("container", "", 4, "gpu"), was_crowded=bool(others_hold))
+    lab = SimpleNamespace(info=ServerInfo("container", "", 4, "gpu"), was_crowded=bool(others_hold), memory_shortages=0)
+    lab.servable = lambda candidate, serving: folders.servable_of(candidate, CASES["onnx"][1], serving)
     lab.restart = lambda: vars(lab).update(was_crowded=False)
 
     def check(_, candidate, serving):

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from rendering import write_model
 
 from repo_builder.backends import BACKENDS
 from repo_builder.domain import Artifact, Candidate, ServingConfig, Signature, TensorSpec
 from repo_builder.lab import lint
-from repo_builder.lab.folders import ModelFolder
 from repo_builder.triton import config
 
 pytestmark = pytest.mark.unit
@@ -29,11 +29,8 @@ def written(folder, backend, inputs=INPUTS, outputs=OUTPUTS, max_batch=8, layout
     sample = {spec.name: np.ones([2 if size < 0 else size for size in spec.shape], spec.dtype) for spec in inputs}
     signature = Signature(inputs, outputs, layout or {}, max_batch, "")
     candidate = Candidate("c", backend, "fp32", artifact=artifact)
-    return (
-        folder / "m",
-        ModelFolder(candidate, signature, ServingConfig(max_batch), sample).write(folder / "m"),
-        artifact,
-    )
+    parsed = write_model(folder / "m", candidate, signature, ServingConfig(max_batch), sample)
+    return folder / "m", parsed, artifact
 
 
 def assign(message, **fields):

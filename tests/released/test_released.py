@@ -11,12 +11,12 @@ import numpy as np
 import pytest
 from helpers import serve
 from releases import factor_served, run
-from rendering import CASES
+from rendering import CASES, config_text
 
 import repo_builder
-from repo_builder.cli import summary
+from repo_builder.cli import as_json
 from repo_builder.cli.parsing import Parser
-from repo_builder.lab.folders import ModelFolder, steps_of
+from repo_builder.folders import steps_of
 from repo_builder.lab.lab import Lab
 from repo_builder.release import history
 from repo_builder.servers.embedded import Embedded
@@ -68,14 +68,20 @@ def test_every_flag_is_still_there_and_read_the_same_way(command):
 @pytest.mark.parametrize("case", CASES)
 def test_a_config_is_rendered_to_the_byte(case):
     """A release's id hashes this text, so any other byte would make an unchanged model a new release."""
-    assert ModelFolder(*CASES[case]).config_text("m") == (RELEASED / "configs" / f"{case}.pbtxt").read_text()
+    assert config_text(*CASES[case]) == (RELEASED / "configs" / f"{case}.pbtxt").read_text()
+
+
+@pytest.mark.parametrize(("case", "merges"), [("stage", False), ("stage-merging", True)])
+def test_a_stages_config_is_rendered_to_the_byte(case, merges):
+    text = config_text(*CASES["python"], purpose="stage", merges=merges)
+    assert text == (RELEASED / "configs" / f"{case}.pbtxt").read_text()
 
 
 def test_a_result_opens_whole_and_prints_as_it_did():
     result, written = read_result(RELEASED), json.loads((RELEASED / "result.json").read_text())
     assert holds({"format_version": 1, **stored.plain(result)}, written)
     printed = json.loads((RELEASED / "build-output.json").read_text())
-    assert holds({"schema_version": 1, **json.loads(json.dumps(summary.as_json(result)))}, printed)
+    assert holds({"schema_version": 1, **json.loads(json.dumps(as_json.of_build(result)))}, printed)
 
 
 @in_the_project

@@ -10,9 +10,11 @@ cannot take it, it fails with no others.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
-from repo_builder.domain import Artifact, ServingConfig, Settings, Signature, Step, TensorSpec
-from repo_builder.interfaces import Part, Runner
+from repo_builder.domain import Artifact, ServingConfig, Settings, Signature, TensorSpec
+from repo_builder.domain.graph import Generated, Servable, Step, TritonModel, Warmup, same_names
+from repo_builder.interfaces import Runner, ToServe
 from repo_builder.runtime.onnx_session import open_session, runner_of
 from repo_builder.runtime.ragged import merged, scattered
 from repo_builder.runtime.structure import Arrays
@@ -37,37 +39,65 @@ def with_lanes(artifact: Artifact) -> Callable[[Sequence[Arrays]], Arrays]:
 
 def as_one_graph(artifact: Artifact, inputs: Arrays) -> tuple[Artifact, Arrays]:
     """For a profiler: any artifact's one graph, and what that is given for a request."""
-    return (network_of(artifact), with_lanes(artifact)([inputs])) if is_ragged(artifact) else (artifact, inputs)
+    if not is_ragged(artifact):
+        return artifact, inputs
+    return network_of(artifact), with_lanes(artifact)([inputs])
 
 
 def in_process(artifact: Artifact, network: Runner) -> Callable[[Sequence[Arrays]], list[Arrays]]:
     """A function that answers requests as one batch."""
-    batch, source = with_lanes(artifact), artifact.facts["ragged"][0]
+    as_batch = with_lanes(artifact)
+    first_ragged = artifact.facts["ragged"][0]
 
     def run(requests: Sequence[Arrays]) -> list[Arrays]:
-        outputs, sources = network(batch(requests)), [request[source] for request in requests]
+        outputs = network(as_batch(requests))
+        sources = [request[first_ragged] for request in requests]
         pieces = {}
         for spec in artifact.outputs:
-            dims = spec.shape[1:] if spec.name in artifact.facts["per_token"] else outputs[spec.name].shape[1:]
-            pieces[spec.name] = scattered(outputs[spec.name], dims, sources)
-        return [{name: own[number] for name, own in pieces.items()} for number in range(len(requests))]
+            shape = spec.shape if spec.name in artifact.facts["per_token"] else outputs[spec.name].shape
+            pieces[spec.name] = scattered(outputs[spec.name], shape[1:], sources)
+        return [{name: pieces[name][number] for name in pieces} for number in range(len(requests))]
 
     return run
 
 
-def parts(artifact: Artifact, settings: Settings, serving: ServingConfig, backend: str) -> list[Part]:
-    def step(name: str, own: Artifact) -> Step:
-        takes, gives = ({spec.name: spec.name for spec in side} for side in (own.inputs, own.outputs))
-        return Step(name, Signature(own.inputs, own.outputs, {}, 1, ""), takes, gives, own)
+def served_as(model: ToServe, settings: Settings, network_settings: Settings | None = None) -> Servable:
+    """The guard and the network, or one model if the artifact is not ragged.
 
-    def warm(inputs: Arrays) -> Arrays:
-        return inputs | {LANE.name: with_lanes(artifact)([inputs])[LANE.name]}
+    `settings` are the backend's for the artifact as one model. The network has them too, unless it is given its own.
+    """
+    if not is_ragged(model.artifact):
+        return model.as_one_model(settings)
+    return model.as_steps(_guard_step(model), _network_step(model, network_settings or settings), settings=settings)
 
-    ragged = tuple(artifact.facts["ragged"])
-    settings = replace(settings, ragged=ragged, scattered=dict.fromkeys(artifact.facts["per_token"], ragged[0]))
-    guard = step(GUARD, Artifact(artifact.folder / GUARD, artifact.inputs, (LANE,)))
-    alone = ServingConfig(serving.max_batch_size)
-    return [
-        Part("onnxruntime", guard, Settings({"intra_op_thread_count": "1"}), alone, merges=False),
-        Part(backend, step(NETWORK, network_of(artifact)), settings, replace(serving, cuda_graphs=False), warm=warm),
-    ]
+
+def parts(_artifact: Artifact, own: Settings, _serving: ServingConfig, _backend: str) -> list[Any]:
+    """Until every backend has moved to `served_as`."""
+    return [lambda model, settings: served_as(model, settings, own)]
+
+
+def _guard_step(model: ToServe) -> Step:
+    artifact = model.artifact
+    serving = ServingConfig(model.serving.max_batch_size)
+    config = Generated("onnxruntime", serving, Settings({"intra_op_thread_count": "1"}), merges=False)
+    guard = TritonModel(Signature.of_part(artifact.inputs, (LANE,)), artifact.folder / GUARD, config)
+    return Step(GUARD, guard, same_names(artifact.inputs), same_names([LANE]))
+
+
+def _network_step(model: ToServe, settings: Settings) -> Step:
+    network = network_of(model.artifact)
+    ragged = tuple(network.facts["ragged"])
+    config = Generated(
+        model.config.backend,
+        replace(model.serving, cuda_graphs=False),
+        replace(settings, ragged=ragged, scattered=dict.fromkeys(network.facts["per_token"], ragged[0])),
+        device=network.device,
+        warmups=tuple(_with_lane(warmup, model.artifact) for warmup in model.config.warmups),
+    )
+    served = TritonModel(Signature.of_part(network.inputs, network.outputs), network.folder, config)
+    return Step(NETWORK, served, same_names(network.inputs), same_names(network.outputs), tuned=True)
+
+
+def _with_lane(warmup: Warmup, artifact: Artifact) -> Warmup:
+    lane = with_lanes(artifact)([warmup.inputs])[LANE.name]
+    return replace(warmup, inputs=warmup.inputs | {LANE.name: lane})

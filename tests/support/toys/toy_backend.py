@@ -21,7 +21,7 @@ BACKEND = Backend(
     name="horner",
     triton_name="python",
     takes="coefficients",
-    settings=lambda _artifact, precision, _serving: Settings({"rule": f"horner in {precision}"}),
+    served_as=lambda model: model.as_one_model(Settings({"rule": f"horner in {model.precision}"})),
     making=Making(
         write_files=lambda job, coefficients: (job.folder / "model.py").write_text(_MODEL.format(coefficients))
     ),
