@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from .frames import Form, to_array, to_series
-from .structure import Array
+from .structure import Array, Arrays
 
 
 class Estimator:
@@ -20,14 +21,22 @@ class Estimator:
     """
 
     def __init__(self, model: Any, forms: dict[str, Form], holder: str, task: str, method: str = "predict") -> None:
-        self.model, self.forms, self.holder, self.task, self.method = model, forms, holder, task, method
+        self.model = model
+        self.forms = forms
+        self.holder = holder
+        self.task = task
+        self.method = method
         self.names = list(forms)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[str, Array]:
-        return self.answer(self.table({**dict(zip(self.names, args, strict=False)), **kwargs}))
+    def __call__(self, /, *args: Array, **kwargs: Array) -> Arrays:
+        tensors = dict(zip(self.names, args, strict=False)) | kwargs
+        return self.answer(self.table(tensors))
 
-    def table(self, tensors: dict[str, Any]) -> Any:
-        arrays = {name: np.array(v, object) if isinstance(v, list) else v for name, v in tensors.items()}
+    def table(self, tensors: Mapping[str, Array | list[object]]) -> Any:
+        """What the model is given for these tensors, in its holder."""
+        arrays = {
+            name: np.array(tensor, object) if isinstance(tensor, list) else tensor for name, tensor in tensors.items()
+        }
         if self.holder == "frame":
             import pandas as pd
 
@@ -36,9 +45,12 @@ class Estimator:
         if self.holder == "series":
             return to_series(arrays[name], form)
         cells = to_array(arrays[name], form)
-        return cells.tolist() if self.holder == "list" else cells
+        if self.holder == "list":
+            return cells.tolist()
+        return cells
 
-    def answer(self, table: Any) -> dict[str, Array]:
+    def answer(self, table: Any) -> Arrays:
+        """Each call gets a copy, since a step with `copy=False`, or one of the user's, may write to its table."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # or each request would add to the server's log
             predicted = np.asarray(self._predict(table))
@@ -48,30 +60,29 @@ class Estimator:
                 return self._of_a_booster(predicted)
             if self.task == "labels":
                 return {"label": _plain(predicted)}
-            return {"label": _plain(predicted), "probabilities": np.asarray(self.model.predict_proba(_own(table)))}
+            return {"label": _plain(predicted), "probabilities": np.asarray(self.model.predict_proba(table.copy()))}
 
-    def _predict(self, table: Any) -> Any:
+    def _predict(self, table: Any) -> object:
         if self.method == "DMatrix":
             import xgboost
 
             return self.model.predict(xgboost.DMatrix(table, enable_categorical=True))
-        return getattr(self.model, self.method)(_own(table))
+        return getattr(self.model, self.method)(table.copy())
 
-    def _of_a_booster(self, predicted: Array) -> dict[str, Array]:
+    def _of_a_booster(self, predicted: Array) -> Arrays:
         if self.task == "labels":
             return {"label": predicted.astype(np.int64)}
         if self.task == "multilabel":
             return {"label": (predicted > 0.5).astype(np.int64), "probabilities": predicted}
-        both = np.stack([1 - predicted, predicted], 1) if predicted.ndim == 1 else predicted
-        return {"label": np.argmax(both, 1), "probabilities": both}
-
-
-def _own(table: Any) -> Any:
-    """A copy for one call, since a step with `copy=False`, or one of the user's, may write to what it is given."""
-    return table.copy()
+        if predicted.ndim == 1:  # of two classes, it gives the second's probability alone
+            predicted = np.stack([1 - predicted, predicted], 1)
+        return {"label": np.argmax(predicted, 1), "probabilities": predicted}
 
 
 def _plain(labels: Array) -> Array:
-    """NumPy's fixed-width strings, and numbers that pandas kept as objects."""
-    labels = np.array(labels.tolist()) if labels.dtype == object and labels.size else labels
-    return labels.astype(object) if labels.dtype.kind == "U" else labels
+    """Numbers that pandas kept as objects become numbers, and NumPy's fixed-width strings become objects."""
+    if labels.dtype == object and labels.size:
+        labels = np.array(labels.tolist())
+    if labels.dtype.kind == "U":
+        return labels.astype(object)
+    return labels

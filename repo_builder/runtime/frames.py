@@ -14,11 +14,14 @@ import math
 import numbers
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .structure import Array, StructureError
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 MARK = "\x1f"  # ASCII's unit separator
 GAPS = ("NaN", "null", "NA")  # the names of float("nan"), None and pandas.NA
@@ -47,7 +50,7 @@ class Form:
     cells: str | None = None
     only_nan: bool = False  # for numbers, whether None would be something else than a gap to the model
     unused: bool = False  # the model wants the column to be there, and drops it
-    categories: Any = None  # a CategoricalDtype, for the dtype "category"
+    categories: Any = None  # a pandas.CategoricalDtype, for the dtype "category"
     closed: bool = False  # whether a value outside the categories is a gap, or else becomes one more category
 
     def stated(self) -> dict[str, Any]:
@@ -68,21 +71,22 @@ class Form:
         return self.dtype == "category" or self.is_time
 
 
-def is_frame(value: Any) -> bool:
+def is_frame(value: object) -> bool:
     return "pandas" in sys.modules and isinstance(value, sys.modules["pandas"].DataFrame)
 
 
-def is_series(value: Any) -> bool:
+def is_series(value: object) -> bool:
     return "pandas" in sys.modules and isinstance(value, sys.modules["pandas"].Series)
 
 
-def columns_in(frame: Any) -> dict[str, Any]:
+def columns_in(frame: "pd.DataFrame") -> dict[str, "pd.Series"]:
     """By name, and also by the name that LightGBM gives a column, which has underscores for its spaces."""
     respelt = {str(name).replace(" ", "_"): series for name, series in frame.items()}
     return respelt | {str(name): series for name, series in frame.items()}
 
 
 def gap_name(cell: object) -> str | None:
+    """Which of GAPS the cell is, if any."""
     pandas = sys.modules.get("pandas")
     if cell is None:
         return "null"
@@ -98,7 +102,9 @@ def gap_named(name: str) -> object:
         import pandas as pd
 
         return pd.NA
-    return None if name == "null" else np.nan
+    if name == "null":
+        return None
+    return np.nan
 
 
 def plain(cell: object) -> object:
@@ -107,11 +113,16 @@ def plain(cell: object) -> object:
 
 
 def text_of(cell: object, form: Form) -> str:
+    """The string that stands for a cell in a column of this form."""
     cell = plain(cell)
     if gap := gap_name(cell):
-        return "" if gap == form.gap or form.has_one_gap else MARK + gap
+        if gap == form.gap or form.has_one_gap:
+            return ""
+        return MARK + gap
     if isinstance(cell, str):
-        return cell if _stands_for_itself(cell, form) else MARK + json.dumps(cell)
+        if _stands_for_itself(cell, form):
+            return cell
+        return MARK + json.dumps(cell)
     if type(cell).__name__ == form.cells or form.is_time:
         return str(cell)
     if isinstance(cell, (bool, int, float)):
@@ -136,6 +147,7 @@ def cell_of(text: str, form: Form) -> object:
 
 
 def _marked(text: str, form: Form) -> object:
+    """The cell for a text that starts with MARK. That is the text itself, unless `text_of` would have written it."""
     body = text[1:]
     if body in GAPS:
         return np.nan if form.has_one_gap else gap_named(body)
@@ -152,7 +164,7 @@ def _stands_for_itself(text: str, form: Form) -> bool:
     return isinstance(cell, str) and cell == text
 
 
-def to_tensor(values: Any, form: Form, name: str) -> Array:
+def to_tensor(values: "pd.Series", form: Form, name: str) -> Array:
     """A Series or an array as its tensor. What would come out as something else is refused."""
     try:
         if form.tensor != "object":
@@ -169,7 +181,7 @@ def to_tensor(values: Any, form: Form, name: str) -> Array:
         raise StructureError(f"{name} {error}") from None
 
 
-def _check_times(values: Any, form: Form) -> None:
+def _check_times(values: "pd.Series", form: Form) -> None:
     """The hour of a moment depends on its time zone."""
     import pandas as pd
 
@@ -178,7 +190,7 @@ def _check_times(values: Any, form: Form) -> None:
         raise StructureError(f"is {values.dtype}, but the model takes {form.dtype}")
 
 
-def _as_numbers(values: Any, form: Form) -> Array:
+def _as_numbers(values: "pd.Series", form: Form) -> Array:
     wanted = np.dtype(form.tensor)
     if isinstance(values.dtype, np.dtype) and values.dtype.kind in "biuf":
         given = np.asarray(values)
@@ -219,14 +231,17 @@ def _gap_in(dtype: np.dtype[Any], form: Form) -> float:
 
 
 def to_array(tensor: Array, form: Form) -> Array:
-    if form.gap == LOWEST and tensor.dtype.kind == "i" and (gaps := tensor == np.iinfo(tensor.dtype).min).any():
-        return np.where(gaps, np.nan, tensor.astype(object) if form.dtype else tensor)
+    """The cells that a tensor stands for."""
+    if form.gap == LOWEST and tensor.dtype.kind == "i":
+        gaps = tensor == np.iinfo(tensor.dtype).min
+        if gaps.any():
+            return np.where(gaps, np.nan, tensor.astype(object) if form.dtype else tensor)
     if tensor.dtype != object:
         return tensor
     return np.array([cell_of(text, form) for text in tensor.flat], object).reshape(tensor.shape)
 
 
-def to_series(tensor: Array, form: Form) -> Any:
+def to_series(tensor: Array, form: Form) -> "pd.Series":
     """The column that the model gets. It has the form's dtype, unless that would change a cell."""
     import pandas as pd
 
@@ -239,9 +254,10 @@ def to_series(tensor: Array, form: Form) -> Any:
     if form.is_time:
         return series.astype(form.dtype)
     if tensor.dtype == object:
-        own_gap = "NA" if form.dtype == "string" else "NaN"
-        fits = all(isinstance(cell, str) or gap_name(cell) == own_gap for cell in cells)
-        return series.astype(form.dtype) if fits else series
+        dtypes_gap = "NA" if form.dtype == "string" else "NaN"
+        if all(isinstance(cell, str) or gap_name(cell) == dtypes_gap for cell in cells):
+            return series.astype(form.dtype)
+        return series
     with contextlib.suppress(TypeError, ValueError, OverflowError):
         typed = series.astype(form.dtype)
         if typed.astype(series.dtype).equals(series):
@@ -249,24 +265,26 @@ def to_series(tensor: Array, form: Form) -> Any:
     return series
 
 
-def _as_categories(cells: Array, form: Form) -> Any:
+def _as_categories(cells: Array, form: Form) -> "pd.Categorical":
     import pandas as pd
 
-    known = form.categories.categories.tolist()
-    codes: dict[object, int] = {value: code for code, value in enumerate(known)}
+    categories = form.categories.categories.tolist()
+    codes: dict[object, int] = {value: code for code, value in enumerate(categories)}
     if form.cells == "any":
         codes = {str(value): code for value, code in codes.items()} | codes
     unseen: list[object] = []
-    found = []
+    cell_codes = []
     for cell in cells.tolist():
         if cell not in codes and not (form.closed or gap_name(cell)):
-            codes[cell] = len(known) + len(unseen)
+            codes[cell] = len(categories) + len(unseen)
             unseen.append(cell)
-        found.append(codes.get(cell, -1))
-    dtype = pd.CategoricalDtype([*known, *unseen], form.categories.ordered) if unseen else form.categories
-    return pd.Categorical.from_codes(found, dtype=dtype)
+        cell_codes.append(codes.get(cell, -1))
+    dtype = form.categories
+    if unseen:
+        dtype = pd.CategoricalDtype([*categories, *unseen], form.categories.ordered)
+    return pd.Categorical.from_codes(cell_codes, dtype=dtype)
 
 
-def as_text(series: Any) -> Array:
+def as_text(series: "pd.Series") -> Array:
     """For a model that states no form: each cell as `str` writes it, with "" for a gap."""
     return np.array(["" if gap_name(cell) else str(cell) for cell in series.astype(object)], object)

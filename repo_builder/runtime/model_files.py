@@ -7,9 +7,15 @@ import io
 import os
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from .onnx_session import NO_OPTIMISATION, open_session
+
+if TYPE_CHECKING:
+    import torch
+    from onnxruntime import InferenceSession
+
+    from .structure import Arrays
 
 
 class OnnxFunction:
@@ -25,40 +31,46 @@ class OnnxFunction:
         self._sessions = functools.cache(lambda _: open_session(path, level=NO_OPTIMISATION))
 
     @property
-    def session(self) -> Any:
+    def session(self) -> InferenceSession:
         return self._sessions(os.getpid())  # a session's threads do not survive a fork
 
-    def __call__(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    def __call__(self, *args: object, **kwargs: object) -> Arrays:
         import numpy as np
 
-        inputs = {**{i.name: value for i, value in zip(self.session.get_inputs(), args, strict=False)}, **kwargs}
+        input_names = [tensor.name for tensor in self.session.get_inputs()]
+        inputs = dict(zip(input_names, args, strict=False)) | kwargs
         arrays = {name: np.asarray(value) for name, value in inputs.items()}
-        names = [output.name for output in self.session.get_outputs()]
+        names = [tensor.name for tensor in self.session.get_outputs()]
         if not self.by_row:
             return dict(zip(names, self.session.run(names, arrays), strict=True))
-        rows = (dict(zip(arrays, row, strict=True)) for row in zip(*(a[:, None] for a in arrays.values()), strict=True))
-        answers = zip(*(self.session.run(names, row) for row in rows), strict=True)
-        return dict(zip(names, map(np.concatenate, answers), strict=True))
+        rows = zip(*(array[:, None] for array in arrays.values()), strict=True)  # each a batch of one
+        answers = [self.session.run(names, dict(zip(arrays, row, strict=True))) for row in rows]
+        outputs = [np.concatenate(pieces) for pieces in zip(*answers, strict=True)]
+        return dict(zip(names, outputs, strict=True))
 
 
 def onnx_from_files(files: dict[str, bytes], by_row: bool = False) -> OnnxFunction:
+    """The first file is the graph, and any others hold its weights."""
     with tempfile.TemporaryDirectory() as folder:
         for name, content in files.items():
             Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, name).write_bytes(content)
         function = OnnxFunction(Path(folder, next(iter(files))))
-        _, function.by_row = function.session, by_row
+        function.by_row = by_row
+        _ = function.session  # opened while the files exist
     return function
 
 
-def torchscript_from_bytes(content: bytes) -> Any:
+def torchscript_from_bytes(content: bytes) -> object:
     import torch
 
     return torch.jit.load(io.BytesIO(content), map_location="cpu")
 
 
-def program_from_bytes(content: bytes, as_module: bool = False) -> Any:
+def program_from_bytes(content: bytes, as_module: bool = False) -> torch.export.ExportedProgram | torch.nn.Module:
     import torch
 
     program = torch.export.load(io.BytesIO(content))
-    return program.module() if as_module else program
+    if as_module:
+        return program.module()
+    return program

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch.nn import Module
 
 
-def blank(original: Any, names: Sequence[str]) -> Any:
+def blank(original: type[Module], names: Sequence[str]) -> Module:
     """A module of that class with no state yet, whose tensors of these names come from its parametrisations.
 
     `register_parametrization` cannot do this: it would compute the stored weights anew, from the parametrised ones.

@@ -44,6 +44,7 @@ DTYPES = frozenset(
 Array = NDArray[Any]
 Arrays = dict[str, Array]
 Node = dict[str, Any]
+Key = str | int  # of a container's member
 
 
 class StructureError(ValueError):
