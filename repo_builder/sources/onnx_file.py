@@ -113,7 +113,7 @@ def in_order(model: Any, signature: Signature) -> Exported:
             raise ConversionError(f"the file has {side} {list(listed)}, and the model {[spec.name for spec in specs]}")
         values.clear()
         values.extend([listed[spec.name] for spec in specs] if named else listed.values())
-    if signature.states:
+    if signature.kind.in_sequences:
         _batch_first(model.graph, signature)
     return Exported(model)
 

@@ -5,9 +5,11 @@ example's side and notes a condition: a narrower range, one symbol in terms of o
 graph keeps none of these.
 """
 
+from __future__ import annotations
+
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,7 +17,14 @@ from repo_builder.accuracy import sides
 from repo_builder.accuracy.axes import Axis, parts
 from repo_builder.accuracy.sides import Formula
 from repo_builder.interfaces import Job, Resized
+from repo_builder.runtime.structure import Array, Arrays
 
+if TYPE_CHECKING:
+    from sympy import Basic  # type: ignore[import-untyped]
+    from torch.export import ExportedProgram
+    from torch.fx.experimental.sym_node import SymNode
+
+#: By the class of a SymPy expression, the operation's name in a `Formula`.
 _NAMES = {
     **dict.fromkeys(("FloorDiv", "CleanDiv"), "floor_divide"),
     **dict.fromkeys(("Mod", "PythonMod"), "remainder"),
@@ -44,63 +53,96 @@ _NAMES = {
 }
 
 
-def broken_at(program: Any, job: Job) -> tuple[Resized, ...]:
-    """Changes of the example's size that each break a condition of this `ExportedProgram`."""
-    example, found = job.example(), dict[Resized, None]()
-    members = [(name, index) for name, array in example.items() for index in range(array.ndim)]
+def broken_at(program: ExportedProgram, job: Job) -> tuple[Resized, ...]:
+    """Changes of the example's size that each break a condition of this program."""
+    example = job.example()
     conditions = list(_conditions(program))
-    for axis in (part for whole in job.network.axes for part in _directions(whole, job)):
-        sizes = sides.scan(example, axis, (n for condition in conditions for n in sides.numbers_in(condition)))
+    numbers = [number for condition in conditions for number in sides.numbers_in(condition)]
+    changes: list[Resized] = []
+    for axis in _directions(job):
+        sizes = sides.scan(example, axis, numbers)
         if axis.leading and job.signature.batched:
             sizes = sizes[(sizes > 0) & (sizes <= job.signature.batch_limit)]
-        shapes = [sizes if member in axis.members else example[member[0]].shape[member[1]] for member in members]
         for condition in conditions:
-            broken = np.broadcast_to(sides.evaluate(condition, shapes) == 0, sizes.shape)
-            for side in (broken & (sizes < axis.size(example)), broken & (sizes > axis.size(example))):
-                chosen = sides.witnesses(sizes, side, axis.stride, deep=False)
-                found |= dict.fromkeys(Resized(axis.members, size) for size in chosen)
-    return tuple(found)
+            changes += [Resized(axis.members, size) for size in _breaking(condition, example, axis, sizes)]
+    return tuple(dict.fromkeys(changes))
 
 
-def has_hidden_ones(program: Any) -> bool:
+def _breaking(condition: Formula, example: Arrays, axis: Axis, sizes: Array) -> Iterator[int]:
+    """A few of these sizes of the axis at which the condition fails, below the example's size and above."""
+    all_axes = [
+        sizes if (name, index) in axis.members else size
+        for name, array in example.items()
+        for index, size in enumerate(array.shape)
+    ]
+    broken = np.broadcast_to(sides.evaluate(condition, all_axes) == 0, sizes.shape)
+    for side in (sizes < axis.size(example), sizes > axis.size(example)):
+        yield from sides.witnesses(sizes, broken & side, axis.stride, deep=False)
+
+
+def has_hidden_ones(program: ExportedProgram) -> bool:
     """After a recurrent layer it takes the length to be the example's, and notes no condition."""
     return any(str(node.target).startswith(("aten.gru", "aten.lstm", "aten.rnn")) for node in program.graph.nodes)
 
 
-def _directions(axis: Axis, job: Job) -> list[Axis]:
-    return [axis] if axis.leading and job.signature.batched else [axis, *parts(axis, job.network.masks)[:8]]
+def _directions(job: Job) -> Iterator[Axis]:
+    """Each axis that varies and, unless it is the batch, a few parts of it that could vary alone."""
+    for axis in job.network.axes:
+        yield axis
+        if not (axis.leading and job.signature.batched):
+            yield from parts(axis, job.network.masks)[:8]
 
 
-def _conditions(program: Any) -> Iterator[Formula]:
+def _conditions(program: ExportedProgram) -> Iterator[Formula]:
     """Each in terms of the sizes of the inputs' axes, in order."""
+    symbolic = _symbolic_sizes(program)
+    if not symbolic:
+        return
+    # Where several axes have one symbol, it stands for the first of them.
+    positions = {node._expr: position for position, node in reversed(symbolic.items())}
+    equations: list[tuple[Formula, Basic]] = []
+    equations += [(("number", True), claim) for claim in _claims(next(iter(symbolic.values())), list(positions))]
+    equations += [(("size", position), node.expr) for position, node in symbolic.items()]
+    for left, right in equations:
+        try:
+            yield "eq", left, _formula(right, positions)
+        except KeyError:  # it is about a size that comes from the data, which the exporter keeps or refuses
+            continue
+
+
+def _symbolic_sizes(program: ExportedProgram) -> dict[int, SymNode]:
+    """The sizes that the exporter followed as symbols, by their positions among all the inputs' axes."""
     names = program.graph_signature.user_inputs
     tensors = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder") if node.name in names]
     sizes = [size for tensor in tensors for size in tensor.shape]
-    symbolic = {number: size.node for number, size in enumerate(sizes) if not isinstance(size, int)}
-    if not symbolic:
-        return
-    shapes = next(iter(symbolic.values())).shape_env
-    numbers = {node._expr: number for number, node in reversed(symbolic.items())}
-    stated = [check.expr for checks in shapes.deferred_runtime_asserts.values() for check in checks]
-    stated += [guard.expr for guard in shapes.guards]
-    for symbol in numbers:
+    return {position: size.node for position, size in enumerate(sizes) if not isinstance(size, int)}
+
+
+def _claims(any_size: SymNode, symbols: Sequence[Basic]) -> list[Basic]:
+    """What the export that this size belongs to took to be true: assertions, branches, and these symbols' ranges."""
+    shapes = any_size.shape_env
+    assert shapes is not None
+    claims = [check.expr for checks in shapes.deferred_runtime_asserts.values() for check in checks]
+    claims += [guard.expr for guard in shapes.guards]
+    for symbol in symbols:
         bounds = shapes.var_to_range.get(symbol)
-        stated += [symbol >= bounds.lower] if bounds and bounds.lower > 2 else []  # 0 and 1 are probed in any case
-        stated += [symbol <= bounds.upper] if bounds and bounds.upper.is_Integer else []
+        if bounds and bounds.lower > 2:  # 0 and 1 are probed in any case
+            claims.append(symbol >= bounds.lower)
+        if bounds and bounds.upper.is_Integer:
+            claims.append(symbol <= bounds.upper)
+    return claims
 
-    def formula(expression: Any) -> Formula:
-        if expression in numbers:
-            return "size", numbers[expression]
-        if expression.is_Number or (expression.is_Atom and expression.is_Boolean):
-            return "number", float(expression) if expression.is_Number else bool(expression)
-        name, operands = _NAMES[type(expression).__name__], map(formula, expression.args)
-        if len(expression.args) == 1:
-            return name, *operands
-        return functools.reduce(lambda left, right: (name, left, right), operands)
 
-    equations: list[tuple[Formula, Any]] = [(("number", True), expression) for expression in stated]
-    for left, right in equations + [(("size", number), node.expr) for number, node in symbolic.items()]:
-        try:
-            yield "eq", left, formula(right)
-        except KeyError:  # it is about a size that comes from the data, which the exporter keeps or refuses
-            continue
+def _formula(expression: Basic, positions: Mapping[Basic, int]) -> Formula:
+    """Raises KeyError for a symbol that is no input's size, or an operation that is unknown here."""
+    if expression in positions:
+        return "size", positions[expression]
+    if expression.is_Number:
+        return "number", float(expression)
+    if expression.is_Atom and expression.is_Boolean:
+        return "number", bool(expression)
+    name = _NAMES[type(expression).__name__]
+    operands = [_formula(operand, positions) for operand in expression.args]
+    if len(operands) == 1:
+        return name, operands[0]
+    return functools.reduce(lambda left, right: (name, left, right), operands)

@@ -29,7 +29,8 @@ def callers(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def place_of(frame: FrameType) -> str:
-    filename, line = frame.f_code.co_filename, frame.f_lineno
+    filename = frame.f_code.co_filename
+    line = frame.f_lineno
     return f"{Path(filename).name}:{line} (`{linecache.getline(filename, line).strip()[:60]}`)"
 
 
@@ -40,16 +41,23 @@ def is_guard(frame: FrameType) -> bool:
 
 def only_guards(frame: FrameType) -> bool:
     """Whether this line can only warn, or raise all the way out of the model."""
-    return is_guard(frame) and not any(
-        is_users(caller.f_code.co_filename) or not name.endswith(_FROM_VERSIONS)
-        for caller in callers(frame)
-        for name in _caught(caller)
-    )
+    return is_guard(frame) and not any(map(_would_go_on, callers(frame)))
+
+
+def _would_go_on(caller: FrameType) -> bool:
+    """Whether this line catches something. What a library catches to cope with another's version does not count."""
+    caught = _caught(caller)
+    if caught and is_users(caller.f_code.co_filename):
+        return True
+    return not all(name.endswith(_FROM_VERSIONS) for name in caught)
 
 
 def catcher(frame: FrameType) -> FrameType | None:
     """The user's frame that would carry on if an operator that is called here raised."""
-    return next((f for f in callers(frame) if _catches_operators(f) and is_users(f.f_code.co_filename)), None)
+    for caller in callers(frame):
+        if _catches_operators(caller) and is_users(caller.f_code.co_filename):
+            return caller
+    return None
 
 
 def _catches_operators(frame: FrameType) -> bool:
@@ -70,7 +78,8 @@ def _catching_lines(filename: str) -> dict[int, set[str]]:
     lines: dict[int, set[str]] = {}
     for node in nodes_in(filename):
         if isinstance(node, ast.Try):
-            kinds = [h.type or ast.Name("BaseException") for h in node.handlers if not _always_raises(h.body)]
+            handlers = [handler for handler in node.handlers if not _always_raises(handler.body)]
+            kinds = [handler.type or ast.Name("BaseException") for handler in handlers]
         elif isinstance(node, ast.With):
             calls = [item.context_expr for item in node.items if isinstance(item.context_expr, ast.Call)]
             kinds = [kind for call in calls if ast.unparse(call.func).endswith("suppress") for kind in call.args]
@@ -87,22 +96,29 @@ def _guard_lines(filename: str) -> set[int]:
     """The lines of every condition that can only raise or warn."""
     lines: set[int] = set()
     for node in nodes_in(filename):
-        if isinstance(node, ast.Assert) or (
-            isinstance(node, ast.If) and not node.orelse and _only_complains(node.body)
-        ):
+        if isinstance(node, ast.Assert):
             lines.update(_lines(node.test, node.test))
+        elif isinstance(node, ast.If):
+            if not node.orelse and _only_complains(node.body):
+                lines.update(_lines(node.test, node.test))
         elif isinstance(node, ast.Expr) and _only_complains([node]):
             lines.update(_lines(node, node))
     return lines
 
 
 def _always_raises(body: list[ast.stmt]) -> bool:
-    leaves = any(isinstance(node, (ast.Return, ast.Break, ast.Continue)) for s in body for node in ast.walk(s))
-    return isinstance(body[-1], ast.Raise) and not leaves
+    nodes = (node for statement in body for node in ast.walk(statement))
+    has_another_way_out = any(isinstance(node, (ast.Return, ast.Break, ast.Continue)) for node in nodes)
+    return isinstance(body[-1], ast.Raise) and not has_another_way_out
 
 
 def _only_complains(body: list[ast.stmt]) -> bool:
-    calls = [s.value.func for s in body if isinstance(s, ast.Expr) and isinstance(s.value, ast.Call)]
-    names = [ast.unparse(call).rpartition(".")[2] for call in calls]
-    logs = len(calls) == len(body) and all(name.startswith(("warn", "print", "info", "debug")) for name in names)
-    return logs or _always_raises(body)
+    return all(map(_is_message, body)) or _always_raises(body)
+
+
+def _is_message(statement: ast.stmt) -> bool:
+    """Whether it only warns, prints or logs."""
+    if not (isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call)):
+        return False
+    function = ast.unparse(statement.value.func).rpartition(".")[2]
+    return function.startswith(("warn", "print", "info", "debug"))

@@ -69,7 +69,7 @@ SOURCE = Source(
             Route("trace", to_torchscript("traced")),
             Route(
                 "",
-                to_torchscript("in_bf16"),
+                to_torchscript("under_autocast"),
                 "bf16",
                 when=When(round=2, rests_on="torchscript-trace-fp32"),
                 start=Start(starts_from="torchscript"),

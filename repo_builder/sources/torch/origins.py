@@ -1,7 +1,10 @@
 """Read from the tracer's graph where a value came from: the inputs' data, or a formula of sizes."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
+
+from torch import Tensor, Value
 
 from repo_builder.accuracy.sides import OPERATIONS, Formula
 
@@ -11,11 +14,16 @@ _DATA_SIZED = ("nonzero", "masked_select", "unique", "argwhere", "repeat_interle
 _CARRIERS = ("NumToTensor", "Int", "ScalarImplicit", "detach", "clone", "alias", "lift_fresh")
 
 
-def origin_of(values: list[Any], size_only: bool, inputs: set[int]) -> str | None:
-    """Whether the values depend on the inputs' "data", only on their "size", or on neither."""
-    origin, seen, stack = None, set(), [(value, size_only) for value in values]
-    while stack:
-        value, only_size = stack.pop()
+def origin_of(values: list[Value], size_only: bool, inputs: set[int]) -> str | None:
+    """Whether the values depend on the inputs' "data", only on their "size", or on neither.
+
+    With `size_only`, it is the values' sizes that are asked about. `inputs` has the inputs' numbers in the graph.
+    """
+    origin = None
+    seen = set()
+    waiting = [(value, size_only) for value in values]
+    while waiting:
+        value, only_size = waiting.pop()
         if (value.unique(), only_size) in seen:
             continue
         seen.add((value.unique(), only_size))
@@ -23,61 +31,89 @@ def origin_of(values: list[Any], size_only: bool, inputs: set[int]) -> str | Non
             if not only_size:
                 return "data"
             origin = "size"
-        node = value.node()
-        kind, sources = node.kind(), list(node.inputs())
-        if _sizes_from_data(kind, sources):
-            only_size = False
-        for position, source in enumerate(sources):
-            reads_size = kind in _SIZE_READERS or (position == 0 and any(part in kind for part in _SIZE_TAKERS))
-            # A size that is passed as a number, as to arange(n), comes from that number's value.
-            is_number = source.node().kind() in ("aten::Int", "aten::ScalarImplicit")
-            stack.append((source, reads_size or (only_size and not is_number)))
+        waiting += _sources(value, only_size)
     return origin
 
 
-def _sizes_from_data(kind: str, sources: list[Any]) -> bool:
+def _sources(value: Value, only_size: bool) -> Iterator[tuple[Value, bool]]:
+    """What the value, or only its size, is made from: each a value, and whether only that one's size matters."""
+    kind = value.node().kind()
+    sources = list(value.node().inputs())
+    if _sizes_from_data(kind, sources):
+        only_size = False
+    for position, source in enumerate(sources):
+        reads_size = kind in _SIZE_READERS or (position == 0 and any(part in kind for part in _SIZE_TAKERS))
+        # A size that is passed as a number, as to arange(n), comes from that number's value.
+        is_number = source.node().kind() in ("aten::Int", "aten::ScalarImplicit")
+        yield source, reads_size or (only_size and not is_number)
+
+
+def _sizes_from_data(kind: str, sources: list[Value]) -> bool:
+    """Whether the size of such a node's result depends on its sources' values."""
     if kind == "aten::index":
-        return any(
-            str(index.type()) == "Tensor" and index.type().scalarType() == "Bool"
-            for index in sources[1].node().inputs()
-        )
+        return any(_is_tensor(index) and _scalar_type(index) == "Bool" for index in sources[1].node().inputs())
     if kind == "aten::repeat_interleave":
-        return any(str(source.type()) == "Tensor" for source in sources[1:2])
+        return len(sources) > 1 and _is_tensor(sources[1])
     return any(part in kind for part in _DATA_SIZED) or (kind == "aten::where" and len(sources) == 1)
 
 
-def formula_of(value: Any, sizes: list[int]) -> Formula:
+def _is_tensor(value: Value) -> bool:
+    return str(value.type()) == "Tensor"
+
+
+def _scalar_type(tensor: Value) -> str | None:
+    return tensor.type().scalarType()
+
+
+def formula_of(value: Value, sizes: list[int]) -> Formula:
     """How the value follows from tensors' sizes, which are added to `sizes` as they were in this trace.
 
     Raises LookupError if it is not plain arithmetic on them.
     """
     node = value.node()
-    name, sources = node.kind().partition("::")[2].strip("_"), list(node.inputs())
+    name = node.kind().partition("::")[2].strip("_")
+    sources = list(node.inputs())
     if node.kind() in _SIZE_READERS:
-        sizes.append(size_of(sources[0], sources[1].toIValue() if sources[1:] else None))
+        axis: Any = sources[1].toIValue() if len(sources) > 1 else None
+        sizes.append(size_of(sources[0], axis))
         return "size", len(sizes) - 1
     if name == "Constant":
-        constant = value.toIValue()
-        if isinstance(constant, (int, float)) or (hasattr(constant, "numel") and constant.numel() == 1):
-            return "number", constant if isinstance(constant, (int, float)) else constant.item()
+        return "number", _number(value.toIValue())
     if name in _CARRIERS:
         return formula_of(sources[0], sizes)
     if name in ("to", "type_as"):
-        inner = formula_of(sources[0], sizes)
-        return {"Float": inner, "Double": inner, "Long": ("trunc", inner), "Int": ("trunc", inner)}[
-            value.type().scalarType()
-        ]
-    if name == "div" and sources[2:] and (rounding := sources[2].toIValue()):
-        return rounding, ("div", *(formula_of(source, sizes) for source in sources[:2]))
+        return _cast(formula_of(sources[0], sizes), _scalar_type(value))
+    if name == "div" and len(sources) > 2 and (rounding := sources[2].toIValue()):
+        return rounding, ("div", formula_of(sources[0], sizes), formula_of(sources[1], sizes))
     if name == "rsub":
-        name, sources = "sub", sources[1::-1]
-    if len(sources) < (count := OPERATIONS[name].nin):
+        return "sub", formula_of(sources[1], sizes), formula_of(sources[0], sizes)
+    count = OPERATIONS[name].nin
+    if len(sources) < count:
         raise LookupError(name)
     return name, *(formula_of(source, sizes) for source in sources[:count])
 
 
-def size_of(tensor: Any, axis: int | None) -> int:
+def _number(constant: object) -> float:
+    if isinstance(constant, (int, float)):
+        return constant
+    if isinstance(constant, Tensor) and constant.numel() == 1:
+        return constant.item()
+    raise LookupError("a constant that is no single number")
+
+
+def _cast(formula: Formula, scalar_type: str | None) -> Formula:
+    if scalar_type in ("Float", "Double"):
+        return formula
+    if scalar_type in ("Long", "Int"):
+        return "trunc", formula
+    raise LookupError(scalar_type)
+
+
+def size_of(tensor: Value, axis: int | None) -> int:
     """Of one axis, or else the number of elements."""
-    if (shape := tensor.type().sizes()) is None:
+    shape = tensor.type().sizes()  # type: ignore[attr-defined]
+    if shape is None:
         raise LookupError(tensor.debugName())
-    return int(math.prod(shape) if axis is None else shape[axis])
+    if axis is None:
+        return int(math.prod(shape))
+    return int(shape[axis])

@@ -1,10 +1,10 @@
 """Round as another runtime may."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _SATURATING = ("sigmoid", "tanh", "erf")
@@ -19,7 +19,11 @@ class Interceptor(TorchDispatchMode):
 
 
 class _Jitter(Interceptor):
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """Moves the result of each saturating function up or down, by one step of 1."""
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
+    ) -> object:
         result = func(*args, **(kwargs or {}))
         if func.overloadpacket.__name__.removesuffix("_") in _SATURATING:
             signs = torch.randint(2, result.shape, generator=torch.Generator().manual_seed(0)) * 2 - 1

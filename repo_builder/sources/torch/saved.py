@@ -5,7 +5,6 @@ import sys
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from repo_builder.errors import UsageError
 from repo_builder.options import ModelOptions
@@ -15,32 +14,42 @@ from repo_builder.worker.user_code import running
 _OLD_FORMAT = b"\x80\x02\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
 
 
-def read(given: Path | str, options: ModelOptions) -> Any:
+def read(given: Path | str, options: ModelOptions) -> object:
     if not (isinstance(given, Path) and given.is_file() and _is_from_torch_save(given)):
         return None
-    import torch
-
-    held = None
-    if options.trust_code:
-        sys.path.append(str(given.parent))  # for the user's own classes
-        with running(f"{given.name} cannot be loaded", "Load it in a Python file's get_model()."):
-            held = torch.load(given, map_location="cpu", weights_only=False)
-    else:
-        with contextlib.suppress(Exception):  # it names a class, which could run any code
-            held = torch.load(given, map_location="cpu", weights_only=True)
-        if held is None:
-            raise UsageError(
-                f"{given.name} is a pickle from torch.save, and loading it runs code. If it is a whole module that "
-                "you trust, pass --trust-code. If it is a checkpoint, load it in a Python file's get_model()."
-            )
-    if isinstance(held, Mapping):
+    content = _load_trusted(given) if options.trust_code else _load_untrusted(given)
+    if isinstance(content, Mapping):
         raise UsageError(
             f"{given.name} is a state_dict or a checkpoint: it holds weights, but not the model's code. Give --model a "
             "Python file whose get_model() makes the module, calls load_state_dict() on it, and returns it."
         )
-    if not callable(held):
-        raise UsageError(f"{given.name} holds a {type(held).__name__}, and no model. Save the module, or its script.")
-    return held
+    if not callable(content):
+        raise UsageError(
+            f"{given.name} holds a {type(content).__name__}, and no model. Save the module, or its script."
+        )
+    return content
+
+
+def _load_trusted(file: Path) -> object:
+    import torch
+
+    sys.path.append(str(file.parent))  # for the user's own classes
+    with running(f"{file.name} cannot be loaded", "Load it in a Python file's get_model()."):
+        return torch.load(file, map_location="cpu", weights_only=False)
+
+
+def _load_untrusted(file: Path) -> object:
+    import torch
+
+    content = None
+    with contextlib.suppress(Exception):  # it names a class, which could run any code
+        content = torch.load(file, map_location="cpu", weights_only=True)
+    if content is None:
+        raise UsageError(
+            f"{file.name} is a pickle from torch.save, and loading it runs code. If it is a whole module that "
+            "you trust, pass --trust-code. If it is a checkpoint, load it in a Python file's get_model()."
+        )
+    return content
 
 
 def _is_from_torch_save(file: Path) -> bool:

@@ -29,21 +29,26 @@ def restated(calls: Sequence[Call], folder: Path) -> contextlib.ExitStack:
         function = definition(code)
         if not isinstance(function, ast.FunctionDef):
             continue
-        before, own = ast.unparse(function), [call for call in calls if call.code is code]
-        _unwrap(own[0], undo)
+        calls_of_function = [call for call in calls if call.code is code]
+        original = ast.unparse(function)
+        _unwrap(calls_of_function[0], undo)
         if "# type: (" not in inspect.getsource(code):  # such a comment states the types, and a tree loses it
             _free_defaults(function.args)
-            _annotate(function, own)
-            _Unbreak(function, own[0]).visit(function)
+            _annotate(function, calls_of_function)
+            _Unbreak(function, calls_of_function[0]).visit(function)
         source = ast.unparse(ast.fix_missing_locations(function))
-        if source != before:
-            print(f"{code.co_filename}:{code.co_firstlineno} is compiled as:\n{source}\n")
-            path = folder / f"restated_{number}.py"
-            path.write_text(source + "\n", encoding="utf-8")
-            for owner in _functions_of(code):
-                undo.callback(setattr, owner, "__code__", code)
-                owner.__code__ = code.replace(co_filename=str(path), co_firstlineno=1)
+        if source != original:
+            _point_at(code, source, folder / f"restated_{number}.py", undo)
     return undo
+
+
+def _point_at(code: CodeType, source: str, path: Path, undo: contextlib.ExitStack) -> None:
+    """The functions with this code run as before, but the compiler finds this source for them."""
+    print(f"{code.co_filename}:{code.co_firstlineno} is compiled as:\n{source}\n")
+    path.write_text(source + "\n", encoding="utf-8")
+    for function in _functions_of(code):
+        undo.callback(setattr, function, "__code__", code)
+        function.__code__ = code.replace(co_filename=str(path), co_firstlineno=1)
 
 
 def compile_dataclasses(classes: Iterable[type]) -> None:
@@ -64,7 +69,8 @@ def _functions_of(code: CodeType) -> list[FunctionType]:
 
 def _unwrap(call: Call, undo: contextlib.ExitStack) -> None:
     """Take `@torch.no_grad()` off a method: the compiler would look its globals up in torch's module."""
-    for owner in type(next(iter(call.arguments.values()), None)).__mro__:
+    instance = next(iter(call.arguments.values()), None)
+    for owner in type(instance).__mro__:
         method = vars(owner).get(call.code.co_name)
         if isinstance(method, FunctionType) and method.__globals__["__name__"] == "torch.utils._contextlib":
             undo.callback(setattr, owner, call.code.co_name, method)
@@ -78,93 +84,146 @@ def _free_defaults(arguments: ast.arguments) -> None:
         pairs = sorted(zip(arguments.kwonlyargs, defaults, strict=True), key=lambda pair: bool(pair[1]))
         arguments.args += [parameter for parameter, _ in pairs]
         arguments.defaults += [default for _, default in pairs if default]
-        arguments.kwonlyargs, arguments.kw_defaults = [], []
+        arguments.kwonlyargs = []
+        arguments.kw_defaults = []
 
 
 def _annotate(function: ast.FunctionDef, calls: Sequence[Call]) -> None:
+    """Give each parameter with no annotation the type of its default and its values, unless that is Tensor."""
     arguments = function.args
-    defaults = [*[None] * (len(arguments.args) - len(arguments.defaults)), *arguments.defaults, *arguments.kw_defaults]
+    required = len(arguments.args) - len(arguments.defaults)
+    defaults = [*[None] * required, *arguments.defaults, *arguments.kw_defaults]
     for parameter, default in zip([*arguments.args, *arguments.kwonlyargs], defaults, strict=False):
+        if parameter.annotation:
+            continue
         values = [call.arguments.get(parameter.arg) for call in calls]
-        values += [default.value] if isinstance(default, ast.Constant) else []
-        if not parameter.annotation and (text := _type_of(values, calls[0].globals)) not in (None, "Tensor"):
-            parameter.annotation = ast.parse(str(text), mode="eval").body
+        if isinstance(default, ast.Constant):
+            values.append(default.value)
+        annotation = _type_of(values, calls[0].globals)
+        if annotation and annotation != "Tensor":
+            parameter.annotation = ast.parse(annotation, mode="eval").body
 
 
-def _type_of(values: Sequence[Any], scope: Mapping[str, Any]) -> str | None:
+def _type_of(values: Sequence[object], scope: Mapping[str, object]) -> str | None:
     """TorchScript's name for the one type that all these values have, if there is one."""
     present = [value for value in values if value is not None]
     if len(present) < len(values):
         inner = _type_of(present, scope) if present else "Tensor"
         return inner and f"Optional[{inner}]"
-    kinds = {"Tensor" if is_torch(value) else type(value) for value in values}
+    if values and all(map(is_torch, values)):
+        return "Tensor"
+    kinds = {type(value) for value in values}
     if kinds == {int, float}:
         return "float"
     if len(kinds) != 1:
         return None
     (kind,) = kinds
-    if isinstance(kind, str):
-        return kind
+    if kind in (list, dict, tuple):
+        return _container_type(kind, values, scope)
+    is_record = hasattr(kind, "_fields") or hasattr(kind, "__dataclass_fields__")
+    if kind in (bool, int, float, str) or (is_record and scope.get(kind.__name__) is kind):
+        return kind.__name__
+    return None
+
+
+def _container_type(kind: type, values: Sequence[Any], scope: Mapping[str, object]) -> str | None:
+    """As in `Dict[str, Tensor]`."""
     if kind is list:
-        parts = [[item for value in values for item in value]]
+        groups = [[item for value in values for item in value]]
     elif kind is dict:
-        parts = [[key for value in values for key in value], [item for value in values for item in value.values()]]
-    elif kind is tuple and len({len(value) for value in values}) == 1:
-        parts = [list(column) for column in zip(*values, strict=True)]
-    else:
-        is_record = hasattr(kind, "_fields") or hasattr(kind, "__dataclass_fields__")
-        return (
-            kind.__name__
-            if kind in (bool, int, float, str) or (is_record and scope.get(kind.__name__) is kind)
-            else None
-        )
-    inside = [_type_of(part, scope) for part in parts]
-    return f"{kind.__name__.title()}[{', '.join(map(str, inside))}]" if inside and all(inside) else None
+        groups = [[key for value in values for key in value], [item for value in values for item in value.values()]]
+    elif len(set(map(len, values))) == 1:
+        groups = [list(column) for column in zip(*values, strict=True)]
+    else:  # tuples of different lengths
+        return None
+    members = [_type_of(group, scope) for group in groups]
+    if not members or None in members:
+        return None
+    return f"{kind.__name__.title()}[{', '.join(map(str, members))}]"
 
 
 class _Unbreak(ast.NodeTransformer):
     """In each loop over the module's own members, turn `break` and `continue` into flags that guard what follows."""
 
     def __init__(self, function: ast.FunctionDef, call: Call) -> None:
-        self._function, self._call = function, call
+        self._function = function
+        self._call = call
 
     def visit_For(self, loop: ast.For) -> ast.AST | list[ast.stmt]:
         self.generic_visit(loop)
-        over = {node.id for node in ast.walk(loop.iter) if isinstance(node, ast.Name)}
-        if "range" in over or not over & {a.arg for a in self._function.args.args[:1]} or not any(_jumps(loop.body)):
+        if not self._is_over_members(loop) or not any(_jumps(loop.body)):
             return loop
-        stopped, skipping = f"_stopped_{loop.lineno}", f"_skipping_{loop.lineno}"
+        stopped = f"_stopped_{loop.lineno}"  # for all further turns
+        skipping = f"_skipping_{loop.lineno}"  # the rest of this turn
+        read_later = self._names_read_after(loop)
+        before_loop = [f"{stopped} = False", *self._first_values(loop, read_later)]
+        before_turn = [f"{skipping} = False", *_defer_targets(loop, read_later)]
+        loop.body = _unless(stopped, [*_parsed(*before_turn), *_with_flags(loop.body, stopped, skipping)])
+        after_loop = _unless(stopped, loop.orelse)
+        loop.orelse = []
+        return [*_parsed(*before_loop), loop, *after_loop]
 
-        def guarded(body: list[ast.stmt]) -> list[ast.stmt]:
-            for index, statement in enumerate(body):
-                if isinstance(statement, (ast.Break, ast.Continue)):
-                    flags = [skipping, stopped] if isinstance(statement, ast.Break) else [skipping]
-                    return [*body[:index], *_parsed(*(f"{flag} = True" for flag in flags))]
-                if isinstance(statement, ast.If) and any(_jumps([statement])):
-                    statement.body, statement.orelse = guarded(statement.body), guarded(statement.orelse)
-                    return [*body[: index + 1], *_unless(skipping, guarded(body[index + 1 :]))]
-            return body
+    def _is_over_members(self, loop: ast.For) -> bool:
+        """Whether it goes over something of `self`, which the compiler unrolls. It takes a jump in a `range`."""
+        mentioned = {name.id for name in _names_in(loop.iter)}
+        parameters = self._function.args.args
+        return "range" not in mentioned and bool(parameters) and parameters[0].arg in mentioned
 
-        # The loop now runs to its end, but a loop variable that is read later must keep its value at the break.
-        names = [node for node in ast.walk(self._function) if isinstance(node, ast.Name)]
-        later = {
-            n.id for n in names if isinstance(n.ctx, ast.Load) and getattr(n, "lineno", 0) > (loop.end_lineno or 0)
-        }
-        start, ahead = [f"{skipping} = False"], [f"{stopped} = False"]
-        # The compiler cannot see that the first turn always runs, so what it leaves behind needs a value ahead of it.
-        earlier = {n.id for n in names if 0 < getattr(n, "lineno", 0) < loop.lineno} | set(self._call.arguments)
-        assigned = {n.id for n in ast.walk(loop) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
-        for name in sorted(assigned & later - earlier):
+    def _names_read_after(self, loop: ast.For) -> set[str]:
+        reads = [name for name in _names_in(self._function) if isinstance(name.ctx, ast.Load)]
+        return {name.id for name in reads if _line(name) > (loop.end_lineno or 0)}
+
+    def _first_values(self, loop: ast.For, read_later: set[str]) -> list[str]:
+        """The compiler cannot see that the first turn always runs, so what it leaves behind needs a value ahead."""
+        earlier = {name.id for name in _names_in(self._function) if 0 < _line(name) < loop.lineno}
+        earlier.update(self._call.arguments)
+        assigned = {name.id for name in _names_in(loop) if isinstance(name.ctx, ast.Store)}
+        lines = []
+        for name in sorted(assigned & (read_later - earlier)):
             kind = self._call.variables.get(name)
-            ahead.append(f"{name} = {kind() if kind in (bool, int, float) else '_torch_.empty(0)'}")
+            if kind in (bool, int, float):
+                lines.append(f"{name} = {kind()}")
+            else:
+                lines.append(f"{name} = _torch_.empty(0)")
             self._call.globals["_torch_"] = torch
-        for target in ast.walk(loop.target):
-            if isinstance(target, ast.Name) and target.id in later:
-                start.append(f"{target.id} = _next_{target.id}")
-                target.id = f"_next_{target.id}"
-        loop.body = _unless(stopped, [*_parsed(*start), *guarded(loop.body)])
-        after, loop.orelse = _unless(stopped, loop.orelse), []
-        return [*_parsed(*ahead), loop, *after]
+        return lines
+
+
+def _defer_targets(loop: ast.For, read_later: set[str]) -> list[str]:
+    """The loop now runs to its end, but a loop variable that is read later must keep its value at the break.
+
+    So the loop gets another name for it. Returns the lines that copy that, for a turn which really runs.
+    """
+    lines = []
+    for target in _names_in(loop.target):
+        if target.id in read_later:
+            lines.append(f"{target.id} = _next_{target.id}")
+            target.id = f"_next_{target.id}"
+    return lines
+
+
+def _with_flags(body: list[ast.stmt], stopped: str, skipping: str) -> list[ast.stmt]:
+    """The statements, with each jump setting its flags, and all that could follow one under a test of `skipping`."""
+    for index, statement in enumerate(body):
+        if isinstance(statement, ast.Break):
+            return [*body[:index], *_parsed(f"{skipping} = True", f"{stopped} = True")]
+        if isinstance(statement, ast.Continue):
+            return [*body[:index], *_parsed(f"{skipping} = True")]
+        if isinstance(statement, ast.If) and any(_jumps([statement])):
+            statement.body = _with_flags(statement.body, stopped, skipping)
+            statement.orelse = _with_flags(statement.orelse, stopped, skipping)
+            rest = _with_flags(body[index + 1 :], stopped, skipping)
+            return [*body[: index + 1], *_unless(skipping, rest)]
+    return body
+
+
+def _names_in(tree: ast.AST) -> list[ast.Name]:
+    return [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
+
+
+def _line(name: ast.Name) -> int:
+    """0 for one that was added here."""
+    return getattr(name, "lineno", 0)
 
 
 def _jumps(body: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
@@ -185,4 +244,6 @@ def _parsed(*lines: str) -> list[ast.stmt]:
 
 
 def _unless(flag: str, body: list[ast.stmt]) -> list[ast.stmt]:
-    return [ast.If(ast.parse(f"not {flag}", mode="eval").body, body, [])] if body else []
+    if not body:
+        return []
+    return [ast.If(ast.parse(f"not {flag}", mode="eval").body, body, [])]

@@ -13,23 +13,27 @@ from repo_builder.worker.user_code import running
 _ADVICE = "Save it with torch.jit.save, or load it in a Python file's get_model()."
 
 
-def _open(given: Any) -> Any:
+def _open(given: object) -> object:
     if isinstance(given, Path):
         import torch
 
         with running(f"{given.name} is not a TorchScript file", _ADVICE):
             given = torch.jit.load(given, map_location="cpu")
-    is_scripted = sys.modules.get("torch") and isinstance(given, sys.modules["torch"].jit.ScriptModule)
-    return module.SOURCE.open(given) if is_scripted else None
+    if sys.modules.get("torch") and isinstance(given, sys.modules["torch"].jit.ScriptModule):
+        return module.SOURCE.open(given)
+    return None
 
 
 def parameters(model: Any) -> Parameters:
-    arguments = model.forward.schema.arguments[1:]
+    """From the schema of a ScriptModule's `forward`."""
+    _self, *arguments = model.forward.schema.arguments
     return Parameters(
-        positional=[a.name for a in arguments if not a.kwarg_only],
-        names=[a.name for a in arguments],
-        required=[a.name for a in arguments if not a.has_default_value()],
-        defaults={a.name: a.default_value for a in arguments if function.is_plain(a.default_value)},
+        positional=[argument.name for argument in arguments if not argument.kwarg_only],
+        names=[argument.name for argument in arguments],
+        required=[argument.name for argument in arguments if not argument.has_default_value()],
+        defaults={
+            argument.name: argument.default_value for argument in arguments if function.is_plain(argument.default_value)
+        },
     )
 
 

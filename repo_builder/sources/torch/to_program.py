@@ -1,7 +1,5 @@
 """A torch model in the "program" form, and what `torch.export` leaves in doubt."""
 
-from typing import Any
-
 import torch
 
 from repo_builder.interfaces import Exported, Job
@@ -9,7 +7,7 @@ from repo_builder.sources.torch import assumptions
 from repo_builder.sources.torch.flat_module import example_tensors, flat_module
 
 
-def dynamic_shapes(job: Job) -> list[dict[int, Any]]:
+def dynamic_shapes(job: Job) -> list[dict[int, object]]:
     shapes = (spec.shape for spec in job.signature.inputs)
     return [{axis: torch.export.Dim.DYNAMIC for axis, size in enumerate(shape) if size < 0} for shape in shapes]
 
@@ -21,11 +19,14 @@ def exported(job: Job) -> Exported:
     return with_doubts(program, program, job)
 
 
-def with_doubts(content: Any, program: Any, job: Job) -> Exported:
+def with_doubts(content: object, program: torch.export.ExportedProgram, job: Job) -> Exported:
     """It keeps or refuses a decision on values that it meets, but sees nothing of the paths that it did not take."""
-    known = job.network.decisions
-    unseen = [place for place, always in known.on_values.items() if not always]
-    frozen = f"the exporter did not keep a decision on the input's values, at {unseen[0]}" if unseen else known.caught
+    decisions = job.network.decisions
+    frozen = decisions.caught
+    unseen = [place for place, always in decisions.on_values.items() if not always]
+    if unseen:
+        frozen = f"the exporter did not keep a decision on the input's values, at {unseen[0]}"
     doubts = assumptions.broken_at(program, job)
-    assumes = doubts or assumptions.has_hidden_ones(program)
-    return Exported(content, (), frozen, known.unsettled if assumes else {}, doubts)
+    assumes_sizes = doubts or assumptions.has_hidden_ones(program)
+    unsettled = decisions.unsettled if assumes_sizes else {}
+    return Exported(content, frozen_decision=frozen, unsettled=unsettled, doubts=doubts)

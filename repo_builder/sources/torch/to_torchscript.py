@@ -13,6 +13,8 @@ from repo_builder.sources.torch import tracing
 from repo_builder.sources.torch.flat_module import example_tensors, flat_module
 from repo_builder.sources.torch.scripted import parameters
 
+_AUTOCAST_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+
 
 def scripted(job: Job) -> Exported:
     return Exported(flat_module(job, script=True))
@@ -22,17 +24,16 @@ def traced(job: Job) -> Exported:
     return _trace(job, flat_module(job))
 
 
-def _trace(job: Job, wrapper: Any) -> Exported:
+def _trace(job: Job, wrapper: torch.nn.Module) -> Exported:
     torch.backends.cudnn.allow_tf32 = False  # each convolution records it. TF32 would cost fp32 thirteen bits.
     with torch.no_grad(), tracing.watching(wrapper) as decisions:
         module = torch.jit.trace(wrapper, example_tensors(job), check_trace=False, strict=False)
-    _follow_the_inputs_device(module)
+    _follow_the_inputs_device(module.graph)
     return tracing.exported(job, module, decisions)
 
 
-def _follow_the_inputs_device(traced: Any) -> None:
+def _follow_the_inputs_device(graph: Any) -> None:
     """A trace turns `device=x.device` into a constant. Make each such constant the device of the first input."""
-    graph = traced.graph
     torch._C._jit_pass_inline(graph)
     constants = [node for node in graph.findAllNodes("prim::Constant") if str(node.output().type()) == "Device"]
     if constants:
@@ -44,14 +45,14 @@ def _follow_the_inputs_device(traced: Any) -> None:
             node.destroy()
 
 
-def in_bf16(job: Job) -> Exported:
+def under_autocast(job: Job) -> Exported:
     """Autocast keeps the operators that are known to be sensitive in fp32. The trace records its casts."""
     wrapper = flat_module(job)
     dtypes = [getattr(torch, spec.dtype) for spec in job.signature.outputs]
     forward = wrapper.forward
 
-    def autocast(*tensors: Any) -> tuple[Any, ...]:
-        with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+    def autocast(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        with torch.autocast("cpu", _AUTOCAST_TYPES[job.precision], cache_enabled=False):
             return tuple(output.to(dtype) for output, dtype in zip(forward(*tensors), dtypes, strict=True))
 
     wrapper.forward = autocast
@@ -66,18 +67,28 @@ def from_file(job: Job) -> Exported:
     if not set(layout["call"]["keys"]) <= set(parameters(model).names):
         layout.update(_flat_call([node for _, node in tensors(layout["call"])], parameters(model).positional))
     result = outline(NativeModel(model, layout, job.network.native.classes).call(job.example()), "result", {})
-    theirs, ours = dict(tensors(result)), dict(tensors(layout["result"]))
-    if not ours.keys() <= theirs.keys() and len(ours) != len(theirs):
-        raise ConversionError(f"the file returns {len(theirs)} tensors, and the model {len(ours)}")
-    for node in theirs.values():
-        node["name"] = ""
-    for position, (path, node) in enumerate(ours.items()):
-        match = theirs[path] if ours.keys() <= theirs.keys() else list(theirs.values())[position]
-        match.update({key: node[key] for key in ("name", "squeezed", "batch_axis") if key in node})
+    _name_outputs(result, layout["result"])
     return Exported(flat_module(job, script=True, model=model, layout={**layout, "result": result}))
 
 
+def _name_outputs(files_result: Node, native_result: Node) -> None:
+    """Give each of the file's tensors the name of the native one that it stands for, or an empty name."""
+    of_file = dict(tensors(files_result))
+    native = dict(tensors(native_result))
+    if native.keys() <= of_file.keys():
+        matches = [of_file[path] for path in native]
+    elif len(native) == len(of_file):
+        matches = list(of_file.values())
+    else:
+        raise ConversionError(f"the file returns {len(of_file)} tensors, and the model {len(native)}")
+    for node in of_file.values():
+        node["name"] = ""
+    for match, node in zip(matches, native.values(), strict=True):
+        match.update({key: node[key] for key in ("name", "squeezed", "batch_axis") if key in node})
+
+
 def _flat_call(leaves: list[Node], names: list[str]) -> Node:
+    """The parts of a layout for a call that passes these tensors by position."""
     if len(names) < len(leaves):
         raise ConversionError(f"the file takes {len(names)} arguments, and the model {len(leaves)} tensors")
     return {

@@ -16,11 +16,12 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from types import BuiltinFunctionType
+from types import BuiltinFunctionType, FrameType
 from typing import Any
 from unittest import mock
 
 import torch
+from torch import Tensor, Value
 
 from repo_builder.accuracy.sides import Decision, Formula
 from repo_builder.interfaces import Exported, Job
@@ -31,6 +32,7 @@ from repo_builder.sources.torch.origins import formula_of, origin_of, size_of
 from repo_builder.worker.user_code import user_modules
 
 _user_modules = functools.cache(user_modules)
+#: The ways in which a tensor becomes a Python value.
 _METHODS = ("__bool__", "__int__", "__float__", "__complex__", "__index__", "item", "tolist", "numpy", "__dlpack__")
 _EITHER = ("equal", "allclose", "is_nonzero")  # methods and functions
 _SUBSCRIPTS = {code for name, code in dis.opmap.items() if name.endswith(("_SUBSCR", "_SLICE"))}
@@ -38,47 +40,61 @@ _SUBSCRIPTS = {code for name, code in dis.opmap.items() if name.endswith(("_SUBS
 
 @dataclass
 class _Watch:
+    """Collects the decisions of one trace."""
+
     inputs: set[int] = field(default_factory=set)  # the graph values of the wrapper's inputs
     decisions: list[Decision] = field(default_factory=list)
-    bounds: list[tuple[Any, Decision]] = field(default_factory=list)  # of slices: a tensor's are traced, a list's not
-    busy: bool = False
+    #: Values that were taken as an index. Slicing a tensor keeps them in the trace, and indexing a list does not.
+    bounds: list[tuple[Value, Decision]] = field(default_factory=list)
+    busy: bool = False  # while our own code, or the watched function, reads tensors
 
-    def begin(self, _: Any, tensors: tuple[Any, ...]) -> None:
+    def begin(self, _wrapper: object, tensors: tuple[Tensor, ...]) -> None:
         if torch._C._get_tracing_state():
             self.inputs = {_value_of(tensor).unique() for tensor in tensors}
 
-    def end(self, *_: Any) -> None:
-        if not (state := torch._C._get_tracing_state()):
+    def end(self, *_: object) -> None:
+        """Add the decisions that only the whole graph shows."""
+        state = torch._C._get_tracing_state()
+        if not state:
             return
-        self.busy, asked = True, collections.Counter(value.unique() for value, _ in self.bounds)
-        self.decisions += [decision for value, decision in self.bounds if _slices(value) < asked[value.unique()]]
-        graph: Any = state.graph()
+        self.busy = True
+        times_read = collections.Counter(value.unique() for value, _ in self.bounds)
+        self.decisions += [decision for value, decision in self.bounds if _slices(value) < times_read[value.unique()]]
+        graph: Any = state.graph()  # its type stub lacks findAllNodes
         for node in graph.findAllNodes("aten::split") + graph.findAllNodes("aten::unbind"):
             self._count_pieces(node)
-        windows: dict[str, list[Decision]] = {}  # by call site: a loop over chunks has another bound each time
+        by_call_site: dict[str, list[Decision]] = {}  # a loop over chunks has another bound each time
         for node in graph.findAllNodes("aten::slice"):
             for window in _windows(node):
-                windows.setdefault(node.sourceRange(), []).append(window)
-        self.decisions += dict.fromkeys(window for found in windows.values() for window in found[:2])
+                by_call_site.setdefault(node.sourceRange(), []).append(window)
+        self.decisions += dict.fromkeys(window for windows in by_call_site.values() for window in windows[:2])
         self.busy = False
 
-    def _count_pieces(self, node: Any) -> None:
+    def _count_pieces(self, node: torch.Node) -> None:
         """A trace also fixes how many pieces a tensor is cut into."""
         tensor, *settings = node.inputs()
-        *step, axis = (setting.toIValue() for setting in settings)
-        if all(isinstance(number, int) for number in (*step, axis)):
-            formula = "ceil", ("div", ("size", 0), ("number", step[0] if step else 1))
-            if origin := origin_of([tensor], True, self.inputs):
-                place = f"a call of `{node.kind().removeprefix('aten::')}`"
-                self.decisions.append(Decision(place, None if origin == "data" else formula, (size_of(tensor, axis),)))
+        axis = settings[-1].toIValue()
+        piece_size = settings[0].toIValue() if node.kind() == "aten::split" else 1
+        if not (isinstance(axis, int) and isinstance(piece_size, int)):
+            return
+        origin = origin_of([tensor], True, self.inputs)
+        if not origin:
+            return
+        formula: Formula | None = None
+        if origin == "size":
+            formula = "ceil", ("div", ("size", 0), ("number", piece_size))
+        place = f"a call of `{node.kind().removeprefix('aten::')}`"
+        self.decisions.append(Decision(place, formula, (size_of(tensor, axis),)))
 
-    def watched(self, original: Callable[..., Any], name: str) -> Callable[..., Any]:
-        def escape(*args: Any, **kwargs: Any) -> Any:
+    def watched(self, original: Callable[..., object], name: str) -> Callable[..., object]:
+        """The same function, which now records what it takes out of a trace."""
+
+        def escape(*args: Any, **kwargs: object) -> object:
             if self.busy or not torch._C._get_tracing_state() or (name == "__hash__" and not _may_be_size(args[0])):
                 return original(*args, **kwargs)
             self.busy = True
             try:
-                self._record(name, [argument for argument in args if isinstance(argument, torch.Tensor)])
+                self._record(name, [argument for argument in args if isinstance(argument, Tensor)], sys._getframe(1))
                 return original(*args, **kwargs)
             finally:
                 self.busy = False
@@ -91,29 +107,22 @@ class _Watch:
         if not self.busy and "Converting a tensor" in str(message) and frame and not guards.only_guards(frame):
             self.decisions.append(Decision(guards.place_of(frame), None))
 
-    def _record(self, name: str, tensors: list[Any]) -> None:
-        frame = sys._getframe(2)
+    def _record(self, name: str, tensors: list[Tensor], frame: FrameType) -> None:
+        """The code in `frame` has called the function of this name on these tensors."""
         while frame.f_back and frame.f_globals.get("__name__") == "torch._tensor":
             frame = frame.f_back
-        values, by_length = list(map(_value_of, tensors)), name == "__len__"
-        if guards.only_guards(frame) or not (origin := origin_of(values, by_length, self.inputs)):
+        values = list(map(_value_of, tensors))
+        if guards.only_guards(frame):
+            return
+        origin = origin_of(values, name == "__len__", self.inputs)
+        if not origin:
             return
         if name == "__hash__" and origin == "data":  # only a size is a number that a set or a dict could hold
             return
-        sizes: list[int] = []
         formula: Formula | None = None
-        if origin == "size" and by_length:
-            formula, sizes = ("size", 0), [size_of(values[0], 0)]
-        elif origin == "size":
-            formula = "unknown", ("size", 0)
-            with contextlib.suppress(LookupError):
-                formula = formula if name in _EITHER else formula_of(values[0], sizes)
-            if formula[0] == "unknown":  # all that can be told is whether it changes with the inputs' sizes
-                sizes = [sum(t.detach().double().sum().item() + int(t.numel()) for t in tensors)]
-            elif name == "__bool__":
-                formula = "ne", formula, ("number", 0)
-            elif name == "__int__":
-                formula = "trunc", formula
+        sizes: list[int] = []
+        if origin == "size":
+            formula, sizes = _in_terms_of_sizes(name, tensors, values[0])
         decision = Decision(guards.place_of(frame), formula, tuple(sizes), guards.is_guard(frame))
         if name == "__index__" and frame.f_code.co_code[frame.f_lasti] in _SUBSCRIPTS:
             self.bounds.append((values[0], decision))
@@ -121,10 +130,32 @@ class _Watch:
             self.decisions.append(decision)
 
 
+def _in_terms_of_sizes(name: str, tensors: list[Tensor], value: Value) -> tuple[Formula, list[Any]]:
+    """What the function of this name gives for these tensors, as a formula; and the sizes that are put into that.
+
+    `value` is the first tensor in the graph.
+    """
+    if name == "__len__":
+        return ("size", 0), [size_of(value, 0)]
+    sizes: list[int] = []
+    formula: Formula | None = None
+    if name not in _EITHER:
+        with contextlib.suppress(LookupError):
+            formula = formula_of(value, sizes)
+    if formula is None or formula[0] == "unknown":  # all that can be told is whether it changes with the inputs' sizes
+        checksum = sum(tensor.detach().double().sum().item() + int(tensor.numel()) for tensor in tensors)
+        return formula or ("unknown", ("size", 0)), [checksum]
+    if name == "__bool__":
+        return ("ne", formula, ("number", 0)), sizes
+    if name == "__int__":
+        return ("trunc", formula), sizes
+    return formula, sizes
+
+
 @contextlib.contextmanager
-def watching(wrapper: Any) -> Iterator[list[Decision]]:
+def watching(wrapper: torch.nn.Module) -> Iterator[list[Decision]]:
     """Trace `wrapper` inside this block."""
-    watch, data = _Watch(), torch._C.TensorBase.__dict__["data"]
+    watch = _Watch()
     with contextlib.ExitStack() as stack:
         stack.callback(wrapper.register_forward_pre_hook(watch.begin).remove)
         stack.callback(wrapper.register_forward_hook(watch.end, prepend=True).remove)
@@ -136,6 +167,7 @@ def watching(wrapper: Any) -> Iterator[list[Decision]]:
                 if isinstance(function, BuiltinFunctionType) and function.__name__ in _EITHER:
                     stack.enter_context(mock.patch.object(module, key, watch.watched(function, function.__name__)))
         # The tracer loses sight of `x.data`, with no warning, and follows `x.detach()`.
+        data = torch._C.TensorBase.__dict__["data"]
         stack.enter_context(mock.patch.object(torch.Tensor, "data", property(torch.Tensor.detach, data.__set__)))
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("always", "Converting a tensor", module=r"(?!torch\b)")
@@ -143,40 +175,45 @@ def watching(wrapper: Any) -> Iterator[list[Decision]]:
         yield watch.decisions
 
 
-def _value_of(tensor: Any) -> Any:
-    return torch._C._get_value_trace(tensor)  # type: ignore[attr-defined]
+def _value_of(tensor: Tensor) -> Value:
+    """The tensor in the graph that is being traced."""
+    value: Value = torch._C._get_value_trace(tensor)  # type: ignore[attr-defined]
+    return value
 
 
-def _windows(node: Any) -> Iterator[Decision]:
+def _windows(node: torch.Node) -> Iterator[Decision]:
     """A trace keeps `x[:, -512:]`. But an optimiser drops it if it takes the axis to be as short as the example's."""
     tensor, *settings = node.inputs()
-    axis, *bounds, _ = (setting.toIValue() for setting in settings)
-    for bound in bounds if isinstance(axis, int) else ():
+    axis, *bounds, _step = (setting.toIValue() for setting in settings)
+    if not isinstance(axis, int):
+        return
+    for bound in bounds:
         if isinstance(bound, int) and 2 < abs(bound) < 2**31:
             formula = "ne", ("gt", ("size", 0), ("number", abs(bound))), ("number", 0)
             yield Decision(f"a slice at {bound}", formula, (size_of(tensor, axis),), kept=True)
 
 
-def _may_be_size(tensor: Any) -> bool:
+def _may_be_size(tensor: Tensor) -> bool:
     return bool(tensor.ndim == 0 and tensor.dtype == torch.int64)
 
 
-def _slices(value: Any) -> int:
+def _slices(value: Value) -> int:
+    """How often the graph slices a tensor at this value."""
     numbers = [use.user.output() for use in value.uses() if use.user.kind() == "aten::Int"]
     return sum(use.user.kind() == "aten::slice" for number in numbers for use in number.uses())
 
 
-def exported(job: Job, content: Any, decisions: list[Decision]) -> Exported:
+def exported(job: Job, content: object, decisions: list[Decision]) -> Exported:
     """A trace answers for what it met itself, and for what inspection met on the paths that it did not take."""
-    known = job.network.decisions
-    sized = list(dict.fromkeys(decision.place for decision in decisions if decision.formula and not decision.kept))
-    frozen = [*(decision.place for decision in decisions if not decision.formula), *known.on_values]
-    return Exported(
-        content,
-        tuple(f"The trace depends on an input's size at {place}." for place in sized if place in known.varying),
-        f"the trace froze a decision on the input's values, at {frozen[0]}" if frozen else known.caught,
-        known.unsettled if known.explored else dict.fromkeys(sized, True),
-    )
+    inspected = job.network.decisions
+    on_sizes = list(dict.fromkeys(decision.place for decision in decisions if decision.formula and not decision.kept))
+    on_values = [*(decision.place for decision in decisions if not decision.formula), *inspected.on_values]
+    notes = [f"The trace depends on an input's size at {place}." for place in on_sizes if place in inspected.varying]
+    frozen = inspected.caught
+    if on_values:
+        frozen = f"the trace froze a decision on the input's values, at {on_values[0]}"
+    unsettled = inspected.unsettled if inspected.explored else dict.fromkeys(on_sizes, True)
+    return Exported(content, tuple(notes), frozen, unsettled)
 
 
 class _Traced(Exception):
@@ -184,16 +221,24 @@ class _Traced(Exception):
 
 
 class _Call(torch.nn.Module):
+    """The native call on the tensors of these names, for the tracer."""
+
     def __init__(self, native: NativeModel, names: list[str]) -> None:
         super().__init__()
-        self.model, self.native, self.names = native.model, native, names
+        self.model = native.model  # as a submodule, so that the tracer knows its weights
+        self.native = native
+        self.names = names
 
-    def forward(self, *tensors: Any) -> None:
+    def forward(self, *tensors: Tensor) -> None:
         given = dict(zip(self.names, tensors, strict=True))
 
-        def leaf(node: Node) -> Any:
-            tensor = given[node["name"]].bfloat16() if node.get("bfloat16") else given[node["name"]]
-            return tensor if node["rank"] else tensor.reshape([])
+        def leaf(node: Node) -> Tensor:
+            tensor = given[node["name"]]
+            if node.get("bfloat16"):
+                tensor = tensor.bfloat16()
+            if node["rank"] == 0:
+                tensor = tensor.reshape([])
+            return tensor
 
         self.native.call_with(leaf, given)
 
@@ -201,15 +246,16 @@ class _Call(torch.nn.Module):
 def decisions_on(native: NativeModel, inputs: Arrays) -> list[Decision]:
     """What the model's Python code decides from these inputs."""
 
-    def stop(*_: Any) -> None:
+    def stop(*_: object) -> None:
         raise _Traced
 
-    wrapper, fast = _Call(native, list(inputs)), torch.backends.mha.get_fastpath_enabled()
+    wrapper = _Call(native, list(inputs))
+    had_fastpath = torch.backends.mha.get_fastpath_enabled()
     wrapper.register_forward_hook(stop)
     torch.backends.mha.set_fastpath_enabled(False)  # as in the exports, whose decisions these are to be
     try:
         with watching(wrapper) as decisions, contextlib.suppress(_Traced):
             torch.jit.trace(wrapper, tuple(map(torch.tensor, inputs.values())), check_trace=False, strict=False)
     finally:
-        torch.backends.mha.set_fastpath_enabled(fast)
+        torch.backends.mha.set_fastpath_enabled(had_fastpath)
     return decisions
