@@ -21,7 +21,7 @@ from repo_builder.accuracy.cases import CaseStore
 from repo_builder.accuracy.gate import Gate
 from repo_builder.backends import onnx as onnx_backend
 from repo_builder.backends import profiles, tensorrt
-from repo_builder.backends.tensorrt import tools
+from repo_builder.backends.tensorrt import tools, trtexec
 from repo_builder.backends.tensorrt.tools import Order
 from repo_builder.commands import model as commands
 from repo_builder.conversion import making, plan
@@ -82,7 +82,7 @@ def job_for(server, lengths=(5, 9, 12), **options):
     folders = [Path(name).absolute() for name in ("files", "scratch")]
     for folder in folders:
         folder.mkdir()
-    return Job(None, None, Gate(reference, store, make_options({"name": "m", **options})), server, *folders, base)
+    return Job(None, None, Gate.of(reference, store, make_options({"name": "m", **options})), server, *folders, base)
 
 
 def convert(job, route=0):
@@ -131,6 +131,7 @@ def test_static_shapes_need_samples_of_one_shape(server):
         convert(job_for(server, static_shapes=True))
 
 
+@pytest.mark.builds
 def test_each_precisions_graph_becomes_a_plan(server, monkeypatch):
     """The build's own rounds, short of serving: TensorRT is strict about types, and about Q/DQ nodes."""
     monkeypatch.setattr(
@@ -155,7 +156,7 @@ def test_each_precisions_graph_becomes_a_plan(server, monkeypatch):
     done = []
     with Worker(options.step_timeout) as worker:
         held, reference, _ = commands.inspect(worker, worker.hold(loading.load, model, options), options, here)
-        gate = Gate(reference, CaseStore.of(here), options)
+        gate = Gate.of(reference, CaseStore.of(here), options)
         job = Job(held.network, held.user_check, gate, server, here / "made", here)
         for number in range(plan.rounds()):
             attempts = list(plan.plan_round(number, done, gate.reference, options, server))
@@ -176,6 +177,7 @@ def test_fp8_needs_a_gpu_that_has_it(stated):
         plan.check_request(make_options({"name": "m", **stated}), replace(SERVER, compute_capability="8.6"))
 
 
+@pytest.mark.builds
 def test_lengths_that_spread_get_a_profile_each_and_the_gate_reaches_every_one(server):
     job = job_for(server, (3, 4, 5, 20, 24, 50, 60, 70))
     export, artifact = convert(job, route=1)
@@ -189,6 +191,11 @@ def test_lengths_that_spread_get_a_profile_each_and_the_gate_reaches_every_one(s
     assert (list(parsed.instance_group[0].profile), parsed.optimization.cuda.graphs) == (["0", "1", "2"], True)
     wanted = tensorrt.BACKEND.settings(artifact, "fp32", serving).landmarks
     assert wanted == tuple(((rows, length, 4),) for length in (60, 24, 4) for rows in (1, 12))
+    chosen = [trtexec._profile_for(artifact, {"x": np.zeros((1, length, 4))}) for length in (5, 6, 24, 25)]
+    assert chosen == [2, 1, 1, 0]
+    assert not list(tensorrt.BACKEND.on_server.faults(parsed, artifact))
+    del parsed.instance_group[0].profile[1:]
+    assert "must list them all" in next(tensorrt.BACKEND.on_server.faults(parsed, artifact))
     for shapes in wanted:
         case = landmarks.case_at(job.gate, shapes)
         x, (y,) = job.gate.store.inputs(case)["x"], job.gate.store.answer(case).values()
@@ -196,10 +203,48 @@ def test_lengths_that_spread_get_a_profile_each_and_the_gate_reaches_every_one(s
         np.testing.assert_array_equal(y, np.maximum(x, 0))
 
 
+def tritons_choice(bounds, shape):
+    """As tensorrt_backend's src/instance_state.cc: of the profiles that fit, the first at the least distance. That
+    sets each typical size after the batch against the request's axis before it."""
+    distances = {}
+    for number, (least, typical, greatest) in enumerate(bounds):
+        if all(low <= size <= high for low, size, high in zip(least, shape, greatest, strict=True)):
+            compared = zip(typical, (shape[0], *shape[:-1]), strict=True)
+            distances[number] = sum(abs(wanted - size) for wanted, size in compared)
+    return min(distances, key=distances.get)
+
+
+def test_triton_gives_every_batch_the_profile_that_was_tuned_for_its_length():
+    job = job_for(SERVER, (3, 4, 5, 20, 24, 50, 60, 70))
+    tuned = profiles.by_length(job.gate, profiles.profiled_inputs(job.gate, 128))
+    bounds = [(x.min_shape, x.opt_shape, x.max_shape) for (x,) in tuned]
+    for rows in (1, 8, 24, 64, 128):
+        chosen = [tritons_choice(bounds, (rows, length, 4)) for length in range(1, 141)]
+        assert chosen == [2] * 5 + [1] * 19 + [0] * 116
+
+
+def test_inputs_that_share_a_length_are_split_alike_and_another_length_keeps_its_range():
+    text = """
+    import numpy as np
+
+    def get_model():
+        return lambda ids, mask, query: (ids * mask).sum(1) + query.sum(1)
+
+    def get_dataloader():
+        return [tuple(np.ones((1, n), "f4") for n in (m, m, k)) for m, k in ((4, 9), (30, 7), (40, 8))]
+    """
+    reference, store = inspect(text)
+    gate = replace(job_for(SERVER).gate, reference=reference, store=store)
+    tuned = profiles.by_length(gate, profiles.profiled_inputs(gate, 8))
+    ranges = [[(spec.min_shape[1], spec.max_shape[1]) for spec in specs] for specs in tuned]
+    assert ranges == [[(5, 80), (5, 80), (1, 18)], [(1, 4), (1, 4), (1, 18)]]
+    assert "one size on axis 1 of ids and axis 1 of mask" in next(profiles.shared_length_note(reference))
+
+
 def test_a_profile_ends_where_the_model_does():
     body = "x + np.zeros((512, 4), 'f4')[: x.shape[1]] + x[:, 6][:, None]"
     reference, store = inspect(TEXT.format(lengths=(101, 300)).replace("np.maximum(x, 0)", body))
-    (x,) = profiles.profiled_inputs(Gate(reference, store, make_options({"name": "m"})), 8)
+    (x,) = profiles.profiled_inputs(Gate.of(reference, store, make_options({"name": "m"})), 8)
     assert (x.min_shape, x.max_shape) == ((1, 7, 4), (8, 512, 4))
     assert {7, 512} <= {case.shapes[0][1] for case in reference.cases}
 
@@ -308,12 +353,42 @@ def test_a_package_of_another_version_is_refused(server):
         build(replace(server, tensorrt="10.5.0"), graph("g.onnx"), {})
 
 
-def test_a_build_that_runs_out_of_memory_settles_for_the_batch_that_was_asked(monkeypatch, tmp_path):
-    """With no package, a trtexec on this machine builds. This one is a stand-in, short of memory."""
+# As TensorRT reports it: a warning for each kernel that it skips, and then an error that does not name memory.
+SKIPPED = """[W] [TRT] Tactic Device request: 4364MB Available: 3788MB. Device memory is insufficient to use tactic.
+[W] [TRT] UNSUPPORTED_STATE: Skipping tactic 3 due to insufficient memory on requested size of 4575985664.
+"""
+NO_KERNEL = "[E] Error[10]: Error Code 10: Internal Error (Could not find any implementation for node Relu_0.)"
+
+
+def failing_trtexec(monkeypatch, words, when="*"):
+    """With no package, a trtexec on this machine builds. This stand-in notes each try."""
     monkeypatch.setattr(tools, "package_version", lambda: None)
-    script = """case "$*" in *--maxShapes=x:16x*) echo '[12/25] [E] Error[2]: OutOfMemory'; exit 1;; esac
+    script = f"""test "$1" = --help && exit
+    echo try >>'{Path.cwd()}/tries'
+    case "$*" in {when}) echo '{words}'; exit 1;; esac
     echo "$@" >model.plan"""
     on_path(monkeypatch, "trtexec", script)
+
+
+@pytest.mark.parametrize(
+    ("words", "tries", "reason"),
+    [
+        (SKIPPED + NO_KERNEL, 2, "^the GPU's memory ran out: lower --batch-sizes.*Relu_0"),
+        (NO_KERNEL, 2, "^Error.*any implementation"),
+        (SKIPPED + "[E] Error[4]: Assertion failed", 1, "^Error.*Assertion"),
+    ],
+    ids=["memory", "no kernel", "another error"],
+)
+def test_memory_is_blamed_only_where_the_builder_names_it_as_the_cause(monkeypatch, tmp_path, words, tries, reason):
+    failing_trtexec(monkeypatch, words)
+    with pytest.raises(ConversionError, match=reason):
+        convert(job_for(replace(SERVER, home=tmp_path)))
+    assert len(Path("tries").read_text().split()) == tries
+
+
+@pytest.mark.parametrize("words", ["[12/25] [E] Error[2]: OutOfMemory", SKIPPED + NO_KERNEL], ids=["error", "warnings"])
+def test_a_build_that_runs_out_of_memory_settles_for_the_batch_that_was_asked(monkeypatch, tmp_path, words):
+    failing_trtexec(monkeypatch, words, when="*--maxShapes=x:16x*")
     job = job_for(replace(SERVER, home=tmp_path))
     assert convert(job)[1].facts["max_batch"] == 8
     assert (job.folder / "model.plan").read_text().endswith("--optShapes=x:8x9x4 --maxShapes=x:8x24x4\n")
@@ -352,6 +427,7 @@ def test_a_server_that_no_plan_would_load_on_is_refused_up_front(monkeypatch, ve
     assert raised.value.exit_code == 3
 
 
+@pytest.mark.builds
 def test_a_whole_build_without_a_gpu_skips_tensorrt_or_exits_3(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     model = write("m.py", DOUBLE)

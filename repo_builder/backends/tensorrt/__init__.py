@@ -1,12 +1,14 @@
 """TensorRT plans, for Triton's `tensorrt` backend. Each is built from the checked ONNX graph of its precision."""
 
+from __future__ import annotations
+
 import math
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from repo_builder.backends import profiles
 from repo_builder.backends.onnx import ragged
@@ -32,64 +34,105 @@ from repo_builder.options import PRECISIONS
 from repo_builder.runtime.onnx_session import graph_file
 from repo_builder.tables import later
 
+if TYPE_CHECKING:
+    from tritonclient.grpc.model_config_pb2 import ModelConfig
+
 PLAN = "model.plan"
-FP8_CAPABILITY = 8.9
+_LEAST_CAPABILITY = {"tf32": 8.0, "fp8": 8.9}
 _DECIDING = ("static_shapes", "batch_sizes", "max_gpu_memory_mb")  # the options that decide a plan
 _BUILT_FOR = "max_batch"  # a file in the job's scratch folder
 
+Profile = Mapping[str, Sequence[Sequence[int]]]  # the least, typical and greatest shape of each input that can vary
 
-def _build(job: Job, *, precision: str, several: bool = False, merged: bool = False) -> Exported:
+
+def _build(job: Job, *, precision: str, several_profiles: bool = False, is_ragged: bool = False) -> Exported:
+    """Build for the largest batch that the GPU has room for."""
     from repo_builder.backends.tensorrt import tools  # it brings gRPC, which the worker must not have
 
     assert job.base
-    graph, options = graph_file(job.base.folder / "model.onnx"), job.gate.options
-    if several and (options.static_shapes or not _lengths_spread(job.gate.reference)):
+    options = job.options
+    if several_profiles and (options.static_shapes or not _lengths_spread(job.gate.reference)):
         raise NotApplicable("one profile is enough for these shapes")
-    varying, ceilings = {spec.name for spec in job.base.inputs if -1 in spec.shape}, profiles.batch_ceilings(job.gate)
-    plan, facts = job.folder / PLAN, dict[str, Any]()
-    if merged:
+    if is_ragged:
         graph, facts = _ragged_graph(job)
         plan = job.folder / ragged.NETWORK / PLAN
-    # An instance holds the memory for its profile's largest request, so room for large batches must leave some over.
-    room = options.max_gpu_memory_mb or job.server.gpu_memory_mb
+    else:
+        graph = graph_file(job.base.folder / "model.onnx")
+        plan = job.folder / PLAN
+    ceilings = profiles.batch_ceilings(job.gate, static=options.static_shapes)
     for max_batch in ceilings:
         inputs = profiles.profiled_inputs(job.gate, max_batch, static=options.static_shapes)
-        tuned = list(profiles.by_length(job.gate, inputs)) if several else [inputs]
-        shapes = [{s.name: (s.min_shape, s.opt_shape, s.max_shape) for s in p if s.name in varying} for p in tuned]
-        shapes = [_flat(inputs, facts["ragged"])] if merged else shapes
+        if is_ragged:
+            shapes = [_flat_profile(inputs, facts["ragged"])]
+        else:
+            tuned = list(profiles.by_length(job.gate, inputs)) if several_profiles else [inputs]
+            shapes = [_profile(specs, job.base) for specs in tuned]
+            facts = _profile_facts(tuned)
         # TF32 keeps 10 bits of each product's inputs, which a full-precision candidate's tolerance does not allow.
-        order = tools.Order(graph, shapes[0], precision != "fp32", shapes[1:])
+        order = tools.Order(graph, shapes[0], tf32=precision != "fp32", shorter=shapes[1:])
         try:
-            taken = tools.build(order, job.server, job.scratch, plan, reuse_timings=not options.no_cache)
-            if not room or taken >> 20 <= room / 4 or max_batch == ceilings[-1]:
-                break
-        except tools.OutOfMemory as error:
+            instance_bytes = tools.build(order, job.server, job.scratch, plan, reuse_timings=not options.no_cache)
+        except tools.TooLarge as error:
             if max_batch == ceilings[-1]:
-                raise ConversionError(f"the GPU's memory ran out: lower --batch-sizes or --shape. {error}") from None
+                raise ConversionError(str(error)) from None
+            continue
+        if _leaves_room(job, instance_bytes):
+            break
     (job.scratch / _BUILT_FOR).write_text(str(max_batch))
-    lock = (
-        f"The plan loads only on TensorRT {job.server.tensorrt}, at compute capability {job.server.compute_capability}."
-    )
-    facts = facts or {"typical": [[spec.opt_shape for spec in profile] for profile in tuned]}
-    return Exported(None, (lock, *profiles.limits(inputs, job.signature.batched)), facts=facts)
+    return Exported(None, tuple(_notes(job, inputs, several_profiles)), facts=facts)
+
+
+def _leaves_room(job: Job, instance_bytes: int) -> bool:
+    """An instance holds the memory for its profile's largest request, and the search tries up to four."""
+    memory_mb = job.options.max_gpu_memory_mb or job.server.gpu_memory_mb
+    return not memory_mb or instance_bytes >> 20 <= memory_mb / 4
+
+
+def _notes(job: Job, inputs: Sequence[TensorSpec], several_profiles: bool) -> Iterator[str]:
+    server = job.server
+    yield f"The plan loads only on TensorRT {server.tensorrt}, at compute capability {server.compute_capability}."
+    yield from profiles.limits(inputs, job.signature.batched)
+    if several_profiles:
+        yield from profiles.shared_length_note(job.gate.reference)
+
+
+def _bounds(spec: TensorSpec) -> tuple[tuple[int, ...], ...]:
+    return spec.min_shape, spec.opt_shape, spec.max_shape
+
+
+def _profile(inputs: Sequence[TensorSpec], graph: Artifact) -> Profile:
+    varying = {spec.name for spec in graph.inputs if -1 in spec.shape}
+    return {spec.name: _bounds(spec) for spec in inputs if spec.name in varying}
+
+
+def _profile_facts(tuned: Sequence[Sequence[TensorSpec]]) -> dict[str, Any]:
+    """Each fact has a shape for each profile and input."""
+    facts = {"typical": [[spec.opt_shape for spec in profile] for profile in tuned]}
+    if len(tuned) > 1:
+        facts["least"] = [[spec.min_shape for spec in profile] for profile in tuned]
+    return facts
 
 
 def _ragged_graph(job: Job) -> tuple[Path, dict[str, Any]]:
+    """Write a ragged candidate's steps. Returns the graph of its network, and the artifact's facts."""
     from repo_builder.backends.onnx import rebuilding
 
-    if job.gate.options.static_shapes:
+    if job.options.static_shapes:
         raise NotApplicable("--static-shapes leaves one length")
     inputs = profiles.profiled_inputs(job.gate, 1)
-    made = rebuilding.in_steps(job, max((s.max_shape[1] for s in inputs if -1 in s.shape[1:2]), default=0))
-    moved = (job.folder / ragged.NETWORK / ragged.FILE).rename(job.scratch / ragged.FILE)
-    return graph_file(moved), made.facts
+    longest = max((spec.max_shape[1] for spec in inputs if -1 in spec.shape[1:2]), default=0)
+    exported = rebuilding.in_steps(job, longest)
+    network = (job.folder / ragged.NETWORK / ragged.FILE).rename(job.scratch / ragged.FILE)
+    return graph_file(network), exported.facts
 
 
-def _flat(inputs: Sequence[TensorSpec], names: Sequence[str]) -> dict[str, Any]:
-    """The profile of a ragged candidate's network."""
-    ends = {spec.name: (spec.min_shape, spec.opt_shape, spec.max_shape) for spec in inputs}
-    flat = {name: tuple((math.prod(shape),) for shape in ends[name]) for name in names}
-    return ends | flat | {ragged.LANE.name: tuple(shape[:2] for shape in ends[names[0]])}
+def _flat_profile(inputs: Sequence[TensorSpec], ragged_names: Sequence[str]) -> Profile:
+    """A ragged candidate's network gets these inputs with one axis, and one more that has the batch's shape."""
+    profile = {spec.name: _bounds(spec) for spec in inputs}
+    profile[ragged.LANE.name] = tuple(shape[:2] for shape in profile[ragged_names[0]])
+    for name in ragged_names:
+        profile[name] = tuple((math.prod(shape),) for shape in profile[name])
+    return profile
 
 
 def _ensemble(artifact: Artifact, _: str, serving: ServingConfig) -> list[Part]:
@@ -100,19 +143,26 @@ def _lengths_spread(reference: Reference) -> bool:
     return len(profiles.length_groups(reference)) > 1
 
 
+def _takes_padding(reference: Reference) -> bool:
+    return bool(reference.padding)
+
+
 def _describe(job: Job) -> Artifact:
     """Only the server can read a plan that came as a file, and it refuses one that does not fit the config."""
     if job.file:
         return Artifact(job.folder, job.signature.inputs, job.signature.outputs)
     max_batch = int((job.scratch / _BUILT_FOR).read_text())
-    inputs, server = profiles.profiled_inputs(job.gate, max_batch, static=job.gate.options.static_shapes), job.server
+    inputs = profiles.profiled_inputs(job.gate, max_batch, static=job.options.static_shapes)
+    server = job.server
     facts = {"max_batch": max_batch, "tensorrt": server.tensorrt, "compute_capability": server.compute_capability}
     return Artifact(job.folder, inputs, profiles.outputs_for(job.gate, inputs), facts)
 
 
 def _settings(artifact: Artifact, _precision: str, serving: ServingConfig) -> Settings:
-    """Triton runs a batch on the profile whose typical shape is nearest. It captures CUDA graphs at that shape, for
-    one row and for the preferred and the largest batch."""
+    """The landmarks are shapes that the gate must send: one in each profile, and those that have a CUDA graph.
+
+    Triton captures graphs at a profile's typical shape, for one row and for the preferred and the largest batch.
+    """
     typical = [tuple(map(tuple, shapes)) for shapes in artifact.facts.get("typical", ())]
     landmarks = typical if len(typical) > 1 or serving.cuda_graphs else []
     if serving.max_batch_size:
@@ -122,19 +172,24 @@ def _settings(artifact: Artifact, _precision: str, serving: ServingConfig) -> Se
 
 
 def _routes(precision: str) -> Iterator[Route]:
-    when = When(round=3, least_capability=FP8_CAPABILITY if precision == "fp8" else 0)
+    when = When(round=3, least_capability=_LEAST_CAPABILITY.get(precision, 0))
     route = partial(Route, precision=precision, start=Start(starts_from="onnx"))
     build = partial(_build, precision=precision)
     yield route("", build, when=when)
-    yield route("profiles", partial(build, several=True), when=replace(when, suits=_lengths_spread))
-    yield route("ragged", partial(build, merged=True), when=replace(when, suits=lambda known: bool(known.padding)))
+    yield route("profiles", partial(build, several_profiles=True), when=replace(when, suits=_lengths_spread))
+    yield route("ragged", partial(build, is_ragged=True), when=replace(when, suits=_takes_padding))
 
 
-def _faults(config: Any, artifact: Artifact) -> Iterator[str]:
-    if config.max_batch_size > (limit := artifact.facts.get("max_batch", config.max_batch_size)):
+def _faults(config: ModelConfig, artifact: Artifact) -> Iterator[str]:
+    limit = artifact.facts.get("max_batch", config.max_batch_size)
+    if config.max_batch_size > limit:
         yield f"max_batch_size is {config.max_batch_size}, and the plan was built for batches of up to {limit}"
     if any(group.kind != group.KIND_GPU for group in config.instance_group):
         yield "a TensorRT plan runs only in KIND_GPU instances"
+    profile_count = len(artifact.facts.get("least", ()))
+    every_profile = {str(number) for number in range(profile_count)}
+    if any(not every_profile <= set(group.profile) for group in config.instance_group):
+        yield f"each of the plan's {profile_count} profiles takes other lengths, so instance_group must list them all"
 
 
 BACKEND = Backend(
@@ -150,7 +205,7 @@ BACKEND = Backend(
         key=lambda job: (
             job.server,
             job.gate.reference.padding,
-            *(getattr(job.gate.options, name) for name in _DECIDING),
+            *(getattr(job.options, name) for name in _DECIDING),
         ),
         converts_alone=True,  # it picks kernels by timing them
     ),

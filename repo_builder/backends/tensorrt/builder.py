@@ -7,10 +7,21 @@ printed as trtexec prints them, so that one reader serves both.
 import json
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 
-def build(order: dict[str, Any]) -> None:
+class BuildOrder(TypedDict):
+    """The script's one argument, as JSON."""
+
+    onnx: str
+    profiles: list[dict[str, list[list[int]]]]
+    tf32: bool
+    version: str  # the server's TensorRT
+    plan: str
+    timing_cache: str
+
+
+def build(order: BuildOrder) -> None:
     import tensorrt as trt
 
     if trt.__version__.split(".")[:3] != order["version"].split("."):
@@ -20,9 +31,11 @@ def build(order: dict[str, Any]) -> None:
         )
 
     class Logger(trt.ILogger):  # type: ignore[misc]
-        def log(self, severity: Any, message: str) -> None:
-            if int(severity) <= int(trt.ILogger.Severity.WARNING):
-                print(f"[{'W' if severity == trt.ILogger.Severity.WARNING else 'E'}] {message}", flush=True)
+        def log(self, severity: trt.ILogger.Severity, message: str) -> None:
+            if severity == trt.ILogger.Severity.WARNING:
+                print(f"[W] {message}", flush=True)
+            elif int(severity) < int(trt.ILogger.Severity.WARNING):
+                print(f"[E] {message}", flush=True)
             elif "Memory" in message:
                 print(f"[I] {message}", flush=True)
 
@@ -54,7 +67,8 @@ def build(order: dict[str, Any]) -> None:
     if plan is None:
         sys.exit("[E] TensorRT built no plan")
     Path(order["plan"]).write_bytes(plan)
-    if (timings := config.get_timing_cache()) is not None:
+    timings = config.get_timing_cache()
+    if timings is not None:
         cache.write_bytes(timings.serialize())
 
 
