@@ -4,12 +4,17 @@ Probes reach only so far into a context, and compare only the likeliest token. S
 engine has a model's window, rope scaling or soft cap.
 """
 
+from __future__ import annotations
+
 import inspect
 import re
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from repo_builder.interfaces import TextGenerator
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 #: Of a generation config: what every engine applies, or what changes no choice of a token.
 _ALWAYS_FOLLOWED = {
@@ -71,56 +76,74 @@ _ROPE_PARAMETERS = {
 }
 
 
-def unsupported(writer: TextGenerator, followed: Collection[str], precision: str) -> str | None:
-    """The name of what decides the model's text, beyond the generation settings that are `followed`."""
-    if settings := writer.config.keys() - _ALWAYS_FOLLOWED - set(followed):
+def unsupported_setting(generator: TextGenerator, followed: Collection[str]) -> str | None:
+    """The name of something that decides the model's text, and that an engine is not known to apply.
+
+    `followed` has the generation settings that this engine applies, beyond those that all do.
+    """
+    if settings := generator.config.keys() - _ALWAYS_FOLLOWED - set(followed):
         return ", ".join(sorted(settings))
-    if precision == "fp32" and writer.dtype in ("float16", "bfloat16"):
-        return f"the rounding of {writer.dtype}"
-    architecture = type(writer.model).__name__
-    if architecture not in _FREE or not type(writer.model).__module__.startswith("transformers."):
+    model_class = type(generator.model)
+    architecture = model_class.__name__
+    if architecture not in _FREE or not model_class.__module__.startswith("transformers."):
         return f"the layers of {architecture}"
-    config = writer.model.config
-    stated, usual = config.to_dict(), type(config)().to_dict()
+    config = generator.model.config
+    defaults = type(config)().to_dict()
     free = {"vocab_size", "tie_word_embeddings", *_FREE[architecture].split()}
-    for name, value in sorted(stated.items()):
+    for name, value in sorted(config.to_dict().items()):
         if name in ("activation_function", "hidden_act", "dense_act_fn") and value not in _ACTIVATIONS:
             return str(name)
         if name in free or _NO_PART_IN_GENERATION.fullmatch(name):
             continue
-        if not _is_exact(writer, name, value, usual):
+        if not _is_exact(generator, name, value, defaults):
             return str(name)
     return None
 
 
-def _is_exact(writer: TextGenerator, name: str, value: Any, usual: Mapping[str, Any]) -> bool:
-    config = writer.model.config
+def is_16_bit(generator: TextGenerator) -> bool:
+    return generator.dtype in ("float16", "bfloat16")
+
+
+def must_round_natively(generator: TextGenerator, precision: str, device: str) -> bool:
+    """Whether only the native call itself will do: no other engine, and no batch.
+
+    In 16 bits, other rounding often changes a token. A CPU can avoid that, by serving the very call that made the
+    reference. A GPU serves such checkpoints as a rule, and there the gate excuses a token that all but ties.
+    """
+    return is_16_bit(generator) and precision == "fp32" and device == "cpu"
+
+
+def _is_exact(generator: TextGenerator, name: str, value: Any, defaults: Mapping[str, Any]) -> bool:
+    """Whether the engines compute as transformers does, with this value in a field that is not free."""
+    config = generator.model.config
     if name == "sliding_window":  # one that is as long as the context never starts
-        return name not in writer.thresholds
+        return name not in generator.thresholds
     if name == "layer_types":
-        return set(value) == {"full_attention"} or "sliding_window" not in writer.thresholds
+        return set(value) == {"full_attention"} or "sliding_window" not in generator.thresholds
     if name == "rope_parameters":
-        return _is_exact_rope(type(writer.model).__name__, value, usual.get(name) or {})
+        return _is_exact_rope(type(generator.model).__name__, value, defaults.get(name) or {})
     if name == "head_dim":
         return bool(value * config.num_attention_heads == config.hidden_size)
     if name == "decoder_attention_heads":
         return bool(value == config.encoder_attention_heads)
-    if name in usual:
-        return bool(value == usual[name])
-    return value is None or not _is_read(writer.model, name)
+    if name in defaults:
+        return bool(value == defaults[name])
+    return value is None or not _is_read(generator.model, name)
 
 
-def _is_exact_rope(architecture: str, stated: Mapping[str, Any], usual: Mapping[str, Any]) -> bool:
-    changed = {name for name, value in stated.items() if value != usual.get(name)}
+def _is_exact_rope(architecture: str, stated: Mapping[str, object], defaults: Mapping[str, object]) -> bool:
+    changed = {name for name, value in stated.items() if value != defaults.get(name)}
     if architecture == "GPTNeoXForCausalLM":
         return changed <= {"partial_rotary_factor"}
     return not changed or (stated["rope_type"] in _ROPES.get(architecture, ()) and changed <= _ROPE_PARAMETERS)
 
 
-def _is_read(model: Any, name: str) -> bool:
+def _is_read(model: PreTrainedModel, name: str) -> bool:
     """Published configs keep many fields from older code. One that the library never names does nothing."""
     from transformers import cache_utils, masking_utils, modeling_rope_utils
 
+    if name == "quantization_config":
+        return True
     modules = (inspect.getmodule(type(model)), cache_utils, masking_utils, modeling_rope_utils)
     pattern = rf"""config(\.|, *["']){re.escape(name)}\b"""
-    return name == "quantization_config" or any(re.search(pattern, inspect.getsource(one)) for one in modules if one)
+    return any(re.search(pattern, inspect.getsource(module)) for module in modules if module)

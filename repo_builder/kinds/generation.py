@@ -1,7 +1,9 @@
 """A model that generates text, and may send it piece by piece."""
 
+import itertools
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,30 +13,34 @@ from repo_builder.accuracy.gate import Judge
 from repo_builder.domain import Case, count
 from repo_builder.errors import brief
 from repo_builder.interfaces import Kind, Served
+from repo_builder.kinds import snippets
 from repo_builder.runtime.structure import Arrays
 
-_TOGETHER = 16
+_TOGETHER = 16  # requests that are sent at once
 _DETAILS = {"return_token_ids": np.array([True]), "return_num_output_tokens": np.array([True])}
-Reply = list[Arrays] | Exception
+Reply = list[Arrays] | Exception  # a request's responses, or its error
 
 
 @dataclass
-class _Conversation:
+class _Session:
+    """Sends cases to one served model, and tells the judge of the first fault."""
+
     judge: Judge
     model: Served
-    excused: set[str] = field(default_factory=set)
-    drawn: dict[str, bytes] = field(default_factory=dict)  # the first text for each case that has a seed
+    excused: set[str] = field(default_factory=set)  # the cases that went another way at a tie
+    seeded_texts: dict[str, bytes] = field(default_factory=dict)  # the first text for each case that has a seed
+    sample_answers: int = 0
     #: For a lower precision, on the samples: the steps up to each first difference, and how many of those there were.
     steps: int = 0
     differences: int = 0
-    asked: int = 0
 
     @property
-    def is_excused_from_equality(self) -> bool:
+    def _is_excused_from_equality(self) -> bool:
         gate = self.judge.gate
         return gate.lossy and (gate.options.min_top1 is not None or gate.uses_metric)
 
     def send(self, cases: Sequence[Case], streamed: Sequence[bool]) -> None:
+        """Sends these at once, each streamed or not."""
         if self.judge.fault:
             return
         requests = [
@@ -45,123 +51,173 @@ class _Conversation:
             self.judge.count(case)
             if fault := self._fault(case, reply, stream):
                 how = ", streamed" if stream else ""
-                self.judge.fail(case, fault, f"{how}, among other requests" if len(cases) > 1 else how)
+                if len(cases) > 1:
+                    how += ", among other requests"
+                self.judge.fail(case, fault, how)
 
     def draw(self, case: Case) -> None:
         """Sends a request that samples many times. A lower precision has other chances, so it need only answer."""
         if self.judge.fault:
             return
-        store, texts = self.judge.gate.store, []
-        want = store.answer(case)
+        gate = self.judge.gate
+        native = gate.store.answer(case)
         self.judge.count(case)
-        for reply in self.model.generate([store.inputs(case)] * int(want["draws"][0])):
+        texts = []
+        for reply in self.model.generate([gate.store.inputs(case)] * int(native["draws"][0])):
             if isinstance(reply, Exception):
                 self.judge.fail(case, f"it raised {brief(str(reply), 200)}")
                 return
             texts.append(_text(reply))
-        chances = dict(zip(want["texts"].tolist(), want["chances"].tolist(), strict=True))
-        if not self.judge.gate.lossy and (fault := draws.fault(texts, chances)):
+        if gate.lossy:
+            return
+        chances = dict(zip(native["texts"].tolist(), native["chances"].tolist(), strict=True))
+        if gate.reference.coarsest_float in ("float16", "bfloat16") and not gate.draws_natively:
+            texts = _without_rounded_in(texts, chances)
+        if fault := draws.fault(texts, chances):
             self.judge.fail(case, fault)
 
     def _fault(self, case: Case, reply: Reply, stream: bool) -> str | None:
-        want = self.judge.gate.store.answer(case)
-        if "refusal" in want:
-            return _refusal_fault(reply, want)
+        gate = self.judge.gate
+        native = gate.store.answer(case)
+        if "refusal" in native:
+            return _refusal_fault(reply, native)
         if isinstance(reply, Exception):
             return f"it raised {brief(str(reply), 200)}"
         if not stream and len(reply) != 1:
             return f"it sent {count(len(reply), 'response')}, and /generate takes exactly one"
-        text, tokens = _text(reply), [int(token) for piece in reply for token in piece.get("token_ids", ())]
+        text = _text(reply)
+        tokens = [int(token) for piece in reply for token in piece.get("token_ids", ())]
         counted = sum(int(piece["num_output_tokens"][0]) for piece in reply)
         if tokens and counted != len(tokens):
             return f"it sent {count(len(tokens), 'token')}, and counted {counted}"
         if case.kind == "sample":
-            self._keep(case, text, tokens, want)
-        if self.is_excused_from_equality:
+            self._keep(case, text, tokens, native)
+        if self._is_excused_from_equality:
             return None
-        if "is_drawn" in want and (self.judge.gate.lossy or not self.judge.gate.draws_natively):
-            return None if self.drawn.setdefault(case.id, text) == text else "one seed gave two different texts"
-        return self._difference(case, text, tokens, want)
+        if "is_drawn" in native and (gate.lossy or not gate.draws_natively):
+            if self.seeded_texts.setdefault(case.id, text) != text:
+                return "one seed gave two different texts"
+            return None
+        return self._difference(case, text, tokens, native)
 
-    def _keep(self, case: Case, text: bytes, tokens: list[int], want: Arrays) -> None:
+    def _keep(self, case: Case, text: bytes, tokens: list[int], native: Arrays) -> None:
         """For the user's functions, and for a lower precision's agreement."""
-        self.asked += 1
+        self.sample_answers += 1
         answer = {"text_output": np.array([text], object), "token_ids": np.array(tokens, np.int32)}
-        self.judge.keep({case.id: answer, f"{case.id}#{self.asked}": answer})
-        if text and not tokens:  # its engine gives only text
-            return
-        step = _first_difference(tokens, want["token_ids"].tolist())
+        self.judge.keep({case.id: answer, f"{case.id}#{self.sample_answers}": answer})
+        step = _first_difference(tokens, native["token_ids"].tolist())
         if step is None:
-            self.steps += len(want["ties"])
+            self.steps += len(native["ties"])
         else:
             self.steps += step + 1
             self.differences += 1
 
-    def _difference(self, case: Case, text: bytes, tokens: list[int], want: Arrays) -> str | None:
-        step = _first_difference(tokens, want["token_ids"].tolist()) if tokens or not text else None
-        if step is None and text == want["text_output"][0]:
+    def _difference(self, case: Case, text: bytes, tokens: list[int], native: Arrays) -> str | None:
+        native_text = native["text_output"][0]
+        step = _first_difference(tokens, native["token_ids"].tolist())
+        if step is None and text == native_text:
             return None
         where = ""
         if step is not None:
-            chosen = tokens[step : step + 1] or want["end_tokens"].tolist()
-            if step < len(want["ties"]) and want["ties"][step] in chosen:
+            if _is_a_tie(tokens, step, native):
                 self.excused.add(case.id)
                 return None
             where = f"token {step} differs: "
-        ours, theirs = (brief(repr(side.decode(errors="replace")), 90) for side in (text, want["text_output"][0]))
         advice = ". --min-top1 may accept it" if self.judge.gate.lossy else ""
-        return f"{where}it wrote {ours}, and the native model {theirs}{advice}"
+        return f"{where}it wrote {_quoted(text)}, and the native model {_quoted(native_text)}{advice}"
 
 
 def _text(reply: list[Arrays]) -> bytes:
     return b"".join(piece["text_output"][0] for piece in reply)
 
 
-def _first_difference(ours: list[int], theirs: list[int]) -> int | None:
-    pairs = zip([*ours, None], [*theirs, None], strict=False)
-    return next((step for step, (one, other) in enumerate(pairs) if one != other), None)
+def _quoted(text: bytes) -> str:
+    return brief(repr(text.decode(errors="replace")), 90)
 
 
-def _refusal_fault(reply: Reply, want: Arrays) -> str | None:
+def _first_difference(tokens: list[int], native_tokens: list[int]) -> int | None:
+    for step, (token, native_token) in enumerate(itertools.zip_longest(tokens, native_tokens)):
+        if token != native_token:
+            return step
+    return None
+
+
+def _is_a_tie(tokens: list[int], step: int, native: Arrays) -> bool:
+    """`ties` has, for each step, the token or tokens that rounding could have put first."""
+    if step >= len(native["ties"]):
+        return False
+    chosen = tokens[step : step + 1] or native["end_tokens"].tolist()
+    return bool(np.isin(native["ties"][step], chosen).any())
+
+
+def _without_rounded_in(texts: list[bytes], chances: Mapping[bytes, float]) -> list[bytes]:
+    """In 16 bits, rounding decides which tokens are the last within top_k or top_p.
+
+    So answers that the native model never gives are left out, unless they are most of the draws.
+    """
+    expected = [text for text in texts if text in chances]
+    if len(expected) < len(texts) / 4:
+        return texts
+    return expected
+
+
+def _refusal_fault(reply: Reply, native: Arrays) -> str | None:
     """The error must name the field or the limit."""
-    reason = want["refusal"][0].decode()
-    named = [*re.findall(r"limit is (\d+)", reason), *(name.decode() for name in want.get("field", ()))]
-    if isinstance(reply, Exception) and all(re.search(rf"\b{word}\b", str(reply)) for word in named):
+    reason = native["refusal"][0].decode()
+    words = [*re.findall(r"limit is (\d+)", reason), *(name.decode() for name in native.get("field", ()))]
+    if isinstance(reply, Exception) and all(re.search(rf"\b{word}\b", str(reply)) for word in words):
         return None
     return f"it should fail, since {reason.rstrip('.')}"
 
 
 def _check_session(judge: Judge, model: Served) -> None:
-    talk, gate = _Conversation(judge, model), judge.gate
+    gate = judge.gate
+    session = _Session(judge, model)
     to_draw = [case for case in gate.reference.cases if "draws" in gate.store.answer(case)]
     cases = [case for case in gate.reference.cases if case not in to_draw]
-    for case in cases:
-        talk.send([case], [False])
-    for case in (*cases[:2], *(case for case in cases[2:] if case.kind == "text" or "stop" in gate.store.inputs(case))):
-        talk.send([case], [True])
-    short = [case for case in cases if "max_tokens" in gate.store.inputs(case)]  # the others are in company once
-    count_of_groups = -(-len(short) // _TOGETHER)
-    unlike = [short[start::count_of_groups] for start in range(count_of_groups)]
-    alike = [cases[start : start + _TOGETHER][::-1] for start in range(0, len(cases), _TOGETHER)]
-    for turn, groups in enumerate((unlike, alike)):
-        for group in groups:
-            talk.send(group, [cases.index(case) % 2 == turn for case in group])
+    _send_alone(session, cases)
+    _send_in_company(session, cases)
     for case in to_draw:
-        talk.draw(case)
+        session.draw(case)
     judge.ask_user()
     if gate.lossy and gate.options.min_top1 is not None and not judge.fault:
-        _judge_agreement(talk, gate.options.min_top1)
-    if talk.excused:
+        _judge_agreement(session, gate.options.min_top1)
+    if session.excused:
         cause = "where the native model's two best tokens are within rounding"
-        judge.note = f"goes another way on {count(len(talk.excused), 'prompt')}, {cause}."
+        judge.note = f"goes another way on {count(len(session.excused), 'prompt')}, {cause}."
 
 
-def _judge_agreement(talk: _Conversation, stated: float) -> None:
-    scores, least = talk.judge.scores, stated
-    if "top1" not in scores:  # with no native model at hand, only the steps up to a difference can be seen
-        scores["top1"], least = 1 - talk.differences / max(1, talk.steps), 2 * stated - 1 - 0.05
+def _send_alone(session: _Session, cases: list[Case]) -> None:
+    """Every case whole. Then, streamed, the first two and those whose text is hard to cut into pieces."""
+    for case in cases:
+        session.send([case], [False])
+    for number, case in enumerate(cases):
+        if number < 2 or case.kind == "text" or "stop" in session.judge.gate.store.inputs(case):
+            session.send([case], [True])
+
+
+def _send_in_company(session: _Session, cases: list[Case]) -> None:
+    """Among unlike cases, and then among neighbours. A case is streamed in one of the two rounds."""
+    short = [case for case in cases if "max_tokens" in session.judge.gate.store.inputs(case)]  # the rest take long
+    group_count = math.ceil(len(short) / _TOGETHER)
+    unlike = [short[start::group_count] for start in range(group_count)]
+    neighbours = [cases[start : start + _TOGETHER][::-1] for start in range(0, len(cases), _TOGETHER)]
+    for turn, groups in enumerate((unlike, neighbours)):
+        for group in groups:
+            session.send(group, [cases.index(case) % 2 == turn for case in group])
+
+
+def _judge_agreement(session: _Session, min_top1: float) -> None:
+    scores = session.judge.scores
+    least = min_top1
+    if "top1" not in scores:
+        # With no native model at hand, only the steps up to a difference can be seen. That is a rougher measure, so
+        # it may show twice the disagreement, and a little more.
+        scores["top1"] = 1 - session.differences / max(1, session.steps)
+        least = 2 * min_top1 - 1 - 0.05
     if scores["top1"] < least:
-        talk.judge.fail(None, f"its teacher-forced agreement is {scores['top1']:.4g}, under --min-top1 {stated:g}")
+        fault = f"its teacher-forced agreement is {scores['top1']:.4g}, under --min-top1 {min_top1:g}"
+        session.judge.fail(None, fault)
 
 
 KIND = Kind(
@@ -169,4 +225,5 @@ KIND = Kind(
     scheduling=lambda _: {"model_transaction_policy": {"decoupled": "true"}},
     requests=lambda inputs: [inputs | {"stream": np.array([True]), "return_num_output_tokens": np.array([True])}],
     check_session=_check_session,
+    client_snippet=snippets.for_generation,
 )

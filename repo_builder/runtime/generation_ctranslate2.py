@@ -4,42 +4,46 @@ from __future__ import annotations
 
 import json
 import secrets
-from collections.abc import Mapping, Sequence
-from functools import partial
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
 
 import ctranslate2
 import numpy as np
 
-from .generation import Request, draw_alike, sampling_of
-from .generation_facts import Facts
+from .generation import EngineSetup, Request, draw_alike, sampling_of
+from .generation_cuda import GPU_TOP_K, load_cublas
+
+#: It multiplies the scores by 1 / temperature in their own type, which must not overflow.
+_COLDEST, _COLDEST_IN_FLOAT16 = 1e-5, 1e-2
 
 
 class Engine:
     batches_by_itself = False
 
-    def __init__(
-        self,
-        folder: Path,
-        stored: Mapping[str, Any],
-        facts: Facts,
-        _: Any,
-        parameters: Mapping[str, str],
-        gpu: int | None,
-    ) -> None:
-        kinds = {"decoder": ctranslate2.Generator, "encoder-decoder": ctranslate2.Translator}
-        self._open = partial(
-            kinds.get(facts.kind, ctranslate2.models.Whisper),
-            str(folder / "model"),
-            "cpu" if gpu is None else "cuda",
-            device_index=gpu or 0,
-            compute_type=stored["dtype"],
-            intra_threads=int(parameters.get("INTRA_OP_THREAD_COUNT", 0)),
-        )
-        self._facts, self._config, self._model = facts, stored["config"], self._open()
+    def __init__(self, setup: EngineSetup) -> None:
+        self._setup = setup
+        self._facts = setup.facts
+        self._config = setup.stored["config"]
+        if setup.gpu is not None:
+            load_cublas()
+        self._model: ctranslate2.Generator | None = self._open()
         # It takes tokens by name, and the tokenizer has none for the rows that pad a model's table.
-        self._names = json.loads(next((folder / "model").glob("*vocabulary.json")).read_bytes())
+        vocabulary = next((setup.folder / "model").glob("*vocabulary.json"))
+        self._names: list[str] = json.loads(vocabulary.read_bytes())
+
+    def _open(self) -> ctranslate2.Generator | ctranslate2.Translator | ctranslate2.models.Whisper:
+        setup = self._setup
+        classes = {
+            "decoder": ctranslate2.Generator,
+            "encoder-decoder": ctranslate2.Translator,
+            "speech": ctranslate2.models.Whisper,
+        }
+        return classes[setup.facts.kind](
+            str(setup.folder / "model"),
+            "cpu" if setup.gpu is None else "cuda",
+            device_index=setup.gpu or 0,
+            compute_type=setup.stored["dtype"],
+            intra_threads=setup.threads,
+        )
 
     def can_share(self, requests: Sequence[Request]) -> bool:
         """Beside a prompt of one token, it would take the rest of the others' prompts for new tokens."""
@@ -49,23 +53,39 @@ class Engine:
         return draw_alike(requests)
 
     def run(self, requests: Sequence[Request]) -> None:
-        first = requests[0]
-        options: dict[str, Any] = {"beam_size": 1}
-        if first.asked.sampling is not None:
-            sampling = sampling_of(first, self._config)
-            options["sampling_temperature"] = max(sampling["temperature"], 1e-5)
-            options["sampling_topk"] = min(sampling["top_k"], len(self._names))
-            if sampling["top_p"] < 1:
-                options["sampling_topp"] = sampling["top_p"]
+        options = self._search_options(requests[0])
         generate = self._transcribe if self._facts.kind == "speech" else self._write
-        if first.asked.seed is None:
+        seed = requests[0].options.seed
+        if seed is None:
+            if self._model is None:
+                self._model = self._open()
             generate(self._model, requests, options)
             return
-        try:  # a thread reads the seed only once, so it takes a new one, and so a new model
-            ctranslate2.set_random_seed(first.asked.seed % (2**32 - 1))
+        # A model's thread reads the seed only once, so a seed needs a model of its own.
+        if self._setup.gpu is not None:
+            self._model = None  # a GPU may have no room for two
+        try:
+            ctranslate2.set_random_seed(seed % (2**32 - 1))
             generate(self._open(), requests, options)
         finally:
             ctranslate2.set_random_seed(secrets.randbits(31))
+
+    def _search_options(self, request: Request) -> dict[str, object]:
+        options: dict[str, object] = {"beam_size": 1}
+        sampling = sampling_of(request, self._config)
+        if sampling is None:
+            return options
+        if self._setup.stored["dtype"] in ("float16", "int8_float16") and sampling.temperature < _COLDEST_IN_FLOAT16:
+            return options  # the best token has all but the whole chance
+        options["sampling_temperature"] = max(sampling.temperature, _COLDEST)
+        if sampling.top_p < 1:
+            options["sampling_topp"] = sampling.top_p
+        top_k = sampling.top_k if sampling.top_k < len(self._names) else 0  # 0 keeps every token
+        ranks_tokens = top_k > 0 or sampling.top_p < 1
+        if ranks_tokens and self._setup.gpu is not None and (top_k or len(self._names)) > GPU_TOP_K:
+            top_k = GPU_TOP_K
+        options["sampling_topk"] = top_k
+        return options
 
     def _named(self, tokens: Sequence[int]) -> list[str]:
         return [self._names[token] for token in tokens]
@@ -77,10 +97,15 @@ class Engine:
         words += [[token] for token in self._config.get("suppress_tokens", ()) if 0 <= token < len(self._names)]
         return [self._named(word) for word in words]
 
-    def _write(self, model: Any, requests: Sequence[Request], options: dict[str, Any]) -> None:
+    def _write(
+        self,
+        model: ctranslate2.Generator | ctranslate2.Translator,
+        requests: Sequence[Request],
+        options: dict[str, object],
+    ) -> None:
         config = self._config
 
-        def hand_over(step: Any) -> bool:
+        def hand_over(step: ctranslate2.GenerationStepResult) -> bool:
             request: Request = requests[step.batch_id]
             if "forced_eos_token_id" in config and len(request.tokens) == request.max_tokens - 1:
                 return request.add(config["forced_eos_token_id"])
@@ -106,20 +131,24 @@ class Engine:
             prompts, max_input_length=0, max_decoding_length=most, min_decoding_length=least, **options
         )
 
-    def _transcribe(self, model: Any, requests: Sequence[Request], options: dict[str, Any]) -> None:
+    def _transcribe(
+        self, model: ctranslate2.models.Whisper, requests: Sequence[Request], options: dict[str, object]
+    ) -> None:
         """Its Whisper hands over no token until the batch has ended."""
         if "sampling_topp" in options:
             for request in requests:
                 request.fail("CTranslate2's Whisper cannot apply top_p. Leave it out.", is_invalid=True)
             return
-        heard = model.encode(ctranslate2.StorageView.from_array(np.stack([request.prompt for request in requests])))
+        features = np.stack([request.prompt for request in requests])
+        encoded = model.encode(ctranslate2.StorageView.from_array(features))
         prompts = [list(self._facts.start_tokens) for _ in requests]
-        if None in self._facts.start_tokens:
-            known = self._config["lang_to_id"]
-            for prompt, languages in zip(prompts, model.detect_language(heard), strict=True):
-                prompt[prompt.index(None)] = known[next(name for name, _ in languages if name in known)]
+        if None in self._facts.start_tokens:  # it stands for the language that is heard
+            language_tokens = self._config["lang_to_id"]
+            for prompt, ranking in zip(prompts, model.detect_language(encoded), strict=True):
+                language = next(name for name, _ in ranking if name in language_tokens)
+                prompt[prompt.index(None)] = language_tokens[language]
         most = max(request.max_tokens for request in requests)
         options["max_length"] = max(2 * most, most + len(prompts[0]) - 1)  # it makes at most half of that
         options["suppress_tokens"] = self._config.get("suppress_tokens", [])
-        for request, result in zip(requests, model.generate(heard, prompts, **options), strict=True):
+        for request, result in zip(requests, model.generate(encoded, prompts, **options), strict=True):
             request.add_all([*result.sequences_ids[0], *self._facts.end_tokens])

@@ -8,7 +8,12 @@ import itertools
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+    from transformers import PreTrainedTokenizerBase, WhisperFeatureExtractor
 
 DEFAULT_TOKENS = 128
 
@@ -31,13 +36,14 @@ class Facts:
     # The rest is what a pipeline was made with.
     prefix: str = ""
     echoes: bool = False  # its text starts with the prompt
-    encoding: Mapping[str, Any] = field(default_factory=dict)  # for the tokenizer
-    templating: Mapping[str, Any] = field(default_factory=dict)  # for its chat template
+    encoding: Mapping[str, object] = field(default_factory=dict)  # for the tokenizer
+    templating: Mapping[str, object] = field(default_factory=dict)  # for its chat template
     continues_chats: bool = False  # it goes on with a last message that is the assistant's
-    decoding: Mapping[str, Any] = field(default_factory=lambda: {"skip_special_tokens": True})
+    decoding: Mapping[str, object] = field(default_factory=lambda: {"skip_special_tokens": True})
 
     @property
     def takes(self) -> str:
+        """The name of the input that holds the prompt."""
         return "audio" if self.kind == "speech" else "text_input"
 
     @property
@@ -52,8 +58,10 @@ class Facts:
 
     def wanted(self, prompt: int, asked: int | None) -> int:
         """How many new tokens a prompt of this many would get in a context without a limit."""
-        if stated := asked or self.max_new_tokens:
-            return stated
+        if asked:
+            return asked
+        if self.max_new_tokens:
+            return self.max_new_tokens
         if not self.max_length:
             return DEFAULT_TOKENS
         if self.kind == "speech":  # Whisper does not count its start
@@ -65,36 +73,39 @@ class Facts:
         return self.max_length - self.before(prompt)
 
     def room(self, prompt: int, asked: int | None) -> int:
-        """How many it gets."""
+        """How many new tokens a prompt of this many gets within the context. Raises ValueError if it does not fit."""
         if self.longest_prompt and prompt > self.longest_prompt:
             limit = self.encoder_limit or self.longest_prompt + 1
             advice = "Shorten it." if prompt > limit else "That leaves no room for a new one."
             raise ValueError(f"the prompt has {prompt} tokens, and the model's context limit is {limit}. {advice}")
         wanted = self.wanted(prompt, asked)
-        return min(wanted, self.limit - self.before(prompt)) if self.limit else wanted
+        if not self.limit:
+            return wanted
+        return min(wanted, self.limit - self.before(prompt))
 
-    def encoded(self, tokenizer: Any, text: str, *, chat: bool = False) -> list[int]:
+    def encoded(self, tokenizer: PreTrainedTokenizerBase, text: str, *, chat: bool = False) -> list[int]:
         """With `chat`, the text is a user's message, or a JSON list of messages."""
         if chat:
             ids = self._encoded_chat(tokenizer, messages_in(text))
         else:
             ids = tokenizer(self.prefix + text, **{"verbose": False, **self.encoding})["input_ids"]
         if not ids and self.kind == "decoder":
-            ids = self.start_tokens
+            ids = [token for token in self.start_tokens if token is not None]
         if not ids:
             raise ValueError("the prompt is empty, and the model has no token to start from. Send some text.")
         return list(ids)
 
-    def _encoded_chat(self, tokenizer: Any, messages: list[dict[str, Any]]) -> Any:
+    def _encoded_chat(self, tokenizer: PreTrainedTokenizerBase, messages: list[dict[str, object]]) -> list[int]:
         if not tokenizer.chat_template:
             raise ValueError("the model has no chat template. Leave out `chat`.")
-        settings = {"continue_final_message": self.continues_chats and messages[-1]["role"] == "assistant"}
+        continues = self.continues_chats and messages[-1]["role"] == "assistant"
+        settings: dict[str, object] = {"continue_final_message": continues}
         settings |= {name: value for name, value in self.encoding.items() if name != "add_special_tokens"}
         settings |= self.templating
         settings["add_generation_prompt"] = not settings["continue_final_message"]
-        return tokenizer.apply_chat_template(messages, return_dict=True, **settings)["input_ids"]
+        return list(tokenizer.apply_chat_template(messages, return_dict=True, **settings)["input_ids"])
 
-    def decoded(self, tokenizer: Any, tokens: Sequence[int]) -> str:
+    def decoded(self, tokenizer: PreTrainedTokenizerBase, tokens: Sequence[int]) -> str:
         return str(tokenizer.decode(list(tokens), **self.decoding))
 
     def refuse_a_second_pass(self, tokens: Sequence[int]) -> None:
@@ -103,7 +114,8 @@ class Facts:
             raise ValueError("Whisper would transcribe this audio in several passes, which is not served. Cut it.")
 
 
-def messages_in(text: str) -> list[dict[str, Any]]:
+def messages_in(text: str) -> list[dict[str, object]]:
+    """A chat's messages: the JSON list that the text is, or else the text as one message from the user."""
     try:
         messages = json.loads(text)
     except (ValueError, RecursionError):
@@ -113,23 +125,27 @@ def messages_in(text: str) -> list[dict[str, Any]]:
     return [{"role": "user", "content": text}]
 
 
-def waveform(extractor: Any, content: bytes) -> Any:
+def waveform(extractor: WhisperFeatureExtractor, content: bytes) -> NDArray[np.float32]:
     """The sound in an audio file, given as it is or, since JSON has no bytes, in base64."""
     import soundfile
 
     from .hub_stages import decoded_audio
 
     try:
-        content = base64.b64decode(content) if content.isascii() else content
+        if content.isascii():
+            content = base64.b64decode(content)
         seconds = soundfile.info(io.BytesIO(content)).duration
     except (ValueError, RuntimeError):
         raise ValueError("audio is not a file that can be decoded. Send a WAV, FLAC, OGG or MP3 file.") from None
     if seconds > extractor.chunk_length:
         raise ValueError(f"the audio has {seconds:.1f} s, and the model's limit is {extractor.chunk_length}. Cut it.")
-    return decoded_audio(content, extractor.sampling_rate)
+    sound: NDArray[np.float32] = decoded_audio(content, extractor.sampling_rate)
+    return sound
 
 
-def heard(extractor: Any, content: bytes) -> Any:
+def heard(extractor: WhisperFeatureExtractor, content: bytes) -> NDArray[np.float32]:
     """An audio file's features."""
     sound = waveform(extractor, content)
-    return extractor(sound, sampling_rate=extractor.sampling_rate, return_tensors="np")["input_features"][0]
+    batch = extractor(sound, sampling_rate=extractor.sampling_rate, return_tensors="np")
+    features: NDArray[np.float32] = batch["input_features"][0]
+    return features

@@ -34,7 +34,7 @@ def _is_flag(value: object) -> bool:
     return isinstance(value, bool)
 
 
-_Rule = tuple[str, Callable[[Any], bool]]
+_Rule = tuple[str, Callable[[Any], bool]]  # what a value must be, in words and as a test
 _COUNT: _Rule = ("a whole number, 1 or more", lambda value: type(value) is int and value >= 1)
 _RULES: dict[str, _Rule] = {
     **{name: ("true or false", _is_flag) for name, dtype in FIELDS.items() if dtype == "bool"},
@@ -49,7 +49,9 @@ _RULES: dict[str, _Rule] = {
 
 
 @dataclass(frozen=True)
-class Asked:
+class RequestOptions:
+    """What a request asks for, beside its prompt."""
+
     max_tokens: int | None = None
     #: None to decode without chance. Otherwise those of temperature, top_p and top_k that the request states.
     sampling: Mapping[str, float] | None = None
@@ -61,7 +63,7 @@ class Asked:
     return_token_ids: bool = False
 
 
-def read(fields: Mapping[str, Any], *, model_samples: bool = False) -> Asked:
+def read(fields: Mapping[str, Any], *, model_samples: bool = False) -> RequestOptions:
     """`fields` are all but the prompt. `model_samples` is the `do_sample` of the model's generation config."""
     for name, value in fields.items():
         _check(name, value)
@@ -74,11 +76,13 @@ def read(fields: Mapping[str, Any], *, model_samples: bool = False) -> Asked:
         if "top_k" in fields:
             sampling["top_k"] = fields["top_k"]
     stops = fields.get("stop", [])
-    return Asked(
+    if isinstance(stops, str):
+        stops = [stops]
+    return RequestOptions(
         max_tokens=min(lengths, default=None),
         sampling=sampling,
         seed=None if sampling is None else fields.get("seed"),
-        stops=[stop for stop in ([stops] if isinstance(stops, str) else stops) if stop],
+        stops=[stop for stop in stops if stop],
         stream=fields.get("stream", False),
         chat=fields.get("chat", False),
         return_num_output_tokens=fields.get("return_num_output_tokens", False),

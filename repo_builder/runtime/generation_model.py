@@ -10,53 +10,63 @@ import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from . import generation_fields, numpy2_fix
-from .generation import Request
+from .generation import HUB_FILE, Engine, EngineSetup, Request
 from .generation_facts import Facts
 from .loading import lasting_objects
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 numpy2_fix.apply(pb_utils)
 _FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 _MOST_IN_A_BATCH = 32
+_MOST_PADDING = 64  # tokens, between the shortest and the longest prompt of a batch
 _QUIET, _LONGEST_WAIT = 0.004, 0.03  # seconds, for the clients of a batch that has just ended to come back
 _POLL = 0.05  # asking whether a request is cancelled takes a call to the server's process
 
 
 class Generation:
+    """Triton's thread puts requests in a queue, and a thread of ours takes batches from it."""
+
     def __init__(self, folder: Path, args: dict[str, str]) -> None:
-        stored, config = json.loads((folder / "generation.json").read_bytes()), json.loads(args["model_config"])
+        stored = json.loads((folder / "generation.json").read_bytes())
+        config = json.loads(args["model_config"])
         parameters = {key: value["string_value"] for key, value in config.get("parameters", {}).items()}
-        self._facts, self._most = Facts(**stored["facts"]), int(parameters.get("max_requests", _MOST_IN_A_BATCH))
+        gpu = int(args["model_instance_device_id"]) if args["model_instance_kind"] == "GPU" else None
+        self._facts = Facts(**stored["facts"])
+        self._max_requests = int(parameters.get("max_requests", _MOST_IN_A_BATCH))
         if stored["engine"] != "transformers":
             sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # libraries would import it for nothing
         with lasting_objects():
             import transformers
 
-            settings = {"trust_remote_code": stored["trust_code"]}
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "tokenizer", **settings)
-            hears = self._facts.kind == "speech"
-            self._extractor = transformers.AutoFeatureExtractor.from_pretrained(folder / "tokenizer") if hears else None
-            gpu = int(args["model_instance_device_id"]) if args["model_instance_kind"] == "GPU" else None
-            engine = importlib.import_module(f"{__package__}.generation_{stored['engine']}").Engine
-            self._engine = engine(folder, stored, self._facts, self._tokenizer, parameters, gpu)
+            self._tokenizer = _load_tokenizer(folder, stored["trust_code"])
+            self._extractor = None
+            if self._facts.kind == "speech":
+                self._extractor = transformers.AutoFeatureExtractor.from_pretrained(folder / "tokenizer")
+            module = importlib.import_module(f"{__package__}.generation_{stored['engine']}")
+            setup = EngineSetup(folder, stored, self._facts, self._tokenizer, parameters, gpu)
+            self._engine: Engine = module.Engine(setup)
         self._waiting: list[Request] = []
-        self._changed, self._open = threading.Condition(), True
+        self._is_open = True
+        self._changed = threading.Condition()  # guards those two
         self._thread = threading.Thread(target=self._work)
         self._thread.start()
 
-    def take(self, given: Any) -> None:
-        """A bad request fails here, alone."""
-        replies = _Replies(given.get_response_sender())
+    def take(self, triton_request: pb_utils.InferenceRequest) -> None:
+        """Put a request in the queue. A bad one fails here, alone."""
+        replies = _Replies(triton_request.get_response_sender())
         try:
-            fields = _fields(given)
+            fields = _fields(triton_request)
             content = fields.pop(self._facts.takes)
-            replies.asked = generation_fields.read(fields, model_samples=self._facts.samples)
-            request = Request(content, replies.asked, self._facts, self._tokenizer, replies)
+            replies.options = generation_fields.read(fields, model_samples=self._facts.samples)
+            request = Request(content, replies.options, self._facts, self._tokenizer, replies)
             request.prepare(self._extractor)
         except Exception as error:
             replies.fail(str(error), is_invalid=True)
@@ -66,76 +76,108 @@ class Generation:
             self._changed.notify()
 
     def close(self) -> None:
-        """Once every request has its whole answer."""
+        """Returns once every request has its whole answer."""
         with self._changed:
-            self._open = False
+            self._is_open = False
             self._changed.notify()
         self._thread.join()
 
     def _work(self) -> None:
-        crowded, running = False, list[threading.Thread]()
-        while batch := self._next_batch(crowded):
-            crowded = len(batch) > 1 or bool(self._waiting)
+        is_crowded = False
+        threads: list[threading.Thread] = []
+        while batch := self._next_batch(wait_for_more=is_crowded):
             if self._engine.batches_by_itself:
-                running = [thread for thread in running if thread.is_alive()]
-                running.append(threading.Thread(target=self._run, args=(batch,)))
-                running[-1].start()
+                threads = [thread for thread in threads if thread.is_alive()]
+                threads.append(threading.Thread(target=self._run, args=(batch,)))
+                threads[-1].start()
             else:
+                is_crowded = len(batch) > 1 or bool(self._waiting)  # a lone client waits for nobody
                 self._run(batch)
-            del batch  # a sender keeps its model loaded
-        for thread in running:
+            del batch  # a request's sender keeps its model loaded
+        for thread in threads:
             thread.join()
 
-    def _next_batch(self, crowded: bool) -> list[Request]:
-        """The oldest request, and those that can go with it. A lone client waits for nobody."""
+    def _next_batch(self, *, wait_for_more: bool) -> list[Request]:
+        """The oldest request, and those that can go with it. Empty once the model is closed and none is left."""
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting or not self._open)
-            deadline = time.monotonic() + _LONGEST_WAIT * (crowded and not self._engine.batches_by_itself)
-            while len(self._waiting) < self._most and time.monotonic() < deadline and self._changed.wait(_QUIET):
-                pass
+            self._changed.wait_for(lambda: self._waiting or not self._is_open)
+            if wait_for_more:
+                self._wait_while_requests_arrive()
             batch = self._waiting[:1]
             for request in self._waiting[1:]:
-                if len(batch) < self._most and self._can_share([*batch, request]):
+                if len(batch) < self._max_requests and self._can_share([*batch, request]):
                     batch.append(request)
             self._waiting = [request for request in self._waiting if request not in batch]
             return batch
 
+    def _wait_while_requests_arrive(self) -> None:
+        deadline = time.monotonic() + _LONGEST_WAIT
+        while len(self._waiting) < self._max_requests and time.monotonic() < deadline:
+            if not self._changed.wait(_QUIET):
+                return
+
     def _can_share(self, requests: Sequence[Request]) -> bool:
-        """A much longer prompt would hold up the others, and a batch runs as far as its longest row."""
-        lengths, facts = [len(request.prompt) for request in requests], self._facts
+        lengths = [len(request.prompt) for request in requests]
+        if max(lengths) - min(lengths) > _MOST_PADDING:  # the long prompt would hold up the others
+            return False
+        # Every row is padded to the longest prompt, and runs as far as the longest answer.
         furthest = max(lengths) + max(request.max_tokens for request in requests)
-        overflows = facts.kind == "decoder" and facts.limit and furthest > facts.limit
-        return not overflows and max(lengths) - min(lengths) <= 64 and bool(self._engine.can_share(requests))
+        if self._facts.kind == "decoder" and self._facts.limit and furthest > self._facts.limit:
+            return False
+        return self._engine.can_share(requests)
 
     def _run(self, batch: Sequence[Request]) -> None:
+        failure = self._try(batch)
+        if failure is None:
+            return
+        for request in batch:
+            if request.done:
+                continue
+            if len(batch) > 1 and not request.tokens:  # it may be another's fault, or a batch too large for a GPU
+                self._run([request])
+            else:
+                request.fail(failure)
+
+    def _try(self, batch: Sequence[Request]) -> str | None:
+        """Returns only an error's words. The error itself would keep the batch's tensors alive during a retry."""
         try:
             for request in batch:
                 if request.replies.is_cancelled():
                     request.finish()
-            if requests := [request for request in batch if not request.done]:
-                self._engine.run(requests)
-            for request in requests:
+            wanted = [request for request in batch if not request.done]
+            if wanted:
+                self._engine.run(wanted)
+            for request in wanted:
                 request.finish()
         except Exception as error:
-            for request in [request for request in batch if not request.done]:
-                if len(batch) > 1 and not request.tokens:  # it may be another's fault
-                    self._run([request])
-                else:
-                    request.fail(f"{type(error).__name__}: {error}")
+            return f"{type(error).__name__}: {error}"
+        return None
 
 
-def _fields(request: Any) -> dict[str, Any]:
+def _load_tokenizer(folder: Path, trust_code: bool) -> PreTrainedTokenizerBase:
+    """An engine that fetches its model runs on its image's own transformers, which may not read what ours saves."""
+    from transformers import AutoTokenizer
+
+    if (folder / HUB_FILE).is_file():
+        hub = json.loads((folder / HUB_FILE).read_bytes())
+        return AutoTokenizer.from_pretrained(hub["model"], revision=hub["revision"], trust_remote_code=trust_code)
+    return AutoTokenizer.from_pretrained(folder / "tokenizer", trust_remote_code=trust_code)
+
+
+def _fields(request: pb_utils.InferenceRequest) -> dict[str, object]:
     """All that it holds, as tensors or as parameters."""
-    fields: dict[str, Any] = json.loads(request.parameters() or "{}")
+    fields: dict[str, object] = json.loads(request.parameters() or "{}")
     for tensor in request.inputs():
         name = tensor.name()
         if name in fields:
             raise ValueError(f"{name} is both an input and a parameter. Send one of them.")
-        fields[name] = _value(name, tensor.as_numpy().ravel())
+        fields[name] = _value_of(tensor)
     return fields
 
 
-def _value(name: str, array: Any) -> Any:
+def _value_of(tensor: pb_utils.Tensor) -> object:
+    name = tensor.name()
+    array = tensor.as_numpy().ravel()
     try:
         if name == "stop":
             return [item.decode() for item in array]
@@ -149,24 +191,27 @@ def _value(name: str, array: Any) -> Any:
 
 
 class _Replies:
-    def __init__(self, sender: Any) -> None:
-        self.asked = generation_fields.Asked()
-        self._sender, self._polled = sender, time.monotonic()
+    """Sends a request's responses. A client that has gone must not fail its batch, so errors in sending are dropped."""
+
+    def __init__(self, sender: pb_utils.InferenceResponseSender) -> None:
+        self.options = generation_fields.RequestOptions()
+        self._sender = sender
+        self._polled_at = time.monotonic()
 
     def is_cancelled(self) -> bool:
-        if time.monotonic() - self._polled < _POLL:
+        if time.monotonic() - self._polled_at < _POLL:
             return False
-        self._polled = time.monotonic()
+        self._polled_at = time.monotonic()
         return bool(self._sender.is_cancelled())
 
-    def send(self, text: str, tokens: Sequence[int], count: int, is_last: bool) -> None:
+    def send(self, text: str, tokens: Sequence[int], is_last: bool) -> None:
         outputs = {"text_output": np.array([text.encode(errors="replace")], object)}
-        if self.asked.return_num_output_tokens:
-            outputs["num_output_tokens"] = np.array([count], np.uint32)
-        if self.asked.return_token_ids and tokens:
+        if self.options.return_num_output_tokens:
+            outputs["num_output_tokens"] = np.array([len(tokens)], np.uint32)
+        if self.options.return_token_ids and tokens:
             outputs["token_ids"] = np.array(tokens, np.int32)
         response = pb_utils.InferenceResponse([pb_utils.Tensor(name, array) for name, array in outputs.items()])
-        with contextlib.suppress(pb_utils.TritonModelException):  # a client that has gone must not fail its batch
+        with contextlib.suppress(pb_utils.TritonModelException):
             self._sender.send(response, flags=_FINAL if is_last else 0)
 
     def fail(self, message: str, *, is_invalid: bool) -> None:

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
 
-from .generation import Request, draw_alike, looks_ahead, sampling_of
-from .generation_facts import Facts
+from .generation import EngineSetup, Request, draw_alike, looks_ahead, sampling_of
 
 AUTO = {
     "decoder": "AutoModelForCausalLM",
@@ -22,13 +20,19 @@ AUTO = {
 _WHISPERS_ARGUMENTS = ("language", "task", "prompt_ids")
 
 
-def generation_config(config: Mapping[str, Any]) -> Any:
+def generation_config(config: Mapping[str, object]) -> transformers.GenerationConfig:
     stated = {name: value for name, value in config.items() if name not in _WHISPERS_ARGUMENTS}
     return transformers.GenerationConfig(**stated)
 
 
-def generate(model: Any, kind: str, config: Mapping[str, Any], prompts: Sequence[Any], **settings: Any) -> Any:
-    """`model` has the `generation_config` that is made of `config`."""
+def generate(
+    model: transformers.PreTrainedModel,
+    kind: str,
+    config: Mapping[str, object],
+    prompts: Sequence[Sequence[int]],
+    **settings: object,
+) -> Any:
+    """Run the prompts as one batch. `model` has the `generation_config` that is made of `config`."""
     if kind == "speech":
         inputs = {"input_features": torch.tensor(np.stack(prompts), dtype=model.dtype, device=model.device)}
         settings |= {name: config[name] for name in _WHISPERS_ARGUMENTS if name in config}
@@ -36,42 +40,50 @@ def generate(model: Any, kind: str, config: Mapping[str, Any], prompts: Sequence
             settings["prompt_ids"] = torch.tensor(settings["prompt_ids"], device=model.device)
         settings["force_unique_generate_call"] = True
     else:
-        side = "left" if kind == "decoder" else "right"
-        rows = {"input_ids": list(map(torch.tensor, prompts))}
-        rows["attention_mask"] = list(map(torch.ones_like, rows["input_ids"]))
-        pad = torch.nn.utils.rnn.pad_sequence
-        inputs = {name: pad(own, True, padding_side=side).to(model.device) for name, own in rows.items()}
+        inputs = _padded(prompts, "left" if kind == "decoder" else "right", model.device)
         if len(prompts) > 1:  # a row that has ended goes on with this token, and a config's own may be -1
             settings["pad_token_id"] = 0
     with torch.no_grad():
         return model.generate(**inputs, **settings)
 
 
+def _padded(prompts: Sequence[Sequence[int]], side: str, device: torch.device) -> dict[str, torch.Tensor]:
+    def batch(rows: list[torch.Tensor]) -> torch.Tensor:
+        return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side=side).to(device)
+
+    tokens = [torch.tensor(prompt) for prompt in prompts]
+    return {"input_ids": batch(tokens), "attention_mask": batch([torch.ones_like(row) for row in tokens])}
+
+
 class Engine:
     batches_by_itself = False
 
-    def __init__(
-        self,
-        folder: Path,
-        stored: Mapping[str, Any],
-        facts: Facts,
-        tokenizer: Any,
-        parameters: Mapping[str, str],
-        gpu: int | None,
-    ) -> None:
+    def __init__(self, setup: EngineSetup) -> None:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        self._threads = int(parameters.get("INTRA_OP_THREAD_COUNT", 0))
-        if self._threads:
-            torch.set_num_threads(self._threads)
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-        self._facts, self._tokenizer = facts, tokenizer
-        self._config, self._batches = stored["config"], stored["batches"]
-        settings = {"dtype": stored["dtype"], "trust_remote_code": stored["trust_code"]}
-        settings["attn_implementation"] = stored["attention"]
-        self._model = getattr(transformers, AUTO[facts.kind]).from_pretrained(folder / "model", **settings).eval()
-        self._model.to("cpu" if gpu is None else f"cuda:{gpu}")
+        stored = setup.stored
+        self._setup = setup
+        self._facts = setup.facts
+        self._config = stored["config"]
+        self._batches = stored["batches"]
+        self._set_up_thread()
+        torch.backends.cuda.matmul.allow_tf32 = stored["tf32"]
+        torch.backends.cudnn.allow_tf32 = stored["tf32"]
+        model = getattr(transformers, AUTO[setup.facts.kind]).from_pretrained(
+            setup.folder / "model",
+            dtype=stored["dtype"],
+            trust_remote_code=stored["trust_code"],
+            attn_implementation=stored["attention"],
+        )
+        self._model = model.eval().to("cpu" if setup.gpu is None else f"cuda:{setup.gpu}")
         self._model.generation_config = generation_config(self._config)
+
+    def _set_up_thread(self) -> None:
+        """torch keeps both of these for each thread. With the wrong device, every instance takes memory on GPU 0."""
+        if self._setup.threads:
+            torch.set_num_threads(self._setup.threads)
+        if self._setup.gpu is not None:
+            torch.cuda.set_device(self._setup.gpu)
 
     def can_share(self, requests: Sequence[Request]) -> bool:
         if self._batches == "none" or not draw_alike(requests):
@@ -82,39 +94,60 @@ class Engine:
         return "forced_eos_token_id" not in self._config or len({request.max_tokens for request in requests}) == 1
 
     def run(self, requests: Sequence[Request]) -> None:
-        if self._threads:  # the count is by thread
-            torch.set_num_threads(self._threads)
+        self._set_up_thread()
+        self._check_tokens(requests)
         first = requests[0]
-        settings: dict[str, Any] = {"max_new_tokens": max(request.max_tokens for request in requests)}
-        settings["do_sample"] = first.asked.sampling is not None
-        if settings["do_sample"]:
-            settings |= sampling_of(first, self._config)
+        sampling = sampling_of(first, self._config)
+        settings: dict[str, object] = {
+            "max_new_tokens": max(request.max_tokens for request in requests),
+            "do_sample": sampling is not None,
+        }
+        if sampling:
+            settings |= sampling._asdict()
         if "stop_strings" in self._config:
-            settings["tokenizer"] = self._tokenizer
-        if first.asked.seed is not None:
-            torch.manual_seed(first.asked.seed)
+            settings["tokenizer"] = self._setup.tokenizer
+        if first.options.seed is not None:
+            torch.manual_seed(first.options.seed)
         try:
             if looks_ahead(self._config):
                 self._at_once(first, settings)
             else:
                 self._step_by_step(requests, settings)
         finally:
-            if first.asked.seed is not None:  # or it would decide what the next requests draw
+            if first.options.seed is not None:  # or it would decide what the next requests draw
                 torch.seed()
 
-    def _generate(self, requests: Sequence[Request], criterion: Any, settings: dict[str, Any]) -> Any:
-        prompts, criteria = [request.prompt for request in requests], transformers.StoppingCriteriaList([criterion])
-        return generate(self._model, self._facts.kind, self._config, prompts, stopping_criteria=criteria, **settings)
+    def _check_tokens(self, requests: Sequence[Request]) -> None:
+        """A tokenizer may have tokens that the model lacks. On a GPU, looking one up fails every later request too."""
+        if self._facts.kind == "speech":
+            return
+        rows = getattr(self._model.get_input_embeddings(), "num_embeddings", None)
+        highest = max(max(request.prompt) for request in requests)
+        if rows is not None and highest >= rows:
+            raise IndexError(f"the prompt has the token {highest}, and the model has only {rows} tokens")
 
-    def _step_by_step(self, requests: Sequence[Request], settings: dict[str, Any]) -> None:
-        def hand_over(tokens: Any, *_: Any, **__: Any) -> Any:
+    def _generate(
+        self, requests: Sequence[Request], has_ended: Callable[..., torch.Tensor], settings: dict[str, object]
+    ) -> torch.Tensor:
+        """After each step, `has_ended` gets all the tokens so far, and says which rows have ended."""
+        prompts = [request.prompt for request in requests]
+        criteria = transformers.StoppingCriteriaList([has_ended])
+        sequences: torch.Tensor = generate(
+            self._model, self._facts.kind, self._config, prompts, stopping_criteria=criteria, **settings
+        )
+        return sequences
+
+    def _step_by_step(self, requests: Sequence[Request], settings: dict[str, object]) -> None:
+        def hand_over(tokens: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
             latest = zip(requests, tokens[:, -1].tolist(), strict=True)
             return torch.tensor([request.add(token) for request, token in latest], device=tokens.device)
 
         self._generate(requests, hand_over, settings)
 
-    def _at_once(self, request: Request, settings: dict[str, Any]) -> None:
-        def is_cancelled(tokens: Any, *_: Any, **__: Any) -> Any:
+    def _at_once(self, request: Request, settings: dict[str, object]) -> None:
+        """For a search, whose tokens are known only when it has ended."""
+
+        def is_cancelled(tokens: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
             return torch.full((len(tokens),), request.replies.is_cancelled(), device=tokens.device)
 
         (sequence,) = self._generate([request], is_cancelled, settings).tolist()

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 import re
 import shlex
 import socket
@@ -13,6 +14,7 @@ from typing import IO
 
 from repo_builder.domain import ServerInfo
 from repo_builder.errors import UnavailableError
+from repo_builder.runtime.generation import HUB_FILE
 from repo_builder.servers import gpu, inventory
 from repo_builder.servers.engines import Engine, Image, Obstacle, last_words, mount
 from repo_builder.servers.gpu import Gpu
@@ -51,6 +53,9 @@ set -- "$(dirname "$(dirname "$(readlink -f "$server")")")"
 # A crashing Triton ends by raising SIGABRT, which process 1 ignores, so it would hang. --init needs a program that
 # Podman may lack.
 _INIT = ("sh", "-c", 'trap "kill \\$!; wait \\$!; exit" TERM INT; "$@" & wait $!', "sh")
+#: ONNX Runtime and vLLM report their use unless they are told not to.
+_NO_USAGE_DATA = ("--env=ORT_DISABLE_TELEMETRY=1", "--env=VLLM_NO_USAGE_STATS=1")
+_HUB_VARIABLES = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE")
 
 
 def survey(engine: Engine, image: Image) -> Inventory:
@@ -60,10 +65,10 @@ def survey(engine: Engine, image: Image) -> Inventory:
         raise UnavailableError(
             f"{engine.name} cannot run {image.name}: {last_words(text)}. Mend that, or choose another --server."
         )
-    found = inventory.parse(text)
-    if not found.server:
+    contents = inventory.parse(text)
+    if not contents.server:
         raise UnavailableError(f"{image.name} holds no tritonserver. Give --image one like {DEFAULT_IMAGE}.")
-    return found
+    return contents
 
 
 def too_old(name: str, gpus: Sequence[Gpu]) -> Obstacle | None:
@@ -93,61 +98,112 @@ def gpu_obstacle(engine: Engine, image: Image, gpus: Sequence[Gpu]) -> Obstacle 
     if code or not gpu.parse(text):
         reason = f"{engine.name} cannot give a container the GPU: {last_words(text)}"
         return Obstacle(reason, f"{TOOLKIT_ADVICE[engine.name]}, or pass --device cpu.")
-    if said := re.search("^CUDA says: (.+)", text, re.MULTILINE):
-        reason = f"CUDA does not start in {image.name}: {last_words(said[1])}"
+    if complaint := re.search("^CUDA says: (.+)", text, re.MULTILINE):
+        reason = f"CUDA does not start in {image.name}: {last_words(complaint[1])}"
         return Obstacle(reason, "Update NVIDIA's driver, or pass an older --image, or --device cpu.")
     return None
 
 
 def _requirements(folders: Sequence[Path]) -> set[str]:
-    files = [file for folder in folders if (file := folder / "requirements.txt").is_file()]
-    lines = [line.strip() for file in files for line in file.read_text("utf-8-sig", "replace").splitlines()]
+    lines: set[str] = set()
+    for folder in folders:
+        file = folder / "requirements.txt"
+        if file.is_file():
+            lines.update(line.strip() for line in file.read_text("utf-8-sig", "replace").splitlines())
     return {line for line in lines if line and not line.startswith("#")}
 
 
+def _hub_flags() -> list[str]:
+    """Give a container the user's Hub cache and token. The token goes by name or by path, so no command holds it."""
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    home = Path(os.environ.get("HF_HOME") or caches / "huggingface")
+    cache = Path(os.environ.get("HF_HUB_CACHE") or home / "hub").expanduser()
+    token_file = Path(os.environ.get("HF_TOKEN_PATH") or home / "token").expanduser()  # from `hf auth login`
+    cache.mkdir(parents=True, exist_ok=True)
+    # Writable, since vLLM may want files that transformers did not.
+    flags = [mount(cache, "/hub/cache", writable=True), "--env=HF_HUB_CACHE=/hub/cache"]
+    flags += [f"--env={name}" for name in _HUB_VARIABLES if os.environ.get(name)]
+    if token_file.is_file() and not os.environ.get("HF_TOKEN"):
+        flags += [mount(token_file, "/hub/token"), "--env=HF_TOKEN_PATH=/hub/token"]
+    return flags
+
+
 class Container:
+    """Launches the base image, or one that is derived from it with the packages that Python models need."""
+
     def __init__(self, engine: Engine, name: str, gpus: Sequence[Gpu], timeout: float) -> None:
         if obstacle := too_old(name, gpus):
             raise UnavailableError(". ".join(obstacle))
         if doubt := old_driver(name, gpus):
             log.warning("%s. %s", *doubt)
         engine.remove_abandoned()
-        self._engine, self._gpus, self._timeout = engine, gpus, timeout
-        self._base = self._image = engine.image(name) or engine.pull(name)
-        self._inventory = found = survey(engine, self._base)
-        self._added: list[str] = []  # the requirements that `_image` has beyond `_base`
+        self._engine = engine
+        self._gpus = gpus
+        self._timeout = timeout
+        self._base = engine.image(name) or engine.pull(name)
+        self._inventory = survey(engine, self._base)
+        self._derived = self._base
+        self._added: list[str] = []  # the requirements that `_derived` has beyond `_base`
         self._refusals: dict[str, CannotHost] = {}  # by derived image: a second try could wait out the limit again
+        self._for_hub_model = False  # whether the next launch is for an engine that fetches its model, as vLLM does
         if gpus and (obstacle := gpu_obstacle(engine, self._base, gpus)):
             raise UnavailableError(". ".join(obstacle))
-        cpus = min(machine.cpu_count(), found.cpus or machine.cpu_count())  # the engine may run in a smaller VM
-        info = ServerInfo("container", "", cpus, image=name, engine=engine.name, tensorrt=found.tensorrt)
+        cpus = machine.cpu_count()
+        if self._inventory.cpus:  # the engine may run in a smaller VM
+            cpus = min(cpus, self._inventory.cpus)
+        info = ServerInfo("container", "", cpus, image=name, engine=engine.name, tensorrt=self._inventory.tensorrt)
         self.info = gpu.described(replace(info, image_id=self._base.id), gpus)
-        self.info = replace(self.info, version=found.version or ask_version(self))
+        self.info = replace(self.info, version=self._inventory.version or ask_version(self))
 
     def install_requirements(self, backend: str, folders: Sequence[Path]) -> bool:
-        """The stock image's Python backend has little but NumPy, so derive an image with what a model needs."""
+        """The stock image's Python backend has little but NumPy, so derive an image with what a model needs.
+
+        vLLM is the exception. It is compiled against its image's packages, so it is served from the base image.
+        """
         self._inventory.check_can_host(self._base.name, backend, folders)
-        if not self._missing(wanted := _requirements(folders)):
-            return False
-        added = sorted({*self._added, *wanted})
-        self._image, self._added = self._derive(added), added
-        return True
+        wanted = _requirements(folders)
+        for_hub_model = any((folder / HUB_FILE).is_file() for folder in folders)
+        needs_new_launch = for_hub_model != self._for_hub_model
+        if for_hub_model:
+            self._check_base_has(wanted)
+        elif self._missing(wanted):
+            added = sorted({*self._added, *wanted})
+            self._derived = self._derive(added)
+            self._added = added
+            needs_new_launch = True
+        self._for_hub_model = for_hub_model
+        return needs_new_launch
+
+    def _check_base_has(self, wanted: set[str]) -> None:
+        if lacking := sorted(line for line in wanted if not self._inventory.has(line)):
+            raise CannotHost(
+                f"vLLM needs {self._base.name} unchanged, and another model needs {', '.join(lacking)} added to it. "
+                "Serve them from two repositories"
+            )
 
     def lacks(self, backend: str, folder: Path) -> list[str]:
         try:
             self._inventory.check_can_host(self._base.name, backend, [folder])
         except CannotHost:
             return []
-        missing = self._missing(wanted := _requirements([folder]))
-        return missing if missing and not self._engine.image(self._recipe(sorted({*self._added, *wanted}))[0]) else []
+        wanted = _requirements([folder])
+        missing = self._missing(wanted)
+        if not missing:
+            return []
+        name, _ = self._recipe(sorted({*self._added, *wanted}))
+        if self._engine.image(name):  # an earlier build made it
+            return []
+        return missing
 
     def _missing(self, wanted: set[str]) -> list[str]:
-        return sorted(line for line in wanted - {*self._added} if inventory.pin(line) not in self._inventory.packages)
+        return sorted(line for line in wanted if line not in self._added and not self._inventory.has(line))
 
     def _recipe(self, requirements: list[str]) -> tuple[str, str]:
         """The name of the image that has these, and its requirements.txt."""
-        on_cpu = not self._gpus and any(line.startswith("torch==") for line in requirements)
-        text = "".join(f"{line}\n" for line in [*[_CPU_TORCH] * on_cpu, *requirements])
+        lines = list(requirements)
+        if not self._gpus and any(line.startswith("torch==") for line in requirements):
+            lines.insert(0, _CPU_TORCH)
+        text = "".join(f"{line}\n" for line in lines)
         return f"{DERIVED}:{hashlib.sha256((self._base.id + text).encode()).hexdigest()[:16]}", text
 
     def _derive(self, requirements: list[str]) -> Image:
@@ -165,11 +221,11 @@ class Container:
             file.chmod(0o644)
             command = ["sh", "-c", f"{install} /tmp/requirements.txt"]
             flags = [mount(file, "/tmp/requirements.txt")]
-            _, said = self._engine.run(self._base, flags, command, self._timeout, save_as=name)
+            _, output = self._engine.run(self._base, flags, command, self._timeout, save_as=name)
         if image := self._engine.image(name):
             return image
         self._refusals[name] = CannotHost(
-            f"its packages cannot be added to {self._base.name} ({last_words(said)}). "
+            f"its packages cannot be added to {self._base.name} ({last_words(output)}). "
             f"Give --image one that has {', '.join(requirements)}"
         )
         raise self._refusals[name]
@@ -180,6 +236,11 @@ class Container:
         flags = [f"--publish={socket.gethostbyname(ports.host)}:{outer}:{inner}" for outer, inner in pairs if inner]
         # The Python backend passes tensors through /dev/shm, of which a container gets 64 MB unless asked.
         flags += [mount(repository, "/models"), "--shm-size=2g", *self._engine.gpu_flags(self._gpus)]
+        flags += _NO_USAGE_DATA
+        image = self._derived
+        if self._for_hub_model:
+            image = self._base
+            flags += _hub_flags()
         server = Path(str(self._inventory.server))
         command = [str(server), "--model-repository=/models", f"--backend-directory={server.parents[1] / 'backends'}"]
-        return self._engine.start(self._image, flags, [*_INIT, *command, *listen_arguments(inside), *arguments], log)
+        return self._engine.start(image, flags, [*_INIT, *command, *listen_arguments(inside), *arguments], log)

@@ -9,6 +9,7 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
+from repo_builder.runtime.generation import HUB_FILE
 from repo_builder.servers.server import CannotHost
 
 DEFAULT_HOME = Path("/opt/tritonserver")
@@ -56,21 +57,37 @@ class Inventory:
         """Refuse a model with these version folders, if no added package would let this Triton load it."""
         if backend not in self.backends:
             raise CannotHost(f"{where} has no {backend} backend")
-        for file in (folder / "model.py" for folder in folders if (folder / "model.pkl").is_file()):
-            made_by = re.search(r"holds Python (\d+\.\d+) bytecode", file.read_text(errors="replace"))
+        for folder in folders:
+            if (folder / HUB_FILE).is_file() and "vllm" not in self.backends:
+                raise CannotHost(f"{where} has no vllm backend. Give --image one of NVIDIA's -vllm-python-py3 images")
+            if not (folder / "model.pkl").is_file():
+                continue
+            code = (folder / "model.py").read_text(errors="replace")
+            made_by = re.search(r"holds Python (\d+\.\d+) bytecode", code)
             if made_by and self.python and made_by[1] != self.python:
                 raise CannotHost(f"the model was pickled by Python {made_by[1]}, and {where} runs Python {self.python}")
 
+    def has(self, requirement: str) -> bool:
+        """Whether `name==version` is installed, or for a bare name any version."""
+        wanted = pin(requirement)
+        return any(wanted in (package, package.partition("==")[0]) for package in self.packages)
+
 
 def parse(text: str) -> Inventory:
+    """Read what the scripts printed."""
     facts: dict[str, list[str]] = {}
     for key, value in re.findall(r"^fact (\w+)=(.+?)\r?$", text, re.MULTILINE):
         facts.setdefault(key, []).append(value)
 
-    def first(key: str, form: str = ".+") -> str | None:
-        return next((found[0] for value in facts.get(key, ()) if (found := re.search(form, value))), None)
+    def first(key: str, pattern: str = ".+") -> str | None:
+        for value in facts.get(key, ()):
+            if match := re.search(pattern, value):
+                return match[0]
+        return None
 
-    packed = int(first("trtexec_version", r"\d{6}") or 0)  # its banner writes 10.5.0 as 100500
+    trtexec_version = None
+    if packed := int(first("trtexec_version", r"\d{6}") or 0):  # its banner writes 10.5.0 as 100500
+        trtexec_version = f"{packed // 10000}.{packed // 100 % 100}.{packed % 100}"
     return Inventory(
         server=first("server"),
         version=first("version", r"\d+\.\d+\S*"),
@@ -79,7 +96,7 @@ def parse(text: str) -> Inventory:
         python=first("python", r"3\.\d+"),
         tensorrt=first("tensorrt", r"\d+\.\d+\.\d+"),
         trtexec=first("trtexec"),
-        trtexec_version=f"{packed // 10000}.{packed // 100 % 100}.{packed % 100}" if packed else None,
+        trtexec_version=trtexec_version,
         packages=frozenset(map(pin, facts.get("package", ()))),
     )
 

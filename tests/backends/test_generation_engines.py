@@ -1,18 +1,18 @@
 """What each engine is trusted with. All that CTranslate2 is given, it must compute as transformers does."""
 
 import json
-from pathlib import Path
-from types import SimpleNamespace
 
 import ctranslate2
 import numpy as np
 import pytest
 import torch
+from engine_jobs import job_on, reply, started
 from writers import BART, GPT, LLAMA, STACK, T5, tiny
 
+from repo_builder.accuracy import draws
 from repo_builder.backends import BACKENDS, engines, generation_batches, generation_exactness
 from repo_builder.interfaces import NotApplicable
-from repo_builder.options import BuildOptions
+from repo_builder.kinds import generation as gate
 from repo_builder.sources.hub.generation import writer_of
 
 pytestmark = [pytest.mark.unit, pytest.mark.xdist_group("tiny writers")]
@@ -57,12 +57,10 @@ def named(value):
     return value if isinstance(value, str) else ""
 
 
-def converted(writer, write_files=BACKENDS["ctranslate2"].making.write_files):
-    (folder := Path("files")).mkdir()
-    gate, server = SimpleNamespace(options=BuildOptions("m")), SimpleNamespace(device="cpu")
-    job = SimpleNamespace(folder=folder, scratch=Path("scratch"), precision="fp32", gate=gate, server=server)
-    write_files(job, writer)
-    return folder / "model"
+def converted(generator, write_files=BACKENDS["ctranslate2"].making.write_files):
+    job = job_on("cpu")
+    write_files(job, generator)
+    return job.folder / "model"
 
 
 @pytest.mark.parametrize(("family", "config"), EXACT, ids=named)
@@ -139,10 +137,67 @@ def test_a_field_that_nothing_reads_keeps_no_engine_out():
 def test_transformers_batches_only_what_gets_the_same_answers(batches, family, config, settings):
     model, tokenizer = tiny(family, **config)
     model.generation_config.update(**settings)
-    assert generation_batches.safe_batches(writer_of(model, tokenizer), "fp32") == batches
+    assert generation_batches.safe_batches(writer_of(model, tokenizer), "fp32", "cpu") == batches
 
 
 @pytest.mark.parametrize(("kind", "has_cache"), [(LINEAR, True), (rope(**LONG), False)])
 def test_a_cache_that_is_turned_off_is_turned_on_only_where_it_changes_nothing(kind, has_cache):
     folder = converted(writer_of(*tiny("llama", **LLAMA, **kind, use_cache=False)), engines.with_transformers)
     assert json.loads(folder.with_name("generation.json").read_text())["config"]["use_cache"] is has_cache
+
+
+def in_bfloat16():
+    model, tokenizer = tiny("llama", **LLAMA)
+    return writer_of(model.bfloat16(), tokenizer)
+
+
+def test_a_16_bit_checkpoint_is_batched_in_its_own_type_on_a_gpu():
+    engines.with_transformers(job := job_on("gpu"), in_bfloat16())
+    stored = json.loads((job.folder / "generation.json").read_text())
+    assert (stored["batches"], stored["dtype"], stored["tf32"]) == ("any lengths", "auto", False)
+    assert json.loads((job.folder / "model/config.json").read_text())["dtype"] == "bfloat16"
+
+
+def test_a_16_bit_checkpoint_keeps_other_engines_out_on_a_cpu():
+    with pytest.raises(NotApplicable, match="the rounding of bfloat16"):
+        converted(in_bfloat16())
+
+
+@pytest.mark.parametrize("precision", ["fp32", "tf32"])
+def test_transformers_uses_tf32_only_for_that_precision(precision):
+    generator = writer_of(*tiny("gpt2", **GPT))
+    engines.with_transformers(job := job_on("gpu", precision), generator)
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = matmul.allow_tf32, cudnn.allow_tf32
+    try:
+        started(job, generator)
+        assert [matmul.allow_tf32, cudnn.allow_tf32] == [precision == "tf32"] * 2
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32 = before
+
+
+def test_no_request_reaches_a_kernel_with_what_would_trip_its_assertion():
+    """On a CPU, torch raises for NaN chances and for a token past the table. On a GPU, the process is lost."""
+    model, tokenizer = tiny("gpt2", **GPT)
+    tokenizer.add_tokens(["<unheard>"])
+    model.generation_config.suppress_tokens = [5]
+    generator = writer_of(model, tokenizer)
+    engines.with_transformers(job := job_on("cpu"), generator)
+    engine = started(job, generator)
+    assert reply(engine, generator, temperature=1e-42) == reply(engine, generator)
+    assert 5 not in reply(engine, generator, temperature=1e300, top_k=0)
+    with pytest.raises(IndexError, match="the token 266, and the model has only 266"):
+        reply(engine, generator, "<unheard>")
+
+
+def test_the_gate_excuses_any_token_that_ties_and_no_other():
+    native = {"ties": np.array([[-1, -1], [7, 9]]), "end_tokens": np.array([9])}
+    excused = [gate._is_a_tie(tokens, 1, native) for tokens in ([3, 7], [3, 9], [3], [3, 8])]
+    assert (excused, gate._is_a_tie([7], 0, native)) == ([True, True, True, False], False)
+
+
+def test_in_16_bits_a_few_draws_may_be_of_tokens_that_rounding_let_in():
+    chances = {b"a": 0.5, b"b": 0.5}
+    few, most = [b"a", b"b"] * 30 + [b"c"] * 4, [b"a", b"b"] * 2 + [b"c"] * 60
+    assert draws.fault(gate._without_rounded_in(few, chances), chances) is None
+    assert "never does" in draws.fault(gate._without_rounded_in(most, chances), chances)

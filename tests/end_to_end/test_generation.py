@@ -137,6 +137,7 @@ def test_the_gate_fails_an_engine_that_draws_from_other_tokens(decoder):
     assert "which the native model never does" in " ".join((run.stdout + run.stderr).split())
 
 
+@pytest.mark.builds
 def test_a_window_that_starts_far_into_the_context():
     model, tokenizer = tiny("mistral", **LLAMA | {"max_position_embeddings": 4096, "sliding_window": 1200})
     model.save_pretrained("m")
@@ -210,6 +211,7 @@ def test_a_deploy_cuts_off_no_stream():
     assert set(texts) == {want}
 
 
+@pytest.mark.builds
 def test_an_encoder_decoder_in_int8():
     words = ["--kind=encoder-decoder", "--min-top1=0.5", "--precisions=fp32,int8"]
     run = build_cli(write("m.py", TINY), *words)
@@ -217,6 +219,7 @@ def test_an_encoder_decoder_in_int8():
     assert 0.5 <= run.candidates["ctranslate2-int8"]["scores"]["top1"] <= 1
 
 
+@pytest.mark.builds
 def test_whisper():
     run = build_cli(path := write("m.py", TINY), "--kind=speech")
     assert [statuses(run)[name] for name in ("python-fp32", "ctranslate2-fp32")] == ["passed"] * 2, run.stderr
@@ -225,6 +228,7 @@ def test_whisper():
         assert generated(server, audio=base64.b64encode(audio).decode()) == served(audio) != ""
 
 
+@pytest.mark.builds
 def test_a_pipeline_is_served_with_the_settings_that_it_was_given():
     def piped(settings):
         line = f"return t.pipeline('text-generation', model=model, tokenizer=reader, {settings})"
@@ -241,6 +245,7 @@ def test_a_pipeline_is_served_with_the_settings_that_it_was_given():
         assert generated(server, text_input=PROMPT) == native_text(native.model, native.tokenizer, f"Q:{PROMPT}", 7)
 
 
+@pytest.mark.builds
 def test_an_engine_that_writes_other_tokens_is_not_promoted():
     """The hook is in the native model alone, since saved weights do not hold it."""
     hook = "    model.lm_head.register_forward_hook(lambda _, __, out: out + 9 * (torch.arange(266) == 70))\n"

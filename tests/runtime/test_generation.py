@@ -25,7 +25,7 @@ class Replies:
     def __init__(self, cancelled=False):
         self.pieces, self.ended, self.error, self.is_cancelled = [], False, None, lambda: cancelled
 
-    def send(self, text, _tokens, _count, is_last):
+    def send(self, text, _tokens, is_last):
         assert not self.ended
         self.pieces.append(text)
         self.ended = is_last

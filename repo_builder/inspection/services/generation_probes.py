@@ -6,7 +6,6 @@ import json
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
@@ -23,7 +22,11 @@ _TEXTS = {
     "other scripts": "Grüße aus Київ, 東京 و القاهرة: ",
     "emoji": "🙂🙂🙂 👩‍👩‍👧 🙂🙂",
 }
-_BAD_FIELDS: dict[str, Any] = {"logprobs": 1, "n": 2, "max_tokens": 0, "temperature": -1.0, "top_p": 2.0, "top_k": -1}
+_BAD_FIELDS: dict[str, float] = {"logprobs": 1, "n": 2, "max_tokens": 0, "temperature": -1.0, "top_p": 2.0, "top_k": -1}
+_WIDE_SAMPLING: dict[str, dict[str, float]] = {
+    "top_p over every token": {"top_p": 0.9, "top_k": 0},
+    "a large top_k": {"top_k": 10_000},
+}
 
 
 @dataclass(frozen=True)
@@ -33,53 +36,59 @@ class Probe:
     kind: str
     title: str
     call: Call
-    fields: Mapping[str, Any] | None = None  # of the request, if they are not the call's own under the same names
+    fields: Mapping[str, float] | None = None  # of the request, if they are not the call's own under the same names
     stops: bool = False  # a stop is added, from the middle of the native answer
     draws: int = 0  # it is sent this often, and the answers are held to their native chances
     is_bad: bool = False  # its one field must be refused by name
-    label: Any = field(default=None, compare=False)
+    label: object = field(default=None, compare=False)
 
 
-def probes(writer: TextGenerator, samples: Sequence[Call]) -> Iterator[Probe]:
+def probes(generator: TextGenerator, samples: Sequence[Call]) -> Iterator[Probe]:
     first = replace(samples[0], max_tokens=_TOKENS)
     yield Probe("length", "the first sample, with no max_tokens", replace(first, max_tokens=None))
     yield Probe("length", "the first sample, for one token", replace(first, max_tokens=1))
-    if writer.extractor:
-        yield from _sounds(writer.extractor.chunk_length)
+    if generator.extractor:
+        yield from _sounds(generator.extractor.chunk_length)
     else:
-        yield from _texts(writer, first)
-        yield from _lengths(writer, samples)
-    yield from _fields(first)
-    yield from _draws(writer, first)
+        yield from _texts(generator, first)
+        yield from _lengths(generator, samples)
+    yield from _fields(generator, first)
+    yield from _draws(generator, first)
 
 
-def _sounds(most: int) -> Iterator[Probe]:
+def _sounds(longest_seconds: int) -> Iterator[Probe]:
     import soundfile
 
-    sounds = {"silence": (1, 0), "a click": (0.05, 1), "long noise": (most, 0.1), "audio past the limit": (most + 1, 0)}
+    sounds = {  # the seconds and the volume of each
+        "silence": (1, 0),
+        "a click": (0.05, 1),
+        "long noise": (longest_seconds, 0.1),
+        "audio past the limit": (longest_seconds + 1, 0),
+    }
     for title, (seconds, volume) in sounds.items():
         sound = volume * np.random.default_rng(0).uniform(-1, 1, int(8000 * seconds))
-        soundfile.write(content := io.BytesIO(), sound, 8000, format="WAV")
-        yield Probe("length", title, Call(content.getvalue(), _TOKENS))
+        file = io.BytesIO()
+        soundfile.write(file, sound, 8000, format="WAV")
+        yield Probe("length", title, Call(file.getvalue(), _TOKENS))
 
 
-def _texts(writer: TextGenerator, first: Call) -> Iterator[Probe]:
-    special = "so".join(writer.tokenizer.all_special_tokens[:4])
+def _texts(generator: TextGenerator, first: Call) -> Iterator[Probe]:
+    special = "so".join(generator.tokenizer.all_special_tokens[:4])
     for title, text in {**_TEXTS, "special tokens": f"The {special} and"}.items():
         yield Probe("text", title, Call(text.encode(), _TOKENS))
-    if writer.tokenizer.chat_template:
+    if generator.tokenizer.chat_template:
         messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well"}]
         yield Probe("text", "the first sample, as a chat", replace(first, chat=True))
         yield Probe("text", "a chat of two turns", Call(json.dumps(messages).encode(), _TOKENS, chat=True))
 
 
-def _lengths(writer: TextGenerator, samples: Sequence[Call]) -> Iterator[Probe]:
+def _lengths(generator: TextGenerator, samples: Sequence[Call]) -> Iterator[Probe]:
     """A prompt that is a few tokens short of a threshold crosses it while the model writes."""
-    facts = writer.facts
-    affordable = min(max(_WORK // writer.model.num_parameters(), _LONGEST), _LONGEST_IF_SMALL)
+    facts = generator.facts
+    affordable = min(max(_WORK // generator.model.num_parameters(), _LONGEST), _LONGEST_IF_SMALL)
     longest = min(facts.longest_prompt or _LONGEST, affordable)
     lengths = {"a longer prompt": min(48, longest), "a long prompt": longest - 3}
-    for name, size in writer.thresholds.items():
+    for name, size in generator.thresholds.items():
         lengths |= {f"a prompt just short of {name}": size - 4, f"a prompt past {name}": size + 8}
     if facts.max_length:
         lengths["a prompt as long as max_length"] = facts.max_length
@@ -87,19 +96,23 @@ def _lengths(writer: TextGenerator, samples: Sequence[Call]) -> Iterator[Probe]:
     text = " ".join(random.Random(0).choices(words, k=longest + 8))  # in a cycle, every window would see the same
 
     def of_length(tokens: int) -> bytes:
+        """The longest start of the text that has at most this many tokens."""
+
         def length(characters: int) -> int:
-            return len(writer.tokenizer(facts.prefix + text[:characters], verbose=False)["input_ids"])
+            return len(generator.tokenizer(facts.prefix + text[:characters], verbose=False)["input_ids"])
 
         return text[: max(1, bisect.bisect_right(range(len(text)), tokens, key=length) - 1)].encode()
 
-    for tokens, title in {tokens: title for title, tokens in lengths.items() if 0 < tokens <= longest}.items():
-        yield Probe("length", title, Call(of_length(tokens), None if tokens == facts.max_length else _TOKENS))
+    titles = {tokens: title for title, tokens in lengths.items() if 0 < tokens <= longest}  # one for each length
+    for tokens, title in titles.items():
+        max_tokens = None if tokens == facts.max_length else _TOKENS
+        yield Probe("length", title, Call(of_length(tokens), max_tokens))
     if facts.longest_prompt and facts.longest_prompt < 300_000:
         repeats = facts.longest_prompt // longest + 1
         yield Probe("length", "a prompt past the context limit", Call(" ".join([text] * repeats).encode(), _TOKENS))
 
 
-def _fields(first: Call) -> Iterator[Probe]:
+def _fields(generator: TextGenerator, first: Call) -> Iterator[Probe]:
     short = replace(first, max_tokens=5)
     yield Probe("scalar", "max_new_tokens", short, {"max_new_tokens": 5})
     yield Probe("scalar", "a temperature of 0", short, {"max_tokens": 5, "temperature": 0.0, "top_p": 0.5, "seed": 1})
@@ -107,27 +120,33 @@ def _fields(first: Call) -> Iterator[Probe]:
     seeded = replace(first, max_tokens=8, seed=7)
     yield Probe("scalar", "a seed, with do_sample", replace(seeded, sampling={}))
     yield Probe("scalar", "a seed, with a temperature", replace(seeded, sampling={"temperature": 1.5, "top_k": 20}))
+    if not generator.extractor:  # CTranslate2's Whisper refuses top_p
+        # On a GPU, an engine's kernels may take fewer tokens than a whole vocabulary.
+        for name, sampling in _WIDE_SAMPLING.items():
+            yield Probe("scalar", f"a seed, with {name}", replace(seeded, sampling=sampling))
     for name, value in _BAD_FIELDS.items():
         yield Probe("scalar", f"{name} of {value}", first, {name: value}, is_bad=True)
 
 
-def _draws(writer: TextGenerator, first: Call) -> Iterator[Probe]:
+def _draws(generator: TextGenerator, first: Call) -> Iterator[Probe]:
     """Each has few enough answers to work out the chance of every one. Beams have no such chances."""
-    config = writer.config
-    if writer.looks_ahead:
+    config = generator.config
+    if generator.looks_ahead:
         return
     forced = [name for name in ("forced_bos_token_id", "forced_eos_token_id") if name in config]
-    # Before a forced end, each answer takes a call of its own.
-    few: dict[str, float] = {"top_k": 6} if "forced_eos_token_id" in config else {}
-    ways: dict[str, tuple[int, dict[str, float]]] = {
-        "a high temperature": (1, {"temperature": 4.0, **few}),
-        "the model's own sampling": (1, few),
-        "top_p and a low temperature": (1, {"temperature": 0.5, "top_p": 0.75, **few}),
+    if generator.extractor:  # each draw encodes 30 s of audio
+        call = Call(first.content, 2 + len(forced), sampling={"temperature": 4.0, "top_k": 2})
+        yield Probe("scalar", "draws with top_k, for two tokens", call, draws=6)
+        return
+    narrowing: dict[str, float] = {}
+    if "forced_eos_token_id" in config:  # before a forced end, each answer takes a native call of its own
+        narrowing["top_k"] = 6
+    ways: dict[str, tuple[int, dict[str, float]]] = {  # the new tokens and the sampling of each
+        "a high temperature": (1, {"temperature": 4.0, **narrowing}),
+        "the model's own sampling": (1, narrowing),
+        "top_p and a low temperature": (1, {"temperature": 0.5, "top_p": 0.75, **narrowing}),
         "top_k, for several tokens": (3, {"temperature": 2.0, "top_k": 2}),
     }
-    draws = 64
-    if writer.extractor:  # each draw encodes 30 s of audio
-        ways, draws = {"top_k, for two tokens": (2, {"temperature": 4.0, "top_k": 2})}, 6
-    prompt = first.content if writer.extractor else first.content.decode()[:16].encode()
+    prompt = first.content.decode()[:16].encode()
     for title, (tokens, sampling) in ways.items():
-        yield Probe("scalar", f"draws with {title}", Call(prompt, tokens + len(forced), sampling=sampling), draws=draws)
+        yield Probe("scalar", f"draws with {title}", Call(prompt, tokens + len(forced), sampling=sampling), draws=64)

@@ -10,6 +10,7 @@ import subprocess
 import sysconfig
 import threading
 import uuid
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +29,7 @@ from repo_builder.interfaces import ConversionError
 from repo_builder.options import make_options
 from repo_builder.servers import choice, embedded, engines, gpu, wheels
 from repo_builder.servers.container import DEFAULT_IMAGE, DERIVED
-from repo_builder.servers.server import CannotHost
+from repo_builder.servers.server import CannotHost, running
 from repo_builder.triton.client import Client
 
 # One worker, since the tests count containers.
@@ -245,6 +246,36 @@ def test_a_cpu_build_takes_torch_from_its_cpu_index(variant):
         launcher.install_requirements("python", [write("v/requirements.txt", "torch==2.13.0").parent])
 
 
+def test_only_vllm_gets_the_unchanged_image_with_the_hubs_cache_and_token(image, variant, monkeypatch):
+    token = "hf_dummy0123456789"
+    monkeypatch.setenv("HF_TOKEN", token)
+    monkeypatch.setenv("HF_HUB_CACHE", str(write("hub/models--team--net/refs/main", "abc").parents[2].absolute()))
+    pinned = write("pinned/requirements.txt", f"cloudpickle=={metadata.version('cloudpickle')}").parent
+    fetching = write("fetching/hub.json", "{}").parent
+    with pytest.raises(CannotHost, match="has no vllm backend"):
+        choice.choose_launcher(make_options({"name": "m", "image": image})).install_requirements("python", [fetching])
+    with_vllm = variant("RUN mkdir /opt/tritonserver/backends/vllm")
+    launcher = choice.choose_launcher(make_options({"name": "m", "image": with_vllm}))
+    Path("models").mkdir()
+
+    def seen_inside():
+        script = 'echo "$HF_TOKEN"; cat "$HF_HUB_CACHE"/*/refs/main; python3 -c "import cloudpickle" && echo pinned'
+        with running(launcher, Path("models").absolute(), Path("log"), arguments=[]):
+            (name,) = containers()
+            commands = [process.cmdline() for process in psutil.Process().children(recursive=True)]
+            assert token not in f"{commands}{Path('log').read_text()}"
+            assert podman("exec", name, "sh", "-c", "echo $VLLM_NO_USAGE_STATS") == "1"
+            return podman("exec", name, "sh", "-c", script, check=False).split()
+
+    assert launcher.install_requirements("python", [pinned])
+    assert launcher.install_requirements("python", [fetching])
+    assert seen_inside() == [token, "abc"]
+    assert launcher.install_requirements("python", [pinned])
+    assert seen_inside() == ["pinned"]
+    with pytest.raises(CannotHost, match=r"vLLM needs .* unchanged, and another model needs cloudpickle"):
+        launcher.install_requirements("python", [pinned, fetching])
+
+
 def test_an_ensemble_is_served_by_another_python_than_built_it(variant):
     require((TOOLS / "python/ready").exists(), "needs a second Python: run tests/setup/python.sh")
     other = shutil.copytree(TOOLS / "python", "context/python", symlinks=True, ignore=shutil.ignore_patterns("*.a"))
@@ -343,9 +374,9 @@ def test_the_serving_image_serves_by_itself(example, image):
     context = shutil.copytree(example.json["repository"], Path("repository").absolute())
     podman("build", "--network=none", "--file", dockerfile, f"--build-arg=BASE_IMAGE={image}", "--tag", name, context)
     try:
-        running = podman("run", "--detach", "--publish=127.0.0.1::8001", name)
-        wait_for(lambda: "Started HTTPService" in subprocess.getoutput(f"podman logs {running}"))
-        check_scores(podman("port", running, "8001"))
+        started = podman("run", "--detach", "--publish=127.0.0.1::8001", name)
+        wait_for(lambda: "Started HTTPService" in subprocess.getoutput(f"podman logs {started}"))
+        check_scores(podman("port", started, "8001"))
     finally:
         podman("rmi", "--force", name)
 
