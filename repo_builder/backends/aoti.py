@@ -9,7 +9,8 @@ import sys
 from dataclasses import replace
 from typing import Any
 
-from repo_builder.domain import Artifact, ServerInfo, ServingConfig, Settings, Signature, Step
+from repo_builder.domain import Artifact, ServerInfo, Settings, Signature
+from repo_builder.domain.graph import Generated, Graph, Step, TritonModel
 from repo_builder.interfaces import (
     Backend,
     ConversionError,
@@ -20,8 +21,8 @@ from repo_builder.interfaces import (
     NotApplicable,
     OnServer,
     Packaging,
-    Part,
     Runner,
+    ToServe,
 )
 from repo_builder.runtime.structure import DTYPES, Arrays
 from repo_builder.system import machine
@@ -80,16 +81,16 @@ def _load(artifact: Artifact, threads: int) -> tuple[Runner, str]:
     return run, device
 
 
-def _ensemble(artifact: Artifact, _: str, serving: ServingConfig) -> list[Part]:
-    sides = (("INPUT", artifact.inputs), ("OUTPUT", artifact.outputs))
-    inputs, outputs = (tuple(replace(s, name=f"{side}__{n}") for n, s in enumerate(specs)) for side, specs in sides)
-    takes, gives = (
-        {own.name: spec.name for own, spec in zip(*pair, strict=True)}
-        for pair in ((inputs, artifact.inputs), (outputs, artifact.outputs))
-    )
-    own = replace(artifact, inputs=inputs, outputs=outputs)
-    step = Step("package", Signature(inputs, outputs, {}, 1, ""), takes, gives, own)
-    return [Part("pytorch", step, Settings({"INTRA_OP_THREAD_COUNT": str(serving.threads)}, platform=AOTI))]
+def _served_as(model: ToServe) -> Graph:
+    artifact = model.artifact
+    inputs = tuple(replace(spec, name=f"INPUT__{number}") for number, spec in enumerate(artifact.inputs))
+    outputs = tuple(replace(spec, name=f"OUTPUT__{number}") for number, spec in enumerate(artifact.outputs))
+    takes = {placed.name: spec.name for placed, spec in zip(inputs, artifact.inputs, strict=True)}
+    gives = {placed.name: spec.name for placed, spec in zip(outputs, artifact.outputs, strict=True)}
+    settings = Settings({"INTRA_OP_THREAD_COUNT": str(model.serving.threads)}, platform=AOTI)
+    config = Generated(BACKEND.triton_name, model.serving, settings, device=artifact.device)
+    package = TritonModel(Signature.of_part(inputs, outputs), artifact.folder, config)
+    return model.as_steps(Step("package", package, takes, gives, tuned=True))
 
 
 def _obstacle(server: ServerInfo) -> str | None:
@@ -106,7 +107,7 @@ BACKEND = Backend(
     name="aoti",
     triton_name="pytorch",
     takes="program",
-    ensemble=_ensemble,
+    served_as=_served_as,
     making=Making(write_files=_write_files, describe=_describe, key=_key, instead_of="onnx", listed=False),
     in_process=InProcess(
         load=_load, stages=lambda artifact: {"exported": False} if artifact.facts["device"] == "cpu" else {}

@@ -121,7 +121,7 @@ BACKEND = Backend(
     name="python",
     triton_name="python",
     takes="callable",
-    settings=lambda _artifact, _precision, serving: Settings({"INTRA_OP_THREAD_COUNT": str(serving.threads)}),
+    served_as=lambda model: model.as_one_model(Settings({"INTRA_OP_THREAD_COUNT": str(model.serving.threads)})),
     making=Making(
         write_files=_write_files, key=lambda _: sorted(name for name in os.environ if name.startswith("BUILD_REPO_"))
     ),

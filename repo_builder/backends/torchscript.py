@@ -136,7 +136,7 @@ BACKEND = Backend(
     name="torchscript",
     triton_name="pytorch",
     takes="torchscript",
-    settings=lambda _artifact, _precision, serving: Settings({"INTRA_OP_THREAD_COUNT": str(serving.threads)}),
+    served_as=lambda model: model.as_one_model(Settings({"INTRA_OP_THREAD_COUNT": str(model.serving.threads)})),
     making=Making(
         write_files=lambda job, module: module.save(job.folder / FILE),
         derived=(Route("frozen", _frozen, when=When(round=2), start=Start(starts_from="torchscript")),),

@@ -32,14 +32,14 @@ from repo_builder.commands import (
 from repo_builder.conversion import making, plan, request
 from repo_builder.domain import BuildResult, Candidate, ServingConfig, StageConfig, count
 from repo_builder.errors import BuildError, RepoBuilderError, UnavailableError, as_known
+from repo_builder.folders import steps_of
+from repo_builder.folders.placement import NextRelease
 from repo_builder.inspection.loading import loading
 from repo_builder.inspection.loading.fingerprint import fingerprint
 from repo_builder.inspection.loading.model_file import Given, check_source
 from repo_builder.interfaces import AdoptedFolder, Compiled, Job, Network
 from repo_builder.lab.admission import ServedChecks
-from repo_builder.lab.folders import steps_of
 from repo_builder.lab.lab import Lab
-from repo_builder.lab.placement import NextRelease
 from repo_builder.options import GPU_BATCH_LIMIT, BuildOptions
 from repo_builder.options.secrets import without_secrets
 from repo_builder.profiling import collection
@@ -357,8 +357,7 @@ class _Build:
         lacks_warmup: dict[str, bool] = {}
 
         def check(candidate: Candidate, config: ServingConfig) -> Candidate:
-            if not BACKENDS[candidate.backend].lay_out:
-                lacks_warmup[candidate.name] = not admission.lab.make_up_warmups(candidate, config)
+            lacks_warmup[candidate.name] = not admission.lab.make_up_warmups(candidate, config)
             return admission.check(candidate, config, name=self.options.name)
 
         winner, rivals = verdict.confirm(search, self.options, check, lambda candidate: self._update([candidate]))

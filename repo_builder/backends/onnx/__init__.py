@@ -11,6 +11,7 @@ from repo_builder import profilers
 from repo_builder.backends import profiles
 from repo_builder.backends.onnx import ragged
 from repo_builder.domain import Artifact, Candidate, ServerInfo, ServingConfig, Settings, TensorSpec
+from repo_builder.domain.graph import Servable
 from repo_builder.domain.measurements import Spent
 from repo_builder.interfaces import (
     Backend,
@@ -23,10 +24,10 @@ from repo_builder.interfaces import (
     NotApplicable,
     OnServer,
     Packaging,
-    Part,
     Route,
     Runner,
     Start,
+    ToServe,
     When,
 )
 from repo_builder.runtime import onnx_session
@@ -131,9 +132,8 @@ def _settings(artifact: Artifact, precision: str, serving: ServingConfig) -> Set
     return Settings(threads, providers if artifact.device == "gpu" else {}, _level(artifact) or None)
 
 
-def _ensemble(artifact: Artifact, precision: str, serving: ServingConfig) -> list[Part]:
-    settings = _settings(artifact, precision, serving)
-    return ragged.parts(artifact, settings, serving, BACKEND.triton_name) if ragged.is_ragged(artifact) else []
+def _served_as(model: ToServe) -> Servable:
+    return ragged.served_as(model, _settings(model.artifact, model.precision, model.serving))
 
 
 def _faults(config: Any, artifact: Artifact) -> Iterator[str]:
@@ -248,8 +248,7 @@ BACKEND = Backend(
     name="onnx",
     triton_name="onnxruntime",
     takes="onnx",
-    ensemble=_ensemble,
-    settings=_settings,
+    served_as=_served_as,
     making=Making(
         write_files=later(f"{__name__}.graphs:save"),
         derived=(*_OTHER_SETTINGS, *_LOWERED, *_FUSED, *_RAGGED, *_PACKED),
