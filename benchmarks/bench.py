@@ -1,6 +1,5 @@
 """The ways to time one build's candidates: perf_analyzer, the build's own load generator, and no server at all."""
 
-import itertools
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -28,10 +27,13 @@ class Bench:
     """One build's candidates on a server of their own."""
 
     def __init__(self, stack, folder, result):
-        whole = stack.enter_context(leftovers.unpacked(result, list(result.candidates)))
-        result = replace(result, candidates=tuple(whole))
-        self.result, self.folder, (_, self.gate) = result, folder, gates_of(result)
-        self.requests, self._written = kinds.workload(self.gate), set()
+        candidates = stack.enter_context(leftovers.unpacked(result, list(result.candidates)))
+        result = replace(result, candidates=tuple(candidates))
+        self.result = result
+        self.folder = folder
+        _, self.gate = gates_of(result)
+        self.requests = kinds.workload(self.gate)
+        self._written = set()  # the data files that hold these requests
         self.lab = stack.enter_context(Lab(choose_launcher(result.options), folder, result))
         self.lab.memory = psutil.virtual_memory().available // 3
         self.program = perf_analyzer.locate(fetch=True)
@@ -46,8 +48,10 @@ class Bench:
 
     def analyse(self, candidate=None, config=None, window=None):
         candidate = candidate or self.result.winner
-        config, signature = config or candidate.trial.config, self.gate.reference.signature
-        data, table = self.folder / f"data-{config.max_batch_size > 0}.json", self.folder / "last.csv"
+        config = config or candidate.trial.config
+        signature = self.gate.reference.signature
+        data = self.folder / f"data-{config.max_batch_size > 0}.json"
+        table = self.folder / "last.csv"
         if data not in self._written:
             self._written.add(data)
             perf_analyzer.write_input_data(data, self.requests, replace(signature, batch_limit=config.max_batch_size))
@@ -56,7 +60,8 @@ class Bench:
             return perf_analyzer.measure(words, "", table, window or self.window, 300).throughput
 
     def analyse_on(self, requests):
-        self.requests, self._written = requests, set()
+        self.requests = requests
+        self._written.clear()
         return self.analyse()
 
     def own_figure(self):
@@ -65,42 +70,51 @@ class Bench:
 
     def sweep(self):
         """The winner, its best config in the whole search space, and how many there are."""
-        signature, rates = self.gate.reference.signature, {}
+        winner = self.result.winner
+        signature = self.gate.reference.signature
         plain = space.plain_config(signature, self.result.options, self.lab.info)
-        candidates = {self.result.winner.name: self.result.winner}
-        layouts = dict.fromkeys([plain, *space.layouts(plain, self.lab.info, CLIENTS)])
-        for (name, candidate), layout in itertools.product(candidates.items(), layouts):
-            compute = candidate.trial.server_ms["compute"] / 1000
-            configs = list(space.batchings(layout, signature.batch_limit, CLIENTS, compute))
-            self.lab.prepare((candidate, config) for config in configs)
+        compute_seconds = winner.trial.server_ms["compute"] / 1000
+        rates = {}
+        for layout in dict.fromkeys([plain, *space.layouts(plain, self.lab.info, CLIENTS)]):
+            configs = list(space.batchings(layout, signature.batch_limit, CLIENTS, compute_seconds))
+            self.lab.prepare((winner, config) for config in configs)
             for config in configs:
-                rates[name, config] = self.analyse(candidate, config, max(0.4, CLIENTS / candidate.throughput))
-                print(f"{name}; {config}: {rates[name, config]:.1f}", file=sys.stderr)
+                rates[config] = self.analyse(winner, config, max(0.4, CLIENTS / winner.throughput))
+                print(f"{winner.name}; {config}: {rates[config]:.1f}", file=sys.stderr)
             self.lab.restart()
-        name, config = fastest(rates, lambda key: self.analyse(candidates[key[0]], key[1], self.window / 2), 2)
+        best = fastest(rates, lambda config: self.analyse(winner, config, self.window / 2), 2)
         self.lab.restart()
-        return candidates[name], config, len(rates)
+        return winner, best, len(rates)
 
     def in_process(self):
         """A function that times the winner's graph with no server, under its best sessions, threads and batch size."""
-        artifact, cpus = self.result.winner.artifact, self.lab.info.cpus
-        one_shape = len({tuple(array.shape for array in request.values()) for request in self.requests}) == 1
-        is_ragged = ragged.is_ragged(artifact)
-        merge = ragged.with_lanes(artifact) if is_ragged else join
-        level, ways = 0 if artifact.optimise else NO_OPTIMISATION, []
+        artifact = self.result.winner.artifact
+        cpus = self.lab.info.cpus
+        level = 0 if artifact.optimise else NO_OPTIMISATION
+        graph = artifact
+        merge = join
+        sizes = (1, 4, 8, 16)
+        if ragged.is_ragged(artifact):
+            graph = ragged.network_of(artifact)
+            merge = ragged.with_lanes(artifact)
+        elif len({tuple(array.shape for array in request.values()) for request in self.requests}) > 1:
+            sizes = (1,)  # the server could not merge them either
+        timers = []
         for threads in {1, cpus}:
-            path = (ragged.network_of(artifact) if is_ragged else artifact).folder / "model.onnx"
+            path = graph.folder / "model.onnx"
             sessions = [open_session(path, level=level, threads=threads) for _ in range(cpus // threads)]
-            for size in (1, 4, 8, 16) if one_shape or is_ragged else (1,):  # what the server could merge
+            for size in sizes:
                 batches = [merge(self.requests[at : at + size]) for at in range(0, len(self.requests), size)]
-                ways.append(partial(_rate, sessions, batches))
-        return partial(fastest({way: way(1.0) for way in ways}, lambda way: way(1.0), 2), 3 * self.window)
+                timers.append(partial(_rate, sessions, batches))
+        best = fastest({timer: timer(1.0) for timer in timers}, lambda timer: timer(1.0), 2)
+        return partial(best, 3 * self.window)
 
 
 def _rate(sessions, batches, seconds):
     def run(session):
         session.run(None, batches[0])
-        rows, started = 0, time.perf_counter()
+        rows = 0
+        started = time.perf_counter()
         while time.perf_counter() - started < seconds:
             rows += sum(len(session.run(None, batch)[0]) for batch in batches)
         return rows / (time.perf_counter() - started)

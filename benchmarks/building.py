@@ -13,7 +13,8 @@ RELEASE = "5a611d4"
 
 def cold(folder, _):
     """Beside the first release's build, one straight after the other."""
-    code, columns = folder / RELEASE, {}
+    code = folder / RELEASE
+    columns = {}
     code.mkdir(parents=True, exist_ok=True)
     subprocess.run(["git", "archive", "--output", folder / "release.tar", RELEASE], cwd=EXAMPLES.parent, check=True)
     shutil.unpack_archive(folder / "release.tar", code)

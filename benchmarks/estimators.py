@@ -30,8 +30,8 @@ def trees(folder, arguments):
         result, seconds, _ = build(home / "build", home / "m.joblib", *flags)
         with contextlib.ExitStack() as stack:
             bench = Bench(stack, home, result)
-            arms = {"promoted": bench.analyse, "eager": partial(bench.analyse, bench.candidate("python"), EAGER)}
-            rates = interleaved(arms, arguments.rounds)
+            timers = {"promoted": bench.analyse, "eager": partial(bench.analyse, bench.candidate("python"), EAGER)}
+            rates = interleaved(timers, arguments.rounds)
         return {
             "promoted": f"{result.promoted}; {result.winner.trial.config}",
             "samples/s": f"{geometric_mean(rates['promoted']):.0f}",

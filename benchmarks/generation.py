@@ -18,20 +18,26 @@ from repo_builder.tuning import load
 
 MODELS = {"distilbert/distilgpt2": "", "google-t5/t5-small": "translate English to German: "}
 GATES = {"full precision": [], "`--min-top1 0.9`": ["--min-top1", "0.9"]}
-CLIENTS, TOKENS = 8, 64
+CLIENTS = 8
+TOKENS = 64
 
 
 def _one_at_a_time(name, prompts):
     import transformers
 
     kind = transformers.AutoModelForSeq2SeqLM if "t5" in name else transformers.AutoModelForCausalLM
-    model, tokenizer = kind.from_pretrained(name), transformers.AutoTokenizer.from_pretrained(name)
+    model = kind.from_pretrained(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 
     def rate():
-        tokens, started = 0, time.perf_counter()
+        tokens = 0
+        started = time.perf_counter()
         for inputs in (tokenizer(prompt, return_tensors="pt") for prompt in prompts[:CLIENTS]):
-            made = model.generate(**inputs, max_new_tokens=TOKENS, do_sample=False)[0]
-            new = made[1:] if model.config.is_encoder_decoder else made[inputs["input_ids"].shape[1] :]
+            output = model.generate(**inputs, max_new_tokens=TOKENS, do_sample=False)[0]
+            if model.config.is_encoder_decoder:
+                new = output[1:]
+            else:
+                new = output[inputs["input_ids"].shape[1] :]
             tokens += int((new != tokenizer.eos_token_id).sum())
         return tokens / (time.perf_counter() - started)
 
@@ -48,16 +54,17 @@ def _model(home, name, rounds):
     sys.path.append(str(EXAMPLES))
     from sentences import SENTENCES
 
-    prompts, results = [MODELS[name] + sentence for sentence in SENTENCES[:CLIENTS]], {}
+    prompts = [MODELS[name] + sentence for sentence in SENTENCES[:CLIENTS]]
+    results = {}
     (home / "prompts.txt").write_text("\n".join(prompts))
     with contextlib.ExitStack() as stack:
-        arms = {"native": _one_at_a_time(name, prompts)}
+        timers = {"native": _one_at_a_time(name, prompts)}
         for number, (gate, flags) in enumerate(GATES.items()):
             flags = ["--dataloader", home / "prompts.txt", "--concurrency", str(CLIENTS), *flags]
             result = results[gate] = build(home / str(number), f"hf:{name}", *flags)[0]
             lab = stack.enter_context(Lab(choose_launcher(result.options), home / str(number), result))
-            arms[gate] = partial(_served, lab, result)
-        rates = interleaved(arms, rounds)
+            timers[gate] = partial(_served, lab, result)
+        rates = interleaved(timers, rounds)
     cells = {"one at a time, tokens/s": f"{geometric_mean(rates['native']):.0f}"}
     for gate, result in results.items():
         cells |= {f"{gate}: promoted": f"{result.promoted}; {result.winner.trial.config_in_words}"}

@@ -46,6 +46,7 @@ TARGETS = {"eager": 3, "in process": 0.9}
 TOKENS = 32  # that a decoder writes for each request
 WINDOW = 1.5  # seconds
 SECONDS_TO_MEASURE = 55  # about what each model needs after its build
+TORCH_DEVICES = {"gpu": "cuda", "cpu": "cpu"}
 SEARCH_SECONDS = {"gpu": 40, "cpu": 3}
 
 
@@ -96,10 +97,12 @@ def local_rate(run, batches):
 
 def best_local_rate(run, batches_of, sizes):
     """A function that times `run` at the fastest of these batch sizes."""
-    timers = [partial(local_rate, run, batches_of(size)) for size in sizes]
-    for timer in timers:
-        for batch in timer.args[1] * 3:  # TorchScript compiles on its first calls
+    timers = []
+    for size in sizes:
+        batches = batches_of(size)
+        for batch in batches * 3:  # TorchScript compiles on its first calls
             run(batch)
+        timers.append(partial(local_rate, run, batches))
     return max(timers, key=lambda timer: timer())
 
 
@@ -118,11 +121,8 @@ def merged(requests, clients, size, *, pads):
     return [join(alike[start : start + size]) for alike in by_shape.values() for start in range(0, len(alike), size)]
 
 
-def native_model(name, device):
-    import torch
-
-    torch.backends.cudnn.allow_tf32 = False  # as at full precision in the server
-    return importlib.import_module(f"benchmarks.models.{name}").get_model(small=device == "cpu")
+def model_file(name):
+    return importlib.import_module(f"benchmarks.models.{name}")
 
 
 def network_in_process(name, result, requests):
@@ -136,10 +136,11 @@ def network_in_process(name, result, requests):
         if loaded_on != device:
             return None
     elif winner.name == "python-fp32":
-        place = "cuda" if device == "gpu" else "cpu"
-        model = native_model(name, device).to(place)
+        place = TORCH_DEVICES[device]
+        model = model_file(name).get_model(small=device == "cpu").to(place)
 
         @torch.inference_mode()
+        @torch.backends.cudnn.flags(enabled=True, allow_tf32=False)  # as in the server
         def answer(batch):
             output = model(**{key: torch.from_numpy(array).to(place) for key, array in batch.items()})
             return getattr(output, "logits", output).cpu()
@@ -160,10 +161,10 @@ def decoder_in_process(name, result, requests):
     """transformers' `generate` with no server, if that is the engine that was promoted."""
     if result.winner.name != "python-fp32":
         return None
-    place = "cuda" if result.server_info.device == "gpu" else "cpu"
-    model, tokenizer = native_model(name, result.server_info.device)
+    place = TORCH_DEVICES[result.server_info.device]
+    model, tokenizer = model_file(name).get_model(small=place == "cpu")
     model.to(place)
-    prompts = importlib.import_module(f"benchmarks.models.{name}").get_dataloader()
+    prompts = model_file(name).get_dataloader()
 
     def run(batch):
         inputs = tokenizer(batch, return_tensors="pt", padding=True, padding_side="left").to(place)
@@ -196,8 +197,9 @@ def measure(name, folder, launcher, rounds):
             return timer
 
         timers = {"promoted": served(winner, winner.trial.config)}
-        if eager := next((each for each in result.candidates if each.name == "python-fp32" and each.passing), None):
-            timers["eager"] = served(eager, EAGER)
+        for candidate in result.candidates:
+            if candidate.name == "python-fp32" and candidate.passing:
+                timers["eager"] = served(candidate, EAGER)
         in_process = decoder_in_process if generates else network_in_process
         if timer := in_process(name, result, requests):
             timers["in process"] = timer

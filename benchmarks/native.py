@@ -22,8 +22,8 @@ def _model(home, model, flags, arguments):
     theirs = next(candidate for candidate in native.candidates if candidate.name == embedded.promoted)
     with contextlib.ExitStack() as stack:
         bench = Bench(stack, home / "native", native)
-        arms = {"embedded": partial(bench.analyse, theirs, embedded.winner.trial.config), "native": bench.analyse}
-        rates = interleaved(arms, arguments.rounds)
+        timers = {"embedded": partial(bench.analyse, theirs, embedded.winner.trial.config), "native": bench.analyse}
+        rates = interleaved(timers, arguments.rounds)
     return {
         **{f"{side.server} picks": f"{side.promoted}; {side.winner.trial.config}" for side in (embedded, native)},
         "same backend": embedded.winner.backend == native.winner.backend,
@@ -36,7 +36,8 @@ def winners(folder, arguments):
     if not arguments.triton_dir:
         print("`native` needs --triton-dir, and is left out.", file=sys.stderr)
         return
-    columns, row = {}, "the embedded pick over the other"
+    columns = {}
+    row = "the embedded pick over the other"
     for name, (model, *flags) in (SMALL | {"minilm-mixed": serving.MODELS["minilm-mixed"]}).items():
         columns[name] = once(folder / f"{name}.pickle", partial(_model, folder / name, model, flags, arguments))
         show({name: columns[name]}, sys.stderr)

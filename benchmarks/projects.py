@@ -54,7 +54,8 @@ def _build_seconds(folder):
 
 def _measure(folder):
     _write(folder)
-    cold, again = _build_seconds(folder), _build_seconds(folder)
+    cold = _build_seconds(folder)
+    again = _build_seconds(folder)
     loading = sum(
         load_seconds(entry.model, Workspace(folder / "model_repository", name).last_build().options)
         for name, entry in project.load(folder / project.FILE).models.items()

@@ -5,12 +5,14 @@ import statistics
 from dataclasses import dataclass
 
 
-def interleaved(arms, rounds):
-    """Each arm's rate in each round, from {name: function}. The order turns, so that drift favours none."""
-    rates = {name: [] for name in arms}
-    for number in range(rounds):
-        for name in list(arms)[:: -1 if number % 2 else 1]:
-            rates[name].append(arms[name]())
+def interleaved(timers, rounds):
+    """Each timer's rate in each round, from {name: function}. The order turns, so that drift favours none."""
+    rates = {name: [] for name in timers}
+    order = list(timers)
+    for _ in range(rounds):
+        for name in order:
+            rates[name].append(timers[name]())
+        order.reverse()
     return rates
 
 
@@ -40,8 +42,7 @@ class Ratio:
         return cls(statistics.fmean(ratio.log for ratio in ratios), variance, sum(ratio.freedom for ratio in ratios))
 
     def __str__(self):
-        student = (
-            1.96 + 2.37 / self.freedom + 2.82 / self.freedom**2 + 3.4 / self.freedom**3
-        )  # a series for Student's t
+        # A series for Student's t.
+        student = 1.96 + 2.37 / self.freedom + 2.82 / self.freedom**2 + 3.4 / self.freedom**3
         mean, low, high = (math.exp(self.log + side * student * math.sqrt(self.variance)) for side in (0, -1, 1))
         return f"{mean:.2f} ({low:.2f} to {high:.2f})"

@@ -12,7 +12,8 @@ import psutil
 
 from repo_builder.workspace import Workspace
 
-EXAMPLES, MODELS = Path(__file__).parents[1] / "examples", Path(__file__).with_name("models")
+EXAMPLES = Path(__file__).parents[1] / "examples"
+MODELS = Path(__file__).with_name("models")
 
 
 def once(file, measure):
@@ -37,7 +38,9 @@ def build(folder, model, *flags, **options):
 
 def run_build(folder, model, *flags, watch_memory=False, code=EXAMPLES.parent):
     """By the repo_builder package in the folder `code`."""
-    repository, peak, started = folder / "models", 0, time.monotonic()
+    repository = folder / "models"
+    peak = 0
+    started = time.monotonic()
     folder.mkdir(parents=True, exist_ok=True)
     env = {**os.environ, "PYTHONPATH": str(code)}
     command = [sys.executable, "-m", "repo_builder", "--model", model, "--name", "m", "--output", repository, *flags]

@@ -45,25 +45,29 @@ def load_seconds(model, options):
 def _model(home, model, flags, rounds):
     """One column of the table."""
     exact, cold, _ = build(home / "exact", model, *flags)
-    again, loading = run_build(home / "exact", model, *flags)[0], load_seconds(model, exact.options)
+    again = run_build(home / "exact", model, *flags)[0]
+    seconds_to_load = load_seconds(model, exact.options)
     exact = build(home / "exact", model, *flags)[0]  # the same, unless a package has been installed since
     lossy = build(home / "lossy", model, *flags, "--min-cosine", "0.98")[0]
     with contextlib.ExitStack() as stack:
-        bench, other = Bench(stack, home / "exact", exact), Bench(stack, home / "lossy", lossy)
+        bench = Bench(stack, home / "exact", exact)
+        other = Bench(stack, home / "lossy", lossy)
         *best, swept = bench.sweep()
-        arms = {  # neighbours share most of the machine's drift
+        timers = {  # neighbours share most of the machine's drift
             "eager": partial(bench.analyse, bench.candidate("python"), EAGER),
             "one instance": partial(bench.analyse, bench.candidate("onnx"), replace(UNTUNED, instances=1)),
             "lossy": other.analyse,
             "untuned": partial(bench.analyse, bench.candidate("onnx"), UNTUNED),
             "promoted": bench.analyse,
-            **({"in process": bench.in_process()} if exact.winner.backend == "onnx" else {}),
-            "sweep": partial(bench.analyse, *best),
-            "own figure": bench.own_figure,
         }
-        rates = interleaved(arms, rounds)
+        if exact.winner.backend == "onnx":
+            timers["in process"] = bench.in_process()
+        timers["sweep"] = partial(bench.analyse, *best)
+        timers["own figure"] = bench.own_figure
+        rates = interleaved(timers, rounds)
     print(rates, file=sys.stderr)
-    (low, high), promoted = exact.winner.trial.interval, rates["promoted"]
+    low, high = exact.winner.trial.interval
+    promoted = rates["promoted"]
     return {
         "promoted": f"{exact.promoted}; {exact.winner.trial.config}",
         "with `--min-cosine 0.98`": f"{lossy.promoted}; {lossy.winner.trial.config}",
@@ -73,12 +77,13 @@ def _model(home, model, flags, rounds):
         **{f"{over} over {under}": Ratio.of(rates[over], rates[under]) for over, under in RATIOS if under in rates},
         "cold build": f"{cold:.0f} s",
         "unchanged rebuild": f"{again:.1f} s",
-        "loading": f"{loading:.1f} s",
+        "loading": f"{seconds_to_load:.1f} s",
     }
 
 
 def models(folder, arguments):
-    columns, ratios = {}, {}
+    columns = {}
+    ratios = {}
     for name in arguments.models.split(","):
         model, *flags = MODELS[name]
         columns[name] = once(folder / f"{name}.pickle", partial(_model, folder / name, model, flags, arguments.rounds))
@@ -98,18 +103,19 @@ def _lengths(builds, rounds):
     with contextlib.ExitStack() as stack:
         homes = {name: builds / name / "exact" for name in ("minilm-mixed", "minilm-16")}
         mixed, equal = (Bench(stack, home, build(home, *MODELS[name])[0]) for name, home in homes.items())
-        unpadded, padded = mixed.requests, equal.requests
+        unpadded = mixed.requests
+        padded = equal.requests
 
         def of_lengths(sizes):
             pairs = zip(itertools.cycle(unpadded), sizes)
             return [{name: np.resize(array, (1, size)) for name, array in one.items()} for one, size in pairs]
 
-        arms = {
+        timers = {
             "16 tokens": partial(equal.analyse_on, of_lengths([16] * 63)),
             "mixed": partial(mixed.analyse_on, of_lengths(random.Random(0).sample([*range(6, 27)] * 3, 63))),
             "sentences padded to 16": partial(equal.analyse_on, padded),
         }
-        rates = interleaved(arms, 2 * rounds)
+        rates = interleaved(timers, 2 * rounds)
     ours = rates.pop("mixed")
     return {f"lengths 6 to 26 over {name}": Ratio.of(ours, theirs) for name, theirs in rates.items()}
 
@@ -122,7 +128,8 @@ def _ensemble(folder, arguments):
     chain = build(folder / "ensemble", EXAMPLES / "sentiment.py")[0]
     native = build(folder / "native", running.MODELS / "distilbert.py", "--whole", "true", "--time-budget", "1")[0]
     with contextlib.ExitStack() as stack:
-        ours, theirs = Bench(stack, folder / "ensemble", chain), Bench(stack, folder / "native", native)
+        ours = Bench(stack, folder / "ensemble", chain)
+        theirs = Bench(stack, folder / "native", native)
         rates = interleaved(
             {"ensemble": ours.analyse, "native": partial(theirs.analyse, theirs.candidate("python"), EAGER)},
             arguments.rounds,

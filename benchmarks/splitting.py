@@ -21,17 +21,18 @@ def _model(home, model, rounds):
     result, seconds, _ = build(home / "all", model)
     python = build(home / "python", model, "--backends", "python")[0]  # alone, it has the whole search to itself
     with contextlib.ExitStack() as stack:
-        ours, theirs = Bench(stack, home / "all", result), Bench(stack, home / "python", python)
+        ours = Bench(stack, home / "all", result)
+        theirs = Bench(stack, home / "python", python)
         split = ours.candidate("split")
         rates = interleaved({"split": partial(ours.analyse, split), "python": theirs.analyse}, rounds)
-    own = {c.name: c.trials[0].throughput for c in result.candidates if c.trials}
+    untuned = {c.name: c.trials[0].throughput for c in result.candidates if c.trials}
     return {
-        "candidates that pass": ", ".join(own),
+        "candidates that pass": ", ".join(untuned),
         "split": f"{split.name}; {split.trial.config}",
         "Python": python.winner.trial.config,
         "samples/s": f"{geometric_mean(rates['split']):.0f}",
         ROW: Ratio.of(rates["split"], rates["python"]),
-        "BLS over in process, both untuned": f"{own.get('split-bls-fp32', 0) / own['split-fp32']:.2f}",
+        "BLS over in process, both untuned": f"{untuned.get('split-bls-fp32', 0) / untuned['split-fp32']:.2f}",
         "cold build": f"{seconds:.0f} s",
     }
 
