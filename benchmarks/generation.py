@@ -34,10 +34,8 @@ def _one_at_a_time(name, prompts):
         started = time.perf_counter()
         for inputs in (tokenizer(prompt, return_tensors="pt") for prompt in prompts[:CLIENTS]):
             output = model.generate(**inputs, max_new_tokens=TOKENS, do_sample=False)[0]
-            if model.config.is_encoder_decoder:
-                new = output[1:]
-            else:
-                new = output[inputs["input_ids"].shape[1] :]
+            given = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
+            new = output[given:]
             tokens += int((new != tokenizer.eos_token_id).sum())
         return tokens / (time.perf_counter() - started)
 
