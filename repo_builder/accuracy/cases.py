@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -56,8 +57,8 @@ def read_arrays(path: Path) -> Arrays:
         return {name: _read_array(file, number) for number, name in enumerate(json.loads(file["names"].item()))}
 
 
-def _read_array(file: Any, number: int) -> Array:
-    array: Array = file[f"arr_{number}"]
+def _read_array(file: Mapping[str, Array], number: int) -> Array:
+    array = file[f"arr_{number}"]
     if f"bytes_{number}" not in file:
         return array
     joined = io.BytesIO(file[f"bytes_{number}"].tobytes())

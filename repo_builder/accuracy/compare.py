@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,13 +11,21 @@ from repo_builder.accuracy import structured
 from repo_builder.accuracy.structured import ByField
 from repo_builder.runtime.structure import Array, Arrays
 
-# By the least precise float type in the model, as shares of an output's scale: the strict tolerance, the most
-# that measured rounding noise may widen it to, and the noise above which a probe cannot judge anything.
+
+class _Limits(NamedTuple):
+    """As shares of an output's scale."""
+
+    strict: float
+    widest: float  # that measured rounding noise may widen the tolerance to
+    unstable: float  # the noise above which a probe cannot judge anything
+
+
+#: By the least precise float type in the model.
 _LIMITS = {
-    "bfloat16": (1.6e-2, 1.6e-2, 1e-2),  # two of its steps, as for float16
-    "float16": (2e-3, 2e-3, 1e-2),
-    "float32": (1e-4, 1e-3, 1.25e-4),
-    "float64": (1e-6, 1e-3, 1.25e-4),
+    "bfloat16": _Limits(1.6e-2, 1.6e-2, 1e-2),  # two of its steps, as for float16
+    "float16": _Limits(2e-3, 2e-3, 1e-2),
+    "float32": _Limits(1e-4, 1e-3, 1.25e-4),
+    "float64": _Limits(1e-6, 1e-3, 1.25e-4),
 }
 _NOISE_MARGIN = 8  # another runtime rounds every operation differently, not only the inputs and weights
 _FLOOR = 1 / 50  # of the typical scale. Saturated sigmoids are right to 1e-7 absolutely, but not relatively.
@@ -32,7 +41,10 @@ def scale_of(array: Array) -> float:
     """The largest finite magnitude, leaving out huge values that stand far apart, such as -1e9 in masked logits."""
     sizes = _magnitudes(array)
     top = float(sizes.max(initial=0))
-    while top >= 1e3 and 0 < (below := float(sizes[sizes < top / 10].max(initial=0))) < top / 1e3:
+    while top >= 1e3:
+        below = float(sizes[sizes < top / 10].max(initial=0))
+        if not 0 < below < top / 1e3:
+            break
         top = below
     return top
 
@@ -42,11 +54,10 @@ def typical_scales(answers: Sequence[Arrays], as_json: Collection[str] = ()) -> 
     names = [name for name, array in answers[0].items() if array.dtype.kind == "f"]
     scales = {name: statistics.median_low(scale_of(answer[name]) for answer in answers) for name in names}
     for name in as_json:
-        each = [structured.scales_in(structured.values_in(answer[name])) for answer in answers]
-        fields = {own for found in each for own in found}
-        scales |= {name: 0.0} | {
-            name + f: statistics.median_low(found[f] for found in each if f in found) for f in fields
-        }
+        by_answer = [structured.scales_in(structured.values_in(answer[name])) for answer in answers]
+        scales[name] = 0.0
+        for field in set[str]().union(*by_answer):
+            scales[name + field] = statistics.median_low(fields[field] for fields in by_answer if field in fields)
     return scales
 
 
@@ -62,33 +73,41 @@ class Tolerance:
 
     def allowance(self, name: str, want: Array, noise: float, *, probe: bool = False) -> Array | float | ByField:
         """The absolute error allowed at each position."""
-        strict, widest, _ = _LIMITS[self.coarsest_float]
         if want.dtype == object and name in self.scales:
-            floors = {
-                key.removeprefix(name): _FLOOR * scale for key, scale in self.scales.items() if key.startswith(name)
-            }
-            if self.atol is None and self.rtol is None:
-                return ByField(max(strict, min(_NOISE_MARGIN * noise, widest)), floors)
-            return ByField(self.rtol or 0.0, floors, self.atol)
+            return self._json_allowance(name, noise)
         if want.dtype.kind != "f":
             return 0.0
+        limits = _LIMITS[self.coarsest_float]
         sizes = np.abs(np.nan_to_num(want.astype(np.float64), posinf=0, neginf=0))
-        scale, peak = self.scale(name, want), float(sizes.max(initial=0))
-        rounding = min(_NOISE_MARGIN * noise, widest * max(scale, peak))
+        scale = self.scale(name, want)
+        scaled = np.maximum(sizes, scale)
+        peak = max(scale, float(sizes.max(initial=0)))
+        rounding = min(_NOISE_MARGIN * noise, limits.widest * peak)
         if self.atol is None and self.rtol is None:
-            return np.maximum(strict * np.maximum(sizes, scale), rounding)
+            return np.maximum(limits.strict * scaled, rounding)
         rtol = self.rtol or 0.0
-        stated = rtol * np.maximum(sizes, scale) if self.atol is None else self.atol + rtol * sizes
+        stated = rtol * scaled if self.atol is None else self.atol + rtol * sizes
         if not probe:
             return stated
         # An absolute tolerance is meant for values like the samples'. A probe's may be far larger.
-        growth = np.maximum(1.0, np.maximum(sizes, scale) / self.scales[name]) if self.scales[name] else 1.0
+        growth = np.maximum(1.0, scaled / self.scales[name]) if self.scales[name] else 1.0
         return np.maximum(stated + (self.atol or 0.0) * (growth - 1), rounding)
 
+    def _json_allowance(self, name: str, noise: float) -> ByField:
+        limits = _LIMITS[self.coarsest_float]
+        floors = {key.removeprefix(name): _FLOOR * scale for key, scale in self.scales.items() if key.startswith(name)}
+        if self.atol is None and self.rtol is None:
+            return ByField(max(limits.strict, min(_NOISE_MARGIN * noise, limits.widest)), floors)
+        return ByField(self.rtol or 0.0, floors, self.atol)
+
     def is_unstable(self, name: str, want: Array, noise: float) -> bool:
-        if want.dtype.kind != "f":
-            return noise > (_LIMITS[self.coarsest_float][2] if name in self.scales else 0)
-        return noise > _LIMITS[self.coarsest_float][2] * max(self.scale(name, want), _magnitudes(want).max(initial=0))
+        """Whether rounding alone moves the native answer too far for it to judge a candidate."""
+        share = _LIMITS[self.coarsest_float].unstable
+        if want.dtype.kind == "f":
+            return noise > share * max(self.scale(name, want), _magnitudes(want).max(initial=0))
+        if name in self.scales:  # JSON, whose noise is a share already
+            return noise > share
+        return noise > 0
 
 
 @dataclass(frozen=True)
@@ -110,28 +129,51 @@ def compare(name: str, got: Array, want: Array, allowance: Array | float | ByFie
     if not want.size:
         return Comparison(None, comparable=True)
     if isinstance(allowance, ByField):
-        wrong_value, largest, _ = structured.differences(name, got, want, allowance)
-        return Comparison(wrong_value, True, largest, largest)
+        difference = structured.differences(name, got, want, allowance)
+        return Comparison(difference.fault, comparable=True, max_abs=difference.largest, l2=difference.largest)
     if want.dtype == object:
         return _compare_strings(name, got, want)
+    return _compare_numbers(name, got, want, allowance)
+
+
+def _compare_numbers(name: str, got: Array, want: Array, allowance: Array | float) -> Comparison:
+    is_float = want.dtype.kind == "f"
     finite = np.isfinite(got) & np.isfinite(want)
-    ours, theirs = (np.where(finite, array, 0).astype(np.float64).ravel() for array in (got, want))
+    ours = np.where(finite, got, 0).astype(np.float64).ravel()
+    theirs = np.where(finite, want, 0).astype(np.float64).ravel()
     with np.errstate(over="ignore"):
         errors = np.minimum(np.abs(ours - theirs), np.finfo(np.float64).max)
     allowed = np.broadcast_to(allowance, want.shape).ravel()
-    special = (~finite & (got != want) & ~(np.isnan(got) & np.isnan(want))).ravel()
-    wrong = special | (errors > allowed) if want.dtype.kind == "f" else (got != want).ravel()
-    worst = int(np.argmax(special if special.any() else np.where(wrong, errors + 1, 0) if wrong.any() else errors))
+    misplaced = (~finite & (got != want) & ~(np.isnan(got) & np.isnan(want))).ravel()  # NaN or infinity
+    wrong = misplaced | (errors > allowed) if is_float else (got != want).ravel()
+
+    if misplaced.any():
+        worst = int(np.argmax(misplaced))
+    elif wrong.any():
+        worst = int(np.argmax(np.where(wrong, errors + 1, 0)))  # long integers may differ and have an error of 0
+    else:
+        worst = int(np.argmax(errors))
 
     fault = None
     if wrong.any():
         where = ", ".join(str(int(index)) for index in np.unravel_index(worst, want.shape))
-        shown = [f"{a.flat[worst]:.7g}" if want.dtype.kind == "f" else str(a.flat[worst]) for a in (got, want)]
-        fault = f"{name}[{where}] is {shown[0]}, expected {shown[1]}"
-        if want.dtype.kind == "f" and not special.any():
+        fault = f"{name}[{where}] is {_shown(got, worst)}, expected {_shown(want, worst)}"
+        if is_float and not misplaced.any():
             fault += f" (off by {errors[worst]:.2g}, allowed {allowed[worst]:.2g})"
-    l2 = min(_norm(errors), float(np.finfo(np.float64).max))
-    return Comparison(fault, not special.any(), float(errors.max()), l2, cosine(ours, theirs), float(allowed[worst]))
+    return Comparison(
+        fault,
+        comparable=not misplaced.any(),
+        max_abs=float(errors.max()),
+        l2=min(_norm(errors), float(np.finfo(np.float64).max)),
+        cosine=cosine(ours, theirs),
+        allowed=float(allowed[worst]),
+    )
+
+
+def _shown(array: Array, position: int) -> str:
+    if array.dtype.kind == "f":
+        return f"{array.flat[position]:.7g}"
+    return str(array.flat[position])
 
 
 def _compare_strings(name: str, got: Array, want: Array) -> Comparison:
@@ -153,7 +195,9 @@ def cosine(ours: Array, theirs: Array) -> float:
 
 def _norm(values: Array) -> float:
     peak = float(np.abs(values).max(initial=0))
-    return peak * float(np.sqrt(np.sum(np.square(values / peak)))) if peak else 0.0  # squares could overflow
+    if not peak:
+        return 0.0
+    return peak * float(np.sqrt(np.sum(np.square(values / peak))))  # the values' own squares could overflow
 
 
 def distance(got: Array, want: Array) -> float:
@@ -162,6 +206,8 @@ def distance(got: Array, want: Array) -> float:
     Between strings that are JSON, it is a share of the field's scale.
     """
     if want.dtype == object and got.shape == want.shape and (got != want).any():
-        return structured.differences("", got, want, ByField(0.0))[2] or np.inf
+        return structured.differences("", got, want, ByField(0.0)).share or np.inf
     result = compare("", got, want, 0.0)
-    return np.inf if not result.comparable or (result.fault and want.dtype.kind != "f") else result.max_abs
+    if not result.comparable or (result.fault and want.dtype.kind != "f"):
+        return np.inf
+    return result.max_abs

@@ -20,13 +20,14 @@ def fault(texts: Sequence[bytes], chances: Mapping[bytes, float]) -> str | None:
         return f"it drew {shown}, which the native model never does under these settings"
     # By Chernoff's bound, a share is as far out as this divergence with a chance under exp(-draws * divergence).
     most = math.log(2 * len(chances) / _FALSE_ALARM) / len(texts)
-    seen, expected = 0, 0.0
+    seen = 0
+    expected = 0.0
     for rank, (text, chance) in enumerate(chances.items(), 1):
         seen += counts[text]
         expected += chance
         if _divergence(seen / len(texts), expected) > most:
-            found = f"{seen} of {len(texts)} draws were among the {rank} likeliest answers"
-            return f"{found}, whose native chance is {expected:.2g}"
+            observed = f"{seen} of {len(texts)} draws were among the {rank} likeliest answers"
+            return f"{observed}, whose native chance is {expected:.2g}"
     return None
 
 

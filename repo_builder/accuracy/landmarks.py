@@ -14,28 +14,43 @@ _TIMES = "-times-"
 
 def case_at(gate: Gate, shapes: Sequence[tuple[int, ...]]) -> Case | None:
     """Where rows do not affect each other, a case's rows and their answers can be repeated to any number."""
-    skip, cases = gate.reference.signature.batched, gate.reference.cases
-    alike = [case for case in cases if [s[skip:] for s in case.shapes] == [s[skip:] for s in shapes] and case.rows]
-    if exact := next((case for case in alike if list(case.shapes) == list(shapes) and not case.is_probe), None):
-        return exact
-    if not (alike and skip):
-        return next(iter(alike), None)
+    batched = gate.reference.signature.batched
+
+    def within_a_row(tensor_shapes: Sequence[tuple[int, ...]]) -> list[tuple[int, ...]]:
+        return [shape[1:] if batched else shape for shape in tensor_shapes]
+
+    alike = [case for case in gate.reference.cases if case.rows and within_a_row(case.shapes) == within_a_row(shapes)]
+    if not alike:
+        return None
+    for case in alike:
+        if list(case.shapes) == list(shapes) and not case.is_probe:
+            return case
+    if not batched:
+        return alike[0]
     return _repeated(gate, alike[0], shapes[0][0])
 
 
 def find(gate: Gate, case_id: str) -> Case:
     """A case of the reference, or one that `case_at` made."""
-    own, _, rows = case_id.partition(_TIMES)
-    case = next(case for case in (*gate.reference.cases, *gate.reference.sequences) if case.id == own)
-    return _repeated(gate, case, int(rows)) if rows else case
+    original_id, _, rows = case_id.partition(_TIMES)
+    case = next(case for case in (*gate.reference.cases, *gate.reference.sequences) if case.id == original_id)
+    if rows:
+        return _repeated(gate, case, int(rows))
+    return case
 
 
-def _repeated(gate: Gate, old: Case, rows: int) -> Case:
-    case = replace(old, id=f"{old.id}{_TIMES}{rows}", title=f"{old.title}, in {rows} rows", rows=rows)
-    case = replace(case, kind=old.kind if old.is_probe else "batch", shapes=tuple((rows, *s[1:]) for s in old.shapes))
+def _repeated(gate: Gate, original: Case, rows: int) -> Case:
+    case = replace(
+        original,
+        id=f"{original.id}{_TIMES}{rows}",
+        kind=original.kind if original.is_probe else "batch",
+        title=f"{original.title}, in {rows} rows",
+        rows=rows,
+        shapes=tuple((rows, *shape[1:]) for shape in original.shapes),
+    )
 
     def repeated(arrays: Arrays) -> Arrays:
         return {name: array[np.arange(rows) % len(array)] for name, array in arrays.items()}
 
-    gate.store.save(case, repeated(gate.store.inputs(old)), repeated(gate.store.answer(old)))
+    gate.store.save(case, repeated(gate.store.inputs(original)), repeated(gate.store.answer(original)))
     return case

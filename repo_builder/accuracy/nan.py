@@ -22,10 +22,14 @@ def note_on(gate: Gate, run: Callable[[Arrays], Arrays]) -> str | None:
             if name in gate.reference.random_outputs or got.shape != want.shape:
                 continue
             if want.dtype.kind == "f":
-                got = np.where(np.isfinite(got) & ~(gate.lossy & np.isfinite(want)), got, want)
+                judged = np.isfinite(got)
+                if gate.lossy:  # a lower precision differs anyway, so only a NaN that it hides counts
+                    judged &= ~np.isfinite(want)
+                got = np.where(judged, got, want)
             elif gate.lossy:
                 continue
-            if fault := compare(name, got, want, gate.tolerance.allowance(name, want, np.inf, probe=True)).fault:
+            allowance = gate.tolerance.allowance(name, want, np.inf, probe=True)
+            if fault := compare(name, got, want, allowance).fault:
                 return (
                     f'turns NaN in an input into an ordinary-looking answer: for "{case.title}", {fault}. '
                     "If requests may hold NaN, --check-nan fails such a candidate."

@@ -13,12 +13,15 @@ def with_ties_as_expected(got: Arrays, want: Arrays, allowance: Array | float) -
     if any(name not in got or got[name].shape != want[name].shape for name in want):
         return got
     allowed = np.broadcast_to(allowance, want["scores"].shape)
-    labels, best = got["labels"].copy(), got["label"].copy()
+    labels = got["labels"].copy()
+    best = got["label"].copy()
     for row, place in np.argwhere(got["labels"] != want["labels"]):
-        own, scores = got["labels"][row, place], want["scores"][row]
-        listed = scores[want["labels"][row] == own]
-        native = listed if listed.size else scores[-1:]  # a label past the last one has at most that one's score
-        is_repeated = np.count_nonzero(got["labels"][row] == own) > max(1, listed.size)
+        label = got["labels"][row, place]
+        scores = want["scores"][row]
+        native = scores[want["labels"][row] == label]
+        if not native.size:  # a label past the last one has at most that one's score
+            native = scores[-1:]
+        is_repeated = np.count_nonzero(got["labels"][row] == label) > native.size
         if not is_repeated and np.abs(native - scores[place]).min() <= allowed[row, place]:
             labels[row, place] = want["labels"][row, place]
     is_first = best == got["labels"][:, 0]

@@ -59,19 +59,24 @@ class Decisions:
     unsettled: dict[str, bool] = field(default_factory=dict)
 
 
-def evaluate(formula: Formula, sizes: Sequence[Any]) -> Any:
+def evaluate(formula: Formula, sizes: Sequence[float | Array]) -> Any:
+    """The formula's value: a number or, if the sizes are arrays, one for each of their entries."""
     name, *operands = formula
-    if name in ("size", "number"):
-        return sizes[operands[0]] if name == "size" else operands[0]
+    if name == "size":
+        return sizes[operands[0]]
+    if name == "number":
+        return operands[0]
     with np.errstate(all="ignore"):
         return OPERATIONS[name](*(np.asarray(evaluate(operand, sizes), dtype=np.float64) for operand in operands))
 
 
 def numbers_in(formula: Formula) -> Iterator[float]:
-    if formula[0] == "number":
-        yield formula[1]
-    for operand in formula[1:] if formula[0] in OPERATIONS else ():
-        yield from numbers_in(operand)
+    name, *operands = formula
+    if name == "number":
+        yield operands[0]
+    elif name in OPERATIONS:
+        for operand in operands:
+            yield from numbers_in(operand)
 
 
 def _per_step(inputs: Arrays, axis: Axis) -> int:
@@ -101,12 +106,18 @@ def witnesses(sizes: Array, side: Array, stride: int, *, deep: bool) -> list[int
 
     The model may take only multiples of `stride`, so one of those is among them.
     """
+    chosen = []
+    if side[0] and sizes[0] == 0:
+        chosen.append(0)
     inside = sizes[side & (sizes > 0)]
-    found = [0] if side[0] and not sizes[0] else []
     if len(inside):
-        whole = inside[inside % stride == 0] if (inside % stride == 0).any() else inside
-        further = np.searchsorted(
-            whole, [0, 2 * inside[0] + 1, *([8 * inside[0]] if deep and inside[0] <= 256 else [])]
-        )
-        found += [inside[0], *whole[np.minimum(further, len(whole) - 1)]]
-    return list(dict.fromkeys(map(int, found)))
+        edge = inside[0]
+        multiples = inside[inside % stride == 0]
+        if not len(multiples):
+            multiples = inside
+        at_least = [0, 2 * edge + 1]
+        if deep and edge <= 256:
+            at_least.append(8 * edge)
+        positions = np.minimum(np.searchsorted(multiples, at_least), len(multiples) - 1)
+        chosen += [edge, *multiples[positions]]
+    return list(dict.fromkeys(map(int, chosen)))

@@ -3,14 +3,24 @@
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from repo_builder.errors import brief
 from repo_builder.runtime.structure import Array
 
-Value = tuple[str, str, Any]  # where it is, its field (the same without positions), and itself
+
+class Value(NamedTuple):
+    place: str  # as in [0]['score']
+    field: str  # the same without positions, as in /score
+    content: object
+
+
+class Difference(NamedTuple):
+    fault: str | None  # the first
+    largest: float  # of the errors
+    share: float  # the largest error as a share of its scale; infinite if the two differ in form
 
 
 @dataclass(frozen=True)
@@ -27,17 +37,17 @@ def values_in(strings: Array) -> list[Value]:
     return list(_walk([json.loads(item) for item in strings.flat], "", ""))
 
 
-def _walk(value: Any, place: str, name: str) -> Iterator[Value]:
+def _walk(value: object, place: str, name: str) -> Iterator[Value]:
     if isinstance(value, list):
-        yield place, name, f"a list of {len(value)}"
+        yield Value(place, name, f"a list of {len(value)}")
         for index, item in enumerate(value):
             yield from _walk(item, f"{place}[{index}]", name)
     elif isinstance(value, dict):
-        yield place, name, f"an object with {', '.join(value)}"
+        yield Value(place, name, f"an object with {', '.join(value)}")
         for key, item in value.items():
             yield from _walk(item, f"{place}[{key!r}]", f"{name}/{key}")
     else:
-        yield place, name, value
+        yield Value(place, name, value)
 
 
 def scales_in(values: list[Value]) -> dict[str, float]:
@@ -48,21 +58,26 @@ def scales_in(values: list[Value]) -> dict[str, float]:
     return scales
 
 
-def differences(name: str, got: Array, want: Array, allowance: ByField) -> tuple[str | None, float, float]:
-    """The first fault, the largest error, and the largest as a share of its scale. For another form, infinity."""
+def differences(name: str, got: Array, want: Array, allowance: ByField) -> Difference:
     try:
-        ours, theirs = values_in(got), values_in(want)
+        ours = values_in(got)
+        theirs = values_in(want)
     except (ValueError, RecursionError):
-        return f"{name} is not JSON", 1.0, np.inf
-    scales, fault, largest, share = scales_in(theirs), None, 0.0, 0.0
-    for (_, _, value), (place, own, wanted) in zip(ours, theirs, strict=False):
+        return Difference(f"{name} is not JSON", 1.0, np.inf)
+    scales = scales_in(theirs)
+    fault = None
+    largest = share = 0.0
+    for (_, _, value), (place, field_name, wanted) in zip(ours, theirs, strict=False):
         if repr(value) == repr(wanted):
             continue
         if not (isinstance(value, float) and isinstance(wanted, float) and np.isfinite(value - wanted)):
-            return f"{name}{place} is {brief(repr(value), 60)}, expected {brief(repr(wanted), 60)}", 1.0, np.inf
-        error, scale = abs(value - wanted), max(scales[own], allowance.floors.get(own, 0.0), 1e-300)
+            fault = f"{name}{place} is {brief(repr(value), 60)}, expected {brief(repr(wanted), 60)}"
+            return Difference(fault, 1.0, np.inf)
+        error = abs(value - wanted)
+        scale = max(scales[field_name], allowance.floors.get(field_name, 0.0), 1e-300)
         allowed = allowance.share * scale if allowance.atol is None else allowance.atol + allowance.share * abs(wanted)
-        largest, share = max(largest, error), max(share, error / scale)
+        largest = max(largest, error)
+        share = max(share, error / scale)
         if error > allowed and not fault:
             fault = f"{name}{place} is {value:.7g}, expected {wanted:.7g} (off by {error:.2g}, allowed {allowed:.2g})"
-    return fault, largest, share
+    return Difference(fault, largest, share)

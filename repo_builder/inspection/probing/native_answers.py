@@ -14,10 +14,11 @@ import numpy as np
 from repo_builder.accuracy.axes import Axis
 from repo_builder.accuracy.compare import Tolerance, typical_scales
 from repo_builder.inspection.loading import first_run
+from repo_builder.inspection.loading.hints import Hints
 from repo_builder.inspection.loading.native_runner import NativeRunner
 from repo_builder.inspection.loading.samples import Sample
 from repo_builder.inspection.probing.probes import Probe
-from repo_builder.interfaces import LoadedModel
+from repo_builder.interfaces import LoadedModel, Weights
 from repo_builder.options import ModelOptions
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.rows import rows_of
@@ -25,6 +26,11 @@ from repo_builder.runtime.structure import Arrays, tensors
 from repo_builder.system import machine
 from repo_builder.worker.forks import Lost
 from repo_builder.worker.host import report
+
+# A model within these is small enough to be probed thoroughly.
+_SMALL_WEIGHTS = 4 << 20  # bytes
+_SMALL_SECONDS = 0.2  # for a sample, where the weights cannot be seen
+_SMALL_SAMPLE = 20_000  # values
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,9 +50,10 @@ class Answered:
         return rows_of(self.inputs)
 
 
-def make_examiner(
+def make_runner(
     loaded_model: LoadedModel, samples: Sequence[Sample], native: NativeModel, log: Path, options: ModelOptions
 ) -> NativeRunner:
+    """Time the model to set a limit for each probe, and find out whether it works in a fork."""
     first = samples[0].inputs
     native.call(first)
     started = time.monotonic()
@@ -73,6 +80,18 @@ def _non_finite(arrays: Arrays) -> set[object]:
     return {(name, test) for name, array in floats for test in (np.isnan, np.isinf) if test(array).any()}
 
 
+def _tolerance(native: NativeModel, weights: Weights, first: Sample, answers: Sequence[Arrays]) -> Tolerance:
+    """From the scale of the samples' answers, and the least precise float in the model."""
+    arrays = [*first.inputs.values(), *answers[0].values(), *weights.arrays]
+    floats = [array.dtype for array in arrays if array.dtype.kind == "f"]
+    coarsest = min(floats, key=lambda dtype: dtype.itemsize, default=np.dtype("f4")).name
+    nodes = [node for side in ("call", "result") for _, node in tensors(native.layout[side])]
+    if weights.bfloat16 or any(node.get("bfloat16") for node in nodes):
+        coarsest = "bfloat16"
+    as_json = [node["name"] for _, node in tensors(native.layout["result"]) if node["form"] == "json"]
+    return Tolerance(typical_scales(answers, as_json), coarsest)
+
+
 @dataclass
 class NativeAnswers:
     """The native model's answers so far, and the means to get more."""
@@ -80,13 +99,13 @@ class NativeAnswers:
     native: NativeModel
     runner: NativeRunner
     tolerance: Tolerance
-    thorough: bool
+    thorough: bool  # the model is small, so that many more probes cost next to nothing
     row_seconds: float = 0.0  # the native model's time for one row of the samples
     samples: list[Answered] = field(default_factory=list)
-    random_outputs: list[str] = field(default_factory=list)
-    dropped: dict[str, str] = field(default_factory=dict)
+    random_outputs: list[str] = field(default_factory=list)  # on which the model disagrees with itself
+    dropped: dict[str, str] = field(default_factory=dict)  # by a probe's title, why it cannot judge
     refused: set[str] = field(default_factory=set)  # those of the dropped that the model does not take
-    unstable: list[Answered] = field(default_factory=list)
+    unstable: list[Answered] = field(default_factory=list)  # those of the dropped that move under rounding
     notes: list[str] = field(default_factory=list)
 
     @classmethod
@@ -99,34 +118,34 @@ class NativeAnswers:
             times.append(time.monotonic() - started)
             report()
         weights = runner.loaded_model.weights
-        arrays = [*items[0].inputs.values(), *answers[0].values(), *weights.arrays]
-        floats = [array.dtype for array in arrays if array.dtype.kind == "f"]
-        coarsest = min(floats, key=lambda dtype: dtype.itemsize, default=np.dtype("f4")).name
-        nodes = [node for side in ("call", "result") for _, node in tensors(native.layout[side])]
-        if weights.bfloat16 or any(node.get("bfloat16") for node in nodes):
-            coarsest = "bfloat16"
-        as_json = [node["name"] for _, node in tensors(native.layout["result"]) if node["form"] == "json"]
-        tolerance = Tolerance(typical_scales(answers, as_json), coarsest)
-        elements = max(sum(array.size for array in sample.inputs.values()) for sample in items)
-        # Where the weights cannot be seen, only its speed tells that a model is large.
-        small = min(times) < 0.2 if weights.size is None else weights.size < 4 << 20
-        row_seconds = statistics.median(t / max(1, rows_of(s.inputs)) for t, s in zip(times, items, strict=True))
-        if weights.size and not small:  # a small input keeps few threads busy. Each fork may copy the weights.
+        is_small = min(times) < _SMALL_SECONDS if weights.size is None else weights.size < _SMALL_WEIGHTS
+        if weights.size and not is_small:  # a small input keeps few threads busy. Each fork may copy the weights.
             runner = replace(runner, width=min(4, machine.cpu_count(), max(1, (512 << 20) // weights.size)))
-        study = cls(
+        most_values = max(sum(array.size for array in sample.inputs.values()) for sample in items)
+        row_times = [seconds / max(1, rows_of(sample.inputs)) for seconds, sample in zip(times, items, strict=True)]
+        return cls(
             native,
             runner,
-            tolerance,
-            small and elements < 20_000 and not runner.loaded_model.judging.stepwise,
-            row_seconds,
+            _tolerance(native, weights, items[0], answers),
+            thorough=is_small and most_values < _SMALL_SAMPLE and not runner.loaded_model.judging.stepwise,
+            row_seconds=statistics.median(row_times),
+            samples=[
+                Answered("sample", sample.title, sample.inputs, answer, label=sample.label)
+                for sample, answer in zip(items, answers, strict=True)
+            ],
         )
-        study.samples = [
-            Answered("sample", s.title, s.inputs, a, label=s.label) for s, a in zip(items, answers, strict=True)
-        ]
-        return study
+
+    @property
+    def loaded_model(self) -> LoadedModel:
+        return self.runner.loaded_model
+
+    def add_hints(self, hints: Hints) -> None:
+        self.runner = replace(self.runner, hints=self.runner.hints | hints)
 
     def with_noise(self, items: Sequence[Answered]) -> list[Answered]:
-        inputs, answers = [item.inputs for item in items], [item.answer for item in items]
+        """Measure how far each answer moves under rounding."""
+        inputs = [item.inputs for item in items]
+        answers = [item.answer for item in items]
         noise = self.runner.noise(self.native, inputs, answers, draws=3 if self.thorough else 1)
         return [replace(item, noise=moved) for item, moved in zip(items, noise, strict=True)]
 
@@ -157,17 +176,20 @@ class NativeAnswers:
     def further(self, inputs: Sequence[Arrays]) -> list[tuple[Arrays, dict[str, float]] | None]:
         """For the sizes that an exporter calls into doubt."""
         probes = [Probe("length", f"doubt {number}", item) for number, item in enumerate(inputs)]
-        own = replace(self, dropped={}, refused=set(), unstable=[])
-        answers = {item.title: (item.answer, item.noise) for item in own.examine(probes)}
+        afresh = replace(self, dropped={}, refused=set(), unstable=[])
+        answers = {item.title: (item.answer, item.noise) for item in afresh.examine(probes)}
         return [answers.get(probe.title) for probe in probes]
 
     def check_shapes(self, axes: Sequence[Axis], tried: Sequence[Answered]) -> None:
         """Say where the native model does not take the range that --shape states."""
-        for axis in (axis for axis in axes if axis.stated and not axis.leading and axis.low < axis.high):
+        for axis in axes:
+            if not axis.stated or axis.leading or axis.low >= axis.high:
+                continue
             if len({axis.size(item.inputs) for item in (*self.samples, *tried, *self.unstable)}) == 1:
                 self.notes.append(f"The model rejects every other size of {axis} that was tried. Check --shape.")
 
     def stable(self, items: Iterable[Answered]) -> list[Answered]:
+        """Drop the probes whose answers move too far under rounding. A batch of the samples always stays."""
         kept = []
         for item in items:
             shaky = [

@@ -3,7 +3,6 @@
 import functools
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from types import FrameType
 from typing import Any
 
@@ -19,51 +18,58 @@ Step = tuple[str, int, int]  # a file, the first line of a function in it, and o
 
 
 class Paths:
-    def __init__(self, study: NativeAnswers) -> None:
-        self._study, self._taken = study, set[Step]()
-        self._calls: set[tuple[str, ...]] = set()  # by the inputs that they have
+    def __init__(self, answers: NativeAnswers) -> None:
+        self._answers = answers
+        self._taken: set[Step] = set()
+        self._input_names: set[tuple[str, ...]] = set()  # of each call so far, since optional inputs make paths too
 
     def leads(self, items: Sequence[Answered]) -> list[Answered]:
         """Those that take a step that none before them took. What the code there compares with becomes a hint."""
-        study, found = self._study, []
-        seen = set(self._taken)  # in the fork, it grows as `_taken` does here
+        answers = self._answers
+        taken_in_the_fork = set(self._taken)  # it grows there as `_taken` does here
 
         def walk(inputs: Arrays) -> tuple[set[Step], Hints | None]:
-            steps = _steps(study.native, inputs) - seen
-            seen.update(steps)
+            new_steps = _steps(answers.native, inputs) - taken_in_the_fork
+            if not new_steps:
+                return new_steps, None
+            taken_in_the_fork.update(new_steps)
             with recorded_calls() as calls:
-                if steps:
-                    study.native.call(inputs)
-            return steps, hints_in(calls) if steps else None
+                answers.native.call(inputs)
+            return new_steps, hints_in(calls)
 
-        for item, reply in zip(items, study.runner.ask(walk, [item.inputs for item in items]), strict=True):
+        leads = []
+        for item, reply in zip(items, answers.runner.ask(walk, [item.inputs for item in items]), strict=True):
             steps, hints = (set(), None) if isinstance(reply, Lost) else reply
-            if steps - self._taken or tuple(item.inputs) not in self._calls:
-                found.append(item)
+            if steps - self._taken or tuple(item.inputs) not in self._input_names:
+                leads.append(item)
             self._taken |= steps
-            self._calls.add(tuple(item.inputs))
+            self._input_names.add(tuple(item.inputs))
             if hints:
-                study.runner = replace(study.runner, hints=study.runner.hints | hints)
-        return found
+                answers.add_hints(hints)
+        return leads
 
 
 def _steps(native: NativeModel, inputs: Arrays) -> set[Step]:
-    """By instruction, since both sides of `a if c else b` are on one line."""
-    steps, theirs, left = set[Step](), functools.cache(is_users), _MOST_STEPS
+    """The steps that a call takes in the user's code. By instruction, since `a if c else b` is on one line."""
+    steps: set[Step] = set()
+    steps_left = _MOST_STEPS
+    is_users_file = functools.cache(is_users)
 
-    def step(frame: FrameType, *_: object) -> Any:
-        nonlocal left
-        if (left := left - 1) < 0:
+    def on_step(frame: FrameType, *_: object) -> Any:
+        nonlocal steps_left
+        steps_left -= 1
+        if steps_left < 0:
             sys.settrace(None)
         steps.add((frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti))
-        return step
+        return on_step
 
-    def enter(frame: FrameType, *_: object) -> Any:
-        frame.f_trace_opcodes = theirs(frame.f_code.co_filename)
-        return step if frame.f_trace_opcodes else None
+    def on_call(frame: FrameType, *_: object) -> Any:
+        frame.f_trace_opcodes = is_users_file(frame.f_code.co_filename)
+        return on_step if frame.f_trace_opcodes else None
 
-    previous, sys._getframe().f_trace_opcodes = sys.gettrace(), True  # Python 3.12 wants one such frame beforehand
-    sys.settrace(enter)
+    previous = sys.gettrace()
+    sys._getframe().f_trace_opcodes = True  # Python 3.12 wants one such frame beforehand
+    sys.settrace(on_call)
     try:
         native.call(inputs)
     finally:

@@ -6,8 +6,10 @@ confirms it, corrects the estimate, or brings further decisions to light.
 """
 
 import collections
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,223 +23,329 @@ from repo_builder.inspection.probing.probes import Probe
 from repo_builder.runtime.structure import Array, Arrays
 from repo_builder.worker.forks import Lost
 
-Key = tuple[str, Formula, int]  # a place, its formula, and how often the two came before in the same call
-Seen = dict[Key, Decision]
 _TRIES = 3  # to reach a side, before it is taken for an error of the estimate
 _REVEALED = 3  # decisions at one place, beyond those of the first inputs. A loop would reveal them without end.
 _REPEATS = 64  # of one decision in one call
+_ATTEMPTS = 8  # along one axis, each with the sizes that the one before suggests
+
+
+class _Key(NamedTuple):
+    """Names one decision, whatever the input."""
+
+    place: str
+    formula: Formula
+    repeat: int  # how often the two came before in the same call
+
+    @property
+    def is_condition(self) -> bool:
+        """If not, Python takes the formula's value as a number."""
+        return bool(self.formula[0] == "ne")
+
+
+_Trace = dict[_Key, Decision]  # the decisions of one call
 
 
 @dataclass
 class _Side:
+    """One outcome of a decision."""
+
     within: bool  # the range that --shape states, if it states one
     titles: list[str] = field(default_factory=list)  # of the probes that should show it; none if they cannot be run
     shown: bool = False  # by an input that is a case in any event
 
 
+@dataclass
+class _Line:
+    """One input at several sizes of one axis."""
+
+    start: Sample
+    axis: Axis
+    most_rows: int  # if not 0, no larger size can reach the model
+    runs: dict[int, _Trace | Lost]  # by size
+
+    @property
+    def traces(self) -> dict[int, _Trace]:
+        """Of the runs that the model answered, from the smallest size up."""
+        return {size: run for size, run in sorted(self.runs.items()) if not isinstance(run, Lost)}
+
+    @property
+    def refused(self) -> list[int]:
+        return [size for size, run in self.runs.items() if isinstance(run, Lost) and is_refusal(run)]
+
+    def can_run(self, size: int) -> bool:
+        """Unless it is too large, or the model has run out of time or memory there."""
+        run = self.runs.get(size)
+        if isinstance(run, Lost) and not is_refusal(run):
+            return False
+        return sides.can_run(self.start.inputs, self.axis, size)
+
+
 class SizeSearch:
-    def __init__(self, study: NativeAnswers, axes: Sequence[Axis], masks: frozenset[str]) -> None:
-        self._study, self._axes, self._masks = study, axes, masks
-        self._left = 400 if study.thorough else 40  # runs under the tracer
-        self._most = 256 if study.thorough else 16  # sides of one decision
-        self._sides: dict[tuple[Key, float], _Side] = {}
-        self._tries: collections.Counter[tuple[Key, float]] = collections.Counter()
-        self._unsettled: dict[str, bool] = {}
-        self._on_values: list[set[str]] = []  # for each run
-        self._dropped, self._kept = set[str](), set[str]()  # the places of caught decisions, and of kept ones
-        self._known: set[Key] = set()
-        self._revealed: collections.Counter[str] = collections.Counter()
-        self._moved: set[Key] = set()  # the decisions whose sizes have been seen to change
-        self._probes: dict[str, Probe] = {}
+    def __init__(self, answers: NativeAnswers, axes: Sequence[Axis], masks: frozenset[str]) -> None:
+        self._answers = answers
+        self._axes = axes
+        self._masks = masks
+        self._runs_left = 400 if answers.thorough else 40  # under the tracer
+        self._most_sides = 256 if answers.thorough else 16  # of one decision
+        self._sides: dict[tuple[_Key, float], _Side] = {}  # by decision and outcome
+        self._tries: collections.Counter[tuple[_Key, float]] = collections.Counter()
+        self._unsettled: dict[str, bool] = {}  # as in `Decisions`
+        self._on_values: list[set[str]] = []  # for each run, the places that read the inputs' values
+        self._caught_places: set[str] = set()
+        self._kept_places: set[str] = set()
+        self._followed: set[_Key] = set()
+        self._revealed: collections.Counter[str] = collections.Counter()  # by place
+        self._moved: set[_Key] = set()  # the decisions whose sizes have been seen to change
+        self._probes: dict[str, Probe] = {}  # by title
         #: The titles of the probes at which a condition went a new way.
         self.turns: set[str] = set()
 
     def probes(self, starts: Sequence[Sample], axes: Sequence[Axis], most_rows: int = 0) -> list[Probe]:
         """From these inputs, along these axes. With `most_rows`, no other number of rows can reach the model."""
+        if not self._answers.loaded_model.source.decisions:
+            return []
         self._probes = {}
-        directions = [part for axis in axes for part in (axis, *([] if most_rows else parts(axis, self._masks)[:8]))]
-        traced = (
-            self._trace([start.inputs for start in starts]) if self._study.runner.loaded_model.source.decisions else []
-        )
-        waiting = [(start, seen) for start, seen in zip(starts, traced, strict=False) if not isinstance(seen, Lost)]
-        first = not self._known
-        self._known.update(key for _, seen in waiting for key in seen if first)
-        waiting = [(start, self._followed(seen, self._is_in_range(start))) for start, seen in waiting]
-        for _, seen in waiting:
-            for key, decision in seen.items():
-                self._sides.setdefault((key, _outcome(decision)), _Side(True)).shown = True
-        for start, seen in waiting:  # it grows
-            for axis in (axis for axis in directions[:32] if seen and axis.size(start.inputs)):
-                found = list(self._along(start, seen, axis, most_rows))
-                waiting += found if len(directions) > 1 else []
+        directions = []
+        for axis in axes:
+            directions.append(axis)
+            if not most_rows:
+                directions += parts(axis, self._masks)[:8]
+
+        waiting = collections.deque(self._traced_starts(starts))
+        while waiting:
+            start, trace = waiting.popleft()
+            for axis in directions[:32]:
+                if not trace or not axis.size(start.inputs):
+                    continue
+                turns = self._along(_Line(start, axis, most_rows, {axis.size(start.inputs): trace}), trace)
+                if len(directions) > 1:  # beyond a turn, another axis may meet decisions of its own
+                    waiting += turns
         return list(self._probes.values())
 
-    def _trace(self, inputs: Sequence[Arrays]) -> list[Seen | Lost]:
-        study = self._study
-        decisions_on, model = study.runner.loaded_model.source.decisions, study.runner.loaded_model.model
+    def _traced_starts(self, starts: Sequence[Sample]) -> list[tuple[Sample, _Trace]]:
+        """The starts are cases in any event, so the sides that they are on need no probe."""
+        runs = zip(starts, self._trace([start.inputs for start in starts]), strict=True)
+        answered = [(start, run) for start, run in runs if not isinstance(run, Lost)]
+        if not self._followed:  # all decisions of the first inputs are followed, however many there are
+            self._followed.update(key for _, trace in answered for key in trace)
+        traced = []
+        for start, whole_trace in answered:
+            within = all(axis.allows(axis.size(start.inputs)) for axis in self._axes)
+            trace = self._follow(whole_trace, within)
+            for key, decision in trace.items():
+                self._side(key, _outcome(decision), within=True).shown = True
+            traced.append((start, trace))
+        return traced
+
+    def _side(self, key: _Key, outcome: float, within: bool) -> _Side:
+        return self._sides.setdefault((key, outcome), _Side(within))
+
+    def _trace(self, inputs: Sequence[Arrays]) -> list[_Trace | Lost]:
+        answers = self._answers
+        decisions_on = answers.loaded_model.source.decisions
         assert decisions_on
 
         def decide(item: Arrays) -> list[Decision]:
-            before = Snapshot(model)  # a cache that grew would move the next run's decisions
+            before = Snapshot(answers.loaded_model.model)  # a cache that grew would move the next run's decisions
             try:
-                return decisions_on(study.native, item)
+                return decisions_on(answers.native, item)
             finally:
                 before.restore()
 
-        return [found if isinstance(found, Lost) else self._keyed(found) for found in study.runner.ask(decide, inputs)]
+        return [run if isinstance(run, Lost) else self._record(run) for run in answers.runner.ask(decide, inputs)]
 
-    def _keyed(self, decisions: Sequence[Decision]) -> Seen:
-        self._left -= 1
+    def _record(self, decisions: Sequence[Decision]) -> _Trace:
+        """Take note of one run, and return its decisions on sizes."""
+        self._runs_left -= 1
         self._on_values.append({decision.place for decision in decisions if not decision.formula})
-        self._kept |= {decision.place for decision in decisions if decision.kept}
-        self._dropped |= {decision.place for decision in decisions if decision.caught}
-        counts, seen = collections.Counter[tuple[str, Formula]](), {}
+        self._kept_places |= {decision.place for decision in decisions if decision.kept}
+        self._caught_places |= {decision.place for decision in decisions if decision.caught}
+        repeats = collections.Counter[tuple[str, Formula]]()
+        trace = {}
         for decision in decisions:
-            if decision.formula and counts[decision.place, decision.formula] < _REPEATS:
-                seen[decision.place, decision.formula, counts[decision.place, decision.formula]] = decision
-                counts[decision.place, decision.formula] += 1
-        return seen
+            if not decision.formula:
+                continue
+            repeat = repeats[decision.place, decision.formula]
+            if repeat < _REPEATS:
+                trace[_Key(decision.place, decision.formula, repeat)] = decision
+                repeats[decision.place, decision.formula] += 1
+        return trace
 
-    def _followed(self, seen: Seen, within: bool) -> Seen:
+    def _follow(self, trace: _Trace, within: bool) -> _Trace:
+        """Take on its new decisions, unless their place has revealed too many, and return those that are followed."""
         counted: set[Decision] = set()  # each of many like layers makes the very same one
-        for key in (key for key in seen if key not in self._known):
-            if seen[key] in counted or self._revealed[key[0]] < _REVEALED:
-                self._revealed[key[0]] += seen[key] not in counted
-                counted.add(seen[key])
-                self._known.add(key)
+        for key, decision in trace.items():
+            if key in self._followed:
+                continue
+            if decision in counted:
+                self._followed.add(key)
+            elif self._revealed[key.place] < _REVEALED:
+                self._revealed[key.place] += 1
+                counted.add(decision)
+                self._followed.add(key)
             else:
-                self._unsettle(key[0], within)
-        return {key: decision for key, decision in seen.items() if key in self._known}
+                self._unsettle(key.place, within)
+        return {key: decision for key, decision in trace.items() if key in self._followed}
 
-    def _is_in_range(self, start: Sample) -> bool:
-        return all(axis.allows(axis.size(start.inputs)) for axis in self._axes)
+    def _along(self, line: _Line, start_trace: _Trace) -> list[tuple[Sample, _Trace]]:
+        """Search one line, and return each input on it at which a condition goes a new way."""
+        axis = line.axis
+        start_size = axis.size(line.start.inputs)
+        wanted = [2 * start_size]
+        if self._answers.thorough:  # and a multiple of it that is far out
+            wanted.append(math.ceil(max(4 * axis.high, 300) / start_size) * start_size)
+        turns = []
+        for attempt in range(_ATTEMPTS):
+            if self._runs_left <= 0:
+                self._unsettled |= {key.place: True for key in start_trace if key in self._moved}
+                break
+            turns += self._run(line, wanted)
+            if attempt == 0 and len(line.traces) == 1:  # the model took neither, so stay close
+                wanted = [size for size in (start_size + axis.stride, start_size - axis.stride) if size > 0]
+                continue
+            wanted = self._next_sizes(line)
+            if not wanted:
+                break
+        return turns
 
-    def _along(self, start: Sample, seen: Seen, axis: Axis, most_rows: int) -> Iterator[tuple[Sample, Seen]]:
-        """Yields each input at which a condition goes a new way."""
-        own = axis.size(start.inputs)
-        line: dict[int, Seen | Lost] = {own: seen}
-        far = -(-max(4 * axis.high, 300) // own) * own
-        wanted = [2 * own, *([far] if self._study.thorough else [])]
-        for attempt in range(8):
-            sizes = [
-                size for size in dict.fromkeys(wanted) if size not in line and sides.can_run(start.inputs, axis, size)
-            ]
-            if self._left <= 0:
-                self._unsettled |= {key[0]: True for key in seen if key in self._moved}
-                return
-            probes = [self._probe(start, axis, size) for size in sizes]
-            for size, probe, found in zip(sizes, probes, self._trace([probe.inputs for probe in probes]), strict=True):
-                reachable = not most_rows or size <= most_rows
-                if reachable and not isinstance(found, Lost):
-                    found = self._followed(found, axis.allows(size))
-                line[size] = found
-                if reachable and not isinstance(found, Lost) and self._note(probe, found, axis.allows(size)):
-                    yield Sample(probe.title, probe.inputs), found
-            if not attempt and sum(not isinstance(found, Lost) for found in line.values()) == 1:
-                wanted = [size for size in (own + axis.stride, own - axis.stride) if size > 0]
-            elif not (wanted := self._next_sizes(start, axis, line, most_rows)):
-                return
+    def _run(self, line: _Line, wanted: Sequence[int]) -> list[tuple[Sample, _Trace]]:
+        """Add these sizes to the line, and return the turns among them."""
+        sizes = [size for size in dict.fromkeys(wanted) if size not in line.runs and line.can_run(size)]
+        probes = [self._probe(line, size) for size in sizes]
+        turns = []
+        for size, probe, run in zip(sizes, probes, self._trace([probe.inputs for probe in probes]), strict=True):
+            if isinstance(run, Lost) or 0 < line.most_rows < size:  # such a size only helps the estimates
+                line.runs[size] = run
+                continue
+            within = line.axis.allows(size)
+            trace = line.runs[size] = self._follow(run, within)
+            if self._keep_if_new(probe, trace, within):
+                turns.append((Sample(probe.title, probe.inputs), trace))
+        return turns
 
-    def _probe(self, start: Sample, axis: Axis, size: int) -> Probe:
+    def _probe(self, line: _Line, size: int) -> Probe:
+        axis = line.axis
         which = f"{axis}" if axis in self._axes else f"only {axis.in_full}"
-        return Probe("length", f"{start.title} with {which} of size {size}", resize(start.inputs, axis, size))
+        return Probe("length", f"{line.start.title} with {which} of size {size}", resize(line.start.inputs, axis, size))
 
-    def _note(self, probe: Probe, seen: Seen, within: bool) -> bool:
-        """Keep the probe if it is among the first on some side."""
-        turned = False
-        for key, decision in seen.items():
-            side = self._sides.setdefault((key, _outcome(decision)), _Side(within))
-            if _is_condition(key) and not side.shown and (len(side.titles) < 4 or within > side.within):
-                turned |= not side.titles
+    def _keep_if_new(self, probe: Probe, trace: _Trace, within: bool) -> bool:
+        """Keep the probe if it is among the first on some side of a condition. True if it is the very first."""
+        is_turn = False
+        for key, decision in trace.items():
+            side = self._side(key, _outcome(decision), within)
+            if not key.is_condition or side.shown:
+                continue
+            is_first_within = within and not side.within
+            if len(side.titles) < 4 or is_first_within:
+                if not side.titles:
+                    is_turn = True
                 side.titles.append(probe.title)
                 side.within |= within
                 self._probes[probe.title] = probe
-        if turned:
+        if is_turn:
             self.turns.add(probe.title)
-        return turned
+        return is_turn
 
-    def _next_sizes(self, start: Sample, axis: Axis, line: dict[int, Seen | Lost], most_rows: int) -> list[int]:
-        known = {size: seen for size, seen in sorted(line.items()) if not isinstance(seen, Lost)}
-        keys = list(dict.fromkeys(key for seen in known.values() for key in seen))
-        sizes = sides.scan(start.inputs, axis, (number for key in keys for number in sides.numbers_in(key[1])))
-        sizes = sizes[(sizes > 0) & (sizes <= most_rows)] if most_rows else sizes
-        refused = [size for size, found in line.items() if isinstance(found, Lost) and is_refusal(found)]
-        sizes, wanted = sizes[~np.isin(sizes, refused)], []
-        silent = {size for size, found in line.items() if isinstance(found, Lost) and not is_refusal(found)}
+    def _next_sizes(self, line: _Line) -> list[int]:
+        """Estimate each decision all along the line, and say where to run the model next."""
+        traces = line.traces
+        keys = list(dict.fromkeys(key for trace in traces.values() for key in trace))
+        sizes = _scanned(line, keys)
+        wanted = []
         for key in keys:
-            points = {size: seen[key].sizes for size, seen in known.items() if key in seen}
+            points = {size: trace[key].sizes for size, trace in traces.items() if key in trace}
             if len(points) == 1:  # it came to light here, so measure it again nearby
                 (size,) = points
-                wanted += [size + axis.stride, 2 * size] if len(known) > 1 and size else []
+                if len(traces) > 1 and size:
+                    wanted += [size + line.axis.stride, 2 * size]
             elif len(set(points.values())) > 1:
                 self._moved.add(key)
-                outcomes = np.broadcast_to(sides.evaluate(key[1], _estimated(points, sizes)), sizes.shape)
-                if _is_condition(key):
-                    wanted += self._for_a_condition(key, start, axis, sizes, outcomes, silent)
+                outcomes = np.broadcast_to(sides.evaluate(key.formula, _estimated(points, sizes)), sizes.shape)
+                if key.is_condition:
+                    wanted += self._for_a_condition(key, line, sizes, outcomes)
                 else:
-                    self._for_a_number(key, start, axis, sizes, outcomes, max(points))
-        return [size for size in wanted if size not in line]
+                    self._for_a_number(key, line, sizes, outcomes, max(points))
+        return [size for size in wanted if size not in line.runs]
 
-    def _for_a_condition(
-        self, key: Key, start: Sample, axis: Axis, sizes: Array, outcomes: Array, silent: set[int]
-    ) -> list[int]:
-        """`silent` are the sizes at which the model ran out of time or memory."""
+    def _for_a_condition(self, key: _Key, line: _Line, sizes: Array, outcomes: Array) -> list[int]:
+        """The sizes at which to look for the sides that too few probes show."""
         wanted = []
         for outcome in np.unique(outcomes).tolist():
             side = self._sides.get((key, outcome))
             if side and side.shown:
                 continue
             self._tries[key, outcome] += 1
-            chosen = sides.witnesses(sizes, outcomes == outcome, axis.stride, deep=self._study.thorough)
-            runnable = [size for size in chosen if sides.can_run(start.inputs, axis, size) and size not in silent]
+            chosen = sides.witnesses(sizes, outcomes == outcome, line.axis.stride, deep=self._answers.thorough)
+            runnable = list(filter(line.can_run, chosen))
             if not runnable and not side:
-                self._unsettle(key[0], axis.allows(min(chosen)))
-            if self._tries[key, outcome] <= _TRIES * (1 + len(self._axes)) and not (side and len(side.titles) > 2):
+                self._unsettle(key.place, line.axis.allows(min(chosen)))
+            has_enough = side and len(side.titles) > 2
+            if not has_enough and self._tries[key, outcome] <= _TRIES * (1 + len(self._axes)):
                 wanted += runnable
-            for size in (size - 1 for size in runnable[:1] if size > 1):  # merged with another, it may cross over
-                probe = self._probe(start, axis, size)
+            if runnable and runnable[0] > 1:  # just short of the side: merged with another, it may cross over
+                probe = self._probe(line, runnable[0] - 1)
                 self._probes.setdefault(probe.title, probe)
         return wanted
 
-    def _for_a_number(self, key: Key, start: Sample, axis: Axis, sizes: Array, outcomes: Array, last: int) -> None:
+    def _for_a_number(self, key: _Key, line: _Line, sizes: Array, outcomes: Array, last_run: int) -> None:
         """Python may do anything with a number, so each of its values is a side."""
-        inside = (sizes >= axis.low) & (sizes <= axis.high) if axis.stated else np.ones(len(sizes), bool)
+        axis = line.axis
+        inside = np.ones(len(sizes), bool)
+        if axis.stated:
+            inside = (sizes >= axis.low) & (sizes <= axis.high)
+        largest = sides.largest_probe(line.start.inputs, axis)
         for within, part in ((True, inside), (False, ~inside)):
             values, firsts = np.unique(outcomes[part], return_index=True)
             chosen = sorted(zip(sizes[part][firsts].astype(int).tolist(), values.tolist(), strict=True))
-            largest = sides.largest_probe(start.inputs, axis)
             runnable = [(size, value) for size, value in chosen if size <= largest]
-            if len(chosen) > min(self._most, len(runnable)) or (key[1][0] == "unknown" and len(chosen) > 1):
-                self._unsettle(key[0], within)
-                # To show what goes wrong: the first few, the `last` that was run, and the numbers that the code names.
-                named = {last, *(self._study.runner.hints.sizes if self._study.thorough else ())}
-                runnable = [pair for number, pair in enumerate(runnable) if number < 4 or pair[0] in named]
+            is_unreadable = key.formula[0] == "unknown" and len(chosen) > 1
+            if is_unreadable or len(chosen) > min(self._most_sides, len(runnable)):
+                self._unsettle(key.place, within)
+                runnable = self._telling(runnable, last_run)
             for size, value in runnable:
-                side = self._sides.setdefault((key, value), _Side(within))
+                side = self._side(key, value, within)
                 if not side.shown and not side.titles:
-                    probe = self._probe(start, axis, size)
+                    probe = self._probe(line, size)
                     side.titles.append(probe.title)
                     self._probes[probe.title] = probe
+
+    def _telling(self, runnable: Sequence[tuple[int, float]], last_run: int) -> list[tuple[int, float]]:
+        """Enough to show what goes wrong: the first few sizes, the last that was run, and those that the code names."""
+        named = {last_run}
+        if self._answers.thorough:
+            named.update(self._answers.runner.hints.sizes)
+        return [*runnable[:4], *((size, value) for size, value in runnable[4:] if size in named)]
 
     def _unsettle(self, place: str, within: bool) -> None:
         self._unsettled[place] = within or self._unsettled.get(place, False)
 
     def conclusion(self, caught: str | None) -> Decisions:
         """Once the probes have been examined. One that was dropped as unstable or too slow shows nothing."""
-        study = self._study
+        inconclusive = self._answers.dropped.keys() - self._answers.refused
         for (key, _), side in self._sides.items():
-            if side.titles and all(title in study.dropped and title not in study.refused for title in side.titles):
-                self._unsettle(key[0], side.within)
-        places = sorted(set().union(*self._on_values))
-        on_values = {place: all(place in run - self._dropped for run in self._on_values) for place in places}
-        ways = collections.Counter(key for key, _ in self._sides)
-        varying = frozenset(key[0] for key, number in ways.items() if number > 1)
-        unsettled = {place: within for place, within in self._unsettled.items() if place not in self._kept}
-        return Decisions(bool(self._on_values), on_values, caught, varying, unsettled)
+            if side.titles and inconclusive.issuperset(side.titles):
+                self._unsettle(key.place, side.within)
+        on_values = {
+            place: place not in self._caught_places and all(place in run for run in self._on_values)
+            for place in sorted(set().union(*self._on_values))
+        }
+        side_counts = collections.Counter(key for key, _ in self._sides)
+        return Decisions(
+            explored=bool(self._on_values),
+            on_values=on_values,
+            caught=caught,
+            varying=frozenset(key.place for key, count in side_counts.items() if count > 1),
+            unsettled={place: within for place, within in self._unsettled.items() if place not in self._kept_places},
+        )
 
 
-def _is_condition(key: Key) -> bool:
-    return bool(key[1][0] == "ne")
+def _scanned(line: _Line, keys: Sequence[_Key]) -> Array:
+    """The sizes at which to estimate these decisions: all that could reach the model, and that it has not refused."""
+    named = (number for key in keys for number in sides.numbers_in(key.formula))
+    sizes = sides.scan(line.start.inputs, line.axis, named)
+    if line.most_rows:
+        sizes = sizes[(sizes > 0) & (sizes <= line.most_rows)]
+    return sizes[~np.isin(sizes, line.refused)]
 
 
 def _outcome(decision: Decision) -> float:
@@ -247,10 +355,12 @@ def _outcome(decision: Decision) -> float:
 
 def _estimated(points: dict[int, tuple[float, ...]], sizes: Array) -> list[Array]:
     """Each of a formula's sizes at these sizes of the axis: straight between the known points, and on beyond them."""
-    at, estimates = np.array(list(points), dtype=np.float64), []
+    at = np.array(list(points), dtype=np.float64)
     halfway = max(0, int(np.searchsorted(at, at[-1] / 2, "right")) - 1)
-    for known in np.array(list(points.values()), dtype=np.float64).T:
-        early, late = ((known[-1] - known[n]) / (at[-1] - at[n]) for n in (0, halfway))
-        outside = early * np.minimum(sizes - at[0], 0) + late * np.maximum(sizes - at[-1], 0)
-        estimates.append(np.maximum(np.round(np.interp(sizes, at, known) + outside), 0))
+    estimates = []
+    for measured in np.array(list(points.values()), dtype=np.float64).T:
+        overall_slope = (measured[-1] - measured[0]) / (at[-1] - at[0])
+        late_slope = (measured[-1] - measured[halfway]) / (at[-1] - at[halfway])
+        beyond = overall_slope * np.minimum(sizes - at[0], 0) + late_slope * np.maximum(sizes - at[-1], 0)
+        estimates.append(np.maximum(np.round(np.interp(sizes, at, measured) + beyond), 0))
     return estimates

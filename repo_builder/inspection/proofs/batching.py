@@ -15,9 +15,16 @@ from repo_builder.runtime.rows import join, take_rows
 from repo_builder.runtime.structure import Arrays, has_lists, tensors
 from repo_builder.worker.forks import Lost
 
+# What the largest batch may take, at most.
+_SECONDS = 15
+_BYTES = 256 << 20
+_NOUN = {"batch": "rows from the samples", "mixed": "rows from probes"}
+
 
 @dataclass(frozen=True)
 class Merge:
+    """Requests that Triton could join into one batch."""
+
     kind: str
     parts: tuple[Answered, ...]
 
@@ -27,133 +34,208 @@ class Merge:
 
     @property
     def title(self) -> str:
-        titles = [part.title for part in self.parts]
-        return f"a batch of {self.rows}" + (f" ({'; '.join(titles)})" if len(titles) < 3 else f" {_NOUN[self.kind]}")
+        if len(self.parts) < 3:
+            return f"a batch of {self.rows} ({'; '.join(part.title for part in self.parts)})"
+        return f"a batch of {self.rows} {_NOUN[self.kind]}"
 
     def inputs(self) -> Arrays:
         return join([part.inputs for part in self.parts])
 
 
-_SECONDS, _BYTES = 15, 256 << 20  # for the largest batch
-_NOUN = {"batch": "rows from the samples", "mixed": "rows from probes"}
+@dataclass(frozen=True)
+class Wanted:
+    """What the options ask of batching."""
+
+    sizes: tuple[int, ...]  # of --batch-sizes. The largest must work, or nothing is batched.
+    usual: int  # the search may raise the maximum batch, but no further than the clients could fill it
+    most: int | None  # or towards this, with --batch-limit
+    most_seconds: float  # that the native model may take for such a batch
+    step_timeout: float
+    skipped_probes: tuple[str, ...]
+    refusal: str  # why the model may not be batched, whatever it allows
+
+    @classmethod
+    def of(cls, options: BuildOptions) -> "Wanted":
+        most = None
+        if options.batch_limit and options.objective != "latency":
+            most = max(options.max_batch, min(options.batch_limit, options.concurrency or options.batch_limit))
+        return cls(
+            sizes=options.batch_sizes,
+            usual=max(options.max_batch, min(options.clients, 4 * options.max_batch)),
+            most=most,
+            most_seconds=options.step_timeout / 8 if "batch_limit" in options.stated else _SECONDS,
+            step_timeout=options.step_timeout,
+            skipped_probes=options.skip_probes,
+            refusal=options.unbatched,
+        )
+
+    @property
+    def max_batch(self) -> int:
+        return max(self.sizes)
 
 
 @dataclass(frozen=True)
 class Proof:
-    limit: int
-    words: str
+    limit: int  # the most rows in a batch; 0 if the model cannot be batched
+    words: str  # the evidence, or why there is none
     samples: Sequence[Answered]  # split by row, if batched
     merges: Sequence[Answered] = ()
 
 
-def _usual_batch(options: BuildOptions) -> int:
-    """The search may raise the maximum batch, but no further than the clients could fill it."""
-    return max(options.max_batch, min(options.clients, 4 * options.max_batch))
+class _Inseparable(Exception):
+    """Why a sample's rows cannot be run apart."""
 
 
-def largest_batch(study: NativeAnswers, options: BuildOptions) -> int:
+def largest_batch(answers: NativeAnswers, wanted: Wanted) -> int:
     """Towards --batch-limit, as far as the native model can answer such batches here, and the build can keep them."""
-    if not options.batch_limit or options.objective == "latency":
-        return _usual_batch(options)
-    limit = max(options.max_batch, min(options.batch_limit, options.concurrency or options.batch_limit))
-    seconds = options.step_timeout / 8 if "batch_limit" in options.stated else _SECONDS
-    items = [sample for sample in study.samples if sample.rows]
-    row = max((sum(a.nbytes for a in (*s.inputs.values(), *s.answer.values())) / s.rows for s in items), default=0)
-    while limit > _usual_batch(options) and (limit * study.row_seconds > seconds or limit * row > _BYTES):
-        limit = max(_usual_batch(options), 1 << (limit - 1).bit_length() - 1)
+    if wanted.most is None:
+        return wanted.usual
+    row_bytes = max((_bytes(sample) / sample.rows for sample in answers.samples if sample.rows), default=0)
+    limit = wanted.most
+    while limit > wanted.usual and (limit * answers.row_seconds > wanted.most_seconds or limit * row_bytes > _BYTES):
+        next_power_below = 2 ** ((limit - 1).bit_length() - 1)
+        limit = max(wanted.usual, next_power_below)
     return limit
 
 
+def _bytes(item: Answered) -> int:
+    return sum(array.nbytes for array in (*item.inputs.values(), *item.answer.values()))
+
+
 def prove_batching(
-    study: NativeAnswers,
+    answers: NativeAnswers,
     tried: Sequence[Answered],
     rows: Axis | None,
     scalars: set[str],
-    options: BuildOptions,
+    wanted: Wanted,
     ceiling: int,
 ) -> Proof:
-    def refuse(reason: str, merges: Sequence[Answered] = ()) -> Proof:
-        return Proof(0, reason, study.samples, merges)
+    """Rows must get the same answers apart as within their samples, and together as apart, up to `ceiling` of them."""
+    if obstacle := wanted.refusal or _obstacle(answers, tried, rows, scalars):
+        return Proof(0, obstacle, answers.samples)
+    try:
+        samples, singles = _run_apart(answers, wanted.max_batch)
+    except _Inseparable as error:
+        return Proof(0, str(error), answers.samples)
 
-    if options.unbatched:
-        return refuse(options.unbatched)
-    if study.random_outputs:
-        return refuse("the model disagrees with itself, so merging cannot be shown to be safe")
-    if has_lists(study.native.layout["call"]):
-        return refuse("it takes a list of any length, whose tensors have no batch axis")
-    if rows is None:
-        names = list(study.samples[0].inputs)
-        if scalars:
-            return refuse(f"{min(scalars)} is a scalar, so it has no batch axis")
-        return refuse(f"the model does not take other sizes on a shared axis 0 of {', '.join(names)}")
-    flat = [node["name"] for _, node in tensors(study.native.layout["result"]) if node["rank"] == 0]
-    if (
-        fault := f"{flat[0]} is a scalar, so it has no batch axis"
-        if flat
-        else row_count_fault([*study.samples, *tried])
-    ):
-        return refuse(fault)
-
-    # Apart: rows and pieces of the samples must get the answers that they got within them.
-    samples: list[Answered] = []
-    singles: list[Answered] = []
-    for sample in (sample for sample in study.samples if sample.rows):
-        pieces = _split(study, sample, options.max_batch, limit=sample.rows)
-        ones = _split(study, sample, 1, limit=8) if len(singles) < 16 or sample.rows == 1 else []
-        if isinstance(pieces, str) or isinstance(ones, str):
-            return refuse(pieces if isinstance(pieces, str) else str(ones))
-        samples += pieces
-        singles += ones
-
-    # Together: batches of them, and of the probes, must get the answers of their parts.
-    top, usual = options.max_batch, min(ceiling, _usual_batch(options))
-    every = range(1, min(usual, 64) + 1 if study.thorough else min(top, 16) + 1)
-    sizes = sorted({*every, *options.batch_sizes, max(1, top - 1), 2, (top + usual) // 2, usual, ceiling})
-    sizes += [1 << power for power in range(usual.bit_length(), ceiling.bit_length())]
-    sizes = sorted({*sizes, *(item.rows for item in tried if item.rows <= ceiling)} - {0})
-    merges = list(plan_merges(singles, tried, sizes, top, study.thorough))
-    inputs = [merge.inputs() for merge in merges]
-    merged, limit, reason = [], ceiling, None
-    timeout = max(study.runner.timeout, min(options.step_timeout / 2, 10 * ceiling * study.row_seconds))
-    answers = replace(study, runner=replace(study.runner, timeout=timeout)).ask(inputs)
-    for merge, joined, whole in zip(merges, inputs, answers, strict=True):
-        fault = merge_fault(merge.title, whole, merge.parts, study.tolerance, {})
-        if not isinstance(whole, Lost):
-            noise = {name: max(part.noise[name] for part in merge.parts) for name in whole}
-            item = Answered(merge.kind, merge.title, joined, whole, noise)
-            fault = fault or row_count_fault([item])
-            if not any(part.kind in options.skip_probes for part in merge.parts):
-                merged.append(item)
-        if isinstance(whole, Lost) and merge.rows > max(2, usual):
-            limit = min(limit, max(size for size in sizes if size < merge.rows))
-        elif fault and merge.rows > max(2, top):
-            limit = top
-        else:
-            reason = reason or fault
-    if reason:
-        return refuse(reason, study.stable(study.with_noise([item for item in merged if item.rows <= top])))
-    words = (
-        f"{count(len(merges), 'batch')} of up to {limit} rows, from samples and probes, matched their parts run apart"
-    )
+    sizes = _batch_sizes(wanted, ceiling, tried, answers.thorough)
+    merges = list(plan_merges(singles, tried, sizes, wanted.max_batch, answers.thorough))
+    outcomes = _run_together(answers, merges, wanted, ceiling)
+    limit, fault = _limit(outcomes, sizes, wanted, ceiling)
+    merged = [
+        outcome.answered
+        for outcome in outcomes
+        if outcome.answered and not any(part.kind in wanted.skipped_probes for part in outcome.merge.parts)
+    ]
+    if fault:  # one request may still hold several rows, so these stay as cases
+        requests = [item for item in merged if item.rows <= wanted.max_batch]
+        return Proof(0, fault, answers.samples, answers.stable(answers.with_noise(requests)))
+    batches = count(len(merges), "batch")
+    words = f"{batches} of up to {limit} rows, from samples and probes, matched their parts run apart"
     return Proof(limit, words, samples, [item for item in merged if item.rows <= limit])
 
 
-def _split(study: NativeAnswers, sample: Answered, size: int, limit: int) -> list[Answered] | str:
-    """The sample's first `limit` rows in pieces of `size`, or why they cannot be run apart."""
+def _obstacle(answers: NativeAnswers, tried: Sequence[Answered], rows: Axis | None, scalars: set[str]) -> str | None:
+    """Why batching is out of the question, from what is known without another call."""
+    layout = answers.native.layout
+    if answers.random_outputs:
+        return "the model disagrees with itself, so merging cannot be shown to be safe"
+    if has_lists(layout["call"]):
+        return "it takes a list of any length, whose tensors have no batch axis"
+    if rows is None and scalars:
+        return f"{min(scalars)} is a scalar, so it has no batch axis"
+    if rows is None:
+        return f"the model does not take other sizes on a shared axis 0 of {', '.join(answers.samples[0].inputs)}"
+    for _, node in tensors(layout["result"]):
+        if node["rank"] == 0:
+            return f"{node['name']} is a scalar, so it has no batch axis"
+    return row_count_fault([*answers.samples, *tried])
+
+
+def _run_apart(answers: NativeAnswers, max_batch: int) -> tuple[list[Answered], list[Answered]]:
+    """The samples in pieces that fit a request, and some single rows of them."""
+    pieces: list[Answered] = []
+    singles: list[Answered] = []
+    for sample in answers.samples:
+        if not sample.rows:
+            continue
+        pieces += _split(answers, sample, max_batch, limit=sample.rows)
+        if len(singles) < 16 or sample.rows == 1:
+            singles += _split(answers, sample, 1, limit=8)
+    return pieces, singles
+
+
+def _split(answers: NativeAnswers, sample: Answered, size: int, limit: int) -> list[Answered]:
+    """The sample's first `limit` rows in pieces of `size`, each of which gets the answer that it got within it."""
     if sample.rows <= size:
         return [sample]
     spans = [(start, min(start + size, sample.rows)) for start in range(0, min(limit, sample.rows), size)]
     inputs = [take_rows(sample.inputs, *span) for span in spans]
     pieces = []
-    for (start, stop), part, answer in zip(spans, inputs, study.ask(inputs), strict=True):
-        title = (f"row {start}" if stop == start + 1 else f"rows {start} to {stop - 1}") + f" of {sample.title}"
+    for (start, stop), part, answer in zip(spans, inputs, answers.ask(inputs), strict=True):
+        which = f"row {start}" if stop == start + 1 else f"rows {start} to {stop - 1}"
+        title = f"{which} of {sample.title}"
         if isinstance(answer, Lost):
-            return f"the model rejects {title} alone ({answer.reason})"
-        pieces.append(
-            Answered("sample", title, part, answer, sample.noise, label_rows(sample.label, sample.rows, start, stop))
-        )
-    fault = row_count_fault(pieces) or merge_fault(sample.title, sample.answer, pieces, study.tolerance, sample.noise)
-    return fault or pieces
+            raise _Inseparable(f"the model rejects {title} alone ({answer.reason})")
+        label = label_rows(sample.label, sample.rows, start, stop)
+        pieces.append(Answered("sample", title, part, answer, sample.noise, label))
+    fault = row_count_fault(pieces) or merge_fault(sample.title, sample.answer, pieces, answers.tolerance, sample.noise)
+    if fault:
+        raise _Inseparable(fault)
+    return pieces
+
+
+def _batch_sizes(wanted: Wanted, ceiling: int, tried: Sequence[Answered], thorough: bool) -> list[int]:
+    """Every small size, those around the stated ones, the powers of two beyond, and those that a probe has."""
+    usual = min(ceiling, wanted.usual)
+    every_size_to = min(usual, 64) if thorough else min(wanted.max_batch, 16)
+    sizes = {*range(1, every_size_to + 1), *wanted.sizes}
+    sizes |= {2, max(1, wanted.max_batch - 1), (wanted.max_batch + usual) // 2, usual, ceiling}
+    sizes |= {2**power for power in range(usual.bit_length(), ceiling.bit_length())}
+    sizes |= {item.rows for item in tried if item.rows <= ceiling}
+    return sorted(sizes - {0})
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    merge: Merge
+    answered: Answered | None  # None if the model gave no answer
+    fault: str | None
+
+
+def _run_together(answers: NativeAnswers, merges: Sequence[Merge], wanted: Wanted, ceiling: int) -> list[_Outcome]:
+    timeout = max(answers.runner.timeout, min(wanted.step_timeout / 2, 10 * ceiling * answers.row_seconds))
+    patient = replace(answers, runner=replace(answers.runner, timeout=timeout))
+    inputs = [merge.inputs() for merge in merges]
+    outcomes = []
+    for merge, joined, answer in zip(merges, inputs, patient.ask(inputs), strict=True):
+        fault = merge_fault(merge.title, answer, merge.parts, answers.tolerance, {})
+        if isinstance(answer, Lost):
+            outcomes.append(_Outcome(merge, None, fault))
+            continue
+        noise = {name: max(part.noise[name] for part in merge.parts) for name in answer}
+        answered = Answered(merge.kind, merge.title, joined, answer, noise)
+        outcomes.append(_Outcome(merge, answered, fault or row_count_fault([answered])))
+    return outcomes
+
+
+def _limit(outcomes: Sequence[_Outcome], sizes: Sequence[int], wanted: Wanted, ceiling: int) -> tuple[int, str | None]:
+    """The most rows that may be merged, and the first fault that rules out batching altogether.
+
+    A fault beyond the stated batch sizes only keeps the search from going there.
+    """
+    usual = min(ceiling, wanted.usual)
+    limit = ceiling
+    first_fault = None
+    for outcome in outcomes:
+        rows = outcome.merge.rows
+        if not outcome.answered and rows > max(2, usual):
+            limit = min(limit, max(size for size in sizes if size < rows))
+        elif outcome.fault and rows > max(2, wanted.max_batch):
+            limit = wanted.max_batch
+        else:
+            first_fault = first_fault or outcome.fault
+    return limit, first_fault
 
 
 def _by_shape(items: Sequence[Answered]) -> list[list[Answered]]:
@@ -171,24 +253,39 @@ def plan_merges(
     groups = [itertools.cycle(group) for group in _by_shape(rows)]
     for size, group in zip(sizes, itertools.cycle(groups)):
         yield Merge("batch", tuple(itertools.islice(group, size)))
-    lengths = itertools.cycle(range(max(2, max_batch), 1, -1))
+    most_rows = max(2, max_batch)
+    mixed_sizes = itertools.cycle(range(most_rows, 1, -1))
     shuffler = random.Random(0)
     for members in _by_shape([*rows, *probes]):
-        plain = [item for item in members if item.kind == "sample"]
-        odd = [item for item in members if item.kind != "sample" and item.rows < max(2, max_batch)]
-        if thorough:  # each beside one ordinary row, which nothing else in the batch can mask
-            for number, probe in enumerate(odd):
-                partner = (plain or odd)[(number + 1) % len(plain or odd)]
-                if probe.rows + partner.rows <= max(2, max_batch):
-                    yield Merge("mixed", (probe, partner) if number % 2 else (partner, probe))
-        shuffler.shuffle(odd)
-        while odd:
-            parts, room = plain[:1], next(lengths) - len(plain[:1])
-            while odd and (odd[-1].rows <= room or not any(part.kind != "sample" for part in parts)):
-                room -= odd[-1].rows
-                parts = [*parts, odd.pop()]
-            if len(parts) > 1:
-                yield Merge("mixed", tuple(shuffler.sample(parts, len(parts))))
+        ordinary = [item for item in members if item.kind == "sample"]
+        odd = [item for item in members if item.kind != "sample" and item.rows < most_rows]
+        if thorough:
+            yield from _in_pairs(odd, ordinary or odd, most_rows)
+        yield from _in_crowds(odd, ordinary[:1], mixed_sizes, shuffler)
+
+
+def _in_pairs(probes: Sequence[Answered], partners: Sequence[Answered], most_rows: int) -> Iterator[Merge]:
+    """Each probe beside one other row, so that nothing else in the batch can mask its effect."""
+    for number, probe in enumerate(probes):
+        partner = partners[(number + 1) % len(partners)]
+        if probe.rows + partner.rows <= most_rows:
+            yield Merge("mixed", (probe, partner) if number % 2 else (partner, probe))
+
+
+def _in_crowds(
+    probes: Sequence[Answered], ordinary: Sequence[Answered], sizes: Iterator[int], shuffler: random.Random
+) -> Iterator[Merge]:
+    """All the probes, shuffled into batches of these sizes, each with the `ordinary` rows and one probe at least."""
+    waiting = list(probes)
+    shuffler.shuffle(waiting)
+    while waiting:
+        parts = [*ordinary, waiting.pop()]
+        room = next(sizes) - len(ordinary) - parts[-1].rows
+        while waiting and waiting[-1].rows <= room:
+            room -= waiting[-1].rows
+            parts.append(waiting.pop())
+        if len(parts) > 1:
+            yield Merge("mixed", tuple(shuffler.sample(parts, len(parts))))
 
 
 def row_count_fault(items: Sequence[Answered]) -> str | None:

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,68 +15,82 @@ from repo_builder.inspection.loading.samples import Samples
 from repo_builder.inspection.probing.native_answers import Answered, NativeAnswers
 from repo_builder.inspection.probing.probes import Probe
 from repo_builder.interfaces import LoadedModel
-from repo_builder.options import BuildOptions
+from repo_builder.options import GateOptions, ModelOptions
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.rows import join, rows_of, take_rows
 from repo_builder.runtime.structure import Arrays, Node, is_flexible, tensors
 
-_SEQUENCES, _LONGEST, _SECONDS = 32, 96, 6  # the last for one native run of them all
+_SEQUENCES = 32
+_LONGEST = 96  # steps in one of them
+_SECONDS = 6  # for one native run of them all
 
 
 def _named(stated: str, tree: Node, side: str) -> list[Node]:
     """A tensor by its name, or all the tensors of a tuple such as an LSTM's."""
     nodes = [node for _, node in tensors(tree)]
-    for spelling in (stated, f"{stated}_out"):
-        found = [node for node in nodes if node["name"] == spelling] or [
-            node for node in nodes if node["name"].startswith(f"{stated}.")
-        ]
-        if found:
-            return found
+    matches = (
+        [node for node in nodes if node["name"] == stated]
+        or [node for node in nodes if node["name"].startswith(f"{stated}.")]
+        or [node for node in nodes if node["name"] == f"{stated}_out"]
+    )
+    if matches:
+        return matches
     advice = "Put it in every sample" if side == "input" else "Have the model return it"
     names = ", ".join(node["name"] for node in nodes)
     raise UsageError(f"--state names {stated}, which is not an {side}. {advice}, or choose from: {names}.")
 
 
-def batch_first(loaded_model: LoadedModel, drawn: Samples, options: BuildOptions) -> Samples:
+def batch_first(loaded_model: LoadedModel, drawn: Samples, options: ModelOptions, gate: GateOptions) -> Samples:
     """Mark the states. Triton batches along axis 0, and a recurrent layer has its batch on axis 1."""
     if not options.state:
         return drawn
-    if is_flexible(drawn.layout["call"]) or options.max_metric_drop is not None:
+    if is_flexible(drawn.layout["call"]) or gate.max_metric_drop is not None:
         raise UsageError("--state does not go with optional inputs, lists of any length or --max-metric-drop.")
-    layout, first = copy.deepcopy(drawn.layout), drawn.items[0].inputs
-    nodes = {n["name"]: n for pair in options.state for n in _named(pair.partition("=")[0], layout["call"], "input")}
-    if not (others := [name for name in first if name not in nodes]):
-        raise UsageError("--state names every input, so a request would be empty. Leave one for the client to send.")
-    native = first_run.first_call(loaded_model, drawn)
+    layout = copy.deepcopy(drawn.layout)
+    states: dict[str, Node] = {}
+    for pair in options.state:
+        states |= {node["name"]: node for node in _named(pair.partition("=")[0], layout["call"], "input")}
+    batch_axes = _batch_axes(loaded_model, drawn, list(states))
+    for name, node in states.items():
+        node["state"] = True
+        if batch_axes.get(name):
+            node["batch_axis"] = batch_axes[name]
 
-    def could_be(name: str) -> list[int]:
-        pairs = [(item.inputs[name].shape, len(item.inputs[others[0]])) for item in drawn.items]
-        return [axis for axis in range(first[name].ndim) if all(shape[axis] == rows for shape, rows in pairs)]
+    def moved(inputs: Arrays) -> Arrays:
+        return {name: np.moveaxis(array, batch_axes.get(name, 0), 0).copy() for name, array in inputs.items()}
 
-    def takes_twice_the_rows(axes: Mapping[str, int]) -> bool:
-        with contextlib.suppress(Exception):
-            return native.call({n: np.concatenate([a, a], axes.get(n, 0)) for n, a in first.items()}) is not None
-        return False
-
-    choices = (dict(zip(nodes, axes, strict=True)) for axes in itertools.product(*map(could_be, nodes)))
-    axes = next(filter(takes_twice_the_rows, itertools.islice(choices, 64)), {})
-    for name, node in nodes.items():
-        node.update({"state": True}, **({"batch_axis": axes[name]} if axes.get(name) else {}))
-    items = [
-        replace(item, inputs={n: np.moveaxis(a, axes.get(n, 0), 0).copy() for n, a in item.inputs.items()})
-        for item in drawn.items
-    ]
+    items = [replace(item, inputs=moved(item.inputs)) for item in drawn.items]
     return replace(drawn, items=items, layout=layout | {"version": 3})
 
 
-def paired(native: NativeModel, options: BuildOptions) -> dict[str, str]:
+def _batch_axes(loaded_model: LoadedModel, drawn: Samples, states: Sequence[str]) -> dict[str, int]:
+    """Of each state, the axis that is as long as the batch and grows with it. Empty if there is no such choice."""
+    first = drawn.items[0].inputs
+    sent = [name for name in first if name not in states]
+    if not sent:
+        raise UsageError("--state names every input, so a request would be empty. Leave one for the client to send.")
+    native = first_run.first_call(loaded_model, drawn)
+
+    def as_long_as_the_batch(name: str) -> list[int]:
+        pairs = [(item.inputs[name].shape, len(item.inputs[sent[0]])) for item in drawn.items]
+        return [axis for axis in range(first[name].ndim) if all(shape[axis] == rows for shape, rows in pairs)]
+
+    for choice in itertools.islice(itertools.product(*map(as_long_as_the_batch, states)), 64):
+        axes = dict(zip(states, choice, strict=True))
+        with contextlib.suppress(Exception):
+            doubled = {name: np.concatenate([array, array], axes.get(name, 0)) for name, array in first.items()}
+            if native.call(doubled) is not None:
+                return axes
+    return {}
+
+
+def paired(native: NativeModel, options: ModelOptions) -> dict[str, str]:
     """Mark the outputs that the states become, and return them by input."""
     states = {}
-    for given, _, returned in (pair.partition("=") for pair in options.state):
-        inputs, outputs = (
-            _named(given, native.layout["call"], "input"),
-            _named(returned, native.layout["result"], "output"),
-        )
+    for pair in options.state:
+        given, _, returned = pair.partition("=")
+        inputs = _named(given, native.layout["call"], "input")
+        outputs = _named(returned, native.layout["result"], "output")
         if [node["rank"] for node in inputs] != [node["rank"] for node in outputs]:
             raise UsageError(f"--state {given}={returned}: the two differ in form. Pair an input with its next value.")
         for before, after in zip(inputs, outputs, strict=True):
@@ -90,6 +104,8 @@ def paired(native: NativeModel, options: BuildOptions) -> dict[str, str]:
 
 
 def with_states(signature: Signature, states: dict[str, str], has_rows: bool) -> Signature:
+    if not states:
+        return signature
     specs = {spec.name: spec for spec in (*signature.inputs, *signature.outputs)}
     for before, after in ((specs[name], specs[other]) for name, other in states.items()):
         if (before.dtype, before.shape[1:]) != (after.dtype, after.shape[1:]) or -1 in before.shape[1:]:
@@ -97,8 +113,7 @@ def with_states(signature: Signature, states: dict[str, str], has_rows: bool) ->
                 f"--state: {before.name} is {before.dtype}{list(before.shape)} and {after.name} is {after.dtype}"
                 f"{list(after.shape)}. Triton mixes up a state that grows, so give both one fixed shape and type."
             )
-    layout = signature.layout | ({"sequence_rows": has_rows} if states else {})
-    return replace(signature, states=states, layout=layout)
+    return replace(signature, states=states, layout=signature.layout | {"sequence_rows": has_rows})
 
 
 @dataclass(frozen=True)
@@ -111,45 +126,61 @@ class _Loop:
     rows: dict[str, int]
 
     def __call__(self, inputs: Arrays) -> Arrays:
-        state, answers = self.zeros, []
+        state = self.zeros
+        answers = []
         for step in range(rows_of(inputs) // self.rows[next(iter(inputs))]):
-            own = {name: a[step * self.rows[name] : (step + 1) * self.rows[name]] for name, a in inputs.items()}
-            answers.append(answer := self.native(own | state))
-            state = {name: answer.pop(other) for name, other in self.states.items()}
+            sent = {
+                name: array[step * self.rows[name] : (step + 1) * self.rows[name]] for name, array in inputs.items()
+            }
+            answer = self.native(sent | state)
+            state = {name: answer.pop(output) for name, output in self.states.items()}
+            answers.append(answer)
         return join(answers)
 
 
-def run(study: NativeAnswers, signature: Signature, has_rows: bool) -> list[tuple[int, Answered]]:
+def run(answers: NativeAnswers, signature: Signature, has_rows: bool) -> list[tuple[int, Answered]]:
     """Sequences of many lengths, from the samples' rows, each with its number of steps."""
-    steps = [item.inputs for item in study.samples]
+    steps = [item.inputs for item in answers.samples]
     if has_rows:
         steps = [take_rows(inputs, row, row + 1) for inputs in steps for row in range(rows_of(inputs))]
     zeros = {name: np.zeros_like(steps[0][name]) for name in signature.states}
+    rows = {name: len(array) for name, array in steps[0].items()}
+    groups = _joinable(steps, signature.states, rows)
+    loop_answers = replace(
+        answers,
+        native=_Loop(answers.native, signature.states, zeros, rows),  # type: ignore[arg-type]
+        runner=replace(answers.runner, timeout=max(answers.runner.timeout, 4 * _SECONDS)),
+        thorough=False,
+        dropped={},
+        unstable=[],
+    )
+    rng = np.random.default_rng(0)
+    affordable = int(np.clip(_SECONDS / (_SEQUENCES * answers.row_seconds), 8, _LONGEST))
+    longest = 2 ** (affordable.bit_length() - 1)  # so that the machine's speed seldom changes the cases
+    while longest:
+        lengths = [1, *rng.integers((longest + 1) // 2, longest + 1, _SEQUENCES - 1).tolist()]
+        probes = []
+        length_by_title = {}
+        for number, length in enumerate(lengths):
+            title = f"sequence {number}, of {length} steps"
+            probes.append(Probe("sequence", title, _drawn(groups[number % len(groups)], length, rng)))
+            length_by_title[title] = length
+        stable = loop_answers.examine(probes)
+        if len(stable) > _SEQUENCES / 2:
+            return [(length_by_title[item.title], item) for item in stable]
+        longest //= 4  # where a recurrence is chaotic, rounding alone decides a long sequence
+    reason = next(iter(loop_answers.dropped.values()))
+    raise BuildError(f"no sequence from a state of zeros can be judged: {reason}. Check --state.")
+
+
+def _joinable(steps: Sequence[Arrays], states: Collection[str], rows: Mapping[str, int]) -> list[list[Arrays]]:
+    """What a client sends in each of the steps that have these numbers of rows, in groups of one shape."""
     groups: dict[object, list[Arrays]] = {}
     for inputs in steps:
-        sent = {name: array for name, array in inputs.items() if name not in zeros}
-        groups.setdefault(tuple(array.shape for array in sent.values()), []).append(sent)
-    rows = {name: len(array) for name, array in steps[0].items()}
-    alike = [group for group in groups.values() if all(len(array) == rows[name] for name, array in group[0].items())]
-    timeout = max(study.runner.timeout, 4 * _SECONDS)
-    own = replace(study, native=_Loop(study.native, signature.states, zeros, rows), dropped={}, unstable=[])  # type: ignore[arg-type]
-    own.runner, own.thorough = replace(study.runner, timeout=timeout), False
-    own.random_outputs, rng = study.random_outputs, np.random.default_rng(0)
-    longest = int(np.clip(_SECONDS / (_SEQUENCES * study.row_seconds), 8, _LONGEST))
-    longest = 1 << longest.bit_length() - 1  # so that the machine's speed seldom changes the cases
-    while longest:  # where a recurrence is chaotic, rounding alone decides a long sequence
-        lengths = [1, *rng.integers((longest + 1) // 2, longest + 1, _SEQUENCES - 1).tolist()]
-        asked = {
-            f"sequence {number}, of {length} steps": (length, _drawn(alike[number % len(alike)], length, rng))
-            for number, length in enumerate(lengths)
-        }
-        found = own.examine([Probe("sequence", title, inputs) for title, (_, inputs) in asked.items()])
-        if len(found) > _SEQUENCES / 2:
-            return [(asked[item.title][0], item) for item in found]
-        longest //= 4
-    raise BuildError(
-        f"no sequence from a state of zeros can be judged: {next(iter(own.dropped.values()))}. Check --state."
-    )
+        sent = {name: array for name, array in inputs.items() if name not in states}
+        if all(len(array) == rows[name] for name, array in sent.items()):
+            groups.setdefault(tuple(array.shape for array in sent.values()), []).append(sent)
+    return list(groups.values())
 
 
 def _drawn(steps: Sequence[Arrays], length: int, rng: np.random.Generator) -> Arrays:

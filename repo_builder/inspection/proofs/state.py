@@ -13,7 +13,6 @@ import random
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -27,6 +26,7 @@ from repo_builder.worker.forks import Lost, Task, isolated
 _HIDDEN = "it keeps hidden state between calls, or has a random generator of its own"
 _AS_TENSORS = " To have the server keep state, take it as an input, return it, and pass --state INPUT=OUTPUT."
 _LONGEST = 1 << 20  # that a growing container is made
+_FARTHEST = 2**31 - 8  # that a counter is wound to
 
 
 @dataclass(frozen=True)
@@ -36,79 +36,109 @@ class _Finding:
     evidence: str
 
 
-def check(study: NativeAnswers, items: Sequence[Answered], untouched: Snapshot | None = None) -> None:
+def check(answers: NativeAnswers, items: Sequence[Answered], untouched: Snapshot | None = None) -> None:
     """The first check of a model gets `untouched`, which is from before any call, and goes deeper."""
-    task = Task(lambda: _Trial(study).findings(items, untouched), study.runner.log, study.runner.forks)
-    results = [item for _, item in isolated([task], 4 * study.runner.timeout)]
-    found = [item for item in results if isinstance(item, _Finding)]
-    for lost in (item for item in results if isinstance(item, Lost) and not found):
-        study.notes.append(f"The search for state between calls is incomplete: the model {lost.reason}.")
+    runner = answers.runner
+    task = Task(lambda: _Trial(answers).findings(items, untouched), runner.log, runner.forks)
+    results = [result for _, result in isolated([task], 4 * runner.timeout)]
+    findings = [result for result in results if isinstance(result, _Finding)]
+    for result in results:
+        if isinstance(result, Lost) and not findings:
+            answers.notes.append(f"The search for state between calls is incomplete: the model {result.reason}.")
     # A changed answer may be met before the call that explains it.
-    cause = next((finding.cause for finding in found if finding.cause), _HIDDEN)
-    for finding in found:
-        if finding.output not in study.random_outputs:
-            problem = f"the model disagrees with itself: {finding.cause or cause}"
-            if "get_verify_function" not in study.runner.loaded_model.code.hooks:
-                raise BuildError(
-                    f"{problem}. {finding.evidence}. Make the model deterministic, or add "
-                    "get_verify_function() to the model file to say which answers are acceptable."
-                    + _AS_TENSORS
-                    * ("keeps state" in problem)
-                )
-            study.random_outputs.append(finding.output)
-            study.notes.append(f"Only your verify function judges the values of {finding.output}, since {problem}.")
+    likeliest_cause = next((finding.cause for finding in findings if finding.cause), _HIDDEN)
+    for finding in findings:
+        if finding.output not in answers.random_outputs:
+            _refuse_or_note(answers, finding, finding.cause or likeliest_cause)
+
+
+def _refuse_or_note(answers: NativeAnswers, finding: _Finding, cause: str) -> None:
+    """Only a verify function can judge an output that varies."""
+    problem = f"the model disagrees with itself: {cause}"
+    if "get_verify_function" not in answers.loaded_model.code.hooks:
+        message = (
+            f"{problem}. {finding.evidence}. Make the model deterministic, or add "
+            "get_verify_function() to the model file to say which answers are acceptable."
+        )
+        if "keeps state" in cause:
+            message += _AS_TENSORS
+        raise BuildError(message)
+    answers.random_outputs.append(finding.output)
+    answers.notes.append(f"Only your verify function judges the values of {finding.output}, since {problem}.")
 
 
 class _Trial:
     """Runs in a fork. It yields None as a sign of life."""
 
-    def __init__(self, study: NativeAnswers) -> None:
-        self._study, self._cause, self._explained = study, "", False
-        self._roots = study.runner.loaded_model.model, *study.runner.loaded_model.code.hooks.values()
+    def __init__(self, answers: NativeAnswers) -> None:
+        self._answers = answers
+        self._witnesses = [answers.samples[0], answers.samples[-1]]  # which are asked again after each change
+        self._cause = ""  # the latest suspect
+        self._explained = False  # an answer has changed, and there was a suspect
 
     def findings(self, items: Sequence[Answered], untouched: Snapshot | None) -> Iterator[_Finding | None]:
-        study, start = self._study, Snapshot(*self._roots)
-        witnesses = [study.samples[0], study.samples[-1]]
+        start = self._snapshot()
         try:
-            before, chance = start, _chance()
-            # Their answers were taken in order. In reverse, each comes after what it came before.
-            for item in reversed(items):
-                answer = self._answer(item)
-                drawn = [cause for cause, state in _chance().items() if chance.get(cause) != state]
-                changed = before.changes()
-                self._cause = next(iter(drawn), _blame(changed)) or self._cause
-                if item in study.unstable:
-                    item, answer = replace(item, answer=answer or {}, noise={}), self._answer(item)
-                yield from self._compare(item, answer)
-                if changed or drawn:
-                    yield from self._replay(witnesses[: 1 + study.thorough])
-                    before, chance = Snapshot(*self._roots), _chance()
+            yield from self._in_reverse(start, items)
             if self._explained:
                 return
             if self._cause and untouched:
-                yield from self._replay(
-                    witnesses[:1] * (min(2048, 16 + int(8 / study.row_seconds)) if study.thorough else 16)
-                )
-            yield from self._much_later(start, witnesses, items)
+                yield from self._many_times()
+            yield from self._much_later(start, items)
             if untouched and (changed := untouched.changes()):
                 self._cause = _blame(changed)
                 yield from self._as_the_first_call(untouched)
         finally:
             start.restore()
 
+    def _snapshot(self) -> Snapshot:
+        loaded_model = self._answers.loaded_model
+        return Snapshot(loaded_model.model, *loaded_model.code.hooks.values())
+
+    def _in_reverse(self, start: Snapshot, items: Sequence[Answered]) -> Iterator[_Finding | None]:
+        """Their answers were taken in order. In reverse, each comes after what it came before."""
+        witnesses = self._witnesses if self._answers.thorough else self._witnesses[:1]
+        before = start
+        generators = _generator_states()
+        for item in reversed(items):
+            answer = self._answer(item)
+            drawn = [cause for cause, state in _generator_states().items() if generators.get(cause) != state]
+            changed = before.changes()
+            if drawn:
+                self._cause = drawn[0]
+            else:
+                self._cause = _blame(changed) or self._cause
+            if item in self._answers.unstable:  # its first answer is no standard, so two runs here are compared
+                yield from self._compare(replace(item, answer=answer or {}, noise={}), self._answer(item))
+            else:
+                yield from self._compare(item, answer)
+            if changed or drawn:
+                yield from self._replay(witnesses)
+                before = self._snapshot()
+                generators = _generator_states()
+
+    def _many_times(self) -> Iterator[_Finding | None]:
+        """What changes in each call may reach the answer only now and then."""
+        calls = 16
+        if self._answers.thorough:
+            calls = min(2048, calls + int(8 / self._answers.row_seconds))
+        return self._replay([self._witnesses[0]] * calls)
+
     def _answer(self, item: Answered) -> Arrays | None:
         with contextlib.suppress(Exception), np.errstate(all="ignore"):  # to fail is not to answer otherwise
-            return self._study.native(item.inputs)
+            return self._answers.native(item.inputs)
         return None
 
     def _compare(
         self, item: Answered, answer: Arrays | None, when: str = "On a later run"
     ) -> Iterator[_Finding | None]:
         yield None
-        for name, want in item.answer.items() if answer else ():
+        if not answer:
+            return
+        for name, want in item.answer.items():
             noise = item.noise.get(name, 0.0) if item.kind != "sample" else 0.0
-            allowance = self._study.tolerance.allowance(name, want, noise)
-            if answer and (fault := compare(name, answer[name], want, allowance).fault):
+            allowance = self._answers.tolerance.allowance(name, want, noise)
+            if fault := compare(name, answer[name], want, allowance).fault:
                 self._explained |= bool(self._cause)
                 yield _Finding(name, self._cause, f"{when} of {item.title}, {fault}")
 
@@ -116,43 +146,50 @@ class _Trial:
         for item in items:
             yield from self._compare(item, self._answer(item), when)
 
-    def _much_later(
-        self, start: Snapshot, witnesses: Sequence[Answered], items: Sequence[Answered]
-    ) -> Iterator[_Finding | None]:
+    def _much_later(self, start: Snapshot, items: Sequence[Answered]) -> Iterator[_Finding | None]:
         """Wind what accumulates forward: to each number that the code holds, and beyond any that a server reaches."""
         grown = [slot for slot in start.changes() if slot.key is None and isinstance(slot.holder, (dict, set))]
-        counting: dict[tuple[int, Any], Slot] = {}
-        for _ in range(2):  # a cache settles after one call, and a counter does not
-            before = Snapshot(*self._roots)
-            self._answer(witnesses[0])
-            counting = {(id(slot.holder), slot.key): slot for slot in before.changes()}
-        held = {key: slot.get() for key, slot in counting.items() if slot.key is not None}
-        self._answer(witnesses[0])
-        counting = {key: slot for key, slot in counting.items() if key not in held or _moved(held[key], slot)}
+        slots = [*self._counters(), *grown][:16]
         named = sorted(number for number in start.numbers if 16 < abs(number) < 1e15)
-        targets = [*named[-32 if self._study.thorough else -4 :], 1e6, 2**31 - 8]
-        for slot, target in itertools.product([*counting.values(), *grown][:16], targets):
-            before, self._cause = Snapshot(*self._roots), _blame([slot])
+        most_named = 32 if self._answers.thorough else 4
+        targets = [*named[-most_named:], 1e6, _FARTHEST]
+        for slot, target in itertools.product(slots, targets):
+            before = self._snapshot()
+            self._cause = _blame([slot])
+            asked = [*self._witnesses, *self._witnesses]
+            if target == _FARTHEST:  # what it changes may show only on an odd input
+                asked += [item for item in items if item not in self._answers.unstable]
             try:
                 if _wind(slot, math.ceil(target) - 2):
-                    # What it changes may show only on an odd input, so the farthest is tried on all.
-                    odd = [item for item in items if target == targets[-1] and item not in self._study.unstable]
-                    yield from self._replay([*witnesses, *witnesses, *odd], f"With that at {target:g}, on a run")
+                    yield from self._replay(asked, f"With that at {target:g}, on a run")
             finally:
                 before.restore()
 
+    def _counters(self) -> list[Slot]:
+        """What changes in every call on the same input. A cache settles after one, and a counter does not."""
+        witness = self._witnesses[0]
+        self._answer(witness)
+        before = self._snapshot()
+        self._answer(witness)
+        changing = {(id(slot.holder), slot.key): slot for slot in before.changes()}
+        values = {key: slot.get() for key, slot in changing.items() if slot.key is not None}
+        self._answer(witness)
+        return [slot for key, slot in changing.items() if key not in values or _moved(values[key], slot)]
+
     def _as_the_first_call(self, untouched: Snapshot) -> Iterator[_Finding | None]:
         """A model may set itself up from whichever input comes first. Weights drawn at random then are not state."""
-        samples, answers = self._study.samples, []
-        for first in (samples[-1], samples[-1], samples[0]):
+        other, witness = self._witnesses
+        replies = []
+        for first in (witness, witness, other):
             untouched.restore()
             _seed()
             self._answer(first)
-            answers.append(self._answer(samples[-1]))
+            replies.append(self._answer(witness))
             yield None
-        item = replace(samples[-1], answer=answers[0] or {})
-        if not any(self._compare(item, answers[1])):
-            yield from self._compare(item, answers[2], f"After a first call with {samples[0].title}, on a run")
+        after_itself, after_itself_again, after_the_other = replies
+        item = replace(witness, answer=after_itself or {})
+        if not any(self._compare(item, after_itself_again)):
+            yield from self._compare(item, after_the_other, f"After a first call with {other.title}, on a run")
 
 
 def _blame(changed: Sequence[Slot]) -> str:
@@ -160,7 +197,7 @@ def _blame(changed: Sequence[Slot]) -> str:
     return f"it keeps state between calls, in {' and '.join(names[:3])}" if names else ""
 
 
-def _moved(old: Any, slot: Slot) -> bool:
+def _moved(old: object, slot: Slot) -> bool:
     """An array that is only made anew in each call does not accumulate."""
     with contextlib.suppress(Exception):
         return not np.array_equal(as_array(old), as_array(slot.get()))
@@ -186,7 +223,8 @@ def _wind(slot: Slot, target: int) -> bool:
     return False
 
 
-def _chance() -> dict[str, object]:
+def _generator_states() -> dict[str, object]:
+    """Of the global random generators, each by what to tell the user if it changes."""
     states: dict[str, object] = {
         "it draws random numbers from Python's generator": random.getstate(),
         "it draws random numbers from NumPy": pickle.dumps(np.random.get_state()),

@@ -1,10 +1,11 @@
 """Bind the postprocess function's parameters: to the model's result first, then to what came before the model."""
 
 import copy
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
 
 from repo_builder.errors import UsageError
+from repo_builder.interfaces import Parameters
 from repo_builder.runtime import stages, structure
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.structure import Node
@@ -18,39 +19,79 @@ class Finish:
     sources: dict[str, tuple[str, str]]
 
 
-def bind_postprocess(model: NativeModel, postprocess: Any, request: Node, pre: NativeModel | None) -> Finish:
+def bind_postprocess(
+    model: NativeModel, postprocess: Callable[..., object], request: Node, pre: NativeModel | None
+) -> Finish:
     """`request` is the tree of the service's call. The function's result is outlined later, with the whole chain's."""
-    tree, parameters = copy.deepcopy(model.layout["result"]), function.parameters(postprocess)
-    offered = {"request": _items(request), "pre": _items(pre.layout["result"]) if pre else {}}
-    where = {key: side for side, items in offered.items() for key in items}  # the later one wins
-    keys = None
-    if tree["type"] == "dict":
-        tree.pop("class", None)  # or the stage would import the model's library to rebuild it
-        keys = [key for key in tree["keys"] if parameters.accepts(key)]
-        unknown = [name for name in parameters.required if name not in where]
-        keys = None if not keys and (len(parameters.required) == 1 or unknown == parameters.positional[:1]) else keys
-    left = [name for name in parameters.names if name not in (parameters.positional[:1] if keys is None else keys)]
-    if missing := [name for name in left if name in parameters.required and name not in where]:
-        given = ", ".join(map(str, tree["keys"])) if tree["type"] == "dict" else "what goes to its first parameter"
-        raise UsageError(
-            f"the postprocess function takes {missing[0]}, but the model returns {given}, and before it come "
-            f"{', '.join(map(str, where))}. Name its parameters after those."
-        )
-    asked = {name: copy.deepcopy(offered[where[name]][name]) for name in left if name in where}
-    sources = {}
-    for name, item in asked.items():
-        for _, node in structure.tensors(item):
-            sources[own := f"{where[name]}:{node['name']}"] = where[name], node["name"]
-            node["name"] = own
-    items = {"result": tree, **({"context": _dict(asked)} if asked else {})}
-    structure.without_torch(call := _dict(items))
-    used = {key: kind for key, kind in model.classes.items() if repr(key) in repr(call)}
+    parameters = function.parameters(postprocess)
+    result = copy.deepcopy(model.layout["result"])
+    if result["type"] == "dict":
+        result.pop("class", None)  # or the stage would import the model's library to rebuild it
+    earlier = {key: ("request", item) for key, item in _items(request).items()}
+    if pre:  # its outputs win over the request's inputs
+        earlier |= {key: ("pre", item) for key, item in _items(pre.layout["result"]).items()}
+
+    keys = _keys_taken(result, parameters, earlier)
+    bound = parameters.positional[:1] if keys is None else keys
+    context: dict[str, Node] = {}
+    sources: dict[str, tuple[str, str]] = {}
+    for name in parameters.names:
+        if name in bound:
+            continue
+        if name in earlier:
+            side, item = earlier[name]
+            context[name] = copy.deepcopy(item)
+            sources |= _prefix_names(context[name], side)
+        elif name in parameters.required:
+            raise _unbound(name, result, earlier)
+
+    items = {"result": result}
+    if context:
+        items["context"] = _dict(context)
+    call = _dict(items)
+    structure.without_torch(call)
+    classes = {key: kind for key, kind in model.classes.items() if repr(key) in repr(call)}
     layout = {"parameters": {"positional": list(items), "rest": None, "by_position": len(items)}, "call": call}
-    return Finish(NativeModel(stages.After(postprocess, keys), layout, used), sources)
+    return Finish(NativeModel(stages.After(postprocess, keys), layout, classes), sources)
 
 
-def _items(tree: Node) -> dict[Any, Node]:
-    return dict(zip(tree["keys"], tree["items"], strict=True)) if tree["type"] == "dict" else {}
+def _keys_taken(result: Node, parameters: Parameters, earlier: Collection[str]) -> list[str] | None:
+    """The result's keys that the function takes by name. None if its first parameter gets the whole result."""
+    if result["type"] != "dict":
+        return None
+    keys = [key for key in result["keys"] if parameters.accepts(key)]
+    if keys:
+        return keys
+    unexplained = [name for name in parameters.required if name not in earlier]
+    if len(parameters.required) == 1 or unexplained == parameters.positional[:1]:
+        return None
+    return []
+
+
+def _prefix_names(item: Node, side: str) -> dict[str, tuple[str, str]]:
+    """Rename its tensors, so that none clashes with the model's outputs, and say where each comes from."""
+    sources = {}
+    for _, node in structure.tensors(item):
+        name = f"{side}:{node['name']}"
+        sources[name] = side, node["name"]
+        node["name"] = name
+    return sources
+
+
+def _unbound(name: str, result: Node, earlier: Collection[str]) -> UsageError:
+    returned = "what goes to its first parameter"
+    if result["type"] == "dict":
+        returned = ", ".join(map(str, result["keys"]))
+    return UsageError(
+        f"the postprocess function takes {name}, but the model returns {returned}, and before it come "
+        f"{', '.join(map(str, earlier))}. Name its parameters after those."
+    )
+
+
+def _items(tree: Node) -> dict[str, Node]:
+    if tree["type"] != "dict":
+        return {}
+    return dict(zip(tree["keys"], tree["items"], strict=True))
 
 
 def _dict(items: dict[str, Node]) -> Node:

@@ -42,32 +42,35 @@ def write(
         (folder / "files").mkdir(exist_ok=True)
         shutil.copyfile(name, folder / copy)
     forget()
+    sources = Sources()
     try:
-        imported = capture.dump((native.model, native.classes), folder / "model.pkl", sources := Sources())
+        imported = capture.dump((native.model, native.classes), folder / "model.pkl", sources)
     except Exception as error:
         raise UsageError(
             f"the {folder.name}process function cannot be stored: {describe(error)}. Have it hold only what pickle "
             "can store, and open connections when it is called."
         ) from error
 
-    def finish(modules: set[str], *, without_torch: bool) -> None:
+    def write_model(modules: set[str], *, without_torch: bool) -> None:
         settings: dict[str, Any] = {"pads_to": pads_to, "files": stored, "without_torch": without_torch}
         settings["has_bytecode"] = sources.has_bytecode
         python.write_pickled(folder, native.layout, modules, uses_torch="torch" in imported, **settings)
 
     # Libraries such as transformers import torch whenever they find it, which costs each instance seconds and memory.
     may_import_torch = imported & python.providers().keys() - {"numpy", "cloudpickle", "PIL", "repo_builder"}
-    finish(imported, without_torch="torch" not in imported)
+    write_model(imported, without_torch="torch" not in imported)
     if "torch" not in imported and may_import_torch and not _runs(folder, sample):
-        finish(imported | {"torch"}, without_torch=False)
+        write_model(imported | {"torch"}, without_torch=False)
     facts = {"read": {name: files.sha256(Path(name)) for name in read}}
     return Stage(signature, Artifact(folder, signature.inputs, signature.outputs, facts))
 
 
 def _runs(folder: Path, sample: Arrays) -> bool:
-    write_arrays(given := folder.with_suffix(".npz"), sample)
+    """Whether the stored function answers this sample in a fresh process."""
+    sample_file = folder.with_suffix(".npz")
+    write_arrays(sample_file, sample)
     try:
-        command = [sys.executable, "-B", "-c", _TRIAL, str(folder / "model.py"), str(given)]
+        command = [sys.executable, "-B", "-c", _TRIAL, str(folder / "model.py"), str(sample_file)]
         return subprocess.run(command, capture_output=True, check=False).returncode == 0
     finally:
-        given.unlink()
+        sample_file.unlink()
