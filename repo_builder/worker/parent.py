@@ -1,5 +1,6 @@
 """The parent's end of the worker process, in which all of the user's code runs."""
 
+import atexit
 import contextlib
 import logging
 import os
@@ -24,10 +25,18 @@ P = ParamSpec("P")
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
-# Otherwise `torch.cuda.is_available()` starts CUDA, which no later fork could then use.
-_DEFAULTS = {"TOKENIZERS_PARALLELISM": "false", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
-# Huge pages where the kernel gives them only on request. Imports, forks and exports then spend less on page faults.
-_DEFAULTS["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
+#: The worker's environment, unless the user's has these.
+_DEFAULTS = {
+    "TOKENIZERS_PARALLELISM": "false",
+    # Otherwise `torch.cuda.is_available()` starts CUDA, which no later fork could then use.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    # Huge pages where the kernel gives them only on request. Imports, forks and exports then spend less on page faults.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+    # A build sends no usage data.
+    "ORT_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+_EXIT_SECONDS = 2  # for the worker's exit handlers
 # `python -c` puts the working directory on the path, where a stray onnx.py would shadow the real one.
 # The last argument is a file for the worker's process id, and then for its stack when it crashes or is asked.
 _START = (
@@ -43,6 +52,7 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
+        self._is_idle = False  # it has answered the last call
         ours, theirs = socket.socketpair()
         self._stack = tempfile.TemporaryFile()  # noqa: SIM115 - closed with the worker
         fds = [theirs.fileno(), self._stack.fileno()]
@@ -62,11 +72,13 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
 
     def call_meanwhile(self, work: Callable[[], T], use: Callable[[Any], None]) -> T:
         """Like `call`. Whenever the worker has nothing to say, `use` gets one of the values that it has offered."""
-        offered: list[Any] = []
+        offered: list[object] = []
+        self._is_idle = False
         try:
             self._connection.send(work)
             while self._connection.poll(self._timeout):
                 kind, value = self._connection.recv()
+                self._is_idle = kind in ("result", "error")
                 if kind == "result":
                     return cast(T, value)
                 if kind == "error":
@@ -80,15 +92,19 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         except (EOFError, ConnectionError):
             ending = how_it_ended(self._process.wait()) + self._where()
             raise UsageError(f"the process running your model {ending}. Run the model by itself to see why.") from None
-        with contextlib.suppress(ValueError, ProcessLookupError):
-            os.kill(int(self._written().partition(" ")[0]), signal.SIGUSR2)
-            deadline = time.monotonic() + 3
-            while "<string>" not in self._written() and time.monotonic() < deadline:  # the stack's last frame
-                time.sleep(0.02)
+        self._ask_for_its_stack()
         raise UsageError(
             f"your model's code made no progress for {self._timeout:g} s{self._where()}. "
             "If it is slow, raise --step-timeout."
         )
+
+    def _ask_for_its_stack(self) -> None:
+        with contextlib.suppress(ValueError, ProcessLookupError):
+            pid = int(self._written().partition(" ")[0])
+            os.kill(pid, signal.SIGUSR2)
+            deadline = time.monotonic() + 3
+            while "<string>" not in self._written() and time.monotonic() < deadline:  # the stack's last frame
+                time.sleep(0.02)
 
     def _written(self) -> str:
         return os.pread(self._stack.fileno(), 1 << 20, 0).decode(errors="replace")
@@ -102,9 +118,20 @@ class Worker(contextlib.AbstractContextManager["Worker"]):
         return Handle(self.call(keep, partial(function, *args, **kwargs)))
 
     def close(self) -> None:
-        self._process.stop()
-        self._connection.close()
-        self._stack.close()
+        try:
+            if self._is_idle:
+                self._run_exit_handlers()
+        finally:
+            self._process.stop()
+            self._connection.close()
+            self._stack.close()
 
-    def __exit__(self, *_: Any) -> None:
+    def _run_exit_handlers(self) -> None:
+        """Libraries delete their temporary files in these. The rest of Python's exit is slow, so it is skipped."""
+        self._is_idle = False
+        with contextlib.suppress(OSError):
+            self._connection.send(atexit._run_exitfuncs)
+            self._connection.poll(_EXIT_SECONDS)
+
+    def __exit__(self, *_: object) -> None:
         self.close()

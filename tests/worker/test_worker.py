@@ -1,6 +1,8 @@
 """Values that stay in the worker, and work that is isolated from it."""
 
+import atexit
 import os
+import tempfile
 import time
 from functools import partial
 from pathlib import Path
@@ -42,3 +44,20 @@ def test_work_that_cannot_fork_runs_in_this_process_and_still_has_its_log():
     pids = dict(isolated(tasks, 60))
     assert pids[0] == os.getpid() != pids[1]
     assert Path("False.log").read_text() == "started\n"
+
+
+def test_a_library_gets_to_delete_its_temporary_files_and_a_handler_that_hangs_is_ended():
+    with Worker(60) as worker:
+        worker.hold(atexit.register, time.sleep, 600)  # the handlers run last to first
+        folder = worker.hold(tempfile.TemporaryDirectory, dir=Path.cwd())
+        path = Path(worker.call(getattr, folder.there, "name"))
+        assert path.is_dir()
+    assert not path.exists()
+
+
+def test_the_libraries_in_a_worker_are_told_to_send_no_usage_data(monkeypatch):
+    names = ("ORT_DISABLE_TELEMETRY", "HF_HUB_DISABLE_TELEMETRY")
+    for name in names:
+        monkeypatch.delenv(name, raising=False)
+    with Worker(60) as worker:
+        assert [worker.call(os.getenv, name) for name in names] == ["1", "1"]
