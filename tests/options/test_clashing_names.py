@@ -1,69 +1,79 @@
-"""An option that we add takes no flag from a model file. These run a copy of the package that has one more field."""
+"""Each of our flags is ours, and a model file's parameter of the same name is set after `--`."""
 
-import json
-import shutil
-import subprocess
-import sys
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import DOUBLE, ROOT, UNPROBED, build_cli, cli, write
+from helpers import DOUBLE, UNPROBED, build_cli, serve, write
 
-FIELD = '    gain: float = option(1.0, above_zero, "X", "made up for a test")\n'
-DECLARING = {
-    "parameter": DOUBLE.replace("factor: float = 2.0", "gain: float = 2.0").replace("(factor)", "(gain)"),
-    "update_argparser": DOUBLE + "def update_argparser(parser): parser.add_argument('--gain', dest='factor')\n",
-    "kwargs": DOUBLE.replace("factor: float = 2.0", "factor=2.0, **more"),
-    "nothing": DOUBLE,
-}
-
-
-@pytest.fixture(autouse=True)
-def _with_one_more_option(monkeypatch, tmp_path):
-    for folder in ("repo_builder", "templates"):
-        shutil.copytree(ROOT / folder, tmp_path / "later" / folder)
-    file = tmp_path / "later/repo_builder/options/__init__.py"
-    file.write_text(file.read_text().replace("    objective: str =", f"{FIELD}    objective: str ="))
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "later"), prepend=":")
+import repo_builder
+from repo_builder.cli import parsing
+from repo_builder.errors import UsageError
+from repo_builder.inspection.loading import flags
+from repo_builder.options import OPTIONS, make_options
+from repo_builder.options.flags import as_words
+from repo_builder.options.values import flag
 
 
-def test_the_file_keeps_its_flag_a_note_says_so_and_the_prefix_sets_ours():
-    run = build_cli(write("m.py", DECLARING["parameter"]), UNPROBED, "--gain", "3", "--build.gain", "5")
+def parsed(*words, command=None):
+    return parsing.model_options(parsing.parser_of(command)[1], ["--model", "m.py", *words])[2]
+
+
+def given_to(function, options, updates=()):
+    """The function's arguments, and the notes."""
+    (arguments,), notes = flags.parse(flags.make_parser([function], updates), [function], options)
+    return arguments, notes
+
+
+@pytest.mark.unit
+def test_every_name_of_ours_reaches_the_model_file_after_two_dashes_and_only_there():
+    for name in [*OPTIONS, "model", "package", "json", "verbose", "help"]:
+        get_model = eval(f"lambda {name}=1: None")
+        options = parsed("--", flag(name), "7")
+        assert given_to(get_model, options) == ({name: 7}, [])
+        assert replace(options, model_argv=()) == parsed()
+        assert parsed(*as_words(options)) == options
+
+        arguments, (note,) = given_to(get_model, parsed())
+        assert arguments == {}
+        assert note.startswith(f"{flag(name)} is build-repo's own flag")
+        assert note.endswith(f"-- {flag(name)} VALUE")
+
+
+@pytest.mark.unit
+def test_a_plain_flag_or_keyword_is_ours_even_if_the_file_would_take_it():
+    def get_model(batch_limit=1, **more): ...
+
+    for options in (parsed("--batch-limit", "64"), make_options({"name": "m", "batch_limit": 64})):
+        arguments, (note,) = given_to(get_model, options)
+        assert (options.batch_limit, arguments) == (64, {})
+    assert "`model_args`" in note
+
+
+@pytest.mark.unit
+def test_a_clashing_switch_can_be_turned_off():
+    def get_model(force: bool = True, cache: bool = True): ...
+
+    assert given_to(get_model, parsed("--", "--no-force", "--no-cache")) == ({"force": False, "cache": False}, [])
+    assert given_to(get_model, parsed("--no-cache", "--", "--force")) == ({"force": True}, [])
+
+
+@pytest.mark.unit
+def test_a_clash_of_update_argparser_or_with_another_commands_flag_is_named():
+    def get_model(weights): ...
+
+    def update_argparser(parser):
+        parser.add_argument("--model-version", dest="weights", required=True)
+
+    with pytest.raises(UsageError, match="--model-version is this command's own flag, so it does not set `weights`"):
+        given_to(get_model, parsed("--url", "127.0.0.1:1", command="check"), [update_argparser])
+
+
+@pytest.mark.builds
+def test_one_build_takes_both_our_flag_and_the_files():
+    model = write("m.py", DOUBLE.replace("factor: float = 2.0", "config: float = 2.0").replace("(factor)", "(config)"))
+    run = build_cli(model, "--config", write("m.pbtxt", "max_batch_size: 0"), UNPROBED, "--", "--config", "7")
     assert run.code == 0, run.stderr
-    assert (
-        run.json["notes"][0] == "--gain goes to the model file, which declares it. --build.gain sets build-repo's own."
-    )
-    (build,) = Path().glob(".build-repo/*/m/builds/*")
-    assert json.loads((build / "result.json").read_text())["options"]["gain"] == 5
-    inputs, answer = (np.load(build / f"cases/sample-0.{side}.npz")["arr_0"] for side in ("inputs", "answer"))
-    np.testing.assert_array_equal(answer, inputs * 3)
-    assert "--gain X" in cli("--help").stdout
-
-
-def test_a_plain_name_goes_to_whoever_declares_it():
-    """Each build is refused once its options are settled, and its result has them."""
-    script = """
-    import json, sys, repo_builder
-
-    def gains(model, *samples, **given):
-        try:
-            repo_builder.build(model, *samples, only="nothing", **given)
-        except repo_builder.UsageError as error:
-            options = error.result.options
-            return [options.gain, dict(options.model_args), list(options.model_argv)]
-
-    found = {name: [gains(f"{name}.py", gain=3), gains(f"{name}.py", model_argv=["--gain=3"])] for name in sys.argv[1:]}
-    print(json.dumps({**found, "in memory": gains(abs, [1.0], gain=3)}))
-    """
-    for name, text in DECLARING.items():
-        write(f"{name}.py", text)
-    found = json.loads(subprocess.check_output([sys.executable, write("gains.py", script), *DECLARING]))
-    ours, as_keyword, as_flag = [3, {}, []], [1, {"gain": 3}, []], [1, {}, ["--gain=3"]]
-    assert found == {
-        "parameter": [as_keyword, as_flag],
-        "update_argparser": [as_keyword, as_flag],
-        "kwargs": [as_keyword, ours],  # it takes any keyword, but has no such flag
-        "nothing": [ours, ours],
-        "in memory": ours,
-    }
+    assert run.json["max_batch_size"] == 0
+    with serve() as server, repo_builder.connect(server.grpc_url, "m") as served:
+        assert served(np.ones((1, 3), np.float32)).tolist() == [[7, 7, 7]]

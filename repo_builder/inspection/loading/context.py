@@ -14,7 +14,7 @@ def for_the_model(preprocessed: Any, context: Collection[str]) -> object:
     return {key: value for key, value in preprocessed.items() if key not in context}
 
 
-def kept_from_the_model(loaded_model: LoadedModel, preprocessed: object, _options: object = None) -> frozenset[str]:
+def kept_from_the_model(loaded_model: LoadedModel, preprocessed: object) -> frozenset[str]:
     """The keys of the preprocess function's result that the postprocess function names, and the model does not."""
     postprocess = loaded_model.code.hooks.get("get_postprocess")
     if postprocess is None or not isinstance(preprocessed, Mapping):

@@ -12,7 +12,7 @@ from typing import Any
 
 from repo_builder.errors import UsageError
 from repo_builder.options import BuildOptions
-from repo_builder.options.flags import OWN_FLAGS, Parser, contested
+from repo_builder.options.flags import OWN_FLAGS, Parser
 from repo_builder.options.secrets import hide_in
 from repo_builder.options.values import boolean, flag
 
@@ -135,13 +135,6 @@ def _arguments_of(function: Function, values: Mapping[str, object]) -> dict[str,
         return dict(values)
     parameters = _parameters(function)
     return {name: value for name, value in values.items() if name in parameters}
-
-
-def declared(parser: Parser, functions: Sequence[Callable[..., Any]], options: BuildOptions) -> set[str]:
-    """The contested options that these functions would have been given before we had an option of that name."""
-    named = {name for function in functions for name in _parameters(function)}
-    keywords = options.model_args if any(map(_takes_any, functions)) else named
-    return {name for name in contested(options) if name in keywords or flag(name) in parser._option_string_actions}
 
 
 def _takes_any(function: Function) -> bool:

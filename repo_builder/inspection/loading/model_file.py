@@ -1,6 +1,5 @@
 """Load the user's model file, or the objects that stand in for one."""
 
-import functools
 import importlib.machinery
 import importlib.util
 import pickle
@@ -133,18 +132,12 @@ def flag_help(path: Path | str, dataloader: Path | None) -> str:
     return _parser(_open(path, dataloader)).format_help()
 
 
-def declared_options(path: Path | str, options: BuildOptions) -> set[str]:
-    code = _open(path, options.dataloader)
-    return flags.declared(_parser(code), code.functions, options)
-
-
 def _parser(code: _Code) -> Parser:
     updates = [module.update_argparser for module in code.modules if hasattr(module, "update_argparser")]
     with running("the model file's flags could not be set up"):
         return flags.make_parser(code.functions, updates)
 
 
-@functools.cache  # a file may be asked for its flags before it is loaded
 def _open(given: Path | str | None, dataloader: Path | None) -> _Code:
     path = given if isinstance(given, Path) and not is_saved_model(given) else None
     holds_data = bool(dataloader and sample_files.holds_data(dataloader))
