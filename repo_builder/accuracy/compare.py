@@ -1,8 +1,8 @@
 """Compare an answer with the native one, and say where and by how much they differ."""
 
 import statistics
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -56,8 +56,8 @@ def typical_scales(answers: Sequence[Arrays], as_json: Collection[str] = ()) -> 
     for name in as_json:
         by_answer = [structured.scales_in(structured.values_in(answer[name])) for answer in answers]
         scales[name] = 0.0
-        for field in set[str]().union(*by_answer):
-            scales[name + field] = statistics.median_low(fields[field] for fields in by_answer if field in fields)
+        for key in set[str]().union(*by_answer):
+            scales[name + key] = statistics.median_low(fields[key] for fields in by_answer if key in fields)
     return scales
 
 
@@ -67,9 +67,21 @@ class Tolerance:
     coarsest_float: str
     atol: float | None = None
     rtol: float | None = None
+    #: For a 16-bit model on a GPU: by output, the share of its scale that rounding can move it by.
+    rounding: Mapping[str, float] = field(default_factory=dict)
 
     def scale(self, name: str, want: Array) -> float:
-        return max(scale_of(want), _FLOOR * self.scales.get(name, 0.0))
+        return max(scale_of(want), self._floor(name) * self.scales.get(name, 0.0))
+
+    def _floor(self, name: str) -> float:
+        """In 16 bits, a logit near zero has the same absolute error as any other."""
+        return 1.0 if name in self.rounding else _FLOOR
+
+    def _limits(self, name: str) -> _Limits:
+        if name in self.rounding:
+            share = self.rounding[name]
+            return _Limits(strict=share, widest=share, unstable=share / 2)
+        return _LIMITS[self.coarsest_float]
 
     def allowance(self, name: str, want: Array, noise: float, *, probe: bool = False) -> Array | float | ByField:
         """The absolute error allowed at each position."""
@@ -77,32 +89,33 @@ class Tolerance:
             return self._json_allowance(name, noise)
         if want.dtype.kind != "f":
             return 0.0
-        limits = _LIMITS[self.coarsest_float]
+        limits = self._limits(name)
         sizes = np.abs(np.nan_to_num(want.astype(np.float64), posinf=0, neginf=0))
         scale = self.scale(name, want)
         scaled = np.maximum(sizes, scale)
         peak = max(scale, float(sizes.max(initial=0)))
-        rounding = min(_NOISE_MARGIN * noise, limits.widest * peak)
+        for_noise = min(_NOISE_MARGIN * noise, limits.widest * peak)
         if self.atol is None and self.rtol is None:
-            return np.maximum(limits.strict * scaled, rounding)
+            return np.maximum(limits.strict * scaled, for_noise)
         rtol = self.rtol or 0.0
         stated = rtol * scaled if self.atol is None else self.atol + rtol * sizes
         if not probe:
             return stated
         # An absolute tolerance is meant for values like the samples'. A probe's may be far larger.
         growth = np.maximum(1.0, scaled / self.scales[name]) if self.scales[name] else 1.0
-        return np.maximum(stated + (self.atol or 0.0) * (growth - 1), rounding)
+        return np.maximum(stated + (self.atol or 0.0) * (growth - 1), for_noise)
 
     def _json_allowance(self, name: str, noise: float) -> ByField:
-        limits = _LIMITS[self.coarsest_float]
-        floors = {key.removeprefix(name): _FLOOR * scale for key, scale in self.scales.items() if key.startswith(name)}
+        limits = self._limits(name)
+        floor = self._floor(name)
+        floors = {key.removeprefix(name): floor * scale for key, scale in self.scales.items() if key.startswith(name)}
         if self.atol is None and self.rtol is None:
             return ByField(max(limits.strict, min(_NOISE_MARGIN * noise, limits.widest)), floors)
         return ByField(self.rtol or 0.0, floors, self.atol)
 
     def is_unstable(self, name: str, want: Array, noise: float) -> bool:
         """Whether rounding alone moves the native answer too far for it to judge a candidate."""
-        share = _LIMITS[self.coarsest_float].unstable
+        share = self._limits(name).unstable
         if want.dtype.kind == "f":
             return noise > share * max(self.scale(name, want), _magnitudes(want).max(initial=0))
         if name in self.scales:  # JSON, whose noise is a share already

@@ -89,6 +89,7 @@ def inspect(
         cases=cases,
         scales=answers.tolerance.scales,
         coarsest_float=answers.tolerance.coarsest_float,
+        rounding=dict(answers.tolerance.rounding),
         weight_bytes=loaded_model.weights.size or 0,
         random_outputs=tuple(answers.random_outputs),
         has_verify="get_verify_function" in loaded_model.code.hooks,

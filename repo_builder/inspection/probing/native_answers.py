@@ -61,7 +61,8 @@ def make_runner(
     seconds = time.monotonic() - started
     sizes = [max(array.size for array in sample.inputs.values()) for sample in samples]
     growth = 4 * options.max_batch * max(sizes) / max(1, sizes[0])  # the largest probe over the first sample
-    runner = NativeRunner(loaded_model, min(options.step_timeout / 2, 3 + 10 * seconds * growth), log)
+    timeout = min(options.step_timeout / 2, 3 + 10 * seconds * growth)
+    runner = NativeRunner(loaded_model, timeout, log, disturbs_bfloat16=options.for_gpu)
     if not loaded_model.source.forks:
         return replace(runner, forks=False)
     trial = replace(runner, timeout=min(runner.timeout, 10 + 20 * seconds))

@@ -133,7 +133,7 @@ def _watching(modules: Modules, watch: Callable[..., object]) -> Iterator[None]:
 
 
 def _some_cases(gate: Gate) -> list[Case]:
-    probes = [case for case in gate.cases(gate.options.max_batch) if case.kind != "sample" and not case.far]
+    probes = [case for case in gate.cases(gate.max_batch) if case.kind != "sample" and not case.far]
     step = 1 + len(probes) // _PROBES
     return [*gate.reference.samples[:_SAMPLES], *probes[::step]]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from repo_builder.accuracy.cases import write_arrays
-from repo_builder.backends import python
+from repo_builder.backends import python, requirements
 from repo_builder.domain import Artifact, Signature, Stage
 from repo_builder.errors import UsageError, describe
 from repo_builder.options.values import default_name
@@ -57,7 +57,7 @@ def write(
         python.write_pickled(folder, native.layout, modules, uses_torch="torch" in imported, **settings)
 
     # Libraries such as transformers import torch whenever they find it, which costs each instance seconds and memory.
-    may_import_torch = imported & python.providers().keys() - {"numpy", "cloudpickle", "PIL", "repo_builder"}
+    may_import_torch = imported & requirements.providers().keys() - {"numpy", "cloudpickle", "PIL", "repo_builder"}
     write_model(imported, without_torch="torch" not in imported)
     if "torch" not in imported and may_import_torch and not _runs(folder, sample):
         write_model(imported | {"torch"}, without_torch=False)
