@@ -32,7 +32,8 @@ from repo_builder.domain import (
     Trial,
 )
 from repo_builder.errors import RepoBuilderError
-from repo_builder.lab.folders import ModelFolder, stamp_release
+from repo_builder.folders import servable_of, stamp_release
+from repo_builder.folders import write as write_folder
 from repo_builder.options import make_options
 from repo_builder.release import promote
 from repo_builder.servers.embedded import Embedded
@@ -125,7 +126,7 @@ def release(
             _write_artifact(scratch / "files" / folder, kind, factor, output)
             artifact = Artifact(scratch / "files" / folder, inputs, outputs, device=server.device)
             candidate = Candidate(f"{backend}-{precision}", backend, precision, artifact=artifact, trial=trial)
-            ModelFolder(candidate, signature, SERVING, {"x": X}).write(scratch / folder)
+            write_folder(servable_of(candidate, signature, SERVING, [{"x": X}]), scratch / folder)
             return candidate
 
         names = [f"{name}.{int(f or 0):08x}.{role}" for f, role in zip(steps or (), ("pre", "model"), strict=False)]
