@@ -7,7 +7,7 @@ import lightgbm
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import build_cli, serve
+from helpers import UNTIMED, build_cli, serve
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
 from sklearn.feature_extraction.text import TfidfVectorizer
@@ -24,7 +24,7 @@ def served_answer(model, samples, rows, candidate="onnx-fp32"):
     if not isinstance(model, str):
         joblib.dump(model, "m.joblib")
         model = "m.joblib"
-    words = ["--name=m", "--trust-code", f"--only={candidate}", "--warmup-runs=0", "--timed-runs=1"]
+    words = ["--name=m", "--trust-code", f"--only={candidate}", *UNTIMED]
     run = build_cli(model, "--dataloader", samples, *words)
     assert run.json.get("promoted") == candidate, run.stderr
     with serve() as server, repo_builder.connect(server.grpc_url, "m") as served:

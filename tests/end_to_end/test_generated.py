@@ -8,7 +8,7 @@ import generated
 import numpy as np
 import pytest
 import torch
-from helpers import build_cli, import_file, seeds, serve, write
+from helpers import UNTIMED, build_cli, import_file, seeds, serve, write
 
 import repo_builder
 from repo_builder.backends import BACKENDS
@@ -33,7 +33,7 @@ def assert_right(who, got, request, want):
 def test_generated_model(seed):
     text, blocks = generated.model(seed)
     print(text)
-    run = build_cli(write(f"m{seed}.py", text), "--warmup-runs=0", "--timed-runs=1")
+    run = build_cli(write(f"m{seed}.py", text), *UNTIMED)
     if any(block.is_state for block in blocks):
         assert run.code == 1
         assert "keeps state between calls" in run.json["error"]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import generated_estimators as generated
 import pytest
-from helpers import build_cli, seeds, serve
+from helpers import UNTIMED, build_cli, seeds, serve
 
 import repo_builder
 
@@ -13,7 +13,7 @@ import repo_builder
 @pytest.mark.parametrize("seed", seeds(150, quick=[1], builds=[2, 3]))
 def test_generated_estimator(seed, record_property):
     case = generated.case(seed)
-    words = [*generated.save(case, seed), "--name=m", "--warmup-runs=0", "--timed-runs=1"]
+    words = [*generated.save(case, seed), "--name=m", *UNTIMED]
     print(case.model, case.kinds, words)
     # Any candidate that passes could be the fastest. So every third seed is held to Python, and the others get it
     # only if no graph passes.

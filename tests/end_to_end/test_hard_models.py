@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, build_cli, import_file
+from helpers import ROOT, UNTIMED, build_cli, import_file
 from judging import CASES, NO_GRAPH, assert_served_rightly
 
 #: Candidates that must pass (None), or fail with these words.
@@ -26,7 +26,7 @@ QUICK = ("call_counter", "long_input_branch")
 
 
 def judge(path, expect, holdout, tolerance=2e-3):
-    run = build_cli(path, "--warmup-runs=0", "--timed-runs=1")
+    run = build_cli(path, *UNTIMED)
     if expect == "refused":
         assert run.code == 1
         assert "disagrees with itself" in run.json["error"]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, build_cli, import_file, write
+from helpers import ROOT, UNTIMED, build_cli, import_file, write
 
 import repo_builder
 
@@ -55,7 +55,7 @@ MODELS = {
 def test_a_stock_model_gets_onnx_with_dynamic_batching(task):
     text, kind, name = MODELS[task]
     path = write("m.py", text.format(kind=kind, name=name, examples=str(ROOT / "examples")))
-    run = build_cli(path, "--backends", "onnx")
+    run = build_cli(path, "--backends", "onnx", *UNTIMED)
     assert run.code == 0, run.stderr
     assert run.json["max_batch_size"] >= 8, run.json["batching"]
     assert "dynamic_batching" in Path("model_repository/m/config.pbtxt").read_text()
@@ -87,7 +87,7 @@ def test_a_model_over_2_gib_is_served_through_external_data():
 
     def get_dataloader(): return [torch.randint(1 << 20, (2, n)) for n in (2, 4)]
     """
-    run = build_cli(write("m.py", text), "--backends", "onnx")
+    run = build_cli(write("m.py", text), "--backends", "onnx", *UNTIMED)
     assert run.code == 0, run.stderr
     assert [c["reason"] for c in run.json["candidates"] if c["status"] == "failed"] == []
     assert Path("model_repository/m/1/model.onnx/weights.data").stat().st_size > 2 << 30

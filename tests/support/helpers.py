@@ -24,6 +24,7 @@ ROOT = Path(__file__).parents[2]
 BUILD_REPO = str(Path(sys.executable).with_name("build-repo"))
 UNPROBED = "--skip-probes=scale,outlier,negate,zero,offset,mixed,text"  # for a build that is not about the gate
 SEARCH = "--time-budget=1"
+UNTIMED = ("--warmup-runs=0", "--timed-runs=1")  # for a build whose report need not time each batch size
 _PYTHONPATH = os.environ.get("PYTHONPATH")
 
 LINEAR = """
