@@ -8,8 +8,12 @@ from pathlib import Path
 
 import psutil
 
-#: What a failure keeps for the user, and names in its message: the input that a model got wrong, and Triton's log.
-KEPT_ON_PURPOSE = ("build-repo-check-*", "triton-*.log")
+#: These go with the watched folder, but are no fault.
+KEPT_ON_PURPOSE = (
+    "build-repo-check-*",  # the input that a model got wrong, which the error names
+    "triton-*.log",  # the log of a server that failed, likewise
+    "torchinductor_*",  # torch's cache of compiled headers, one for each user
+)
 SHARED_MEMORY = Path("/dev/shm")
 #: Triton makes these in /tmp whatever TMPDIR says, and removes them only if it is given the time to stop.
 TRITON_FOLDERS = ("python_env_??????", "folder??????")
