@@ -95,6 +95,7 @@ class Runner:
             BUILD_REPO_TEST_DEVICE=device,
             MPLCONFIGDIR=str(work / "matplotlib"),
             HF_HUB_OFFLINE="1",
+            PIP_NO_INDEX="1",  # or each build would spend 10 s trying to fetch perf_analyzer
             ORT_DISABLE_TELEMETRY="1",
             PYTHONUNBUFFERED="1",
         )

@@ -99,7 +99,7 @@ def written_text(tokens):
 
 
 def test_torchscript_and_python_pass_the_gate_and_are_searched_and_metered():
-    run = build("--only=torchscript-trace-fp32,python-fp32", "--time-budget=6", "--batch-limit=32")
+    run = build("--only=torchscript-trace-fp32,python-fp32", "--time-budget=40", "--batch-limit=32")
     assert {name for name, candidate in run.candidates.items() if candidate["reason"]} == set()
     assert error_on_an_unseen_input() < 1e-5
     result = stored_result()
