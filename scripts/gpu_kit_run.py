@@ -5,6 +5,7 @@ It installs into a temporary folder and changes nothing else. It ends by its dea
 
 import argparse
 import contextlib
+import itertools
 import os
 import shlex
 import signal
@@ -206,7 +207,7 @@ def run_tests(runner: Runner, results: Results, words: Sequence[str]) -> bool:
     """Each test in a process of its own, so that its result is written when it ends. True if none failed."""
     pytest = [runner.python, "-m", "pytest", "-m", "gpu", "-p", "no:cacheprovider"]
     listing = runner.must("Listing the tests", [*pytest, TESTS, "--collect-only", "-q", "-k", " or ".join(words)])
-    first, *others = [line for line in listing.output.splitlines() if line.startswith(f"{TESTS}::")]
+    tests = [line for line in listing.output.splitlines() if line.startswith(f"{TESTS}::")]
 
     def run_one(test: str) -> bool:
         name = test.partition("::")[2]
@@ -223,10 +224,12 @@ def run_tests(runner: Runner, results: Results, words: Sequence[str]) -> bool:
         results.say(f"- {_verdict(ended, report)}: {name} ({ended.seconds:.0f} s)")
         return ended.code == 0
 
-    passed = [run_one(first)]  # alone, since it reads how much of the GPU's memory is free
+    passed = []
     with ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) // _CORES_PER_TEST)) as pool:
         try:
-            passed += pool.map(run_one, others)
+            for needs_to_be_alone, group in itertools.groupby(tests, key=lambda test: "memory" in test):
+                run_each = map if needs_to_be_alone else pool.map  # others would change what is free on the GPU
+                passed += run_each(run_one, group)
         except KeyboardInterrupt:
             runner.deadline = 0
             raise

@@ -1,12 +1,14 @@
 """Whole builds on a real GPU, most valuable first, with tiny models and no network.
 
 They use the embedded server, apart from TensorRT's. With BUILD_REPO_TEST_DEVICE=cpu they rehearse on the CPU, and leave
-out what only a GPU shows. The kit for an offline machine (docs/servers.md) runs the first alone, and the rest together.
+out what only a GPU shows. The kit for an offline machine (docs/servers.md) runs several at once, except those with
+"memory" in their names: they read how much of the GPU's memory is free.
 """
 
 import json
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -55,6 +57,14 @@ def _needs_a_gpu():
         pytest.skip("needs an NVIDIA GPU")
 
 
+@pytest.fixture(autouse=True)
+def _without_the_compilers_caches(monkeypatch):
+    """torch keeps its precompiled headers in TMPDIR, and CUDA's tools keep files there too."""
+    with tempfile.TemporaryDirectory() as folder:
+        monkeypatch.setenv("TMPDIR", folder)
+        yield
+
+
 @pytest.fixture
 def _needs_transformers():
     pytest.importorskip("transformers", reason="needs transformers")
@@ -98,7 +108,7 @@ def written_text(tokens):
     return whole
 
 
-def test_torchscript_and_python_pass_the_gate_and_are_searched_and_metered():
+def test_torchscript_and_python_pass_the_gate_and_the_search_meters_their_memory():
     run = build("--only=torchscript-trace-fp32,python-fp32", "--time-budget=40", "--batch-limit=32")
     assert {name for name, candidate in run.candidates.items() if candidate["reason"]} == set()
     assert error_on_an_unseen_input() < 1e-5
@@ -166,19 +176,19 @@ def test_a_lower_precision_really_rounds_and_passes_a_stated_gate(candidate):
     assert 1e-6 < error_on_an_unseen_input() < 1e-2  # fp32 would be within 1e-6
 
 
+def test_onnx_runtime_answers_rightly():
+    if ON_GPU and "onnxruntime" in cuda_check.faults(gpu.visible(gpu.detect())):
+        pytest.skip("needs an onnxruntime-gpu that can start CUDA")
+    assert build("--only=onnx-fp32").json["promoted"] == "onnx-fp32"
+    assert error_on_an_unseen_input() < 1e-5
+
+
 @needs_the_gpu
 def test_nothing_is_promoted_over_the_memory_limit():
     flags = ["--server=embedded", "--only=python-fp32", "--max-gpu-memory-mb=50"]  # less than a CUDA context
     run = build_cli(write("m.py", MODEL), "--device=gpu", *flags)
     assert (run.code, run.json["promoted"]) == (1, None), run.stderr
     assert "--max-gpu-memory-mb 50" in run.candidates["python-fp32"]["reason"]
-
-
-def test_onnx_runtime_answers_rightly():
-    if ON_GPU and "onnxruntime" in cuda_check.faults(gpu.visible(gpu.detect())):
-        pytest.skip("needs an onnxruntime-gpu that can start CUDA")
-    assert build("--only=onnx-fp32").json["promoted"] == "onnx-fp32"
-    assert error_on_an_unseen_input() < 1e-5
 
 
 @needs_the_gpu
