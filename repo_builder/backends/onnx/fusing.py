@@ -9,7 +9,7 @@ from onnxscript.rewriter.ort_fusions import bias_gelu, erfgelu, gelu, sdpa, sdpa
 
 from repo_builder.backends.onnx import FILE, graphs, observed
 from repo_builder.backends.onnx.graphs import Nodes
-from repo_builder.backends.onnx.half import BIAS
+from repo_builder.backends.onnx.half import BIAS, bias_of
 from repo_builder.interfaces import Exported, Job, NotApplicable
 
 # ONNX Runtime 1.19, in Triton 24.10, has all that these make. The projections stay outside the attention operator, as
@@ -35,25 +35,35 @@ def to_fused(job: Job) -> Exported:
         fuse(model, apply_shape_inference=False)
     for node in [node for node in model.graph if node.op_type == "MultiHeadAttention"]:
         _spread_bias(model.graph, node)
-    for value in (*model.graph.inputs, *(value for node in model.graph for value in node.outputs)):
+    for value in (*model.graph.inputs, *graphs.computed_values(model.graph)):
         value.shape = declared.get(value)
-    for node in model.graph:  # ONNX cannot infer what ONNX Runtime's operators give, and a lower precision must know
-        if (node.domain == "com.microsoft" or node.op_type in ("Reshape", "Transpose")) and (given := node.inputs[0]):
-            node.outputs[0].type = node.outputs[0].type or given.type
+    _pass_types_on(model.graph)
     optimizer.inline(model)
     passes.RemoveUnusedNodesPass()(model)
-    if not (made := Counter(node.op_type for node in model.graph if node.domain == "com.microsoft")):
+    fused = Counter(node.op_type for node in model.graph if node.domain == "com.microsoft")
+    if not fused:
         raise NotApplicable("the graph has no attention, skip-normalisation or GELU in a form that can be fused")
     graphs.save_as(passes.NameFixPass()(model).model, job.signature, job.folder / FILE)
-    note = f"It has {', '.join(f'{number} {kind}' for kind, number in made.items())}."
+    note = f"It has {', '.join(f'{number} {kind}' for kind, number in fused.items())}."
     return Exported(None, (note,), optimise=job.base.optimise)
+
+
+def _pass_types_on(graph: ir.Graph) -> None:
+    """ONNX cannot infer what ONNX Runtime's operators give, and a lower precision must know."""
+    for node in graph:
+        keeps_type = node.domain == "com.microsoft" or node.op_type in ("Reshape", "Transpose")
+        if keeps_type and node.inputs[0] is not None:
+            node.outputs[0].type = node.outputs[0].type or node.inputs[0].type
 
 
 def _spread_bias(graph: ir.Graph, node: ir.Node) -> None:
     """Before 1.20, the operator takes a bias only as [rows, heads, queries, keys]."""
     query, key, *_ = node.inputs
-    if len(node.inputs) > BIAS and (bias := node.inputs[BIAS]) is not None and query is not None and key is not None:
-        add, heads = Nodes(f"bias_of_{node.name}"), node.attributes.get_int("num_heads", 1)
-        rows, queries, keys = (add("Gather", add("Shape", v), [axis]) for v, axis in ((query, 0), (query, 1), (key, 1)))
-        node.replace_input_with(BIAS, add("Expand", bias, add("Concat", rows, [heads], queries, keys, axis=0)))
-        graph.insert_before(node, add.nodes)
+    bias = bias_of(node)
+    if bias is None or query is None or key is None:
+        return
+    add = Nodes(f"bias_of_{node.name}")
+    heads = node.attributes.get_int("num_heads", 1)
+    shape = add("Concat", add.size(query, 0), [heads], add.size(query, 1), add.size(key, 1), axis=0)
+    node.replace_input_with(BIAS, add("Expand", bias, shape))
+    graph.insert_before(node, add.nodes)

@@ -15,6 +15,7 @@ from repo_builder.interfaces import ConversionError, Job
 from repo_builder.runtime.onnx_session import graph_file
 from repo_builder.runtime.structure import Array, tensors
 
+INT64 = int(ir.DataType.INT64)  # as Cast takes it
 _EXTERNAL_FROM = 400 << 20  # protobuf ends at 2 GiB, and well before that a single file doubles the memory to load
 
 
@@ -22,20 +23,32 @@ class Nodes:
     """Collects new nodes for a graph. A list of numbers or an array, as an input, becomes a constant."""
 
     def __init__(self, prefix: str) -> None:
-        self.nodes, self._prefix = list[ir.Node](), prefix
+        self.nodes: list[ir.Node] = []
+        self._prefix = prefix
 
     def __call__(
         self, kind: str, *inputs: ir.Value | Array | list[int], name: str | None = None, **attributes: Any
     ) -> ir.Value:
-        given = [v if isinstance(v, ir.Value) else self("Constant", value=ir.tensor(np.asarray(v))) for v in inputs]
-        return self._added(ir.node(kind, given, attributes, name=name))[0]
+        """The output of a new node of this operator."""
+        values = [self._as_value(operand) for operand in inputs]
+        return self._added(ir.node(kind, values, attributes, name=name))[0]
 
     def like(self, node: ir.Node, inputs: Sequence[ir.Value | None]) -> Sequence[ir.Value]:
+        """The outputs of a copy of this node, on other inputs."""
         return self._added(ir.Node(node.domain, node.op_type, inputs, node.attributes, num_outputs=len(node.outputs)))
+
+    def size(self, value: ir.Value, axis: int) -> ir.Value:
+        """The size of one axis, with shape [1]."""
+        return self("Gather", self("Shape", value), [axis])
 
     def one_unless(self, fault: ir.Value, refusal: str) -> ir.Value:
         """[1]. A graph cannot raise, so on a fault this is a Reshape that fails, and whose name says why."""
-        return self("Reshape", [1], self("Add", self("Cast", fault, to=int(ir.DataType.INT64)), [1]), name=refusal)
+        return self("Reshape", [1], self("Add", self("Cast", fault, to=INT64), [1]), name=refusal)
+
+    def _as_value(self, operand: ir.Value | Array | list[int]) -> ir.Value:
+        if isinstance(operand, ir.Value):
+            return operand
+        return self("Constant", value=ir.tensor(np.asarray(operand)))
 
     def _added(self, node: ir.Node) -> Sequence[ir.Value]:
         node.name = node.name or f"{self._prefix}_{len(self.nodes)}"
@@ -45,11 +58,23 @@ class Nodes:
         return node.outputs
 
 
+def initializer(graph: ir.Graph, name: str, array: Array) -> ir.Value:
+    """A new constant of the graph."""
+    tensor = ir.tensor(array, name=name)
+    value = ir.Value(name=name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(array.shape), const_value=tensor)
+    graph.register_initializer(value)
+    return value
+
+
+def computed_values(graph: ir.Graph) -> list[ir.Value]:
+    """The outputs of its nodes, less those within If and Loop."""
+    return [value for node in graph for value in node.outputs]
+
+
 def with_opset(model: ir.Model, opset: int) -> ir.Model:
     try:
-        return ir.from_proto(
-            onnx.version_converter.convert_version(ir.to_proto(ir.external_data.load_to_model(model)), opset)
-        )
+        proto = ir.to_proto(ir.external_data.load_to_model(model))
+        return ir.from_proto(onnx.version_converter.convert_version(proto, opset))
     except Exception as error:
         raise ConversionError(
             f"the graph has opset {model.opset_imports['']} and cannot be converted; export it with opset {opset}"
@@ -64,7 +89,10 @@ def _carry_scalars(graph: ir.Graph) -> None:
             nodes = _reshape(carried, [])
             value.replace_all_uses_with(nodes[-1].outputs[0], replace_graph_outputs=True)
             graph.inputs[position] = carried
-            graph.insert_before(graph[0], nodes) if len(graph) else graph.extend(nodes)
+            if len(graph):
+                graph.insert_before(graph[0], nodes)
+            else:
+                graph.extend(nodes)
 
 
 def _restore_ranks(graph: ir.Graph, signature: Signature) -> None:
@@ -72,11 +100,16 @@ def _restore_ranks(graph: ir.Graph, signature: Signature) -> None:
     nodes_by_name = {node["name"]: node for _, node in tensors(signature.layout["result"])}
     for position, spec in enumerate(signature.outputs):
         node = nodes_by_name[spec.name]
-        if node["rank"] == 0 or (node.get("squeezed") and -1 not in spec.shape[1:]):
-            graph.outputs[position].shape = None
-            nodes = _reshape(graph.outputs[position], [-1, *spec.shape[1:]] if node["rank"] else [1])
-            graph.extend(nodes)
-            graph.outputs[position] = nodes[-1].outputs[0]
+        if node["rank"] == 0:
+            shape = [1]
+        elif node.get("squeezed") and -1 not in spec.shape[1:]:
+            shape = [-1, *spec.shape[1:]]
+        else:
+            continue
+        graph.outputs[position].shape = None
+        nodes = _reshape(graph.outputs[position], shape)
+        graph.extend(nodes)
+        graph.outputs[position] = nodes[-1].outputs[0]
 
 
 def _reshape(value: ir.Value, shape: list[int]) -> list[ir.Node]:
@@ -87,6 +120,7 @@ def _reshape(value: ir.Value, shape: list[int]) -> list[ir.Node]:
 
 
 def save(job: Job, model: ir.Model) -> None:
+    """Write what a source exported into the job's folder."""
     if model.opset_imports.get("", 0) > MAX_OPSET:
         model = with_opset(model, MAX_OPSET)
     _carry_scalars(model.graph)
@@ -101,48 +135,65 @@ def save_as(model: ir.Model, signature: Signature, path: Path) -> None:
     if (len(graph.inputs), len(graph.outputs)) != (len(signature.inputs), len(signature.outputs)):
         raise ConversionError(f"the exported graph has {len(graph.inputs)} inputs and {len(graph.outputs)} outputs")
 
-    declared = [value.shape for value in graph.inputs]
-    for position, value in enumerate(list(graph.outputs)):
-        if value.producer() is None or value in graph.outputs[:position]:  # one value cannot have two names
-            copy = ir.node("Identity", [value])
-            copy.outputs[0].type = value.type
-            graph.append(copy)
-            graph.outputs[position] = copy.outputs[0]
+    _separate_outputs(graph)
     names = {spec.name for spec in (*signature.inputs, *signature.outputs)}
     for number, value in enumerate(list(_values(graph))):
         if value.name in names:
             value.name = f"renamed_{number}"
-    for node in graph:  # shapes noted during export can hold the example's sizes
-        for value in node.outputs:
-            value.shape = None
-    for value, spec, shape in zip(graph.inputs, signature.inputs, declared, strict=True):
-        for axis, size in enumerate(shape or ()):
-            if isinstance(size, int) and spec.shape[axis : axis + 1] == (-1,):
-                what = f"axis {axis} of {spec.name}"
-                raise ConversionError(f"the graph fixes {what}, on which the model takes other sizes")
+    for value in computed_values(graph):  # shapes noted during export can hold the example's sizes
+        value.shape = None
+    for value, spec in zip(graph.inputs, signature.inputs, strict=True):
+        _check_open_axes(value, spec)
         _declare(value, spec, signature.batched)
     for value, spec in zip(graph.outputs, signature.outputs, strict=True):
         _declare(value, spec, signature.batched)
     write(model, path)
 
 
+def _separate_outputs(graph: ir.Graph) -> None:
+    """One value cannot have two names. So an output that is also an input, a weight or another output is copied."""
+    for position, value in enumerate(list(graph.outputs)):
+        if value.producer() is None or value in graph.outputs[:position]:
+            copy = ir.node("Identity", [value])
+            copy.outputs[0].type = value.type
+            graph.append(copy)
+            graph.outputs[position] = copy.outputs[0]
+
+
+def _check_open_axes(graph_input: ir.Value, spec: TensorSpec) -> None:
+    for axis, (size, wanted) in enumerate(zip(graph_input.shape or (), spec.shape, strict=False)):
+        if isinstance(size, int) and wanted == -1:
+            raise ConversionError(f"the graph fixes axis {axis} of {spec.name}, on which the model takes other sizes")
+
+
 def confine(artifact: Artifact, ranges: Sequence[Range]) -> None:
+    """Rewrite the artifact's graph so that it fails on a size outside these ranges."""
     path = artifact.folder / FILE
     model = ir.external_data.load_to_model(ir.load(graph_file(path)))
-    inputs, add = {value.name: value for value in model.graph.inputs}, Nodes("range")
+    inputs = {value.name: value for value in model.graph.inputs}
+    add = Nodes("range")
     for name in dict.fromkeys(limit.name for limit in ranges):
-        checked = value = inputs[name]
-        uses = list(value.uses())
-        for limit in (limit for limit in ranges if limit.name == name):
-            size = add("Gather", add("Shape", value), [limit.axis])
-            outside = add("Or", add("Less", size, [limit.low]), add("Greater", size, [limit.high]))
-            checked = add("Expand", checked, add.one_unless(outside, limit.refusal))
-        checked.type, checked.shape = value.type, value.shape
-        for node, position in uses:
-            node.replace_input_with(position, checked)
+        _check_first(add, inputs[name], [limit for limit in ranges if limit.name == name])
     model.graph.insert_before(model.graph[0], add.nodes)
-    shutil.rmtree(path) if path.is_dir() else path.unlink()
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink()
     write(model, path)
+
+
+def _check_first(add: Nodes, graph_input: ir.Value, ranges: Sequence[Range]) -> None:
+    """Have all that reads this input read a copy, which depends on the checks."""
+    uses = list(graph_input.uses())
+    checked = graph_input
+    for limit in ranges:
+        size = add.size(graph_input, limit.axis)
+        outside = add("Or", add("Less", size, [limit.low]), add("Greater", size, [limit.high]))
+        checked = add("Expand", checked, add.one_unless(outside, limit.refusal))
+    checked.type = graph_input.type
+    checked.shape = graph_input.shape
+    for node, position in uses:
+        node.replace_input_with(position, checked)
 
 
 def write(model: ir.Model, path: Path) -> None:

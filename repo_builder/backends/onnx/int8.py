@@ -9,6 +9,7 @@ import onnx
 import onnx_ir as ir
 from onnxruntime import quantization
 
+from repo_builder.backends.onnx.graphs import initializer
 from repo_builder.backends.onnx.half import redirect
 from repo_builder.runtime.structure import Arrays
 
@@ -19,14 +20,14 @@ _BETWEEN_CONVOLUTIONS = ("Add", "Relu", "Clip", "MaxPool", "AveragePool", "Globa
 
 def weighted(model: ir.Model, operators: Collection[str]) -> dict[str, int]:
     """The nodes of these kinds that have fp32 weights, with the number of weights in each."""
-    return {
-        str(node.name): weights.const_value.size
-        for node in model.graph
-        if node.op_type in operators
-        and (weights := node.inputs[1]) is not None
-        and weights.const_value is not None
-        and weights.dtype == ir.DataType.FLOAT
-    }
+    sizes = {}
+    for node in model.graph:
+        if node.op_type not in operators:
+            continue
+        weights = node.inputs[1]
+        if weights is not None and weights.const_value is not None and weights.dtype == ir.DataType.FLOAT:
+            sizes[str(node.name)] = weights.const_value.size
+    return sizes
 
 
 def dynamic(source: Path, target: Path, names: Collection[str], *, by_row: bool) -> None:
@@ -43,7 +44,8 @@ def dynamic(source: Path, target: Path, names: Collection[str], *, by_row: bool)
         use_external_data_format=True,
     )
     if by_row:
-        scale_by_row(model := ir.load(target))
+        model = ir.load(target)
+        scale_by_row(model)
         ir.save(model, target)
 
 
@@ -65,15 +67,11 @@ def scale_by_row(model: ir.Model) -> None:
     The quantiser's one scale for the whole tensor would let one request with a huge value blur all that it is merged
     with. Here a row is divided by its largest magnitude, quantised over -1 to 1, and its product multiplied back.
     """
-    graph, numbers = model.graph, itertools.count()
+    graph = model.graph
+    numbers = itertools.count()
 
     def constant(value: float | list[int], dtype: str) -> ir.Value:
-        tensor = ir.tensor(np.array(value, dtype), name=f"by_row_{next(numbers)}")
-        made = ir.Value(
-            name=tensor.name, type=ir.TensorType(tensor.dtype), shape=ir.Shape(np.shape(value)), const_value=tensor
-        )
-        graph.register_initializer(made)
-        return made
+        return initializer(graph, f"by_row_{next(numbers)}", np.array(value, dtype))
 
     def node(kind: str, *inputs: ir.Value | None, **attributes: list[int]) -> ir.Node:
         return ir.node(kind, inputs, attributes, outputs=[ir.Value(name=f"by_row_{next(numbers)}")])
@@ -91,7 +89,8 @@ def scale_by_row(model: ir.Model) -> None:
             peaks = node("ReduceMax", sizes.outputs[0], constant([-1], "int64"))
         scales = node("Max", peaks.outputs[0], constant(1e-30, "float32"))
         divided = node("Div", old.inputs[0], scales.outputs[0])
-        step, zero = constant(1 / 127, "float32"), constant(128, "uint8")
+        step = constant(1 / 127, "float32")
+        zero = constant(128, "uint8")
         quantised = node("QuantizeLinear", divided.outputs[0], step, zero)
         graph.insert_before(old, [sizes, peaks, scales, divided, quantised])
         for value, new in zip(old.outputs, (quantised.outputs[0], step, zero), strict=True):
@@ -100,13 +99,22 @@ def scale_by_row(model: ir.Model) -> None:
         for product in products:
             result = only_user(only_user(product.outputs[0]))  # after its cast to float and its own scaling
             back = node("Mul", None, scales.outputs[0])
-            back.outputs[0].type, back.outputs[0].name, unused = result.type, result.name, str(back.outputs[0].name)
-            redirect(result, [back], unused)
+            spare_name = str(back.outputs[0].name)  # the two values swap their names
+            back.outputs[0].name = result.name
+            back.outputs[0].type = result.type
+            redirect(result, [back], spare_name)
 
 
 def static(source: Path, target: Path, names: Collection[str], samples: Iterable[Arrays], *, for_gpu: bool) -> None:
     """Q/DQ nodes, with the ranges seen on `samples`. TensorRT takes only symmetric int8, and no int32 bias."""
-    chosen = _with_neighbours(ir.load(source), names, () if for_gpu else _BETWEEN_CONVOLUTIONS)
+    if for_gpu:
+        chosen = _with_neighbours(ir.load(source), names, ())
+        activation_type = quantization.QuantType.QInt8
+        with_float_outputs = [*PRODUCTS, "Conv"]
+    else:
+        chosen = _with_neighbours(ir.load(source), names, _BETWEEN_CONVOLUTIONS)
+        activation_type = quantization.QuantType.QUInt8
+        with_float_outputs = list(PRODUCTS)
     remaining = iter(samples)
 
     class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
@@ -121,10 +129,10 @@ def static(source: Path, target: Path, names: Collection[str], samples: Iterable
         nodes_to_quantize=[node.name for node in chosen],
         per_channel=True,
         reduce_range=not for_gpu,
-        activation_type=quantization.QuantType.QInt8 if for_gpu else quantization.QuantType.QUInt8,
+        activation_type=activation_type,
         use_external_data_format=True,
         extra_options={
-            "OpTypesToExcludeOutputQuantization": [*PRODUCTS, *(["Conv"] if for_gpu else [])],
+            "OpTypesToExcludeOutputQuantization": with_float_outputs,
             "ActivationSymmetric": for_gpu,
             "QuantizeBias": not for_gpu,
         },
@@ -132,7 +140,9 @@ def static(source: Path, target: Path, names: Collection[str], samples: Iterable
 
 
 def _with_neighbours(model: ir.Model, names: Collection[str], operators: Collection[str]) -> list[ir.Node]:
-    chosen, convolved = [], set[ir.Node | None]()
+    """The named nodes, and those of these operators that read only what convolutions, or such nodes, gave."""
+    chosen = []
+    convolved: set[ir.Node | None] = set()
     for node in model.graph:
         sources = [value.producer() for value in node.inputs if value is not None and value.const_value is None]
         follows = node.op_type in operators and bool(sources) and convolved.issuperset(sources)

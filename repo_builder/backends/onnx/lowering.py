@@ -37,102 +37,131 @@ class _Lowering:
 
 def to_half(job: Job, precision: str) -> Exported:
     source = _prepared(job)
-    half.bound_biases(model := ir.load(source))
+    model = ir.load(source)
+    half.bound_biases(model)
     ir.save(model, source)
     nodes = list(half.narrowable(model, precision))
     if not nodes:
         raise NotApplicable(f"the graph has no fp32 node that can run in {precision}")
-    gate, overflowing = job.gate, set()
+    overflowing: frozenset[str] = frozenset()
     if precision == "fp16":
-        probes = [case for case in gate.reference.cases if case.is_probe and not gate.reference.is_beyond(case.shapes)]
-        cases = [*lossy.tuning_samples(gate.reference), *probes]
-        overflowing = sensitivity.overflowing(source, nodes, map(gate.store.inputs, cases))
-        overflowing |= half.underflowing(model).intersection(nodes)
+        overflowing = _beyond_fp16(job, model, source, nodes)
     attempt = partial(sensitivity.simulated, source, precision=precision)
-    lowered, export = _search(job, _Lowering(precision, source, nodes, attempt, frozenset(overflowing)))
+    lowered, export = _search(job, _Lowering(precision, source, nodes, attempt, overflowing))
     model = ir.load(source)
     half.narrow(model, set(lowered), precision)
     graphs.write(model, job.folder / FILE)
     return export
 
 
+def _beyond_fp16(job: Job, model: ir.Model, source: Path, nodes: Sequence[str]) -> frozenset[str]:
+    """Those of the nodes whose values are too large for it on a sample or probe, or too small."""
+    reference = job.gate.reference
+    probes = [case for case in reference.cases if case.is_probe and not reference.is_beyond(case.shapes)]
+    cases = [*lossy.tuning_samples(reference), *probes]
+    too_large = sensitivity.overflowing(source, nodes, map(job.gate.store.inputs, cases))
+    too_small = half.underflowing(model).intersection(nodes)
+    return frozenset(too_large | too_small)
+
+
 def to_int8(job: Job, *, calibrated: bool) -> Exported:
     source = _prepared(job)
-    model, samples = ir.load(source), lossy.tuning_samples(job.gate.reference)
-    everything = int8.weighted(model, (*int8.PRODUCTS, "Conv"))
+    model = ir.load(source)
+    samples = lossy.tuning_samples(job.gate.reference)
+    weighted = int8.weighted(model, (*int8.PRODUCTS, "Conv"))
     products = int8.weighted(model, int8.PRODUCTS)
-    nodes, convolutional = everything if calibrated else products, sum(products.values()) < sum(everything.values()) / 5
-    if not everything:
+    is_convolutional = sum(products.values()) < sum(weighted.values()) / 5
+    if not weighted:
         raise NotApplicable("the graph has no matrix product or convolution with fp32 weights")
-    if convolutional and not calibrated:
+    if is_convolutional and not calibrated:
         raise NotApplicable("nearly all weights are in convolutions, which only calibrated int8 speeds up")
     if calibrated and not samples:
         raise NotApplicable(_TOO_FEW)
+    nodes = list(weighted if calibrated else products)
     # Ranges always fit the samples that they came from, so what is done with them is judged on some others too.
-    fitting, made = samples[: len(samples) - len(samples) // 4], job.scratch / "quantised" / FILE
-    if samples and not convolutional:
-        source = _smoothed_if_better(job, source, list(nodes), fitting)
+    fitting = samples[: len(samples) - len(samples) // 4]
+    if samples and not is_convolutional:
+        source = _smoothed_if_better(job, source, nodes, fitting)
+    quantised = job.scratch / "quantised" / FILE
 
     def attempt(names: list[str]) -> Runner:
-        shutil.rmtree(made.parent, ignore_errors=True)
-        made.parent.mkdir()
+        shutil.rmtree(quantised.parent, ignore_errors=True)
+        quantised.parent.mkdir()
         if calibrated:
             inputs = map(job.gate.store.inputs, fitting)
-            int8.static(source, made, names, inputs, for_gpu=job.server.device == "gpu")
+            int8.static(source, quantised, names, inputs, for_gpu=job.server.device == "gpu")
         else:
-            int8.dynamic(source, made, names, by_row=job.signature.batched)
-        return runner_of(open_session(made, threads=1))
+            int8.dynamic(source, quantised, names, by_row=job.signature.batched)
+        return runner_of(open_session(quantised, threads=1))
 
-    _, export = _search(job, _Lowering("int8", source, list(nodes), attempt))
-    graphs.write(passes.RemoveUnusedOpsetsPass()(ir.load(made)).model, job.folder / FILE)
-    return replace(export, notes=(*export.notes, _calibrated_range(job, fitting))) if calibrated else export
+    _, export = _search(job, _Lowering("int8", source, nodes, attempt))
+    graphs.write(passes.RemoveUnusedOpsetsPass()(ir.load(quantised)).model, job.folder / FILE)
+    if calibrated:
+        return replace(export, notes=(*export.notes, _calibrated_range(job, fitting)))
+    return export
 
 
 def to_fp8(job: Job) -> Exported:
-    source, samples = _prepared(job), lossy.tuning_samples(job.gate.reference)
-    if (model := ir.load(source)).opset_imports[""] < fp8.OPSET:
+    source = _prepared(job)
+    model = ir.load(source)
+    if model.opset_imports[""] < fp8.OPSET:
         model = passes.NameFixPass()(graphs.with_opset(model, fp8.OPSET)).model
-        ir.save(model, source := source.with_name("raised.onnx"), external_data="raised.data")
-    if not (nodes := list(int8.weighted(model, int8.PRODUCTS))):
+        source = source.with_name("raised.onnx")
+        ir.save(model, source, external_data="raised.data")
+    nodes = list(int8.weighted(model, int8.PRODUCTS))
+    if not nodes:
         raise NotApplicable("the graph has no matrix product with fp32 weights")
+    samples = lossy.tuning_samples(job.gate.reference)
     if not samples:
         raise NotApplicable(_TOO_FEW)
-    fed = (node.inputs[0] for node in model.graph if node.name in nodes)
-    names = list(dict.fromkeys(str(value.name) for value in fed if value is not None))
-    channels = smoothing.channel_peaks(source, names, map(job.gate.store.inputs, samples))
+    operands = (node.inputs[0] for node in model.graph if node.name in nodes)
+    operand_names = list(dict.fromkeys(str(value.name) for value in operands if value is not None))
+    channels = smoothing.channel_peaks(source, operand_names, map(job.gate.store.inputs, samples))
     peaks = {name: float(sizes.max(initial=0)) for name, sizes in channels.items()}
 
     def quantised(names: list[str]) -> ir.Model:
-        fp8.quantise(model := ir.load(source), names, peaks)
+        model = ir.load(source)
+        fp8.quantise(model, names, peaks)
         return model
 
+    def attempt(names: list[str]) -> Runner:
+        return sensitivity.runner(quantised(names), source)
+
     # Its error is relative to each value, as bf16's is, so the nodes that suffer most are the same.
-    lowered, export = _search(job, _Lowering("bf16", source, nodes, lambda n: sensitivity.runner(quantised(n), source)))
+    lowered, export = _search(job, _Lowering("bf16", source, nodes, attempt))
     graphs.write(quantised(lowered), job.folder / FILE)
     return replace(export, optimise=False, notes=(*export.notes, _calibrated_range(job, samples)))
 
 
 def _calibrated_range(job: Job, fitting: Sequence[Case]) -> str:
-    seen: dict[str, list[float]] = {}
+    """The note that says which values the calibration saw."""
+    ends_by_input: dict[str, list[float]] = {}
     for inputs in map(job.gate.store.inputs, fitting):
         for name, array in inputs.items():
-            if array.dtype.kind == "f" and (finite := array[np.isfinite(array)]).size:
-                seen.setdefault(name, []).extend((float(finite.min()), float(finite.max())))
-    spans = brief(", ".join(f"{name} from {min(ends):.3g} to {max(ends):.3g}" for name, ends in seen.items()), 200)
-    on = count(len(fitting), "sample") + (f", with {spans}" if spans else "")
-    return f"It was calibrated on {on}. Values beyond that range are clipped, and the gate does not hold for them."
+            if array.dtype.kind == "f" and np.isfinite(array).any():
+                finite = array[np.isfinite(array)]
+                ends_by_input.setdefault(name, []).extend((float(finite.min()), float(finite.max())))
+    basis = count(len(fitting), "sample")
+    if ends_by_input:
+        spans = ", ".join(f"{name} from {min(ends):.3g} to {max(ends):.3g}" for name, ends in ends_by_input.items())
+        basis += f", with {brief(spans, 200)}"
+    return f"It was calibrated on {basis}. Values beyond that range are clipped, and the gate does not hold for them."
 
 
 def _smoothed_if_better(job: Job, source: Path, nodes: Sequence[str], fitting: Sequence[Case]) -> Path:
     """The graph with its channels evened out, if int8 comes near the gate without that, and errs less with it."""
-    store, samples = job.gate.store, lossy.tuning_samples(job.gate.reference)
-    inputs, exact = list(map(store.inputs, samples)), list(map(store.answer, samples))
-    plain, smoothed = sensitivity.simulated(source, nodes, "int8"), source.with_name("smoothed.onnx")
+    store = job.gate.store
+    samples = lossy.tuning_samples(job.gate.reference)
+    inputs = list(map(store.inputs, samples))
+    exact = list(map(store.answer, samples))
+    plain = sensitivity.simulated(source, nodes, "int8")
     if not _fault(job, plain, _WIDE_MARGIN):
         return source
     before = sensitivity.error_of(plain, inputs, exact)
     del plain  # it holds a copy of the weights
-    if not (changed := smoothing.smooth(source, smoothed, nodes, map(store.inputs, fitting))):
+    smoothed = source.with_name("smoothed.onnx")
+    changed = smoothing.smooth(source, smoothed, nodes, map(store.inputs, fitting))
+    if not changed:
         return source
     after = sensitivity.error_of(sensitivity.simulated(smoothed, nodes, "int8"), inputs, exact)
     print(f"Smoothing {count(changed, 'product')} takes the squared error from {before:.3g} to {after:.3g}.")
@@ -142,25 +171,29 @@ def _smoothed_if_better(job: Job, source: Path, nodes: Sequence[str], fitting: S
 def _prepared(job: Job) -> Path:
     """The base graph with constants and batch norms folded, every value typed, and every node named."""
     assert job.base
-    options, folded = onnxruntime.SessionOptions(), job.scratch / "folded.onnx"
+    folded = job.scratch / "folded.onnx"
+    options = onnxruntime.SessionOptions()
     levels = onnxruntime.GraphOptimizationLevel  # the basic level writes only standard operators
     options.graph_optimization_level = levels.ORT_ENABLE_BASIC if job.base.optimise else levels.ORT_DISABLE_ALL
-    options.optimized_model_filepath, options.intra_op_num_threads = str(folded), 1
+    options.optimized_model_filepath = str(folded)
+    options.intra_op_num_threads = 1
     options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "folded.data")
     options.add_session_config_entry("session.disable_prepacking", "1")
     onnxruntime.InferenceSession(str(graph_file(job.base.folder / FILE)), options, providers=["CPUExecutionProvider"])
     model = ir.load(folded)
     for step in (passes.RemoveUnusedOpsetsPass(), passes.ShapeInferencePass(strict_mode=False), passes.NameFixPass()):
         model = step(model).model
-    ir.save(model, source := job.scratch / "source.onnx")
+    source = job.scratch / "source.onnx"
+    ir.save(model, source)
     return source
 
 
 def _search(job: Job, lowering: _Lowering) -> tuple[list[str], Exported]:
     """The nodes to lower, which are those of the last attempt made."""
     assert job.base
-    nodes, ratio = lowering.nodes, job.gate.options.max_fallback_ratio
-    most = min(math.floor(ratio * len(nodes) + 1e-9), len(nodes) - 1)
+    nodes = lowering.nodes
+    ratio = job.options.max_fallback_ratio
+    most = min(math.floor(ratio * len(nodes) + 1e-9), len(nodes) - 1)  # that may stay in fp32
     if len(lowering.overflowing) > most:
         raise ConversionError(
             f"{len(lowering.overflowing)} of its {count(len(nodes), 'node')} would overflow on the samples or probes, "
@@ -173,10 +206,12 @@ def _search(job: Job, lowering: _Lowering) -> tuple[list[str], Exported]:
         print(f"With {len(kept)} of {len(nodes)} nodes in fp32: {fault or 'within the gate'}. Kept: {sorted(kept)}")
         if not fault:
             break
-    notes = [f"{len(kept)} of {count(len(nodes), 'node')} stay in fp32."] if kept else []
-    advice = "A higher --max-fallback-ratio would keep more nodes in fp32" if fault and most < len(nodes) - 1 else None
-    share = len(kept) / len(nodes)
-    return lowered, Exported(None, tuple(notes), optimise=job.base.optimise, fallback_ratio=share, advice=advice)
+    export = Exported(optimise=job.base.optimise, fallback_ratio=len(kept) / len(nodes))
+    if kept:
+        export = replace(export, notes=(f"{len(kept)} of {count(len(nodes), 'node')} stay in fp32.",))
+    if fault and most < len(nodes) - 1:
+        export = replace(export, advice="A higher --max-fallback-ratio would keep more nodes in fp32")
+    return lowered, export
 
 
 def _fallbacks(job: Job, lowering: _Lowering, most: int) -> Iterator[set[str]]:
@@ -186,16 +221,18 @@ def _fallbacks(job: Job, lowering: _Lowering, most: int) -> Iterator[set[str]]:
     if len(forced) == most:
         return
     samples = lossy.tuning_samples(job.gate.reference)
-    few = samples[: 16 if job.gate.reference.weight_bytes < 4 << 20 else 2]
+    is_small = job.gate.reference.weight_bytes < 4 << 20
+    inputs = list(map(job.gate.store.inputs, samples[: 16 if is_small else 2]))
     rest = [name for name in lowering.nodes if name not in forced]
-    ranking = sensitivity.ranked(lowering.source, rest, lowering.precision, list(map(job.gate.store.inputs, few)))
-    removed = list(itertools.accumulate(energy for _, energy in ranking))
+    ranking = sensitivity.ranked(lowering.source, rest, lowering.precision, inputs)
+    removed = list(itertools.accumulate(energy for _, energy in ranking))  # by keeping the worst one, two and so on
     sizes = [1 + sum(part < share * removed[-1] for part in removed) for share in (0.3, 0.6, 0.85, 0.97)]
     for size in sorted({min(size, most - len(forced)) for size in (*sizes, most)}):
         yield forced | {name for name, _ in ranking[:size]}
 
 
 def _fault(job: Job, run: Runner, margin: float = _MARGIN) -> str | None:
+    """What the gate finds on the tuning samples, if it allows only this share of its usual error."""
     gate = replace(job.gate, options=replace(job.gate.options, **job.gate.options.limits(margin)))
     judge = Judge(gate, "converted", job.user_check)
     judge.replay(run, lossy.tuning_samples(gate.reference))

@@ -7,6 +7,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from repo_builder.backends.onnx import FILE, sensitivity
+from repo_builder.backends.onnx.graphs import computed_values
 from repo_builder.domain import Artifact, Case
 from repo_builder.interfaces import Job
 from repo_builder.runtime.onnx_session import graph_file
@@ -21,7 +22,8 @@ def typed(base: Artifact, scratch: Path) -> Path:
     model = ir.load(graph_file(base.folder / FILE))
     for step in (passes.ShapeInferencePass(strict_mode=False), passes.NameFixPass()):
         model = step(model).model
-    ir.save(model, source := scratch / "source.onnx", external_data="source.data")
+    source = scratch / "source.onnx"
+    ir.save(model, source, external_data="source.data")
     return source
 
 
@@ -31,25 +33,31 @@ def runs(job: Job) -> list[Arrays]:
     cases = [case for case in reference.cases if not case.far and not reference.is_beyond(case.shapes)]
     specs = reference.signature.inputs
 
-    def sizes(case: Case) -> list[int]:
+    def lengths(case: Case) -> list[int]:
+        """Its sizes on the axes that vary, less the first."""
         pairs = zip(specs, case.shapes, strict=True)
         return [size for spec, shape in pairs for dim, size in zip(spec.shape[1:], shape[1:], strict=True) if dim < 0]
 
-    chosen: list[Case] = []
-    for _ in range(2):
-        taken = {0, 1, 2, 3}.union(*map(sizes, chosen))
-        chosen.append(min(cases, key=lambda c: (not c.rows, len(taken.intersection(sizes(c))), c.is_probe, sizes(c))))
-    inputs = list(map(job.gate.store.inputs, chosen))
+    def best_without(taken: set[int]) -> Case:
+        def drawbacks(case: Case) -> tuple[bool, int, bool, list[int]]:
+            return not case.rows, len(taken.intersection(lengths(case))), case.is_probe, lengths(case)
+
+        return min(cases, key=drawbacks)
+
+    batch_sizes = {0, 1, 2, 3}  # a length that equals one of these could be taken for the batch
+    first = best_without(batch_sizes)
+    second = best_without(batch_sizes.union(lengths(first)))
+    inputs = [job.gate.store.inputs(first), job.gate.store.inputs(second)]
     if reference.signature.batch_limit < 2:
         return inputs
-    counts = (2, 3) if reference.signature.batch_limit > 2 else (1, 2)
-    return [join([take_rows(one, 0, 1)] * rows) for one, rows in zip(inputs, counts, strict=True)]
+    row_counts = (2, 3) if reference.signature.batch_limit > 2 else (1, 2)
+    return [join([take_rows(arrays, 0, 1)] * rows) for arrays, rows in zip(inputs, row_counts, strict=True)]
 
 
 def shapes(source: Path, runs: Sequence[Arrays]) -> Shapes:
     """`source` has its weights in a file beside it. Values within If and Loop are left out."""
     model = ir.load(source)
-    values = [value for node in model.graph for value in node.outputs if isinstance(value.type, ir.TensorType)]
+    values = [value for value in computed_values(model.graph) if isinstance(value.type, ir.TensorType)]
     values.extend(model.graph.inputs)
     model.graph.outputs.clear()
     for number, value in enumerate(values):
@@ -57,12 +65,21 @@ def shapes(source: Path, runs: Sequence[Arrays]) -> Shapes:
         model.graph.append(ir.node("Shape", [value], outputs=[size]))
         model.graph.outputs.append(size)
     answers = [list(answer.values()) for answer in map(sensitivity.runner(model, source), runs)]
-    return {str(value.name): [tuple(answer[n].tolist()) for answer in answers] for n, value in enumerate(values)}
+    return {
+        str(value.name): [tuple(answer[number].tolist()) for answer in answers] for number, value in enumerate(values)
+    }
 
 
 def declare(model: ir.Model, seen: Shapes) -> None:
-    """Axes that had the same sizes on all runs get one name."""
-    for value in (*model.graph.inputs, *(value for node in model.graph for value in node.outputs)):
-        if len({len(shape) for shape in seen.get(str(value.name), ())}) == 1:
-            axes = zip(*seen[str(value.name)], strict=True)
-            value.shape = ir.Shape([s[0] if len(set(s)) == 1 else "size_" + "_".join(map(str, s)) for s in axes])
+    """Give each value the shape that it was seen to have, unless its rank changed between the runs."""
+    for value in (*model.graph.inputs, *computed_values(model.graph)):
+        on_each_run = seen.get(str(value.name), [])
+        if len(set(map(len, on_each_run))) == 1:
+            value.shape = ir.Shape([_dimension(sizes) for sizes in zip(*on_each_run, strict=True)])
+
+
+def _dimension(sizes: Sequence[int]) -> int | str:
+    """For an axis that had these sizes. Axes that vary, and had the same sizes on all runs, get one name."""
+    if len(set(sizes)) == 1:
+        return sizes[0]
+    return "size_" + "_".join(map(str, sizes))

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from repo_builder.backends.onnx import int8, sensitivity
+from repo_builder.backends.onnx import graphs, int8, sensitivity
 from repo_builder.runtime.structure import Array, Arrays
 
 _UNEVEN = 2  # times the usual channel's peak; evening out less would not pay for the multiplication
@@ -23,10 +23,14 @@ def smooth(source: Path, target: Path, names: Collection[str], inputs: Iterable[
     for node in model.graph:
         if node.name in names and (value := _input_of(node)):
             products.setdefault(str(value.name), []).append(node)
+    if not products:
+        return 0
     changed = 0
-    for name, peaks in channel_peaks(source, list(products), inputs).items() if products else ():
-        usual = np.median(peaks[peaks > 0]) if peaks.any() else np.inf
-        if peaks.max(initial=0) > _UNEVEN * usual:
+    for name, peaks in channel_peaks(source, list(products), inputs).items():
+        if not peaks.any():
+            continue
+        usual = np.median(peaks[peaks > 0])
+        if peaks.max() > _UNEVEN * usual:
             # The square root shares the unevenness between the input and the weights, which are rounded too.
             _rescale(model.graph, products[name], np.sqrt(np.maximum(peaks / usual, 1)).astype(np.float32))
             changed += len(products[name])
@@ -42,8 +46,10 @@ def _input_of(node: ir.Node) -> ir.Value | None:
     value, weights = node.inputs[:2]
     if value is None or value.const_value is not None or weights is None or weights.const_value is None:
         return None
-    is_own = len(weights.uses()) == 1 and not weights.is_graph_output()
-    return value if is_own and len(weights.const_value.shape) == 2 else None
+    is_shared = len(weights.uses()) != 1 or weights.is_graph_output()
+    if is_shared or len(weights.const_value.shape) != 2:
+        return None
+    return value
 
 
 def channel_peaks(source: Path, names: Sequence[str], inputs: Iterable[Arrays]) -> dict[str, Array]:
@@ -55,20 +61,20 @@ def channel_peaks(source: Path, names: Sequence[str], inputs: Iterable[Arrays]) 
         size = ir.Value(name=f"size_of_{number}", type=ir.TensorType(ir.DataType.FLOAT))
         model.graph.append(ir.node("Abs", [values[name]], outputs=[size]))
         model.graph.outputs.append(size)
-    run, peaks = sensitivity.runner(model, source), dict[str, Array]()
-    for item in inputs:
-        for name, sizes in zip(names, run(item).values(), strict=True):
-            found = sizes.max(tuple(range(sizes.ndim - 1)), initial=0, where=np.isfinite(sizes))
-            peaks[name] = np.maximum(peaks.get(name, 0), found)
+    run = sensitivity.runner(model, source)
+    peaks: Arrays = {}
+    for arrays in inputs:
+        for name, sizes in zip(names, run(arrays).values(), strict=True):
+            largest = sizes.max(tuple(range(sizes.ndim - 1)), initial=0, where=np.isfinite(sizes))
+            peaks[name] = np.maximum(peaks.get(name, 0), largest)
     return peaks
 
 
 def _rescale(graph: ir.Graph, products: Sequence[ir.Node], factors: Array) -> None:
-    name, kind = f"{products[0].name}_smoothing", ir.TensorType(ir.DataType.FLOAT)
-    inverse = ir.Value(name=f"{name}_factors", type=kind, shape=ir.Shape(factors.shape))
-    inverse.const_value = ir.tensor(1 / factors)
-    graph.register_initializer(inverse)
-    evened = ir.Value(name=f"{name}_output", type=kind)
+    """Divide the channels of these products' one input by the factors, and multiply their weights to match."""
+    name = f"{products[0].name}_smoothing"
+    inverse = graphs.initializer(graph, f"{name}_factors", 1 / factors)
+    evened = ir.Value(name=f"{name}_output", type=ir.TensorType(ir.DataType.FLOAT))
     graph.insert_before(products[0], ir.node("Mul", [products[0].inputs[0], inverse], outputs=[evened], name=name))
     for node in products:
         weights = node.inputs[1]
