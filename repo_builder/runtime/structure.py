@@ -20,6 +20,8 @@ make a layout version 3. With state, "sequence_rows" says whether each row is a 
 A model's *layout* is {"version", "parameters", "call", "result"}. "parameters" binds a call's arguments to names,
 "call" is the tree of those named arguments, and "result" is the tree of the result. It travels in the model's config.
 Strings are flattened to an object array of bytes, in UTF-8.
+
+`values` has what needs no tree. Other modules import its names from here.
 """
 
 from __future__ import annotations
@@ -34,21 +36,21 @@ from collections.abc import Callable, Collection, Container, Iterator, Mapping, 
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+
+from .values import DTYPES as DTYPES
+from .values import Array as Array
+from .values import Arrays as Arrays
+from .values import StructureError as StructureError
+from .values import framework_of, in_words, to_strings
+from .values import is_torch as is_torch
+from .values import members as members
+from .values import string_kind as string_kind
+from .values import to_array as to_array
 
 LAYOUT_VERSION = 4  # the newest that can be read
-DTYPES = frozenset(
-    ["bool", "float16", "float32", "float64", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))]
-)
 
-Array = NDArray[Any]
-Arrays = dict[str, Array]
-Node = dict[str, Any]
+Node = dict[str, Any]  # JSON, in one of the forms above
 Key = str | int  # of a container's member
-
-
-class StructureError(ValueError):
-    """A value cannot be served, or is not built like the samples. The message names the path to it."""
 
 
 class Fields(dict[str, Any]):
@@ -61,76 +63,37 @@ class Fields(dict[str, Any]):
             raise AttributeError(name) from None
 
 
-def is_torch(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+def step(path: str, key: object) -> str:
+    """The path to a member, as messages spell it."""
+    if not path:
+        return str(key)
+    return f"{path}[{key!r}]"
 
 
-def framework_of(value: object) -> str | None:
-    """ "jax" or "tensorflow", for a tensor of one of those."""
-    for name, kind in (("jax", "Array"), ("tensorflow", "Tensor")):
-        if isinstance(value, getattr(sys.modules.get(name), kind, ())):
-            return name
-    return None
+# Making a tree
 
 
-def holds_tensors(value: Any, framework: str) -> bool:
-    return framework_of(value) == framework or any(holds_tensors(v, framework) for v in (members(value) or {}).values())
-
-
-def string_kind(value: Any) -> str | None:
-    """ "str" or "bytes", for one of those, an array or plain tuple of them, or lists of them."""
-    if isinstance(value, (str, bytes)):
-        return "str" if isinstance(value, str) else "bytes"
-    if isinstance(value, np.ndarray) and value.dtype.kind in "OSUT":
-        value = value.ravel().tolist()
-    if type(value) not in (list, tuple) or not value:
-        return None
-    if isinstance(value, tuple) and not isinstance(value[0], (str, bytes)):
-        return None
-    kind = None if isinstance(value[0], np.ndarray) else string_kind(value[0])
-    alike = all(isinstance(item, (str, bytes)) == isinstance(value[0], (str, bytes)) for item in value)
-    return kind if kind and alike and all(string_kind(item) == kind for item in value) else None
-
-
-def members(value: Any) -> dict[Any, Any] | None:
-    """A container's members by key, field name or index. None for anything else."""
-    if isinstance(value, Mapping):
-        return dict(value.items())
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, (list, tuple)):
-        return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
-    return None
-
-
-def outline(value: Any, path: str, classes: dict[str, type], texts: Collection[str] = ()) -> Node:
+def outline(value: object, path: str, classes: dict[str, type], texts: Collection[str] = ()) -> Node:
     """A value's tree, with its tensors not yet named. The classes that it mentions are added to `classes`.
 
     A str, or a list of them, is a constant unless its path is in `texts`. Any other list there travels as JSON.
     """
-    if path in texts and isinstance(value, list) and not string_kind(value):
+    strings = string_kind(value)
+    if path in texts and isinstance(value, list) and not strings:
         return json_node("list")
-    if (form := string_kind(value)) and (form == "bytes" or path in texts or isinstance(value, np.ndarray)):
-        holder = value.dtype.kind if isinstance(value, np.ndarray) else "tuple" if isinstance(value, tuple) else "list"
-        return {"type": "tensor", "form": form, "rank": _to_strings(value, path).ndim, "holder": holder}
+    if strings and (strings == "bytes" or path in texts or isinstance(value, np.ndarray)):
+        return {"type": "tensor", "form": strings, "rank": to_strings(value, path).ndim, "holder": _holder(value)}
     if value is None or isinstance(value, str):
         return {"type": "constant", "value": value}
-    inside = members(value)
-    if inside is None:
-        rank = to_array(value, path).ndim
-        narrow = {"bfloat16": True} if "bfloat16" in str(getattr(value, "dtype", "")) else {}
-        return {"type": "tensor", "form": _form(value), "rank": rank, **narrow}
-    if odd := [key for key in inside if not isinstance(key, (str, int))]:
-        raise StructureError(f"{path} has the key {odd[0]!r}, but only strings and integers can be keys")
-    if isinstance(value, (list, tuple)):
-        kind = "namedtuple" if hasattr(value, "_fields") else "list" if isinstance(value, list) else "tuple"
-    else:
-        kind = "dict" if isinstance(value, Mapping) else "dataclass"
-    items = [outline(item, step(path, key), classes, texts) for key, item in inside.items()]
-    node: Node = {"type": kind, "keys": list(inside), "items": items}
-    # torch.max and its like return tuples of a class with named fields, which is built from one sequence.
-    if kind == "namedtuple" or dataclasses.is_dataclass(value) or type(value).__module__ == "torch.return_types":
+    contents = members(value)
+    if contents is None:
+        return _tensor_node(value, path)
+    for key in contents:
+        if not isinstance(key, (str, int)):
+            raise StructureError(f"{path} has the key {key!r}, but only strings and integers can be keys")
+    items = [outline(item, step(path, key), classes, texts) for key, item in contents.items()]
+    node: Node = {"type": _container_type(value), "keys": list(contents), "items": items}
+    if _needs_its_class(value):
         node["class"] = f"{type(value).__module__}:{type(value).__qualname__}"
         classes[node["class"]] = type(value)
     return node
@@ -140,23 +103,55 @@ def json_node(holder: str, rank: int = 1) -> Node:
     return {"type": "tensor", "form": "json", "rank": rank, "holder": holder}
 
 
-def version_of(layout: Node) -> int:
-    nodes = [node for side in ("call", "result") if side in layout for _, node in tensors(layout[side])]
-    return 3 if any(node["form"] == "json" or "state" in node for node in nodes) else 1 + is_flexible(layout["call"])
+def _holder(strings: object) -> str:
+    if isinstance(strings, np.ndarray):
+        return str(strings.dtype.kind)
+    if isinstance(strings, tuple):
+        return "tuple"
+    return "list"
 
 
-def moved(node: Node, value: Any, *, to_front: bool) -> Any:
-    """An array or any framework's tensor, with its batch axis first, or back where the model has it."""
-    if not (axis := node.get("batch_axis")):
-        return value
-    rest = [*range(axis + 1, node["rank"])]
-    order = [axis, *range(axis), *rest] if to_front else [*range(1, axis + 1), 0, *rest]
+def _tensor_node(value: object, path: str) -> Node:
+    node: Node = {"type": "tensor", "form": _form(value), "rank": to_array(value, path).ndim}
+    if "bfloat16" in str(getattr(value, "dtype", "")):
+        node["bfloat16"] = True
+    return node
+
+
+def _form(value: object) -> str:
     if is_torch(value):
-        return value.permute(order).contiguous()
-    return value.transpose(order) if hasattr(value, "transpose") else sys.modules["tensorflow"].transpose(value, order)
+        return "torch"
+    if isinstance(value, (np.ndarray, np.generic)) or framework_of(value):
+        return "numpy"
+    if isinstance(value, bool):
+        return "bool"
+    if isinstance(value, int):
+        return "int"
+    return "float"
 
 
-def tensors(node: Node, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Node]]:
+def _container_type(value: object) -> str:
+    if isinstance(value, (list, tuple)) and hasattr(value, "_fields"):
+        return "namedtuple"
+    if isinstance(value, list):
+        return "list"
+    if isinstance(value, tuple):
+        return "tuple"
+    if isinstance(value, Mapping):
+        return "dict"
+    return "dataclass"
+
+
+def _needs_its_class(container: object) -> bool:
+    # torch.max and its like return tuples of a class with named fields, which is built from one sequence.
+    is_torch_result = type(container).__module__ == "torch.return_types"
+    return _container_type(container) == "namedtuple" or dataclasses.is_dataclass(container) or is_torch_result
+
+
+# Reading a tree
+
+
+def tensors(node: Node, path: tuple[Key, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Node]]:
     """Every tensor node, in order, with the keys that lead to it."""
     if node["type"] == "tensor":
         yield path, node
@@ -164,224 +159,277 @@ def tensors(node: Node, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any,
         yield from tensors(item, (*path, key))
 
 
+def version_of(layout: Node) -> int:
+    """The oldest version that has all which this layout uses."""
+    nodes = [node for side in ("call", "result") if side in layout for _, node in tensors(layout[side])]
+    if any(node["form"] == "json" or "state" in node for node in nodes):
+        return 3
+    if is_flexible(layout["call"]):
+        return 2
+    return 1
+
+
 def has_lists(node: Node) -> bool:
     return node["type"] == "repeated" or any(map(has_lists, node.get("items", ())))
 
 
 def is_flexible(node: Node) -> bool:
+    """Whether it has a list of any length, or something optional."""
     return has_lists(node) or bool(optional_names(node))
 
 
-def optional_names(node: Node, within: bool = False) -> set[str]:
-    within |= "optional" in node
-    own = {node["name"]} if within and node["type"] == "tensor" else set()
-    return own.union(*(optional_names(item, within) for item in node.get("items", ())))
+def optional_names(node: Node) -> set[str]:
+    """The tensors that are optional, or lie within something that is."""
+    if "optional" in node:
+        return {leaf["name"] for _, leaf in tensors(node)}
+    return {name for item in node.get("items", ()) for name in optional_names(item)}
 
 
 def without_torch(tree: Node) -> None:
     """Have the tree's torch tensors rebuilt as NumPy arrays."""
     for _, node in tensors(tree):
-        node["form"] = "numpy" if node["form"] == "torch" else node["form"]
+        if node["form"] == "torch":
+            node["form"] = "numpy"
 
 
-def leaves(node: Node, value: Any, path: str) -> Iterator[tuple[Node, Any, str]]:
-    """Pair each tensor node with its part of `value`, and the path to that part."""
-    if value is None and "optional" in node:
-        return
-    if node["type"] == "constant":
-        if not (value is None or isinstance(value, str)) or value != node["value"]:
-            raise StructureError(f"{path} is {_what(value)}, but it is {node['value']!r} in the first sample")
-        return
-    inside = _packed(node, value, path) if node["type"] == "repeated" else members(value)
-    if node["type"] == "tensor":
-        if (inside is not None and "holder" not in node) or value is None:
-            raise StructureError(f"{path} is {_what(value)}, but it is a tensor or a number in the first sample")
-        yield node, moved(node, value, to_front=True), path
-        return
-    if inside is None:
-        raise StructureError(f"{path} is {_what(value)}, but it is a {node['type']} in the first sample")
-    if node["type"] == "namedtuple" and isinstance(value, (list, tuple)) and len(value) == len(node["keys"]):
-        inside = dict(zip(node["keys"], value, strict=True))
-    expected = dict(zip(node["keys"], node["items"], strict=True))
-    for key in inside:
-        if key not in expected and inside[key] is not None:
-            raise StructureError(f"{step(path, key)} is not in the first sample, so it is not served")
-    for key, item in expected.items():
-        if key not in inside and "optional" not in item and item != {"type": "constant", "value": None}:
-            raise StructureError(f"{step(path, key)} is missing, but the first sample has it")
-        yield from leaves(item, inside.get(key), step(path, key))
-
-
-def _packed(node: Node, value: Any, path: str) -> Arrays:
-    if not isinstance(value, (list, tuple)):
-        raise StructureError(f"{path} is {_what(value)}, but it is a {node['as']} in the first sample")
-    entries, packed = [flatten(node["item"], item, step(path, index)) for index, item in enumerate(value)], {}
-    for _, leaf in tensors(node["item"]):
-        arrays = [entry[leaf["name"]] for entry in entries]
-        if odd := [array.dtype for array in arrays if array.dtype != leaf["dtype"]]:
-            raise StructureError(f"{path} holds {odd[0]}, but {leaf['dtype']} in the first sample")
-        packed[f"{leaf['name']}values"] = np.concatenate([np.empty(0, leaf["dtype"]), *map(np.ravel, arrays)])
-        packed[f"{leaf['name']}shapes"] = np.array([a.shape for a in arrays], np.int64).reshape(-1, leaf["rank"] or 1)
-    return packed
-
-
-def _unpacked(node: Node, packed: dict[str, Any], classes: Mapping[str, type]) -> Any:
-    pieces: dict[str, list[Any]] = {}
-    for _, leaf in tensors(node["item"]):
-        name, start = leaf["name"], 0
-        values, shapes, pieces[name] = packed[f"{name}values"], packed[f"{name}shapes"].tolist(), []
-        if sum(map(math.prod, shapes)) != len(values) or any(size < 0 for shape in shapes for size in shape):
-            raise StructureError(f"{name}shapes does not describe the {len(values)} values in {name}values")
-        for shape in shapes:
-            piece = values[start : (start := start + math.prod(shape))].reshape(shape if leaf["rank"] else ())
-            pieces[name].append(piece if leaf["form"] in ("torch", "numpy") else piece.item())
-    entries = (dict(zip(pieces, entry, strict=True)) for entry in zip(*pieces.values(), strict=True))
-    items = [rebuild(node["item"], functools.partial(_named, entry), classes) for entry in entries]
-    return tuple(items) if node["as"] == "tuple" else items
-
-
-def _named(values: Mapping[str, Any], node: Node) -> Any:
-    return values[node["name"]]
-
-
-def to_array(value: Any, path: str) -> Array:
-    """A tensor, array or number as an array, which may share its memory."""
+def moved(node: Node, value: Any, *, to_front: bool) -> Any:
+    """An array or any framework's tensor, with its batch axis first, or back where the model has it."""
+    axis = node.get("batch_axis")
+    if not axis:
+        return value
+    later_axes = range(axis + 1, node["rank"])
+    order = [axis, *range(axis), *later_axes] if to_front else [*range(1, axis + 1), 0, *later_axes]
     if is_torch(value):
-        dtype = str(value.dtype).removeprefix("torch.")
-        if value.is_nested or str(value.layout) != "torch.strided":
-            raise StructureError(f"{path} is a sparse or nested tensor, which Triton cannot carry; make it dense")
-        if dtype == "bfloat16":  # NumPy lacks it, and NVIDIA's ONNX and PyTorch backends refuse it
-            return to_array(value.float(), path)
-        if dtype in DTYPES:
-            return np.asarray(value.detach().cpu().resolve_neg().numpy())
-    elif isinstance(value, (np.ndarray, np.generic, bool, int, float)) or framework_of(value):
-        array = np.asarray(value)
-        array = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
-        dtype = array.dtype.name
-        if dtype in DTYPES:
-            return array if array.dtype.isnative else array.astype(dtype)
-    else:
-        raise StructureError(
-            f"{path} is {_what(value)}, which cannot be served; use tensors, arrays and numbers, "
-            "in lists, tuples, mappings or dataclasses"
-        )
-    raise StructureError(f"{path} has dtype {dtype}, which cannot be served; cast it to a float, integer or bool type")
+        return value.permute(order).contiguous()
+    if hasattr(value, "transpose"):
+        return value.transpose(order)
+    return sys.modules["tensorflow"].transpose(value, order)
 
 
-def _to_strings(value: Any, path: str) -> Array:
-    array = np.array(value, dtype=object)
-    if odd := [item for item in array.flat if not isinstance(item, (str, bytes))]:
-        what = "lists of different lengths" if isinstance(odd[0], (list, tuple)) else _what(odd[0])
-        raise StructureError(f"{path} holds {what}, but it must be strings, with as many in each row")
-    try:
-        encoded = [item.encode() if isinstance(item, str) else bytes(item) for item in array.flat]
-    except UnicodeEncodeError as error:
-        raise StructureError(f"{path} cannot be encoded as UTF-8: {error.reason}") from None
-    return np.array(encoded, dtype=object).reshape(array.shape)
+# From a value to its arrays
 
 
-def _to_json(node: Node, value: Any, path: str) -> Array:
-    def plain(item: Any) -> Any:
-        if (inside := members(item)) is not None:
-            return inside
-        if not hasattr(item, "tolist"):
-            raise StructureError(f"{path} holds {_what(item)}, which JSON cannot; use strings, numbers and arrays")
-        return item.tolist()
-
-    if node["holder"] == "columns" and isinstance(value, Mapping):
-        value = [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)]
-    if node["rank"] and not isinstance(value, (list, tuple, np.ndarray)):
-        raise StructureError(f"{path} is {_what(value)}, but it is a list in the first sample")
-    texts = [json.dumps(row, default=plain, ensure_ascii=False) for row in (value if node["rank"] else [value])]
-    return _to_strings(texts if node["rank"] else texts[0], path)
-
-
-def _from_json(node: Node, array: Array) -> Any:
-    try:
-        rows = [json.loads(item) for item in array.flat]
-    except (ValueError, RecursionError) as error:
-        raise StructureError(f"{node['name']} is not JSON: {error}") from None
-    if node["holder"] == "columns":
-        return {key: [row[key] for row in rows] for key in next(iter(rows), ())}
-    return rows if node["rank"] else rows[0]
-
-
-def _from_strings(node: Node, array: Array) -> Any:
-    if node["form"] == "json":
-        return _from_json(node, array)
-    try:
-        items = [item.decode() if node["form"] == "str" else item for item in array.flat]
-    except UnicodeDecodeError as error:
-        raise StructureError(f"{node['name']} is not valid UTF-8: {error.reason} at byte {error.start}") from None
-    strings = np.array(items, dtype=object).reshape(array.shape if node["rank"] else ())
-    if node["holder"] in ("list", "tuple"):
-        return tuple(strings.tolist()) if node["holder"] == "tuple" else strings.tolist()
-    return strings.astype(node["holder"]) if node["holder"] in "SU" else strings
-
-
-def flatten(node: Node, value: Any, path: str, *, one_row: bool = False) -> Arrays:
+def flatten(node: Node, value: object, path: str, *, one_row: bool = False) -> Arrays:
     """Copy a value's tensors out, by name. A scalar becomes shape (1,).
 
     With `one_row`, an output from which the model squeezed its own batch axis gets that axis back.
     """
     arrays = {}
-    for leaf, item, where in leaves(node, value, path):
+    for leaf, part, part_path in leaves(node, value, path):
         if leaf["form"] == "json":
-            array = _to_json(leaf, item, where)
+            array = _to_json(leaf, part, part_path)
+        elif "holder" in leaf:
+            array = to_strings(part, part_path)
         else:
-            array = _to_strings(item, where) if "holder" in leaf else to_array(item, where)
+            array = to_array(part, part_path)
         if one_row and leaf.get("squeezed") and array.ndim == leaf["rank"] - 1:
             array = array[None]
         if array.ndim != leaf["rank"]:
-            raise StructureError(f"{where} has rank {array.ndim}, but rank {leaf['rank']} in the first sample")
+            raise StructureError(f"{part_path} has rank {array.ndim}, but rank {leaf['rank']} in the first sample")
         arrays[leaf["name"]] = np.array(array, order="C", ndmin=1)
     return arrays
 
 
+def leaves(node: Node, value: object, path: str) -> Iterator[tuple[Node, Any, str]]:
+    """Pair each tensor node with its part of `value`, and the path to that part."""
+    if value is None and "optional" in node:
+        return
+    if node["type"] == "constant":
+        if not (value is None or isinstance(value, str)) or value != node["value"]:
+            raise _unlike_the_sample(path, value, repr(node["value"]))
+    elif node["type"] == "tensor":
+        if value is None or ("holder" not in node and members(value) is not None):
+            raise _unlike_the_sample(path, value, "a tensor or a number")
+        yield node, moved(node, value, to_front=True), path
+    else:
+        contents = _checked_members(node, value, path)
+        for key, item in zip(node["keys"], node["items"], strict=True):
+            may_be_left_out = "optional" in item or item == {"type": "constant", "value": None}
+            if key not in contents and not may_be_left_out:
+                raise StructureError(f"{step(path, key)} is missing, but the first sample has it")
+            yield from leaves(item, contents.get(key), step(path, key))
+
+
+def _checked_members(node: Node, value: object, path: str) -> Mapping[Any, object]:
+    """A container's members under the node's keys. It may have no others, unless they are None."""
+    contents = _packed(node, value, path) if node["type"] == "repeated" else members(value)
+    if contents is None:
+        raise _unlike_the_sample(path, value, f"a {node['type']}")
+    if node["type"] == "namedtuple" and isinstance(value, (list, tuple)) and len(value) == len(node["keys"]):
+        return dict(zip(node["keys"], value, strict=True))  # any sequence of that length stands for it
+    served_keys = set(node["keys"])
+    for key, member in contents.items():
+        if key not in served_keys and member is not None:
+            raise StructureError(f"{step(path, key)} is not in the first sample, so it is not served")
+    return contents
+
+
+def _unlike_the_sample(path: str, value: object, expected: str) -> StructureError:
+    return StructureError(f"{path} is {in_words(value)}, but it is {expected} in the first sample")
+
+
+def _packed(node: Node, value: object, path: str) -> Arrays:
+    """A list of any length as two arrays for each tensor of its entries: their values, and their shapes."""
+    if not isinstance(value, (list, tuple)):
+        raise _unlike_the_sample(path, value, f"a {node['as']}")
+    entries = [flatten(node["item"], item, step(path, index)) for index, item in enumerate(value)]
+    packed = {}
+    for _, leaf in tensors(node["item"]):
+        name = leaf["name"]
+        arrays = [entry[name] for entry in entries]
+        for array in arrays:
+            if array.dtype != leaf["dtype"]:
+                raise StructureError(f"{path} holds {array.dtype}, but {leaf['dtype']} in the first sample")
+        packed[f"{name}values"] = np.concatenate([np.empty(0, leaf["dtype"]), *map(np.ravel, arrays)])
+        packed[f"{name}shapes"] = np.array([array.shape for array in arrays], np.int64).reshape(-1, leaf["rank"] or 1)
+    return packed
+
+
+def _to_json(node: Node, value: object, path: str) -> Array:
+    def plain(item: object) -> object:
+        if (contents := members(item)) is not None:
+            return contents
+        if not hasattr(item, "tolist"):
+            raise StructureError(f"{path} holds {in_words(item)}, which JSON cannot; use strings, numbers and arrays")
+        return item.tolist()
+
+    def text_of(item: object) -> str:
+        return json.dumps(item, default=plain, ensure_ascii=False)
+
+    if node["holder"] == "columns" and isinstance(value, Mapping):
+        value = [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)]
+    if node["rank"] == 0:
+        return to_strings(text_of(value), path)
+    if not isinstance(value, (list, tuple, np.ndarray)):
+        raise _unlike_the_sample(path, value, "a list")
+    return to_strings([text_of(row) for row in value], path)
+
+
+# From arrays to a value
+
+
 def rebuild(
-    node: Node, leaf: Callable[[Node], Any], classes: Mapping[str, type], present: Container[str] | None = None
+    node: Node, leaf: Callable[[Node], object], classes: Mapping[str, type], present: Container[str] | None = None
 ) -> Any:
     """Build the value that a tree describes. `leaf` supplies each tensor; with `present`, only those of these names."""
-
-    def is_absent(part: Node) -> bool:
-        return "optional" in part and present is not None and not any(n["name"] in present for _, n in tensors(part))
-
-    if node["type"] == "constant" or is_absent(node):
+    if node["type"] == "constant" or _is_absent(node, present):
         return node.get("value")
     if node["type"] == "tensor":
         return leaf(node)
-    fields = {
-        key: rebuild(item, leaf, classes, present)
-        for key, item in zip(node["keys"], node["items"], strict=True)
-        if not (item.get("optional") == "omitted" and is_absent(item))
-    }
+    fields = {}
+    for key, item in zip(node["keys"], node["items"], strict=True):
+        is_omitted = item.get("optional") == "omitted" and _is_absent(item, present)
+        if not is_omitted:
+            fields[key] = rebuild(item, leaf, classes, present)
     if node["type"] == "repeated":
         return _unpacked(node, fields, classes)
+    return _container(node, fields, classes)
+
+
+def _is_absent(node: Node, present: Container[str] | None) -> bool:
+    """Whether it is optional, and the request has none of its tensors."""
+    if "optional" not in node or present is None:
+        return False
+    return not any(leaf["name"] in present for _, leaf in tensors(node))
+
+
+def _container(node: Node, fields: dict[Any, object], classes: Mapping[str, type]) -> object:
+    """The node's list, tuple, mapping or dataclass, with these members."""
     items = list(fields.values())
-    kind = classes.get(node["class"]) or _loaded_class(node) if "class" in node else None
     if node["type"] == "list":
         return items
+    container_class = None
+    if "class" in node:
+        container_class = classes.get(node["class"]) or _loaded_class(node)
+    if container_class is None:
+        return _without_a_class(node, fields)
     if node["type"] == "tuple":
-        return (kind or tuple)(items)
+        return container_class(items)
     if node["type"] == "namedtuple":
-        return (kind or namedtuple("Result", node["keys"], rename=True))(*items)
-    if kind is None:
-        return Fields(fields) if "class" in node else fields
+        return container_class(*items)
     if node["type"] == "dict":  # a Hugging Face output is both a mapping and a dataclass
-        return kind(**fields)
-    instance: Any = object.__new__(kind)  # not __init__: __post_init__ has already had its effect on these values
+        return container_class(**fields)
+    instance: object = object.__new__(container_class)  # not __init__: __post_init__ has had its effect on the values
     for name, item in fields.items():
         object.__setattr__(instance, name, item)
     return instance
 
 
+def _without_a_class(node: Node, fields: dict[Any, object]) -> object:
+    """A plain container, or a stand-in for one of a class that this process lacks."""
+    if node["type"] == "tuple":
+        return tuple(fields.values())
+    if node["type"] == "namedtuple":
+        return _namedtuple_class(node["keys"])(*fields.values())
+    if "class" in node:
+        return Fields(fields)
+    return fields
+
+
+def _namedtuple_class(names: Sequence[str]) -> type:
+    return namedtuple("Result", names, rename=True)
+
+
+def _loaded_class(node: Node) -> type | None:
+    """The class that a node names, if it is already imported and fits. A server's word never causes an import."""
+    module, _, qualified_name = node["class"].partition(":")
+    named: object = sys.modules.get(module)
+    for name in qualified_name.split("."):
+        named = getattr(named, "__dict__", {}).get(name)
+    if not isinstance(named, type):
+        return None
+    if issubclass(named, tuple):
+        fits = module == "torch.return_types" or list(getattr(named, "_fields", ())) == node["keys"]
+    else:
+        fits = dataclasses.is_dataclass(named) and set(node["keys"]) <= {f.name for f in dataclasses.fields(named)}
+    return named if fits else None
+
+
+def _unpacked(node: Node, packed: Arrays, classes: Mapping[str, type]) -> Sequence[object]:
+    """The reverse of `_packed`. `packed` may hold torch tensors."""
+    pieces = {leaf["name"]: _pieces(leaf, packed) for _, leaf in tensors(node["item"])}
+    entries = [dict(zip(pieces, entry, strict=True)) for entry in zip(*pieces.values(), strict=True)]
+    items = [rebuild(node["item"], functools.partial(_named, entry), classes) for entry in entries]
+    if node["as"] == "tuple":
+        return tuple(items)
+    return items
+
+
+def _pieces(leaf: Node, packed: Arrays) -> list[object]:
+    """This tensor's value in each entry of the list."""
+    name = leaf["name"]
+    values = packed[f"{name}values"]
+    shapes = packed[f"{name}shapes"].tolist()
+    if sum(map(math.prod, shapes)) != len(values) or any(size < 0 for shape in shapes for size in shape):
+        raise StructureError(f"{name}shapes does not describe the {len(values)} values in {name}values")
+    pieces: list[object] = []
+    start = 0
+    for shape in shapes:
+        end = start + math.prod(shape)
+        piece = values[start:end].reshape(shape if leaf["rank"] else ())
+        if leaf["form"] in ("torch", "numpy"):
+            pieces.append(piece)
+        else:
+            pieces.append(piece.item())
+        start = end
+    return pieces
+
+
+def _named(values: Mapping[str, object], node: Node) -> object:
+    return values[node["name"]]
+
+
 def from_array(node: Node, array: Array, *, as_torch: bool) -> Any:
     """The reverse of `flatten` for one tensor. The result owns its memory."""
+    if node["form"] == "json":
+        return _from_json(node, array)
     if "holder" in node:
         return _from_strings(node, array)
     if node["form"] not in ("torch", "numpy"):
         return array.item()
-    copy = np.array(array.reshape(()) if node["rank"] == 0 else array, order="C")
+    if node["rank"] == 0:
+        array = array.reshape(())
+    copy = np.array(array, order="C")
     if as_torch:
         import torch
 
@@ -389,7 +437,39 @@ def from_array(node: Node, array: Array, *, as_torch: bool) -> Any:
     return copy
 
 
-def bind(parameters: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def _from_json(node: Node, array: Array) -> object:
+    try:
+        rows = [json.loads(item) for item in array.flat]
+    except (ValueError, RecursionError) as error:
+        raise StructureError(f"{node['name']} is not JSON: {error}") from None
+    if node["holder"] == "columns":
+        return {key: [row[key] for row in rows] for key in next(iter(rows), ())}
+    if node["rank"] == 0:
+        return rows[0]
+    return rows
+
+
+def _from_strings(node: Node, array: Array) -> object:
+    items = list(array.flat)
+    if node["form"] == "str":
+        try:
+            items = [item.decode() for item in items]
+        except UnicodeDecodeError as error:
+            raise StructureError(f"{node['name']} is not valid UTF-8: {error.reason} at byte {error.start}") from None
+    strings = np.array(items, dtype=object).reshape(array.shape if node["rank"] else ())
+    if node["holder"] == "list":
+        return strings.tolist()
+    if node["holder"] == "tuple":
+        return tuple(strings.tolist())
+    if node["holder"] in ("S", "U"):
+        return strings.astype(node["holder"])
+    return strings
+
+
+# A call's arguments
+
+
+def bind(parameters: Node, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, Any]:
     """Name a call's arguments. `parameters` has the "positional" names and the "rest" (*args) name, if any."""
     names = parameters["positional"]
     arguments = dict(zip(names, args, strict=False))
@@ -402,7 +482,7 @@ def bind(parameters: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> di
     return {**arguments, **kwargs}
 
 
-def with_defaults(parameters: Node, call: Node, arguments: Mapping[str, Any]) -> dict[str, Any]:
+def with_defaults(parameters: Node, call: Node, arguments: Mapping[str, object]) -> dict[str, Any]:
     """Fill in served arguments that were left to their defaults, and drop unserved ones that restate theirs."""
     defaults = parameters["defaults"]
     filled = {name: defaults[name] for name in call["keys"] if name in defaults}
@@ -417,35 +497,5 @@ def unbind(parameters: Node, arguments: Mapping[str, Any]) -> tuple[list[Any], d
     """The reverse of `bind`: pass by position what the first sample passed by position."""
     kwargs = dict(arguments)
     args = [kwargs.pop(name) for name in parameters["positional"][: parameters["by_position"]]]
-    return [*args, *kwargs.pop(parameters["rest"], ())], kwargs
-
-
-def _form(value: Any) -> str:
-    if is_torch(value):
-        return "torch"
-    if isinstance(value, (np.ndarray, np.generic)) or framework_of(value):
-        return "numpy"
-    return "bool" if isinstance(value, bool) else "int" if isinstance(value, int) else "float"
-
-
-def _loaded_class(node: Node) -> type | None:
-    """The class that a node names, if it is already imported and fits. A server's word never causes an import."""
-    module, _, name = node["class"].partition(":")
-    found: Any = sys.modules.get(module)
-    for part in name.split("."):
-        found = getattr(found, "__dict__", {}).get(part)
-    if not isinstance(found, type):
-        return None
-    if issubclass(found, tuple):
-        fits = module == "torch.return_types" or list(getattr(found, "_fields", ())) == node["keys"]
-    else:
-        fits = dataclasses.is_dataclass(found) and set(node["keys"]) <= {f.name for f in dataclasses.fields(found)}
-    return found if fits else None
-
-
-def step(path: str, key: Any) -> str:
-    return f"{path}[{key!r}]" if path else str(key)
-
-
-def _what(value: Any) -> str:
-    return repr(value)[:40] if value is None or isinstance(value, str) else f"a {type(value).__name__}"
+    args += kwargs.pop(parameters["rest"], ())
+    return args, kwargs

@@ -8,7 +8,7 @@ from typing import Any
 from repo_builder.errors import UsageError
 from repo_builder.interfaces import Parameters, Route, Source, When, none_passed
 from repo_builder.runtime.frameworks import OnJax
-from repo_builder.runtime.structure import holds_tensors
+from repo_builder.runtime.values import holds_tensors
 from repo_builder.sources import function
 from repo_builder.tables import later
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from repo_builder.interfaces import Route, Source, When, none_passed
 from repo_builder.options import ModelOptions
-from repo_builder.runtime.structure import holds_tensors
+from repo_builder.runtime.values import holds_tensors
 from repo_builder.system.extras import required
 from repo_builder.tables import later
 from repo_builder.worker.user_code import running
