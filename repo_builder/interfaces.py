@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from repo_builder.accuracy.axes import Axis, Member
 from repo_builder.accuracy.gate import Gate, Judge, UserCheck
@@ -35,7 +35,17 @@ from repo_builder.runtime.generation_facts import Facts, heard
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.structure import DTYPES, Array, Arrays
 
+if TYPE_CHECKING:
+    import onnx_ir
+    from pandas import DataFrame
+    from transformers import Pipeline, PreTrainedModel, PreTrainedTokenizerBase, SequenceFeatureExtractor
+    from tritonclient.grpc.model_config_pb2 import ModelConfig
+    from tritonclient.grpc.service_pb2 import ModelStatistics
+
+    from repo_builder.runtime import parts
+
 Runner = Callable[[Arrays], Arrays]
+Triple = tuple[object, object, object]  # a sample's ids, its inputs and its labels
 TitledInput = tuple[str, str, Arrays]  # its kind, its title and its tensors
 
 
@@ -56,13 +66,16 @@ class Parameters:
     required: list[str]
     rest: str | None = None  # the name of *args
     any_keyword: bool = False
-    defaults: dict[str, Any] = field(default_factory=dict)  # those that JSON can hold
+    defaults: dict[str, object] = field(default_factory=dict)  # those that JSON can hold
     unnamed: int = 0  # how many it takes by position only
 
     def __str__(self) -> str:
-        return f"({', '.join([*self.names, *([f'*{self.rest}'] if self.rest else [])])})"
+        names = list(self.names)
+        if self.rest:
+            names.append(f"*{self.rest}")
+        return f"({', '.join(names)})"
 
-    def accepts(self, key: Any) -> bool:
+    def accepts(self, key: object) -> bool:
         return isinstance(key, str) and (self.any_keyword or key in self.names)
 
 
@@ -103,7 +116,7 @@ class Input:
     dtype: str | None = None
     shape: tuple[int, ...] | None = None  # batch axis included; -1 where the size varies
     required: bool = True
-    examples: Sequence[Any] = ()  # rows to make samples of
+    examples: Sequence[object] = ()  # rows to make samples of
     row_axes: tuple[int, ...] = (0,)  # those that are as long as the batch
     choices: tuple[str, ...] = ()  # for a setting that a request may name for each row: all that it can be
 
@@ -123,7 +136,7 @@ class GivenSamples:
     rows: int = 1  # in each sample that is read from a file
     #: For a model that takes a DataFrame: the model whose samples are the rows of a file, given as one with their
     #: titles as its index, and whether the file states its types. None if it takes that file as a matrix after all.
-    with_table: Callable[[Any, bool], LoadedModel | None] | None = None
+    with_table: Callable[[DataFrame, bool], LoadedModel | None] | None = None
 
 
 @dataclass(frozen=True)
@@ -131,7 +144,7 @@ class ModelCode:
     """What the model file gave beside the model."""
 
     module: ModuleType | None = None
-    arguments: Mapping[str, Any] = field(default_factory=dict)  # what get_model was given
+    arguments: Mapping[str, object] = field(default_factory=dict)  # what get_model was given
     hooks: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # what get_metric() and its like returned
 
 
@@ -175,38 +188,40 @@ class LoadedModel:
     io: Interface = field(default_factory=Interface)
     judging: Judging = field(default_factory=Judging)
 
-    def with_loader(self, triples: Iterable[tuple[Any, Any, Any]]) -> LoadedModel:
+    def with_loader(self, triples: Iterable[Triple]) -> LoadedModel:
         """With these samples, each given as (ids, inputs, labels)."""
         return replace(self, samples=replace(self.samples, loader=triples, yields_triples=True, has_loader=True))
 
     def with_inputs(self, inputs: Iterable[Input]) -> LoadedModel:
         return replace(self, io=replace(self.io, inputs=tuple(inputs)))
 
-    def with_samples(self, change: Callable[[Any, Any], tuple[Any, Any]]) -> LoadedModel:
+    def with_samples(self, change: Callable[[Any, Any], tuple[object, object]]) -> LoadedModel:
         """`change` takes each of the user's samples with its label, or None, and gives both as the model wants them."""
 
-        def changed() -> Iterator[tuple[Any, Any, Any]]:
+        def changed() -> Iterator[Triple]:
             for number, item in enumerate(self.samples.loader):
-                ids, sample, label = item if self.samples.yields_triples else (Title(f"sample {number}"), item, None)
+                if self.samples.yields_triples:
+                    ids, sample, label = item
+                else:
+                    ids, sample, label = Title(f"sample {number}"), item, None
                 yield ids, *change(sample, label)
 
-        return (
-            replace(self, samples=replace(self.samples, loader=changed(), yields_triples=True))
-            if self.samples.has_loader
-            else self
-        )
+        if not self.samples.has_loader:
+            return self
+        return self.with_loader(changed())
 
     def peek(self, count: int) -> tuple[list[Any], LoadedModel]:
         """The first of the user's samples, and a model whose loader still has them."""
-        if (
-            not self.samples.has_loader
-            or isinstance(self.samples.loader, (Mapping, str))
-            or not isinstance(self.samples.loader, Iterable)
-        ):
+        loader = self.samples.loader
+        is_a_series = isinstance(loader, Iterable) and not isinstance(loader, (Mapping, str))
+        if not (self.samples.has_loader and is_a_series):
             return [], self
-        head = list(itertools.islice(rest := iter(self.samples.loader), count))
-        samples = [item[1] for item in head] if self.samples.yields_triples else head
-        return samples, replace(self, samples=replace(self.samples, loader=itertools.chain(head, rest)))
+        rest = iter(loader)
+        head = list(itertools.islice(rest, count))
+        unspent = replace(self, samples=replace(self.samples, loader=itertools.chain(head, rest)))
+        if self.samples.yields_triples:
+            return [item[1] for item in head], unspent
+        return head, unspent
 
     @property
     def weights(self) -> Weights:
@@ -220,12 +235,12 @@ class AdoptedFolder:
     name: str
     address: str  # for HTTP
     repository: Path  # of the copy
-    configs: dict[str, dict[str, Any]]  # as Triton has completed them: its own, and those of an ensemble's steps
+    configs: dict[str, Fields]  # as Triton has completed them: its own, and those of an ensemble's steps
     versions: dict[str, int]  # that answer
     notes: tuple[str, ...] = ()
 
     @property
-    def config(self) -> dict[str, Any]:
+    def config(self) -> Fields:
         return self.configs[self.name]
 
     @property
@@ -233,8 +248,11 @@ class AdoptedFolder:
         """Whether it could be batched with no change on the wire, where a batched tensor has two axes or more."""
         return all(len(self.wire_shape(tensor)) > 1 for tensor in (*self.config["input"], *self.config["output"]))
 
-    def wire_shape(self, tensor: Mapping[str, Any]) -> tuple[int, ...]:
-        return *[-1] * bool(self.config.get("max_batch_size")), *map(int, tensor["dims"])
+    def wire_shape(self, tensor: Fields) -> tuple[int, ...]:
+        dims = tuple(int(size) for size in tensor["dims"])
+        if self.config.get("max_batch_size"):
+            return -1, *dims
+        return dims
 
     def version_folder(self, name: str) -> Path:
         return self.repository / name / str(self.versions[name])
@@ -244,15 +262,15 @@ class AdoptedFolder:
 class TextGenerator:
     """A transformers model that generates text, with what reads its prompts."""
 
-    model: Any
-    tokenizer: Any
-    extractor: Any | None  # of features, if it listens
+    model: PreTrainedModel
+    tokenizer: PreTrainedTokenizerBase
+    extractor: SequenceFeatureExtractor | None  # of features, if it listens
     facts: Facts
     #: The other settings that decide its text, by their names in a generation config. None has its neutral value.
     config: Mapping[str, Any]
     thresholds: Mapping[str, int]  # the lengths at which it starts to work differently, by their names in its config
     origin: str | None = None
-    pipeline: Any | None = None  # if that is what the user calls
+    pipeline: Pipeline | None = None  # if that is what the user calls
 
     @property
     def dtype(self) -> str:
@@ -268,7 +286,7 @@ class TextGenerator:
             return heard(self.extractor, content)
         return self.facts.encoded(self.tokenizer, content.decode(), chat=chat)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> list[int]:
+    def __call__(self, *args: Iterable[Any], **kwargs: Iterable[Any]) -> list[int]:
         """Only reads the prompts, which shows whether they are samples for it. Inspection has it generate."""
         (prompts,) = *args, *kwargs.values()
         return [len(self.prompt_of(one if self.extractor else one.encode())) for one in prompts]
@@ -314,16 +332,21 @@ class Job:
 
     def example(self) -> Arrays:
         """The input to export with. Exporters treat size 1 as fixed, and shortcut a mask that is all on."""
-
-        def merit(case: Case) -> tuple[Any, ...]:
-            pairs = zip(self.signature.inputs, case.shapes, strict=True)
-            sizes = [size for spec, shape in pairs for dim, size in zip(spec.shape, shape, strict=True) if dim < 0]
-            return min(sizes, default=2) >= 2, not case.is_probe, min(len(set(sizes)), 2), -case.rows
-
         cases = [case for case in self.gate.reference.cases if not case.far]
-        best = max(map(merit, cases))
-        choices = list(map(self.gate.store.inputs, [case for case in cases if merit(case) == best][:16]))
-        return max(choices, key=lambda inputs: sum(a.min() == 0 and a.max() == 1 for a in inputs.values() if a.size))
+        best = max(self._merit(case) for case in cases)
+        equally_good = [case for case in cases if self._merit(case) == best]
+        return max((self.gate.store.inputs(case) for case in equally_good[:16]), key=_masks_partly_on)
+
+    def _merit(self, case: Case) -> tuple[bool, bool, bool, int]:
+        """As an example. In order: no varying size is 1, it is the user's own, its sizes differ, and it is small."""
+        varying: list[int] = []
+        for spec, shape in zip(self.signature.inputs, case.shapes, strict=True):
+            varying += [size for dim, size in zip(spec.shape, shape, strict=True) if dim < 0]
+        return all(size >= 2 for size in varying), not case.is_probe, len(set(varying)) > 1, -case.rows
+
+
+def _masks_partly_on(inputs: Arrays) -> int:
+    return sum(1 for array in inputs.values() if array.size and array.min() == 0 and array.max() == 1)
 
 
 @dataclass(frozen=True)
@@ -344,7 +367,7 @@ class Exported:
     accelerator: str | None = None
     fallback_ratio: float | None = None
     advice: str | None = None  # what to try if the artifact fails the gate
-    facts: dict[str, Any] = field(default_factory=dict)  # for the artifact, beside those that can be read from it
+    facts: dict[str, object] = field(default_factory=dict)  # for the artifact, beside those that can be read from it
 
 
 @dataclass(frozen=True)
@@ -352,17 +375,17 @@ class Recipe:
     """A "callable" that the server makes anew, by calling get_model() in this module."""
 
     module: ModuleType
-    arguments: Mapping[str, Any]
+    arguments: Mapping[str, object]
     weights: Path | None  # a torch state dict to load into it
 
 
 @dataclass(frozen=True)
 class Trees:
-    """A tree ensemble, between two onnx_ir models: from the inputs to its features, and from its scores on."""
+    """A tree ensemble, between two graphs: from the inputs to its features, and from its scores on."""
 
-    before: Any
+    before: onnx_ir.Model
     checkpoint: bytes  # Treelite's
-    after: Any
+    after: onnx_ir.Model
     features: int
     scores: int
 
@@ -400,7 +423,7 @@ class Compiled:
     """A submodule that has been built and checked as a model of its own."""
 
     name: str
-    part: Any  # a runtime.parts.Part, which calls it in the module's place
+    part: parts.Part  # which calls it in the module's place
     signature: Signature
     artifacts: Mapping[str, Artifact]  # by candidate, with the fastest at full precision as ""
 
@@ -462,7 +485,7 @@ class Source:
     name: str
     noun: str  # for messages
     #: The callable model, or None if `given` is not of this source. It is a file's Path, a name or any object.
-    open: Callable[[Any], Any]
+    open: Callable[[object], object]
     parameters: Callable[[Any], Parameters]
     #: By form: "onnx" is an onnx_ir model, "torchscript" a ScriptModule and "program" an ExportedProgram, each with
     #: the signature's tensors in order, "callable" is a NativeModel, a Recipe or a TextGenerator, "trees" is a Trees,
@@ -471,12 +494,14 @@ class Source:
     exports: Mapping[str, tuple[Route, ...]]
     suffixes: tuple[str, ...] = ()  # of the files that --model accepts
     #: Loads what a Path or name holds, for any source to open. None if it is not this source's to load.
-    read: Callable[[Path | str, ModelOptions], Any] = lambda _given, _options: None
+    read: Callable[[Path | str, ModelOptions], object] = lambda _given, _options: None
     #: Says what the model knows of itself, and puts it and the user's samples in the form in which they are served.
     adapt: Callable[[LoadedModel, ModelOptions], LoadedModel] = lambda loaded_model, _: loaded_model
     #: A plain function shows its framework only when it runs. Given one, and a way to try any callable on the first
     #: sample, this returns the callable model if it is of this source.
-    claim: Callable[[Any, Callable[[Any], Any]], Any] = lambda _function, _call: None
+    claim: Callable[[Callable[..., object], Callable[[Callable[..., object]], object]], object] = (
+        lambda _function, _call: None
+    )
     #: Inputs of its own for the gate, by kind and title, given the samples and the largest batch.
     probes: Callable[[LoadedModel, NativeModel, Sequence[Arrays], int], Iterable[TitledInput]] = lambda *_: ()
     #: What the cache's key hashes for the model, given a sample.
@@ -535,9 +560,9 @@ class OnServer:
     """How a backend's models behave once Triton has loaded them."""
 
     #: What NVIDIA's backend would reject or misread in a parsed config, beyond the rules that all backends share.
-    faults: Callable[[Any, Artifact], Iterable[str]] = lambda _config, _artifact: ()
+    faults: Callable[[ModelConfig, Artifact], Iterable[str]] = lambda _config, _artifact: ()
     #: Whether, under this parsed config, it refuses the sizes beyond a profile, which the build reports.
-    bounded: Callable[[Any], bool] = lambda _: False
+    bounded: Callable[[ModelConfig], bool] = lambda _: False
     #: What to know about a full-precision artifact on the device that serves it, whether it passes or fails.
     caveat: Callable[[Artifact], str | None] = lambda _: None
     has_cuda_graphs: bool = False
@@ -611,7 +636,7 @@ class Served(Protocol):
     def __call__(self, inputs: Arrays) -> Arrays: ...
     def together(self, requests: Sequence[Arrays]) -> list[Arrays]: ...
     def in_sequences(self, requests: Sequence[Arrays], turns: Sequence[Turn]) -> list[Arrays]: ...
-    def statistics(self) -> Any: ...
+    def statistics(self) -> ModelStatistics: ...
     def is_ragged(self) -> bool: ...
     def generate(self, requests: Sequence[Arrays]) -> list[list[Arrays] | Exception]: ...
 

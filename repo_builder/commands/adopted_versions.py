@@ -21,35 +21,35 @@ from repo_builder.worker.parent import Worker
 log = logging.getLogger(__name__)
 
 
-def refuse_another_policy(hosted: AdoptedFolder, overlay: Overlay) -> None:
+def refuse_another_policy(adopted: AdoptedFolder, overlay: Overlay) -> None:
     if "version_policy" not in overlay.stated:
         return
-    present = versions.in_folder(hosted.repository / hosted.name)
-    if versions.served(overlay.stated, present) != triton_folder.served_versions(hosted):
+    present = versions.in_folder(adopted.repository / adopted.name)
+    if versions.served(overlay.stated, present) != triton_folder.served_versions(adopted):
         raise UsageError(
-            f"the config's version_policy would serve other versions than {hosted.name} does, and those are the ones "
+            f"the config's version_policy would serve other versions than {adopted.name} does, and those are the ones "
             "that are checked. Set the policy in the folder's own config.pbtxt."
         )
 
 
-def placement(hosted: AdoptedFolder, worker: Worker) -> AsAdopted:
+def placement(adopted: AdoptedFolder, worker: Worker) -> AsAdopted:
     return AsAdopted(
-        source=hosted.repository / hosted.name,
-        served=triton_folder.served_versions(hosted),
-        policy=hosted.config["version_policy"],
-        model_files=worker.call(triton_folder.model_files, hosted),
+        source=adopted.repository / adopted.name,
+        served=triton_folder.served_versions(adopted),
+        policy=adopted.config["version_policy"],
+        model_files=worker.call(triton_folder.model_files, adopted),
     )
 
 
-def older_gates(hosted: AdoptedFolder, latest: Gate, folder: Path) -> dict[int, Gate]:
+def older_gates(adopted: AdoptedFolder, latest: Gate, folder: Path) -> dict[int, Gate]:
     """One config governs all versions, so a tuned one must leave each with the answers that it gave before."""
-    older = triton_folder.served_versions(hosted)[:-1]
-    return {version: _gate_of(hosted, version, latest, folder / "versions" / str(version)) for version in older}
+    older = triton_folder.served_versions(adopted)[:-1]
+    return {version: _gate_of(adopted, version, latest, folder / "versions" / str(version)) for version in older}
 
 
-def _gate_of(hosted: AdoptedFolder, version: int, latest: Gate, folder: Path) -> Gate:
-    log.info("Asking version %d of %s", version, hosted.name)
-    original = triton_folder.called(hosted, version, latest.options.step_timeout)
+def _gate_of(adopted: AdoptedFolder, version: int, latest: Gate, folder: Path) -> Gate:
+    log.info("Asking version %d of %s", version, adopted.name)
+    original = triton_folder.called(adopted, version, latest.options.step_timeout)
     folder.mkdir(parents=True)
     store = CaseStore(folder)
     answered: list[Case] = []
@@ -59,7 +59,7 @@ def _gate_of(hosted: AdoptedFolder, version: int, latest: Gate, folder: Path) ->
             store.save(case, inputs, original(**inputs))
             answered.append(case)
 
-    what = f"version {version} of {hosted.name}"
+    what = f"version {version} of {adopted.name}"
     reference = replace(latest.reference, cases=tuple(answered), nan_cases=(), has_verify=False)
     if not reference.samples:
         raise BuildError(f"{what} rejects every sample, so it cannot be checked. Add some that it takes.")

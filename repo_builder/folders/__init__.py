@@ -3,6 +3,7 @@
 `servable_of` says what a candidate is served as, `write` puts that on disk, and `read` gets it back.
 """
 
+from repo_builder.folders.config_file import save_config
 from repo_builder.folders.naming import step_name
 from repo_builder.folders.reading import read, steps_of, tuned_models
 from repo_builder.folders.servables import servable_of, stage_steps, within_stages
@@ -10,6 +11,7 @@ from repo_builder.folders.writing import stamp_release, take_out_warmup, write, 
 
 __all__ = [
     "read",
+    "save_config",
     "servable_of",
     "stage_steps",
     "stamp_release",
