@@ -1,5 +1,6 @@
 """Model folders as people write them by hand."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,10 @@ import torch
 from hand_written import X, adopt, graph, tensors
 from helpers import UNPROBED, build_cli, serve, write
 
+from repo_builder.commands import adopt as adoption
+from repo_builder.servers.embedded import Embedded
 from repo_builder.triton import config
+from repo_builder.triton.client import Client
 
 PYTHON = """
 import triton_python_backend_utils as pb
@@ -106,6 +110,44 @@ def test_a_folder_that_merges_unsafely_is_promoted_without_that():
     run, promoted = adopt("mean")
     assert "rows affect each other" in run.candidates["original-fp32"]["reason"]
     assert (promoted.max_batch_size, promoted.HasField("dynamic_batching")) == (8, False)
+
+
+def test_only_the_gpus_that_a_folder_names_are_kept(monkeypatch):
+    """Triton's core lists all of the machine's GPUs in a group that names none. Here it is made to have four."""
+    groups = {"none": "", "open": "{ count: 2 kind: KIND_GPU }", "named": "{ gpus: [ 1 ] }, { kind: KIND_GPU }"}
+    step = '{{ model_name: "{0}" input_map {{ key: "x" value: "{1}" }} output_map {{ key: "y" value: "{2}" }} }}'
+    steps = ", ".join(map(step.format, groups, "xab", "aby")).replace(" input_map", " model_version: -1 input_map")
+    write("old/all/config.pbtxt", f'platform: "ensemble"\n{tensors([3])}ensemble_scheduling {{ step [ {steps} ] }}')
+    Path("old/all/1").mkdir()
+    for name, listed in groups.items():
+        write(f"old/{name}/config.pbtxt", f'backend: "python"\n{tensors([3])}instance_group [ {listed} ]')
+        write(f"old/{name}/1/model.py", PYTHON.format(answer="x"))
+    load, model = Client.load, Client.model
+
+    def load_on_the_cpu(client, name):
+        for file in Path().glob("original-*/*/config.pbtxt"):
+            if not file.parent.is_symlink():
+                parsed = config.read(file.parent)
+                parsed.ClearField("instance_group")
+                file.write_text(config.unparse(parsed))
+        load(client, name)
+
+    def as_on_four_gpus(client, name):
+        served = model(client, name)
+        if name in groups:
+            del served.config.instance_group[:]
+            served.config.instance_group.extend(config.read(Path("old", name)).instance_group)
+            for group in served.config.instance_group or [served.config.instance_group.add()]:
+                group.kind, group.gpus[:] = group.KIND_GPU, list(group.gpus) or range(4)
+        return served
+
+    monkeypatch.setattr(Client, "load", load_on_the_cpu)
+    monkeypatch.setattr(Client, "model", as_on_four_gpus)
+    launcher = Embedded()
+    launcher.info = replace(launcher.info, device="gpu")
+    with adoption.hosted(Path("old/all").absolute(), launcher, Path.cwd(), 60) as adopted:
+        kept = {name: [group.get("gpus") for group in adopted.configs[name]["instance_group"]] for name in groups}
+    assert kept == {"none": [None], "open": [None], "named": [[1], None]}
 
 
 @pytest.mark.parametrize("output", ["old", "old/../old/", "old/net/inner"])

@@ -2,12 +2,12 @@ import copy
 import json
 from pathlib import Path
 
+import fil_stand_in
 import joblib
 import numpy as np
 import onnx_ir
 import onnxmltools
 import pytest
-import stand_ins
 from helpers import build_cli, cli, import_file, serve, write
 
 import repo_builder
@@ -129,30 +129,9 @@ def test_a_pickled_pipeline_and_a_csv_file_are_served_by_onnx():
     assert build_cli("churn.joblib", *words, "--trust-code").json["unchanged"]
 
 
-FIL = """
-import json, pathlib
-import numpy as np, treelite, triton_python_backend_utils as utils
-from triton_glue.serving import Responder
-
-class TritonPythonModel:
-    def initialize(self, args):
-        config = json.loads(args["model_config"])
-        stated = {key: value["string_value"] for key, value in config["parameters"].items()}
-        assert (stated["model_type"], stated["is_classifier"]) == ("treelite_checkpoint", "false")
-        model = treelite.Model.deserialize(pathlib.Path(utils.get_model_dir(), "checkpoint.tl"))
-        scores = lambda x: treelite.gtil.predict(model, x.astype(model.input_type)).reshape(len(x), -1)
-        self.respond = Responder(config, lambda x: {"output__0": scores(x["input__0"]).astype(np.float32)})
-
-    def execute(self, requests):
-        return self.respond(requests)
-"""
-
-
 @pytest.mark.slow
 def test_fil_serves_the_same_tensors_where_the_server_has_it(home):
-    """NVIDIA's backend cannot be had here. The stand-in runs Treelite's GTIL, as that does on a CPU."""
-    stand_ins.files.link_tree(home / "backends/onnxruntime/triton_glue", home / "backends/fil/triton_glue")
-    write(home / "backends/fil/model.py", FIL)
+    fil_stand_in.install(home)
     model = churn()
     run = build_cli("churn.joblib", "--dataloader=rows.csv", "--trust-code", "--backends=fil", "--triton-dir", home)
     assert run.json["promoted"] == "fil-fp32", run.stderr
