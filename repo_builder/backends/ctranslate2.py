@@ -171,7 +171,7 @@ BACKEND = Backend(
     name="ctranslate2",
     triton_name="python",
     takes="writer",
-    settings=python.BACKEND.settings,
+    served_as=python.BACKEND.served_as,
     making=Making(write_files=_write_files, key=lambda job: job.server.device, listed=False),
     limits=Limits(dtypes=python.BACKEND.limits.dtypes, takes_any_call=True, unsupported="needs cuBLAS 12"),
     packaging=Packaging(runs_code=True),

@@ -1,10 +1,10 @@
 """Triton's `vllm` backend, behind a Python model that gives it the interface of the other engines."""
 
 import json
-from dataclasses import replace
 
 from repo_builder.backends import engines, python
-from repo_builder.domain import Artifact, ServingConfig, Settings, Signature, Step, TensorSpec
+from repo_builder.domain import Artifact, ServingConfig, Signature, TensorSpec
+from repo_builder.domain.graph import Generated, Step, TritonModel
 from repo_builder.interfaces import (
     Backend,
     Job,
@@ -13,8 +13,8 @@ from repo_builder.interfaces import (
     NotApplicable,
     OnServer,
     Packaging,
-    Part,
     TextGenerator,
+    ToServe,
 )
 from repo_builder.runtime.generation import HUB_FILE
 
@@ -96,17 +96,18 @@ def _context_that_fits(generator: TextGenerator, dtype: str, share: float, gpu_m
     return min(limit, fitting)
 
 
-def _callees(artifact: Artifact, _: ServingConfig) -> list[Part]:
+def _served_as(model: ToServe) -> TritonModel:
     signature = Signature(_INPUTS, _OUTPUTS, {"generation": {}}, 0, "")
-    own = replace(artifact, folder=artifact.folder / _FOLDER, inputs=_INPUTS, outputs=_OUTPUTS, device="model")
-    return [Part("vllm", Step("part1", signature, {}, {}, own), Settings(), ServingConfig(0))]
+    config = Generated("vllm", ServingConfig(0), device="model")
+    engine = TritonModel(signature, model.artifact.folder / _FOLDER, config)
+    return model.as_one_model(calls=[Step("part1", engine)])
 
 
 BACKEND = Backend(
     name="vllm",
     triton_name="python",
     takes="hub writer",
-    callees=_callees,
+    served_as=_served_as,
     making=Making(
         write_files=_write_files,
         describe=lambda job: Artifact(

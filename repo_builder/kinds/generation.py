@@ -222,7 +222,7 @@ def _judge_agreement(session: _Session, min_top1: float) -> None:
 
 KIND = Kind(
     name="generation",
-    scheduling=lambda _: {"model_transaction_policy": {"decoupled": "true"}},
+    scheduling=lambda _: {"model_transaction_policy": {"decoupled": True}},
     requests=lambda inputs: [inputs | {"stream": np.array([True]), "return_num_output_tokens": np.array([True])}],
     check_session=_check_session,
     client_snippet=snippets.for_generation,

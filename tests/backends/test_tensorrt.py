@@ -14,6 +14,7 @@ import numpy as np
 import onnx
 import pytest
 from helpers import DOUBLE, ROOT, build_cli, inspect, scaling_graph, write
+from rendering import config_text, settings_of, write_model
 from stand_ins import on_path, require
 
 from repo_builder.accuracy import landmarks
@@ -30,7 +31,6 @@ from repo_builder.errors import UnavailableError
 from repo_builder.inspection.loading import loading
 from repo_builder.interfaces import ConversionError, Job
 from repo_builder.lab import lint
-from repo_builder.lab.folders import ModelFolder
 from repo_builder.options import make_options
 from repo_builder.system.cache import Cache
 from repo_builder.triton import config
@@ -93,7 +93,7 @@ def convert(job, route=0):
 def faults(job, artifact, max_batch):
     candidate, gate = Candidate("tensorrt-fp32", "tensorrt", "fp32", artifact=artifact), job.gate
     sample, folder = gate.store.inputs(gate.reference.samples[0]), Path(f"m{max_batch}")
-    parsed = ModelFolder(candidate, job.signature, ServingConfig(max_batch), sample).write(folder)
+    parsed = write_model(folder, candidate, job.signature, ServingConfig(max_batch), sample)
     parsed.instance_group[0].kind = parsed.instance_group[0].KIND_GPU
     return lint.faults(parsed, folder, tensorrt.BACKEND, artifact)
 
@@ -187,9 +187,9 @@ def test_lengths_that_spread_get_a_profile_each_and_the_gate_reaches_every_one(s
 
     serving = ServingConfig(12, cuda_graphs=True)
     candidate = Candidate("tensorrt-profiles-fp32", "tensorrt", "fp32", artifact=artifact)
-    parsed = config.parse(ModelFolder(candidate, job.signature, serving, {}).config_text("m"))
+    parsed = config.parse(config_text(candidate, job.signature, serving))
     assert (list(parsed.instance_group[0].profile), parsed.optimization.cuda.graphs) == (["0", "1", "2"], True)
-    wanted = tensorrt.BACKEND.settings(artifact, "fp32", serving).landmarks
+    wanted = settings_of(candidate, job.signature, serving).landmarks
     assert wanted == tuple(((rows, length, 4),) for length in (60, 24, 4) for rows in (1, 12))
     chosen = [trtexec._profile_for(artifact, {"x": np.zeros((1, length, 4))}) for length in (5, 6, 24, 25)]
     assert chosen == [2, 1, 1, 0]
@@ -285,7 +285,7 @@ def test_onnx_runtimes_tensorrt_gets_the_same_profile():
     export = next(route for route in onnx_backend.BACKEND.making.derived if route.label == "trt").make(job)
     artifact = replace(job.base, facts=export.facts, device="gpu", accelerator=export.accelerator)
     candidate = Candidate("onnx-trt-fp32", "onnx", "fp32", artifact=artifact)
-    parsed = config.parse(ModelFolder(candidate, job.signature, ServingConfig(8), {}).config_text("m"))
+    parsed = config.parse(config_text(candidate, job.signature, ServingConfig(8)))
     given = parsed.optimization.execution_accelerators.gpu_execution_accelerator[0].parameters
     assert [given[f"trt_profile_{end}_shapes"] for end in ("min", "opt", "max")] == ["x:1x1x4", "x:8x9x4", "x:16x24x4"]
     assert (

@@ -10,15 +10,16 @@ import torch
 import transformers
 from engine_jobs import job_on
 from helpers import cli, serve, write
+from rendering import write_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from writers import LLAMA, native_text, tiny
 
 import repo_builder
 from repo_builder.backends import BACKENDS
 from repo_builder.domain import Artifact, Candidate, ServingConfig
+from repo_builder.folders import steps_of
 from repo_builder.inspection.services.generation import _signature
 from repo_builder.interfaces import NotApplicable
-from repo_builder.lab.folders import ModelFolder, steps_of
 from repo_builder.sources.hub.generation import writer_of
 from repo_builder.triton import config
 
@@ -120,7 +121,8 @@ def test_the_front_model_gives_the_native_text_and_passes_the_gate(home, generat
     signature = _signature(generator)
     candidate = Candidate("vllm-fp32", "vllm", "fp32")
     candidate = replace(candidate, artifact=Artifact(job.folder, signature.inputs, signature.outputs))
-    ModelFolder(candidate, signature, ServingConfig(0), {}).write(folder := Path("models/m").absolute())
+    folder = Path("models/m").absolute()
+    write_model(folder, candidate, signature, ServingConfig(0))
     (part,) = map(config.read, steps_of(folder))
     assert (part.backend, part.max_batch_size) == ("vllm", 0)
     assert part.instance_group[0].kind == part.instance_group[0].KIND_MODEL

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from repo_builder.backends import profiles
 from repo_builder.backends.onnx import ragged
 from repo_builder.domain import Artifact, Reference, ServingConfig, Settings, TensorSpec
+from repo_builder.domain.graph import Servable
 from repo_builder.interfaces import (
     Backend,
     CandidateFiles,
@@ -25,9 +26,9 @@ from repo_builder.interfaces import (
     NotApplicable,
     OnServer,
     Packaging,
-    Part,
     Route,
     Start,
+    ToServe,
     When,
 )
 from repo_builder.options import PRECISIONS
@@ -135,8 +136,10 @@ def _flat_profile(inputs: Sequence[TensorSpec], ragged_names: Sequence[str]) -> 
     return profile
 
 
-def _ensemble(artifact: Artifact, _: str, serving: ServingConfig) -> list[Part]:
-    return ragged.parts(artifact, Settings(), serving, BACKEND.triton_name) if ragged.is_ragged(artifact) else []
+def _served_as(model: ToServe) -> Servable:
+    """A ragged network has one profile, over flat inputs, so the settings of the whole are not for it."""
+    settings = _settings(model.artifact, model.precision, model.serving)
+    return ragged.served_as(model, settings, network_settings=Settings())
 
 
 def _lengths_spread(reference: Reference) -> bool:
@@ -196,8 +199,7 @@ BACKEND = Backend(
     name="tensorrt",
     triton_name="tensorrt",
     takes="plan",  # no source offers it, so it is always a --candidate file's path
-    settings=_settings,
-    ensemble=_ensemble,
+    served_as=_served_as,
     making=Making(
         write_files=lambda job, file: shutil.copyfile(file, job.folder / PLAN),
         derived=tuple(route for precision in PRECISIONS for route in _routes(precision)),

@@ -4,10 +4,15 @@ Run as a script, in a process of its own: CUDA cannot be used in a fork of a pro
 printed as trtexec prints them, so that one reader serves both.
 """
 
+from __future__ import annotations
+
 import json
 import sys
 from pathlib import Path
-from typing import TypedDict
+from typing import TYPE_CHECKING, TypedDict
+
+if TYPE_CHECKING:
+    import tensorrt as trt
 
 
 class BuildOrder(TypedDict):
@@ -21,14 +26,8 @@ class BuildOrder(TypedDict):
     timing_cache: str
 
 
-def build(order: BuildOrder) -> None:
+def _logger() -> trt.ILogger:
     import tensorrt as trt
-
-    if trt.__version__.split(".")[:3] != order["version"].split("."):
-        sys.exit(
-            f"[E] the tensorrt package is {trt.__version__}, and the server runs {order['version']}, which would "
-            f"refuse its plans. Install tensorrt=={order['version']}.*"
-        )
 
     class Logger(trt.ILogger):  # type: ignore[misc]
         def log(self, severity: trt.ILogger.Severity, message: str) -> None:
@@ -39,7 +38,27 @@ def build(order: BuildOrder) -> None:
             elif "Memory" in message:
                 print(f"[I] {message}", flush=True)
 
-    logger = Logger()
+    return Logger()
+
+
+def _start_timings(config: trt.IBuilderConfig, cache: Path) -> trt.ITimingCache:
+    timings = config.create_timing_cache(cache.read_bytes() if cache.exists() else b"")
+    if timings is None or not config.set_timing_cache(timings, False):  # damaged, or from another GPU
+        timings = config.create_timing_cache(b"")
+        config.set_timing_cache(timings, False)
+    return timings
+
+
+def build(order: BuildOrder) -> None:
+    import tensorrt as trt
+
+    if trt.__version__.split(".")[:3] != order["version"].split("."):
+        sys.exit(
+            f"[E] the tensorrt package is {trt.__version__}, and the server runs {order['version']}, which would "
+            f"refuse its plans. Install tensorrt=={order['version']}.*"
+        )
+
+    logger = _logger()
     if hasattr(trt, "init_libnvinfer_plugins"):  # some ONNX operators are plugins, which Triton also loads
         trt.init_libnvinfer_plugins(logger, "")
     builder = trt.Builder(logger)
@@ -58,10 +77,7 @@ def build(order: BuildOrder) -> None:
             profile.set_shape(name, *bounds)
         config.add_optimization_profile(profile)
     cache = Path(order["timing_cache"])
-    timings = config.create_timing_cache(cache.read_bytes() if cache.exists() else b"")
-    if timings is None or not config.set_timing_cache(timings, False):  # damaged, or from another GPU
-        timings = config.create_timing_cache(b"")
-        config.set_timing_cache(timings, False)
+    timings = _start_timings(config, cache)  # it must outlive the build
 
     plan = builder.build_serialized_network(network, config)
     if plan is None:
