@@ -34,6 +34,12 @@ MENDED = {
     "adopted-tuned": NO_COLUMNS,
     "fil-one-score": {"m.trees": (r"(?<=dims: \[ 1 \]\n)", "    reshape { shape: [ 1 ] }\n")},
     "fil-three-scores": {"m.trees": ('string_value: "true"', 'string_value: "false"')},
+    "generation-vllm": {
+        "m.part1": (
+            r'(?s)return_num_output_tokens(.*)num_output_tokens"(\s+data_type:) TYPE_UINT32',
+            r'return_logprobs\1logprobs"\2 TYPE_STRING',
+        )
+    },
 }
 
 
@@ -95,7 +101,8 @@ def test_a_layout_that_had_a_fault_differs_only_by_its_mend(unpacked, tmp_path, 
         path = f"{model}/config.pbtxt"
         expected[path] = re.sub(old, new, expected[path])
     assert without_hashes(now) == expected
-    assert {re.sub(r".*\.trees/", "", path) for path in now} == {re.sub(r".*\.trees/", "", path) for path in then}
+    renamed = r".*\.(trees|part1)/"  # a mended step has a new hash
+    assert {re.sub(renamed, "", path) for path in now} == {re.sub(renamed, "", path) for path in then}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
