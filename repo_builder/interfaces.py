@@ -24,11 +24,9 @@ from repo_builder.domain import (
     Settings,
     Signature,
     Turn,
-    old_fields,
 )
 from repo_builder.domain.graph import Fields, Generated, Graph, Servable, Step, TritonModel
 from repo_builder.domain.measurements import Spent
-from repo_builder.domain.old_fields import Part as Part
 from repo_builder.options import JobOptions, ModelOptions
 from repo_builder.runtime.generation import looks_ahead
 from repo_builder.runtime.generation_facts import Facts, heard
@@ -622,14 +620,6 @@ class Backend:
     in_process: InProcess = field(default_factory=InProcess)
     candidate_files: CandidateFiles = field(default_factory=CandidateFiles)
     packaging: Packaging = field(default_factory=Packaging)
-    # Until every backend has moved to `served_as`:
-    settings: Callable[[Artifact, str, ServingConfig], Settings] | None = None
-    ensemble: Callable[[Artifact, str, ServingConfig], Sequence[Part]] = lambda *_: ()
-    callees: Callable[[Artifact, ServingConfig], Sequence[Part]] = lambda *_: ()
-    lay_out: None = None
-
-    def __post_init__(self) -> None:
-        old_fields.adapt(self, ToServe.as_one_model)
 
 
 class Served(Protocol):

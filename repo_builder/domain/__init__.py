@@ -7,6 +7,5 @@ from repo_builder.domain.candidate import NATIVE_BACKEND, Artifact, Candidate, O
 from repo_builder.domain.candidate import ORIGINAL_BACKEND, StageCheck, StageConfig, Status, Trial, count, is_native
 from repo_builder.domain.chain import Chain, Stage
 from repo_builder.domain.kinds import KindFacts
-from repo_builder.domain.old_fields import Step
 from repo_builder.domain.result import BuildResult, ServerInfo, Sweep, SweepPoint
 from repo_builder.domain.signature import Case, Mark, Padding, Range, Reference, Signature, TensorSpec, Turn

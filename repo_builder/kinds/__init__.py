@@ -18,8 +18,7 @@ _MOST_BYTES = 64 << 20
 
 def of(signature: Signature) -> Kind:
     if signature.generates:
-        decoupled = {"model_transaction_policy": {"decoupled": True}}
-        return replace(generation.KIND, scheduling=lambda _: decoupled, client_snippet=snippets.for_generation)
+        return generation.KIND
     if signature.states:
         return sequences.kind(signature)
     if signature.batched:

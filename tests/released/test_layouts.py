@@ -26,20 +26,18 @@ ARCHIVE = Path(__file__).with_name("984b261") / "layouts.tar.xz"
 with tarfile.open(ARCHIVE) as archive:
     LAYOUTS = sorted(Path(name).parent.name for name in archive.getnames() if name.endswith("/given.json"))
 
-# What a mended fault has changed since: by the model's name without its hash, the old text and the new.
-NO_COLUMNS = {"m": (r"\Z", 'parameters { key: "build_repo.one_per_row" value { string_value: "[]" } }\n')}
+# What a mended fault has changed since: the model's name without its hash, a pattern for the old text, and the new.
+NO_COLUMNS = [("m", r"\Z", 'parameters { key: "build_repo.one_per_row" value { string_value: "[]" } }\n')]
 MENDED = {
     "adopted-as-it-is": NO_COLUMNS,
     "adopted-ensemble": NO_COLUMNS,
     "adopted-tuned": NO_COLUMNS,
-    "fil-one-score": {"m.trees": (r"(?<=dims: \[ 1 \]\n)", "    reshape { shape: [ 1 ] }\n")},
-    "fil-three-scores": {"m.trees": ('string_value: "true"', 'string_value: "false"')},
-    "generation-vllm": {
-        "m.part1": (
-            r'(?s)return_num_output_tokens(.*)num_output_tokens"(\s+data_type:) TYPE_UINT32',
-            r'return_logprobs\1logprobs"\2 TYPE_STRING',
-        )
-    },
+    "fil-one-score": [("m.trees", r"(?<=dims: \[ 1 \]\n)", "    reshape { shape: [ 1 ] }\n")],
+    "fil-three-scores": [("m.trees", 'string_value: "true"', 'string_value: "false"')],
+    "generation-vllm": [
+        ("m.part1", "return_num_output_tokens", "return_logprobs"),
+        ("m.part1", r'"num_output_tokens"(\s+data_type: )TYPE_UINT32', r'"logprobs"\1TYPE_STRING'),
+    ],
 }
 
 
@@ -97,12 +95,12 @@ def test_a_layout_that_had_a_fault_differs_only_by_its_mend(unpacked, tmp_path, 
     lay_out_again(unpacked / layout, tmp_path / "again", monkeypatch)
     then, now = contents(unpacked / layout / "repository"), contents(tmp_path / "again")
     expected = without_hashes(then)
-    for model, (old, new) in MENDED[layout].items():
+    for model, old, new in MENDED[layout]:
         path = f"{model}/config.pbtxt"
         expected[path] = re.sub(old, new, expected[path])
     assert without_hashes(now) == expected
-    renamed = r".*\.(trees|part1)/"  # a mended step has a new hash
-    assert {re.sub(renamed, "", path) for path in now} == {re.sub(renamed, "", path) for path in then}
+    renamed = without_hashes(dict.fromkeys(now.keys() - then.keys(), b""))
+    assert {path.partition("/")[0] for path in renamed} == {model for model, *_ in MENDED[layout]} - {"m"}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

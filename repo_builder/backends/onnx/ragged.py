@@ -10,7 +10,6 @@ cannot take it, it fails with no others.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from repo_builder.domain import Artifact, ServingConfig, Settings, Signature, TensorSpec
 from repo_builder.domain.graph import Generated, Servable, Step, TritonModel, Warmup, same_names
@@ -69,11 +68,6 @@ def served_as(model: ToServe, settings: Settings, network_settings: Settings | N
     if not is_ragged(model.artifact):
         return model.as_one_model(settings)
     return model.as_steps(_guard_step(model), _network_step(model, network_settings or settings), settings=settings)
-
-
-def parts(_artifact: Artifact, own: Settings, _serving: ServingConfig, _backend: str) -> list[Any]:
-    """Until every backend has moved to `served_as`."""
-    return [lambda model, settings: served_as(model, settings, own)]
 
 
 def _guard_step(model: ToServe) -> Step:
