@@ -35,6 +35,7 @@ from repo_builder.lab.lab import Lab
 from repo_builder.options import make_options
 from repo_builder.runtime.rows import join
 from repo_builder.servers.choice import choose_launcher
+from repo_builder.servers.server import NO_USAGE_DATA
 from repo_builder.system import machine
 from repo_builder.system.processes import Guarded
 from repo_builder.tuning import load
@@ -177,6 +178,14 @@ def decoder_in_process(name, result, requests):
     return best_local_rate(run, batches_of, [result.winner.trial.clients])
 
 
+def with_batches_of_8(result, folder):
+    """A text generator's engine makes its batches, not Triton, and takes their limit from a config parameter."""
+    file = folder / "eager.pbtxt"
+    file.write_text('parameters { key: "max_requests" value { string_value: "8" } }')
+    config = make_options({"name": "m", "config": [file]}).config
+    return replace(result, options=replace(result.options, config=config))
+
+
 def measure(name, folder, launcher, rounds):
     """One column of the table."""
     result = Workspace(folder / "model_repository", "m").last_build()
@@ -189,17 +198,21 @@ def measure(name, folder, launcher, rounds):
             requests = [request | {"max_tokens": np.array([TOKENS], np.int32)} for request in requests]
         generators = stack.enter_context(load.Generators(launcher.info.cpus, 120))
 
-        def served(candidate, config):
+        def served(build, candidate, config):
             """On a server of its own, so that it stays loaded while the others have their turns."""
-            lab = stack.enter_context(Lab(launcher, Path(tempfile.mkdtemp(dir=folder)), result))
+            lab = stack.enter_context(Lab(launcher, Path(tempfile.mkdtemp(dir=folder)), build))
             timer = partial(served_rate, lab, candidate, config, requests, winner.trial.clients, generators)
             timer()  # loads it and warms it up
             return timer
 
-        timers = {"promoted": served(winner, winner.trial.config)}
+        timers = {"promoted": served(result, winner, winner.trial.config)}
         for candidate in result.candidates:
-            if candidate.name == "python-fp32" and candidate.passing:
-                timers["eager"] = served(candidate, EAGER)
+            if candidate.name != "python-fp32" or not candidate.passing:
+                continue
+            if generates:
+                timers["eager"] = served(with_batches_of_8(result, folder), candidate, replace(EAGER, max_batch_size=0))
+            else:
+                timers["eager"] = served(result, candidate, EAGER)
         in_process = decoder_in_process if generates else network_in_process
         if timer := in_process(name, result, requests):
             timers["in process"] = timer
@@ -261,7 +274,7 @@ def main():
     arguments = parse_arguments()
     names = list(dict.fromkeys(arguments.models or NAMES))
     folder = arguments.folder.absolute()
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    os.environ.update(machine.BRIEF_SPINNING | NO_USAGE_DATA | os.environ)  # for what runs here, as in the server
 
     def say(text):
         with arguments.append_to.open("a", encoding="utf-8") as file:
