@@ -4,7 +4,6 @@ import inspect
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from repo_builder.interfaces import (
     ConversionError,
@@ -23,10 +22,13 @@ AS_IT_IS = Route("", lambda job: Exported(job.network.native))
 
 def _split(label: str, precision: str = "fp32", *, served: bool = False) -> Route:
     """With its parts in the host's own process, or `served` as models of their own."""
-    exported = Exported("" if precision == "fp32" else f"onnx-{label}-{precision}", facts={"served": served})
-    when = When(round=2, devices=("cpu",))
-    if precision != "fp32":
+    if precision == "fp32":
+        candidate = ""  # of each part: its fastest
+        when = When(round=2, devices=("cpu",))
+    else:
+        candidate = f"onnx-{label}-{precision}"
         when = When(round=3, devices=("cpu",), rests_on="split-fp32")
+    exported = Exported(candidate, facts={"served": served})
     return Route(label, lambda _: exported, precision, when=when)
 
 
@@ -37,39 +39,47 @@ def from_its_file(save_weights: Callable[[Job], Path | None] = lambda _: None) -
     """For a model that cannot be pickled, or a server on another Python: call get_model() there."""
 
     def make(job: Job) -> Exported:
-        loaded_model = job.network.loaded_model
-        if loaded_model.code.module is None:
+        code = job.network.loaded_model.code
+        if code.module is None:
             raise ConversionError("a model in memory has no file to load it from")
-        return Exported(Recipe(loaded_model.code.module, loaded_model.code.arguments, save_weights(job)))
+        return Exported(Recipe(code.module, code.arguments, save_weights(job)))
 
     return Route("source", make, when=When(round=1, wanted=none_passed))
 
 
-def parameters(function: Any) -> Parameters:
+def parameters(function: Callable[..., object]) -> Parameters:
+    """One with no signature, such as a built-in, is taken to accept anything."""
     try:
-        found = inspect.signature(function).parameters.values()
+        declared = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):
         return Parameters([], [], [], "args", any_keyword=True)
-    named = [p for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    named = [p for p in declared if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     return Parameters(
         positional=[p.name for p in named if p.kind is not p.KEYWORD_ONLY],
         names=[p.name for p in named],
         required=[p.name for p in named if p.default is p.empty],
-        rest=next((p.name for p in found if p.kind is p.VAR_POSITIONAL), None),
-        any_keyword=any(p.kind is p.VAR_KEYWORD for p in found),
+        rest=next((p.name for p in declared if p.kind is p.VAR_POSITIONAL), None),
+        any_keyword=any(p.kind is p.VAR_KEYWORD for p in declared),
         unnamed=sum(p.kind is p.POSITIONAL_ONLY and p.default is p.empty for p in named),
         defaults={p.name: p.default for p in named if is_plain(p.default)},
     )
 
 
-def is_plain(value: Any) -> bool:
+def is_plain(value: object) -> bool:
+    """Whether a default is one that JSON can hold."""
     return type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value))
+
+
+def _open(given: object) -> object:
+    if callable(given) and not isinstance(given, type):
+        return given
+    return None
 
 
 SOURCE = Source(
     name="function",
     noun="a function on NumPy arrays",
-    open=lambda given: given if callable(given) and not isinstance(given, type) else None,
+    open=_open,
     parameters=parameters,
     exports={"callable": (AS_IT_IS, from_its_file()), "parts": SPLITS},
     text_lists=True,

@@ -18,9 +18,12 @@ _WORDS = ("a", "Two words", "A longer text, in a whole sentence.", "2024")
 
 
 def with_samples(loaded_model: LoadedModel) -> LoadedModel | None:
-    if not (samples := make(loaded_model.io.inputs)):
+    """None if too little is known of its inputs."""
+    samples = make(loaded_model.io.inputs)
+    if not samples:
         return None
-    samples = [take_rows(sample, 0, 1) for sample in samples] if loaded_model.io.by_row else samples
+    if loaded_model.io.by_row:
+        samples = [take_rows(sample, 0, 1) for sample in samples]
     loader = [(Title(f"made-up sample {number}"), sample, None) for number, sample in enumerate(samples)]
     return replace(
         loaded_model,
@@ -30,27 +33,41 @@ def with_samples(loaded_model: LoadedModel) -> LoadedModel | None:
 
 
 def make(inputs: Sequence[Input]) -> list[Arrays]:
-    """None, if too little is known."""
-    wanted, rng = [item for item in inputs if item.required], np.random.default_rng(0)
-    if not wanted or any(item.dtype is None or item.shape is None for item in wanted):
+    """Samples of the required inputs. Empty if the type or shape of one is unknown."""
+    required = [spec for spec in inputs if spec.required]
+    if not required or any(spec.dtype is None or spec.shape is None for spec in required):
         return []
-    return [{item.name: _array(item, number, rng) for item in wanted} for number in range(_COUNT)]
+    rng = np.random.default_rng(0)
+    return [{spec.name: _array(spec, number, rng) for spec in required} for number in range(_COUNT)]
 
 
-def _array(item: Input, number: int, rng: np.random.Generator) -> Array:
+def _shape(spec: Input, number: int) -> list[int]:
     """Axes that vary get the same size in all inputs, as a mask needs. An image's sides suit most strides."""
-    stated = item.shape or ()
-    length = 32 * (2 + number % 2) if len(stated) > 3 else 16 + 8 * (number % 3)
-    shape = [
-        size if size >= 0 else 2 + number % 2 if axis in item.row_axes else length for axis, size in enumerate(stated)
-    ]
-    dtype = {"str": "O", "bytes": "O", "number": "float64"}.get(item.dtype or "", item.dtype)
-    if len(item.examples):
-        return np.array([item.examples[index] for index in rng.integers(len(item.examples), size=shape[0])], dtype)
+    stated = spec.shape or ()
+    rows = 2 + number % 2
+    is_image = len(stated) > 3
+    length = 32 * (2 + number % 2) if is_image else 16 + 8 * (number % 3)
+    shape = []
+    for axis, size in enumerate(stated):
+        if size >= 0:
+            shape.append(size)
+        elif axis in spec.row_axes:
+            shape.append(rows)
+        else:
+            shape.append(length)
+    return shape
+
+
+def _array(spec: Input, number: int, rng: np.random.Generator) -> Array:
+    """This input, in the sample of this number."""
+    shape = _shape(spec, number)
+    dtype = {"str": "O", "bytes": "O", "number": "float64"}.get(spec.dtype or "", spec.dtype)
+    if len(spec.examples):
+        return np.array([spec.examples[index] for index in rng.integers(len(spec.examples), size=shape[0])], dtype)
     if dtype == "O":
         return np.array(rng.choice(_WORDS, shape), dtype)
     if np.dtype(dtype).kind == "f":
         return np.array(rng.standard_normal(shape), dtype)
-    if "mask" in item.name.lower():
+    if "mask" in spec.name.lower():
         return np.ones(shape, dtype)
     return np.array(rng.integers(256 if dtype == "uint8" else 2, size=shape), dtype)  # an index must stay in its table

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_ir as ir
+from numpy.typing import DTypeLike
 from onnx import helper, numpy_helper
 
 from repo_builder.domain import TensorSpec
@@ -15,7 +16,7 @@ from repo_builder.domain import TensorSpec
 OPSETS = {"": 20, "ai.onnx.ml": 3, "com.microsoft": 1}
 
 
-def element_type(dtype: Any) -> int:
+def element_type(dtype: DTypeLike) -> int:
     return int(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
 
@@ -37,25 +38,29 @@ class Sketch:
         """For a branch or a loop's body."""
         return Sketch(self._numbers)
 
-    def several(self, count: int, kind: str, *inputs: Any, **attributes: Any) -> list[str]:
+    def several(self, count: int, kind: str, *inputs: object, **attributes: Any) -> list[str]:
+        """A node with this many outputs."""
         outputs = [self.name() for _ in range(count)]
         self.nodes.append(helper.make_node(kind, list(map(self.value, inputs)), outputs, self.name(), **attributes))
         return outputs
 
-    def value(self, given: Any) -> str:
+    def value(self, given: object) -> str:
         if isinstance(given, str):
             return given
         array = np.array(given, np.int64) if isinstance(given, (list, tuple)) else np.asarray(given)
         self.constants.append(numpy_helper.from_array(array, self.name()))
         return str(self.constants[-1].name)
 
-    def cast(self, value: Any, dtype: Any) -> str:
+    def cast(self, value: object, dtype: DTypeLike) -> str:
         return self.Cast(value, to=element_type(dtype))
 
-    def join(self, values: Sequence[Any], axis: int) -> str:
-        return self.Concat(*values, axis=axis) if len(values) > 1 else self.value(values[0])
+    def join(self, values: Sequence[object], axis: int) -> str:
+        if len(values) == 1:
+            return self.value(values[0])
+        return self.Concat(*values, axis=axis)
 
-    def fold(self, kind: str, values: Sequence[Any]) -> Any:
+    def fold(self, kind: str, values: Sequence[str]) -> str:
+        """All the values, combined by an operator that takes two."""
         return functools.reduce(getattr(self, kind), values)
 
     def include(self, model: onnx.ModelProto, inputs: Sequence[str]) -> list[str]:
@@ -63,19 +68,24 @@ class Sketch:
         if any(not entry.domain and entry.version != OPSETS[""] for entry in model.opset_import):
             model = onnx.version_converter.convert_version(model, OPSETS[""])
         graph = onnx.compose.add_prefix_graph(model.graph, f"{self.name()}_")
-        self.nodes += [helper.make_node("Identity", [i], [o.name]) for i, o in zip(inputs, graph.input, strict=True)]
+        for value, graph_input in zip(inputs, graph.input, strict=True):
+            self.nodes.append(helper.make_node("Identity", [value], [graph_input.name]))
         self.nodes += graph.node
         self.constants += graph.initializer
         return [output.name for output in graph.output]
 
-    def graph(self, inputs: Mapping[str, TensorSpec], outputs: Sequence[tuple[Any, Any]]) -> onnx.GraphProto:
+    def graph(self, inputs: Mapping[str, TensorSpec], outputs: Sequence[tuple[object, DTypeLike]]) -> onnx.GraphProto:
         """Each output is a value with its type."""
-        shapes = {name: [size if size >= 0 else None for size in spec.shape] for name, spec in inputs.items()}
-        taken = [helper.make_tensor_value_info(n, element_type(spec.dtype), shapes[n]) for n, spec in inputs.items()]
-        given = [helper.make_tensor_value_info(self.Identity(v), element_type(dtype), None) for v, dtype in outputs]
-        return helper.make_graph(self.nodes, self.name(), taken, given, self.constants)
+        takes = []
+        for name, spec in inputs.items():
+            shape = [size if size >= 0 else None for size in spec.shape]
+            takes.append(helper.make_tensor_value_info(name, element_type(spec.dtype), shape))
+        gives = [
+            helper.make_tensor_value_info(self.Identity(value), element_type(dtype), None) for value, dtype in outputs
+        ]
+        return helper.make_graph(self.nodes, self.name(), takes, gives, self.constants)
 
-    def model(self, inputs: Mapping[str, TensorSpec], outputs: Sequence[tuple[Any, Any]]) -> ir.Model:
+    def model(self, inputs: Mapping[str, TensorSpec], outputs: Sequence[tuple[object, DTypeLike]]) -> ir.Model:
         used = {"", *(node.domain for node in self.nodes)}
         opsets = [helper.make_opsetid(domain, version) for domain, version in OPSETS.items() if domain in used]
         return ir.from_proto(helper.make_model(self.graph(inputs, outputs), opset_imports=opsets, ir_version=10))

@@ -1,14 +1,18 @@
 """A model folder that someone wrote for Triton by hand. Its answers, on a server of its own, are the reference."""
 
+from __future__ import annotations
+
+import contextlib
 import copy
 import http.client
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from repo_builder.domain import Candidate
 from repo_builder.interfaces import (
     AdoptedFolder,
     Exported,
@@ -24,37 +28,44 @@ from repo_builder.interfaces import (
 )
 from repo_builder.options import ModelOptions
 from repo_builder.runtime.model_files import OnnxFunction
+from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.onnx_session import graph_file, onnx_files
 from repo_builder.runtime.rows import join, shared_rows, take_rows
-from repo_builder.runtime.structure import Arrays, tensors
+from repo_builder.runtime.structure import Array, Arrays, tensors
 from repo_builder.runtime.torchscript_binding import positions
 from repo_builder.sources import onnx_file
 from repo_builder.system import files
-from repo_builder.tables import later
 from repo_builder.triton import versions
 
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
 _FILES = {"onnxruntime": "model.onnx", "pytorch": "model.pt"}  # the backends whose models can be converted
+_HEADER_LENGTH = "Inference-Header-Content-Length"  # of a body's JSON, after which its tensors follow
 
 
 @dataclass
 class Called:
     """The served folder as a function of its tensors, in their shapes on the wire."""
 
-    hosted: AdoptedFolder
+    folder: AdoptedFolder
     inputs: list[Input]
     outputs: list[str]
     most_rows: int  # in one request; 0 for any number
     version: int
     timeout: float | None = None
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Arrays:
-        given = {**{item.name: value for item, value in zip(self.inputs, args, strict=False)}, **kwargs}
-        arrays = {name: np.asarray(value) for name, value in given.items()}
-        arrays = {name: array.astype(object) if array.dtype.kind in "US" else array for name, array in arrays.items()}
-        step = self.most_rows
-        if not step or (rows := shared_rows(arrays) or 0) <= step:
+    def __call__(self, *args: object, **kwargs: object) -> Arrays:
+        names = [spec.name for spec in self.inputs]
+        given = dict(zip(names, args, strict=False)) | kwargs
+        arrays = {name: _as_tensor(value) for name, value in given.items()}
+        if not self.most_rows:
             return self._infer(arrays)
-        return join([self._infer(take_rows(arrays, start, start + step)) for start in range(0, rows, step)])
+        rows = shared_rows(arrays) or 0
+        if rows <= self.most_rows:
+            return self._infer(arrays)
+        starts = range(0, rows, self.most_rows)
+        return join([self._infer(take_rows(arrays, start, start + self.most_rows)) for start in starts])
 
     def _infer(self, arrays: Arrays) -> Arrays:
         """Over HTTP, since gRPC does not survive the forks in which probes run."""
@@ -62,171 +73,219 @@ class Called:
         from tritonclient.utils import np_to_triton_dtype
 
         inputs = [
-            wire.InferInput(name, list(a.shape), np_to_triton_dtype(a.dtype)).set_data_from_numpy(a)
-            for name, a in arrays.items()
+            wire.InferInput(name, list(array.shape), np_to_triton_dtype(array.dtype)).set_data_from_numpy(array)
+            for name, array in arrays.items()
         ]
-        body, length = wire.InferenceServerClient.generate_request_body(inputs)
-        connection = http.client.HTTPConnection(self.hosted.address, timeout=self.timeout)
-        try:
-            headers = {"Inference-Header-Content-Length": str(length)} if length else {}
-            connection.request("POST", f"/v2/models/{self.hosted.name}/versions/{self.version}/infer", body, headers)
+        content, header_length = self._post(*wire.InferenceServerClient.generate_request_body(inputs))
+        result = wire.InferenceServerClient.parse_response_body(content, header_length=header_length)
+        outputs = {name: result.as_numpy(name) for name in self.outputs}
+        return {name: np.array(array) for name, array in outputs.items() if array is not None}
+
+    def _post(self, body: bytes, header_length: int | None) -> tuple[bytes, int | None]:
+        """The response's body, and the length of the JSON in that."""
+        headers = {_HEADER_LENGTH: str(header_length)} if header_length else {}
+        connection = http.client.HTTPConnection(self.folder.address, timeout=self.timeout)
+        with contextlib.closing(connection):
+            connection.request("POST", f"/v2/models/{self.folder.name}/versions/{self.version}/infer", body, headers)
             response = connection.getresponse()
-            content, length = response.read(), response.getheader("Inference-Header-Content-Length")
-        finally:
-            connection.close()
+            content = response.read()
         if response.status != 200:
             raise ValueError(content.decode(errors="replace").removeprefix('{"error":"').removesuffix('"}'))
-        result = wire.InferenceServerClient.parse_response_body(content, header_length=length and int(length))
-        return {name: np.array(array) for name in self.outputs if (array := result.as_numpy(name)) is not None}
+        length = response.getheader(_HEADER_LENGTH)
+        return content, int(length) if length else None
 
 
-def served_versions(hosted: AdoptedFolder) -> tuple[int, ...]:
-    return versions.served(hosted.config, versions.in_folder(hosted.repository / hosted.name))
+def _as_tensor(value: object) -> Array:
+    array = np.asarray(value)
+    if array.dtype.kind in "US":
+        return array.astype(object)
+    return array
 
 
-def called(hosted: AdoptedFolder, version: int, timeout: float | None = None) -> Called:
+def served_versions(folder: AdoptedFolder) -> tuple[int, ...]:
+    return versions.served(folder.config, versions.in_folder(folder.repository / folder.name))
+
+
+def called(folder: AdoptedFolder, version: int, timeout: float | None = None) -> Called:
     """One of its versions, with its tensors in the order of its config."""
     from tritonclient.utils import triton_to_np_dtype
 
     inputs = []
-    for tensor in hosted.config["input"]:
+    for tensor in folder.config["input"]:
         kind = tensor["data_type"].removeprefix("TYPE_")
         dtype = "str" if kind == "STRING" else np.dtype(triton_to_np_dtype(kind)).name
-        inputs.append(Input(tensor["name"], dtype, hosted.wire_shape(tensor), required=not tensor.get("optional")))
-    outputs = [tensor["name"] for tensor in hosted.config["output"]]
-    return Called(hosted, inputs, outputs, hosted.config.get("max_batch_size", 0), version, timeout)
+        inputs.append(Input(tensor["name"], dtype, folder.wire_shape(tensor), required=not tensor.get("optional")))
+    outputs = [tensor["name"] for tensor in folder.config["output"]]
+    return Called(folder, inputs, outputs, folder.config.get("max_batch_size", 0), version, timeout)
 
 
-def model_files(hosted: AdoptedFolder) -> frozenset[Path]:
+def model_files(folder: AdoptedFolder) -> frozenset[Path]:
     """The files that a conversion reads, and so replaces."""
-    if graph := _file(hosted, "onnxruntime"):
+    if graph := _file(folder, "onnxruntime"):
         return frozenset(onnx_files(graph).values())
-    script = _file(hosted, "pytorch")
-    return frozenset([script] if script else [])
+    if script := _file(folder, "pytorch"):
+        return frozenset([script])
+    return frozenset()
 
 
-def _refuse_to_convert(hosted: AdoptedFolder) -> None:
+def _refuse_to_convert(folder: AdoptedFolder) -> None:
     """A converted model needs a config of its own."""
-    if len(served_versions(hosted)) > 1:
+    if len(served_versions(folder)) > 1:
         raise NotApplicable("the folder serves several versions, and one config must fit them all")
-    if any((hosted.repository / hosted.name).glob("configs/*.pbtxt")):
+    if any((folder.repository / folder.name).glob("configs/*.pbtxt")):
         raise NotApplicable("the folder's other configs, in configs/, would not fit a converted model")
 
 
-def _file(hosted: AdoptedFolder, backend: str) -> Path | None:
+def _file(folder: AdoptedFolder, backend: str) -> Path | None:
     """The model's own file, if it is this backend's and takes the tensors as clients send them."""
-    config = hosted.config
+    config = folder.config
     is_ragged = config.get("batch_input") or any(tensor.get("allow_ragged_batch") for tensor in config["input"])
-    file = hosted.version_folder(hosted.name) / config.get("default_model_filename", _FILES[backend])
-    is_own = config.get("backend") == backend and file.exists() and file.suffix not in (".py", ".pt2")
-    return graph_file(file) if is_own and not is_ragged else None
+    file = folder.version_folder(folder.name) / config.get("default_model_filename", _FILES[backend])
+    if is_ragged or config.get("backend") != backend or not file.exists() or file.suffix in (".py", ".pt2"):
+        return None
+    return graph_file(file)
 
 
-def _reshapes(hosted: AdoptedFolder) -> bool:
-    return any("reshape" in tensor for side in ("input", "output") for tensor in hosted.config[side])
+def _reshapes(folder: AdoptedFolder) -> bool:
+    return any("reshape" in tensor for side in ("input", "output") for tensor in folder.config[side])
 
 
-def _open(given: Any) -> Called | None:
+def _open(given: object) -> Called | None:
     if not isinstance(given, AdoptedFolder):
         return None
     model = called(given, given.versions[given.name])
-    inputs, outputs = model.inputs, model.outputs
-    if file := _file(given, "pytorch"):  # in the order in which that backend binds them
-        import torch
+    if script := _file(given, "pytorch"):
+        return _in_binding_order(model, script)
+    return model
 
-        arguments = [
-            argument.name for argument in torch.jit.load(file, map_location="cpu").forward.schema.arguments[1:]
-        ]
-        order = positions([item.name for item in inputs], arguments)
-        inputs = [inputs[order.index(place)] for place in sorted(order)]
-        outputs = [name for _, name in sorted(zip(positions(outputs), outputs, strict=True))]
+
+def _in_binding_order(model: Called, script: Path) -> Called:
+    """With its tensors in the order in which NVIDIA's PyTorch backend hands them to this file, and takes them back."""
+    import torch
+
+    _self, *arguments = torch.jit.load(script, map_location="cpu").forward.schema.arguments
+    places = positions([spec.name for spec in model.inputs], [argument.name for argument in arguments])
+    inputs = [model.inputs[places.index(place)] for place in sorted(places)]
+    outputs = [name for _, name in sorted(zip(positions(model.outputs), model.outputs, strict=True))]
     return replace(model, inputs=inputs, outputs=outputs)
 
 
 def _parameters(model: Called) -> Parameters:
-    names = [item.name for item in model.inputs]
-    return Parameters(names, names, [item.name for item in model.inputs if item.required])
+    names = [spec.name for spec in model.inputs]
+    return Parameters(names, names, [spec.name for spec in model.inputs if spec.required])
 
 
 def _adapt(loaded_model: LoadedModel, _: ModelOptions) -> LoadedModel:
-    model, notes = loaded_model.model, (*loaded_model.notes, *loaded_model.model.hosted.notes)
-    hosted, shapes = model.hosted, [item.shape or (0,) for item in model.inputs]
-    if not model.most_rows and {shape[0] for shape in shapes} == {1} and not _reshapes(hosted):
-        free = [replace(item, shape=(-1, *shape[1:])) for item, shape in zip(model.inputs, shapes, strict=True)]
-        graph = _file(hosted, "onnxruntime")
-        can_free = _file(hosted, "pytorch") or (graph and not onnx_file.against_freeing(OnnxFunction(graph), free))
-        if can_free and hosted.has_rows:
-            model.inputs, model.most_rows = free, 1
-            notes += ("The config fixes its batch axis at 1. That was freed, and is judged row by row.",)
-    axes = tuple((i.name, axis) for i in model.inputs for axis, size in enumerate(i.shape or ()) if axis and size < 0)
-    return replace(loaded_model, notes=notes, io=replace(loaded_model.io, inputs=tuple(model.inputs), open_axes=axes))
+    model: Called = loaded_model.model
+    notes = (*loaded_model.notes, *model.folder.notes)
+    if _is_for_one_row(model) and _can_free_batch(model):
+        model.inputs = onnx_file.with_free_batch(model.inputs)
+        model.most_rows = 1
+        notes += ("The config fixes its batch axis at 1. That was freed, and is judged row by row.",)
+    open_axes = [
+        (spec.name, axis) for spec in model.inputs for axis, size in enumerate(spec.shape or ()) if axis and size < 0
+    ]
+    io = replace(loaded_model.io, inputs=tuple(model.inputs), open_axes=tuple(open_axes))
+    return replace(loaded_model, notes=notes, io=io)
+
+
+def _is_for_one_row(model: Called) -> bool:
+    """Whether its config does not batch, and gives every input a first axis of 1."""
+    first_axes = {(spec.shape or ())[:1] for spec in model.inputs}
+    return not model.most_rows and first_axes == {(1,)}
+
+
+def _can_free_batch(model: Called) -> bool:
+    if _reshapes(model.folder) or not model.folder.has_rows:
+        return False
+    if graph := _file(model.folder, "onnxruntime"):
+        return not onnx_file.against_freeing(OnnxFunction(graph), onnx_file.with_free_batch(model.inputs))
+    return bool(_file(model.folder, "pytorch"))
 
 
 def _graph(job: Job) -> Exported:
     import onnx_ir as ir
 
-    model = job.network.loaded_model.model
-    _refuse_to_convert(model.hosted)
-    if _file(model.hosted, "pytorch"):
-        return later("repo_builder.sources.torch.to_onnx:of_scripted")(job, _script(job).content)  # type: ignore[no-any-return]
-    if not (file := _file(model.hosted, "onnxruntime")):
+    from repo_builder.sources.one_row import freed
+
+    model: Called = job.network.loaded_model.model
+    _refuse_to_convert(model.folder)
+    if _file(model.folder, "pytorch"):
+        from repo_builder.sources.torch.to_onnx import legacy
+
+        return legacy(job, script=True, wrapper=_script(job).content)
+    file = _file(model.folder, "onnxruntime")
+    if not file:
         raise NotApplicable("only ONNX and TorchScript files can be converted")
-    graph = ir.load(file)
+    onnx_model = ir.load(file)
     if model.most_rows == 1:
-        graph = later("repo_builder.sources.one_row:freed")(graph)
-    exported = onnx_file.in_order(graph, job.signature)
-    _reshape(graph.graph, model.hosted)
+        onnx_model = freed(onnx_model)
+    exported = onnx_file.in_order(onnx_model, job.signature)
+    _reshape(onnx_model.graph, model.folder)
     return exported
 
 
-def _reshape(graph: Any, hosted: AdoptedFolder) -> None:
+def _reshape(graph: ir.Graph, folder: AdoptedFolder) -> None:
     """Do within the graph what the config's `reshape` has Triton do around it."""
     import onnx_ir as ir
 
-    def reshaped(value: Any, dims: Any) -> Any:
-        shape = [*[0] * bool(hosted.config.get("max_batch_size")), *map(int, dims)]
-        graph.append(sizes := ir.node("Constant", [], {"value": ir.tensor(np.array(shape, np.int64))}))
-        graph.append(node := ir.node("Reshape", [value, sizes.outputs[0]]))
-        node.outputs[0].type = value.type
-        return node.outputs[0]
+    def reshaped(value: ir.Value, dims: Iterable[int | str]) -> ir.Value:
+        shape = list(map(int, dims))
+        if folder.config.get("max_batch_size"):
+            shape.insert(0, 0)  # to Reshape, 0 keeps the axis as it is
+        sizes = ir.node("Constant", [], {"value": ir.tensor(np.array(shape, np.int64))})
+        reshape = ir.node("Reshape", [value, sizes.outputs[0]])
+        reshape.outputs[0].type = value.type
+        graph.extend([sizes, reshape])
+        return reshape.outputs[0]
 
-    given, returned = ({t["name"]: t for t in hosted.config[side] if "reshape" in t} for side in ("input", "output"))
+    inputs = {tensor["name"]: tensor for tensor in folder.config["input"] if "reshape" in tensor}
     for position, value in enumerate(list(graph.inputs)):
-        if value.name in given:
-            graph.inputs[position] = ir.Value(name=f"{value.name}_as_sent", type=value.type)
-            value.replace_all_uses_with(reshaped(graph.inputs[position], given[value.name]["reshape"].get("shape", ())))
+        if value.name in inputs:
+            as_sent = ir.Value(name=f"{value.name}_as_sent", type=value.type)
+            graph.inputs[position] = as_sent
+            value.replace_all_uses_with(reshaped(as_sent, inputs[value.name]["reshape"].get("shape", ())))
+    outputs = {tensor["name"]: tensor for tensor in folder.config["output"] if "reshape" in tensor}
     for position, value in enumerate(list(graph.outputs)):
-        if value.name in returned:
-            graph.outputs[position] = reshaped(value, returned[value.name]["dims"])
+        if value.name in outputs:
+            graph.outputs[position] = reshaped(value, outputs[value.name]["dims"])
     graph.sort()
 
 
 def _script(job: Job) -> Exported:
-    hosted = job.network.loaded_model.model.hosted
-    _refuse_to_convert(hosted)
-    if not (file := _file(hosted, "pytorch")):
+    folder = job.network.loaded_model.model.folder
+    _refuse_to_convert(folder)
+    file = _file(folder, "pytorch")
+    if not file:
         raise NotApplicable("only a TorchScript file can be converted to it")
-    if _reshapes(hosted):
+    if _reshapes(folder):
         raise NotApplicable("the config reshapes its tensors, which is followed only for an ONNX file")
+    from repo_builder.sources.torch.to_torchscript import from_file
+
     layout = copy.deepcopy(job.signature.layout)
     for _, node in tensors(layout["call"]):
         node["form"] = "torch"
     reference = replace(job.gate.reference, signature=replace(job.signature, layout=layout))
     as_torch = replace(job, file=file, gate=replace(job.gate, reference=reference))
-    return later("repo_builder.sources.torch.to_torchscript:from_file")(as_torch)  # type: ignore[no-any-return]
+    return from_file(as_torch)
 
 
 def _kept(how: str) -> Callable[[Job], Exported]:
-    return lambda job: Exported((job.network.loaded_model.model.hosted, how))
+    """The folder itself, with how to configure it."""
+    return lambda job: Exported((job.network.loaded_model.model.folder, how))
 
 
-def _identity(native: Any, _: Arrays) -> object:
-    hosted = native.model.hosted
-    return hosted.configs, {name: files.hashes(hosted.repository / name) for name in hosted.configs}
+def _any_failed(candidates: Sequence[Candidate]) -> bool:
+    return not all(candidate.passing for candidate in candidates)
+
+
+def _identity(native: NativeModel, _: Arrays) -> object:
+    folder = native.model.folder
+    return folder.configs, {name: files.hashes(folder.repository / name) for name in folder.configs}
 
 
 def _weights(model: Called) -> Weights:
-    return Weights(sum(files.size_of(model.hosted.version_folder(name)) for name in model.hosted.configs))
+    return Weights(sum(files.size_of(model.folder.version_folder(name)) for name in model.folder.configs))
 
 
 SOURCE = Source(
@@ -243,9 +302,7 @@ SOURCE = Source(
         "folder": (
             Route("", _kept("as it is")),
             Route("tuned", _kept("tuned")),
-            Route(
-                "instances", _kept("instances"), when=When(round=1, wanted=lambda own: not all(c.passing for c in own))
-            ),
+            Route("instances", _kept("instances"), when=When(round=1, wanted=_any_failed)),
         ),
     },
 )

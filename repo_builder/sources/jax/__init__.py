@@ -3,7 +3,6 @@
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any
 
 from repo_builder.errors import UsageError
 from repo_builder.interfaces import Parameters, Route, Source, When, none_passed
@@ -13,15 +12,17 @@ from repo_builder.sources import function
 from repo_builder.tables import later
 
 
-def _open(given: Any) -> OnJax | None:
+def _open(given: object) -> OnJax | None:
     """A Linen module is bound, or comes with its variables."""
-    linen, nnx = sys.modules.get("flax.linen"), sys.modules.get("flax.nnx")
+    linen = sys.modules.get("flax.linen")
+    nnx = sys.modules.get("flax.nnx")
     if linen and isinstance(given, linen.Module):
         if given.scope is None:
             raise UsageError("the Flax module has no variables. Give module.bind(variables), or (module, variables).")
         given = given.unbind()
     if linen and isinstance(given, tuple) and len(given) == 2 and isinstance(given[0], linen.Module):
-        return OnJax(functools.partial(given[0].apply, given[1]))
+        module, variables = given
+        return OnJax(functools.partial(module.apply, variables))
     if nnx and isinstance(given, nnx.Module):
         given.eval()
         return OnJax(given)
@@ -29,18 +30,24 @@ def _open(given: Any) -> OnJax | None:
 
 
 def _parameters(model: OnJax) -> Parameters:
-    """`apply` hides those of the module that it runs."""
-    inner = getattr(model.function, "func", None)
-    owner = getattr(inner, "__self__", None) if getattr(inner, "__name__", "") == "apply" else None
-    return function.parameters(owner.__call__ if callable(owner) else model.function)
+    """A partial of a Linen module's `apply` hides those of the module that it runs."""
+    method = getattr(model.function, "func", None)
+    module = getattr(method, "__self__", None)
+    if getattr(method, "__name__", "") == "apply" and callable(module):
+        return function.parameters(module.__call__)
+    return function.parameters(model.function)
 
 
-def _claim(model: Any, call: Callable[[Any], Any]) -> OnJax | None:
-    """One that fails on NumPy's arrays may work on JAX's."""
+def _claim(model: Callable[..., object], call: Callable[[object], object]) -> OnJax | None:
+    """A plain function is JAX's if its result holds that framework's arrays."""
     if not sys.modules.get("jax"):
         return None
     result = call(model)
-    return OnJax(model) if holds_tensors(call(OnJax(model)) if result is None else result, "jax") else None
+    if result is None:  # one that fails on NumPy's arrays may work on JAX's
+        result = call(OnJax(model))
+    if holds_tensors(result, "jax"):
+        return OnJax(model)
+    return None
 
 
 SOURCE = Source(

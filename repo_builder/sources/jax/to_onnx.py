@@ -3,10 +3,12 @@
 jax2tf now emits only StableHLO, which tf2onnx cannot read, and jax2onnx installs a second ONNX Runtime.
 """
 
+from __future__ import annotations
+
 import ast
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.extend
@@ -18,19 +20,28 @@ from repo_builder.runtime import structure
 from repo_builder.runtime.frameworks import OnJax
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.structure import Arrays, Node
-from repo_builder.sources.jax.primitives import RULES, Equation
+from repo_builder.sources.jax.primitives import RULES, Equation, reversed_along
 from repo_builder.sources.sketch import Sketch
+
+if TYPE_CHECKING:
+    from jax.core import ShapedArray
+    from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+    from onnx import GraphProto
 
 _CALLS = ("jit", "pjit", "closed_call", "core_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call")
 _OPERATORS = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.BitXor: "Pow", ast.Pow: "Pow"}
 
 
-def _traced(native: NativeModel, shapes: dict[str, Any], outputs: Sequence[str] = ()) -> Any:
-    def flat(*arrays: Any) -> Any:
-        given = dict(zip(shapes, arrays, strict=True))
+def _traced(native: NativeModel, inputs: Mapping[str, object], outputs: Sequence[str] = ()) -> ClosedJaxpr:
+    """On these arrays, or shapes of arrays. It gives these outputs in order, or else the model's own result."""
 
-        def leaf(node: Node) -> Any:
-            return given[node["name"]] if node["rank"] else given[node["name"]].reshape(())
+    def flat(*arrays: jax.Array) -> object:
+        given = dict(zip(inputs, arrays, strict=True))
+
+        def leaf(node: Node) -> jax.Array:
+            if node["rank"] == 0:
+                return given[node["name"]].reshape(())
+            return given[node["name"]]
 
         result = native.call_with(leaf, given)
         if not outputs:
@@ -38,7 +49,7 @@ def _traced(native: NativeModel, shapes: dict[str, Any], outputs: Sequence[str] 
         named = {node["name"]: value for node, value, _ in structure.leaves(native.layout["result"], result, "")}
         return [named[name] for name in outputs]
 
-    return jax.make_jaxpr(flat)(*shapes.values())
+    return jax.make_jaxpr(flat)(*inputs.values())
 
 
 def identity(native: NativeModel, inputs: Arrays) -> object:
@@ -52,136 +63,193 @@ def compiled(job: Job) -> Exported:
     """XLA compiles it anew for each shape, so only where the batch is all that varies."""
     native = job.network.native
     has_strings = any(node.get("value") for node in native.layout["call"]["items"])
-    is_plain = not has_strings and not any(-1 in spec.shape[1:] for spec in job.signature.inputs)
-    if not is_plain:
+    if has_strings or any(-1 in spec.shape[1:] for spec in job.signature.inputs):
         return Exported(native)
     function = native.model.function
     return Exported(replace(native, model=OnJax(jax.jit(lambda *args, **kwargs: function(*args, **kwargs)))))
 
 
 def export(job: Job) -> Exported:
-    g, scope = Sketch(), jax.export.SymbolicScope()
-    inputs, shapes, sizes = {g.name(): spec for spec in job.signature.inputs}, {}, dict[str, str]()
+    g = Sketch()
+    inputs = {g.name(): spec for spec in job.signature.inputs}
+    # Axes that vary together share a symbol.
     symbols = {member: f"n{number}" for number, axis in enumerate(job.network.axes) for member in axis.members}
+    scope = jax.export.SymbolicScope()
+    sizes: dict[str, str] = {}  # by symbol, its value in the graph
+    shapes = {}
     for value, spec in inputs.items():
-        names = [symbols[spec.name, axis] if size < 0 else str(size) for axis, size in enumerate(spec.shape)]
-        sizes |= {name: g.Gather(g.Shape(value), [axis]) for axis, name in enumerate(names) if spec.shape[axis] < 0}
-        dtype = jax.dtypes.canonicalize_dtype(spec.dtype)
-        shapes[spec.name] = jax.ShapeDtypeStruct(jax.export.symbolic_shape(",".join(names), scope=scope), dtype)
+        dimensions = []
+        for axis, size in enumerate(spec.shape):
+            if size < 0:
+                symbol = symbols[spec.name, axis]
+                sizes[symbol] = g.Gather(g.Shape(value), [axis])
+                dimensions.append(symbol)
+            else:
+                dimensions.append(str(size))
+        shape = jax.export.symbolic_shape(",".join(dimensions), scope=scope)
+        shapes[spec.name] = jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(spec.dtype))
     traced = _traced(job.network.native, shapes, [spec.name for spec in job.signature.outputs])
-    values = [g.cast(value, shape.dtype) for value, shape in zip(inputs, shapes.values(), strict=True)]
-    results = Translator(g, sizes).run(traced, values)
+    arguments = [g.cast(value, shapes[spec.name].dtype) for value, spec in inputs.items()]
+    results = Translator(g, sizes).run(traced, arguments)
     outputs = [
         (g.cast(value, spec.dtype), spec.dtype) for value, spec in zip(results, job.signature.outputs, strict=True)
     ]
     return Exported(g.model(inputs, outputs))
 
 
-class Translator:
-    def __init__(self, g: Sketch, sizes: dict[str, str]) -> None:
-        self.g, self._sizes = g, sizes
+def _is_literal(atom: Var | Literal) -> bool:
+    return hasattr(atom, "val")
 
-    def run(self, closed: Any, arguments: Sequence[str]) -> list[str]:
+
+def _needed(jaxpr: Jaxpr) -> list[JaxprEqn]:
+    """The equations that its results depend on, in order. Flax leaves its random keys in, unused."""
+    needed = {atom for atom in jaxpr.outvars if not _is_literal(atom)}
+    equations = []
+    for equation in reversed(jaxpr.eqns):
+        if needed.intersection(equation.outvars):
+            equations.append(equation)
+            needed.update(atom for atom in equation.invars if not _is_literal(atom))
+    return equations[::-1]
+
+
+class Translator:
+    """Writes jaxprs into one graph. `sizes` has the graph's value for each symbol in the inputs' shapes."""
+
+    def __init__(self, g: Sketch, sizes: dict[str, str]) -> None:
+        self.g = g
+        self._sizes = sizes
+
+    def run(self, closed: ClosedJaxpr | Jaxpr, arguments: Sequence[str]) -> list[str]:
+        """The values of its results."""
         jaxpr = getattr(closed, "jaxpr", closed)
         constants = [self.g.value(np.asarray(constant)) for constant in getattr(closed, "consts", ())]
-        known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
 
-        def read(atom: Any) -> str:
-            return self.g.value(np.asarray(atom.val, atom.aval.dtype)) if hasattr(atom, "val") else known[atom]
+        def read(atom: Var | Literal) -> str:
+            if _is_literal(atom):
+                return self.g.value(np.asarray(atom.val, atom.aval.dtype))
+            return values[atom]
 
-        needed, kept = {atom for atom in jaxpr.outvars if not hasattr(atom, "val")}, []
-        for equation in reversed(jaxpr.eqns):  # Flax leaves its random keys in, unused
-            if needed.intersection(equation.outvars):
-                kept.append(equation)
-                needed.update(atom for atom in equation.invars if not hasattr(atom, "val"))
-        for equation in reversed(kept):
+        for equation in _needed(jaxpr):
             results = self._equation(equation, list(map(read, equation.invars)))
-            known.update(zip(equation.outvars, [results] if isinstance(results, str) else results, strict=True))
+            values.update(zip(equation.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
 
-    def _equation(self, equation: Any, values: list[str]) -> str | list[str]:
-        name, settings = equation.primitive.name, equation.params
-        takes, gives = ([atom.aval for atom in side] for side in (equation.invars, equation.outvars))
+    def _equation(self, equation: JaxprEqn, operands: list[str]) -> list[str]:
+        name = equation.primitive.name
+        settings = equation.params
+        takes = [atom.aval for atom in equation.invars]
+        gives = [atom.aval for atom in equation.outvars]
         if name in _CALLS:
-            return self.run(settings.get("jaxpr") or settings["call_jaxpr"], values)
-        if name in ("cond", "while", "scan"):
-            return getattr(self, f"_{name}")(values, gives, **settings)  # type: ignore[no-any-return]
+            return self.run(settings.get("jaxpr") or settings["call_jaxpr"], operands)
+        if name == "cond":
+            return self._cond(operands, gives, settings["branches"])
+        if name == "while":
+            return self._while(operands, gives, settings)
+        if name == "scan":
+            return self._scan(operands, gives, settings)
         if name not in RULES:
             raise ConversionError(f"JAX's `{name}` has no ONNX form here")
-        return RULES[name](Equation(self.g, takes, gives[0], self.shape, settings), *values)
+        result = RULES[name](Equation(self.g, takes, gives[0], self.shape, settings), *operands)
+        return [result] if isinstance(result, str) else result
 
-    def shape(self, sizes: Sequence[Any]) -> str:
+    def shape(self, sizes: Sequence[int]) -> str:
         """A tensor of these sizes, each a number or a formula in the inputs' sizes."""
         if all(isinstance(size, (int, np.integer)) for size in sizes):
             return self.g.value(list(sizes))
-        return self.g.join([self._size(ast.parse(str(size).replace("^", "**"), mode="eval").body) for size in sizes], 0)
+        formulas = [ast.parse(str(size).replace("^", "**"), mode="eval").body for size in sizes]
+        return self.g.join(list(map(self._size, formulas)), 0)
 
-    def _size(self, node: Any) -> str:
+    def _size(self, formula: ast.expr) -> str:
+        """Its value, with shape [1]."""
         g = self.g
-        if isinstance(node, (ast.Constant, ast.Name)):
-            return g.value([node.value]) if isinstance(node, ast.Constant) else self._sizes[node.id]
-        if isinstance(node, ast.UnaryOp):
-            return g.Neg(self._size(node.operand))
-        if isinstance(node, ast.BinOp):
-            return g.fold(_OPERATORS[type(node.op)], [self._size(node.left), self._size(node.right)])  # type: ignore[no-any-return]
-        left, right = map(self._size, node.args)
-        if node.func.id == "floordiv":
+        if isinstance(formula, ast.Constant):
+            return g.value([formula.value])
+        if isinstance(formula, ast.Name):
+            return self._sizes[formula.id]
+        if isinstance(formula, ast.UnaryOp):
+            return g.Neg(self._size(formula.operand))
+        if isinstance(formula, ast.BinOp):
+            return g.fold(_OPERATORS[type(formula.op)], [self._size(formula.left), self._size(formula.right)])
+        assert isinstance(formula, ast.Call)  # of floordiv, mod, min or max
+        function = ast.unparse(formula.func)
+        left, right = map(self._size, formula.args)
+        if function == "floordiv":
             return g.Div(g.Sub(left, g.Mod(left, right)), right)
-        return g.fold(node.func.id.title(), [left, right])  # type: ignore[no-any-return]
+        return g.fold(function.title(), [left, right])
 
-    def _inner(self) -> "Translator":
+    def _inner(self) -> Translator:
+        """For a branch or a loop's body."""
         return Translator(self.g.inner(), self._sizes)
 
-    def _body(self, takes: Sequence[tuple[str, Any]], gives: Sequence[tuple[str, Any]]) -> Any:
-        """Each is a value with its JAX type."""
+    def _as_body(
+        self, takes: Sequence[tuple[str, ShapedArray]], results: Sequence[object], gives: Sequence[ShapedArray]
+    ) -> GraphProto:
+        """What has been written, as a graph from these values to these results. Each has its JAX type beside it."""
         specs = {name: TensorSpec(name, np.dtype(kind.dtype).name, (-1,) * len(kind.shape)) for name, kind in takes}
-        return self.g.graph(specs, [(value, kind.dtype) for value, kind in gives])
+        return self.g.graph(specs, [(value, kind.dtype) for value, kind in zip(results, gives, strict=True)])
 
-    def _cond(self, values: list[str], gives: list[Any], branches: Sequence[Any], **_: Any) -> list[str]:
+    def _cond(self, operands: list[str], gives: list[ShapedArray], branches: Sequence[ClosedJaxpr]) -> list[str]:
+        """An If between the first branch and all the others. The first operand is the branch's number."""
+        number, *arguments = operands
         if len(branches) == 1:
-            return self.run(branches[0], values[1:])
-        first, rest = self._inner(), self._inner()
-        index = self.g.cast(values[0], np.int64)
-        sides = {
-            "then_branch": (first, first.run(branches[0], values[1:])),
-            "else_branch": (rest, rest._cond([rest.g.Sub(index, np.int64(1)), *values[1:]], gives, branches[1:])),
-        }
-        bodies = {name: side._body([], list(zip(own, gives, strict=True))) for name, (side, own) in sides.items()}
-        return self.g.several(len(gives), "If", self.g.Equal(index, np.int64(0)), **bodies)
+            return self.run(branches[0], arguments)
+        number = self.g.cast(number, np.int64)
+        first = self._inner()
+        first_results = first.run(branches[0], arguments)
+        others = self._inner()
+        other_results = others._cond([others.g.Sub(number, np.int64(1)), *arguments], gives, branches[1:])
+        then_branch = first._as_body([], first_results, gives)
+        else_branch = others._as_body([], other_results, gives)
+        is_first = self.g.Equal(number, np.int64(0))
+        return self.g.several(len(gives), "If", is_first, then_branch=then_branch, else_branch=else_branch)
 
-    def _loop(self, count: str, goes: Any, start: Sequence[str], gives: Sequence[Any], step: Any) -> list[str]:
+    def _loop(
+        self,
+        most_turns: str,
+        starts: object,
+        carried: Sequence[str],
+        gives: Sequence[ShapedArray],
+        step: Callable[[Translator, str, list[str]], Sequence[object]],
+    ) -> list[str]:
         """`step` takes the body's translator, the turn's number and what is carried. Its first result says: go on."""
-        body, kinds = self._inner(), [jax.ShapeDtypeStruct((), kind) for kind in (np.int64, np.bool_)]
-        names = [body.g.name() for _ in range(2 + len(start))]
-        results = step(body, names[0], names[2:])
-        graph = body._body(
-            list(zip(names, [*kinds, *gives], strict=False)), list(zip(results, [kinds[1], *gives], strict=True))
-        )
-        return self.g.several(len(gives), "Loop", count, goes, *start, body=graph)
+        body = self._inner()
+        turn_type = jax.ShapeDtypeStruct((), np.int64)
+        flag_type = jax.ShapeDtypeStruct((), np.bool_)
+        turn, flag, *body_carried = (body.g.name() for _ in range(2 + len(carried)))
+        results = step(body, turn, body_carried)
+        takes = [(turn, turn_type), (flag, flag_type), *zip(body_carried, gives, strict=False)]
+        graph = body._as_body(takes, results, [flag_type, *gives])
+        return self.g.several(len(gives), "Loop", most_turns, starts, *carried, body=graph)
 
-    def _while(self, values: list[str], gives: list[Any], **settings: Any) -> list[str]:
-        ends = settings["cond_nconsts"], settings["cond_nconsts"] + settings["body_nconsts"]
-        tested, fixed, start = values[: ends[0]], values[ends[0] : ends[1]], values[ends[1] :]
+    def _while(self, operands: list[str], gives: list[ShapedArray], settings: Mapping[str, Any]) -> list[str]:
+        test_constants, body_constants, first = _in_three(operands, settings["cond_nconsts"], settings["body_nconsts"])
 
-        def step(body: Translator, _: str, carried: list[str]) -> list[str]:
-            carried = body.run(settings["body_jaxpr"], [*fixed, *carried])
-            return [*body.run(settings["cond_jaxpr"], [*tested, *carried]), *carried]
+        def step(body: Translator, _turn: str, carried: list[str]) -> list[str]:
+            carried = body.run(settings["body_jaxpr"], [*body_constants, *carried])
+            (goes_on,) = body.run(settings["cond_jaxpr"], [*test_constants, *carried])
+            return [goes_on, *carried]
 
-        return self._loop("", self.run(settings["cond_jaxpr"], [*tested, *start])[0], start, gives, step)
+        (starts,) = self.run(settings["cond_jaxpr"], [*test_constants, *first])
+        return self._loop("", starts, first, gives, step)  # ONNX takes "" for no limit
 
-    def _scan(self, values: list[str], gives: list[Any], **settings: Any) -> list[str]:
-        ends = settings["num_consts"], settings["num_consts"] + settings["num_carry"]
-        fixed, start, series = values[: ends[0]], values[ends[0] : ends[1]], values[ends[1] :]
+    def _scan(self, operands: list[str], gives: list[ShapedArray], settings: Mapping[str, Any]) -> list[str]:
+        constants, first, series = _in_three(operands, settings["num_consts"], settings["num_carry"])
+        if settings["reverse"]:
+            series = [reversed_along(self.g, value, [0]) for value in series]
 
-        def turned(value: str) -> str:
-            return self.g.Slice(value, [-1], [-(2**62)], [0], [-1]) if settings["reverse"] else value
+        def step(body: Translator, turn: str, carried: list[str]) -> list[object]:
+            entries = [body.g.Gather(value, turn) for value in series]
+            return [np.True_, *body.run(settings["jaxpr"], [*constants, *carried, *entries])]
 
-        def step(body: Translator, turn: str, carried: list[str]) -> list[Any]:
-            return [
-                np.True_,
-                *body.run(settings["jaxpr"], [*fixed, *carried, *(body.g.Gather(x, turn) for x in series)]),
-            ]
+        results = self._loop(self.g.Squeeze(self.shape([settings["length"]])), np.True_, first, gives, step)
+        last = results[: len(first)]
+        stacked = results[len(first) :]
+        if settings["reverse"]:
+            stacked = [reversed_along(self.g, value, [0]) for value in stacked]
+        return [*last, *stacked]
 
-        series = list(map(turned, series))
-        results = self._loop(self.g.Squeeze(self.shape([settings["length"]])), np.True_, start, gives, step)
-        return [*results[: len(start)], *map(turned, results[len(start) :])]
+
+def _in_three(values: list[str], first: int, second: int) -> tuple[list[str], list[str], list[str]]:
+    """Groups of these lengths, and the rest."""
+    return values[:first], values[first : first + second], values[first + second :]

@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from repo_builder.interfaces import Route, Source, When, none_passed
 from repo_builder.options import ModelOptions
@@ -14,13 +13,13 @@ from repo_builder.tables import later
 from repo_builder.worker.user_code import running
 
 _KERAS = (".keras", ".h5", ".hdf5")
-_wrapped = later(f"{__name__}.models:wrapped")
 
 
-def _read(given: Path | str, options: ModelOptions) -> Any:
+def _read(given: Path | str, options: ModelOptions) -> object:
     if isinstance(given, str):
         return None
-    given = given.parent if given.name == "saved_model.pb" else given
+    if given.name == "saved_model.pb":
+        given = given.parent
     if not ((given / "saved_model.pb").is_file() or given.suffix.lower() in _KERAS):
         return None
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -31,13 +30,17 @@ def _read(given: Path | str, options: ModelOptions) -> Any:
         return later(f"{__name__}.models:load")(given, options.trust_code)
 
 
-def _open(given: Any) -> Any:
-    return _wrapped(given) if sys.modules.get("tensorflow") else None
+def _open(given: object) -> object:
+    if not sys.modules.get("tensorflow"):
+        return None
+    return later(f"{__name__}.models:wrapped")(given)
 
 
-def _claim(function: Any, call: Callable[[Any], Any]) -> Any:
-    is_ours = sys.modules.get("tensorflow") and holds_tensors(call(function), "tensorflow")
-    return later(f"{__name__}.models:of_function")(function) if is_ours else None
+def _claim(function: object, call: Callable[[object], object]) -> object:
+    """A plain function is TensorFlow's if its result holds that framework's tensors."""
+    if sys.modules.get("tensorflow") and holds_tensors(call(function), "tensorflow"):
+        return later(f"{__name__}.models:of_function")(function)
+    return None
 
 
 SOURCE = Source(

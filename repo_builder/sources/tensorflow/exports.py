@@ -1,8 +1,7 @@
 """A TensorFlow model in the "onnx" and "callable" forms."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import onnx_ir as ir
 import tensorflow as tf
@@ -18,25 +17,25 @@ from repo_builder.system import extras, files
 _OPSET = 18  # the newest that tf2onnx writes
 
 
-def _specs(specs: Sequence[TensorSpec]) -> dict[str, Any]:
-    return {
-        spec.name: tf.TensorSpec(
-            [None if size < 0 else size for size in spec.shape],
-            spec.dtype.replace("object", "string"),
-            f"input_{number}",
-        )
-        for number, spec in enumerate(specs)
-    }
+def _specs(specs: Sequence[TensorSpec]) -> dict[str, tf.TensorSpec]:
+    """TensorFlow's form of each, by name."""
+    converted = {}
+    for number, spec in enumerate(specs):
+        shape = [None if size < 0 else size for size in spec.shape]
+        converted[spec.name] = tf.TensorSpec(shape, spec.dtype.replace("object", "string"), f"input_{number}")
+    return converted
 
 
-def _flat(native: NativeModel, names: Sequence[str]) -> Any:
+def _flat(native: NativeModel, names: Sequence[str]) -> Callable[..., object]:
     """From the signature's tensors to the model's own result."""
 
-    def call(*tensors: Any) -> Any:
+    def call(*tensors: tf.Tensor) -> object:
         given = dict(zip(names, tensors, strict=True))
 
-        def leaf(node: Node) -> Any:
-            return given[node["name"]] if node["rank"] else tf.reshape(given[node["name"]], [])
+        def leaf(node: Node) -> tf.Tensor:
+            if node["rank"] == 0:
+                return tf.reshape(given[node["name"]], [])
+            return given[node["name"]]
 
         return native.call_with(leaf, given)
 
@@ -47,13 +46,13 @@ def to_onnx(job: Job) -> Exported:
     with extras.required("tensorflow", "converting it"):
         import tf2onnx
 
-    native, specs = job.network.native, _specs(job.signature.inputs)
+    native = job.network.native
+    specs = _specs(job.signature.inputs)
 
-    def flat(*tensors: Any) -> list[Any]:
+    def flat(*tensors: tf.Tensor) -> list[tf.Tensor]:
         result = _flat(native, list(specs))(*tensors)
-        outputs = {
-            node["name"]: value for node, value, _ in structure.leaves(native.layout["result"], result, "result")
-        }
+        leaves = structure.leaves(native.layout["result"], result, "result")
+        outputs = {node["name"]: value for node, value, _ in leaves}
         return [outputs[spec.name] for spec in job.signature.outputs]
 
     model, _ = tf2onnx.convert.from_function(tf.function(flat), list(specs.values()), opset=_OPSET)
@@ -62,20 +61,27 @@ def to_onnx(job: Job) -> Exported:
 
 def saved(job: Job) -> Exported:
     """As a SavedModel, which needs none of the user's code, and runs as a graph."""
-    native, specs = job.network.native, _specs(job.signature.inputs)
-    if isinstance(stored := native.model.call, SavedModel):
-        return Exported(replace(native, model=SavedModel(stored.files, stored.entry, stored.names)))
+    native = job.network.native
+    call = native.model.call
+    if isinstance(call, SavedModel):  # a copy, which has not been loaded, and so can be pickled
+        return Exported(replace(native, model=SavedModel(call.files, call.entry, call.names)))
+    specs = _specs(job.signature.inputs)
 
-    def leaf(node: Node) -> Any:
-        shape = list(specs[node["name"]].shape) if node["rank"] else []
-        shape.insert(node["batch_axis"], shape.pop(0)) if "batch_axis" in node else None
-        return tf.TensorSpec(shape, specs[node["name"]].dtype)
+    def leaf(node: Node) -> tf.TensorSpec:
+        spec = specs[node["name"]]
+        shape = list(spec.shape) if node["rank"] else []
+        if "batch_axis" in node:
+            shape.insert(node["batch_axis"], shape.pop(0))
+        return tf.TensorSpec(shape, spec.dtype)
 
-    holder, call = tf.Module(), structure.rebuild(native.layout["call"], leaf, native.classes)
-    args, kwargs = structure.unbind(native.layout["parameters"], call)
+    arguments = structure.rebuild(native.layout["call"], leaf, native.classes)
+    args, kwargs = structure.unbind(native.layout["parameters"], arguments)
+    holder = tf.Module()
     holder.call = tf.function(lambda *args, **kwargs: native.model(*args, **kwargs))
+    # Only what an attribute holds is saved. The attribute's name is in the saved files.
     holder.held = [native.model.owner, *holder.call.get_concrete_function(*args, **kwargs).variables]
-    tf.saved_model.save(holder, str(folder := job.scratch / "saved"), signatures={})
+    folder = job.scratch / "saved"
+    tf.saved_model.save(holder, str(folder), signatures={})
     content = {str(file.relative_to(folder)): file.read_bytes() for file in files.files_in(folder)}
     return Exported(replace(native, model=SavedModel(content, "call", [])))
 
@@ -91,6 +97,6 @@ def identity(native: NativeModel, inputs: Arrays) -> object:
         return native.model.call.files
     specs = _specs([TensorSpec(name, array.dtype.name, array.shape) for name, array in inputs.items()])
     traced = tf.function(_flat(native, list(specs))).get_concrete_function(*specs.values())
-    values = {id(variable.handle): variable for variable in traced.variables}
-    held = [values.get(id(tensor), tensor).numpy() for tensor in traced.captured_inputs]
-    return traced.graph.as_graph_def().SerializeToString(deterministic=True), held
+    variables = {id(variable.handle): variable for variable in traced.variables}
+    captured = [variables.get(id(tensor), tensor).numpy() for tensor in traced.captured_inputs]
+    return traced.graph.as_graph_def().SerializeToString(deterministic=True), captured

@@ -45,10 +45,6 @@ def _in_float32(job: Job, *, script: bool = False) -> torch.nn.Module:
     return flat_module(job, script=script, model=copy.deepcopy(job.network.native.model).float(), layout=layout)
 
 
-def of_scripted(job: Job, wrapper: torch.nn.Module) -> Exported:
-    return legacy(job, script=True, wrapper=wrapper)
-
-
 def legacy(job: Job, *, script: bool = False, wrapper: torch.nn.Module | None = None) -> Exported:
     """By TorchScript's exporter, which traces the model unless it is scripted."""
     if "dynamic_axes" not in inspect.signature(torch.onnx.export).parameters:
