@@ -143,7 +143,7 @@ def assert_alike(got, want):
 
 def assert_serves(given, samples, library, *words):
     (file, request), name = samples(), str(given).removeprefix("hf:")
-    run = build_cli(given, "--dataloader", file, "--name=m", *words)
+    run = build_cli(given, "--dataloader", file, "--name=m", "--warmup-runs=0", "--timed-runs=1", *words)
     assert run.code == 0, run.stderr
     assert (run.json["promoted"].partition("-")[0], run.json["max_batch_size"] > 1) == ("onnx", True), run.stderr
     with serve() as server, repo_builder.connect(server.grpc_url, "m") as served:

@@ -22,6 +22,7 @@ def test_a_numpy_function_stays_one_though_jax_is_imported(convert):
     assert convert(write("plain.py", text))[0].reference.source == "function"
 
 
+@pytest.mark.builds
 def test_a_flax_module_is_served_and_cached():
     text = """
     import flax.linen as nn, numpy as np

@@ -22,6 +22,7 @@ def one_row(body):
     return Path("net.onnx").absolute()
 
 
+@pytest.mark.builds
 def test_an_onnx_file_for_one_row_is_batched_and_can_be_checked():
     one_row("s = Constant<value_ints = [1, -1]>() r = Reshape(x, s) y = Tanh(r)")
     run = build_cli("net.onnx", "--dataloader", "samples.npz", "--backends=onnx")

@@ -4,8 +4,8 @@ import inspect
 import json
 import sys
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from repo_builder.errors import UsageError
 from repo_builder.interfaces import Parameters, Route, Source, When, none_passed
@@ -16,12 +16,13 @@ from repo_builder.system.extras import required
 from repo_builder.tables import later
 from repo_builder.worker.user_code import running
 
-_PICKLES, _BOOSTERS = (".joblib", ".pkl", ".pickle"), (".json", ".ubj", ".bst", ".xgb", ".model", ".txt", ".lgb")
+_PICKLES = (".joblib", ".pkl", ".pickle")
+_BOOSTERS = (".json", ".ubj", ".bst", ".xgb", ".model", ".txt", ".lgb")
 _WRAPPERS = {"classifier": "XGBClassifier", "regressor": "XGBRegressor", "ranker": "XGBRanker"}
 _LIBRARIES = ("sklearn", "xgboost", "lightgbm", "joblib", "pandas", "scipy")
 
 
-def _read(given: Path | str, options: ModelOptions) -> Any:
+def _read(given: Path | str, options: ModelOptions) -> object:
     # TorchScript, under whatever name, is a ZIP file.
     if isinstance(given, str) or given.suffix.lower() not in SOURCE.suffixes or zipfile.is_zipfile(given):
         return None
@@ -41,28 +42,33 @@ def _read(given: Path | str, options: ModelOptions) -> Any:
             import lightgbm
 
             return lightgbm.Booster(model_str=given.read_text(encoding="utf-8-sig"))
-        import xgboost
-
-        booster = xgboost.Booster(model_file=(content := bytearray(given.read_bytes() or b" ")))
-        if not (saved_by := booster.attr("scikit_learn")):
-            return booster
-        # Only the wrapper that saved it stops at the best iteration. A forest predicts as its boosted twin does.
-        kind = json.loads(saved_by).get("_estimator_type")
-        if kind not in _WRAPPERS:
-            raise UsageError(
-                f"{given.name} was saved by an XGBoost estimator of the type {kind!r}, which is not known here. "
-                "Load it in a Python file's get_model()."
-            )
-        model = getattr(xgboost, _WRAPPERS[kind])()
-        model.load_model(content)
-        return model
+        return _xgboost_model(given)
 
 
-def _unpickled(path: Path) -> Any:
+def _xgboost_model(path: Path) -> object:
+    """As the wrapper that saved it, if one did, since only that stops at the best iteration."""
+    import xgboost
+
+    content = bytearray(path.read_bytes() or b" ")
+    booster = xgboost.Booster(model_file=content)
+    saved_by = booster.attr("scikit_learn")
+    if not saved_by:
+        return booster
+    kind = json.loads(saved_by).get("_estimator_type")  # a forest predicts as its boosted twin does
+    if kind not in _WRAPPERS:
+        raise UsageError(
+            f"{path.name} was saved by an XGBoost estimator of the type {kind!r}, which is not known here. "
+            "Load it in a Python file's get_model()."
+        )
+    model = getattr(xgboost, _WRAPPERS[kind])()
+    model.load_model(content)
+    return model
+
+
+def _unpickled(path: Path) -> object:
     sys.path.append(str(path.parent))  # for the user's own classes
-    with running(
-        f"{path.name} cannot be loaded", "Load it in a Python file's get_model(), beside the classes it names."
-    ):
+    advice = "Load it in a Python file's get_model(), beside the classes it names."
+    with running(f"{path.name} cannot be loaded", advice):
         with required("sklearn", path.name):
             import joblib
 
@@ -75,23 +81,24 @@ def _unpickled(path: Path) -> Any:
                 raise
 
 
-def _is_estimator(given: Any) -> bool:
+def _is_estimator(given: object) -> bool:
     homes = {kind.__module__.partition(".")[0] for kind in type(given).__mro__}
     return not homes.isdisjoint(_LIBRARIES[:3]) and hasattr(given, "predict") and not callable(given)
 
 
-def _open(given: Any) -> Any:
+def _open(given: object) -> object:
     """A bound `predict` or `predict_proba` is called as it is, and so keeps a function's tensors."""
-    is_method = inspect.ismethod(given) and given.__name__ in ("predict", "predict_proba")
-    return given if _is_estimator(given) or (is_method and _is_estimator(given.__self__)) else None
+    if inspect.ismethod(given) and given.__name__ in ("predict", "predict_proba") and _is_estimator(given.__self__):
+        return given
+    if _is_estimator(given):
+        return given
+    return None
 
 
-def _parameters(model: Any) -> Parameters:
-    return (
-        Parameters(model.names, model.names, model.names)
-        if isinstance(model, Estimator)
-        else function.parameters(model)
-    )
+def _parameters(model: Callable[..., object]) -> Parameters:
+    if isinstance(model, Estimator):
+        return Parameters(model.names, model.names, model.names)
+    return function.parameters(model)
 
 
 SOURCE = Source(

@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -21,7 +20,7 @@ from repo_builder.sources.estimators import boosters, forms, learned, parts, rou
 from repo_builder.sources.estimators.parts import Step, Table
 from repo_builder.worker.user_code import running
 
-Entry = tuple[Any, Table, Any]  # a sample's ids, its table and its label
+Entry = tuple[object, Table, object]  # a sample's ids, its table and its label
 
 
 def adapt(loaded_model: LoadedModel, options: ModelOptions) -> LoadedModel:
@@ -32,46 +31,43 @@ def adapt(loaded_model: LoadedModel, options: ModelOptions) -> LoadedModel:
         check_is_fitted(model)
     loaded_model = replace(loaded_model, judging=replace(loaded_model.judging, stepwise=parts.is_stepwise(model)))
     if inspect.ismethod(loaded_model.model):
-        head, loaded_model = replace(
-            loaded_model, samples=replace(loaded_model.samples, loader=_by_row(loaded_model.samples.loader))
-        ).peek(1)
-        if not any(frames.is_frame(_without_label(sample, None)[0]) for sample in head):
+        first_samples, loaded_model = _by_row(loaded_model).peek(1)
+        if not any(frames.is_frame(_without_label(sample, None)[0]) for sample in first_samples):
             return loaded_model
     if "get_preprocess" in loaded_model.code.hooks:
-        return replace(
-            loaded_model,
-            model=_by_the_model(model, None)[0],
-            samples=replace(loaded_model.samples, loader=_by_row(loaded_model.samples.loader)),
-        )
+        served, _ = _by_the_model(model, None)
+        return replace(_by_row(loaded_model), model=served)
     if entries := _entries(loaded_model, options):
         return _with_samples(loaded_model, model, entries, options.label)
     return _without_samples(loaded_model, model, options)
 
 
-def _by_row(loader: Any) -> Any:
-    """A whole DataFrame or Series is a sample for each row."""
-    if frames.is_frame(loader) or frames.is_series(loader):
-        return (loader.iloc[row : row + 1] for row in range(len(loader)))
-    return loader
+def _by_row(loaded_model: LoadedModel) -> LoadedModel:
+    """A dataloader that is a whole DataFrame or Series is a sample for each row."""
+    table: Table = loaded_model.samples.loader
+    if not (frames.is_frame(table) or frames.is_series(table)):
+        return loaded_model
+    rows = (table.iloc[row : row + 1] for row in range(len(table)))
+    return replace(loaded_model, samples=replace(loaded_model.samples, loader=rows))
 
 
 def _entries(loaded_model: LoadedModel, options: ModelOptions) -> list[Entry]:
     """One more than the build uses, so that it can say that it left some out."""
     if not loaded_model.samples.has_loader or isinstance(loaded_model.samples.loader, (Mapping, str)):
         return []
-    paired = replace(
-        loaded_model, samples=replace(loaded_model.samples, loader=_by_row(loaded_model.samples.loader))
-    ).with_samples(_without_label)
+    paired = _by_row(loaded_model).with_samples(_without_label)
     with running("the dataloader failed"):
         # Copied, since a loader may fill one buffer again and again.
         return list(map(copy.deepcopy, itertools.islice(paired.samples.loader, options.max_samples + 1)))
 
 
-def _without_label(sample: Any, label: Any) -> tuple[Table, Any]:
+def _without_label(sample: Table, label: object) -> tuple[Table, object]:
     if isinstance(sample, (tuple, list)) and len(sample) in (1, 2):
         is_call = frames.is_frame(sample[0]) or (isinstance(sample, tuple) and np.ndim(sample[0]) > 0)
+        if is_call and len(sample) == 2:
+            return sample[0], np.ravel(sample[1])
         if is_call:
-            return sample[0], np.ravel(sample[1]) if len(sample) == 2 else label
+            return sample[0], label
     return sample, label
 
 
@@ -92,27 +88,45 @@ def _serving(loaded_model: LoadedModel, served: Estimator) -> LoadedModel:
 
 
 def _by_the_model(model: Step, default: str | None) -> tuple[Estimator, list[Input]]:
-    """`default` is the type of a column about which it knows nothing."""
+    """What to serve, and its inputs, with no samples to go by.
+
+    `default` is the type of a column about which the model knows nothing.
+    """
     if names := learned.column_names(model):
-        known = dict(zip(names, learned.of_columns(model, len(names)), strict=True))
-        chosen = {
-            name: forms.of_model(column) or Form("float64", unused=not column.is_used) for name, column in known.items()
-        }
-        inputs = [forms.as_input(name, column) for name, column in known.items()]
-        return _served(model, chosen, "frame"), [replace(item, dtype=item.dtype or default) for item in inputs]
+        return _by_named_columns(model, names, default)
     width = learned.width_of(model)
     columns = learned.of_columns(model, width or 1)
     if learned.reads_text(model):
         examples = [text for step in columns[0].vectorisers for text in vocabulary.sentences(step)]
         return _for_texts(model, None), [Input("text", "str", (-1,), examples=examples)]
+    return _by_matrix_columns(model, columns, width)
+
+
+def _by_named_columns(model: Step, names: list[str], default: str | None) -> tuple[Estimator, list[Input]]:
+    columns = dict(zip(names, learned.of_columns(model, len(names)), strict=True))
+    chosen = {
+        name: forms.of_model(column) or Form("float64", unused=not column.is_used) for name, column in columns.items()
+    }
+    inputs = [forms.as_input(name, column) for name, column in columns.items()]
+    return _served(model, chosen, "frame"), [replace(spec, dtype=spec.dtype or default) for spec in inputs]
+
+
+def _by_matrix_columns(model: Step, columns: Sequence[learned.Learned], width: int) -> tuple[Estimator, list[Input]]:
+    """One tensor holds them all, so it is of strings if any column is. `width` is 0 if the model does not say."""
     inputs = [forms.as_input("X", column) for column in columns]
-    is_text = any(item.dtype == "str" for item in inputs)
-    form = Form("object", gap=_gap_of(columns)) if is_text else Form("float64")
-    choices = [np.array(item.examples if len(item.examples) else learned.SPREAD, form.tensor) for item in inputs]
-    rows = np.stack([np.random.default_rng(seed).choice(own, 64) for seed, own in enumerate(choices)], 1)
-    examples = frames.to_tensor(rows, form, "X").tolist()
-    matrix = Input("X", "str" if is_text else "number", (-1, width) if width else None, examples=examples)
-    return _served(model, {"X": form}, "array"), [matrix]
+    if any(spec.dtype == "str" for spec in inputs):
+        form = Form("object", gap=_gap_of(columns))
+        dtype = "str"
+    else:
+        form = Form("float64")
+        dtype = "number"
+    drawn = []
+    for seed, spec in enumerate(inputs):
+        choices = spec.examples if len(spec.examples) else learned.SPREAD
+        drawn.append(np.random.default_rng(seed).choice(np.array(choices, form.tensor), 64))
+    examples = frames.to_tensor(np.stack(drawn, 1), form, "X").tolist()
+    shape = (-1, width) if width else None
+    return _served(model, {"X": form}, "array"), [Input("X", dtype, shape, examples=examples)]
 
 
 def _gap_of(columns: Sequence[learned.Learned]) -> str | None:
@@ -129,12 +143,18 @@ def _without_samples(loaded_model: LoadedModel, model: Step, options: ModelOptio
     if served.holder == "frame":
         if not options.dataloader:
             described = described.with_inputs(_as_text(item, served.forms[item.name]) for item in inputs)
-        return replace(described, samples=replace(described.samples, with_table=partial(_with_file, described, model)))
+        return _awaiting_file(described, model)
     is_unknown = learned.is_opaque(parts.steps_of(model)[0]) and not learned.width_of(model)
     if is_unknown and options.dataloader and options.dataloader.suffix.lower() != ".txt":
         described = described.with_inputs(())  # only the file can say what its columns are
-        return replace(described, samples=replace(described.samples, with_table=partial(_with_file, described, model)))
+        return _awaiting_file(described, model)
     return described
+
+
+def _awaiting_file(loaded_model: LoadedModel, model: Step) -> LoadedModel:
+    """A file of samples is then read as one DataFrame, which decides the tensors."""
+    with_table = partial(_with_file, loaded_model, model)
+    return replace(loaded_model, samples=replace(loaded_model.samples, with_table=with_table))
 
 
 def _as_text(item: Input, form: Form) -> Input:
@@ -146,7 +166,8 @@ def _as_text(item: Input, form: Form) -> Input:
 def _with_file(loaded_model: LoadedModel, model: Step, frame: Table, is_typed: bool) -> LoadedModel | None:
     if not learned.column_names(model) and not _needs_names(model, frame):
         return None
-    chosen, frame = {}, frame.copy()
+    chosen = {}
+    frame = frame.copy()
     for name, column in zip(frame, learned.of_columns(model, frame.shape[1], frame), strict=True):
         frame[name], chosen[name] = forms.of_file(frame[name], column, is_typed=is_typed)
     served = _served(model, chosen, "frame")
@@ -168,21 +189,24 @@ def _needs_names(model: Step, frame: Table) -> bool:
     return not (are_numbers and round_trip.agree(round_trip.answer(served, frame.to_numpy()), named))
 
 
-def _with_samples(loaded_model: LoadedModel, model: Step, entries: list[Entry], label: str | None) -> LoadedModel:
+def _with_samples(
+    loaded_model: LoadedModel, model: Step, entries: list[Entry], label_column: str | None
+) -> LoadedModel:
     if any(hasattr(table, "toarray") for _, table, _ in entries):
         raise UsageError("a sample is a sparse matrix, which Triton cannot carry. Give the pipeline that made it.")
-    names, first = learned.column_names(model), entries[0][1]
+    names = learned.column_names(model)
+    first = entries[0][1]
     if names:
-        entries = [(ids, _as_frame(table, names), own) for ids, table, own in entries]
-    if label and label.lower() != "none":
-        entries = [_with_label_from(label, *entry) for entry in entries]
+        entries = [(ids, _as_frame(table, names), label) for ids, table, label in entries]
+    if label_column and label_column.lower() != "none":
+        entries = [_with_label_from(label_column, *entry) for entry in entries]
     if not names and frames.is_frame(first) and _needs_names(model, entries[0][1]):
         names = list(map(str, entries[0][1].columns))
     if names:
-        entries = [(ids, _columns_named(table, names), own) for ids, table, own in entries]
+        entries = [(ids, _columns_named(table, names), label) for ids, table, label in entries]
         served = _for_frames(model, [table for _, table, _ in entries])
     else:
-        entries = [(ids, _as_rows(model, table), own) for ids, table, own in entries]
+        entries = [(ids, _as_rows(model, table), label) for ids, table, label in entries]
         served = _for_rows(model, [table for _, table, _ in entries], first)
     round_trip.check(served, [table for _, table, _ in entries])
     return _with_entries(loaded_model, served, entries)
@@ -193,7 +217,7 @@ def _with_entries(loaded_model: LoadedModel, served: Estimator, entries: Sequenc
     return _serving(loaded_model, served).with_loader(loader)
 
 
-def _tensors(served: Estimator, table: Table, ids: Any) -> Arrays:
+def _tensors(served: Estimator, table: Table, ids: object) -> Arrays:
     try:
         return round_trip.tensors(served, table)
     except StructureError as error:
@@ -201,7 +225,7 @@ def _tensors(served: Estimator, table: Table, ids: Any) -> Arrays:
         raise UsageError(f"{title} cannot be used: {error}. {round_trip.ADVICE}") from None
 
 
-def _as_frame(sample: Any, names: list[str]) -> Table:
+def _as_frame(sample: Table, names: list[str]) -> Table:
     import pandas as pd
 
     if frames.is_frame(sample):
@@ -216,14 +240,14 @@ def _as_frame(sample: Any, names: list[str]) -> Table:
     return pd.DataFrame(np.atleast_2d(rows), columns=names).infer_objects()
 
 
-def _with_label_from(column: str, ids: Any, table: Table, label: Any) -> Entry:
+def _with_label_from(column: str, ids: object, table: Table, label: object) -> Entry:
     if not frames.is_frame(table) or (column not in table and label is not None):
         return ids, table, label
-    (series,) = _found(table, [column])
+    (series,) = _series_named(table, [column])
     return ids, table.drop(columns=series.name), series.to_numpy()
 
 
-def _found(frame: Table, names: Sequence[str]) -> list[Any]:
+def _series_named(frame: Table, names: Sequence[str]) -> list[Table]:
     columns = frames.columns_in(frame)
     if missing := [name for name in names if name not in columns]:
         raise UsageError(f"a sample has no column {missing[0]}. It has: {', '.join(map(str, frame.columns))}.")
@@ -234,7 +258,7 @@ def _columns_named(frame: Table, names: list[str]) -> Table:
     """In the model's order, and under its names."""
     if list(frame.columns) == names:
         return frame
-    return frame[[series.name for series in _found(frame, names)]].set_axis(names, axis=1)
+    return frame[[series.name for series in _series_named(frame, names)]].set_axis(names, axis=1)
 
 
 def _for_frames(model: Step, tables: Sequence[Table]) -> Estimator:
@@ -249,7 +273,7 @@ def _for_frames(model: Step, tables: Sequence[Table]) -> Estimator:
     return _served(model, chosen, "frame")
 
 
-def _as_rows(model: Step, sample: Any) -> Table:
+def _as_rows(model: Step, sample: Table) -> Table:
     """With a batch axis. A DataFrame stays one, so that the model can be asked about it as it is."""
     if isinstance(sample, Mapping):
         sample = sample["text" if learned.reads_text(model) else "X"]
@@ -261,7 +285,7 @@ def _as_rows(model: Step, sample: Any) -> Table:
     return np.array(array, ndmin=1 if learned.reads_text(model) else 2)
 
 
-def _for_texts(model: Step, sample: Any) -> Estimator:
+def _for_texts(model: Step, sample: Table) -> Estimator:
     """The user's own step gets them as the sample holds them. Even `.str.lower()` depends on a Series' dtype."""
     if not learned.of_columns(model, 1)[0].is_opaque or isinstance(sample, np.ndarray):
         return _served(model, {"text": Form("object")}, "array")
@@ -270,10 +294,11 @@ def _for_texts(model: Step, sample: Any) -> Estimator:
     import pandas as pd
 
     series = sample if frames.is_series(sample) else pd.Series([""])
-    return _served(model, {"text": Form("object", series.dtype.name if series.dtype != "category" else None)}, "series")
+    dtype = None if series.dtype == "category" else series.dtype.name
+    return _served(model, {"text": Form("object", dtype)}, "series")
 
 
-def _for_rows(model: Step, tables: Sequence[Table], first: Any) -> Estimator:
+def _for_rows(model: Step, tables: Sequence[Table], first: Table) -> Estimator:
     if learned.reads_text(model):
         return _for_texts(model, first)
     dtype = np.result_type(*{np.asarray(table).dtype for table in tables})

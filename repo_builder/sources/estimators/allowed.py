@@ -37,7 +37,8 @@ _WORD_LIMITS: Limits = {
     "tokenizer": (None,),
     "strip_accents": (None, "ascii", "unicode"),
 }
-_IDF, _NORMS = "use_idf smooth_idf sublinear_tf", {"norm": (None, "l1", "l2")}
+_IDF = "use_idf smooth_idf sublinear_tf"
+_NORMS = {"norm": (None, "l1", "l2")}
 _RESPONSES = {"response_method": ("auto", "predict_proba", "decision_function")}
 _XGBOOST = """objective base_score booster callbacks colsample_bylevel colsample_bynode colsample_bytree device
     early_stopping_rounds enable_categorical eval_metric feature_types feature_weights gamma grow_policy importance_type
@@ -225,7 +226,7 @@ def check(step: Step) -> None:
     """This step alone. Whoever converts the steps within it checks those."""
     kind = parts.kind_of(step)
     if kind not in CLASSES:
-        raise unknown(type(step).__name__ if kind else f"{type(step).__name__}, a class from outside the libraries")
+        raise unknown(kind or f"{type(step).__name__}, a class from outside the libraries")
     if replaced := [name for name in _METHODS if name in vars(step)]:
         raise unknown(f"{kind}, whose {replaced[0]} has been replaced")
     free, limits = CLASSES[kind]
@@ -244,7 +245,9 @@ def steps_of(model: Step) -> list[Step]:
     if model is not None and not isinstance(model, str):
         check(model)
     contents = parts.contents_of(model)
-    return [model] if contents is None else [step for inner in contents for step in steps_of(inner)]
+    if contents is None:
+        return [model]
+    return [step for inner in contents for step in steps_of(inner)]
 
 
 def _parameters(step: Step) -> dict[str, object]:
@@ -262,7 +265,8 @@ def _with_aliases(names: list[str], step: Step) -> set[str]:
 
 
 def _check_booster(booster: Step, step: Step) -> None:
-    library, objective = parts.library_of(booster), boosters.objective_of(booster)
+    library = parts.library_of(booster)
+    objective = boosters.objective_of(booster)
     if callable(getattr(step, "objective", None)) or objective not in _OBJECTIVES[library].split():
         raise unknown(f"{parts.kind_of(step)} with objective={getattr(step, 'objective', None) or objective!r:.60}")
     if boosters.is_linear(booster):

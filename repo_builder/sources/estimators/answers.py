@@ -27,7 +27,9 @@ def best(g: Sketch, scores: str) -> str:
 
 
 def by_decision(g: Sketch, decision: str, width: int) -> str:
-    return g.cast(g.Greater(decision, 0.0), np.float64) if width == 1 else best(g, decision)
+    if width == 1:
+        return g.cast(g.Greater(decision, 0.0), np.float64)
+    return best(g, decision)
 
 
 def sigmoid(g: Sketch, value: str) -> str:

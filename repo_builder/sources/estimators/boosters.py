@@ -7,13 +7,13 @@ from typing import Any
 
 from repo_builder.errors import UsageError
 from repo_builder.sources.estimators import parts
-from repo_builder.sources.estimators.parts import Step
+from repo_builder.sources.estimators.parts import Step, Table
 
 _TASKS = {
     **dict.fromkeys(("binary:logistic", "multi:softprob", "binary", "multiclass", "multiclassova"), "probabilities"),
     **dict.fromkeys(("multi:softmax", "binary:hinge"), "labels"),
 }
-Categories = dict[int, list[Any]]  # by the position of their column
+Categories = dict[int, list[object]]  # by the position of their column
 _MOST_PAIRINGS = 64
 
 
@@ -49,15 +49,19 @@ def method_of(booster: Step) -> str:
     """XGBoost's bare booster predicts from its own kind of matrix, which trees can do without."""
     if parts.library_of(booster) != "xgboost":
         return "predict"
-    return "DMatrix" if is_linear(booster) else "inplace_predict"
+    if is_linear(booster):
+        return "DMatrix"
+    return "inplace_predict"
 
 
-def categories_of(booster: Step, frame: Any = None) -> Categories:
+def categories_of(booster: Step, frame: Table = None) -> Categories:
     """Those of the columns that were pandas categories when it was fitted, as far as it and `frame` show them."""
     if parts.library_of(booster) == "xgboost":
         return _of_xgboost(booster, frame)
     lists = booster.pandas_categorical or []
-    typed = [] if frame is None else [n for n, dtype in enumerate(frame.dtypes) if dtype.name == "category"]
+    typed = []
+    if frame is not None:
+        typed = [position for position, dtype in enumerate(frame.dtypes) if dtype.name == "category"]
     if not lists or len(typed) == len(lists):
         return dict(zip(typed, lists, strict=False))
     pairings = _pairings(booster, lists, frame)
@@ -78,28 +82,31 @@ def takes_categories(booster: Step, position: int) -> bool:
     return bool(booster.feature_types and booster.feature_types[position] == "c")
 
 
-def _of_xgboost(booster: Step, frame: Any) -> Categories:
+def _of_xgboost(booster: Step, frame: Table) -> Categories:
     if "c" not in (booster.feature_types or ()) or not hasattr(booster, "get_categories"):
         return {}
-    stored, found = booster.get_categories(export_to_arrow=True), {}
+    stored = booster.get_categories(export_to_arrow=True)
+    categories: Categories = {}
     if stored.empty():  # it was fitted on codes
         return {}
     for position, (name, values) in enumerate(stored.to_arrow()):
         if not values:
             continue
         if "string" not in str(values.type):
-            found[position] = values.to_pylist()
-        elif names := _names(values.cast("binary").to_pylist(), None if frame is None else frame.iloc[:, position]):
-            found[position] = names
+            categories[position] = values.to_pylist()
+            continue
+        series = None if frame is None else frame.iloc[:, position]
+        if names := _names(values.cast("binary").to_pylist(), series):
+            categories[position] = list(names)
         elif frame is not None:
             raise UsageError(
                 f"XGBoost has stored the categories of {name} cut short, as it does beyond ASCII. Give samples that "
                 "have them all in their dtype: a Parquet file, or a DataFrame from get_dataloader()."
             )
-    return found
+    return categories
 
 
-def _names(stored: list[bytes], series: Any) -> list[str] | None:
+def _names(stored: list[bytes], series: Table) -> list[str] | None:
     """XGBoost 3.2 counts a name's characters, and then keeps that many bytes. So the last names may be incomplete."""
     joined = b"".join(stored)
     if joined.isascii():
@@ -114,29 +121,39 @@ def _names(stored: list[bytes], series: Any) -> list[str] | None:
     text = joined.decode(errors="ignore")
     names: list[str] = []
     for size in map(len, stored):
-        start, text = text[:size], text[size:]
+        start = text[:size]
+        text = text[size:]
+        if len(start) == size:
+            names.append(start)
+            continue
         fitting = [cell for cell in shown - set(names) if len(cell) == size and cell.startswith(start)]
-        if len(start) < size and len(fitting) != 1:
+        if len(fitting) != 1:
             return None
-        names.append(start if len(start) == size else fitting[0])
+        names.append(fitting[0])
     # A later XGBoost may have counted bytes. Then the samples have its names, and not these.
     whole = [name.decode(errors="replace") for name in stored]
-    return max(names, whole, key=lambda own: len(shown.intersection(own)))
+    return max(names, whole, key=lambda reading: len(shown.intersection(reading)))
 
 
-def _pairings(booster: Step, lists: Sequence[list[Any]], frame: Any) -> list[tuple[int, ...]]:
+def _pairings(booster: Step, lists: Sequence[list[object]], frame: Table) -> list[tuple[int, ...]]:
     """The columns that LightGBM's lists may belong to. They are in the columns' order, and it has no more on that."""
     ranges = header_of(booster)["feature_infos"].split(" ")
-    seen: list[list[object]] = [[] if frame is None else frame.iloc[:, n].dropna().tolist() for n in range(len(ranges))]
-    texts = {n for n, cells in enumerate(seen) if any(isinstance(cell, str) for cell in cells)}
+    seen: list[list[object]] = [[] for _ in ranges]
+    if frame is not None:
+        seen = [frame.iloc[:, position].dropna().tolist() for position in range(len(ranges))]
+    texts = {column for column, cells in enumerate(seen) if any(isinstance(cell, str) for cell in cells)}
     pairings: list[tuple[int, ...]] = [()]
     for number, categories in enumerate(lists):
         room = range(number, len(ranges) - (len(lists) - 1 - number))
-        fitting = [n for n in room if _may_be_codes(ranges[n], len(categories)) and _are_among(seen[n], categories)]
+        fitting = [
+            column
+            for column in room
+            if _may_be_codes(ranges[column], len(categories)) and _are_among(seen[column], categories)
+        ]
         longer = (
-            (*before, n)
-            for before, n in itertools.product(pairings, fitting)
-            if n > max(before, default=-1) and texts.intersection(range(n)) <= set(before)
+            (*before, column)
+            for before, column in itertools.product(pairings, fitting)
+            if column > max(before, default=-1) and texts.intersection(range(column)) <= set(before)
         )
         pairings = list(itertools.islice(longer, _MOST_PAIRINGS))
         if len(pairings) == _MOST_PAIRINGS:
@@ -145,21 +162,27 @@ def _pairings(booster: Step, lists: Sequence[list[Any]], frame: Any) -> list[tup
 
 
 def _telling(
-    pairings: list[tuple[int, ...]], ranges: Sequence[str], lists: Sequence[list[Any]], has_samples: bool
+    pairings: list[tuple[int, ...]], ranges: Sequence[str], lists: Sequence[list[object]], has_samples: bool
 ) -> list[tuple[int, ...]]:
     """One, if that is the usual one, or if they all come to the same."""
-    numbers = {n for n, stated in enumerate(ranges) if stated.startswith("[")}  # an ordered category is split as one
-    usual = tuple(n for n, stated in enumerate(ranges) if stated != "none" and n not in numbers)
+    # An ordered category is split as a number.
+    numbers = {position for position, stated in enumerate(ranges) if stated.startswith("[")}
+    usual = tuple(position for position, stated in enumerate(ranges) if stated != "none" and position not in numbers)
     are_texts = all(isinstance(cell, str) for categories in lists for cell in categories)
     if usual in pairings and (has_samples or are_texts):
         return [usual]
     # Categories 0, 1, 2 and so on are their own codes, as are the plain integers that it splits as categories.
     are_codes = [categories == list(range(len(categories))) for categories in lists]
     effects = {
-        tuple(None if is_code and n not in numbers else n for n, is_code in zip(pairing, are_codes, strict=True))
+        tuple(
+            None if is_code and position not in numbers else position
+            for position, is_code in zip(pairing, are_codes, strict=True)
+        )
         for pairing in pairings
     }
-    return pairings[:1] if len(effects) == 1 else pairings
+    if len(effects) == 1:
+        return pairings[:1]
+    return pairings
 
 
 def _may_be_codes(stated: str, count: int) -> bool:
@@ -172,5 +195,5 @@ def _may_be_codes(stated: str, count: int) -> bool:
 
 def _are_among(cells: Sequence[object], categories: Sequence[object]) -> bool:
     """Some of them, since samples may hold categories that it never saw."""
-    known = {*categories, *map(str, categories)}
-    return not cells or any(cell in known for cell in cells)
+    spellings = {*categories, *map(str, categories)}
+    return not cells or any(cell in spellings for cell in cells)

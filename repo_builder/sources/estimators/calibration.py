@@ -16,7 +16,9 @@ def probabilities(g: Sketch, calibrators: Sequence[Step], scores: str, error: fl
     """`scores` has a column for each calibrator, and is off by up to `error` of its size."""
     if any(map(is_isotonic, calibrators)) and error * steepness(calibrators) > _MOST_ERROR:
         raise unknown("isotonic calibration with a ramp so steep that the rounding of its scores would show")
-    each = [_calibrated(g, own, answers.column(g, scores, number)) for number, own in enumerate(calibrators)]
+    each = [
+        _calibrated(g, calibrator, answers.column(g, scores, number)) for number, calibrator in enumerate(calibrators)
+    ]
     if len(each) == 1:
         return answers.both(g, each[0])
     return answers.shares(g, g.join(each, 1), 1 / len(each))
@@ -41,7 +43,8 @@ def steepness(calibrators: Sequence[Step]) -> float:
 def _calibrated(g: Sketch, calibrator: Step, score: str) -> str:
     if not is_isotonic(calibrator):
         return answers.sigmoid(g, g.Neg(g.Add(g.Mul(score, float(calibrator.a_)), float(calibrator.b_))))
-    knots, heights = calibrator.X_thresholds_.astype(np.float64), calibrator.y_thresholds_.astype(np.float64)
+    knots = calibrator.X_thresholds_.astype(np.float64)
+    heights = calibrator.y_thresholds_.astype(np.float64)
     slopes = np.append(np.diff(heights) / np.diff(knots), 0.0)
     score = g.Clip(score, knots[0], knots[-1])
     # The last knot that the score has reached. From there it goes on in a straight line.

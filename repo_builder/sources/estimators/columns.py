@@ -4,9 +4,11 @@ import itertools
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from repo_builder.domain import TensorSpec
 from repo_builder.runtime import frames
@@ -33,7 +35,9 @@ class Column:
     is_retyped: bool = False
 
 
-def columns_of(tensor: str, width: int, dtype: Any, form: Form = _PLAIN, rounded_by: str | None = None) -> list[Column]:
+def columns_of(
+    tensor: str, width: int, dtype: DTypeLike, form: Form = _PLAIN, rounded_by: str | None = None
+) -> list[Column]:
     return [Column(tensor, index, width, np.dtype(dtype), form, rounded_by) for index in range(width)]
 
 
@@ -41,7 +45,9 @@ def float_type(columns: Sequence[Column]) -> DType:
     common = np.result_type(*{column.dtype for column in columns})
     if common == np.float16:
         raise unknown("arithmetic in float16")
-    return common if common == np.float32 else np.dtype(np.float64)
+    if common == np.float32:
+        return common
+    return np.dtype(np.float64)
 
 
 def rounder_of(columns: Sequence[Column]) -> str | None:
@@ -58,21 +64,26 @@ def check_comparable(columns: Sequence[Column], reader: str, *, in_float64_too: 
         raise unknown(f"{reader} after {rounder}{where}, whose rounding moves values across its thresholds")
 
 
-def matrix(g: Sketch, columns: Sequence[Column], dtype: Any) -> str:
+def matrix(g: Sketch, columns: Sequence[Column], dtype: DTypeLike) -> str:
+    """The columns as one tensor of this type. Neighbours from one tensor are taken together."""
     wants_text = np.dtype(dtype).kind == "O"
     if not wants_text:
         columns = [_as_number(g, column) if column.dtype == object else column for column in columns]
     pieces = []
-    for (tensor, width, own), run in itertools.groupby(columns, lambda c: (c.tensor, c.width, c.dtype)):
-        if wants_text and own.kind != "O":
+    for (tensor, width, piece_type), run in itertools.groupby(columns, attrgetter("tensor", "width", "dtype")):
+        if wants_text and piece_type.kind != "O":
             raise unknown("a step that reads text, and is given numbers")
         indices = [column.index for column in run]
-        piece = tensor if indices == list(range(width)) else g.Gather(tensor, indices, axis=1)
-        pieces.append(piece if own == dtype else g.cast(piece, dtype))
+        piece = tensor
+        if indices != list(range(width)):
+            piece = g.Gather(piece, indices, axis=1)
+        if piece_type != dtype:
+            piece = g.cast(piece, dtype)
+        pieces.append(piece)
     return g.join(pieces, 1)
 
 
-def finite_matrix(g: Sketch, columns: Sequence[Column], dtype: Any, reader: str) -> str:
+def finite_matrix(g: Sketch, columns: Sequence[Column], dtype: DTypeLike, reader: str) -> str:
     """For a step that raises on NaN and infinity, where its graph would answer with some label."""
     value = matrix(g, columns, dtype)
     return refusing(g, value, g.IsNaN(g.ReduceSum(g.Sub(value, value))), f"{reader} takes no NaN or infinity")
@@ -86,10 +97,12 @@ def refusing(g: Sketch, value: str, faults: str, reason: str) -> str:
     return checked
 
 
-def looped(g: Sketch, start: str, dtype: Any, step: Callable[[Sketch, str], tuple[str, str]], most: int) -> str:
+def looped(g: Sketch, start: str, dtype: DTypeLike, step: Callable[[Sketch, str], tuple[str, str]], most: int) -> str:
     """Applies `step` to a matrix, once and then for as long as it says to go on. It gives that, and the next matrix."""
     body = g.inner()
-    count, is_wanted, current = body.name(), body.name(), body.name()
+    count = body.name()
+    is_wanted = body.name()
+    current = body.name()
     goes_on, following = step(body, current)
     specs = [(count, "int64", ()), (is_wanted, "bool", ()), (current, np.dtype(dtype).name, (-1, -1))]
     graph = body.graph({spec[0]: TensorSpec(*spec) for spec in specs}, [(goes_on, bool), (following, dtype)])
@@ -115,13 +128,12 @@ def spellings(cell: object, form: Form) -> list[str]:
         if form.dtype == "category":  # such as the intervals of pandas.cut
             return [frames.text_of(cell, form)]
         raise unknown(f"a category that is a {type(cell).__name__}")
-    equals = [other for other in (cell, float(cell), bool(cell), *_as_int(cell)) if other == cell]
+    numbers = [cell, float(cell), bool(cell)]
+    if np.isfinite(cell):
+        numbers.append(int(cell))
+    equals = [other for other in numbers if other == cell]
     texts = [text for other in equals for text in (str(other), str(other).lower(), frames.MARK + json.dumps(other))]
     return [text for text in dict.fromkeys(texts) if frames.cell_of(text, form) == cell]
-
-
-def _as_int(number: float) -> list[int]:
-    return [int(number)] if np.isfinite(number) else []
 
 
 def _as_number(g: Sketch, column: Column) -> Column:
@@ -130,6 +142,6 @@ def _as_number(g: Sketch, column: Column) -> Column:
         raise unknown("a step that reads numbers, and is given a column of objects")
     cells = (False, True, None, np.nan)
     table = {text: number for number, cell in enumerate(cells) for text in spellings(cell, column.form)}
-    found = looked_up(g, matrix(g, [column], object), table, -1)
-    found = refusing(g, found, g.Less(found, 0), "a column of True and False holds something else")
-    return Column(g.Gather(np.array([0, 1, np.nan, np.nan]), found), 0, 1, np.dtype(np.float64))
+    positions = looked_up(g, matrix(g, [column], object), table, -1)
+    positions = refusing(g, positions, g.Less(positions, 0), "a column of True and False holds something else")
+    return Column(g.Gather(np.array([0, 1, np.nan, np.nan]), positions), 0, 1, np.dtype(np.float64))

@@ -43,37 +43,54 @@ def thresholds(native: NativeModel, table: Arrays, features: Sequence[Feature]) 
         answer = list(join(pieces).values())[-1]  # the probabilities, if it has any
         return answer.reshape(len(changes), -1)
 
-    rng, tried = np.random.default_rng(0), list[Change]()
-    lines = [(row, feature) for row in range(min(16, rows_of(table))) for feature in features]
-    for row, feature in (lines[index] for index in rng.permutation(len(lines))[: _TRIED // 12]):
-        seen = np.unique(values_of(table, feature))
-        seen = seen[np.isfinite(seen)]
-        tried += [(row, feature, value) for value in np.sort(rng.permutation(seen)[:12])]
-    got = answers(tried)
-    steps = [n for n in range(len(tried) - 1) if tried[n][:2] == tried[n + 1][:2] and (got[n] != got[n + 1]).any()]
-    steps = sorted(rng.permutation(steps)[:_EDGES].tolist(), key=lambda n: features.index(tried[n][1]))
-    pairs, wanted = [[tried[n], tried[n + 1]] for n in steps], got[steps]
+    rng = np.random.default_rng(0)
+    tried = _along_features(table, features, rng)
+    tried_answers = answers(tried)
+    jumps = [
+        number
+        for number in range(len(tried) - 1)
+        if tried[number][:2] == tried[number + 1][:2] and (tried_answers[number] != tried_answers[number + 1]).any()
+    ]
+    jumps = sorted(rng.permutation(jumps)[:_EDGES].tolist(), key=lambda number: features.index(tried[number][1]))
+    pairs = [[tried[number], tried[number + 1]] for number in jumps]
+    wanted = tried_answers[jumps]
     with contextlib.suppress(ValueError):  # an encoder may refuse a number between two of its categories
         _close_in(pairs, wanted, answers)
     return [change for pair in pairs for change in pair]
 
 
+def _along_features(table: Arrays, features: Sequence[Feature], rng: np.random.Generator) -> list[Change]:
+    """Some rows, each with one feature taking up to 12 of the samples' values in rising order."""
+    lines = [(row, feature) for row in range(min(16, rows_of(table))) for feature in features]
+    changes: list[Change] = []
+    for index in rng.permutation(len(lines))[: _TRIED // 12]:
+        row, feature = lines[index]
+        seen = np.unique(values_of(table, feature))
+        seen = seen[np.isfinite(seen)]
+        changes += [(row, feature, value) for value in np.sort(rng.permutation(seen)[:12])]
+    return changes
+
+
 def _close_in(pairs: list[list[Change]], wanted: Array, answers: Callable[[Sequence[Change]], Array]) -> None:
     """The first of each pair keeps its `wanted` answer, and the second keeps another."""
     for _ in range(64):
-        middles = {n: _between(low[2], high[2]) for n, (low, high) in enumerate(pairs)}
-        changes = {n: (*pairs[n][0][:2], middle) for n, middle in middles.items() if middle is not None}
+        middles = {number: _between(low[2], high[2]) for number, (low, high) in enumerate(pairs)}
+        changes = {number: (*pairs[number][0][:2], middle) for number, middle in middles.items() if middle is not None}
         if not changes:
             return
-        for (n, change), answer in zip(changes.items(), answers(list(changes.values())), strict=True):
-            pairs[n][0 if (answer == wanted[n]).all() else 1] = change
+        for (number, change), answer in zip(changes.items(), answers(list(changes.values())), strict=True):
+            side = 0 if (answer == wanted[number]).all() else 1
+            pairs[number][side] = change
 
 
 def _between(low: object, high: object) -> object:
+    """The middle of two numbers, in their type. None if they are as near as they need be."""
     ends = np.array([low, high])
     middle = ends[0] + (ends[1] - ends[0]) // 2 if ends.dtype.kind in "iu" else ends.dtype.type(ends.mean(dtype=float))
     is_near = ends.dtype == np.float64 and ends[1] - ends[0] <= _NEAR * max(1e-3, np.abs(ends).max())
-    return None if is_near or middle in ends else middle
+    if is_near or middle in ends:
+        return None
+    return middle
 
 
 def knots(model: Step, native: NativeModel, table: Arrays) -> Arrays | None:
@@ -81,19 +98,24 @@ def knots(model: Step, native: NativeModel, table: Arrays) -> Arrays | None:
     *steps, last = parts.steps_of(model)
     if getattr(last, "method", None) != "isotonic" or not any(array.dtype.kind == "f" for array in table.values()):
         return None
-    folds, found = last.calibrated_classifiers_, []
+    folds = last.calibrated_classifiers_
+    rows = []
     for fold in folds:
         for number, calibrator in enumerate(fold.calibrators):
             targets = _on_ramps(calibrator, _ON_RAMPS // (len(folds) * len(fold.calibrators)))
             with contextlib.suppress(ValueError):  # the model refuses rows that far from the samples
-                found.append(_scored_at(targets, _scorer(native, steps, fold.estimator, number), table))
-    return join(found) if found else None
+                rows.append(_scored_at(targets, _scorer(native, steps, fold.estimator, number), table))
+    if rows:
+        return join(rows)
+    return None
 
 
 def _on_ramps(calibrator: Step, most: int) -> Array:
     """Each end of a ramp, and two places on it. The steepest come first."""
-    scores, heights = calibrator.X_thresholds_, calibrator.y_thresholds_
-    widths, rises = np.diff(scores), np.diff(heights)
+    scores = calibrator.X_thresholds_
+    heights = calibrator.y_thresholds_
+    widths = np.diff(scores)
+    rises = np.diff(heights)
     ramps = np.argsort(-rises / widths)[: max(1, min(most // 4, np.count_nonzero(rises)))]
     return np.ravel(scores[ramps, None] + widths[ramps, None] * np.array([0, 0.3, 0.7, 1]))
 
@@ -104,14 +126,18 @@ def _scorer(native: NativeModel, steps: Sequence[Step], estimator: Step, number:
 
     def score(*args: Table, **kwargs: Table) -> Array:
         given = [*args, *kwargs.values()]
-        rows = served.table(dict(zip(served.names, given, strict=True))) if isinstance(served, Estimator) else given[0]
+        rows = given[0]
+        if isinstance(served, Estimator):
+            rows = served.table(dict(zip(served.names, given, strict=True)))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             for step in steps:
                 rows = step.transform(rows)
             scores = (getattr(estimator, "decision_function", None) or estimator.predict_proba)(rows)
         scores = np.reshape(scores, (len(scores), -1))
-        return np.asarray(scores[:, -1 if scores.shape[1] <= 2 else number])
+        if scores.shape[1] <= 2:  # of two classes, the second's
+            return np.asarray(scores[:, -1])
+        return np.asarray(scores[:, number])
 
     return replace(native, model=score).call
 
@@ -124,12 +150,15 @@ def _scored_at(targets: Array, score: Callable[[Arrays], Array], table: Arrays) 
     crossings = (above[:, 1:] != above[:, :-1]) & (lines[1:] == lines[:-1])
     is_passed = crossings.any(1)
     first = crossings.argmax(1)[is_passed]
-    lines, low, high = lines[first], stops[first], stops[first + 1]
+    lines = lines[first]
+    low = stops[first]
+    high = stops[first + 1]
     starts_above = above[np.flatnonzero(is_passed), first]
     for _ in range(36):
         middle = (low + high) / 2
         is_like_start = (score(_along(table, lines, middle)) > targets[is_passed]) == starts_above
-        low, high = np.where(is_like_start, middle, low), np.where(is_like_start, high, middle)
+        low = np.where(is_like_start, middle, low)
+        high = np.where(is_like_start, high, middle)
     return _along(table, lines, low)
 
 

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -31,7 +30,8 @@ _AT_ONCE = 256  # categories, since each may become a row as wide as all of them
 def imputed(g: Sketch, step: Step, columns: list[Column]) -> list[Column]:
     keeps_objects = step._fit_dtype.kind == "O"
     numbers = [column for column in columns if column.dtype != object or not keeps_objects]
-    filled, gaps = [], []
+    filled = []
+    gaps = []
     for column, filler in zip(columns, step.statistics_, strict=True):
         if keeps_objects and column.dtype == object:
             is_gap, result = _filled_text(g, step.missing_values, column, filler)
@@ -42,8 +42,9 @@ def imputed(g: Sketch, step: Step, columns: list[Column]) -> list[Column]:
         gaps.append(is_gap)
         if step.keep_empty_features or frames.gap_name(filler) != "NaN":  # a column that was all gaps is dropped
             filled.append(result)
-    flagged = step.indicator_.features_ if step.add_indicator else ()
-    return filled + [Column(gaps[position], 0, 1, np.dtype(bool)) for position in flagged]
+    if step.add_indicator:
+        filled += [Column(gaps[position], 0, 1, np.dtype(bool)) for position in step.indicator_.features_]
+    return filled
 
 
 def _gives_frames(step: Step) -> bool:
@@ -63,7 +64,8 @@ def _filled_text(g: Sketch, absent: object, column: Column, filler: object) -> t
 
 
 def _filled_number(g: Sketch, step: Step, column: Column, value: str, filler: object) -> tuple[str, Column]:
-    absent, dtype = step.missing_values, column.dtype
+    absent = step.missing_values
+    dtype = column.dtype
     if isinstance(filler, str) or isinstance(absent, str) or absent is None:
         raise unknown(f"SimpleImputer with {absent!r} filled by {filler!r}, in a column of numbers")
     if frames.gap_name(absent):
@@ -71,23 +73,28 @@ def _filled_number(g: Sketch, step: Step, column: Column, value: str, filler: ob
     else:
         value = refusing(g, value, g.IsNaN(value), f"SimpleImputer fills {absent}, and takes no NaN")
         is_gap = g.Equal(value, np.array(absent, dtype))
-    rounded = np.array(filler).astype(getattr(step, "_fill_dtype", dtype)) if filler == filler else np.nan
+    rounded = np.array(np.nan)
+    if filler == filler:  # it is not NaN
+        rounded = np.array(filler).astype(getattr(step, "_fill_dtype", dtype))
     result = g.Where(is_gap, np.array(rounded, dtype), value)
     return is_gap, Column(result, 0, 1, dtype, rounded_by=column.rounded_by)
 
 
-def position_in(g: Sketch, column: Column, categories: Sequence[Any]) -> str:
+def position_in(g: Sketch, column: Column, categories: Sequence[object]) -> str:
     """Of each row's cell, as a tensor of rank 1. One that is not among them has the position after the last."""
     unseen = len(categories)
     if column.is_retyped and any(map(frames.gap_name, categories)):
         raise unknown("a gap as a category, after a SimpleImputer whose output is a DataFrame")
     if column.dtype == object:
-        table = {text: n for n, cell in enumerate(categories) for text in spellings(cell, column.form)}
+        table = {text: position for position, cell in enumerate(categories) for text in spellings(cell, column.form)}
         return g.Reshape(looked_up(g, matrix(g, [column], object), table, unseen), [-1])
-    numbers = {cell: n for n, cell in enumerate(categories) if isinstance(cell, (int, float)) and cell == cell}
-    gap = next((n for n, cell in enumerate(categories) if frames.gap_name(cell) == "NaN"), unseen)
+    numbers = {
+        cell: position for position, cell in enumerate(categories) if isinstance(cell, (int, float)) and cell == cell
+    }
+    gap = next((position for position, cell in enumerate(categories) if frames.gap_name(cell) == "NaN"), unseen)
     if column.dtype.kind in "iub":  # float64 would take two long identifiers for one
-        whole = {int(cell): n for cell, n in numbers.items() if cell % 1 == 0 and abs(cell) < 2**63} or {0: unseen}
+        whole = {int(cell): position for cell, position in numbers.items() if cell % 1 == 0 and abs(cell) < 2**63}
+        whole = whole or {0: unseen}  # a table may not be empty
         table_of = {"keys_int64s": list(whole), "values_int64s": list(whole.values()), "default_int64": unseen}
         return g.Reshape(g.LabelEncoder(matrix(g, [column], np.int64), domain="ai.onnx.ml", **table_of), [-1])
     if any(float(cell) != cell for cell in numbers):
@@ -117,7 +124,8 @@ def _encoded(g: Sketch, step: Step, number: int, column: Column) -> list[Column]
     else:
         cells = [*categories, _unseen_beside(step.categories_[number])]
     pieces = [_transformed(step, number, cells[start : start + _AT_ONCE]) for start in range(0, len(cells), _AT_ONCE)]
-    width, dtype = pieces[0].shape[1], pieces[0].dtype
+    width = pieces[0].shape[1]
+    dtype = pieces[0].dtype
     if not is_one_hot:
         return columns_of(g.Gather(np.concatenate(pieces), position), width, dtype)
     hot = np.concatenate([np.where(piece.any(1), piece.argmax(1), -1) for piece in pieces])
@@ -134,13 +142,15 @@ def _unseen_beside(categories: Array) -> object:
 def _transformed(step: Step, number: int, cells: Sequence[object]) -> Array:
     """What the encoder makes of these cells of one of its columns."""
     rows = np.empty((len(cells), len(step.categories_)), object)
-    rows[:] = [own[0] for own in step.categories_]
+    rows[:] = [categories[0] for categories in step.categories_]
     rows[:, number] = cells
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         result = step.transform(rows)
     count = len(step.categories_)
-    widths = step._n_features_outs if parts.kind_of(step) == "OneHotEncoder" else [result.shape[1] // count] * count
+    widths = [result.shape[1] // count] * count
+    if parts.kind_of(step) == "OneHotEncoder":
+        widths = step._n_features_outs
     start = sum(widths[:number])
     if hasattr(result, "toarray"):
         return np.asarray(result[:, start : start + widths[number]].toarray())

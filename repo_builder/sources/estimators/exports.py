@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from repo_builder.domain import TensorSpec
@@ -12,6 +12,7 @@ from repo_builder.interfaces import Exported, Job, NotApplicable, Trees
 from repo_builder.runtime import frames
 from repo_builder.runtime.estimator import Estimator
 from repo_builder.runtime.frames import Form
+from repo_builder.runtime.structure import Array
 from repo_builder.sources.estimators import allowed, parts
 from repo_builder.sources.estimators.answers import Answers
 from repo_builder.sources.estimators.columns import Column, columns_of, matrix
@@ -29,12 +30,13 @@ Outputs = list[tuple[str, str]]  # each value with its type
 def exact(job: Job) -> Exported:
     g = Sketch()
     inputs, given = _inputs(g, job)
-    found = predictors.answers_of(g, parts.fitted(job.network.loaded_model.model), given, is_inner=False)
-    return Exported(_finished(g, inputs, _outputs(g, job, found)))
+    answers = predictors.answers_of(g, parts.fitted(job.network.loaded_model.model), given, is_inner=False)
+    return Exported(_finished(g, inputs, _outputs(g, job, answers)))
 
 
 def as_trees(job: Job) -> Exported:
-    before, after = Sketch(), Sketch()
+    before = Sketch()
+    after = Sketch()
     model = parts.fitted(job.network.loaded_model.model)
     if not trees.are_trees(parts.steps_of(model)[-1]):
         raise NotApplicable("it does not end in a tree ensemble")
@@ -46,7 +48,8 @@ def as_trees(job: Job) -> Exported:
     if not trees.is_as_treelite_ends(last, forest):
         raise allowed.unknown(f"{parts.kind_of(last)} on FIL, which would give a class and no probabilities")
     features = trees.features(before, last, forest, given.columns, given.example)
-    count, scores = forests.score_count(forest), after.name()
+    count = forests.score_count(forest)
+    scores = after.name()
     outputs = _outputs(after, job, trees.from_scores(after, last, after.cast(scores, np.float64), count))
     first = _finished(before, inputs, [(features, "float32")])
     second = _finished(after, {scores: TensorSpec(scores, "float32", (-1, count))}, outputs)
@@ -71,7 +74,8 @@ def by_library(job: Job) -> Exported:
 def _plain_xgboost(model: Step, given: predictors.Given) -> Step:
     """The libraries' converters compute in float32, as only XGBoost does. skl2onnx also sends NaN the wrong way."""
     first, *others = allowed.steps_of(model)
-    kind, booster = parts.kind_of(first), parts.booster_of(first)
+    kind = parts.kind_of(first)
+    booster = parts.booster_of(first)
     if others or parts.library_of(first) != "xgboost":
         raise allowed.unknown(f"{kind} by skl2onnx or onnxmltools")
     has_categories = "c" in (booster.feature_types or ()) or any(column.dtype == object for column in given.columns)
@@ -80,7 +84,7 @@ def _plain_xgboost(model: Step, given: predictors.Given) -> Step:
     return first
 
 
-def _finished(g: Sketch, inputs: Inputs, outputs: Outputs) -> Any:
+def _finished(g: Sketch, inputs: Inputs, outputs: Outputs) -> ir.Model:
     """Each predictor has been given all its methods, and most go unused."""
     return RemoveUnusedNodesPass()(g.model(inputs, outputs)).model
 
@@ -90,13 +94,17 @@ def _inputs(g: Sketch, job: Job) -> tuple[Inputs, predictors.Given]:
     inputs = {g.name(): spec for spec in job.signature.inputs}
     arrays = replace(job.network.native, model=lambda *args, **kwargs: [*args, *kwargs.values()]).call(job.example())
     if isinstance(served, Estimator):
-        forms, example = list(served.forms.values()), served.table(dict(zip(served.names, arrays, strict=True)))
+        forms = list(served.forms.values())
+        example = served.table(dict(zip(served.names, arrays, strict=True)))
     elif len(inputs) == 1:
-        forms, example = [Form(job.signature.inputs[0].dtype)], arrays[0]
+        forms = [Form(job.signature.inputs[0].dtype)]
+        example = arrays[0]
     else:
         raise NotApplicable("the method is given more than its table")
-    pairs = zip(inputs.items(), forms, strict=True)
-    return inputs, predictors.Given([c for (name, spec), form in pairs for c in _columns(g, name, spec, form)], example)
+    columns = []
+    for (value, spec), form in zip(inputs.items(), forms, strict=True):
+        columns += _columns(g, value, spec, form)
+    return inputs, predictors.Given(columns, example)
 
 
 def _columns(g: Sketch, value: str, spec: TensorSpec, form: Form) -> list[Column]:
@@ -104,7 +112,8 @@ def _columns(g: Sketch, value: str, spec: TensorSpec, form: Form) -> list[Column
         raise NotApplicable(f"{spec.name} is not a table")
     if len(spec.shape) == 2:
         return columns_of(value, spec.shape[1], spec.dtype, form)
-    value, dtype = g.Unsqueeze(value, [1]), np.dtype(spec.dtype)
+    value = g.Unsqueeze(value, [1])
+    dtype = np.dtype(spec.dtype)
     if form.gap == frames.LOWEST and dtype.kind == "i":
         is_gap = g.Equal(g.cast(value, np.int64), int(np.iinfo(dtype).min))
         return columns_of(g.Where(is_gap, np.nan, g.cast(value, np.float64)), 1, np.float64, form)
@@ -118,29 +127,36 @@ def _wanted(job: Job) -> list[str]:
         return {"prediction": ["prediction"], "labels": ["label"]}.get(served.task, ["label", "probabilities"])
     if served.__name__ == "predict_proba":
         return ["probabilities"]
-    return ["label" if hasattr(served.__self__, "classes_") else "prediction"]
+    if hasattr(served.__self__, "classes_"):
+        return ["label"]
+    return ["prediction"]
 
 
-def _outputs(g: Sketch, job: Job, found: Answers) -> Outputs:
-    model, values = parts.fitted(job.network.loaded_model.model), []
+def _outputs(g: Sketch, job: Job, answers: Answers) -> Outputs:
+    model = parts.fitted(job.network.loaded_model.model)
+    values = []
     for name, spec in zip(_wanted(job), job.signature.outputs, strict=True):
         if name == "label":
-            values.append(_labels(g, getattr(model, "classes_", None), found.prediction, spec))
-        elif value := found.probabilities if name == "probabilities" else _prediction(g, found, spec, model):
-            values.append(value)
+            values.append(_labels(g, getattr(model, "classes_", None), answers.prediction, spec))
+        elif name == "prediction":
+            values.append(_prediction(g, answers, spec, model))
+        elif answers.probabilities:
+            values.append(answers.probabilities)
         else:
             raise allowed.unknown(f"the probabilities of {parts.kind_of(model)}")
     return _as_outputs(g, job, values)
 
 
-def _prediction(g: Sketch, found: Answers, spec: TensorSpec, model: Step) -> str:
+def _prediction(g: Sketch, answers: Answers, spec: TensorSpec, model: Step) -> str:
     """A bare booster's own `predict` gives its scores, whatever its task."""
-    if parts.booster_of(model) is not model or not found.probabilities:
-        return found.prediction
-    return found.probabilities if len(spec.shape) > 1 else g.Gather(found.probabilities, [1], axis=1)
+    if parts.booster_of(model) is not model or not answers.probabilities:
+        return answers.prediction
+    if len(spec.shape) > 1:
+        return answers.probabilities
+    return g.Gather(answers.probabilities, [1], axis=1)
 
 
-def _labels(g: Sketch, classes: Any, positions: str, spec: TensorSpec) -> str:
+def _labels(g: Sketch, classes: Array | list[Array] | None, positions: str, spec: TensorSpec) -> str:
     positions = g.cast(positions, np.int64)
     if classes is None:
         return positions
@@ -153,6 +169,7 @@ def _labels(g: Sketch, classes: Any, positions: str, spec: TensorSpec) -> str:
 def _as_outputs(g: Sketch, job: Job, values: Sequence[str]) -> Outputs:
     outputs = []
     for value, spec in zip(values, job.signature.outputs, strict=True):
-        typed = value if spec.dtype == "object" else g.cast(value, spec.dtype)
-        outputs.append((g.Reshape(typed, [-1, *spec.shape[1:]]), spec.dtype))
+        if spec.dtype != "object":
+            value = g.cast(value, spec.dtype)
+        outputs.append((g.Reshape(value, [-1, *spec.shape[1:]]), spec.dtype))
     return outputs

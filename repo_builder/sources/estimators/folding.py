@@ -18,10 +18,13 @@ from repo_builder.sources.estimators.parts import Step
 from repo_builder.sources.estimators.token_patterns import CLOSE, OPEN, Translation
 from repo_builder.sources.sketch import Sketch
 
-_SIGMA, _FINAL_SIGMA = "\N{GREEK CAPITAL LETTER SIGMA}", "\N{GREEK SMALL LETTER FINAL SIGMA}"
+_SIGMA = "\N{GREEK CAPITAL LETTER SIGMA}"
+_FINAL_SIGMA = "\N{GREEK SMALL LETTER FINAL SIGMA}"
 _PAST_CYRILLIC = "\u0500"  # the capitals below it were paired long ago
 _UNCHANGED = "unchanged"  # no character becomes this
-_UNCASED, _CASED, _IGNORABLE = 0, 1, 2
+_UNCASED = 0
+_CASED = 1
+_IGNORABLE = 2
 _END = 1 << 62
 
 
@@ -29,7 +32,8 @@ def folded(g: Sketch, step: Step, texts: str, translation: Translation) -> str:
     """From texts of rank 1 to what the translated pattern is to split."""
     matches = g.RegexFullMatch(texts, pattern=f"{token_patterns.class_of(_simple(step, translation))}*")
     are_simple = g.cast(g.ReduceMin(g.cast(matches, np.int64), keepdims=0), bool)
-    simple, other = g.inner(), g.inner()
+    simple = g.inner()
+    other = g.inner()
     lowered = texts
     if step.lowercase:
         lowered = simple.StringNormalizer(texts, case_change_action="LOWER", is_case_sensitive=1, locale="C.UTF-8")
@@ -44,7 +48,8 @@ def folded(g: Sketch, step: Step, texts: str, translation: Translation) -> str:
 
 def _simple(step: Step, translation: Translation) -> Array:
     """By code point, whether nothing is done to it but what every C library does."""
-    fold, is_simple = step.build_preprocessor(), np.zeros(len(translation.wrapped), bool)
+    fold = step.build_preprocessor()
+    is_simple = np.zeros(len(translation.wrapped), bool)
     for character in _assigned():
         by_c = character.lower() if step.lowercase else character
         is_agreed = by_c == character or (len(by_c) == 1 and character < _PAST_CYRILLIC and character != _SIGMA)
@@ -61,7 +66,9 @@ def _by_character(g: Sketch, step: Step, texts: str, translation: Translation) -
         wrapped = g.StringConcat(g.StringConcat(_text(OPEN), characters), _text(CLOSE))
         needs_it = g.RegexFullMatch(characters, pattern=token_patterns.class_of(translation.wrapped))
         result = g.Where(needs_it, wrapped, characters)
-    if changes := {c: translation.wrap(new) for c in _assigned() if (new := fold(c)) != c}:
+    folds = ((character, fold(character)) for character in _assigned())
+    changes = {old: translation.wrap(new) for old, new in folds if new != old}
+    if changes:
         table = {"keys_strings": list(changes), "values_strings": list(changes.values()), "default_string": _UNCHANGED}
         changed = g.LabelEncoder(characters, domain="ai.onnx.ml", **table)
         result = g.Where(g.Equal(changed, _text(_UNCHANGED)), result, changed)

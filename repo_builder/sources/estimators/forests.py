@@ -1,8 +1,10 @@
 """Any library's trees, as Treelite reads them, in ONNX with float64 thresholds."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from onnx import numpy_helper
@@ -10,12 +12,18 @@ from onnx import numpy_helper
 from repo_builder.runtime.structure import Array
 from repo_builder.sources.sketch import Sketch
 
-Forest: TypeAlias = Any  # a treelite.Model
+if TYPE_CHECKING:
+    import treelite
+
 Test = tuple[int, tuple[int, ...]]  # a feature, and the categories that go one way
 
 _MODES = np.array(["LEAF", "BRANCH_EQ", "BRANCH_LT", "BRANCH_LEQ", "BRANCH_GT", "BRANCH_GTE"])  # by Treelite's numbers
-_LEAF, _CATEGORICAL, _GREATER = 0, 2, 4
-_OTHER, _GAP = -1, -2  # in the place of a category's code
+_LEAF = 0
+_CATEGORICAL = 2
+_GREATER = 4
+# In the place of a category's code:
+_OTHER = -1
+_GAP = -2
 
 
 @dataclass(frozen=True)
@@ -26,15 +34,15 @@ class _Tree:
     places: Array  # the score that each column of the weights adds to
 
 
-def field(forest: Forest, name: str) -> Any:
+def field(forest: treelite.Model, name: str) -> Any:
     return forest.get_header_accessor().get_field(name)
 
 
-def score_count(forest: Forest) -> int:
+def score_count(forest: treelite.Model) -> int:
     return len(field(forest, "base_scores"))
 
 
-def margins(g: Sketch, forest: Forest, features: str, *, truncates: bool, in_full: bool) -> str:
+def margins(g: Sketch, forest: treelite.Model, features: str, *, truncates: bool, in_full: bool) -> str:
     """From float64 features to the scores before their link, in float64.
 
     `truncates` if a code between -1 and 0 is category 0. ONNX rounds each sum to float32, unless it is `in_full`.
@@ -53,23 +61,29 @@ def margins(g: Sketch, forest: Forest, features: str, *, truncates: bool, in_ful
     return g.Add(total, field(forest, "base_scores").astype(np.float64))
 
 
-def _tree(forest: Forest, number: int, tests: dict[Test, int]) -> _Tree:
-    own = forest.get_tree_accessor(number).get_field
-    kinds, feature, threshold = own("node_type"), own("split_index").clip(0), own("threshold").astype(np.float64)
-    modes, yes, no = np.where(kinds == _LEAF, _LEAF, own("cmp")), own("cleft").clip(0), own("cright").clip(0)
-    missing = own("default_left").astype(np.int64)
+def _tree(forest: treelite.Model, number: int, tests: dict[Test, int]) -> _Tree:
+    read = forest.get_tree_accessor(number).get_field
+    kinds = read("node_type")
+    feature = read("split_index").clip(0)
+    threshold = read("threshold").astype(np.float64)
+    modes = np.where(kinds == _LEAF, _LEAF, read("cmp"))
+    yes = read("cleft").clip(0)
+    no = read("cright").clip(0)
+    missing = read("default_left").astype(np.int64)
     for node in np.flatnonzero(kinds == _CATEGORICAL).tolist():
-        listed = own("category_list")[own("category_list_begin")[node] : own("category_list_end")[node]]
+        listed = read("category_list")[read("category_list_begin")[node] : read("category_list_end")[node]]
         feature[node] = tests.setdefault((int(feature[node]), tuple(listed.tolist())), forest.num_feature + len(tests))
-        modes[node], threshold[node] = _GREATER, 0.5
-        if own("category_list_right_child")[node]:
-            yes[node], no[node], missing[node] = no[node], yes[node], 1 - missing[node]
+        modes[node] = _GREATER
+        threshold[node] = 0.5
+        if read("category_list_right_child")[node]:
+            yes[node], no[node] = no[node], yes[node]
+            missing[node] = 1 - missing[node]
     leaves = np.flatnonzero(kinds == _LEAF)
-    if own("leaf_vector").size:
+    if read("leaf_vector").size:
         width = int(np.prod(field(forest, "leaf_vector_shape")))
-        weights = own("leaf_vector")[own("leaf_vector_begin")[leaves, None].astype(int) + np.arange(width)]
+        weights = read("leaf_vector")[read("leaf_vector_begin")[leaves, None].astype(int) + np.arange(width)]
     else:
-        weights = own("leaf_value")[leaves, None]
+        weights = read("leaf_value")[leaves, None]
     first = max(0, field(forest, "target_id")[number]) * field(forest, "num_class").max()
     first += max(0, field(forest, "class_id")[number])
     nodes = {
@@ -110,7 +124,7 @@ def _summed(g: Sketch, features: str, trees: Sequence[_Tree], count: int) -> str
     ]
     settings = {}
     for name in each[0]:
-        joined = np.concatenate([own[name] for own in each])
+        joined = np.concatenate([of_tree[name] for of_tree in each])
         settings[name] = numpy_helper.from_array(joined) if name.endswith("tensor") else joined.tolist()
     return g.cast(g.TreeEnsembleRegressor(features, domain="ai.onnx.ml", n_targets=count, **settings), np.float64)
 
@@ -120,10 +134,10 @@ def _with_tests(g: Sketch, features: str, width: int, tests: Sequence[Test], tru
     if not tests:
         return features
     order = sorted(range(len(tests)), key=lambda number: tests[number][0])
-    pieces = [
-        _among(g, g.Gather(features, np.int64(feature), axis=1), [own for f, own in tests if f == feature], truncates)
-        for feature in sorted({feature for feature, _ in tests})
-    ]
+    pieces = []
+    for feature in sorted({feature for feature, _ in tests}):
+        sets = [categories for tested, categories in tests if tested == feature]
+        pieces.append(_among(g, g.Gather(features, np.int64(feature), axis=1), sets, truncates))
     places = np.concatenate([np.arange(width), width + np.argsort(order)])
     return g.Gather(g.join([features, *pieces], 1), places, axis=1)
 
@@ -137,11 +151,11 @@ def _among(g: Sketch, value: str, sets: Sequence[tuple[int, ...]], truncates: bo
     table[-1] = np.nan
     is_code = g.Greater(value, -1.0) if truncates else g.GreaterOrEqual(value, 0.0)
     code = g.Where(g.And(is_code, g.Less(value, max(rows) + 1.0)), value, float(_OTHER))
-    found = g.LabelEncoder(
+    row_of_value = g.LabelEncoder(
         g.cast(g.Where(g.IsNaN(value), float(_GAP), code), np.int64),
         domain="ai.onnx.ml",
         keys_int64s=[*rows, _GAP],
         values_int64s=[*rows.values(), len(rows) + 1],
         default_int64=len(rows),
     )
-    return g.Gather(table, found)
+    return g.Gather(table, row_of_value)

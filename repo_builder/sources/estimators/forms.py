@@ -1,8 +1,10 @@
 """Choose how each column travels: from the samples' own types, and from what the model knows of it."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,7 +14,8 @@ from repo_builder.runtime.frames import Form
 from repo_builder.sources.estimators import vocabulary
 from repo_builder.sources.estimators.learned import Learned
 
-Series: TypeAlias = Any
+if TYPE_CHECKING:
+    from pandas import CategoricalDtype, Series
 
 
 def of_model(learned: Learned) -> Form | None:
@@ -35,7 +38,8 @@ def of_model(learned: Learned) -> Form | None:
 
 def as_input(name: str, learned: Learned) -> Input:
     """Enough to read the column from a file, or to make it up."""
-    if not (form := of_model(learned)):
+    form = of_model(learned)
+    if not form:
         return Input(name, None, (-1,))
     dtype = {"object": "str", "float64": "number"}.get(form.tensor, form.tensor)
     if learned.vectorisers:
@@ -52,7 +56,8 @@ def _of_pieces(pieces: Sequence[Series], learned: Learned) -> Form:
     import pandas as pd
 
     filled = [piece for piece in pieces if piece.notna().any()] or pieces  # pandas guesses a type for gaps alone
-    dtype, has_gaps = filled[0].dtype, any(piece.hasnans for piece in pieces)
+    dtype = filled[0].dtype
+    has_gaps = any(piece.hasnans for piece in pieces)
     if learned.categories is not None:
         return _of_booster(filled[0], learned, has_gaps)
     if dtype.name == "category":
@@ -65,14 +70,15 @@ def _of_pieces(pieces: Sequence[Series], learned: Learned) -> Form:
     form = _of_objects([cell for piece in pieces for cell in piece.tolist()], learned)
     if not isinstance(dtype, pd.StringDtype):
         return form
-    is_usual = form.gap == "NaN" and not learned.encodes_gaps
-    return replace(form, dtype=dtype.name, gap=frames.gap_name(dtype.na_value) if is_usual else form.gap)
+    if form.gap == "NaN" and not learned.encodes_gaps:  # the model asks for no other gap than the dtype's
+        form = replace(form, gap=frames.gap_name(dtype.na_value))
+    return replace(form, dtype=dtype.name)
 
 
 def _are_objects(dtype: np.dtype[Any], has_gaps: bool, learned: Learned) -> bool:
     """To pandas, a few rows of objects may look like booleans or, if all are gaps, like floats."""
-    are_known = learned.has_gaps_among_objects or any(isinstance(cell, str) for cell in learned.cells)
-    return isinstance(dtype, np.dtype) and (are_known or (dtype.kind == "b" and has_gaps))
+    was_fitted_on_objects = learned.has_gaps_among_objects or any(isinstance(cell, str) for cell in learned.cells)
+    return isinstance(dtype, np.dtype) and (was_fitted_on_objects or (dtype.kind == "b" and has_gaps))
 
 
 def _of_numbers(dtypes: Sequence[Any], has_gaps: bool, learned: Learned) -> Form:
@@ -109,7 +115,8 @@ def _of_typed(pieces: Sequence[Series], learned: Learned, has_gaps: bool) -> For
     """A pandas category. Those of the samples go to the server only for code that may read their order."""
     import pandas as pd
 
-    merged, is_ordered = pd.api.types.union_categoricals(pieces, ignore_order=True).categories, pieces[0].cat.ordered
+    merged = pd.api.types.union_categoricals(pieces, ignore_order=True).categories
+    is_ordered = pieces[0].cat.ordered
     form = _of_categories(pd.CategoricalDtype(merged, is_ordered), closed=False, has_gaps=has_gaps)
     kept = merged if learned.is_opaque or learned.is_boosted else merged[:0]
     # Nothing else would say what the text of an interval or a date stands for.
@@ -123,10 +130,10 @@ def _of_booster(series: Series, learned: Learned, has_gaps: bool) -> Form:
     import pandas as pd
 
     is_typed = series.dtype.name == "category"
-    known = pd.Index(learned.categories)
-    if is_typed and series.cat.categories.dtype.kind == known.dtype.kind:
-        known = known.astype(series.cat.categories.dtype)
-    dtype = pd.CategoricalDtype(known, is_typed and series.cat.ordered)
+    categories = pd.Index(learned.categories)
+    if is_typed and series.cat.categories.dtype.kind == categories.dtype.kind:
+        categories = categories.astype(series.cat.categories.dtype)
+    dtype = pd.CategoricalDtype(categories, is_typed and series.cat.ordered)
     return _of_categories(dtype, closed=learned.is_closed, has_gaps=has_gaps)
 
 
@@ -134,35 +141,38 @@ def _is_plain(cell: object) -> bool:
     return isinstance(cell, (str, int, float))
 
 
-def _of_categories(dtype: Any, *, closed: bool, has_gaps: bool) -> Form:
-    known = dtype.categories
+def _of_categories(dtype: CategoricalDtype, *, closed: bool, has_gaps: bool) -> Form:
+    categories = dtype.categories
     form = Form("object", "category", "NaN", categories=dtype, closed=closed)
-    if known.dtype.kind not in "biuf":
-        return form if all(map(_is_plain, known.tolist())) else replace(form, cells="any")
-    own = np.dtype(getattr(known.dtype, "numpy_dtype", known.dtype))
-    if own.kind != "f" and has_gaps:
+    if categories.dtype.kind not in "biuf":
+        if all(map(_is_plain, categories.tolist())):
+            return form
+        return replace(form, cells="any")
+    number_type = np.dtype(getattr(categories.dtype, "numpy_dtype", categories.dtype))
+    if number_type.kind != "f" and has_gaps:
         return replace(form, tensor="float64", gap=None)
-    if own.kind == "i":
-        return replace(form, tensor=own.name, gap=frames.LOWEST)
-    return replace(form, tensor=own.name, gap=None)
+    if number_type.kind == "i":
+        return replace(form, tensor=number_type.name, gap=frames.LOWEST)
+    return replace(form, tensor=number_type.name, gap=None)
 
 
 def of_file(series: Series, learned: Learned, *, is_typed: bool) -> tuple[Series, Form]:
     """A file's column, and its form. Its types count for less than a DataFrame's, and a CSV file's for least."""
-    known = of_model(learned)
+    by_model = of_model(learned)
     if learned.vectorisers:
         series = series.astype(object).fillna("")
     elif series.dtype == object and _wants_numbers(learned):  # such as True, False and gaps
         series = series.astype(float)
-    elif known and (known.tensor == "object" or learned.gap == "null") and series.dtype.name != "category":
+    elif by_model and (by_model.tensor == "object" or learned.gap == "null") and series.dtype.name != "category":
         series = _as_objects(series, learned)
     form = of_samples([series], learned)
-    if known and known.tensor == "int64" and form.tensor != "object" and _are_whole(series):
-        return series, replace(form, tensor="int64", gap=known.gap)
+    if by_model and by_model.tensor == "int64" and form.tensor != "object" and _are_whole(series):
+        return series, replace(form, tensor="int64", gap=by_model.gap)
     # A spreadsheet saves 2.0 as 2, and the next row may have a gap.
     if not is_typed and form.tensor == "int64" and max(map(abs, series.tolist())) < 2**53:
-        keeps_type = learned.is_opaque or known is None
-        return series, replace(form, tensor="float64", gap=None, dtype=form.dtype or ("int64" if keeps_type else None))
+        if not form.dtype and (learned.is_opaque or by_model is None):  # the model may need integers
+            form = replace(form, dtype="int64")
+        return series, replace(form, tensor="float64", gap=None)
     return series, form
 
 
@@ -176,8 +186,8 @@ def _as_objects(series: Series, learned: Learned) -> Series:
     is_as_fitted = gap == "NaN" and series.dtype.name in ("str", "string")
     if not series.hasnans or is_as_fitted:
         return series
-    known = {cell: cell for cell in learned.cells}
-    cells = [frames.gap_named(gap) if frames.gap_name(cell) else known.get(cell, cell) for cell in series.tolist()]
+    as_fitted = {cell: cell for cell in learned.cells}
+    cells = [frames.gap_named(gap) if frames.gap_name(cell) else as_fitted.get(cell, cell) for cell in series.tolist()]
     return type(series)(cells, series.index, object)
 
 

@@ -1,6 +1,7 @@
 """The predictors that are a formula, as ONNX: linear models, naive Bayes, perceptrons, kernel machines and k-means."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,15 +18,15 @@ _SOFTMAX = ("LogisticRegression", "LogisticRegressionCV", "LinearDiscriminantAna
 
 def answers_of(g: Sketch, step: Step, columns: list[Column]) -> Answers:
     kind = parts.kind_of(step)
-    convert = _CONVERTERS.get(kind, _linear if hasattr(step, "coef_") else None)
-    if convert is None:
+    if kind not in _CONVERTERS and not hasattr(step, "coef_"):
         raise unknown(f"{kind} as a predictor")
     if getattr(step, "binarize", None) is not None:
         check_comparable(columns, kind)
     dtype = float_type(columns)
-    found = convert(g, step, finite_matrix(g, columns, dtype, kind), dtype)
+    convert = _CONVERTERS.get(kind, _linear)
+    result = convert(g, step, finite_matrix(g, columns, dtype, kind), dtype)
     is_narrow = any(column.dtype == np.float32 and column.rounded_by for column in columns) or dtype == np.float32
-    return Answers(found.prediction, found.probabilities, found.decision, ERRORS["float32" if is_narrow else "float64"])
+    return replace(result, error=ERRORS["float32" if is_narrow else "float64"])
 
 
 def _affine(g: Sketch, value: str, weights: Array, offsets: Array | float) -> str:
@@ -43,7 +44,9 @@ def _linear(g: Sketch, step: Step, value: str, _: np.dtype) -> Answers:
     scores = _affine(g, value, weights, step.intercept_)
     if not hasattr(step, "classes_"):
         has_log_link = hasattr(step, "_base_loss") and type(step._base_loss.link).__name__ == "LogLink"
-        return Answers(g.Exp(scores) if has_log_link else scores)
+        if has_log_link:
+            scores = g.Exp(scores)
+        return Answers(scores)
     if getattr(getattr(step, "_label_binarizer", None), "y_type_", "").startswith("multilabel"):
         raise unknown(f"{parts.kind_of(step)} with several labels for a row")
     prediction = answers.by_decision(g, scores, len(weights))
@@ -55,8 +58,9 @@ def _linear(g: Sketch, step: Step, value: str, _: np.dtype) -> Answers:
         each = g.Div(g.Add(g.Clip(scores, -1.0, 1.0), 1.0), 2.0)
     else:
         each = answers.sigmoid(g, scores)
-    probabilities = answers.both(g, each) if len(weights) == 1 else answers.shares(g, each, 1 / len(weights))
-    return Answers(prediction, probabilities, scores)
+    if len(weights) == 1:
+        return Answers(prediction, answers.both(g, each), scores)
+    return Answers(prediction, answers.shares(g, each, 1 / len(weights)), scores)
 
 
 def _of_likelihoods(g: Sketch, logarithms: str) -> Answers:
@@ -64,7 +68,8 @@ def _of_likelihoods(g: Sketch, logarithms: str) -> Answers:
 
 
 def _gaussian(g: Sketch, step: Step, value: str, _: np.dtype) -> Answers:
-    means, variances = step.theta_.astype(np.float64), step.var_.astype(np.float64)
+    means = step.theta_.astype(np.float64)
+    variances = step.var_.astype(np.float64)
     distances = g.Sub(g.Unsqueeze(g.cast(value, np.float64), [1]), means)
     spread = g.ReduceSum(g.Div(g.Mul(distances, distances), variances), [2], keepdims=0)
     offsets = np.log(step.class_prior_) - 0.5 * np.log(2 * np.pi * variances).sum(1)
@@ -72,13 +77,18 @@ def _gaussian(g: Sketch, step: Step, value: str, _: np.dtype) -> Answers:
 
 
 def _counts(g: Sketch, step: Step, value: str, dtype: np.dtype) -> Answers:
-    kind, weights, priors = parts.kind_of(step), step.feature_log_prob_, step.class_log_prior_
+    kind = parts.kind_of(step)
+    weights = step.feature_log_prob_
+    priors = step.class_log_prior_
     if kind == "BernoulliNB":
         if step.binarize is not None:
             value = g.Greater(value, dtype.type(step.binarize))
         absent = np.log(1 - np.exp(weights))
-        weights, priors = weights - absent, priors + absent.sum(1)
-    return _of_likelihoods(g, _affine(g, value, weights, 0.0 if kind == "ComplementNB" else priors))
+        weights = weights - absent
+        priors = priors + absent.sum(1)
+    if kind == "ComplementNB":
+        priors = 0.0
+    return _of_likelihoods(g, _affine(g, value, weights, priors))
 
 
 def _perceptron(g: Sketch, step: Step, value: str, dtype: np.dtype) -> Answers:
@@ -90,7 +100,9 @@ def _perceptron(g: Sketch, step: Step, value: str, dtype: np.dtype) -> Answers:
         value = g.Add(g.MatMul(value, weights.astype(dtype)), offsets.astype(dtype))
     value = g.cast(value, np.float64)
     if not hasattr(step, "classes_"):
-        return Answers(g.Exp(value) if step.out_activation_ == "exp" else value)
+        if step.out_activation_ == "exp":
+            value = g.Exp(value)
+        return Answers(value)
     if step.out_activation_ == "softmax":
         return _of_likelihoods(g, value)
     if step.n_outputs_ > 1:
@@ -103,28 +115,35 @@ def _activated(g: Sketch, value: str, activation: str, dtype: np.dtype) -> str:
         return g.cast(answers.sigmoid(g, g.cast(value, np.float64)), dtype)
     if activation == "tanh":
         return g.Tanh(value)
-    return g.Max(value, dtype.type(0)) if activation == "relu" else value
+    if activation == "relu":
+        return g.Max(value, dtype.type(0))
+    return value
 
 
 def _squared_distances(g: Sketch, value: str, points: Array) -> str:
     """Measured from the points' middle, so that a large offset costs no digits."""
     middle = points.astype(np.float64).mean(0)
-    value, centred = g.Sub(g.cast(value, np.float64), middle), points - middle
+    value = g.Sub(g.cast(value, np.float64), middle)
+    centred = points - middle
     return g.Add(_affine(g, value, -2 * centred, np.square(centred).sum(1)), g.ReduceSumSquare(value, [1]))
 
 
 def _kernel(g: Sketch, step: Step, value: str) -> str:
-    vectors, gamma = _dense(step.support_vectors_), float(step._gamma)
+    vectors = _dense(step.support_vectors_)
+    gamma = float(step._gamma)
     if step.kernel == "rbf":
         return g.Exp(g.Mul(_squared_distances(g, value, vectors), -gamma))
     if step.kernel == "linear":
         return _affine(g, value, vectors, 0.0)
     inner = _affine(g, value, gamma * vectors, step.coef0)
-    return g.Tanh(inner) if step.kernel == "sigmoid" else g.Pow(inner, float(step.degree))
+    if step.kernel == "sigmoid":
+        return g.Tanh(inner)
+    return g.Pow(inner, float(step.degree))
 
 
 def _kernel_machine(g: Sketch, step: Step, value: str, _: np.dtype) -> Answers:
-    kernel, weights = _kernel(g, step, value), _dense(step.dual_coef_)
+    kernel = _kernel(g, step, value)
+    weights = _dense(step.dual_coef_)
     if not hasattr(step, "classes_"):
         return Answers(_affine(g, kernel, weights, step.intercept_))
     count = len(step.classes_)
@@ -134,8 +153,9 @@ def _kernel_machine(g: Sketch, step: Step, value: str, _: np.dtype) -> Answers:
         duels = g.Neg(decision)
     else:
         owners = np.repeat(np.arange(count), step.n_support_)
-        rows = [weights[b - 1] * (owners == a) + weights[a] * (owners == b) for a, b in pairs]
-        duels, decision = _affine(g, kernel, np.array(rows), step.intercept_), None
+        rows = [_duel_weights(weights, owners, first, second) for first, second in pairs]
+        duels = _affine(g, kernel, np.array(rows), step.intercept_)
+        decision = None
     firsts, seconds = (np.eye(count)[list(side)] for side in zip(*pairs, strict=True))
     votes = _affine(g, g.Greater(duels, 0.0), (firsts - seconds).T, seconds.sum(0))
     if decision is None:
@@ -145,6 +165,11 @@ def _kernel_machine(g: Sketch, step: Step, value: str, _: np.dtype) -> Answers:
         return Answers(answers.best(g, votes), decision=decision)
     wins = answers.sigmoid(g, g.Neg(g.Add(g.Mul(duels, step._probA), step._probB)))
     return Answers(answers.best(g, votes), _coupled(g, g.Clip(wins, 1e-7, 1 - 1e-7), firsts, seconds), decision)
+
+
+def _duel_weights(weights: Array, owners: Array, first: int, second: int) -> Array:
+    """Of each support vector, between two classes. libsvm has a row for each class but the vector's own."""
+    return np.where(owners == first, weights[second - 1], np.where(owners == second, weights[first], 0.0))
 
 
 def _coupled(g: Sketch, wins: str, firsts: Array, seconds: Array) -> str:
@@ -167,8 +192,8 @@ def _coupled(g: Sketch, wins: str, firsts: Array, seconds: Array) -> str:
         shares = start
         for number in range(count):
             each, mean = slopes(body, shares)
-            own = body.Sub(mean, answers.column(body, each, number))
-            change = body.Div(own, answers.column(body, diagonal, number))
+            shortfall = body.Sub(mean, answers.column(body, each, number))
+            change = body.Div(shortfall, answers.column(body, diagonal, number))
             shares = body.Div(body.Add(shares, body.Mul(change, np.eye(count)[number])), body.Add(change, 1.0))
         goes_on = body.cast(body.ReduceMax(body.cast(is_open, np.int64), keepdims=0), bool)
         return goes_on, body.Where(is_open, shares, start)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -17,27 +16,27 @@ SPREAD = np.linspace(-2, 2, 41)
 class Learned:
     """Of one column, by the steps that read its values as they are."""
 
-    samples: Any = None  # a Series
+    samples: Table = None  # a Series
     is_used: bool = False
     is_opaque: bool = False  # code that we do not know reads it
     is_number: bool = False
     is_boosted: bool = False  # a booster reads it, which takes numbers and categories but no objects
     #: Those that an encoder knows, gaps included, with the ones that it treats apart first.
-    values: list[Any] = field(default_factory=list)
+    values: list[object] = field(default_factory=list)
     is_nested: bool = False  # that encoder is not in the pipeline's first step
     as_objects: bool = False  # that encoder was fitted on a column of objects
     gap: str | None = None  # the kind of gap that an imputer of objects fills
-    filler: Any = None  # what it fills that with
-    categories: list[Any] | None = None  # of a booster that was fitted on a pandas category
+    filler: object = None  # what it fills that with
+    categories: list[object] | None = None  # of a booster that was fitted on a pandas category
     vectorisers: list[Step] = field(default_factory=list)
     edges: list[float] = field(default_factory=list)  # numbers at which a step changes its behaviour
     typical: Sequence[float] = ()
 
     @property
-    def cells(self) -> list[Any]:
+    def cells(self) -> list[object]:
         """The values that it is known to hold, without gaps."""
-        known = self.categories or self.values or [self.filler]
-        return [frames.plain(value) for value in known if not frames.gap_name(value)]
+        values = self.categories or self.values or [self.filler]
+        return [frames.plain(value) for value in values if not frames.gap_name(value)]
 
     @property
     def is_closed(self) -> bool:
@@ -65,20 +64,26 @@ def column_names(model: Step) -> list[str]:
     first = parts.steps_of(model)[0]
     if parts.booster_of(first) is not first:
         names = getattr(first, "feature_names_in_", getattr(model, "feature_names_in_", None))
+    elif parts.library_of(first) == "lightgbm":
+        names = first.feature_name()
     else:
-        names = first.feature_name() if parts.library_of(first) == "lightgbm" else first.feature_names
+        names = first.feature_names
     if names is None:
         return next((column_names(member) for member in parts.members_of(first)), [])
     names = list(map(str, names))
-    return [] if names == [f"Column_{number}" for number in range(len(names))] else names
+    if names == [f"Column_{number}" for number in range(len(names))]:
+        return []
+    return names
 
 
 def width_of(model: Step) -> int:
     """0 if it does not say."""
     first = parts.steps_of(model)[0]
-    if parts.booster_of(first) is first:
-        return int(first.num_feature() if parts.library_of(first) == "lightgbm" else first.num_features())
-    return int(getattr(first, "n_features_in_", 0))
+    if parts.booster_of(first) is not first:
+        return int(getattr(first, "n_features_in_", 0))
+    if parts.library_of(first) == "lightgbm":
+        return int(first.num_feature())
+    return int(first.num_features())
 
 
 def reads_text(model: Step) -> bool:
@@ -106,52 +111,62 @@ def of_columns(model: Step, count: int, frame: Table = None) -> list[Learned]:
 
 def _note_categories(booster: Step, columns: Sequence[Learned]) -> None:
     frame = None
-    if known := [column.samples for column in columns if column.samples is not None]:
+    if sampled := [column.samples for column in columns if column.samples is not None]:
         import pandas as pd
 
         # Nothing is known of the columns that an earlier step has made.
-        series = {n: np.nan if column.samples is None else column.samples.array for n, column in enumerate(columns)}
-        frame = pd.DataFrame(series, index=range(len(known[0])))
+        series = {
+            place: np.nan if column.samples is None else column.samples.array for place, column in enumerate(columns)
+        }
+        frame = pd.DataFrame(series, index=range(len(sampled[0])))
     for position, categories in boosters.categories_of(booster, frame).items():
         columns[position].categories = categories
 
 
 def _follow(steps: Sequence[Step], columns: Sequence[Learned], *, is_nested: bool, is_filled: bool = False) -> None:
     """Up to the first step that changes the values. An imputer, or a branch with no steps, only passes them on."""
-    for column in columns:
-        column.is_used |= not steps
+    if not steps:
+        for column in columns:
+            column.is_used = True
     for step in steps:
         if parts.has_branches(step):
             columns = _through_branches(step, columns, is_nested=is_nested, is_filled=is_filled)
             is_nested = True
         elif parts.kind_of(step) == "SimpleImputer":
-            columns, is_filled = _through_imputer(step, columns), True
-        elif members := parts.members_of(step):
-            for member in members:
-                _follow(parts.steps_of(member), columns, is_nested=True, is_filled=is_filled)
-            if getattr(step, "passthrough", False):  # a stack's last estimator gets the columns too
-                _follow([], columns, is_nested=True)
-            return
-        elif inner := getattr(step, "_preprocessor", None):
-            for column in _through_branches(inner, columns, is_nested=is_nested, is_filled=is_filled):
-                column.is_number = True
-            return
+            columns = _through_imputer(step, columns)
+            is_filled = True
         else:
-            for position, column in enumerate(columns[: getattr(step, "n_features_in_", None)]):
-                _note(step, position, column, is_nested=is_nested, is_filled=is_filled)
-            if (booster := parts.booster_of(step)) and not is_filled and len(columns) == width_of(step):
-                _note_categories(booster, columns)
+            _end_at(step, columns, is_nested=is_nested, is_filled=is_filled)
             return
+
+
+def _end_at(step: Step, columns: Sequence[Learned], *, is_nested: bool, is_filled: bool) -> None:
+    """Note what this step knows of the columns, or what the estimators within it do."""
+    if members := parts.members_of(step):
+        for member in members:
+            _follow(parts.steps_of(member), columns, is_nested=True, is_filled=is_filled)
+        if getattr(step, "passthrough", False):  # a stack's last estimator gets the columns too
+            _follow([], columns, is_nested=True)
+    elif preprocessor := getattr(step, "_preprocessor", None):
+        for column in _through_branches(preprocessor, columns, is_nested=is_nested, is_filled=is_filled):
+            column.is_number = True
+    else:
+        for position, column in enumerate(columns[: getattr(step, "n_features_in_", None)]):
+            _note(step, position, column, is_nested=is_nested, is_filled=is_filled)
+        booster = parts.booster_of(step)
+        if booster and not is_filled and len(columns) == width_of(step):
+            _note_categories(booster, columns)
 
 
 def _through_branches(step: Step, columns: Sequence[Learned], *, is_nested: bool, is_filled: bool) -> list[Learned]:
     places = getattr(step, "output_indices_", {})
     after = [Learned() for _ in range(max((place.stop for place in places.values()), default=0))]
     for name, inner, positions in parts.branches(step, len(columns)):
-        own, steps = [columns[n] for n in positions if n < len(columns)], parts.steps_of(inner)
-        _follow(steps, own, is_nested=is_nested, is_filled=is_filled)
+        taken = [columns[position] for position in positions if position < len(columns)]
+        steps = parts.steps_of(inner)
+        _follow(steps, taken, is_nested=is_nested, is_filled=is_filled)
         if not steps and name in places:
-            after[places[name]] = own
+            after[places[name]] = taken
     return after
 
 
@@ -163,7 +178,8 @@ def _through_imputer(step: Step, columns: Sequence[Learned]) -> list[Learned]:
             if isinstance(step.missing_values, (int, float)) and not frames.gap_name(step.missing_values):
                 column.edges.append(step.missing_values)
         else:
-            column.gap, column.filler = frames.gap_name(step.missing_values), filler
+            column.gap = frames.gap_name(step.missing_values)
+            column.filler = filler
     # A column that was all gaps is dropped.
     pairs = zip(columns, step.statistics_, strict=False)
     return [column for column, filler in pairs if frames.gap_name(filler) != "NaN"]
@@ -203,7 +219,7 @@ def _note_numbers(step: Step, position: int, column: Learned) -> None:
         column.typical = step.mean_[position] + step.scale_[position] * SPREAD
 
 
-def _treated_apart(encoder: Step, position: int) -> list[Any]:
+def _treated_apart(encoder: Step, position: int) -> list[object]:
     """The category that it drops, and those that it takes together as rare."""
     rare = getattr(encoder, "infrequent_categories_", None)
     dropped = getattr(encoder, "drop_idx_", None)
@@ -217,6 +233,9 @@ def _treated_apart(encoder: Step, position: int) -> list[Any]:
 
 def _special_to(step: Step) -> list[float]:
     """Zero may be a gap to either library, and LightGBM takes all below 1e-35 for zero."""
+    if parts.library_of(step) != "xgboost":
+        return [0.0, 1e-40, -float(np.float32(1e-35))]
     missing = getattr(step, "missing", np.nan)
-    stated = [] if frames.gap_name(missing) else [missing]
-    return [0.0, *stated] if parts.library_of(step) == "xgboost" else [0.0, 1e-40, -float(np.float32(1e-35))]
+    if frames.gap_name(missing):
+        return [0.0]
+    return [0.0, missing]

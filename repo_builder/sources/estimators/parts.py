@@ -27,14 +27,18 @@ def library_of(step: Step) -> str:
 
 def kind_of(step: Step) -> str:
     """Its class, if that is a library's own. A subclass may do anything."""
-    return type(step).__name__ if library_of(step) in LIBRARIES else ""
+    if library_of(step) in LIBRARIES:
+        return type(step).__name__
+    return ""
 
 
-def fitted(model: Any) -> Step:
+def fitted(model: object) -> Step:
     """Of what is served: the wrapper, or a bound method."""
     if isinstance(model, Estimator):
         return model.model
-    return model.__self__ if inspect.ismethod(model) else model
+    if inspect.ismethod(model):
+        return model.__self__
+    return model
 
 
 def contents_of(step: Step) -> list[Step] | None:
@@ -63,7 +67,9 @@ def _only_checks(function: object) -> bool:
 def steps_of(model: Step) -> list[Step]:
     """In order, out of any searches and pipelines around them."""
     contents = contents_of(model)
-    return [model] if contents is None else [step for inner in contents for step in steps_of(inner)]
+    if contents is None:
+        return [model]
+    return [step for inner in contents for step in steps_of(inner)]
 
 
 def members_of(step: Step) -> list[Step]:
@@ -71,19 +77,21 @@ def members_of(step: Step) -> list[Step]:
         return [fold.estimator for fold in step.calibrated_classifiers_]
     if kind_of(step) not in _MEMBERS:
         return []
-    held = getattr(step, _MEMBERS[kind_of(step)], None)
-    if held is None:  # a fixed threshold may be put on a fitted estimator
-        held = step.estimator
-    return held if isinstance(held, list) else [held]
+    members = getattr(step, _MEMBERS[kind_of(step)], None)
+    if members is None:  # a fixed threshold may be put on a fitted estimator
+        members = step.estimator
+    if isinstance(members, list):
+        return members
+    return [members]
 
 
 def branches(step: Step, width: int) -> Iterator[tuple[str, Step, Sequence[int]]]:
     """Of a ColumnTransformer or FeatureUnion: each name, transformer and the positions of its columns."""
     if kind_of(step) == "FeatureUnion":
-        found = [(name, inner, range(width)) for name, inner in step.transformer_list]
+        listed = [(name, inner, range(width)) for name, inner in step.transformer_list]
     else:
-        found = [(name, inner, step._transformer_to_input_indices[name]) for name, inner, _ in step.transformers_]
-    for name, inner, positions in found:
+        listed = [(name, inner, step._transformer_to_input_indices[name]) for name, inner, _ in step.transformers_]
+    for name, inner, positions in listed:
         if len(positions) and not (isinstance(inner, str) and inner == "drop"):
             yield name, inner, positions
 
@@ -95,8 +103,12 @@ def has_branches(step: Step) -> bool:
 def booster_of(step: Step) -> Step:
     """None for a step of another library."""
     if library_of(step) == "xgboost":
-        return step.get_booster() if hasattr(step, "get_booster") else step
-    return getattr(step, "booster_", step) if library_of(step) == "lightgbm" else None
+        if hasattr(step, "get_booster"):
+            return step.get_booster()
+        return step
+    if library_of(step) == "lightgbm":
+        return getattr(step, "booster_", step)
+    return None
 
 
 def is_stepwise(model: Step) -> bool:

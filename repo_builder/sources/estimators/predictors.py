@@ -26,7 +26,8 @@ class Given:
 def last_step(g: Sketch, model: Step, given: Given) -> tuple[Step, Given]:
     *steps, last = allowed.steps_of(model)
     for step in steps:
-        kind, is_sparse = parts.kind_of(step), hasattr(given.example, "toarray")
+        kind = parts.kind_of(step)
+        is_sparse = hasattr(given.example, "toarray")
         if is_sparse and kind == "SimpleImputer" and parts.library_of(last) == "xgboost":
             raise allowed.unknown("XGBoost after SimpleImputer on a sparse matrix, where a filled zero is not a gap")
         columns = transformers.transformed(g, [step], given.columns)
@@ -52,23 +53,27 @@ def _of_members(g: Sketch, step: Step, given: Given) -> list[Answers]:
     return [answers_of(g, member, given) for member in parts.members_of(step)]
 
 
-def _error_of(found: Sequence[Answers]) -> float:
-    return max(own.error for own in found)
+def _error_of(answered: Sequence[Answers]) -> float:
+    return max(member.error for member in answered)
 
 
-def _response(found: Answers, method: str) -> str:
-    value = {"predict_proba": found.probabilities, "decision_function": found.decision}.get(method, found.prediction)
+def _response(answered: Answers, method: str) -> str:
+    value = {"predict_proba": answered.probabilities, "decision_function": answered.decision}.get(
+        method, answered.prediction
+    )
     if value is None:
         raise allowed.unknown(f"{method} of an estimator within another")
     return value
 
 
-def _confidence(g: Sketch, member: Step, found: Answers) -> str:
+def _confidence(g: Sketch, member: Step, answered: Answers) -> str:
     """As scikit-learn asks a member for it: the decision if there is one, and with one column for two classes."""
     if hasattr(member, "decision_function"):
-        return _response(found, "decision_function")
-    probabilities = _response(found, "predict_proba")
-    return answers.column(g, probabilities, 1) if len(member.classes_) == 2 else probabilities
+        return _response(answered, "decision_function")
+    probabilities = _response(answered, "predict_proba")
+    if len(member.classes_) == 2:
+        return answers.column(g, probabilities, 1)
+    return probabilities
 
 
 def _check_classes(step: Step, members: Sequence[Step]) -> None:
@@ -78,48 +83,55 @@ def _check_classes(step: Step, members: Sequence[Step]) -> None:
 
 def _calibrated(g: Sketch, step: Step, given: Given) -> Answers:
     _check_classes(step, parts.members_of(step))
-    folds, errors = [], []
-    for fold, found in zip(step.calibrated_classifiers_, _of_members(g, step, given), strict=True):
-        scores = _confidence(g, fold.estimator, found)
-        folds.append(calibration.probabilities(g, fold.calibrators, scores, found.error))
-        errors.append(found.error * calibration.steepness(fold.calibrators))
+    folds = []
+    errors = []
+    for fold, answered in zip(step.calibrated_classifiers_, _of_members(g, step, given), strict=True):
+        scores = _confidence(g, fold.estimator, answered)
+        folds.append(calibration.probabilities(g, fold.calibrators, scores, answered.error))
+        errors.append(answered.error * calibration.steepness(fold.calibrators))
     probabilities = answers.mean(g, folds)
     return Answers(answers.best(g, probabilities), probabilities, error=max(errors))
 
 
 def _thresholded(g: Sketch, step: Step, given: Given) -> Answers:
-    ((member,), (found,)) = parts.members_of(step), _of_members(g, step, given)
+    (member,) = parts.members_of(step)
+    answered = answers_of(g, member, given)
     method = step.response_method
     if method == "auto":
         method = "predict_proba" if hasattr(member, "predict_proba") else "decision_function"
     if parts.kind_of(step) == "TunedThresholdClassifierCV":
-        threshold, label = step.best_threshold_, step._curve_scorer._get_pos_label()
+        threshold = step.best_threshold_
+        label = step._curve_scorer._get_pos_label()
         if parts.is_stepwise(member):
             raise allowed.unknown("a tuned threshold on trees, which may be one of their very scores")
     else:
-        default = 0.5 if method == "predict_proba" else 0.0
-        threshold, label = default if step.threshold == "auto" else step.threshold, step.pos_label
+        threshold = step.threshold
+        if threshold == "auto":
+            threshold = 0.5 if method == "predict_proba" else 0.0
+        label = step.pos_label
     positive = 1 if label is None else step.classes_.tolist().index(label)
-    score = _response(found, method)
+    score = _response(answered, method)
     if method == "predict_proba":
         score = answers.column(g, score, positive)
     elif positive == 0:
         score = g.Neg(score)
-    return replace(
-        found, prediction=g.Where(g.GreaterOrEqual(score, float(threshold)), float(positive), 1.0 - positive)
-    )
+    is_positive = g.GreaterOrEqual(score, float(threshold))
+    return replace(answered, prediction=g.Where(is_positive, float(positive), 1.0 - positive))
 
 
 def _voted(g: Sketch, step: Step, given: Given) -> Answers:
-    found, weights = _of_members(g, step, given), step._weights_not_none
+    by_member = _of_members(g, step, given)
+    weights = step._weights_not_none
     if not hasattr(step, "classes_"):
-        return Answers(answers.mean(g, [own.prediction for own in found], weights), error=_error_of(found))
+        return Answers(
+            answers.mean(g, [answered.prediction for answered in by_member], weights), error=_error_of(by_member)
+        )
     _check_classes(step, step.estimators_)
     if step.voting == "hard":
-        votes = [answers.one_hot(g, own.prediction, len(step.classes_)) for own in found]
+        votes = [answers.one_hot(g, answered.prediction, len(step.classes_)) for answered in by_member]
         return Answers(answers.best(g, answers.mean(g, votes, weights)))
-    probabilities = answers.mean(g, [_response(own, "predict_proba") for own in found], weights)
-    return Answers(answers.best(g, probabilities), probabilities, error=_error_of(found))
+    probabilities = answers.mean(g, [_response(answered, "predict_proba") for answered in by_member], weights)
+    return Answers(answers.best(g, probabilities), probabilities, error=_error_of(by_member))
 
 
 def _stacked(g: Sketch, step: Step, given: Given) -> Answers:
@@ -127,41 +139,45 @@ def _stacked(g: Sketch, step: Step, given: Given) -> Answers:
         raise allowed.unknown("StackingClassifier with several labels for a row")
     if parts.is_stepwise(step.final_estimator_):
         raise allowed.unknown(f"{parts.kind_of(step)} that ends in trees, whose thresholds lie among rounded scores")
-    found, columns = _of_members(g, step, given), []
+    by_member = _of_members(g, step, given)
+    columns = []
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         example = step.transform(given.example)
-    for own, method, width in zip(found, step.stack_method_, step._n_feature_outs, strict=True):
-        value = _response(own, method)
-        columns += columns_of(
-            answers.column(g, value, 1) if method == "predict_proba" and width == 1 else value, width, float
-        )
+    for answered, method, width in zip(by_member, step.stack_method_, step._n_feature_outs, strict=True):
+        value = _response(answered, method)
+        if method == "predict_proba" and width == 1:  # of two classes, only the second's is passed on
+            value = answers.column(g, value, 1)
+        columns += columns_of(value, width, float)
     if step.passthrough:
         columns += given.columns
     final = answers_of(g, step.final_estimator_, Given(columns, example))
-    return replace(final, error=_error_of([final, *found]))
+    return replace(final, error=_error_of([final, *by_member]))
 
 
 def _bagged(g: Sketch, step: Step, given: Given) -> Answers:
     """Each member has its own columns, of a plain matrix."""
-    found = []
+    by_member = []
     for member, positions in zip(step.estimators_, step.estimators_features_, strict=True):
         if parts.booster_of(member) or parts.steps_of(member) != [member] or parts.members_of(member):
             raise allowed.unknown(f"{parts.kind_of(step)} of {type(member).__name__}")
-        found.append(answers_of(g, member, Given([given.columns[position] for position in positions], None)))
+        by_member.append(answers_of(g, member, Given([given.columns[position] for position in positions], None)))
     if not hasattr(step, "classes_"):
-        return Answers(answers.mean(g, [own.prediction for own in found]), error=_error_of(found))
+        return Answers(answers.mean(g, [answered.prediction for answered in by_member]), error=_error_of(by_member))
     _check_classes(step, step.estimators_)
     count = len(step.classes_)
-    probabilities = answers.mean(g, [own.probabilities or answers.one_hot(g, own.prediction, count) for own in found])
-    decisions = [own.decision for own in found if own.decision]
+    probabilities = answers.mean(
+        g, [answered.probabilities or answers.one_hot(g, answered.prediction, count) for answered in by_member]
+    )
+    decisions = [answered.decision for answered in by_member if answered.decision]
     decision = answers.mean(g, decisions) if decisions else None
-    return Answers(answers.best(g, probabilities), probabilities, decision, _error_of(found))
+    return Answers(answers.best(g, probabilities), probabilities, decision, _error_of(by_member))
 
 
 def _adaptively_boosted(g: Sketch, step: Step, given: Given) -> Answers:
     _check_classes(step, step.estimators_)
-    count, votes = len(step.classes_), []
+    count = len(step.classes_)
+    votes = []
     for member, weight in zip(step.estimators_, step.estimator_weights_, strict=False):
         if not hasattr(member, "tree_"):
             raise allowed.unknown(f"AdaBoostClassifier of {type(member).__name__}")
@@ -175,8 +191,11 @@ def _adaptively_boosted(g: Sketch, step: Step, given: Given) -> Answers:
 
 
 def _one_against_the_rest(g: Sketch, step: Step, given: Given) -> Answers:
-    found, count = _of_members(g, step, given), len(step.estimators_)
-    scores = g.join([_confidence(g, member, own) for member, own in zip(step.estimators_, found, strict=True)], 1)
+    by_member = _of_members(g, step, given)
+    count = len(step.estimators_)
+    scores = g.join(
+        [_confidence(g, member, answered) for member, answered in zip(step.estimators_, by_member, strict=True)], 1
+    )
     has_decision = hasattr(step.estimators_[0], "decision_function")
     if step.multilabel_ or count == 1:
         prediction = g.cast(g.Greater(scores, 0.0 if has_decision else 0.5), np.float64)
@@ -184,17 +203,19 @@ def _one_against_the_rest(g: Sketch, step: Step, given: Given) -> Answers:
         prediction = answers.best(g, scores)
     probabilities = None
     if hasattr(step, "predict_proba"):
-        probabilities = g.join([answers.column(g, _response(own, "predict_proba"), 1) for own in found], 1)
+        probabilities = g.join(
+            [answers.column(g, _response(answered, "predict_proba"), 1) for answered in by_member], 1
+        )
         if count == 1:
             probabilities = answers.both(g, probabilities)
         elif not step.multilabel_:
             probabilities = answers.shares(g, probabilities, 0.0)
-    return Answers(prediction, probabilities, scores if has_decision else None, _error_of(found))
+    return Answers(prediction, probabilities, scores if has_decision else None, _error_of(by_member))
 
 
 def _side_by_side(g: Sketch, step: Step, given: Given) -> Answers:
-    found = _of_members(g, step, given)
-    return Answers(g.join([own.prediction for own in found], 1), error=_error_of(found))
+    by_member = _of_members(g, step, given)
+    return Answers(g.join([answered.prediction for answered in by_member], 1), error=_error_of(by_member))
 
 
 _COMBINERS: dict[str, Callable[[Sketch, Step, Given], Answers]] = {

@@ -38,8 +38,9 @@ def probes(
     loaded_model: LoadedModel, native: NativeModel, samples: Sequence[Arrays], max_batch: int
 ) -> Iterator[tuple[str, str, Arrays]]:
     if any(array.shape[1:] != samples[0][name].shape[1:] for sample in samples for name, array in sample.items()):
-        return
-    table, size = join(samples), min(_ROWS, max_batch)
+        return  # the samples are no table
+    table = join(samples)
+    size = min(_ROWS, max_batch)
     columns = _columns(loaded_model, table)
     rows = range(min(_ROWS, rows_of(table)))
     groups = [*_gaps(columns, rows), *_categories(columns, rows), *_own_edges(columns, rows), *_words(columns, rows)]
@@ -49,10 +50,11 @@ def probes(
             groups.insert(0, ("threshold", "a value beside a threshold of", edges.thresholds(native, table, numbers)))
     for kind, words, changes in groups:
         for number, start in enumerate(range(0, len(changes), size)):
-            own = changes[start : start + size]
-            names = dict.fromkeys(f"{name}{list(place) or ''}" for _, (name, place), _ in own)
-            yield kind, f"rows with {words} {', '.join(names)} ({number})", edges.changed(table, own)
-    if (on_ramps := edges.knots(parts.fitted(loaded_model.model), native, table)) is not None:
+            of_probe = changes[start : start + size]
+            names = dict.fromkeys(f"{name}{list(place) or ''}" for _, (name, place), _ in of_probe)
+            yield kind, f"rows with {words} {', '.join(names)} ({number})", edges.changed(table, of_probe)
+    on_ramps = edges.knots(parts.fitted(loaded_model.model), native, table)
+    if on_ramps is not None:
         for number, start in enumerate(range(0, rows_of(on_ramps), size)):
             title = f"rows that are scored at a knot of the calibration, or on a ramp ({number})"
             yield "threshold", title, take_rows(on_ramps, start, start + size)
@@ -65,10 +67,10 @@ def _columns(loaded_model: LoadedModel, table: Arrays) -> list[_Column]:
     else:
         forms = {name: Form(array.dtype.name) for name, array in table.items()}
     features = [(name, place) for name, array in table.items() for place in np.ndindex(array.shape[1:])]
-    known = learned.of_columns(parts.fitted(served), len(features))
+    learned_columns = learned.of_columns(parts.fitted(served), len(features))
     return [
-        _Column(feature, forms[feature[0]], own, edges.values_of(table, feature))
-        for feature, own in zip(features, known, strict=True)
+        _Column(feature, forms[feature[0]], column, edges.values_of(table, feature))
+        for feature, column in zip(features, learned_columns, strict=True)
     ]
 
 
@@ -91,12 +93,10 @@ def _gaps(columns: Sequence[_Column], rows: range) -> Iterator[Group]:
         for column in numbers:
             yield "missing", "NaN for", _with_each(column, [np.nan] * len(rows), rows)
     else:
-        spread = zip(itertools.cycle(rows), numbers[:: 1 + len(numbers) // _MOST_GAPS])
-        yield (
-            "missing",
-            "NaN for",
-            [c for row, column in spread for c in _with_each(column, [np.nan], range(row, row + 1))],
-        )
+        changes: list[Change] = []
+        for row, column in zip(itertools.cycle(rows), numbers[:: 1 + len(numbers) // _MOST_GAPS]):
+            changes += _with_each(column, [np.nan], range(row, row + 1))
+        yield "missing", "NaN for", changes
     texts = [column for column in columns if column.seen.dtype == object and column.learned.is_used]
     for column in texts[:_MOST_CODED]:
         for words, cell in {"NaN for": np.nan, "None for": None, "an empty string for": ""}.items():
@@ -108,10 +108,11 @@ def _categories(columns: Sequence[_Column], rows: range) -> Iterator[Group]:
     for column in coded[:_MOST_CODED]:
         for words, cell in _strangers(column).items():
             yield "category", f"{words} category of", _with_each(column, [cell] * min(4, len(rows)), rows)
-    known = {number: _known_to(column) for number, column in enumerate(coded)}
+    cells_by_column = {number: _known_to(column) for number, column in enumerate(coded)}
     room = _MOST_CATEGORIES
-    for done, number in enumerate(sorted(known, key=lambda number: len(known[number]))):
-        cells = known[number][: room // (len(known) - done)]  # what a small column leaves goes to the larger ones
+    for done, number in enumerate(sorted(cells_by_column, key=lambda number: len(cells_by_column[number]))):
+        share = room // (len(cells_by_column) - done)  # what a small column leaves goes to the larger ones
+        cells = cells_by_column[number][:share]
         room -= len(cells)
         yield "category", "each category of", _with_each(coded[number], cells, rows)
 
@@ -125,8 +126,10 @@ def _is_coded(column: _Column) -> bool:
 
 
 def _known_to(column: _Column) -> list[object]:
-    typed = [] if column.form.categories is None else column.form.categories.categories.tolist()
-    return list(dict.fromkeys([*column.learned.cells, *typed]))
+    cells = column.learned.cells
+    if column.form.categories is not None:
+        cells += column.form.categories.categories.tolist()
+    return list(dict.fromkeys(cells))
 
 
 def _strangers(column: _Column) -> dict[str, object]:
@@ -139,15 +142,22 @@ def _strangers(column: _Column) -> dict[str, object]:
 def _own_edges(columns: Sequence[_Column], rows: range) -> Iterator[Group]:
     """Such as the edges of bins, or the number that stands for a gap: each itself, and the values next to it."""
     changes: list[Change] = []
-    for column in (column for column in columns if column.seen.dtype.kind in "fiu"):
+    for column in columns:
+        if column.seen.dtype.kind not in "fiu":
+            continue
         for edge in dict.fromkeys(column.learned.edges):
-            if column.seen.dtype.kind == "f":
-                exact = column.seen.dtype.type(edge)
-                cells = [exact, *np.nextafter(exact, np.array([-np.inf, np.inf], exact.dtype))] if edge else [exact]
-            else:
-                cells = [round(edge) - 1, round(edge), round(edge) + 1]
-            changes += _with_each(column, cells, range(len(changes) % len(rows), len(rows)))
+            changes += _with_each(column, _around(edge, column.seen), range(len(changes) % len(rows), len(rows)))
     yield "threshold", "a value at an edge of", changes[:: 1 + len(changes) // _MOST_EDGES]
+
+
+def _around(edge: float, seen: np.ndarray) -> list[object]:
+    """The edge and its neighbours, in the samples' type."""
+    if seen.dtype.kind != "f":
+        return [round(edge) - 1, round(edge), round(edge) + 1]
+    exact = seen.dtype.type(edge)
+    if not edge:
+        return [exact]
+    return [exact, *np.nextafter(exact, np.array([-np.inf, np.inf], exact.dtype))]
 
 
 def _words(columns: Sequence[_Column], rows: range) -> Iterator[Group]:

@@ -10,7 +10,9 @@ from repo_builder.sources.estimators.parts import Step
 from repo_builder.sources.estimators.token_patterns import Translation
 from repo_builder.sources.sketch import Sketch
 
-_OTHER_WORD, _STOP_WORD = 0, -1  # the words of the vocabulary are numbered from 1
+# The words of the vocabulary are numbered from 1.
+_OTHER_WORD = 0
+_STOP_WORD = -1
 _ENDS = ("\x01", "\x02", "\x03")  # the tokenizer's padding, and its marks around each text
 
 
@@ -26,9 +28,12 @@ def vectorised(g: Sketch, step: Step, columns: list[Column]) -> list[Column]:
     settings = {"tokenexp": translation.pattern, "mark": 1, "mincharnum": 1, "pad_value": _ENDS[0]}
     counts = _counted(g, step, g.Tokenizer(texts, domain="com.microsoft", **settings), translation)
     dtype = np.dtype(np.float32 if step.dtype == np.float32 else np.float64)
-    counts = g.cast(g.Min(counts, np.float32(1)) if step.binary else counts, dtype)
-    result = columns_of(counts, len(step.vocabulary_), dtype)
-    return weighted(g, step, result) if parts.kind_of(step) == "TfidfVectorizer" else result
+    if step.binary:
+        counts = g.Min(counts, np.float32(1))
+    result = columns_of(g.cast(counts, dtype), len(step.vocabulary_), dtype)
+    if parts.kind_of(step) == "TfidfVectorizer":
+        return weighted(g, step, result)
+    return result
 
 
 def _counted(g: Sketch, step: Step, tokens: str, translation: Translation) -> str:
@@ -43,9 +48,11 @@ def _counted(g: Sketch, step: Step, tokens: str, translation: Translation) -> st
     numbers = {word: number for number, word in enumerate(words, 1)}
     stop_words = dict.fromkeys(sorted(step.get_stop_words() or ()), _STOP_WORD)
     table = {translation.wrap(word): number for word, number in (numbers | stop_words).items()}
-    found = looked_up(g, tokens, table, _OTHER_WORD)
+    numbered = looked_up(g, tokens, table, _OTHER_WORD)
+    if stop_words and longest > 1:
+        numbered = _without_stop_words(g, numbered)
     return g.TfIdfVectorizer(
-        _without_stop_words(g, found) if stop_words and longest > 1 else found,
+        numbered,
         mode="TF",
         min_gram_length=shortest,
         max_gram_length=longest,
@@ -65,7 +72,9 @@ def _without_stop_words(g: Sketch, words: str) -> str:
 
 def weighted(g: Sketch, step: Step, columns: list[Column]) -> list[Column]:
     dtype = float_type(columns)
-    value, zero, one = matrix(g, columns, dtype), dtype.type(0), dtype.type(1)
+    value = matrix(g, columns, dtype)
+    zero = dtype.type(0)
+    one = dtype.type(1)
     if step.sublinear_tf:
         is_zero = g.Equal(value, zero)
         value = g.Where(is_zero, zero, g.Add(g.Log(g.Where(is_zero, one, value)), one))

@@ -19,10 +19,13 @@ import numpy as np
 from repo_builder.runtime.structure import Array
 from repo_builder.sources.estimators.allowed import unknown
 
-_parser, _compiler = (
-    importlib.import_module(name)
-    for name in (("re._parser", "re._compiler") if sys.version_info >= (3, 11) else ("sre_parse", "sre_compile"))
-)
+if sys.version_info >= (3, 11):
+    _parser = importlib.import_module("re._parser")
+    _compiler = importlib.import_module("re._compiler")
+else:
+    _parser = importlib.import_module("sre_parse")
+    _compiler = importlib.import_module("sre_compile")
+
 OPEN, CLOSE = "Q", "Z"  # around a wrapped character. These two are wrapped themselves.
 _CODES = 0x110000
 _SURROGATES = slice(0xD800, 0xE000)  # UTF-8 has none
@@ -87,7 +90,7 @@ def translate(pattern: str) -> Translation:
     if len(classes) < len(leaves) and words[128:].any():
         wrapped[128:] = words[128:]
         wrapped[[ord(OPEN), ord(CLOSE)]] = True
-    return Translation(_written(items, wrapped), wrapped, any(own.members[ord(" ")] for own in classes))
+    return Translation(_written(items, wrapped), wrapped, any(one_class.members[ord(" ")] for one_class in classes))
 
 
 @functools.cache
@@ -97,9 +100,9 @@ def every_character() -> str:
 
 def _members(one: re.Pattern[str]) -> Array:
     """Of a pattern that matches one character."""
-    found = "".join(one.findall(every_character()))
+    matched = "".join(one.findall(every_character()))
     members = np.zeros(_CODES, bool)
-    members[np.frombuffer(found.encode("utf-32-le", "surrogatepass"), "<u4")] = True
+    members[np.frombuffer(matched.encode("utf-32-le", "surrogatepass"), "<u4")] = True
     members[_SURROGATES] = False
     return members
 
@@ -126,7 +129,10 @@ def _read(parsed: Sequence[Any], flags: int) -> _Items:
         elif code.name == "SUBPATTERN" and not value[1] and not value[2]:  # those two are flags of its own
             items += _read(value[3], flags)
         elif code.name == "MAX_REPEAT" and value[2].getwidth()[0]:
-            items.append(_Repeat(_read(value[2], flags), value[0], None if value[1] == _parser.MAXREPEAT else value[1]))
+            least, most, body = value
+            if most == _parser.MAXREPEAT:
+                most = None
+            items.append(_Repeat(_read(body, flags), least, most))
         else:
             raise _Untranslatable("has an anchor, a look-around, a reference, a lazy repeat or a group with flags")
     return tuple(items)
@@ -158,7 +164,8 @@ def _ways_on(items: _Items, at_boundary: bool) -> Iterator[_Items]:
     if not items or isinstance(items[0], _Class):
         yield items
         return
-    first, rest = items[0], items[1:]
+    first = items[0]
+    rest = items[1:]
     if isinstance(first, _Boundary):
         if first.is_wanted == at_boundary:
             yield from _ways_on(rest, at_boundary)
@@ -179,7 +186,7 @@ def _first_is_longest(items: _Items, classes: Sequence[_Class], words: Array) ->
     Python gives up all the ways that it would try after one that matches. If only those can match later on, RE2 has a
     longer token.
     """
-    signatures = np.packbits([words, *(own.members for own in classes)], axis=0)
+    signatures = np.packbits([words, *(one_class.members for one_class in classes)], axis=0)
     changes = np.flatnonzero((signatures[:, 1:] != signatures[:, :-1]).any(0)) + 1
     alphabet = {signatures[:, code].tobytes(): code for code in (0, *changes.tolist())}.values()
     pending: list[tuple[tuple[_Items, ...], frozenset[_Items], bool]]
@@ -189,8 +196,8 @@ def _first_is_longest(items: _Items, classes: Sequence[_Class], words: Array) ->
         preferred, possible, after_word = pending.pop()
         for code in alphabet:
             at_boundary = after_word != words[code]
-            ordered = [way for own in preferred for way in _ways_on(own, at_boundary)]
-            every = [way for own in possible for way in _ways_on(own, at_boundary)]
+            ordered = [way for rest in preferred for way in _ways_on(rest, at_boundary)]
+            every = [way for rest in possible for way in _ways_on(rest, at_boundary)]
             if () in ordered:
                 ordered = ordered[: ordered.index(())]
             elif () in every:
@@ -213,13 +220,19 @@ def _written(items: _Items, wrapped: Array) -> str:
 
 def _written_one(item: _Class | _Boundary | _Either | _Repeat, wrapped: Array) -> str:
     if isinstance(item, _Boundary):
-        return r"\b" if item.is_wanted else r"\B"
+        if item.is_wanted:
+            return r"\b"
+        return r"\B"
     if isinstance(item, _Repeat):
-        return f"(?:{_written(item.body, wrapped)}){{{item.least},{'' if item.most is None else item.most}}}"
+        most = "" if item.most is None else item.most
+        return f"(?:{_written(item.body, wrapped)}){{{item.least},{most}}}"
     if isinstance(item, _Either):
         return f"(?:{'|'.join(_written(option, wrapped) for option in item.options)})"
-    bare, within = item.members & ~wrapped, item.members & wrapped
-    return f"(?:{class_of(bare)}|{OPEN}{class_of(within)}{CLOSE})" if within.any() else class_of(bare)
+    bare = item.members & ~wrapped
+    within = item.members & wrapped
+    if within.any():
+        return f"(?:{class_of(bare)}|{OPEN}{class_of(within)}{CLOSE})"
+    return class_of(bare)
 
 
 def class_of(members: Array) -> str:

@@ -42,18 +42,20 @@ def transformed(g: Sketch, steps: Sequence[Step], columns: list[Column]) -> list
 def _side_by_side(g: Sketch, step: Step, columns: list[Column]) -> list[Column]:
     result = []
     for name, inner, positions in parts.branches(step, len(columns)):
-        own = transformed(g, allowed.steps_of(inner), [columns[position] for position in positions])
-        if own and (weight := (step.transformer_weights or {}).get(name)) is not None:
-            dtype = float_type(own)
-            weighted = g.Mul(matrix(g, own, dtype), dtype.type(weight))
-            own = columns_of(weighted, len(own), dtype, rounded_by=rounder_of(own))
-        result += own
+        branch = transformed(g, allowed.steps_of(inner), [columns[position] for position in positions])
+        weight = (step.transformer_weights or {}).get(name)
+        if branch and weight is not None:
+            dtype = float_type(branch)
+            weighted = g.Mul(matrix(g, branch, dtype), dtype.type(weight))
+            branch = columns_of(weighted, len(branch), dtype, rounded_by=rounder_of(branch))
+        result += branch
     return result
 
 
 def _scaled(g: Sketch, step: Step, columns: list[Column]) -> list[Column]:
     """A scaler works in place. Only StandardScaler first rounds what it learned to the input's type."""
-    dtype, kind = float_type(columns), parts.kind_of(step)
+    dtype = float_type(columns)
+    kind = parts.kind_of(step)
     value = matrix(g, columns, dtype)
     if kind == "MinMaxScaler":
         operations = [("Mul", step.scale_), ("Add", step.min_)]
@@ -89,8 +91,8 @@ def _binned(g: Sketch, step: Step, columns: list[Column]) -> list[Column]:
     dtype = np.dtype(step.dtype) if step.dtype else float_type(columns)
     value = g.cast(finite_matrix(g, columns, dtype, "KBinsDiscretizer"), np.float64)
     edges = np.full((len(columns), max(step.n_bins_)), np.inf)
-    for row, own in zip(edges, step.bin_edges_, strict=True):
-        row[: len(own) - 2] = own[1:-1]
+    for row, of_column in zip(edges, step.bin_edges_, strict=True):
+        row[: len(of_column) - 2] = of_column[1:-1]
     bins = g.ReduceSum(g.cast(g.GreaterOrEqual(g.Unsqueeze(value, [2]), edges), np.int64), [2], keepdims=0)
     if step.encode == "ordinal":
         return columns_of(g.cast(bins, dtype), len(columns), dtype)
@@ -101,11 +103,12 @@ def _binned(g: Sketch, step: Step, columns: list[Column]) -> list[Column]:
 
 def _multiplied(g: Sketch, step: Step, columns: list[Column]) -> list[Column]:
     """Each term is the product of its factors, from the last, with a column of ones for those that it lacks."""
-    dtype, powers = float_type(columns), step.powers_
+    dtype = float_type(columns)
+    powers = step.powers_
     value = g.Pad(finite_matrix(g, columns, dtype, "PolynomialFeatures"), [0, 0, 0, 1], dtype.type(1))
     factors = np.full((len(powers), max(1, powers.sum(1).max())), len(columns))
-    for row, own in zip(factors, powers, strict=True):
-        row[: own.sum()] = np.repeat(np.arange(len(columns)), own)[::-1]
+    for row, of_term in zip(factors, powers, strict=True):
+        row[: of_term.sum()] = np.repeat(np.arange(len(columns)), of_term)[::-1]
     product = g.fold("Mul", [g.Gather(value, np.ascontiguousarray(indices), axis=1) for indices in factors.T])
     return columns_of(product, len(powers), dtype, rounded_by=rounder_of(columns))
 
@@ -124,7 +127,8 @@ def _projected(g: Sketch, step: Step, columns: list[Column]) -> list[Column]:
 
 
 def _powered(g: Sketch, step: Step, columns: list[Column]) -> list[Column]:
-    dtype, powers = float_type(columns), step.lambdas_.astype(np.float64)
+    dtype = float_type(columns)
+    powers = step.lambdas_.astype(np.float64)
     value = matrix(g, columns, np.float64)
     if step.method == "box-cox":
         value = refusing(g, value, g.LessOrEqual(value, 0.0), "the Box-Cox transformation takes only positive values")
@@ -133,7 +137,9 @@ def _powered(g: Sketch, step: Step, columns: list[Column]) -> list[Column]:
         size = g.Add(g.Abs(value), 1.0)
         value = g.Where(g.Less(value, 0.0), g.Neg(_box_cox(g, size, 2 - powers)), _box_cox(g, size, powers))
     result = columns_of(g.cast(value, dtype), len(columns), dtype, rounded_by="PowerTransformer")
-    return _scaled(g, step._scaler, result) if step.standardize else result
+    if step.standardize:
+        return _scaled(g, step._scaler, result)
+    return result
 
 
 def _box_cox(g: Sketch, value: str, powers: np.ndarray) -> str:

@@ -13,7 +13,6 @@ from repo_builder.sources.estimators import answers, boosters, encoders, forests
 from repo_builder.sources.estimators.allowed import unknown
 from repo_builder.sources.estimators.answers import ERRORS, Answers
 from repo_builder.sources.estimators.columns import Column, check_comparable, finite_matrix, float_type, matrix
-from repo_builder.sources.estimators.forests import Forest
 from repo_builder.sources.estimators.parts import Step, Table
 from repo_builder.sources.sketch import Sketch
 
@@ -21,7 +20,10 @@ _SINGLE = ("DecisionTree", "ExtraTreeC", "ExtraTreeR")
 _FORESTS = ("RandomForest", "ExtraTrees", "GradientBoosting", "HistGradientBoosting")
 _ZERO = float(np.float32(1e-35))  # LightGBM takes a value up to this size for zero
 #: In the decision_type of a LightGBM node: whether it splits categories, and what it takes for a gap.
-_IS_CATEGORICAL, _GAP_BITS, _ZERO_IS_GAP, _NAN_IS_GAP = 0b0001, 0b1100, 0b0100, 0b1000
+_IS_CATEGORICAL = 0b0001
+_GAP_BITS = 0b1100
+_ZERO_IS_GAP = 0b0100
+_NAN_IS_GAP = 0b1000
 
 
 def are_trees(step: Step) -> bool:
@@ -32,13 +34,15 @@ def compares_in_float32(step: Step) -> bool:
     return parts.library_of(step) != "lightgbm" and not hasattr(step, "_predictors")
 
 
-def read(step: Step) -> Forest:
+def read(step: Step) -> treelite.Model:
     booster = parts.booster_of(step)
     if parts.library_of(step) == "lightgbm":
         return treelite.frontend.from_lightgbm(_with_zeros_apart(booster))
     if booster:
-        best = booster.attr("best_iteration") if booster is not step else None
-        content = json.loads((booster[: int(best) + 1] if best else booster).save_raw("json"))
+        best = booster.attr("best_iteration")
+        if best and booster is not step:  # only a wrapper stops there
+            booster = booster[: int(best) + 1]
+        content = json.loads(booster.save_raw("json"))
         inner = content["learner"]["gradient_booster"]
         inner.get("gbtree", inner)["model"].pop("cats", None)  # Treelite refuses their names; our graph looks them up
         return treelite.frontend.from_xgboost_json(json.dumps(content))
@@ -61,7 +65,8 @@ def _with_zeros_apart(booster: Step) -> Step:
     """Treelite ignores zero_as_missing. So such nodes get a second copy of the features, which has NaN for zero."""
     import lightgbm
 
-    width, text = booster.num_feature(), booster.model_to_string()
+    width = booster.num_feature()
+    text = booster.model_to_string()
 
     def moved(match: re.Match[str]) -> str:
         features, types = (np.array(match[name].split(), int) for name in ("features", "types"))
@@ -87,9 +92,10 @@ def _with_zeros_apart(booster: Step) -> Step:
     return lightgbm.Booster(model_str=changed)
 
 
-def features(g: Sketch, step: Step, forest: Forest, columns: list[Column], example: Table) -> str:
+def features(g: Sketch, step: Step, forest: treelite.Model, columns: list[Column], example: Table) -> str:
     """As the trees' own library sees them, in the type that it compares them in."""
-    kind, library = parts.kind_of(step), parts.library_of(step)
+    kind = parts.kind_of(step)
+    library = parts.library_of(step)
     if inner := getattr(step, "_preprocessor", None):
         columns = transformers.transformed(g, [inner], columns)
     if booster := parts.booster_of(step):
@@ -102,10 +108,12 @@ def features(g: Sketch, step: Step, forest: Forest, columns: list[Column], examp
         return finite_matrix(g, columns, dtype, kind)
     value = matrix(g, columns, dtype)
     if library == "xgboost":
-        # To XGBoost, what a sparse matrix leaves out is missing, and not zero.
-        absent = [getattr(step, "missing", None), 0.0 if hasattr(example, "toarray") else None]
-        for marker in (marker for marker in absent if not frames.gap_name(marker)):
-            value = g.Where(g.Equal(value, np.float32(marker)), np.float32(np.nan), value)
+        markers = [getattr(step, "missing", np.nan)]
+        if hasattr(example, "toarray"):  # to XGBoost, what a sparse matrix leaves out is missing, and not zero
+            markers.append(0.0)
+        for marker in markers:
+            if not frames.gap_name(marker):
+                value = g.Where(g.Equal(value, np.float32(marker)), np.float32(np.nan), value)
     return value
 
 
@@ -113,14 +121,15 @@ def _with_codes(g: Sketch, booster: Step, columns: list[Column], example: Table)
     """A booster splits a pandas category by its codes. One that it never saw is a gap."""
     if not frames.is_frame(example):
         return columns
-    stored, result = boosters.categories_of(booster, example), list(columns)
+    stored = boosters.categories_of(booster, example)
+    result = list(columns)
     for position, dtype in enumerate(example.dtypes):
         if dtype.name == "category":
             if position not in stored:
                 raise unknown("a booster that has not kept the names of its categories")
             codes = np.array([*range(len(stored[position])), np.nan], np.float32)[:, None]
-            found = encoders.position_in(g, columns[position], [frames.plain(cell) for cell in stored[position]])
-            result[position] = Column(g.Gather(codes, found), 0, 1, codes.dtype)
+            category = encoders.position_in(g, columns[position], [frames.plain(cell) for cell in stored[position]])
+            result[position] = Column(g.Gather(codes, category), 0, 1, codes.dtype)
     return result
 
 
@@ -130,35 +139,43 @@ def _for_lightgbm(g: Sketch, columns: list[Column], example: Table, has_zeros_ap
     value = g.cast(matrix(g, columns, np.float32), np.float64) if are_whole else matrix(g, columns, np.float64)
     is_zero = g.LessOrEqual(g.Abs(value), _ZERO)
     plain = g.Where(is_zero, 0.0, value)
-    return g.Concat(plain, g.Where(is_zero, np.nan, value), axis=1) if has_zeros_apart else plain
+    if has_zeros_apart:
+        return g.Concat(plain, g.Where(is_zero, np.nan, value), axis=1)
+    return plain
 
 
 def answers_of(g: Sketch, step: Step, columns: list[Column], example: Table, *, is_inner: bool) -> Answers:
     forest = read(step)
     value = g.cast(features(g, step, forest, columns, example), np.float64)
-    link, is_lightgbm = _link_of(step, forest), parts.library_of(step) == "lightgbm"
+    link = _link_of(step, forest)
+    is_lightgbm = parts.library_of(step) == "lightgbm"
     margins = forests.margins(g, forest, value, truncates=is_lightgbm, in_full=is_inner or link == "exponential")
     if link not in _LINKS:
         raise unknown(f"trees that end in {link}")
     scores = _LINKS[link](g, margins, float(forests.field(forest, "sigmoid_alpha")[0]))
-    found = from_scores(g, step, scores, forests.score_count(forest))
+    linked = from_scores(g, step, scores, forests.score_count(forest))
     error = ERRORS["float32" if parts.library_of(step) == "xgboost" else "float64"]
-    prediction, decision = found.prediction, None
+    prediction = linked.prediction
+    decision = None
     if hasattr(step, "decision_function"):
         decision = margins
         if parts.kind_of(step) == "GradientBoostingClassifier" and len(step.classes_) == 2:  # a tie goes the other way
             prediction = g.cast(g.GreaterOrEqual(margins, 0.0), np.float64)
-    return Answers(prediction, found.probabilities, decision, error)
+    return Answers(prediction, linked.probabilities, decision, error)
 
 
-def _link_of(step: Step, forest: Forest) -> str:
+def _link_of(step: Step, forest: treelite.Model) -> str:
     if parts.kind_of(step) == "HistGradientBoostingRegressor":
-        return "exponential" if step.loss in ("poisson", "gamma") else "identity"
+        if step.loss in ("poisson", "gamma"):
+            return "exponential"
+        return "identity"
     link = str(forests.field(forest, "postprocessor"))
-    return "softmax" if link == "max_index" else link
+    if link == "max_index":
+        return "softmax"
+    return link
 
 
-def is_as_treelite_ends(step: Step, forest: Forest) -> bool:
+def is_as_treelite_ends(step: Step, forest: treelite.Model) -> bool:
     return _link_of(step, forest) == str(forests.field(forest, "postprocessor"))
 
 
