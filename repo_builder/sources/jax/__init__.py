@@ -38,7 +38,7 @@ def _parameters(model: OnJax) -> Parameters:
     return function.parameters(model.function)
 
 
-def _claim(model: Callable[..., object], call: Callable[[object], object]) -> OnJax | None:
+def _claim(model: Callable[..., object], call: Callable[[Callable[..., object]], object]) -> OnJax | None:
     """A plain function is JAX's if its result holds that framework's arrays."""
     if not sys.modules.get("jax"):
         return None

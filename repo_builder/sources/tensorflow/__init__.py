@@ -36,7 +36,7 @@ def _open(given: object) -> object:
     return later(f"{__name__}.models:wrapped")(given)
 
 
-def _claim(function: object, call: Callable[[object], object]) -> object:
+def _claim(function: Callable[..., object], call: Callable[[Callable[..., object]], object]) -> object:
     """A plain function is TensorFlow's if its result holds that framework's tensors."""
     if sys.modules.get("tensorflow") and holds_tensors(call(function), "tensorflow"):
         return later(f"{__name__}.models:of_function")(function)
