@@ -312,6 +312,7 @@ class Job:
     network: Network  # None in a build from a package, where only derived routes run
     user_check: UserCheck
     gate: Gate
+    options: JobOptions
     server: ServerInfo
     folder: Path  # where to write the version folder's content
     scratch: Path
@@ -319,10 +320,6 @@ class Job:
     file: Path | None = None  # from --candidate
     precision: str = "fp32"
     parts: Sequence[Compiled] = ()  # for a backend that is `of_parts`
-
-    @property
-    def options(self) -> JobOptions:
-        return self.gate.options.part(JobOptions)
 
     @property
     def signature(self) -> Signature:

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from repo_builder.accuracy import lossy, rankings
+from repo_builder.accuracy import lossy, rankings, rounding
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.accuracy.compare import Comparison, Tolerance, compare
 from repo_builder.accuracy.structured import ByField
 from repo_builder.domain import BuildResult, Case, OutputError, Reference, StageCheck
 from repo_builder.errors import describe, refusal_in
-from repo_builder.options import BuildOptions
+from repo_builder.options import BuildOptions, GateOptions
 from repo_builder.runtime.structure import Array, Arrays
 
 
@@ -21,26 +21,28 @@ from repo_builder.runtime.structure import Array, Arrays
 class Gate:
     reference: Reference
     store: CaseStore
-    options: BuildOptions
+    options: GateOptions
+    max_batch: int  # the largest that the user asked for
     lossy: bool = False  # judge by the gates that the user stated for lower precisions
     advises: bool = True  # name the tolerance that would accept a near miss
     draws_natively: bool = False  # under one seed, the candidate draws the native model's own random numbers
 
     @classmethod
     def of(cls, reference: Reference, store: CaseStore, options: BuildOptions) -> Gate:
-        return cls(reference, store, options)
-
-    @property
-    def max_batch(self) -> int:
-        """The largest batch that the user asked for."""
-        return self.options.max_batch
+        return cls(reference, store, options.part(GateOptions), options.max_batch)
 
     @property
     def tolerance(self) -> Tolerance:
-        return Tolerance(self.reference.scales, self.reference.coarsest_float, self.options.atol, self.options.rtol)
+        reference = self.reference
+        return Tolerance(
+            reference.scales, reference.coarsest_float, self.options.atol, self.options.rtol, reference.rounding
+        )
 
     def at(self, precision: str) -> Gate:
-        return replace(self, lossy=precision != "fp32")
+        """For a candidate of this precision. A stated gate applies to all but fp32, even to the model's own type."""
+        if self.options.states_a_gate:
+            return replace(self, lossy=precision != "fp32")
+        return replace(self, lossy=precision not in rounding.full_precisions(self.reference))
 
     @property
     def uses_metric(self) -> bool:
@@ -80,9 +82,10 @@ class Gate:
 def gates_of(result: BuildResult) -> tuple[Gate, Gate]:
     """A build's gate for the model itself, and its gate from end to end. Without stages they are the same."""
     assert result.reference and result.folder and result.options  # noqa: PT018
-    whole = Gate(result.reference, CaseStore.of(result.folder), result.options)
-    inner = result.chain and Gate(result.chain.reference, CaseStore.of(result.folder, inner=True), result.options)
-    return inner or whole, whole
+    whole = Gate.of(result.reference, CaseStore.of(result.folder), result.options)
+    if not result.chain:
+        return whole, whole
+    return Gate.of(result.chain.reference, CaseStore.of(result.folder, inner=True), result.options), whole
 
 
 @dataclass(frozen=True)
@@ -95,41 +98,40 @@ class Opinion:
 UserCheck = Callable[[Gate, dict[str, Arrays]], Opinion]
 
 
-_REAL = ("sample", "sequence")
+_REAL = ("sample", "sequence")  # the kinds of case that are the user's own data
+_NEAR_MISS = 0.05  # of an output's scale
 OR_A_RANGE = ", and a range stated with --shape may"
 
 
 def skip_advice(kinds: Collection[str]) -> str:
-    # A mixed batch is left out along with the probes in it.
-    named = ",".join(kind for kind in kinds if kind not in ("mixed", "nan")) or "mixed"
-    if "nan" in kinds:
-        return (
-            "Leaving out --check-nan"
-            + (f", and --skip-probes {named}," if named != "mixed" else "")
-            + " would accept it"
-        )
-    return f"--skip-probes {named} would accept it"
+    """Which flags would leave out the probes of these kinds. A mixed batch goes along with the probes in it."""
+    named = ",".join(kind for kind in kinds if kind not in ("mixed", "nan"))
+    if "nan" not in kinds:
+        return f"--skip-probes {named or 'mixed'} would accept it"
+    if named:
+        return f"Leaving out --check-nan, and --skip-probes {named}, would accept it"
+    return "Leaving out --check-nan would accept it"
 
 
 class Judge:
     """Collects one stage's answers, and keeps the first fault."""
 
     def __init__(self, gate: Gate, stage: str, user_check: UserCheck | None = None) -> None:
-        self.gate, self._stage, self._user_check = gate, stage, user_check
-        self._answers: dict[str, Arrays] = {}  # the latest to each sample, if the user's functions will want them
-        self._errors: dict[tuple[str, str], OutputError] = {}
-        self._seen: dict[str, Case] = {}
+        self.gate = gate
         self.fault: str | None = None
-        self.refused: set[str] = set()
-        self._failed_case: Case | None = None
-        self._failed_kinds: dict[str, None] = {}
-        self._card = (
-            lossy.Scorecard(gate.reference, gate.options)
-            if gate.lossy and not gate.reference.signature.generates
-            else None
-        )
+        self.refused: set[str] = set()  # the cases that it was allowed to refuse, and did
         self.scores: dict[str, float] = {}
         self.note: str | None = None
+        self._stage = stage
+        self._user_check = user_check
+        self._answers: dict[str, Arrays] = {}  # the latest to each sample, if the user's functions will want them
+        self._errors: dict[tuple[str, str], OutputError] = {}  # the worst, by case and output
+        self._seen: dict[str, Case] = {}
+        self._failed_case: Case | None = None
+        self._failed_kinds: list[str] = []  # of probe, unless a sample failed first
+        self._scorecard: lossy.Scorecard | None = None
+        if gate.lossy and gate.reference.signature.kind.compares_tensors:
+            self._scorecard = lossy.Scorecard(gate.reference, gate.options)
 
     def replay(self, run: Callable[[Arrays], Arrays], cases: Iterable[Case]) -> None:
         """Judge each case alone.
@@ -138,7 +140,7 @@ class Judge:
         so that the verdict can name every kind that fails.
         """
         for case in cases:
-            if self.fault and case.kind != "sample" and (not self._failed_kinds or case.kind in self._failed_kinds):
+            if not self._is_worth_running(case):
                 continue
             try:
                 answer = run(self.gate.store.inputs(case))
@@ -152,27 +154,41 @@ class Judge:
                 continue
             self.see(case, answer)
 
+    def _is_worth_running(self, case: Case) -> bool:
+        if not self.fault or case.kind == "sample":
+            return True
+        return bool(self._failed_kinds) and case.kind not in self._failed_kinds
+
     def see(self, case: Case, answer: Arrays, how: str = "") -> None:
+        """Judge one answer. `how` says in what company the case was sent, and follows its title in a fault."""
         self._seen[case.id] = case
         if case.kind in _REAL and self.gate.asks_user:
             self._answers[case.id] = answer
-        comparable, expected = {}, self.gate.store.answer(case)
+        expected = self.gate.store.answer(case)
         if self.gate.reference.signature.layout.get("ranks"):
             answer = self._with_ties_settled(case, answer, expected)
+        comparable = {}
         for name, want in expected.items():
-            if name not in answer:
-                self.fail(case, f"{name} is missing", how)
-            elif name in self.gate.reference.random_outputs:
-                self._see_form(case, name, answer[name], want, how)
-            elif self.gate.lossy and case.is_probe:
-                if fault := lossy.overflow(name, answer[name], want):
-                    self.fail(case, fault, how)
-            elif self._see_values(case, name, answer[name], want, how):
+            if self._see_output(case, name, answer.get(name), want, how):
                 comparable[name] = want
-        if self._card and comparable:
+        if self._scorecard and comparable:
             got = {name: answer[name] for name in comparable}
-            if fault := self._card.see(case, self.gate.store.inputs(case), got, comparable):
+            if fault := self._scorecard.see(case, self.gate.store.inputs(case), got, comparable):
                 self.fail(case, fault, how)
+
+    def _see_output(self, case: Case, name: str, got: Array | None, want: Array, how: str) -> bool:
+        """Returns whether its values were compared."""
+        if got is None:
+            fault: str | None = f"{name} is missing"
+        elif name in self.gate.reference.random_outputs:
+            fault = _fault_in_form(case, name, got, want)
+        elif self.gate.lossy and case.is_probe:
+            fault = lossy.overflow(name, got, want)
+        else:
+            return self._see_values(case, name, got, want, how)
+        if fault:
+            self.fail(case, fault, how)
+        return False
 
     def _with_ties_settled(self, case: Case, answer: Arrays, expected: Arrays) -> Arrays:
         allowance = self.gate.tolerance.allowance("scores", expected["scores"], case.noise.get("scores", 0.0))
@@ -198,63 +214,84 @@ class Judge:
             if opinion.fault:
                 self.fail(None, opinion.fault + how)
 
-    def _see_form(self, case: Case, name: str, got: Array, want: Array, how: str) -> None:
-        random_shape = case.noise.get(name, 0.0) >= 1e300 and want.dtype.kind == "f"
-        if got.dtype != want.dtype or (got.ndim != want.ndim if random_shape else got.shape != want.shape):
-            self.fail(case, str(compare(name, got, want, np.inf).fault), how)
-
     def _see_values(self, case: Case, name: str, got: Array, want: Array, how: str) -> bool:
         """Returns whether the two can be compared at all."""
-        tolerance, max_l2 = self.gate.tolerance, self.gate.options.max_l2
-        result = compare(
-            name, got, want, tolerance.allowance(name, want, case.noise.get(name, 0.0), probe=case.is_probe)
-        )
+        tolerance = self.gate.tolerance
+        allowance = tolerance.allowance(name, want, case.noise.get(name, 0.0), probe=case.is_probe)
+        result = compare(name, got, want, allowance)
         if case.kind in _REAL and got.shape == want.shape:
             self._record(case, name, result, tolerance.scale(name, want))
+        max_l2 = self.gate.options.max_l2
         if result.fault and (not result.comparable or self.gate.holds_to_tolerance(want)):
-            advises = self.gate.advises and result.comparable and want.dtype.kind == "f"
-            near = advises and result.max_abs < 0.05 * tolerance.scale(name, want)
-            self.fail(case, result.fault, how, f"--atol {2 * result.max_abs:.1g}" if near else None)
+            self.fail(case, result.fault, how, self._remedy(name, want, result))
         elif max_l2 is not None and case.kind == "sample" and result.l2 > max_l2:
             self.fail(case, f"the L2 error of {name} is {result.l2:.2g}, over --max-l2 {max_l2:g}", how)
         return result.comparable
 
+    def _remedy(self, name: str, want: Array, result: Comparison) -> str | None:
+        """The flag that would accept a near miss."""
+        if not (self.gate.advises and result.comparable and want.dtype.kind == "f"):
+            return None
+        if result.max_abs >= _NEAR_MISS * self.gate.tolerance.scale(name, want):
+            return None
+        return f"--atol {2 * result.max_abs:.1g}"
+
     def _record(self, case: Case, name: str, result: Comparison, scale: float) -> None:
-        old = self._errors.get((case.id, name))
-        if old is None or result.max_abs > old.max_abs:
-            relative = min(result.max_abs / (scale or 1.0), 1e300)
+        worst = self._errors.get((case.id, name))
+        if worst is None or result.max_abs > worst.max_abs:
+            relative = min(result.max_abs / (scale or 1.0), 1e300)  # JSON has no infinity
             self._errors[case.id, name] = OutputError(
                 case.id, name, result.max_abs, relative, result.l2, result.cosine, result.allowed
             )
 
     def fail(self, case: Case | None, fault: str, how: str = "", remedy: str | None = None) -> None:
-        if case and case.is_probe and (self._failed_kinds or not self.fault):
-            self._failed_kinds[case.kind] = None
-            remedy = None
+        """Only the first fault is kept. If that is a probe's, so is the kind of every probe that fails."""
+        if case and case.is_probe and case.kind not in self._failed_kinds and (self._failed_kinds or not self.fault):
+            self._failed_kinds.append(case.kind)
         if self.fault:
             return
-        subject = "" if case is None else f'probe "{case.title}"{how}: ' if case.is_probe else f"{case.title}{how}: "
-        self.fault = f"{subject}{fault}" + (f". {remedy} would accept it" if remedy else "")
         self._failed_case = case
+        if case is None:
+            self.fault = fault
+        elif case.is_probe:
+            self.fault = f'probe "{case.title}"{how}: {fault}'
+        else:
+            self.fault = f"{case.title}{how}: {fault}"
+        if remedy and not self._failed_kinds:
+            self.fault += f". {remedy} would accept it"
 
     def verdict(self, merged: bool | None = None) -> StageCheck:
-        if self._card:
-            fault, scores = self._card.verdict()
+        if self._scorecard:
+            fault, scores = self._scorecard.verdict()
             self.scores.update(scores)
-            if fault and not self.fault:
+            if fault:
                 self.fail(None, fault)
         worst = max(self._errors.values(), key=lambda error: error.max_rel, default=None)
-        advice = skip_advice(self._failed_kinds)
-        if self._failed_case and self._failed_case.far and not self.gate.reference.ranges:
-            advice += OR_A_RANGE
         return StageCheck(
             stage=self._stage,
             cases=len(self._seen),
             errors=tuple(self._errors.values()),
             worst_sample=self._seen[worst.case].title if worst else None,
-            fault=f"{self.fault}. {advice}" if self._failed_kinds else self.fault,
+            fault=self._fault_with_advice(),
             failed_case=self._failed_case.id if self._failed_case else None,
             merged=merged,
             scores=self.scores,
             note=self.note,
         )
+
+    def _fault_with_advice(self) -> str | None:
+        if not self._failed_kinds:
+            return self.fault
+        advice = skip_advice(self._failed_kinds)
+        if self._failed_case and self._failed_case.far and not self.gate.reference.ranges:
+            advice += OR_A_RANGE
+        return f"{self.fault}. {advice}"
+
+
+def _fault_in_form(case: Case, name: str, got: Array, want: Array) -> str | None:
+    """All that can be asked of a random output: its type and shape, or its rank if its shape is random too."""
+    has_a_random_shape = case.noise.get(name, 0.0) >= 1e300 and want.dtype.kind == "f"
+    has_its_shape = got.shape == want.shape or (has_a_random_shape and got.ndim == want.ndim)
+    if got.dtype == want.dtype and has_its_shape:
+        return None
+    return compare(name, got, want, np.inf).fault

@@ -3,12 +3,17 @@
 That platform names tensors by position, so a candidate is an ensemble whose one step is the package.
 """
 
+from __future__ import annotations
+
 import re
 import subprocess
 import sys
+import zipfile
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING
 
+from repo_builder.backends.torchscript import tf32_caveat
 from repo_builder.domain import Artifact, ServerInfo, Settings, Signature
 from repo_builder.domain.graph import Generated, Graph, Step, TritonModel
 from repo_builder.interfaces import (
@@ -28,40 +33,52 @@ from repo_builder.runtime.structure import DTYPES, Arrays
 from repo_builder.system import machine
 from repo_builder.triton.platforms import AOTI
 
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
 FILE = "model.pt2"
 _SINCE = [2, 70]  # the first whose backend batches
-# In a process of its own: CUDA cannot start in a fork, and the compiler starts workers.
-_COMPILE = """
-import sys, torch, torch._inductor
-from torch.export.passes import move_to_device_pass
-source, target, device = sys.argv[1:]
-torch.backends.cudnn.allow_tf32 = False
-program = move_to_device_pass(torch.export.load(source), device)
-program.example_inputs = torch.utils._pytree.tree_map(lambda tensor: tensor.to(device), program.example_inputs)
-with torch.no_grad():
-    torch._inductor.aoti_compile_and_package(program, package_path=target)
-"""
+_COMPILER = Path(__file__).with_name("aoti_compiler.py")
+_DEVICES = {"cpu": "cpu", "gpu": "cuda"}  # as torch names them
+_CUDNN_OPERATOR = re.compile(r"aten\.(conv(_transpose)?\dd|_?convolution|lstm|gru|rnn_tanh|rnn_relu)\.")
 
 
-def _write_files(job: Job, program: Any) -> list[str]:
+def _write_files(job: Job, program: ExportedProgram) -> list[str]:
     import torch
 
-    torch.export.save(program, source := job.scratch / "program.pt2")
-    on_gpu = job.server.device == "gpu"
-    command = [sys.executable, "-c", _COMPILE, str(source), str(job.folder / FILE), "cuda" if on_gpu else "cpu"]
+    source = job.scratch / "program.pt2"
+    torch.export.save(program, source)
+    arguments = [str(source), str(job.folder / FILE), _DEVICES[job.server.device], job.precision]
+    command = [sys.executable, "-c", _COMPILER.read_text(encoding="utf-8"), *arguments]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", cwd=job.scratch, check=False)
     print(done.stdout, done.stderr)
     if "InvalidCxxCompiler" in done.stderr:
         raise NotApplicable("AOTInductor needs a C++ compiler. Install g++")
     if done.returncode:
-        causes = [line for line in done.stderr.splitlines() if "Error" in line and not line.startswith(" ")]
-        raise ConversionError(f"AOTInductor cannot compile it: {causes[-1] if causes else 'see the log'}")
-    hardware = f"compute capability {job.server.compute_capability}" if on_gpu else f"a CPU like {machine.cpu_name()}"
+        raise ConversionError(f"AOTInductor cannot compile it: {_last_error(done.stderr)}")
+    hardware = f"a CPU like {machine.cpu_name()}"
+    if job.server.device == "gpu":
+        hardware = f"compute capability {job.server.compute_capability}"
     return [f"The package is native code. It runs only on {hardware}, with torch {torch.__version__}."]
 
 
+def _last_error(printed: str) -> str:
+    errors = (line for line in reversed(printed.splitlines()) if "Error" in line and not line.startswith(" "))
+    return next(errors, "see the log")
+
+
 def _describe(job: Job) -> Artifact:
-    return Artifact(job.folder, job.signature.inputs, job.signature.outputs, {"device": job.server.device})
+    facts: dict[str, object] = {"device": job.server.device}
+    if job.server.device == "gpu":
+        facts["tf32"] = _calls_cudnn(job.scratch / "program.pt2")
+    return Artifact(job.folder, job.signature.inputs, job.signature.outputs, facts)
+
+
+def _calls_cudnn(program: Path) -> bool:
+    """Those calls follow the server's setting, which allows TF32, whatever it was when the package was compiled."""
+    with zipfile.ZipFile(program) as archive:
+        graphs = [archive.read(name) for name in archive.namelist() if name.endswith(".json")]
+    return any(_CUDNN_OPERATOR.search(graph.decode(errors="replace")) for graph in graphs)
 
 
 def _load(artifact: Artifact, threads: int) -> tuple[Runner, str]:
@@ -70,15 +87,21 @@ def _load(artifact: Artifact, threads: int) -> tuple[Runner, str]:
     from repo_builder.runtime.aoti import load_package
 
     torch.set_num_threads(threads)
-    package, device = load_package(artifact.folder / FILE), artifact.facts["device"]
+    package = load_package(artifact.folder / FILE)
+    device = artifact.facts["device"]
 
     def run(inputs: Arrays) -> Arrays:
-        given = [
-            torch.tensor(inputs[spec.name], device="cuda" if device == "gpu" else "cpu") for spec in artifact.inputs
-        ]
-        return {spec.name: t.cpu().numpy() for spec, t in zip(artifact.outputs, package(given), strict=True)}
+        results = package([torch.tensor(inputs[spec.name], device=_DEVICES[device]) for spec in artifact.inputs])
+        return {spec.name: tensor.cpu().numpy() for spec, tensor in zip(artifact.outputs, results, strict=True)}
 
     return run, device
+
+
+def _stages(artifact: Artifact) -> dict[str, bool]:
+    """A conversion keeps away from CUDA, so a package for a GPU first runs on the server."""
+    if artifact.facts["device"] == "gpu":
+        return {}
+    return {"exported": False}
 
 
 def _served_as(model: ToServe) -> Graph:
@@ -94,7 +117,8 @@ def _served_as(model: ToServe) -> Graph:
 
 
 def _obstacle(server: ServerInfo) -> str | None:
-    if server.kind != "embedded" and [int(part) for part in re.findall(r"\d+", server.version)[:2]] < _SINCE:
+    version = [int(part) for part in re.findall(r"\d+", server.version)[:2]]
+    if server.kind != "embedded" and version < _SINCE:
         return f"{AOTI} needs Triton 2.70 (26.06) or later, and this server is {server.version}"
     return None
 
@@ -109,10 +133,8 @@ BACKEND = Backend(
     takes="program",
     served_as=_served_as,
     making=Making(write_files=_write_files, describe=_describe, key=_key, instead_of="onnx", listed=False),
-    in_process=InProcess(
-        load=_load, stages=lambda artifact: {"exported": False} if artifact.facts["device"] == "cpu" else {}
-    ),
+    in_process=InProcess(load=_load, stages=_stages),
     limits=Limits(obstacle=_obstacle, state_keeper=None, dtypes=DTYPES - {"uint16", "uint32", "uint64"}),
-    on_server=OnServer(shares_threads=True),
+    on_server=OnServer(caveat=tf32_caveat, shares_threads=True),
     packaging=Packaging(portable=False),
 )

@@ -52,7 +52,7 @@ def _write_files(job: Job, content: tuple[AdoptedFolder, str]) -> None:
     """`how` is "as it is", "instances" for other counts of instances and threads, or "tuned" for batching too."""
     adopted, how = content
     merges = any("dynamic_batching" in config for config in adopted.configs.values())
-    if how == "as it is" and merges and not job.signature.batched and not job.gate.options.unbatched:
+    if how == "as it is" and merges and not job.signature.batched and not job.options.unbatched:
         raise ConversionError(f"it merges requests, which is unsafe because {job.signature.batching}")
     if how == "instances" and not job.signature.batched:
         raise NotApplicable("it would be the same as the tuned one")

@@ -5,15 +5,13 @@ import inspect
 import os
 import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 from repo_builder import runtime
 from repo_builder.backends import engines
-from repo_builder.backends.requirements import providers as providers
-from repo_builder.backends.requirements import requirements as requirements
+from repo_builder.backends.requirements import requirements
 from repo_builder.domain import Settings
 from repo_builder.interfaces import Backend, ConversionError, Job, Limits, Making, Packaging, Recipe, TextGenerator
 from repo_builder.options.secrets import is_secret
@@ -37,6 +35,14 @@ _RUNTIME_FILES = (
     "structure.py",
     "values.py",
 )
+_TEMPLATE_DEFAULTS: dict[str, object] = {
+    "pads_to": None,
+    "files": {},
+    "without_torch": False,
+    "secrets": {},
+    "has_parts": False,
+    "allows_tf32": False,
+}
 
 
 def _write_files(job: Job, content: NativeModel | Recipe | TextGenerator) -> list[str]:
@@ -50,69 +56,103 @@ def _write_files(job: Job, content: NativeModel | Recipe | TextGenerator) -> lis
     sources = None if job.network.loaded_model.code.module else Sources()
     imported = capture.dump((content.model, content.classes), job.folder / "model.pkl", sources)
     has_bytecode = not sources or sources.has_bytecode
-    write_pickled(job.folder, job.signature.layout, imported, has_bytecode, uses_torch="torch" in imported)
+    write_pickled(
+        job.folder,
+        job.signature.layout,
+        imported,
+        has_bytecode,
+        uses_torch="torch" in imported,
+        allows_tf32=job.precision == "tf32",
+    )
     return []
 
 
 def write_pickled(
-    folder: Path, layout: Node, imported: Iterable[str], has_bytecode: bool = True, **values: Any
+    folder: Path, layout: Node, imported: Iterable[str], has_bytecode: bool = True, **values: object
 ) -> None:
-    """Write all else that a version folder with a model.pkl needs."""
-    _write(folder, layout, imported, route="pickle", python=has_bytecode and tuple(sys.version_info[:2]), **values)
+    """Write all else that a version folder with a model.pkl needs. `values` are for the template of its model.py."""
+    python = sys.version_info[:2] if has_bytecode else None  # the only version that can load it
+    _write_code(folder / "code", model_file=None)
+    _write_glue(folder, layout, imported, {"route": "pickle", "python": python, **values})
 
 
 def _write_recipe(job: Job, recipe: Recipe) -> list[str]:
     arguments = {name: str(value) if isinstance(value, Path) else value for name, value in recipe.arguments.items()}
     # The folder gets published. So a secret comes from the server's environment, if it is in the build's.
     secrets = {name: f"BUILD_REPO_{name.upper()}" for name, value in arguments.items() if is_secret(name, value)}
-    needed = {name: variable for name, variable in secrets.items() if variable in os.environ}
-    defaults = inspect.signature(recipe.module.get_model).parameters
-    required = [name for name in secrets if name in defaults and defaults[name].default is inspect.Parameter.empty]
-    arguments = {name: value for name, value in arguments.items() if name not in secrets} | dict.fromkeys(required)
+    arguments = _without(secrets, arguments, recipe.module)
     try:
         ast.literal_eval(ascii(arguments))
     except (ValueError, SyntaxError):
         raise ConversionError("get_model()'s arguments are not plain values that can be written down") from None
     if recipe.weights:
         recipe.weights.rename(job.folder / "weights.pt")
-    trees = [ast.parse(Path(str(module.__file__)).read_bytes()) for module in [recipe.module, *user_modules()]]
-    statements = [node for tree in trees for node in ast.walk(tree)]
-    imported = {alias.name for node in statements if isinstance(node, ast.Import) for alias in node.names}
-    imported |= {node.module or "" for node in statements if isinstance(node, ast.ImportFrom) and not node.level}
-    name, file = recipe.module.__name__, f"{recipe.module.__name__}.py"
-    values = {"module": name, "file": file, "arguments": arguments, "has_weights": bool(recipe.weights)}
-    _write(job.folder, job.signature.layout, imported, recipe.module, route="source", secrets=needed, **values)
-    return [
-        f"The server must have {flag(name)} in its environment, as {variable}."
-        if name in needed
-        else f"{flag(name)} is a secret, so the server calls get_model() without it. If it needs that, set {variable}."
-        for name, variable in secrets.items()
-    ]
+    values = {
+        "route": "source",
+        "module": recipe.module.__name__,
+        "file": f"{recipe.module.__name__}.py",
+        "arguments": arguments,
+        "has_weights": bool(recipe.weights),
+        "secrets": {name: variable for name, variable in secrets.items() if variable in os.environ},
+    }
+    _write_code(job.folder / "code", recipe.module)
+    _write_glue(job.folder, job.signature.layout, _imported_by([recipe.module, *user_modules()]), values)
+    return [_note_on_secret(name, variable) for name, variable in secrets.items()]
+
+
+def _without(secrets: Collection[str], arguments: Mapping[str, object], model_file: ModuleType) -> dict[str, object]:
+    """A secret that get_model() cannot be called without is passed as None."""
+    parameters = inspect.signature(model_file.get_model).parameters
+    public = {name: value for name, value in arguments.items() if name not in secrets}
+    for name in secrets:
+        if name in parameters and parameters[name].default is inspect.Parameter.empty:
+            public[name] = None
+    return public
+
+
+def _note_on_secret(name: str, variable: str) -> str:
+    if variable in os.environ:
+        return f"The server must have {flag(name)} in its environment, as {variable}."
+    return f"{flag(name)} is a secret, so the server calls get_model() without it. If it needs that, set {variable}."
+
+
+def _imported_by(modules: Iterable[ModuleType]) -> set[str]:
+    """The modules that their source imports anywhere, by absolute name."""
+    imported: set[str] = set()
+    for module in modules:
+        for node in ast.walk(ast.parse(_file_of(module).read_bytes())):
+            if isinstance(node, ast.Import):
+                imported.update(alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                imported.add(node.module)
+    return imported
+
+
+def _file_of(module: ModuleType) -> Path:
+    return Path(str(module.__file__))
 
 
 def _write_code(folder: Path, model_file: ModuleType | None) -> None:
     """The user's modules go along for imports that happen while the model runs."""
-    sources = {f"{model_file.__name__}.py": Path(str(model_file.__file__)).read_bytes()} if model_file else {}
+    sources = {}
+    if model_file:
+        sources[f"{model_file.__name__}.py"] = _file_of(model_file).read_bytes()
     for module in user_modules():
-        source, path = Path(str(module.__file__)), module.__name__.replace(".", "/")
-        sources[f"{path}/__init__.py" if source.name == "__init__.py" else f"{path}.py"] = source.read_bytes()
+        path = module.__name__.replace(".", "/")
+        if _file_of(module).name == "__init__.py":
+            path += "/__init__"
+        sources[f"{path}.py"] = _file_of(module).read_bytes()
     for path, content in sample_code.without_samples(sources).items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_bytes(content)
 
 
-def _write(
-    folder: Path, layout: Node, imported: Iterable[str], model_file: ModuleType | None = None, /, **values: Any
-) -> None:
-    _write_code(folder / "code", model_file)
+def _write_glue(folder: Path, layout: Node, imported: Iterable[str], values: Mapping[str, object]) -> None:
+    """model.py, the files of ours that it imports, and requirements.txt."""
     (folder / "triton_glue").mkdir(exist_ok=True)
     for name in _RUNTIME_FILES:
         shutil.copyfile(Path(runtime.__file__).with_name(name), folder / "triton_glue" / name)
-    text = templating.render(
-        "model.py.j2",
-        layout=layout,
-        **{"pads_to": None, "files": {}, "without_torch": False, "secrets": {}, "has_parts": False, **values},
-    )
+    text = templating.render("model.py.j2", layout=layout, **{**_TEMPLATE_DEFAULTS, **values})
     (folder / "model.py").write_text(text, encoding="utf-8")
     (folder / "requirements.txt").write_text(requirements({"numpy", *imported}), encoding="utf-8")
 

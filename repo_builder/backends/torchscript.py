@@ -1,11 +1,13 @@
 """TorchScript, for Triton's `pytorch` backend."""
 
+from __future__ import annotations
+
 import re
 import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from repo_builder.domain import Artifact, Range, Settings
 from repo_builder.interfaces import (
@@ -16,6 +18,7 @@ from repo_builder.interfaces import (
     Job,
     Limits,
     Making,
+    NotApplicable,
     OnServer,
     Packaging,
     Route,
@@ -23,19 +26,47 @@ from repo_builder.interfaces import (
     Start,
     When,
 )
+from repo_builder.options import LEAST_CAPABILITY
 from repo_builder.runtime.structure import DTYPES, Arrays
 from repo_builder.runtime.torchscript_binding import positions
 
+if TYPE_CHECKING:
+    import torch
+    from tritonclient.grpc.model_config_pb2 import ModelConfig
+
 FILE = "model.pt"
+_TRACE = "torchscript-trace-fp32"
+_TRACED_CONVOLUTION = "aten::_convolution"  # its last argument says whether it may use TF32
+_CUDNN_OPERATOR = re.compile(r"aten::(conv(_transpose)?\dd|convolution|lstm|gru|rnn_tanh|rnn_relu)")
 
 
-def _frozen(job: Job) -> Exported:
+def _frozen_base(job: Job) -> torch.jit.ScriptModule:
     """With its weights as constants, so that batch norms and the like are folded away."""
     import torch
 
     assert job.base
-    torch.jit.freeze(torch.jit.load(job.base.folder / FILE, map_location="cpu").eval()).save(job.folder / FILE)
+    base = torch.jit.load(job.base.folder / FILE, map_location="cpu")
+    frozen: torch.jit.ScriptModule = torch.jit.freeze(base.eval())
+    return frozen
+
+
+def _frozen(job: Job) -> Exported:
+    _frozen_base(job).save(job.folder / FILE)
     return Exported()
+
+
+def _in_tf32(job: Job) -> Exported:
+    """NVIDIA's backend has no setting for TF32, and libtorch's default keeps matrix products in fp32."""
+    module = _frozen_base(job)
+    convolutions = [node for node in _nodes(module.graph) if node.kind() == _TRACED_CONVOLUTION]
+    if not convolutions:
+        raise NotApplicable("Triton's pytorch backend can use TF32 only in convolutions, and it has none")
+    allowed = module.graph.insertConstant(True)  # type: ignore[attr-defined]
+    allowed.node().moveBefore(next(iter(module.graph.nodes())))
+    for node in convolutions:
+        node.replaceInput(node.inputsSize() - 1, allowed)
+    module.save(job.folder / FILE)
+    return Exported(notes=("Only its convolutions run in TF32.",))
 
 
 def _confine(artifact: Artifact, ranges: Sequence[Range]) -> None:
@@ -73,20 +104,22 @@ def _describe(job: Job) -> Artifact:
     return Artifact(job.folder, job.signature.inputs, outputs, facts)
 
 
-def _nodes(block: Any) -> Iterator[Any]:
+def _nodes(block: torch.Graph | torch.Block) -> Iterator[torch.Node]:
     for node in block.nodes():
         yield node
-        yield from (inner for nested in node.blocks() for inner in _nodes(nested))
+        for nested in node.blocks():
+            yield from _nodes(nested)
 
 
-def _allows_tf32(node: Any) -> bool:
+def _allows_tf32(node: torch.Node) -> bool:
     """libtorch lets cuDNN use it, and NVIDIA's backend has no setting for that. Only a trace can say no."""
-    if node.kind() == "aten::_convolution":
-        return bool(list(node.inputs())[-1].toIValue() is not False)
-    return bool(re.fullmatch(r"aten::(conv(_transpose)?\dd|convolution|lstm|gru|rnn_tanh|rnn_relu)", node.kind()))
+    if node.kind() == _TRACED_CONVOLUTION:
+        allowed: object = list(node.inputs())[-1].toIValue()
+        return allowed is not False
+    return bool(_CUDNN_OPERATOR.fullmatch(node.kind()))
 
 
-def _caveat(artifact: Artifact) -> str | None:
+def tf32_caveat(artifact: Artifact) -> str | None:
     if artifact.device == "gpu" and artifact.facts.get("tf32"):
         return "From compute capability 8, its convolutions and recurrent layers run in TF32, which keeps 10 bits."
     return None
@@ -96,25 +129,27 @@ def _load(artifact: Artifact, threads: int) -> tuple[Runner, str]:
     import torch
 
     torch.set_num_threads(threads)
-    device = "cuda" if artifact.device == "gpu" and torch.cuda.is_available() else "cpu"
+    on_gpu = artifact.device == "gpu" and torch.cuda.is_available()
+    device = "cuda" if on_gpu else "cpu"
     module = torch.jit.load(artifact.folder / FILE, map_location=device)
 
     def run(inputs: Arrays) -> Arrays:
         with torch.inference_mode(), torch.jit.optimized_execution(artifact.optimise):  # type: ignore[attr-defined]
             result = module(*[torch.tensor(inputs[spec.name], device=device) for spec in artifact.inputs])
-        return {spec.name: t.detach().cpu().numpy() for spec, t in zip(artifact.outputs, result, strict=True)}
+        return {spec.name: tensor.detach().cpu().numpy() for spec, tensor in zip(artifact.outputs, result, strict=True)}
 
-    return run, "gpu" if device == "cuda" else "cpu"
+    return run, artifact.device if on_gpu else "cpu"
 
 
-def _faults(config: Any, artifact: Artifact) -> Iterator[str]:
+def _faults(config: ModelConfig, artifact: Artifact) -> Iterator[str]:
     """The backend has no names to go by, so tensors that bind in the wrong order raise no error there."""
     for side, listed, specs, arguments in (
         ("inputs", config.input, artifact.inputs, artifact.facts["arguments"]),
         ("outputs", config.output, artifact.outputs, ()),
     ):
         names = [tensor.name for tensor in listed]
-        if dict(zip(names, positions(names, arguments), strict=True)) != {s.name: n for n, s in enumerate(specs)}:
+        bound_to = dict(zip(names, positions(names, arguments), strict=True))
+        if bound_to != {spec.name: position for position, spec in enumerate(specs)}:
             yield f"the PyTorch backend would bind the {side} {names} in the wrong order; rename them in get_model()"
     if 0 in artifact.facts["ranks"]:
         yield "the PyTorch backend cannot return a tensor of rank 0"
@@ -132,6 +167,18 @@ def _precision_of(file: Path) -> str:
     return next((precision for kind, precision in kinds.items() if kind in pickles), "fp32")
 
 
+_FROM_A_FILE = Start(starts_from="torchscript")
+_DERIVED = (
+    Route("frozen", _frozen, start=_FROM_A_FILE, when=When(round=2)),
+    Route(
+        "",
+        _in_tf32,
+        "tf32",
+        start=replace(_FROM_A_FILE, prefers=_TRACE),
+        when=When(round=2, rests_on=_TRACE, devices=("gpu",), least_capability=LEAST_CAPABILITY["tf32"]),
+    ),
+)
+
 BACKEND = Backend(
     name="torchscript",
     triton_name="pytorch",
@@ -139,11 +186,11 @@ BACKEND = Backend(
     served_as=lambda model: model.as_one_model(Settings({"INTRA_OP_THREAD_COUNT": str(model.serving.threads)})),
     making=Making(
         write_files=lambda job, module: module.save(job.folder / FILE),
-        derived=(Route("frozen", _frozen, when=When(round=2), start=Start(starts_from="torchscript")),),
+        derived=_DERIVED,
         describe=_describe,
         confine=_confine,
     ),
-    on_server=OnServer(faults=_faults, caveat=_caveat, shares_threads=True),
+    on_server=OnServer(faults=_faults, caveat=tf32_caveat, shares_threads=True),
     in_process=InProcess(
         load=_load,
         stages=lambda _: {"exported": False},  # a fault that only optimising shows is put down to the server

@@ -41,15 +41,17 @@ def placement(adopted: AdoptedFolder, worker: Worker) -> AsAdopted:
     )
 
 
-def older_gates(adopted: AdoptedFolder, latest: Gate, folder: Path) -> dict[int, Gate]:
+def older_gates(adopted: AdoptedFolder, latest: Gate, folder: Path, timeout: float) -> dict[int, Gate]:
     """One config governs all versions, so a tuned one must leave each with the answers that it gave before."""
     older = triton_folder.served_versions(adopted)[:-1]
-    return {version: _gate_of(adopted, version, latest, folder / "versions" / str(version)) for version in older}
+    return {
+        version: _gate_of(adopted, version, latest, folder / "versions" / str(version), timeout) for version in older
+    }
 
 
-def _gate_of(adopted: AdoptedFolder, version: int, latest: Gate, folder: Path) -> Gate:
+def _gate_of(adopted: AdoptedFolder, version: int, latest: Gate, folder: Path, timeout: float) -> Gate:
     log.info("Asking version %d of %s", version, adopted.name)
-    original = triton_folder.called(adopted, version, latest.options.step_timeout)
+    original = triton_folder.called(adopted, version, timeout)
     folder.mkdir(parents=True)
     store = CaseStore(folder)
     answered: list[Case] = []
@@ -64,7 +66,7 @@ def _gate_of(adopted: AdoptedFolder, version: int, latest: Gate, folder: Path) -
     if not reference.samples:
         raise BuildError(f"{what} rejects every sample, so it cannot be checked. Add some that it takes.")
     scales = typical_scales([store.answer(case) for case in reference.samples])
-    gate = Gate(replace(reference, scales=scales), store, latest.options, advises=False)
+    gate = replace(latest, reference=replace(reference, scales=scales), store=store, advises=False)
     again = gate.check("served", lambda inputs: original(**inputs), reversed(reference.samples))
     if again.fault:
         raise BuildError(

@@ -1,5 +1,7 @@
 """Run the gate against a model on somebody's running Triton, whoever wrote its config."""
 
+from __future__ import annotations
+
 import contextlib
 import logging
 import shutil
@@ -7,10 +9,10 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from repo_builder.accuracy.cases import CaseStore
-from repo_builder.accuracy.gate import Gate
+from repo_builder.accuracy.gate import Gate, UserCheck
 from repo_builder.client.served import find_model
 from repo_builder.commands import adopt, idle_flags
 from repo_builder.commands.model import inspect
@@ -27,6 +29,9 @@ from repo_builder.triton.client import Client, Model
 from repo_builder.triton.config import PRECISION_PARAMETER
 from repo_builder.worker.parent import Worker
 
+if TYPE_CHECKING:
+    from tritonclient.grpc.model_config_pb2 import ModelInput, ModelOutput
+
 log = logging.getLogger(__name__)
 
 
@@ -40,68 +45,87 @@ class RemoteCheck:
 
 def check_remote(path: Path | str, options: BuildOptions, client: Client, version: str) -> RemoteCheck:
     check_source(path, options)
-    server_version, model = client.server_version(), find_model(client, options.name, version)
-    max_batch = model.config.max_batch_size
-    if max_batch:  # what is served decides which batch sizes must be right
-        options = replace(options, batch_sizes=(*(size for size in options.batch_sizes if size < max_batch), max_batch))
+    server_version = client.server_version()
+    model = find_model(client, options.name, version)
     options = replace(options, concurrency=1)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        Worker(options.step_timeout) as worker,
-        contextlib.ExitStack() as stack,
-    ):
+    if max_batch := model.config.max_batch_size:  # what is served decides which batch sizes must be right
+        options = replace(options, batch_sizes=(*(size for size in options.batch_sizes if size < max_batch), max_batch))
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        worker = stack.enter_context(Worker(options.step_timeout))
         log.info("Inspecting the native model")
         given: Given = path
         if isinstance(path, Path) and adopt.is_model_folder(path):
-            given = stack.enter_context(
-                adopt.hosted(path, choose_launcher(options), Path(folder), options.step_timeout)
-            )
-        held, reference, _ = inspect(worker, worker.hold(load, given, options), options, Path(folder))
-        store = CaseStore.of(Path(folder))
-        if model.keeps_state != bool(reference.signature.states):
-            has = "has" if model.keeps_state else "has no"
-            raise UsageError(f"the served model {has} sequence_batching. Pass --state exactly as its build did.")
-        if model.config.model_transaction_policy.decoupled != reference.signature.generates:
-            raise UsageError(
-                "only one of the served model and the native one generates text. Check --name and --model."
-            )
-        gate, signature = Gate(reference, store, options, lossy=_is_lossy(model, options)), reference.signature
-        adapted = _Adapted(replace(model, batcher=(inner := _batching_step(model))), signature)
-        bounded = is_bounded(model)
-        cases = [c for c in reference.cases if c.kind == "sample" or (adapted.admits(c) and not (bounded and c.far))]
-        notes = [*reference.notes, *adapted.notes]
-        if not gate.lossy and (idle := idle_flags.lower_precision_gates(options)):
-            notes.append(f"{' and '.join(idle)} had no effect, since the served model is at full precision.")
-        if left_out := len(reference.cases) - len(cases):
-            notes.append(
-                f"The served config does not admit the shapes of {count(left_out, 'probe')}, which were left out."
-            )
+            given = stack.enter_context(adopt.hosted(path, choose_launcher(options), folder, options.step_timeout))
+        # The model keeps its type as in a build for a GPU, but leaves the GPU's memory to the server.
+        native_options = replace(options, for_gpu=_is_on_a_gpu(model), device="cpu")
+        handles, reference, _ = inspect(worker, worker.hold(load, given, native_options), native_options, folder)
+        _refuse_another_kind(model, reference.signature)
+        gate = _gate_for(model, Gate.of(reference, CaseStore.of(folder), options))
 
         log.info("Checking %s at %s (Triton %s)", options.name, client.url, server_version)
-        merges = max_batch if model.config.HasField("dynamic_batching") or inner else 0
-        if merges > 1 and not signature.batched:
-            fault = f"the server merges requests, which is unsafe because {signature.batching}. Set max_batch_size: 0"
-            check = StageCheck("served", 0, fault=fault)
-        else:
-            check = check_served(gate, adapted, cases, merges, held.ask_user)
-        notes += [f"{options.name} {check.nan_note}"] if check.nan_note else []
-        notes += [f"{options.name} {check.note}"] if check.note else []
+        check, notes = _check(model, gate, handles.ask_user)
+        notes += [f"{options.name} {note}" for note in (check.nan_note, check.note) if note]
         if check.merged is False and not check.fault:
             notes.append("The server merged none of the concurrent requests, so merging was not checked.")
-        saved = None
-        if case := next((case for case in (*cases, *reference.sequences) if case.id == check.failed_case), None):
-            saved = Path(tempfile.mkdtemp(prefix="build-repo-check-"), "failing-input.npz")
-            shutil.copyfile(store.inputs_file(case), saved)
+        failing_input = _save_failing_input(gate, check)
         if check.fault:
             client.server_version()  # a server that went away is not a wrong model
-    return RemoteCheck(check, server_version, tuple(notes), saved)
+    return RemoteCheck(check, server_version, tuple(notes), failing_input)
 
 
-def _is_lossy(model: Model, options: BuildOptions) -> bool:
+def _is_on_a_gpu(model: Model) -> bool:
+    groups = [group for one in (model, *model.steps()) for group in one.config.instance_group]
+    return any(group.kind in (group.KIND_GPU, group.KIND_MODEL) for group in groups)
+
+
+def _refuse_another_kind(model: Model, signature: Signature) -> None:
+    if model.keeps_state != signature.kind.in_sequences:
+        has = "has" if model.keeps_state else "has no"
+        raise UsageError(f"the served model {has} sequence_batching. Pass --state exactly as its build did.")
+    if model.config.model_transaction_policy.decoupled != signature.kind.is_decoupled:
+        raise UsageError("only one of the served model and the native one generates text. Check --name and --model.")
+
+
+def _gate_for(model: Model, gate: Gate) -> Gate:
     """A build notes the precision in the config. For any other model, stating a lossy gate says that it is lossy."""
     if PRECISION_PARAMETER in model.config.parameters:
-        return bool(model.config.parameters[PRECISION_PARAMETER].string_value != "fp32")
-    return bool(idle_flags.lower_precision_gates(options))
+        return gate.at(model.config.parameters[PRECISION_PARAMETER].string_value)
+    return replace(gate, lossy=bool(idle_flags.lower_precision_gates(gate.options)))
+
+
+def _check(model: Model, gate: Gate, ask_user: UserCheck) -> tuple[StageCheck, list[str]]:
+    """The verdict on the cases that the served config admits, and notes on how it was reached."""
+    reference = gate.reference
+    batching_step = _batching_step(model)
+    adapted = _Adapted(replace(model, batcher=batching_step), reference.signature)
+    cases = [case for case in reference.cases if case.kind == "sample" or adapted.admits(case)]
+    if is_bounded(model):
+        cases = [case for case in cases if case.kind == "sample" or not case.far]
+
+    notes = [*reference.notes, *adapted.notes]
+    if not gate.lossy and (idle := idle_flags.lower_precision_gates(gate.options)):
+        notes.append(f"{' and '.join(idle)} had no effect, since the served model is at full precision.")
+    if left_out := len(reference.cases) - len(cases):
+        notes.append(f"The served config does not admit the shapes of {count(left_out, 'probe')}, which were left out.")
+
+    merges_up_to = 0
+    if batching_step or model.config.HasField("dynamic_batching"):
+        merges_up_to = model.config.max_batch_size
+    if merges_up_to > 1 and not reference.signature.batched:
+        reason = reference.signature.batching
+        fault = f"the server merges requests, which is unsafe because {reason}. Set max_batch_size: 0"
+        return StageCheck("served", 0, fault=fault), notes
+    return check_served(gate, adapted, cases, merges_up_to, ask_user), notes
+
+
+def _save_failing_input(gate: Gate, check: StageCheck) -> Path | None:
+    for case in (*gate.reference.cases, *gate.reference.sequences):
+        if case.id == check.failed_case:
+            saved = Path(tempfile.mkdtemp(prefix="build-repo-check-"), "failing-input.npz")
+            shutil.copyfile(gate.store.inputs_file(case), saved)
+            return saved
+    return None
 
 
 def _batching_step(model: Model) -> str | None:
@@ -113,13 +137,19 @@ class _Adapted:
     """The served model, under the signature's names and ranks."""
 
     def __init__(self, model: Model, signature: Signature) -> None:
-        self._model, self._signature = model, signature
+        self._model = model
+        self._signature = signature
         self.notes: list[str] = []
+        # The served tensor for each of the signature's.
         self._inputs = self._pair("inputs", signature.on_the_wire(signature.inputs), model.config.input)
         self._outputs = self._pair("outputs", signature.on_the_wire(signature.outputs), model.config.output)
 
-    def _pair(self, side: str, specs: Sequence[TensorSpec], listed: Any) -> dict[str, Any]:
-        by_name, names = {tensor.name: tensor for tensor in listed}, [spec.name for spec in specs]
+    def _pair(
+        self, side: str, specs: Sequence[TensorSpec], served: Sequence[ModelInput | ModelOutput]
+    ) -> dict[str, ModelInput | ModelOutput]:
+        """By name if the server has all of ours, and otherwise in order."""
+        names = [spec.name for spec in specs]
+        by_name = {tensor.name: tensor for tensor in served}
         if set(names) <= by_name.keys():
             return {name: by_name[name] for name in names}
         if len(names) != len(by_name):
@@ -128,32 +158,42 @@ class _Adapted:
                 "Check --name, or name the tensors in get_model()."
             )
         self.notes.append(f"The {side} {names} were paired, in order, with the served {list(by_name)}.")
-        return dict(zip(names, listed, strict=True))
+        return dict(zip(names, served, strict=True))
 
     def _wire_shape(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
-        one_per_row = self._model.config.max_batch_size and len(shape) == 1 and list(self._inputs[name].dims) == [1]
-        return (*shape, 1) if one_per_row else shape
+        """A batched tensor with one number a row has a second axis on the wire."""
+        if self._model.config.max_batch_size and len(shape) == 1 and list(self._inputs[name].dims) == [1]:
+            return *shape, 1
+        return shape
 
     def admits(self, case: Case) -> bool:
-        limit = self._model.config.max_batch_size
-        for spec, native in zip(self._signature.inputs, case.shapes, strict=True):
-            if spec.name in self._signature.states:
-                continue
-            shape, dims = self._wire_shape(spec.name, native), self._inputs[spec.name].dims
-            if (limit and shape and shape[0] > limit) or any(
-                dim not in (-1, n) for dim, n in zip(dims, shape[bool(limit) :], strict=False)
-            ):
+        shapes = zip(self._signature.inputs, case.shapes, strict=True)
+        return all(self._takes(spec.name, shape) for spec, shape in shapes if self._signature.is_on_the_wire(spec.name))
+
+    def _takes(self, name: str, native_shape: tuple[int, ...]) -> bool:
+        shape = self._wire_shape(name, native_shape)
+        max_batch = self._model.config.max_batch_size
+        if max_batch and shape:
+            if shape[0] > max_batch:
                 return False
-        return True
+            shape = shape[1:]
+        return all(dim in (-1, size) for dim, size in zip(self._inputs[name].dims, shape, strict=False))
 
     def _send(self, inputs: Arrays) -> Arrays:
-        return {self._inputs[name].name: a.reshape(self._wire_shape(name, a.shape)) for name, a in inputs.items()}
+        return {
+            self._inputs[name].name: array.reshape(self._wire_shape(name, array.shape))
+            for name, array in inputs.items()
+        }
 
     def _receive(self, answer: Arrays) -> Arrays:
         outputs = {}
         for spec in self._signature.on_the_wire(self._signature.outputs):
-            if (array := answer.get(self._outputs[spec.name].name)) is not None:
-                outputs[spec.name] = array[:, 0] if len(spec.shape) == 1 and array.shape[1:] == (1,) else array
+            array = answer.get(self._outputs[spec.name].name)
+            if array is None:
+                continue
+            if len(spec.shape) == 1 and array.shape[1:] == (1,):
+                array = array[:, 0]
+            outputs[spec.name] = array
         return outputs
 
     def __call__(self, inputs: Arrays) -> Arrays:

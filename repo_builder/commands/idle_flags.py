@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from repo_builder.domain import BuildResult
-from repo_builder.options import BuildOptions
+from repo_builder.options import GateOptions
 from repo_builder.options.values import flag
 
 _LOWER_PRECISION_GATES = ("min_cosine", "min_top1", "max_metric_drop")
 
 
-def lower_precision_gates(options: BuildOptions) -> list[str]:
+def lower_precision_gates(options: GateOptions) -> list[str]:
     """Those that are stated, as flags."""
     return [flag(name) for name in _LOWER_PRECISION_GATES if getattr(options, name) is not None]
 

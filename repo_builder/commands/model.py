@@ -1,14 +1,15 @@
 """The user's model in the worker, for the commands that run it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
 
+from repo_builder.accuracy.cases import CaseStore
 from repo_builder.accuracy.gate import Gate, Opinion, UserCheck
 from repo_builder.domain import Chain, Reference
 from repo_builder.inspection.loading.loading import Loaded
-from repo_builder.inspection.services import hooks
+from repo_builder.inspection.services import gpu_answers, hooks
 from repo_builder.inspection.services.chain import inspect_all
 from repo_builder.interfaces import Network
 from repo_builder.options import BuildOptions
@@ -32,6 +33,17 @@ class WorkerHandles:
 def inspect(
     worker: Worker, loaded: Handle[Loaded], options: BuildOptions, folder: Path
 ) -> tuple[WorkerHandles, Reference, Chain | None]:
+    """The reference is that from end to end. A chain has the one of the model between its stages."""
     inspected = worker.hold(inspect_all, loaded.there, options, folder).there
-    held = WorkerHandles(worker, worker.hold(attrgetter("network"), inspected).there, partial(hooks.verify, inspected))
-    return held, *worker.call(attrgetter("reference", "chain"), inspected)
+    network = worker.hold(attrgetter("network"), inspected).there
+    whole, chain = worker.call(attrgetter("reference", "chain"), inspected)
+    if options.for_gpu and whole.signature.kind.compares_tensors:  # a model that generates has answered there already
+        if chain:
+            gate = Gate.of(chain.reference, CaseStore.of(folder, inner=True), options)
+            inner, notes = worker.call(gpu_answers.remake, network, gate, options)
+            chain = replace(chain, reference=inner)
+        else:
+            gate = Gate.of(whole, CaseStore.of(folder), options)
+            whole, notes = worker.call(gpu_answers.remake, network, gate, options)
+        whole = replace(whole, notes=(*whole.notes, *notes))
+    return WorkerHandles(worker, network, partial(hooks.verify, inspected)), whole, chain

@@ -8,6 +8,7 @@ from repo_builder.accuracy.gate import Gate
 from repo_builder.domain import Candidate
 from repo_builder.errors import BuildError
 from repo_builder.lab.lab import Lab, ServingFault
+from repo_builder.options import BuildOptions
 from repo_builder.release import history, interface, manifest, storage
 from repo_builder.release.history import Release
 from repo_builder.release.ledger import Ledger
@@ -18,9 +19,9 @@ from repo_builder.workspace import Workspace
 log = logging.getLogger(__name__)
 
 
-def check(lab: Lab, winner: Candidate, gate: Gate, workspace: Workspace) -> str:
+def check(lab: Lab, winner: Candidate, gate: Gate, options: BuildOptions, workspace: Workspace) -> str:
     """Returns a note, or raises."""
-    options, allowed = gate.options, gate.options.max_regression
+    allowed = options.max_regression
     assert winner.trial and allowed is not None  # noqa: PT018
     old = _incumbent(workspace, options.against, lab.repository.with_name("incumbent"))
     if old is None:

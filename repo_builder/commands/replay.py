@@ -31,14 +31,15 @@ def replay(folder: Path, server_flags: Mapping[str, object]) -> tuple[Candidate,
             f"{folder.name} has no failing input in that build. Its log has a command that shows its failure."
         )
 
+    build_options = result.options
     result = replace(result, folder=build)
     inner, whole = gates_of(result)
     failed_as_a_whole = failed.stage == "ensemble"
     gate = (whole if failed_as_a_whole else inner).at(candidate.precision)
     case = landmarks.find(gate, str(failed.failed_case))
     stated = make_options(server_flags, {"name": result.model}).given
-    options = replace(gate.options, **stated, batch_sizes=(max(case.rows, gate.options.max_batch),))
-    gate = replace(gate, reference=replace(gate.reference, cases=(case,), nan_cases=()), options=options)
+    options = replace(build_options, **stated, batch_sizes=(max(case.rows, gate.max_batch),))
+    gate = replace(gate, reference=replace(gate.reference, cases=(case,), nan_cases=()), max_batch=options.max_batch)
     artifact = replace(candidate.artifact, folder=folder / "files")
     fresh = replace(candidate, status="passed", reason=None, checks=(), artifact=artifact)
     with (

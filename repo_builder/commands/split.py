@@ -1,90 +1,128 @@
 """Build the largest submodules that export soundly, each as a model of its own. This runs in the worker."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.accuracy.gate import Gate, Opinion
 from repo_builder.conversion import making, plan, request
-from repo_builder.domain import Candidate
+from repo_builder.domain import Artifact, Candidate, ServerInfo
 from repo_builder.errors import RepoBuilderError, brief
 from repo_builder.interfaces import Compiled, Job
-from repo_builder.options import BuildOptions, GateOptions
+from repo_builder.options import BuildOptions, GateOptions, JobOptions
 from repo_builder.system.cache import Cache, key_of
 from repo_builder.worker.host import report
+
+if TYPE_CHECKING:
+    import torch
+
+    from repo_builder.inspection.services.parts import Record
 
 _MOST = 48
 _COSINE = 0.99  # for a part in a lower precision, where the user's gate is of the whole alone
 
 
-def build(job: Job, backend: str, cache: Cache, *, needed: bool) -> list[Compiled]:
-    """Unless they are `needed`, only if the model file names them."""
+def build(job: Job, options: BuildOptions, backend: str, cache: Cache, *, needed: bool) -> list[Compiled]:
+    """Unless they are `needed`, only if the model file names them. Where one fails, those that it calls are tried."""
     if not sys.modules.get("torch"):
         return []
     from repo_builder.inspection.services import parts
 
-    known = parts.modules_in(job.network.loaded_model.model)
-    stated = parts.stated(job.network.loaded_model, known)
-    if not (known and (needed or stated)):
+    modules = parts.modules_in(job.network.loaded_model.model)
+    stated = parts.stated(job.network.loaded_model, modules)
+    if not modules or not (needed or stated):
         return []
-    callees: dict[str | None, list[str]] = {None: stated} if stated else parts.callees(job.network, job.gate, known)
-    level, tried, built = callees.get(None, []), set[str](), list[Compiled]()
-    while level := [name for name in dict.fromkeys(level) if name not in tried][: _MOST - len(built)]:
-        records, below = parts.recorded(job.network, job.gate, {name: known[name] for name in level}), list[str]()
+    callees: dict[str | None, list[str]] = {None: stated or []}  # by caller, with the model itself as None
+    if not stated:
+        callees = parts.callees(job.network, job.gate, modules)
+    options = _options_of_a_part(options, job.server, backend)
+    tried: set[str] = set()
+    built: list[Compiled] = []
+    waiting = callees.get(None, [])
+    while level := [name for name in dict.fromkeys(waiting) if name not in tried][: _MOST - len(built)]:
+        records = parts.recorded(job.network, job.gate, {name: modules[name] for name in level})
+        waiting = []
         for name in level:
             tried.add(name)
-            folder, options = job.scratch / "parts" / str(len(tried)), _options(job, backend)
+            part_job = replace(job, folder=job.scratch / "parts" / str(len(tried)))
             try:
-                if name not in records:
-                    raise RepoBuilderError("it is not called, changes its inputs or itself, or takes more than tensors")
-                report(f"Building the part {name}")
-                network, reference, part = parts.inspected(
-                    known[name], records.pop(name), options, CaseStore.of(folder)
-                )
-                own = replace(job, network=network, gate=Gate(reference, CaseStore.of(folder), options), folder=folder)
-                scope = cache.scope and key_of(cache.scope, name)
-                sound = _convert(replace(own, user_check=_no_opinion), replace(cache, scope=scope))
+                built.append(_build_part(name, modules[name], records.pop(name, None), part_job, options, cache))
             except RepoBuilderError as error:
                 report(f"  {name} stays native: {brief(str(error), 200)}")
-                below += callees.get(name, [])
-                continue
-            exact = (c.artifact for c in sound if c.artifact and c.precision == "fp32")
-            artifacts = {"": min(exact, key=lambda artifact: artifact.seconds)}
-            artifacts |= {c.name: c.artifact for c in sound if c.artifact and c.precision != "fp32"}
-            built.append(Compiled(name, part, reference.signature, artifacts))
-        level = below
+                waiting += callees.get(name, [])
     return built
+
+
+def _build_part(
+    name: str, module: torch.nn.Module, record: Record | None, job: Job, options: BuildOptions, cache: Cache
+) -> Compiled:
+    from repo_builder.inspection.services import parts
+
+    if record is None:
+        raise RepoBuilderError("it is not called, changes its inputs or itself, or takes more than tensors")
+    report(f"Building the part {name}")
+    store = CaseStore.of(job.folder)
+    network, reference, part = parts.inspected(module, record, options, store)
+    gate = Gate.of(reference, store, options)
+    job = replace(job, network=network, gate=gate, options=options.part(JobOptions), user_check=_no_opinion)
+    cache = replace(cache, scope=cache.scope and key_of(cache.scope, name))
+    return Compiled(name, part, reference.signature, _artifacts(_convert(job, options, cache)))
 
 
 def _no_opinion(*_: object) -> Opinion:
     return Opinion()
 
 
-def _options(job: Job, backend: str) -> BuildOptions:
+def _options_of_a_part(whole: BuildOptions, server: ServerInfo, backend: str) -> BuildOptions:
     """The whole is judged again, by the user's own gate."""
-    whole = job.gate.options
-    lossy = "int8" in request.precisions(whole, job.server) or any(name.endswith("int8") for name in whole.only)
-    gate = vars(GateOptions(skip_probes=whole.skip_probes, min_cosine=(whole.min_cosine or _COSINE) if lossy else None))
-    plain: dict[str, Any] = {
-        "only": (),
-        "candidate": (),
-        "shape": (),
-        "state": (),
-        "label": "none",
-        "batch_limit": None,
-    }
-    return replace(whole, **gate, **plain, backends=(backend,), precisions=("fp32", *["int8"] * lossy))
+    gate = GateOptions(skip_probes=whole.skip_probes)
+    precisions: tuple[str, ...] = ("fp32",)
+    if "int8" in request.precisions(whole, server) or any(name.endswith("int8") for name in whole.only):
+        gate = replace(gate, min_cosine=whole.min_cosine or _COSINE)
+        precisions = ("fp32", "int8")
+    return replace(
+        whole,
+        **vars(gate),
+        backends=(backend,),
+        precisions=precisions,
+        only=(),
+        candidate=(),
+        shape=(),
+        state=(),
+        label="none",
+        batch_limit=None,
+    )
 
 
-def _convert(job: Job, cache: Cache) -> Sequence[Candidate]:
-    """By the routes that a whole model takes."""
-    done, (reference, options) = list[Candidate](), (job.gate.reference, job.gate.options)
+def _convert(job: Job, options: BuildOptions, cache: Cache) -> list[Candidate]:
+    """The sound candidates, by the routes that a whole model takes."""
+    done: list[Candidate] = []
     for number in range(plan.rounds()):
-        attempts = plan.plan_round(number, done, reference, options, job.server)
-        wanted = [a for a in attempts if a.candidate.passing and not (a.derived and a.candidate.precision == "fp32")]
-        done += making.convert(job, wanted, cache, quietly=True)
-    if not (sound := [candidate for candidate in done if candidate.sound]):
-        raise RepoBuilderError(done[0].reason if done else "no route takes its tensors")
+        attempts = plan.plan_round(number, done, job.gate.reference, options, job.server)
+        done += making.convert(job, list(filter(_is_for_a_part, attempts)), cache, quietly=True)
+    if not done:
+        raise RepoBuilderError("no route takes its tensors")
+    sound = [candidate for candidate in done if candidate.sound]
+    if not sound:
+        raise RepoBuilderError(done[0].reason)
     return sound
+
+
+def _is_for_a_part(attempt: plan.Attempt) -> bool:
+    """Of the routes that start from another graph, a part takes only those that lower its precision."""
+    return attempt.candidate.passing and not (attempt.derived and attempt.candidate.precision == "fp32")
+
+
+def _artifacts(sound: Sequence[Candidate]) -> dict[str, Artifact]:
+    """Each lower precision by its candidate's name, and the fastest at full precision as ""."""
+    exact = [candidate.artifact for candidate in sound if candidate.artifact and candidate.precision == "fp32"]
+    lower = {
+        candidate.name: candidate.artifact
+        for candidate in sound
+        if candidate.artifact and candidate.precision != "fp32"
+    }
+    return {"": min(exact, key=lambda artifact: artifact.seconds), **lower}

@@ -3,10 +3,11 @@
 import contextlib
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from repo_builder.accuracy.rounding import full_precisions
 from repo_builder.backends import BACKENDS
 from repo_builder.conversion import request
 from repo_builder.conversion.request import backend_for, candidate_name, routes_of
@@ -17,7 +18,6 @@ from repo_builder.options import PRECISIONS, BuildOptions
 from repo_builder.runtime.structure import is_flexible
 from repo_builder.sources import SOURCES
 
-check_request = request.check
 _MADE_UP = "a lower precision cannot be judged on made-up samples"
 
 
@@ -61,7 +61,7 @@ def plan_round(
 
 def could_be_lower(candidates: Sequence[Candidate], options: BuildOptions) -> bool:
     """Whether lower precisions were never considered, though a candidate's own backend could derive one."""
-    if options.states_a_gate or options.precisions or options.only:
+    if not request.leaves_precision_open(options):
         return False
     sound = {candidate.backend for candidate in candidates if candidate.sound}
     routes = [route for backend in sound for route in BACKENDS[backend].making.derived]
@@ -87,7 +87,16 @@ class _Round:
         asked = request.asked_routes(self.options, self.server)
         if self.reference.made_up:
             return [(backend, route) for backend, route in asked if route.precision == "fp32"]
-        return asked
+        return asked + self.routes_back_to_bf16()
+
+    def routes_back_to_bf16(self) -> list[tuple[Backend, Route]]:
+        """A bf16 model is widened for its export to ONNX. For a GPU, its own type is full precision too."""
+        if "bf16" not in full_precisions(self.reference) or not request.leaves_precision_open(self.options):
+            return []
+        if "bf16" not in request.gpu_precisions(self.server):
+            return []
+        in_bf16 = request.asked_routes(replace(self.options, precisions=("bf16",)), self.server)
+        return [(backend, route) for backend, route in in_bf16 if route in backend.making.derived]
 
     def candidates_of(self, backend_name: str) -> list[Candidate]:
         return [candidate for candidate in self.done if candidate.backend == backend_name]

@@ -9,12 +9,9 @@ from repo_builder.backends import BACKENDS
 from repo_builder.domain import ServerInfo
 from repo_builder.errors import UnavailableError, UsageError
 from repo_builder.interfaces import Backend, Route, Source
-from repo_builder.options import BuildOptions
+from repo_builder.options import LEAST_CAPABILITY, BuildOptions
 from repo_builder.sources import SOURCES
 from repo_builder.system import machine
-
-#: The compute capability from which a GPU is faster in each precision.
-_LEAST_CAPABILITY = {"fp32": 0, "fp16": 0, "bf16": 8, "int8": 0, "fp8": 8.9}
 
 
 def routes_of(backend: Backend, source: Source) -> tuple[Route, ...]:
@@ -43,10 +40,19 @@ def precisions(options: BuildOptions, server: ServerInfo) -> tuple[str, ...]:
     if not options.states_a_gate:
         return ("fp32",)
     if server.device == "gpu":
-        return tuple(name for name, least in _LEAST_CAPABILITY.items() if _capability(server) >= least)
+        return gpu_precisions(server)
     if machine.has_bf16():
         return "fp32", "bf16", "int8"
     return "fp32", "int8"
+
+
+def gpu_precisions(server: ServerInfo) -> tuple[str, ...]:
+    return tuple(name for name, least in LEAST_CAPABILITY.items() if _capability(server) >= least)
+
+
+def leaves_precision_open(options: BuildOptions) -> bool:
+    """Whether the user has neither stated a gate for lower precisions, nor said which to try."""
+    return not (options.states_a_gate or options.precisions or options.only)
 
 
 def _capability(server: ServerInfo) -> float:

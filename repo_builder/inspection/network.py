@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from repo_builder.accuracy import rounding
 from repo_builder.accuracy.axes import Axis, Member, find_axes, resize, row_axis
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.domain import Case, Padding, Range, Reference, Signature, TensorSpec
@@ -64,7 +65,7 @@ def inspect(
     axes, given = _varying_axes(native, runner, samples, given, options)
     native = first_run.with_result(native, loaded_model, samples, axes, runner)
     states = sequences.paired(native, options)
-    answers = _sample_answers(native, runner, samples, untouched or Snapshot())
+    answers = _sample_answers(native, runner, samples, untouched or Snapshot(), for_gpu=options.for_gpu)
 
     # What it answers to other inputs, and whether they may be merged.
     probed = _probe(answers, samples, axes, given, options, is_chain=is_chain)
@@ -161,13 +162,16 @@ def _with_those_in(with_probes: Sequence[Axis], axes: Sequence[Axis], samples: S
 
 
 def _sample_answers(
-    native: NativeModel, runner: NativeRunner, samples: Sequence[Sample], untouched: Snapshot
+    native: NativeModel, runner: NativeRunner, samples: Sequence[Sample], untouched: Snapshot, *, for_gpu: bool
 ) -> NativeAnswers:
     """State is looked for before noise is measured, or a model with state would pass for a noisy one."""
     answers = NativeAnswers.of_samples(samples, native, runner)
     repeats = 3 if answers.thorough else 1
     state.check(answers, answers.samples[:8] * repeats, untouched)
     answers.samples = answers.with_noise(answers.samples)
+    if for_gpu:
+        answered = [(sample.answer, sample.noise) for sample in answers.samples]
+        answers.tolerance = rounding.measured(answers.tolerance, answered)
     return answers
 
 

@@ -14,7 +14,9 @@ from repo_builder.options.values import above_zero, choice, number, path, positi
 from repo_builder.tables import BACKENDS
 
 G = TypeVar("G")
-PRECISIONS = ("fp32", "fp16", "bf16", "int8", "fp8")
+#: Each precision, with the compute capability from which a GPU has it.
+LEAST_CAPABILITY = {"fp32": 0.0, "tf32": 8.0, "fp16": 0.0, "bf16": 8.0, "int8": 0.0, "fp8": 8.9}
+PRECISIONS = tuple(LEAST_CAPABILITY)
 PROBES = (
     *("length", "scale", "negate", "zero", "outlier", "offset"),
     *("integer", "mask", "scalar", "text", "mixed", "trace"),
@@ -28,7 +30,7 @@ _BUDGET = "{:g}, or up to {:g} for a slow model and {:g} on a GPU".format(*DEFAU
 
 @dataclass(frozen=True)
 class Option:
-    parse: Callable[[Any], Any]
+    parse: Callable[..., object]
     metavar: str | None  # None for a switch
     help: str
     repeated: bool = False  # its flag is given once for each value
@@ -38,7 +40,7 @@ class Option:
     strictest: float | None = None  # for a limit of the gate: the value that allows no error
 
 
-def option(default: Any, parse: Callable[[Any], Any], metavar: str | None, text: str, **facts: Any) -> Any:
+def option(default: object, parse: Callable[..., object], metavar: str | None, text: str, **facts: Any) -> Any:
     """A field that is an option. `text` may quote the default as {}."""
     declared = Option(parse, metavar, text.format(default), **facts)
     return field(default=default, kw_only=default is not MISSING, metadata={"option": declared})
@@ -56,17 +58,19 @@ def some_of(choices: Collection[str], metavar: str, text: str, **facts: Any) -> 
     return option((), several(choice(choices)), metavar, text.format(",".join(choices)), **facts)
 
 
-def _backend(given: Any) -> Any:
+def _backend(given: object) -> str:
     """Triton's own name for AOTInductor's platform is taken too."""
-    return choice(BACKENDS)(given.replace("torch_aoti", "aoti") if isinstance(given, str) else given)
+    return choice(BACKENDS)(str(given).replace("torch_aoti", "aoti"))
 
 
-def repeated(parse: Callable[[Any], Any], metavar: str, text: str, **facts: Any) -> Any:
+def repeated(parse: Callable[..., object], metavar: str, text: str, **facts: Any) -> Any:
     return option((), several(parse, commas=False), metavar, text, repeated=True, needs_model=True, **facts)
 
 
 def limit(strictest: float, text: str, **facts: Any) -> Any:
-    return option(None, share if strictest else values.amount, "X", text, strictest=strictest, packed=True, **facts)
+    """A limit of the gate. `strictest` is the value that allows no error: 1 for a share, and 0 for an amount."""
+    parse = share if strictest else values.amount
+    return option(None, parse, "X", text, strictest=strictest, packed=True, **facts)
 
 
 @dataclass(frozen=True)
@@ -172,8 +176,12 @@ class GateOptions:
 
     def limits(self, margin: float = 1.0) -> dict[str, Any]:
         """The limits that are stated, each allowing only this share of its error."""
-        ends = {name: facts.strictest for name, facts in options_of(GateOptions).items() if facts.strictest is not None}
-        return {n: end + margin * (value - end) for n, end in ends.items() if (value := getattr(self, n)) is not None}
+        limits = {}
+        for name, declared in options_of(GateOptions).items():
+            stated = getattr(self, name)
+            if declared.strictest is not None and stated is not None:
+                limits[name] = declared.strictest + margin * (stated - declared.strictest)
+        return limits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -249,7 +257,11 @@ class BuildOptions(
     @property
     def clients(self) -> int:
         """How many requests are kept in flight while measuring."""
-        return self.concurrency or (1 if self.objective == "latency" else 2 * self.max_batch)
+        if self.concurrency:
+            return self.concurrency
+        if self.objective == "latency":
+            return 1
+        return 2 * self.max_batch
 
     @property
     def given(self) -> dict[str, Any]:
@@ -277,9 +289,16 @@ GROUPS = BuildOptions.__bases__[:0:-1]  # those that have flags, in the order of
 
 def make_options(*layers: Mapping[str, Any]) -> BuildOptions:
     """Check and convert options. Later layers win, None states nothing, and unknown names go to the model file."""
-    known = {*OPTIONS, "model_argv", "model_args"}
-    stated = {name: v for layer in layers for name, v in layer.items() if v is not None or name not in known}
-    ours = {name: values.checked(name, v, OPTIONS[name].parse) for name, v in stated.items() if name in OPTIONS}
-    theirs = {**stated.get("model_args", {}), **{name: v for name, v in stated.items() if name not in known}}
-    argv = tuple(stated.get("model_argv", ()))
-    return BuildOptions(**ours, model_argv=argv, model_args=theirs, stated=frozenset(ours))
+    our_names = {*OPTIONS, "model_argv", "model_args"}
+    stated: dict[str, Any] = {}
+    for layer in layers:
+        stated |= {name: value for name, value in layer.items() if value is not None or name not in our_names}
+    model_argv = tuple(stated.pop("model_argv", ()))
+    model_args = dict(stated.pop("model_args", {}))
+    ours: dict[str, Any] = {}
+    for name, value in stated.items():
+        if name in OPTIONS:
+            ours[name] = values.checked(name, value, OPTIONS[name].parse)
+        else:
+            model_args[name] = value
+    return BuildOptions(**ours, model_argv=model_argv, model_args=model_args, stated=frozenset(ours))

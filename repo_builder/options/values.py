@@ -6,9 +6,12 @@ import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TypeVar, cast
 
 from repo_builder.errors import UsageError
+
+T = TypeVar("T")
+Number = TypeVar("Number", int, float)
 
 HUB = "hf:"
 #: Each with the other names that Hugging Face has for it.
@@ -33,9 +36,11 @@ def default_name(given: Path | str) -> str:
     """The file's stem, with accents dropped and "_" for whatever else a name cannot hold."""
     if isinstance(given, str):
         stem = given.removeprefix(HUB).partition("@")[0].rpartition("/")[2]
+    elif given.is_dir():
+        stem = given.name
     else:
-        stem = given.name if given.is_dir() else given.stem
-    letters = "".join(c for c in unicodedata.normalize("NFKD", stem) if not unicodedata.combining(c))
+        stem = given.stem
+    letters = "".join(letter for letter in unicodedata.normalize("NFKD", stem) if not unicodedata.combining(letter))
     name = re.sub(r"[^A-Za-z0-9_.-]+", "_", letters).lstrip(".-")[:128]
     return name if name.strip("_") else "model"
 
@@ -47,90 +52,121 @@ def check_name(name: str) -> str:
     return name
 
 
-def checked(name: str, value: Any, convert: Callable[[Any], Any]) -> Any:
+def checked(name: str, value: object, convert: Callable[..., T]) -> T:
     try:
         return convert(value)
     except (TypeError, ValueError) as error:
         raise UsageError(f"{flag(name)} {value}: {error}.") from None
 
 
-def number(kind: type, low: float, high: float = math.inf, *, above: bool = False) -> Callable[[Any], Any]:
+def number(
+    kind: type[Number], low: float, high: float = math.inf, *, above: bool = False
+) -> Callable[[object], Number]:
+    """With `above`, `low` itself is refused."""
     noun = "a whole number" if kind is int else "a number"
-    bounds = f"from {low} to {high}" if high < math.inf else f"above {low}" if above else f"of {low} or more"
+    if high < math.inf:
+        expected = f"expected {noun} from {low} to {high}"
+    elif above:
+        expected = f"expected {noun} above {low}"
+    else:
+        expected = f"expected {noun} of {low} or more"
 
-    def convert(value: Any) -> Any:
+    def convert(value: object) -> Number:
         try:
             parsed = kind(str(value))
         except ValueError:
-            parsed = math.nan
+            raise ValueError(expected) from None
         if not (math.isfinite(parsed) and low <= parsed <= high) or (above and parsed == low):
-            raise ValueError(f"expected {noun} {bounds}")
+            raise ValueError(expected)
         return parsed
 
     return convert
 
 
-def boolean(value: Any) -> bool:
-    words = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-    if isinstance(value, str) and value and value.strip().lower() not in words:
-        raise ValueError("expected true or false")
-    return words[value.strip().lower()] if isinstance(value, str) and value else bool(value)
+def boolean(value: object) -> bool:
+    if not (isinstance(value, str) and value):
+        return bool(value)
+    word = value.strip().lower()
+    if word in ("true", "yes", "on", "1"):
+        return True
+    if word in ("false", "no", "off", "0"):
+        return False
+    raise ValueError("expected true or false")
 
 
-def choice(choices: Collection[str]) -> Callable[[Any], str]:
-    def convert(value: Any) -> str:
-        if str(value).lower() not in choices:
+def choice(choices: Collection[str]) -> Callable[[object], str]:
+    def convert(value: object) -> str:
+        word = str(value).lower()
+        if word not in choices:
             raise ValueError(f"choose from {', '.join(choices)}")
-        return str(value).lower()
+        return word
 
     return convert
 
 
-def several(convert: Callable[[Any], Any], *, commas: bool = True) -> Callable[[Any], tuple[Any, ...]]:
-    def convert_all(value: Any) -> tuple[Any, ...]:
-        if isinstance(value, str) and commas:
-            value = value.replace(",", " ").split() or [""]
-        elif isinstance(value, str) or not isinstance(value, Iterable):
-            value = [value]
-        return tuple(dict.fromkeys(convert(item) for item in value))
+def several(convert: Callable[[object], T], *, commas: bool = True) -> Callable[[object], tuple[T, ...]]:
+    """For one value or a list of them. With `commas`, a text may hold such a list."""
+
+    def convert_all(value: object) -> tuple[T, ...]:
+        items: Iterable[object] = [value]
+        if isinstance(value, str):
+            if commas:
+                items = value.replace(",", " ").split() or [""]
+        elif isinstance(value, Iterable):
+            items = value
+        return tuple(dict.fromkeys(map(convert, items)))
 
     return convert_all
 
 
-def whole_numbers(value: Any) -> tuple[int, ...]:
-    return tuple(sorted(several(number(int, 1))(value or "")))
+def whole_numbers(value: object) -> tuple[int, ...]:
+    return tuple(sorted(several(positive)(value or "")))
 
 
-def path(value: Any) -> Path:
-    return Path(value).expanduser().absolute()
+def path(value: object) -> Path:
+    return Path(cast(str, value)).expanduser().absolute()  # what is no path raises the TypeError that `checked` reports
 
 
-def model(value: Any) -> Path | str:
+def model(value: object) -> Path | str:
     """A name on the Hub stays text."""
-    return value if isinstance(value, str) and value.startswith(HUB) and not Path(value).exists() else path(value)
+    if isinstance(value, str) and value.startswith(HUB) and not Path(value).exists():
+        return value
+    return path(value)
 
 
-def configs(value: Any) -> tuple[str, ...]:
+def configs(value: object) -> tuple[str, ...]:
     """Each is a file's path, or fields as JSON."""
-
-    def one(item: Any) -> str:
-        item = json.dumps(item, default=str) if isinstance(item, Mapping) else item
-        return item if isinstance(item, str) and item.startswith("{") else str(path(item))
-
-    return tuple(map(one, value if isinstance(value, (list, tuple)) else [value]))
+    if isinstance(value, (list, tuple)):
+        return tuple(map(_config, value))
+    return (_config(value),)
 
 
-def pair(value: Any) -> str:
-    sides = [side.strip() for side in (value if isinstance(value, (tuple, list)) else str(value).split("="))]
+def _config(value: object) -> str:
+    if isinstance(value, Mapping):
+        return json.dumps(value, default=str)
+    if isinstance(value, str) and value.startswith("{"):
+        return value
+    return str(path(value))
+
+
+def pair(value: object) -> str:
+    if not isinstance(value, (tuple, list)):
+        value = str(value).split("=")
+    sides = [side.strip() for side in value]
     if len(sides) != 2 or not all(sides):
         raise ValueError("expected INPUT=OUTPUT, as in h=h")
     return "=".join(sides)
 
 
-def task(value: Any) -> str:
+def task(value: object) -> str:
     word = str(value).strip().lower().replace("_", "-").replace(" ", "-")
-    return choice(TASKS)(next((name for name, others in TASKS.items() if word in others), word))
+    for name, other_names in TASKS.items():
+        if word in other_names:
+            return name
+    return choice(TASKS)(word)
 
 
-positive, share, amount = number(int, 1), number(float, 0, 1), number(float, 0)
+positive = number(int, 1)
+share = number(float, 0, 1)
+amount = number(float, 0)
 above_zero = number(float, 0, above=True)

@@ -13,7 +13,6 @@ from pathlib import Path
 from repo_builder.accuracy.gate import Gate
 from repo_builder.domain import BuildResult, Candidate, StageCheck
 from repo_builder.errors import BuildError, UsageError
-from repo_builder.options import GateOptions
 from repo_builder.release import history, interface, manifest, privacy, samples, swap
 from repo_builder.release.history import PENDING, Release
 from repo_builder.release.install import Folder, highest_version
@@ -206,7 +205,7 @@ def _describe(checked: Path, steps: Sequence[Path], winner: Candidate, result: B
         precision=winner.precision,
         serving=winner.trial.config,
         signature=gate.reference.signature,
-        gate=gate.options.part(GateOptions),
+        gate=gate.options,
         checks=tuple(map(_worst_only, winner.checks)),
         trial=winner.trial,
         speedup=result.speedup(winner),

@@ -52,7 +52,7 @@ def load(folder: Path, record: Manifest) -> Replay:
     options = replace(BuildOptions(record.model, **asdict(record.gate)), max_metric_drop=None)
     if record.precision != "fp32" and record.gate.max_metric_drop is not None:
         options = _in_place_of_the_metric(options, record)
-    return Replay(Gate(reference, store, options, advises=False).at(record.precision))
+    return Replay(replace(Gate.of(reference, store, options), advises=False).at(record.precision))
 
 
 def _in_place_of_the_metric(options: BuildOptions, record: Manifest) -> BuildOptions:

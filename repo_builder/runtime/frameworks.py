@@ -12,40 +12,46 @@ import numpy as np
 
 
 class OnJax:
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         self.function = function
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         import jax
 
-        moved = jax.tree.map(lambda leaf: jax.numpy.asarray(leaf) if _is_numbers(leaf) else leaf, (args, kwargs))
-        return self.function(*moved[0], **moved[1])
+        def to_jax(leaf: object) -> object:
+            if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
+                return jax.numpy.asarray(leaf)
+            return leaf
+
+        args, kwargs = jax.tree.map(to_jax, (args, kwargs))
+        return self.function(*args, **kwargs)
 
 
-def _is_numbers(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
-
-
-def through_tensorflow(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def through_tensorflow(function: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
     """Arrays in give arrays out. Within a graph, tensors give tensors."""
     import tensorflow as tf
 
-    def moved(leaf: Any) -> Any:
-        return tf.constant(leaf) if isinstance(leaf, np.ndarray) else leaf
+    def to_tensorflow(leaf: object) -> object:
+        if isinstance(leaf, np.ndarray):
+            return tf.constant(leaf)
+        return leaf
 
-    def back(leaf: Any) -> Any:
-        is_text = tf.is_tensor(leaf) and leaf.dtype == tf.string and tf.executing_eagerly()
-        return np.asarray(leaf, object) if is_text else leaf
+    def with_text_as_an_array(leaf: tf.Tensor) -> object:
+        if tf.is_tensor(leaf) and leaf.dtype == tf.string and tf.executing_eagerly():
+            return np.asarray(leaf, object)
+        return leaf
 
-    args, kwargs = tf.nest.map_structure(moved, (args, kwargs))
-    return tf.nest.map_structure(back, function(*args, **kwargs))
+    args, kwargs = tf.nest.map_structure(to_tensorflow, (args, kwargs))
+    return tf.nest.map_structure(with_text_as_an_array, function(*args, **kwargs))
 
 
 class SavedModel:
     """`entry` is a signature's key, or else the name of a function."""
 
     def __init__(self, files: dict[str, bytes], entry: str, names: list[str]) -> None:
-        self.files, self.entry, self.names = files, entry, names
+        self.files = files
+        self.entry = entry
+        self.names = names
 
     @functools.cached_property
     def loaded(self) -> Any:
@@ -57,7 +63,7 @@ class SavedModel:
                 Path(folder, name).write_bytes(content)
             return tf.saved_model.load(folder)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
         if self.entry in self.loaded.signatures:
             named = {**dict(zip(self.names, args, strict=False)), **kwargs}
             return dict(sorted(through_tensorflow(self.loaded.signatures[self.entry], **named).items()))

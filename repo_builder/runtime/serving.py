@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,11 @@ import triton_python_backend_utils as pb_utils
 
 from . import numpy2_fix, ragged
 from .states import States
-from .structure import Arrays
+from .structure import Array, Arrays
 
-_PADDING, _SLACK = 1.5, 20
+#: A request is padded along with a shorter one if its strings are at most this many times as long, plus these bytes.
+_PADDING = 1.5
+_SLACK = 20
 numpy2_fix.apply(pb_utils)
 
 
@@ -22,8 +24,9 @@ def parameter(config: dict[str, Any], key: str) -> int:
     return int(config.get("parameters", {}).get(key, {}).get("string_value", 0))
 
 
-def dtype_of(tensor: dict[str, Any]) -> Any:
-    return np.dtype(pb_utils.triton_string_to_numpy(tensor["data_type"]))
+def dtype_of(tensor: Mapping[str, object]) -> np.dtype[np.generic]:
+    scalar_type: type[np.generic] = pb_utils.triton_string_to_numpy(tensor["data_type"])
+    return np.dtype(scalar_type)
 
 
 class Responder:
@@ -40,7 +43,9 @@ class Responder:
         *,
         fails_together: bool = False,
     ) -> None:
-        self._run, self._pads_to, self._fails_together = run, (pads_to or {}), fails_together
+        self._run = run
+        self._pads_to = pads_to or {}
+        self._fails_together = fails_together
         self._strings = {tensor["name"] for tensor in config["input"] if tensor["data_type"] == "TYPE_STRING"}
         self._optional = any(tensor.get("optional") for tensor in config["input"])
         self._batched = config["max_batch_size"] > 0
@@ -56,15 +61,15 @@ class Responder:
             for name in entry["target_name"]
         }
 
-    def __call__(self, requests: Sequence[Any]) -> list[Any]:
+    def __call__(self, requests: Sequence[pb_utils.InferenceRequest]) -> list[pb_utils.InferenceResponse]:
         if not self._pads_to and not self._optional:
             return self._answer_group(requests)
-        responses: dict[int, Any] = {}
+        responses: dict[int, pb_utils.InferenceResponse] = {}
         for group in self._groups(requests):
             responses.update(zip(group, self._answer_group([requests[index] for index in group]), strict=True))
         return [responses[index] for index in range(len(requests))]
 
-    def _groups(self, requests: Sequence[Any]) -> Iterator[list[int]]:
+    def _groups(self, requests: Sequence[pb_utils.InferenceRequest]) -> Iterator[list[int]]:
         """The requests that may be one batch, by their places."""
         for alike in _with_like_inputs(requests):
             if not self._pads_to:
@@ -73,7 +78,8 @@ class Responder:
             for group in _of_like_size([requests[index] for index in alike], self._strings):
                 yield [alike[place] for place in group]
 
-    def _answer_group(self, requests: Sequence[Any]) -> list[Any]:
+    def _answer_group(self, requests: Sequence[pb_utils.InferenceRequest]) -> list[pb_utils.InferenceResponse]:
+        """With one call if that works, and otherwise each alone."""
         if self._batched or len(requests) == 1:
             try:
                 return self._answer(requests)
@@ -83,39 +89,59 @@ class Responder:
                     return [pb_utils.InferenceResponse([], error=pb_utils.TritonError(fault)) for _ in requests]
         return [self._answer_group([request])[0] for request in requests]
 
-    def _answer(self, requests: Sequence[Any]) -> list[Any]:
-        parts = [{tensor.name(): tensor.as_numpy() for tensor in request.inputs()} for request in requests]
+    def _answer(self, requests: Sequence[pb_utils.InferenceRequest]) -> list[pb_utils.InferenceResponse]:
+        parts = [self._inputs_of(request) for request in requests]
+        outputs = self._run(self._merged(parts))
+        pieces = {name: self._split(name, outputs[name], parts) for name in self._dtypes}
         if self._states.outputs:
-            parts = [part | self._states.before(request) for part, request in zip(parts, requests, strict=True)]
-        inputs = ragged.merged(parts, self._ragged)
-        for entry in self._batch_inputs:
-            made = ragged.batch_input(entry["kind"], [p[entry["source_input"][0]] for p in parts], dtype_of(entry))
-            inputs.update(dict.fromkeys(entry["target_name"], made))
-        outputs = self._run(inputs)
-        sizes = [len(next(iter(part.values()))) for part in parts] if self._batched else []
-        ends, pieces = list(itertools.accumulate(sizes)), {}
-        for name, dtype in self._dtypes.items():
-            array = np.require(outputs[name], requirements=("C", "W"))
-            if array.dtype != dtype:
-                raise TypeError(f"output {name} is {array.dtype}, but the config says {dtype}")
-            if name in self._scattered:
-                dims, source = self._scattered[name]
-                pieces[name] = ragged.scattered(array, dims, [part[source] for part in parts])
-                continue
-            if self._batched and array.shape[:1] != (sum(sizes),):
-                raise ValueError(f"output {name} has shape {array.shape} for a batch of {sum(sizes)}")
-            if len(requests) > 1 and name in self._pads_to and np.greater(array.shape[1:], self._pads_to[name]).any():
-                raise ValueError("one long request would slow the others, or have the model refuse them too")
-            pieces[name] = [array[end - size : end] for size, end in zip(sizes, ends, strict=True)] or [array]
-        for row, request in enumerate(requests) if self._states.outputs else ():
-            self._states.after(request, {name: a[row : row + 1] for name, a in outputs.items()} if sizes else outputs)
+            self._keep_states(requests, outputs)
         return [
-            pb_utils.InferenceResponse([pb_utils.Tensor(name, own[number]) for name, own in pieces.items()])
+            pb_utils.InferenceResponse([pb_utils.Tensor(name, arrays[number]) for name, arrays in pieces.items()])
             for number in range(len(requests))
         ]
 
+    def _inputs_of(self, request: pb_utils.InferenceRequest) -> Arrays:
+        inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+        if self._states.outputs:
+            inputs |= self._states.before(request)
+        return inputs
 
-def _with_like_inputs(requests: Sequence[Any]) -> list[list[int]]:
+    def _merged(self, parts: Sequence[Arrays]) -> Arrays:
+        """The requests' inputs as one batch, with those that the config has Triton derive from them."""
+        inputs = ragged.merged(parts, self._ragged)
+        for entry in self._batch_inputs:
+            sources = [part[entry["source_input"][0]] for part in parts]
+            derived = ragged.batch_input(entry["kind"], sources, dtype_of(entry))
+            inputs.update(dict.fromkeys(entry["target_name"], derived))
+        return inputs
+
+    def _split(self, name: str, output: Array, parts: Sequence[Arrays]) -> list[Array]:
+        """Each request's share of an output."""
+        array = np.require(output, requirements=("C", "W"))
+        if array.dtype != self._dtypes[name]:
+            raise TypeError(f"output {name} is {array.dtype}, but the config says {self._dtypes[name]}")
+        if name in self._scattered:
+            dims, source = self._scattered[name]
+            return ragged.scattered(array, dims, [part[source] for part in parts])
+        if not self._batched:  # so there is one request
+            return [array]
+        sizes = [len(next(iter(part.values()))) for part in parts]
+        if array.shape[:1] != (sum(sizes),):
+            raise ValueError(f"output {name} has shape {array.shape} for a batch of {sum(sizes)}")
+        if len(parts) > 1 and name in self._pads_to and np.greater(array.shape[1:], self._pads_to[name]).any():
+            raise ValueError("one long request would slow the others, or have the model refuse them too")
+        return [array[end - size : end] for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)]
+
+    def _keep_states(self, requests: Sequence[pb_utils.InferenceRequest], outputs: Arrays) -> None:
+        """In a batch, each request of a sequence is one row."""
+        for row, request in enumerate(requests):
+            if self._batched:
+                self._states.after(request, {name: array[row : row + 1] for name, array in outputs.items()})
+            else:
+                self._states.after(request, outputs)
+
+
+def _with_like_inputs(requests: Sequence[pb_utils.InferenceRequest]) -> list[list[int]]:
     """Triton may hand over requests with and without an optional input together."""
     groups: dict[frozenset[str], list[int]] = {}
     for index, request in enumerate(requests):
@@ -123,15 +149,9 @@ def _with_like_inputs(requests: Sequence[Any]) -> list[list[int]]:
     return list(groups.values())
 
 
-def _of_like_size(requests: Sequence[Any], strings: set[str]) -> list[list[int]]:
+def _of_like_size(requests: Sequence[pb_utils.InferenceRequest], strings: set[str]) -> list[list[int]]:
     """Padding is work too, so only requests whose strings are of similar length are padded together."""
-    sizes = [
-        max(
-            (len(item) for tensor in request.inputs() if tensor.name() in strings for item in tensor.as_numpy().flat),
-            default=0,
-        )
-        for request in requests
-    ]
+    sizes = [_longest_string(request, strings) for request in requests]
     groups: list[list[int]] = []
     for index in sorted(range(len(requests)), key=sizes.__getitem__):
         if groups and sizes[index] <= _PADDING * sizes[groups[-1][0]] + _SLACK:
@@ -139,3 +159,8 @@ def _of_like_size(requests: Sequence[Any], strings: set[str]) -> list[list[int]]
         else:
             groups.append([index])
     return groups
+
+
+def _longest_string(request: pb_utils.InferenceRequest, names: set[str]) -> int:
+    arrays = [tensor.as_numpy() for tensor in request.inputs() if tensor.name() in names]
+    return max((len(item) for array in arrays for item in array.flat), default=0)

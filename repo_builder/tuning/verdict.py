@@ -22,22 +22,27 @@ def confirm(
     record: Callable[[Candidate], None],
 ) -> tuple[Candidate, tuple[str, ...]]:
     """The winner, and the candidates that it tied with. If the fastest fails the gate, the next best tries."""
-    arms, failed = [arm for arm in search.trials.arms if search.trials.meets_bound(arm)], set[str]()
-    while arms:
+    left = [timed for timed in search.trials.arms if search.trials.meets_bound(timed)]
+    failed: set[str] = set()
+    while left:
         # One whose memory ran out at the batch size that was asked for comes into question only if all did.
-        full = [arm for arm in arms if not 0 < arm.config.max_batch_size < options.max_batch]
-        arm, tied = race.choose(full or arms, search.trials.spread, search.incumbent)
-        trial = arm.trial(search.trials.spread)
-        log.info("Checking the winner as it will be promoted: %s, %s", arm.candidate.name, trial.config_in_words)
-        record(winner := check(replace(search.measured(arm.candidate), trial=trial), arm.config))
+        full_size = [timed for timed in left if not 0 < timed.config.max_batch_size < options.max_batch]
+        best, tied = race.choose(full_size or left, search.trials.spread, search.incumbent)
+        name = best.candidate.name
+        trial = best.trial(search.trials.spread)
+        log.info("Checking the winner as it will be promoted: %s, %s", name, trial.config_in_words)
+        winner = check(replace(search.measured(best.candidate), trial=trial), best.config)
+        record(winner)
         if winner.passing:
-            return winner, tuple(sorted({other.candidate.name for other in tied} - {winner.name}))
-        arms = [a for a in arms if a.candidate.name != winner.name or _is_milder(a.config, arm.config, options)]
-        if any(other.candidate.name == winner.name for other in arms):
-            record(search.measured(arm.candidate))
+            return winner, tuple(sorted({other.candidate.name for other in tied} - {name}))
+        left = [
+            timed for timed in left if timed.candidate.name != name or _is_milder(timed.config, best.config, options)
+        ]
+        if any(timed.candidate.name == name for timed in left):
+            record(search.measured(best.candidate))
         else:
-            failed.add(winner.name)
-    raise BuildError(_why_none([arm for arm in search.trials.arms if arm.candidate.name not in failed], options))
+            failed.add(name)
+    raise BuildError(_why_none([timed for timed in search.trials.arms if timed.candidate.name not in failed], options))
 
 
 def notes(winner: Candidate, options: BuildOptions, batch_limit: int) -> Iterator[str]:
@@ -59,8 +64,8 @@ def _is_milder(config: ServingConfig, failed: ServingConfig, options: BuildOptio
     return failed.max_batch_size > options.max_batch and config.max_batch_size < failed.max_batch_size
 
 
-def _why_none(arms: list[TimedConfig], options: BuildOptions) -> str:
-    if closest := min(arms, key=lambda arm: arm.latency_ms(99), default=None):
+def _why_none(too_slow: list[TimedConfig], options: BuildOptions) -> str:
+    if closest := min(too_slow, key=lambda timed: timed.latency_ms(99), default=None):
         return (
             f"no candidate meets --max-latency-ms {options.max_latency_ms:g}. The closest is "
             f"{closest.candidate.name}, with a p99 of {closest.latency_ms(99):.3g} ms at "

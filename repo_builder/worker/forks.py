@@ -10,11 +10,11 @@ import threading
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Generic, NoReturn, TypeVar
 
 from repo_builder.errors import RepoBuilderError, describe
 from repo_builder.system.processes import how_it_ended
@@ -45,58 +45,69 @@ def isolated(
 
     The last item of a task that stops short says why. An item may take `timeout` seconds, and the first `lead` more.
     """
-    waiting, running = [(i, task) for i, task in enumerate(tasks) if task.forks], dict[int, _Fork]()
-    try:
-        while waiting or running:
-            while waiting and len(running) < width:
-                index, task = waiting.pop(0)
-                running[index] = _Fork(task, timeout + lead)
-            ready = wait([fork.connection for fork in running.values()], timeout=min(1.0, timeout / 4))
-            report()
-            for index, fork in list(running.items()):
-                if fork.connection in ready or time.monotonic() > fork.deadline:
-                    yield from ((index, item) for item in fork.receive(timeout))
-                    if fork.connection.closed:
-                        del running[index]
-    finally:
-        for fork in running.values():
-            fork.end()
-    for index, task in ((i, task) for i, task in enumerate(tasks) if not task.forks):
+    yield from _in_forks({index: task for index, task in enumerate(tasks) if task.forks}, timeout, lead, width)
+    for index, task in enumerate(tasks):
+        if task.forks:
+            continue
         with task.log.open("a") as log, contextlib.redirect_stdout(log), contextlib.redirect_stderr(log):
             for item in _guarded(task):
                 report()
                 yield index, item
 
 
+def _in_forks(tasks: Mapping[int, Task[T]], timeout: float, lead: float, width: int) -> Iterator[tuple[int, T | Lost]]:
+    waiting = list(tasks)
+    running: dict[int, _Fork[T]] = {}
+    try:
+        while waiting or running:
+            while waiting and len(running) < width:
+                index = waiting.pop(0)
+                running[index] = _Fork(tasks[index], timeout + lead)
+            ready = wait([fork.connection for fork in running.values()], timeout=min(1.0, timeout / 4))
+            report()
+            for index, fork in list(running.items()):
+                if fork.connection in ready or time.monotonic() > fork.deadline:
+                    yield from ((index, item) for item in fork.receive(timeout))
+                if fork.connection.closed:
+                    del running[index]
+    finally:
+        for fork in running.values():
+            fork.end()
+
+
 def _guarded(task: Task[T]) -> Iterator[T | Lost]:
     try:
         yield from task.work()
+    except RepoBuilderError as error:
+        traceback.print_exc()
+        yield Lost(f"failed: {error}")
     except Exception as error:
         traceback.print_exc()
-        yield Lost(f"failed: {error}" if isinstance(error, RepoBuilderError) else f"raised {describe(error, 200)}")
+        yield Lost(f"raised {describe(error, 200)}")
 
 
-class _Fork:
+class _Fork(Generic[T]):
     """A child process that sends back each item of a task in a list of one, and then an empty list."""
 
-    def __init__(self, task: Task[Any], timeout: float) -> None:
-        self.connection, theirs = multiprocessing.Pipe(duplex=False)
-        self._started, self.deadline = time.monotonic(), time.monotonic() + timeout
+    def __init__(self, task: Task[T], timeout: float) -> None:
+        self.connection, childs_end = multiprocessing.Pipe(duplex=False)
+        self._started = time.monotonic()
+        self.deadline = self._started + timeout
         sys.stdout.flush()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # Python 3.12 warns of any fork with threads
             self._pid = os.fork()
         if not self._pid:
-            _child(task, theirs)
-        theirs.close()
+            _child(task, childs_end)
+        childs_end.close()
 
-    def receive(self, timeout: float) -> list[Any]:
+    def receive(self, timeout: float) -> list[T | Lost]:
         """What has come by now. The child is ended once it is done, dead or late."""
         if not self.connection.poll():
             self.end()
             return [Lost(f"hung, and was stopped after {time.monotonic() - self._started:.0f} s", hung=True)]
         try:
-            items: list[Any] = self.connection.recv()
+            items: list[T | Lost] = self.connection.recv()
         except (EOFError, OSError):
             return [Lost(f"crashed: its process {how_it_ended(self.end())}")]
         self.deadline = time.monotonic() + timeout
@@ -112,7 +123,7 @@ class _Fork:
         return os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
 
 
-def _child(task: Task[Any], connection: Any) -> NoReturn:
+def _child(task: Task[T], connection: Connection) -> NoReturn:
     def run() -> None:
         try:
             for item in _guarded(task):

@@ -20,7 +20,7 @@ def scores(tmp_path_factory):
         patch.chdir(tmp_path_factory.mktemp("scores"))
         model = "lambda x: {'logits': x * 2, 'score': x[:, 0] * 2, 'label': x.argmax(1)}"
         text = DOUBLE.replace("lambda x: x * np.float32(factor)", model).replace("(1, 2, 3)", "[1] * 40")
-        return Gate(*inspect(text), make_options({"name": "m"}))
+        return Gate.of(*inspect(text), make_options({"name": "m"}))
 
 
 def verdict(gate, change, precision="int8", **stated):

@@ -25,7 +25,7 @@ from repo_builder.backends import profiles, tensorrt
 from repo_builder.backends.tensorrt import tools, trtexec
 from repo_builder.backends.tensorrt.tools import Order
 from repo_builder.commands import model as commands
-from repo_builder.conversion import making, plan
+from repo_builder.conversion import making, plan, request
 from repo_builder.domain import Artifact, Candidate, ServerInfo, ServingConfig
 from repo_builder.errors import UnavailableError
 from repo_builder.inspection.loading import loading
@@ -82,7 +82,8 @@ def job_for(server, lengths=(5, 9, 12), **options):
     folders = [Path(name).absolute() for name in ("files", "scratch")]
     for folder in folders:
         folder.mkdir()
-    return Job(None, None, Gate.of(reference, store, make_options({"name": "m", **options})), server, *folders, base)
+    stated = make_options({"name": "m", **options})
+    return Job(None, None, Gate.of(reference, store, stated), stated, server, *folders, base)
 
 
 def convert(job, route=0):
@@ -157,7 +158,7 @@ def test_each_precisions_graph_becomes_a_plan(server, monkeypatch):
     with Worker(options.step_timeout) as worker:
         held, reference, _ = commands.inspect(worker, worker.hold(loading.load, model, options), options, here)
         gate = Gate.of(reference, CaseStore.of(here), options)
-        job = Job(held.network, held.user_check, gate, server, here / "made", here)
+        job = Job(held.network, held.user_check, gate, options, server, here / "made", here)
         for number in range(plan.rounds()):
             attempts = list(plan.plan_round(number, done, gate.reference, options, server))
             done += worker.call(making.convert, job, attempts, Cache(here, None))
@@ -172,9 +173,9 @@ def test_each_precisions_graph_becomes_a_plan(server, monkeypatch):
 
 @pytest.mark.parametrize("stated", [{"precisions": "fp8"}, {"only": "tensorrt-fp8"}])
 def test_fp8_needs_a_gpu_that_has_it(stated):
-    plan.check_request(make_options({"name": "m", **stated}), SERVER)
+    request.check(make_options({"name": "m", **stated}), SERVER)
     with pytest.raises(UnavailableError, match="on this GPU"):
-        plan.check_request(make_options({"name": "m", **stated}), replace(SERVER, compute_capability="8.6"))
+        request.check(make_options({"name": "m", **stated}), replace(SERVER, compute_capability="8.6"))
 
 
 @pytest.mark.builds
@@ -421,7 +422,7 @@ def test_trtexec_gets_only_flags_that_10_and_11_both_parse():
 def test_a_server_that_no_plan_would_load_on_is_refused_up_front(monkeypatch, version, package, words):
     monkeypatch.setattr(tools, "package_version", lambda: package)
     with pytest.raises(Exception, match=words) as raised:
-        plan.check_request(
+        request.check(
             make_options({"name": "m", "backends": "tensorrt"}), replace(SERVER, home=Path(), tensorrt=version)
         )
     assert raised.value.exit_code == 3

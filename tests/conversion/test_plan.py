@@ -141,6 +141,37 @@ def test_aoti_stands_in_only_where_no_onnx_graph_passes():
     assert "aoti-fp32" in planned(failing="onnx")
 
 
+def names_in(words):
+    """Of the candidates that are made to be served."""
+    return {line.split()[0] for line in words if ":" not in line and not line.endswith("as a base")}
+
+
+def test_tf32_is_tried_wherever_a_backend_allows_it_once_a_gate_is_stated():
+    assert not any("tf32" in line for line in planned(PADDED, GPU))
+    assert not any("tf32" in line for line in planned(PADDED, replace(GPU, compute_capability="7.5"), min_cosine=0.9))
+    words = planned(PADDED, GPU, min_cosine=0.9)
+    assert {name for name in names_in(words) if name.endswith("tf32")} == {
+        *("onnx-tf32", "onnx-trt-tf32", "onnx-ragged-tf32", "torchscript-tf32", "python-tf32"),
+        *("tensorrt-tf32", "tensorrt-ragged-tf32"),
+    }
+    assert {"onnx-ragged-tf32 from onnx-ragged-fp32", "tensorrt-tf32 from onnx-tf32"} <= set(words)
+
+
+def test_a_server_without_onnx_runtime_gets_aoti_in_each_precision():
+    server = replace(GPU, kind="embedded", missing_backends={"onnxruntime": "no CUDA", "tensorrt": "none"})
+    words = planned(server=server, min_cosine=0.9)
+    assert "onnx-fp32: no CUDA" in words
+    assert {"aoti-fp32", "aoti-tf32", "aoti-fp16", "aoti-bf16", "torchscript-fp16"} <= names_in(words)
+
+
+def test_a_bf16_model_is_tried_in_its_own_type_unasked_and_in_no_other_of_16_bits():
+    network = replace(MODULE, coarsest_float="bfloat16", rounding={"y": 0.02})
+    assert {name for name in names_in(planned(network, GPU)) if "fp32" not in name} == {"onnx-bf16", "tensorrt-bf16"}
+    generator = replace(GENERATOR, coarsest_float="bfloat16")
+    expected = {"python-fp32", "ctranslate2-fp32", "vllm-fp32", "ctranslate2-int8"}
+    assert names_in(planned(generator, GPU, min_top1=0.9)) == expected
+
+
 def test_made_up_samples_cannot_judge_a_lower_precision():
     with pytest.raises(UsageError, match="made-up samples"):
         planned(replace(MODULE, made_up=True), precisions="int8")
@@ -154,7 +185,8 @@ def test_splitting_on_a_gpu_is_refused_as_being_for_cpus():
 
 
 @pytest.mark.parametrize(
-    ("capability", "expected"), [("7.5", ("fp32", "fp16", "int8")), ("9.0", ("fp32", "fp16", "bf16", "int8", "fp8"))]
+    ("capability", "expected"),
+    [("7.5", ("fp32", "fp16", "int8")), ("9.0", ("fp32", "tf32", "fp16", "bf16", "int8", "fp8"))],
 )
 def test_a_gpu_gets_the_precisions_that_it_has(capability, expected):
     server = replace(GPU, compute_capability=capability)

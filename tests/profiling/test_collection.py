@@ -89,7 +89,7 @@ def test_a_plan_is_timed_and_profiled_by_the_servers_trtexec(monkeypatch, tmp_pa
 
     def collect():
         with Worker(120) as worker:
-            return collection.collect(worker, None, Gate(reference, store, options), result)
+            return collection.collect(worker, None, Gate.of(reference, store, options), result)
 
     assert collect() == []
     measured = measurements.load(tmp_path)

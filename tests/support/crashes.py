@@ -9,6 +9,7 @@ import os
 import shutil
 import signal
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from releases import release, workspace
@@ -68,7 +69,7 @@ def lay_out():
 def remember(checked, steps, winner, result, gate, workspace):
     """Keep what a promotion is given, for the attempts."""
     kept = shutil.copytree(checked.parent, Path("checked").absolute())
-    gate = type(gate)(gate.reference, type(gate.store)(kept), gate.options)
+    gate = replace(gate, store=type(gate.store)(kept))
     promotion.extend([kept / "m", [kept / step.name for step in steps], winner, result, gate, workspace])
 
 

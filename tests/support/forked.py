@@ -99,7 +99,7 @@ def _conversion(path, options, folder):
     gate, _ = gates_of(
         BuildResult("m", folder, options=options, reference=inspected.reference, chain=inspected.chain, folder=folder)
     )
-    job = Job(inspected.network, None, gate, server, folder / "candidates", folder)
+    job = Job(inspected.network, None, gate, options, server, folder / "candidates", folder)
     for number in range(plan.rounds() if options.only else 2):
         attempts = [a for a in plan.plan_round(number, done, gate.reference, options, server) if a.candidate.passing]
         done += making.convert(job, attempts, Cache(folder / "cache", None))

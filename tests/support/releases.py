@@ -146,7 +146,7 @@ def release(
         reference = Reference("onnx", signature, tuple(cases), {output: 1.0}, "float32", 4)
         settings = make_options({"name": name, **options})
         result = BuildResult(name, settings.output, server_info=server, options=settings, reference=reference)
-        gate = Gate(reference, store, settings)
+        gate = Gate.of(reference, store, settings)
         result = replace(result, kept_versions=(1,) if adopted else ())
         return promote.promote(scratch / name, [scratch / s for s in names], winner, result, gate, workspace(name))
 

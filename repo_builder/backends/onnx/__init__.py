@@ -1,11 +1,13 @@
 """ONNX, for Triton's `onnxruntime` backend."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from repo_builder import profilers
 from repo_builder.backends import profiles
@@ -30,11 +32,17 @@ from repo_builder.interfaces import (
     ToServe,
     When,
 )
+from repo_builder.options import LEAST_CAPABILITY
 from repo_builder.runtime import onnx_session
 from repo_builder.runtime.onnx_session import CUDA, NO_OPTIMISATION, graph_file, open_session, runner_of
 from repo_builder.runtime.structure import DTYPES, Arrays
 from repo_builder.system import files
 from repo_builder.tables import later
+
+if TYPE_CHECKING:
+    import onnx
+    import onnxruntime
+    from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 FILE = ragged.FILE
 MAX_IR, MAX_OPSET = 10, 21  # what ONNX Runtime 1.19, in Triton 24.10, can load
@@ -42,70 +50,106 @@ _PROFILE_KEYS = {end: f"trt_profile_{end}_shapes" for end in ("min", "opt", "max
 _ACCELERATED_BATCH = 64  # its engine is built as it loads, too late to settle for less if memory runs out
 
 
-def _served_otherwise(job: Job, **settings: Any) -> Exported:
-    """The very same graph, under other settings of the runtime."""
+def _same_graph(job: Job) -> Exported:
+    """The very graph that the route starts from, to be served under other settings of the runtime."""
     assert job.base
     job.folder.rmdir()
     files.link_tree(job.base.folder, job.folder)
-    return replace(Exported(optimise=job.base.optimise), **settings)
+    return Exported(optimise=job.base.optimise)
+
+
+def _unoptimised(job: Job) -> Exported:
+    return replace(_same_graph(job), optimise=False)
 
 
 def _accelerated(job: Job) -> Exported:
     """Without a profile, ONNX Runtime builds its engine anew inside any request that is larger than those before."""
-    limit = job.signature.batch_limit
-    max_batch = limit and max(job.gate.options.max_batch, min(limit, _ACCELERATED_BATCH))
+    if reason := job.server.missing_backends.get("tensorrt"):
+        raise NotApplicable(reason)
+    if job.precision == "fp32" and float(job.server.compute_capability or 0) >= LEAST_CAPABILITY["tf32"]:
+        raise NotApplicable("on this GPU the TensorRT accelerator always uses TF32, so it is tried as onnx-trt-tf32")
+    max_batch = 0
+    if job.signature.batched:
+        max_batch = max(job.gate.max_batch, min(job.signature.batch_limit, _ACCELERATED_BATCH))
     inputs = [spec for spec in profiles.profiled_inputs(job.gate, max_batch) if -1 in spec.shape]
-    if odd := [spec.name for spec in inputs if re.search("[,:]", spec.name)]:
-        raise NotApplicable(f"ONNX Runtime cannot be given a profile for {odd[0]!r}, with its comma or colon")
-    shapes = {
-        key: ",".join(f"{spec.name}:{'x'.join(map(str, getattr(spec, f'{end}_shape')))}" for spec in inputs)
-        for end, key in (_PROFILE_KEYS.items() if inputs else ())
-    }
-    notes, facts = tuple(profiles.limits(inputs, bool(limit))), {"max_batch": max_batch, "profile": shapes}
-    return _served_otherwise(job, accelerator="tensorrt", notes=notes, facts=facts)
+    return replace(
+        _same_graph(job),
+        accelerator="tensorrt",
+        notes=tuple(profiles.limits(inputs, job.signature.batched)),
+        facts={"max_batch": max_batch, "profile": _profile_parameters(inputs)},
+    )
 
 
-def _is_bounded(config: Any) -> bool:
+def _profile_parameters(inputs: Sequence[TensorSpec]) -> dict[str, str]:
+    """The accelerator's parameters for these inputs' least, typical and greatest shapes, each as in "x:1x16,y:1"."""
+    for spec in inputs:
+        if re.search("[,:]", spec.name):
+            raise NotApplicable(f"ONNX Runtime cannot be given a profile for {spec.name!r}, with its comma or colon")
+    if not inputs:
+        return {}
+    parameters = {}
+    for end, key in _PROFILE_KEYS.items():
+        shapes = {spec.name: "x".join(map(str, getattr(spec, f"{end}_shape"))) for spec in inputs}
+        parameters[key] = ",".join(f"{name}:{shape}" for name, shape in shapes.items())
+    return parameters
+
+
+def _is_bounded(config: ModelConfig) -> bool:
     accelerators = config.optimization.execution_accelerators.gpu_execution_accelerator
     return any(_PROFILE_KEYS["max"] in accelerator.parameters for accelerator in accelerators)
 
 
 def _describe(job: Job) -> Artifact:
     """NVIDIA's backend holds a config to the shapes that ONNX Runtime infers, so those are what we report."""
-    import onnx
-
-    def specs(tensors: Sequence[Any]) -> tuple[TensorSpec, ...]:
-        shapes = ((t, tuple(size if isinstance(size, int) else -1 for size in t.shape)) for t in tensors)
-        return tuple(TensorSpec(t.name, onnx_session.numpy_dtype(t.type), shape) for t, shape in shapes)
-
     if job.base and (job.folder / ragged.NETWORK).exists():  # clients see the tensors of the graph within it
-        return Artifact(job.folder, job.base.inputs, job.base.outputs, job.base.facts)
-    model = onnx.load(graph_file(job.folder / FILE), load_external_data=False)
-    facts = {
-        "ir_version": model.ir_version,
-        "opset": max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0),
-        "needs_gpu": job.base is not None and job.precision == "bf16",  # there are no CPU kernels for it
-    }
-    facts |= {"attention": True} if _has_attention(model.graph) else {}
-    del model
-    if job.base and facts["needs_gpu"]:
+        return Artifact(job.folder, job.base.inputs, job.base.outputs, job.base.facts | _tf32_fact(job))
+    needs_gpu = job.base is not None and job.precision == "bf16"  # there are no CPU kernels for it
+    facts = _facts_of(graph_file(job.folder / FILE)) | {"needs_gpu": needs_gpu} | _tf32_fact(job)
+    if job.base and needs_gpu:
         return Artifact(job.folder, job.base.inputs, job.base.outputs, facts)
     session = open_session(job.folder / FILE, level=NO_OPTIMISATION, threads=1)
-    return Artifact(job.folder, specs(session.get_inputs()), specs(session.get_outputs()), facts)
+    inputs = tuple(map(_spec_of, session.get_inputs()))
+    outputs = tuple(map(_spec_of, session.get_outputs()))
+    return Artifact(job.folder, inputs, outputs, facts)
+
+
+def _tf32_fact(job: Job) -> dict[str, object]:
+    """For `_load`, which is not told the precision."""
+    if job.server.device == "gpu":
+        return {"tf32": job.precision != "fp32"}
+    return {}
+
+
+def _facts_of(file: Path) -> dict[str, object]:
+    import onnx
+
+    model = onnx.load(file, load_external_data=False)
+    opsets = [entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")]
+    facts: dict[str, object] = {"ir_version": model.ir_version, "opset": max(opsets, default=0)}
+    if _has_attention(model.graph):
+        facts["attention"] = True
+    return facts
+
+
+def _spec_of(tensor: onnxruntime.NodeArg) -> TensorSpec:
+    shape = tuple(size if isinstance(size, int) else -1 for size in tensor.shape)
+    return TensorSpec(tensor.name, onnx_session.numpy_dtype(tensor.type), shape)
 
 
 def _load(artifact: Artifact, threads: int) -> tuple[Runner, str]:
-    on_gpu = artifact.device == "gpu"
-    session = open_session(_graph(artifact), level=_level(artifact), threads=threads, gpu=on_gpu)
-    run, device = runner_of(session), "gpu" if CUDA in session.get_providers() else "cpu"
+    network = ragged.network_of(artifact) if ragged.is_ragged(artifact) else artifact
+    session = open_session(
+        network.folder / FILE,
+        level=_level(artifact),
+        threads=threads,
+        gpu=artifact.device == "gpu",
+        cuda_options={"use_tf32": str(int(artifact.facts.get("tf32", False)))},
+    )
+    device = "gpu" if CUDA in session.get_providers() else "cpu"
     if not ragged.is_ragged(artifact):
-        return run, device
-    together = ragged.in_process(artifact, run)
+        return runner_of(session), device
+    together = ragged.in_process(artifact, runner_of(session))
     return lambda inputs: together([inputs])[0], device
-
-
-def _graph(artifact: Artifact) -> Path:
-    return (ragged.network_of(artifact) if ragged.is_ragged(artifact) else artifact).folder / FILE
 
 
 def _profile(artifact: Artifact, inputs: Arrays, _: ServerInfo, trace: Path) -> Spent:
@@ -115,32 +159,50 @@ def _profile(artifact: Artifact, inputs: Arrays, _: ServerInfo, trace: Path) -> 
 
 
 def _level(artifact: Artifact) -> int:
-    return 0 if artifact.optimise else NO_OPTIMISATION
+    """Of graph optimisation, as Triton numbers it."""
+    if artifact.optimise:
+        return 0
+    return NO_OPTIMISATION
 
 
 def _stages(artifact: Artifact) -> dict[str, bool]:
     if artifact.facts.get("needs_gpu"):
         return {}
-    return {"exported": False, "optimised": True} if artifact.optimise else {"exported": False}
+    if artifact.optimise:
+        return {"exported": False, "optimised": True}
+    return {"exported": False}
 
 
 def _settings(artifact: Artifact, precision: str, serving: ServingConfig) -> Settings:
-    cuda = {"cuda": {"use_tf32": "0"}} if precision == "fp32" else {}  # TF32 would cost fp32 thirteen bits
-    engine = {"precision_mode": "FP32", **artifact.facts.get("profile", {})}
-    providers = {artifact.accelerator: engine, **cuda} if artifact.accelerator else cuda
     threads = {"intra_op_thread_count": str(serving.threads)}
-    return Settings(threads, providers if artifact.device == "gpu" else {}, _level(artifact) or None)
+    return Settings(threads, _accelerators(artifact, precision), _level(artifact) or None)
+
+
+def _accelerators(artifact: Artifact, precision: str) -> dict[str, dict[str, str]]:
+    """The CUDA provider uses TF32 unless it is told not to, which would cost fp32 thirteen bits."""
+    accelerators: dict[str, dict[str, str]] = {}
+    if artifact.device != "gpu":
+        return accelerators
+    if artifact.accelerator:
+        accelerators[artifact.accelerator] = {"precision_mode": "FP32", **artifact.facts.get("profile", {})}
+    if precision == "fp32":
+        accelerators["cuda"] = {"use_tf32": "0"}
+    elif precision == "tf32":
+        accelerators["cuda"] = {"use_tf32": "1"}
+    return accelerators
 
 
 def _served_as(model: ToServe) -> Servable:
     return ragged.served_as(model, _settings(model.artifact, model.precision, model.serving))
 
 
-def _faults(config: Any, artifact: Artifact) -> Iterator[str]:
+def _faults(config: ModelConfig, artifact: Artifact) -> Iterator[str]:
     for what, key, limit in (("IR version", "ir_version", MAX_IR), ("opset", "opset", MAX_OPSET)):
         if artifact.facts[key] > limit:
             yield f"the graph has {what} {artifact.facts[key]}, and Triton 24.10 loads up to {limit}"
-    inferred = {spec.name: spec.shape[bool(config.max_batch_size) :] for spec in artifact.outputs}
+    inferred = {spec.name: spec.shape for spec in artifact.outputs}
+    if config.max_batch_size:
+        inferred = {name: shape[1:] for name, shape in inferred.items()}
     for output in config.output:
         dims = tuple(output.reshape.shape if output.HasField("reshape") else output.dims)
         if dims != inferred.get(output.name, dims):
@@ -160,7 +222,11 @@ def _precision_of(file: Path) -> str:
     if any(re.search("Quantize|QLinear|Integer|NBits|^Q[A-Z]", node.op_type) for node in nodes):
         return "int8"
     types |= {ir.DataType(node.attributes.get_int("to", 0)) for node in nodes if node.op_type == "Cast"}
-    return "bf16" if ir.DataType.BFLOAT16 in types else "fp16" if ir.DataType.FLOAT16 in types else "fp32"
+    if ir.DataType.BFLOAT16 in types:
+        return "bf16"
+    if ir.DataType.FLOAT16 in types:
+        return "fp16"
+    return "fp32"
 
 
 def _all_optimised(candidates: Sequence[Candidate]) -> bool:
@@ -172,7 +238,7 @@ def _attends(candidates: Sequence[Candidate]) -> bool:
     return any(candidate.artifact.facts.get("attention") for candidate in candidates if candidate.artifact)
 
 
-def _has_attention(graph: Any) -> bool:
+def _has_attention(graph: onnx.GraphProto) -> bool:
     """Whether a Softmax weighs the rows of a product."""
     weights: set[str] = set()
     for node in graph.node:
@@ -183,9 +249,14 @@ def _has_attention(graph: Any) -> bool:
     return False
 
 
-_half, _int8, _fp8 = (partial(later, f"{__name__}.lowering:to_{name}") for name in ("half", "int8", "fp8"))
+_half = partial(later, f"{__name__}.lowering:to_half")
+_int8 = partial(later, f"{__name__}.lowering:to_int8")
+_fp8 = partial(later, f"{__name__}.lowering:to_fp8")
 _FROM_A_GRAPH = Start(starts_from="onnx")
-_ANYWHERE, _CPU, _GPU = ("cpu", "gpu"), ("cpu",), ("gpu",)
+_ANYWHERE = ("cpu", "gpu")
+_CPU = ("cpu",)
+_GPU = ("gpu",)
+_WITH_TF32 = When(round=2, devices=_GPU, least_capability=LEAST_CAPABILITY["tf32"])
 
 
 def _lowered(label: str, make: Callable[[Job], Exported], precision: str, devices: tuple[str, ...]) -> Route:
@@ -210,14 +281,26 @@ def _packed(precision: str, in_round: int, prefers: str | None = None) -> Route:
     return Route("packed", later(f"{__name__}.masked:to_packed"), precision, start=start, when=when)
 
 
+def _in_tf32(label: str) -> Route:
+    """The graph of the fp32 candidate with this label."""
+    twin = f"onnx-{label}-fp32"
+    start = replace(_FROM_A_GRAPH, prefers=twin, is_base=False)
+    return Route(label, _same_graph, "tf32", start=start, when=replace(_WITH_TF32, round=3, rests_on=twin))
+
+
 _OTHER_SETTINGS = (
     Route(
         "unoptimised",
-        partial(_served_otherwise, optimise=False),
+        _unoptimised,
         start=replace(_FROM_A_GRAPH, needs_export=True),
         when=When(round=2, wanted=_all_optimised),
     ),
     Route("trt", _accelerated, start=_FROM_A_GRAPH, when=When(round=2, devices=_GPU)),
+)
+_IN_TF32 = (
+    Route("", _same_graph, "tf32", start=_FROM_A_GRAPH, when=_WITH_TF32),
+    Route("trt", _accelerated, "tf32", start=replace(_FROM_A_GRAPH, is_base=False), when=_WITH_TF32),
+    *map(_in_tf32, ("fused", "ragged", "packed")),
 )
 _LOWERED = (
     _lowered("", _half(precision="fp16"), "fp16", _ANYWHERE),
@@ -237,7 +320,7 @@ _FUSED = (
     _fused(_half(precision="bf16"), "bf16", _GPU),
     _fused(_int8(calibrated=False), "int8", _CPU),
 )
-_RAGGED = _ragged("fp32", 2), _ragged("fp16", 3), _ragged("bf16", 3, _GPU), _ragged("int8", 3)
+_RAGGED = (_ragged("fp32", 2), _ragged("fp16", 3), _ragged("bf16", 3, _GPU), _ragged("int8", 3))
 _PACKED = (
     _packed("fp32", 2),
     _packed("fp16", 3),
@@ -251,7 +334,7 @@ BACKEND = Backend(
     served_as=_served_as,
     making=Making(
         write_files=later(f"{__name__}.graphs:save"),
-        derived=(*_OTHER_SETTINGS, *_LOWERED, *_FUSED, *_RAGGED, *_PACKED),
+        derived=(*_OTHER_SETTINGS, *_IN_TF32, *_LOWERED, *_FUSED, *_RAGGED, *_PACKED),
         describe=_describe,
         # int8 is laid out differently for a GPU
         key=lambda job: (job.server.device, job.gate.reference.padding, job.gate.reference.marks),

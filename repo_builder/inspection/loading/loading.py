@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from repo_builder.errors import UsageError
@@ -38,82 +39,96 @@ def load(source: Given, options: BuildOptions) -> Loaded:
     untouched = Snapshot(loaded_model.model, *loaded_model.code.hooks.values())
     if "get_preprocess" in loaded_model.code.hooks:
         loaded_model, samples, raw = _draw_both(loaded_model, options)
+        _put_fullest_first(samples, raw)
     else:
         samples = raw = draw(loaded_model, options, partial(first_run.accepts, loaded_model))
-    # The first sample shows how to call the model, and warms it up. So it is one with the most inputs that are filled.
-    first = max(range(len(raw.items)), key=lambda n: sum(array.size > 0 for array in samples.items[n].inputs.values()))
-    for items in {id(drawn): drawn.items for drawn in (samples, raw)}.values():
-        items.insert(0, items.pop(first))
+        _put_fullest_first(samples)
     loaded = Loaded(_claimed(loaded_model, samples), samples, raw, untouched)
     if options.max_metric_drop is not None:
-        if "get_metric" not in loaded_model.code.hooks:
-            raise UsageError("--max-metric-drop needs get_metric() in the model file. Add it, or state another gate.")
-        if any(sample.label is None for sample in loaded.samples.items):
-            raise UsageError("--max-metric-drop needs a label in every sample. Add them, or name them with --label.")
+        _check_metric(loaded)
     return loaded
+
+
+def _put_fullest_first(samples: Samples, *in_step: Samples) -> None:
+    """The first sample shows how to call the model, and warms it up. So it is one with the most inputs filled."""
+    filled = [sum(array.size > 0 for array in sample.inputs.values()) for sample in samples.items]
+    fullest = filled.index(max(filled))
+    for drawn in (samples, *in_step):
+        drawn.items.insert(0, drawn.items.pop(fullest))
+
+
+def _check_metric(loaded: Loaded) -> None:
+    if "get_metric" not in loaded.loaded_model.code.hooks:
+        raise UsageError("--max-metric-drop needs get_metric() in the model file. Add it, or state another gate.")
+    if any(sample.label is None for sample in loaded.samples.items):
+        raise UsageError("--max-metric-drop needs a label in every sample. Add them, or name them with --label.")
 
 
 def _front(loaded_model: LoadedModel) -> LoadedModel:
     """What a request meets first."""
     preprocess = loaded_model.code.hooks.get("get_preprocess")
-    return (
-        replace(loaded_model, model=preprocess, source=function.SOURCE, io=replace(loaded_model.io, names={}))
-        if preprocess
-        else loaded_model
-    )
+    if not preprocess:
+        return loaded_model
+    return replace(loaded_model, model=preprocess, source=function.SOURCE, io=replace(loaded_model.io, names={}))
 
 
 def _with_samples(loaded_model: LoadedModel, source: Given, options: BuildOptions) -> LoadedModel:
     if options.dataloader:
-        if tabular := sample_files.as_table(options.dataloader, loaded_model, options):
-            return tabular
-        readings = sample_files.readings(options.dataloader, _front(loaded_model), options)
-        takers = (one for one in readings if first_run.accepts(one, draw(one, replace(options, max_samples=1))))
-        read = next(takers, readings[-1]) if len(readings) > 1 else readings[0]
-        return replace(
-            read, model=loaded_model.model, source=loaded_model.source, io=replace(read.io, names=loaded_model.io.names)
-        )
-    if made := made_up.with_samples(loaded_model):
-        return made
+        return _with_samples_from(options.dataloader, loaded_model, options)
+    if with_made_up := made_up.with_samples(loaded_model):
+        return with_made_up
     if loaded_model.code.module:
         raise UsageError(f"{source} {NO_DATALOADER}")
     how = "Call build(model, samples)" if isinstance(source, InMemory) else "Name a file of them with --dataloader"
     raise UsageError(f"the model needs samples, since it does not say enough of its inputs to make any up. {how}.")
 
 
+def _with_samples_from(file: Path, loaded_model: LoadedModel, options: BuildOptions) -> LoadedModel:
+    """A file may be read in several ways. The first that the model accepts is taken, or else the last."""
+    if with_table := sample_files.as_table(file, loaded_model, options):
+        return with_table
+    readings = sample_files.readings(file, _front(loaded_model), options)
+    chosen = readings[-1]
+    if len(readings) > 1:
+        one_sample = replace(options, max_samples=1)
+        accepted = (reading for reading in readings if first_run.accepts(reading, draw(reading, one_sample)))
+        chosen = next(accepted, chosen)
+    io = replace(chosen.io, names=loaded_model.io.names)
+    return replace(chosen, model=loaded_model.model, source=loaded_model.source, io=io)
+
+
 def _claimed(loaded_model: LoadedModel, samples: Samples) -> LoadedModel:
-    def call(model: Any) -> Any:
+    """A plain function shows its framework only when it runs, and then goes to that framework's source."""
+    if loaded_model.source is not function.SOURCE:
+        return loaded_model
+
+    def call(model: object) -> object:
         with contextlib.suppress(Exception):  # inspection will say what is wrong
             return NativeModel(model, samples.layout, samples.classes).call(samples.items[0].inputs)
         return None
 
-    for source in SOURCES.values() if loaded_model.source is function.SOURCE else ():
-        if (model := source.claim(loaded_model.model, call)) is not None:
+    for source in SOURCES.values():
+        model = source.claim(loaded_model.model, call)
+        if model is not None:
             return replace(loaded_model, model=model, source=source)
     return loaded_model
 
 
 def _draw_both(loaded_model: LoadedModel, options: BuildOptions) -> tuple[LoadedModel, Samples, Samples]:
-    preprocess, stage = loaded_model.code.hooks["get_preprocess"], _front(loaded_model)
+    """For a model with a preprocess function: its own samples, and the raw ones that they were made of."""
+    stage = _front(loaded_model)
     raw = draw(stage, options, partial(first_run.accepts, stage))
     structure.without_torch(raw.layout["call"])
-    with running(f"the preprocess function rejects {raw.items[0].title}", "Make the samples match what it takes."):
-        made = NativeModel(preprocess, raw.layout, raw.classes).call(raw.items[0].inputs)
-    loaded_model = replace(
-        loaded_model, io=replace(loaded_model.io, context=context.kept_from_the_model(loaded_model, made))
-    )
-    pre = NativeModel(stages.Before(preprocess, loaded_model.io.context), raw.layout, raw.classes)
-    items = [piece for item in raw.items for piece in _pieces(pre, item, options.max_batch)]
+    first_result = preprocessed(NativeModel(stage.model, raw.layout, raw.classes), raw.items[0])
+    kept_back = context.kept_from_the_model(loaded_model, first_result)
+    loaded_model = replace(loaded_model, io=replace(loaded_model.io, context=kept_back))
 
-    loader = (
-        (0, context.for_the_model(preprocessed(pre, item), loaded_model.io.context), item.label) for item in items
-    )
-    drawn = draw(
-        replace(loaded_model, samples=replace(loaded_model.samples, loader=loader, yields_triples=True)),
-        replace(options, max_samples=len(items)),
-    )
-    titled = [replace(own, title=item.title) for own, item in zip(drawn.items, items, strict=False)]
-    return loaded_model, replace(drawn, items=titled), replace(raw, items=items[: len(titled)])
+    pre = NativeModel(stages.Before(stage.model, kept_back), raw.layout, raw.classes)
+    pieces = [piece for sample in raw.items for piece in _pieces(pre, sample, options.max_batch)]
+    triples = ((0, context.for_the_model(preprocessed(pre, piece), kept_back), piece.label) for piece in pieces)
+    drawn = draw(loaded_model.with_loader(triples), replace(options, max_samples=len(pieces)))
+    titled = [replace(sample, title=piece.title) for sample, piece in zip(drawn.items, pieces, strict=False)]
+    return loaded_model, replace(drawn, items=titled), replace(raw, items=pieces[: len(titled)])
 
 
 def preprocessed(pre: NativeModel, sample: Sample) -> Any:
@@ -124,16 +139,19 @@ def preprocessed(pre: NativeModel, sample: Sample) -> Any:
 def _pieces(pre: NativeModel, sample: Sample, size: int) -> Iterator[Sample]:
     """A sample with more rows than one request may have becomes several, if preprocessing keeps its rows apart."""
     rows = shared_rows(sample.inputs)
-    if rows and rows > size:
-        result = preprocessed(pre, sample)
-        with contextlib.suppress(structure.StructureError):
-            tree = structure.outline(result, "", {}, strings.data_paths(result, (), "", lists=True))
-            if all(n["rank"] and len(value) == rows for n, value, _ in structure.leaves(tree, result, "")):
-                for start in range(0, rows, size):
-                    stop = min(rows, start + size)
-                    title = f"rows {start} to {stop - 1} of {sample.title}"
-                    yield Sample(
-                        title, take_rows(sample.inputs, start, stop), label_rows(sample.label, rows, start, stop)
-                    )
-                return
-    yield sample
+    if not rows or rows <= size or not _has_rows(preprocessed(pre, sample), rows):
+        yield sample
+        return
+    for start in range(0, rows, size):
+        stop = min(rows, start + size)
+        title = f"rows {start} to {stop - 1} of {sample.title}"
+        yield Sample(title, take_rows(sample.inputs, start, stop), label_rows(sample.label, rows, start, stop))
+
+
+def _has_rows(result: object, rows: int) -> bool:
+    """Whether each tensor in it has this many."""
+    try:
+        tree = structure.outline(result, "", {}, strings.data_paths(result, (), "", lists=True))
+        return all(node["rank"] and len(value) == rows for node, value, _ in structure.leaves(tree, result, ""))
+    except structure.StructureError:
+        return False

@@ -22,6 +22,10 @@ from repo_builder.worker.forks import Lost, Task, isolated
 
 T = TypeVar("T")
 
+_SECONDS_TO_DISTURB = 30  # for changing the weights, before the first answer
+_BLOCK = 99991  # numbers that are changed at a time. It is a prime, so that no two rows of a matrix change alike.
+_BFLOAT16_EXPONENT = 0x7F80
+
 
 @dataclass(frozen=True)
 class NativeRunner:
@@ -38,39 +42,48 @@ class NativeRunner:
         self, question: Callable[[Arrays], T], inputs: Sequence[Arrays], seed: int | None = None
     ) -> Iterator[T | Lost]:
         """Yield `question(i)` for each input, or why there is no answer. A seed turns on the rounding noise."""
-
-        width = max(1, min(self.width if self.forks else 1, len(inputs)))
-
-        def work(numbers: Sequence[int]) -> Iterator[T | Lost]:
-            if self.forks:
-                _limit_memory(width)
-            if width > 1 and (torch := sys.modules.get("torch")):
-                torch.set_num_threads(max(1, machine.cpu_count() // width))
-            weights = self.loaded_model.weights.arrays if seed is not None else []
-            for array in weights:
-                _flip_low_bits(array, seed or 0)
-            try:
-                for item in (inputs[number] for number in numbers):
-                    try:
-                        with np.errstate(all="ignore"):
-                            answer: T | Lost = question(item if seed is None else _jittered(item, seed, self.hints))
-                    except Exception as error:
-                        answer = Lost(describe(error, 160))
-                    yield answer
-            finally:
-                for array in [] if self.forks else weights:
-                    _flip_low_bits(array, seed or 0)
-
-        shares = [list(range(start, len(inputs), width)) for start in range(width)]
-        results, done, lead = dict[int, T | Lost](), 0, 0 if seed is None else 30  # time to change the weights
-        while shares := [share for share in shares if share]:  # a fork that is lost costs one input; the next goes on
-            tasks = [Task(partial(work, tuple(share)), self.log, self.forks) for share in shares]
+        width = 1
+        if self.forks:
+            width = max(1, min(self.width, len(inputs)))
+        lead = 0 if seed is None else _SECONDS_TO_DISTURB
+        queues = [list(range(start, len(inputs), width)) for start in range(width)]
+        early: dict[int, T | Lost] = {}  # by the input's number, until those before it have been yielded
+        next_number = 0
+        # A fork that is lost costs one input. Another then goes on with the rest of its queue.
+        while queues := [queue for queue in queues if queue]:
+            shares = [[inputs[number] for number in queue] for queue in queues]
+            tasks = [
+                Task(partial(self._answers, question, share, seed, width), self.log, self.forks) for share in shares
+            ]
             for index, result in isolated(tasks, width * self.timeout, lead=lead, width=width):
-                if shares[index]:
-                    results[shares[index].pop(0)] = result
-                while done in results:
-                    done += 1
-                    yield results.pop(done - 1)
+                if queues[index]:
+                    early[queues[index].pop(0)] = result
+                while next_number in early:
+                    yield early.pop(next_number)
+                    next_number += 1
+
+    def _answers(
+        self, question: Callable[[Arrays], T], inputs: Sequence[Arrays], seed: int | None, width: int
+    ) -> Iterator[T | Lost]:
+        """The work of one of `width` forks."""
+        if self.forks:
+            _limit_memory(width)
+        if width > 1 and (torch := sys.modules.get("torch")):
+            torch.set_num_threads(max(1, machine.cpu_count() // width))
+        if seed is None:
+            yield from (_answer(question, item) for item in inputs)
+            return
+        self._flip_weights(seed)
+        try:
+            yield from (_answer(question, _jittered(item, seed, self.hints)) for item in inputs)
+        finally:
+            if not self.forks:  # a fork's weights end with it
+                self._flip_weights(seed)
+
+    def _flip_weights(self, seed: int) -> None:
+        for array in self.loaded_model.weights.arrays:
+            if array.dtype.kind == "f" or self.disturbs_bfloat16:
+                _flip_low_bits(array, seed)
 
     def noise(
         self, native: Callable[[Arrays], Arrays], inputs: Sequence[Arrays], answers: Sequence[Arrays], draws: int
@@ -83,20 +96,38 @@ class NativeRunner:
                 moved = np.inf if isinstance(other, Lost) else distance(other[name], want)
                 noise[number][name] = max(noise[number][name], moved)
 
-        for seed in range(0 if self.loaded_model.judging.stepwise else draws):
-            for number, other in enumerate(self.ask(native, inputs, seed)):
-                note(number, other)
-        if rounding := self.loaded_model.source.other_rounding:
-
-            def otherwise(item: Arrays) -> Arrays:
-                with rounding():
-                    return native(item)
-
-            huge = [number for number, item in enumerate(inputs) if _is_huge(item)]
-            for number, other in zip(huge, self.ask(otherwise, [inputs[number] for number in huge]), strict=True):
-                if not isinstance(other, Lost):
+        if not self.loaded_model.judging.stepwise:
+            for seed in range(draws):
+                for number, other in enumerate(self.ask(native, inputs, seed)):
                     note(number, other)
+        for number, other in self._with_other_rounding(native, inputs):
+            note(number, other)
         return noise
+
+    def _with_other_rounding(
+        self, native: Callable[[Arrays], Arrays], inputs: Sequence[Arrays]
+    ) -> Iterator[tuple[int, Arrays]]:
+        """For each input on which that could show, its number and its answer when operators round otherwise."""
+        other_rounding = self.loaded_model.source.other_rounding
+        if not other_rounding:
+            return
+
+        def answer(item: Arrays) -> Arrays:
+            with other_rounding():
+                return native(item)
+
+        huge = {number: item for number, item in enumerate(inputs) if _is_huge(item)}
+        for number, other in zip(huge, self.ask(answer, list(huge.values())), strict=True):
+            if not isinstance(other, Lost):
+                yield number, other
+
+
+def _answer(question: Callable[[Arrays], T], inputs: Arrays) -> T | Lost:
+    try:
+        with np.errstate(all="ignore"):
+            return question(inputs)
+    except Exception as error:
+        return Lost(describe(error, 160))
 
 
 def _is_huge(inputs: Arrays) -> bool:
@@ -117,16 +148,22 @@ def _jittered(inputs: Arrays, seed: int, hints: Hints) -> Arrays:
 
 
 def _flip_low_bits(array: Array, seed: int) -> None:
-    """Change the last two bits (one for float16) of each normal number, in place. Doing it again undoes it."""
+    """Change the last two bits (one for 16-bit types) of each normal number, in place. Doing it again undoes it."""
     flat = array.reshape(-1)
     unsigned = np.dtype(f"u{array.itemsize}")
-    pattern = (
-        np.random.default_rng(seed).integers(0, 2 if array.itemsize == 2 else 4, min(flat.size, 99991)).astype(unsigned)
-    )
-    for start in range(0, flat.size, 99991):
-        block = flat[start : start + 99991]
-        normal = np.isfinite(block) & (np.abs(block) >= np.finfo(array.dtype).tiny)
-        block.view(unsigned)[:] ^= pattern[: block.size] * normal
+    bits = 1 if array.itemsize == 2 else 2
+    pattern = np.random.default_rng(seed).integers(0, 2**bits, min(flat.size, _BLOCK)).astype(unsigned)
+    for start in range(0, flat.size, _BLOCK):
+        block = flat[start : start + _BLOCK]
+        block.view(unsigned)[:] ^= np.where(_are_normal(block), pattern[: block.size], 0)
+
+
+def _are_normal(numbers: Array) -> Array:
+    """Neither zero, subnormal, infinite nor NaN. NumPy has no bfloat16, so such numbers come as their bits."""
+    if numbers.dtype.kind == "f":
+        return np.asarray(np.isfinite(numbers) & (np.abs(numbers) >= np.finfo(numbers.dtype).tiny))
+    exponents = numbers & _BFLOAT16_EXPONENT
+    return np.asarray((exponents != 0) & (exponents != _BFLOAT16_EXPONENT))
 
 
 def _limit_memory(forks: int) -> None:

@@ -1,73 +1,91 @@
 """The reference of a model that generates text: what its own call gives for each sample and probe, one at a time."""
 
-import collections
-from collections.abc import Mapping, Sequence
-from typing import Any
+from __future__ import annotations
 
-import numpy as np
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.accuracy.gate import Gate, Opinion
 from repo_builder.domain import Case, Reference, Signature, TensorSpec
 from repo_builder.errors import UsageError, describe
+from repo_builder.inspection.loading import native_gpu
+from repo_builder.inspection.loading.native_gpu import NativeGpu
 from repo_builder.inspection.loading.samples import Samples, label_rows
 from repo_builder.inspection.services import generation_native
-from repo_builder.inspection.services.generation_native import Call, Refused
+from repo_builder.inspection.services.generation_cases import CaseMaker
+from repo_builder.inspection.services.generation_native import Call
 from repo_builder.inspection.services.generation_probes import Probe, probes
 from repo_builder.interfaces import LoadedModel, Network, TextGenerator
 from repo_builder.options import BuildOptions
-from repo_builder.runtime.generation import UNFINISHED
 from repo_builder.runtime.generation_facts import messages_in
-from repo_builder.runtime.generation_fields import FIELDS, TENSORS
+from repo_builder.runtime.generation_fields import TENSORS
 from repo_builder.runtime.native import NativeModel
-from repo_builder.runtime.structure import Array, Arrays
+from repo_builder.runtime.structure import Arrays, Node
+from repo_builder.worker.forks import Lost
 from repo_builder.worker.user_code import running
+
+if TYPE_CHECKING:
+    import torch
 
 _TOKENS = 32  # that are compared for a sample
 _MOST_SAMPLES = 32
-_ROUNDING = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}  # of the largest logit
+
+Continuation = tuple[Call, tuple[int, ...]]  # a sample, and the tokens that a candidate wrote for it
+
+
+@dataclass(frozen=True)
+class _GeneratingNetwork(Network):
+    gpu: NativeGpu | None = None  # in a build for one
 
 
 def inspect(
     loaded_model: LoadedModel, drawn: Samples, options: BuildOptions, store: CaseStore
 ) -> tuple[Network, Reference]:
-    writer, notes = loaded_model.model, [*loaded_model.notes, *drawn.notes]
+    generator = loaded_model.model
+    notes = [*loaded_model.notes, *drawn.notes]
     store.folder.mkdir(parents=True)
-    samples = _samples(writer, drawn)
+    samples = _samples(generator, drawn)
     if len(samples) > _MOST_SAMPLES and "max_samples" not in options.stated:
         used = f"{_MOST_SAMPLES} of {len(samples)} prompts"
         notes.append(f"Only {used} are used, evenly spaced; --max-samples raises that.")
         samples = [samples[step * len(samples) // _MOST_SAMPLES] for step in range(_MOST_SAMPLES)]
-    signature, cases, labels, dropped = _signature(writer), list[Case](), {}, {}
+    further = probes(generator, [sample.call for sample in samples])
+    asked = [*samples, *(probe for probe in further if probe.kind not in options.skip_probes)]
 
-    def keep(probe: Probe, inputs: Arrays, answer: Arrays) -> None:
-        shapes = tuple(inputs[spec.name].shape if spec.name in inputs else () for spec in signature.inputs)
-        case = Case(f"{probe.kind}-{len(cases)}", probe.kind, probe.title, 1, shapes)
+    make_case = CaseMaker(generator, options.atol, options.for_gpu)
+    gpu = None
+    from_the_gpu: dict[int, tuple[Arrays, Arrays]] = {}
+    if options.for_gpu:
+        gpu = NativeGpu.of(generator.model, store.folder, options)
+        results = gpu.ask(make_case, asked)
+        from_the_gpu = {number: result for number, result in enumerate(results) if not isinstance(result, Lost)}
+        notes += native_gpu.notes_on(results, generator.dtype)
+
+    signature = _signature(generator)
+    cases: list[Case] = []
+    labels: dict[str, object] = {}
+    dropped: dict[str, str] = {}
+    for number, probe in enumerate(asked):
+        made = from_the_gpu.get(number) or _on_the_host(make_case, probe)
+        if isinstance(made, Lost):
+            dropped[probe.title] = made.reason
+            continue
+        request, answer = made
+        if probe.kind == "sample" and "refusal" in answer:
+            raise UsageError(f"{probe.title} cannot be used: {answer['refusal'][0].decode()}")
+        case = Case(f"{probe.kind}-{len(cases)}", probe.kind, probe.title, 1, _shapes(signature, request))
+        store.save(case, request, answer)
         cases.append(case)
-        store.save(case, inputs, answer)
         labels[case.id] = probe.label
 
-    for sample in samples:
-        with running(f"the model rejects {sample.title}", "Make the samples match what the model takes."):
-            inputs, answer = _case(writer, sample, options)
-        if "refusal" in answer:
-            raise UsageError(f"{sample.title} cannot be used: {answer['refusal'][0].decode()}")
-        keep(sample, inputs, answer)
-    for probe in probes(writer, [sample.call for sample in samples]):
-        if probe.kind in options.skip_probes:
-            continue
-        try:
-            inputs, answer = _case(writer, probe, options)
-        except Exception as error:
-            dropped[probe.title] = f"the model raised {describe(error, 120)}"
-        else:
-            keep(probe, inputs, answer)
     reference = Reference(
         source=loaded_model.source.name,
         signature=signature,
         cases=tuple(cases),
         scales={},
-        coarsest_float=writer.dtype,
+        coarsest_float=generator.dtype,
         weight_bytes=loaded_model.weights.size or 0,
         has_verify="get_verify_function" in loaded_model.code.hooks,
         dropped_probes=dropped,
@@ -75,165 +93,133 @@ def inspect(
         made_up=loaded_model.samples.made_up,
         origin=loaded_model.origin,
     )
-    native = NativeModel(writer, signature.layout, {})
-    return Network(loaded_model, native, (), True, labels, lambda inputs: [None] * len(inputs)), reference
+    native = NativeModel(generator, signature.layout, {})
+    network = _GeneratingNetwork(
+        loaded_model,
+        native,
+        axes=(),
+        forkable=True,
+        labels=labels,
+        examine=lambda inputs: [None] * len(inputs),
+        gpu=gpu,
+    )
+    return network, reference
 
 
-def _samples(writer: TextGenerator, drawn: Samples) -> list[Probe]:
+def _on_the_host(make_case: CaseMaker, probe: Probe) -> tuple[Arrays, Arrays] | Lost:
+    """The model may reject a probe, but not a sample."""
+    if probe.kind == "sample":
+        with running(f"the model rejects {probe.title}", "Make the samples match what the model takes."):
+            return make_case(probe)
+    try:
+        return make_case(probe)
+    except Exception as error:
+        return Lost(f"the model raised {describe(error, 120)}")
+
+
+def _shapes(signature: Signature, request: Arrays) -> tuple[tuple[int, ...], ...]:
+    shapes = {name: array.shape for name, array in request.items()}
+    return tuple(shapes.get(spec.name, ()) for spec in signature.inputs)
+
+
+def _samples(generator: TextGenerator, drawn: Samples) -> list[Probe]:
+    """One for each row."""
     samples = []
     for item in drawn.items:
         rows = next(iter(item.inputs.values())).ravel()
         for number, row in enumerate(rows):
             title = item.title if len(rows) == 1 else f"row {number} of {item.title}"
             label = label_rows(item.label, len(rows), number, number + 1)
-            samples.append(Probe("sample", title, Call(row, _TOKENS, chat=_is_chat(writer, row)), label=label))
+            samples.append(Probe("sample", title, Call(row, _TOKENS, chat=_is_chat(generator, row)), label=label))
     return samples
 
 
-def _is_chat(writer: TextGenerator, content: bytes) -> bool:
+def _is_chat(generator: TextGenerator, content: bytes) -> bool:
     """A sample that is a JSON list of messages is sent with `chat`."""
-    if writer.extractor or not writer.tokenizer.chat_template:
+    if generator.extractor or not generator.tokenizer.chat_template:
         return False
     text = content.decode()
     return messages_in(text) != [{"role": "user", "content": text}]
 
 
-def _signature(writer: TextGenerator) -> Signature:
-    def tree(name: str) -> dict[str, Any]:
-        item = {
-            "type": "tensor",
-            "name": name,
-            "form": "bytes" if name == "audio" else "str",
-            "rank": 1,
-            "holder": "list",
-        }
-        return {"type": "dict", "keys": [name], "items": [item]}
-
-    takes = writer.facts.takes
-    settings = (
-        TensorSpec(name, dtype, (-1 if name == "stop" else 1,), optional=True) for name, dtype in TENSORS.items()
+def _signature(generator: TextGenerator) -> Signature:
+    prompt = generator.facts.takes
+    inputs = [TensorSpec(prompt, "object", (1,))]
+    for name, dtype in TENSORS.items():
+        length = -1 if name == "stop" else 1
+        inputs.append(TensorSpec(name, dtype, (length,), optional=True))
+    outputs = (
+        TensorSpec("text_output", "object", (1,)),
+        TensorSpec("num_output_tokens", "uint32", (1,)),
+        TensorSpec("token_ids", "int32", (-1,)),
     )
-    outputs = {"text_output": ("object", (1,)), "num_output_tokens": ("uint32", (1,)), "token_ids": ("int32", (-1,))}
-    parameters: dict[str, Any] = {"positional": [takes], "rest": None, "defaults": {}}
-    layout = {"version": 4, "generation": {"takes": takes}, "parameters": parameters, "call": tree(takes)}
-    return Signature(
-        (TensorSpec(takes, "object", (1,)), *settings),
-        tuple(TensorSpec(name, *form) for name, form in outputs.items()),
-        layout | {"result": tree("text_output")},
-        0,
-        "the engine forms its own batches",
-    )
-
-
-def _strings(*texts: str) -> Array:
-    return np.array([text.encode() for text in texts], object)
-
-
-def _fields_of(call: Call) -> dict[str, Any]:
-    fields = {"max_tokens": call.max_tokens, "seed": call.seed, **(call.sampling or {})}
-    if call.sampling is not None and "temperature" not in fields:
-        fields["do_sample"] = True
-    return {name: value for name, value in fields.items() if value is not None}
-
-
-def _case(writer: TextGenerator, probe: Probe, options: BuildOptions) -> tuple[Arrays, Arrays]:
-    """The request, and what `kinds.generation` holds the reply to."""
-    call = probe.call
-    fields = probe.fields or _fields_of(call)
-    inputs = {writer.facts.takes: np.array([call.content], object)}
-    inputs |= {name: np.array([value], FIELDS.get(name)) for name, value in fields.items()}
-    if call.chat:
-        inputs["chat"] = np.array([True])
-    if probe.is_bad:
-        (name,) = fields
-        return inputs, {"refusal": _strings(f"it cannot honour {probe.title}"), "field": _strings(name)}
-    try:
-        if probe.draws:
-            return inputs, _chances(writer, call) | {"draws": np.array([probe.draws])}
-        answer = _answer(writer, call, options)
-    except Refused as error:
-        return inputs, {"refusal": _strings(str(error))}
-    if probe.stops:
-        return _with_a_stop(writer, call, inputs, answer)
-    return inputs, answer
-
-
-def _answer(writer: TextGenerator, call: Call, options: BuildOptions) -> Arrays:
-    """`ties` has, for each step, the token that rounding could have put first, or else -1."""
-    ties: list[int] = []
-
-    def note_tie(scores: Any) -> None:
-        (best, second), (_, runner_up) = (side.tolist() for side in scores[0].float().topk(2))
-        largest = scores[scores.abs() < 1e30].abs().max().item()  # a banned token's score is past that
-        rounding = max(_ROUNDING.get(writer.dtype, 0) * largest, options.atol or 0)
-        ties.append(runner_up if best - second <= rounding else -1)
-
-    is_greedy = call.sampling is None and not writer.looks_ahead
-    made = generation_native.written(writer, call, note_tie if is_greedy else None)
-    answer = {
-        "text_output": _strings(made.text),
-        "token_ids": np.array([token for token in made.tokens if token not in writer.facts.end_tokens], np.int32),
-        "ties": np.array(ties or [-1] * len(made.tokens), np.int32),
-        "end_tokens": np.array(writer.facts.end_tokens, np.int32),
+    layout = {
+        "version": 4,
+        "generation": {"takes": prompt},
+        "parameters": {"positional": [prompt], "rest": None, "defaults": {}},
+        "call": _tree_of_one_list(prompt),
+        "result": _tree_of_one_list("text_output"),
     }
-    if call.seed is not None:
-        answer["is_drawn"] = np.array([True])
-    return answer
+    return Signature(tuple(inputs), outputs, layout, 0, "the engine forms its own batches")
 
 
-def _with_a_stop(writer: TextGenerator, call: Call, inputs: Arrays, answer: Arrays) -> tuple[Arrays, Arrays]:
-    """The answer ends with the token that completes the stop, and its text ends before the stop."""
-    tokens, stops = answer["token_ids"].tolist(), ["a stop that never comes"]
-    texts = [writer.facts.decoded(writer.tokenizer, tokens[: count + 1]) for count in range(len(tokens))]
-    whole = texts[-1] if texts else ""
-    pairs = (whole[start : start + 2] for start in range(len(whole) // 2, len(whole) - 1))
-    if stop := next((pair for pair in pairs if UNFINISHED not in pair), None):
-        count, text = next((number + 1, text) for number, text in enumerate(texts) if stop in text)
-        stops.append(stop)
-        answer["text_output"] = _strings(generation_native.text_of(writer, call, []) + text.partition(stop)[0])
-        answer["token_ids"] = answer["token_ids"][:count]
-    return inputs | {"stop": _strings(*stops)}, answer
+def _tree_of_one_list(name: str) -> Node:
+    form = "bytes" if name == "audio" else "str"
+    tensor = {"type": "tensor", "name": name, "form": form, "rank": 1, "holder": "list"}
+    return {"type": "dict", "keys": [name], "items": [tensor]}
 
 
-def _chances(writer: TextGenerator, call: Call) -> Arrays:
-    """Of each text that the call can give, from the likeliest down."""
-    shares: dict[str, float] = collections.defaultdict(float)
-    for tokens, chance in generation_native.chances(writer, call).items():
-        shares[generation_native.text_of(writer, call, tokens)] += chance
-    texts = sorted(shares, key=shares.__getitem__, reverse=True)
-    return {"texts": _strings(*texts), "chances": np.array([shares[text] for text in texts])}
-
-
-def agreement(writer: TextGenerator, gate: Gate, answers: dict[str, Arrays]) -> Opinion:
+def agreement(network: Network, gate: Gate, answers: dict[str, Arrays]) -> Opinion:
     """Teacher forcing: the share of a candidate's tokens that the native model, given those before, also picks."""
-    counts, known = [], dict[tuple[str, tuple[int, ...]], tuple[int, int]]()
+    assert isinstance(network, _GeneratingNetwork)
+    generator = network.loaded_model.model
+    counts: list[tuple[int, int]] = []  # for each answer: the steps that agree, and all its steps
+    differing: list[Continuation] = []
     for case in gate.reference.samples:
-        want = gate.store.answer(case)
+        request = gate.store.inputs(case)
+        expected = gate.store.answer(case)
+        call = Call(request[generator.facts.takes][0], _TOKENS, chat="chat" in request)
         for answer in (answer for key, answer in answers.items() if key.partition("#")[0] == case.id):
             tokens = tuple(answer["token_ids"].tolist())
-            if not tokens and (text := answer["text_output"][0].decode()):  # its engine gives only text
-                tokens = tuple(writer.tokenizer(text, add_special_tokens=False)["input_ids"])
-            if tokens == tuple(want["token_ids"].tolist()):
-                known[case.id, tokens] = len(want["ties"]), len(want["ties"])
-            elif (case.id, tokens) not in known:
-                known[case.id, tokens] = _forced(writer, gate.store.inputs(case), tokens)
-            counts.append(known[case.id, tokens])
-    return Opinion(None, {"top1": sum(same for same, _ in counts) / max(1, sum(steps for _, steps in counts))})
+            if tokens == tuple(expected["token_ids"].tolist()):
+                counts.append((len(expected["ties"]), len(expected["ties"])))
+            else:
+                differing.append((call, tokens))
+    forced = _force_all(generator, network.gpu, list(dict.fromkeys(differing)))
+    counts += [forced[continuation] for continuation in differing]
+    agreeing = sum(agreeing for agreeing, _ in counts)
+    steps = sum(steps for _, steps in counts)
+    return Opinion(None, {"top1": agreeing / max(1, steps)})
 
 
-def _forced(writer: TextGenerator, inputs: Mapping[str, Array], tokens: Sequence[int]) -> tuple[int, int]:
-    call = Call(inputs[writer.facts.takes][0], _TOKENS, chat="chat" in inputs)
-    same, ends = list[bool](), writer.facts.end_tokens
-    if writer.looks_ahead:  # no one step chooses a token, so these count only up to the first difference
-        own = generation_native.written(writer, call).tokens
-        pairs = enumerate(zip(tokens, own, strict=False))
-        agreed = next((step for step, (ours, theirs) in pairs if ours != theirs), min(len(tokens), len(own)))
-        return agreed, agreed + 1
+def _force_all(
+    generator: TextGenerator, gpu: NativeGpu | None, continuations: Sequence[Continuation]
+) -> dict[Continuation, tuple[int, int]]:
+    """On the GPU where that works: the server may have left too little of its memory."""
+    counts = {}
+    if gpu:
+        results = gpu.ask(lambda continuation: _force(generator, *continuation), continuations)
+        counts = {
+            asked: result for asked, result in zip(continuations, results, strict=True) if not isinstance(result, Lost)
+        }
+    return {asked: counts.get(asked) or _force(generator, *asked) for asked in continuations}
 
-    def force(scores: Any) -> None:
-        own, theirs = scores[0].argmax().item(), tokens[len(same) : len(same) + 1] or ends
-        same.append(own in theirs)
-        generation_native.force(scores, theirs[0] if theirs else own)
 
-    generation_native.written(writer, call, force)
-    return sum(same), len(same)
+def _force(generator: TextGenerator, call: Call, tokens: Sequence[int]) -> tuple[int, int]:
+    """At how many steps the native model would have written the same token, and how many steps there were."""
+    if generator.looks_ahead:  # no one step chooses a token, so these count only up to the first difference
+        native_tokens = generation_native.written(generator, call).tokens
+        shared = min(len(tokens), len(native_tokens))
+        agreeing = next((step for step in range(shared) if tokens[step] != native_tokens[step]), shared)
+        return agreeing, agreeing + 1
+    agrees: list[bool] = []
+
+    def compare_and_force(scores: torch.Tensor) -> None:
+        step = len(agrees)
+        native_token = int(scores[0].argmax())
+        accepted = tokens[step : step + 1] or generator.facts.end_tokens
+        agrees.append(native_token in accepted)
+        generation_native.force(scores, accepted[0] if accepted else native_token)
+
+    generation_native.written(generator, call, compare_and_force)
+    return sum(agrees), len(agrees)

@@ -1,20 +1,26 @@
 """The user's own call to a model that generates text: its pipeline, or its tokenizer and its `generate`.
 
-Nothing here goes through the code that serves the model, since that is what these answers judge.
+Nothing here goes through the code that serves the model, since that is what these answers judge. The call runs
+wherever the model is.
 """
+
+from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 from repo_builder.interfaces import TextGenerator
 from repo_builder.runtime.generation_facts import messages_in, waveform
 from repo_builder.worker.host import report
 
+if TYPE_CHECKING:
+    import torch
+
 #: Gets each step's scores, after the config's penalties and before any sampling. It may change them in place.
-Watcher = Callable[[Any], None]
+Watcher = Callable[["torch.Tensor"], None]
 
 
 class Refused(Exception):
@@ -26,7 +32,7 @@ class Call:
     content: bytes
     max_tokens: int | None = None
     chat: bool = False
-    sampling: Mapping[str, Any] | None = None  # arguments of `generate`, or None for do_sample=False
+    sampling: Mapping[str, float] | None = None  # arguments of `generate`, or None for do_sample=False
     seed: int | None = None
 
 
@@ -34,147 +40,169 @@ class Call:
 class Written:
     text: str
     tokens: list[int]  # the new ones, with any end token
-    scores: Sequence[Any] = field(default=())  # that each step drew from, if they were asked for
+    scores: Sequence[torch.Tensor] = ()  # that each step drew from, if they were asked for
 
 
-def written(writer: TextGenerator, call: Call, watcher: Watcher | None = None, *, scores: bool = False) -> Written:
+def written(generator: TextGenerator, call: Call, watcher: Watcher | None = None, *, scores: bool = False) -> Written:
     import transformers
 
-    def watch(_: Any, step: Any) -> Any:
+    def watch(_tokens: torch.Tensor, step_scores: torch.Tensor) -> torch.Tensor:
         report()
         if watcher:
-            watcher(step)
-        return step
+            watcher(step_scores)
+        return step_scores
 
-    arguments = _arguments(writer, call) | {"logits_processor": transformers.LogitsProcessorList([watch])}
+    arguments = _arguments(generator, call)
+    arguments["logits_processor"] = transformers.LogitsProcessorList([watch])
     if scores:
         arguments |= {"output_scores": True, "return_dict_in_generate": True}
-    ask = _of_pipeline if writer.pipeline else _of_model
-    made = ask(writer, call, arguments)
+    if generator.pipeline:
+        answer = _by_the_pipeline(generator, call, arguments)
+    else:
+        answer = _by_the_model(generator, call, arguments)
     try:
-        writer.facts.refuse_a_second_pass(made.tokens)
+        generator.facts.refuse_a_second_pass(answer.tokens)
     except ValueError as error:
         raise Refused(str(error)) from None
-    return made
+    return answer
 
 
-def _arguments(writer: TextGenerator, call: Call) -> dict[str, Any]:
+def _arguments(generator: TextGenerator, call: Call) -> dict[str, object]:
     """A length is stated only if the request states one, the model has none, or the context is too short for it."""
-    facts = writer.facts
+    facts = generator.facts
     try:
-        length = len(writer.prompt_of(call.content, chat=call.chat))
+        length = len(generator.prompt_of(call.content, chat=call.chat))
         room = facts.room(length, call.max_tokens)
     except ValueError as error:
         raise Refused(str(error)) from None
-    arguments = {"do_sample": call.sampling is not None, **(call.sampling or {})}
-    if call.max_tokens or not (facts.max_new_tokens or facts.max_length) or room < facts.wanted(length, None):
+    arguments: dict[str, object] = {"do_sample": call.sampling is not None, **(call.sampling or {})}
+    has_a_length = facts.max_new_tokens or facts.max_length
+    if call.max_tokens or not has_a_length or room < facts.wanted(length, None):
         arguments["max_new_tokens"] = room
-    if "stop_strings" in writer.config:
-        arguments["tokenizer"] = writer.tokenizer
-    if writer.extractor:  # Whisper samples if it is given a temperature, whatever do_sample says
-        arguments.setdefault("temperature", writer.config.get("temperature", 1.0) if arguments["do_sample"] else 0.0)
-        arguments["monitor_progress"] = _one_pass(writer)
+    if "stop_strings" in generator.config:
+        arguments["tokenizer"] = generator.tokenizer
+    if generator.extractor:  # Whisper samples if it is given a temperature, whatever do_sample says
+        temperature = generator.config.get("temperature", 1.0) if arguments["do_sample"] else 0.0
+        arguments.setdefault("temperature", temperature)
+        arguments["monitor_progress"] = _refuser_of_a_second_pass()
     return arguments
 
 
-def _one_pass(writer: TextGenerator) -> Callable[[Any], None]:
-    """A second pass is not served, and may start where the first did, for ever."""
-    passes: list[Any] = []
+def _refuser_of_a_second_pass() -> Callable[[object], None]:
+    """Whisper calls it before each pass. A second is not served, and may start where the first did, for ever."""
+    has_started = False
 
-    def count(progress: Any) -> None:
-        passes.append(progress)
-        if len(passes) > 1:
+    def before_a_pass(_progress: object) -> None:
+        nonlocal has_started
+        if has_started:
             raise Refused("Whisper would transcribe this audio in several passes, which is not served. Cut it.")
+        has_started = True
 
-    return count
+    return before_a_pass
 
 
-def _seeded(generate: Callable[..., Any], seed: int | None, arguments: Mapping[str, Any]) -> Any:
-    """The seed is set this late since a speech pipeline first draws a number for its data loader."""
+def _seed(call: Call) -> None:
+    """Call it right before `generate`, since a speech pipeline first draws a number for its data loader."""
     import torch
 
-    if seed is not None:
-        torch.manual_seed(seed)
-    return generate(**arguments)
+    if call.seed is not None:
+        torch.manual_seed(call.seed)
 
 
-def _of_model(writer: TextGenerator, call: Call, arguments: dict[str, Any]) -> Written:
-    tokenizer, extractor, as_torch = writer.tokenizer, writer.extractor, {"return_tensors": "pt"}
-    if extractor:
-        given = extractor(waveform(extractor, call.content), sampling_rate=extractor.sampling_rate, **as_torch)
-        inputs = {"input_features": given["input_features"].to(writer.model.dtype)}
+def _by_the_model(generator: TextGenerator, call: Call, arguments: Mapping[str, object]) -> Written:
+    inputs = {name: tensor.to(generator.model.device) for name, tensor in _inputs(generator, call).items()}
+    _seed(call)
+    answer = _new_tokens(generator, inputs.get("input_ids"), generator.model.generate(**inputs, **arguments))
+    return replace(answer, text=generator.tokenizer.decode(answer.tokens, skip_special_tokens=True))
+
+
+def _inputs(generator: TextGenerator, call: Call) -> dict[str, torch.Tensor]:
+    if extractor := generator.extractor:
+        sound = waveform(extractor, call.content)
+        features = extractor(sound, sampling_rate=extractor.sampling_rate, return_tensors="pt")["input_features"]
+        return {"input_features": features.to(generator.model.dtype)}
+    text = call.content.decode()
+    if call.chat:
+        messages = messages_in(text)
+        encoded = generator.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
     else:
-        text = call.content.decode()
-        if call.chat:
-            given = tokenizer.apply_chat_template(messages_in(text), add_generation_prompt=True, **as_torch)
-        else:
-            given = tokenizer(text, **as_torch)
-        inputs = {
-            name: given[name] for name in ("input_ids", "attention_mask") if name in given and given[name].numel()
-        }
-    made = _new_in(writer, inputs, _seeded(writer.model.generate, call.seed, inputs | arguments))
-    return replace(made, text=tokenizer.decode(made.tokens, skip_special_tokens=True))
+        encoded = generator.tokenizer(text, return_tensors="pt")
+    return {
+        name: encoded[name] for name in ("input_ids", "attention_mask") if name in encoded and encoded[name].numel()
+    }
 
 
-def _of_pipeline(writer: TextGenerator, call: Call, arguments: dict[str, Any]) -> Written:
+def _by_the_pipeline(generator: TextGenerator, call: Call, arguments: dict[str, object]) -> Written:
     """It gives only text, so the tokens are read as they come back from `generate`."""
-    generate, seen = writer.model.generate, []
+    pipeline = generator.pipeline
+    assert pipeline
+    generate = generator.model.generate
+    answers: list[Written] = []
 
-    def observed(**given: Any) -> Any:
-        result = _seeded(generate, call.seed, given)
-        seen.append(_new_in(writer, given, result))
+    def observed_generate(**given: Any) -> object:
+        _seed(call)
+        result = generate(**given)
+        answers.append(_new_tokens(generator, given.get("input_ids"), result))
         return result
 
-    assert writer.pipeline
-    with mock.patch.object(writer.model, "generate", observed):
-        if writer.extractor:
-            text = writer.pipeline(waveform(writer.extractor, call.content), **arguments)["text"]
+    with (
+        mock.patch.object(generator.model, "generate", observed_generate),
+        mock.patch.object(pipeline, "device", generator.model.device),  # it moves its inputs there
+    ):
+        if generator.extractor:
+            text = pipeline(waveform(generator.extractor, call.content), **arguments)["text"]
         else:
             prompt = messages_in(call.content.decode()) if call.chat else call.content.decode()
-            if call.chat or not writer.facts.echoes:
+            if call.chat or not generator.facts.echoes:
                 arguments["return_full_text"] = False
-            text = writer.pipeline(prompt, **arguments)[0]["generated_text"]
-    return replace(seen[0], text=text)
+            text = pipeline(prompt, **arguments)[0]["generated_text"]
+    return replace(answers[0], text=text)
 
 
-def _new_in(writer: TextGenerator, inputs: Mapping[str, Any], result: Any) -> Written:
+def _new_tokens(generator: TextGenerator, prompt: torch.Tensor | None, result: Any) -> Written:
+    """`result` is what `generate` returned: a tensor of tokens, or a record with those as its `sequences`."""
     (sequence,) = getattr(result, "sequences", result).tolist()
-    if writer.extractor:  # Whisper leaves out its start, unless it gives a whole record
-        given = len(writer.facts.start_tokens) if hasattr(result, "sequences") else 0
-    elif writer.facts.kind == "decoder" and inputs.get("input_ids") is not None:
-        given = inputs["input_ids"].shape[1]
+    if generator.extractor:  # Whisper leaves out its start, unless it gives a record
+        start = len(generator.facts.start_tokens) if hasattr(result, "sequences") else 0
+    elif generator.facts.kind == "decoder" and prompt is not None:
+        start = prompt.shape[1]
     else:
-        given = 1
-    return Written("", sequence[given:], getattr(result, "scores", None) or ())
+        start = 1
+    return Written("", sequence[start:], getattr(result, "scores", None) or ())
 
 
-def force(scores: Any, token: int) -> None:
-    scores[0], scores[0, token] = -math.inf, 0
+def force(scores: torch.Tensor, token: int) -> None:
+    """Change a step's scores so that this token is written."""
+    scores[0] = -math.inf
+    scores[0, token] = 0
 
 
-def text_of(writer: TextGenerator, call: Call, tokens: Sequence[int]) -> str:
+def text_of(generator: TextGenerator, call: Call, tokens: Sequence[int]) -> str:
     """What the call would give, had the model written these."""
-    echoed = call.content.decode() if writer.facts.echoes and not call.chat else ""
-    return echoed + writer.facts.decoded(writer.tokenizer, tokens)
+    text = generator.facts.decoded(generator.tokenizer, tokens)
+    if generator.facts.echoes and not call.chat:
+        return call.content.decode() + text
+    return text
 
 
-def chances(writer: TextGenerator, call: Call, start: tuple[int, ...] = ()) -> dict[tuple[int, ...], float]:
+def chances(generator: TextGenerator, call: Call, start: tuple[int, ...] = ()) -> dict[tuple[int, ...], float]:
     """Every answer that a sampling call can give once it has drawn `start`, with its chance."""
-    waiting = list(start)
+    to_force = list(start)
 
-    def lead(scores: Any) -> None:
-        if waiting:
-            force(scores, waiting.pop(0))
+    def force_the_start(scores: torch.Tensor) -> None:
+        if to_force:
+            force(scores, to_force.pop(0))
 
-    steps = written(writer, call, lead, scores=True).scores
+    steps = written(generator, call, force_the_start, scores=True).scores
     if len(steps) <= len(start):  # it has ended
         return {start: 1.0}
-    found = {}
-    shares = steps[len(start)][0].double().softmax(-1)
+    answers = {}
+    shares = steps[len(start)][0].cpu().double().softmax(-1)
     for token in shares.nonzero().flatten().tolist():
-        tokens, share = (*start, token), shares[token].item()
-        if len(tokens) == call.max_tokens or token in writer.facts.end_tokens:
-            found[tokens] = share
+        tokens = (*start, token)
+        share = shares[token].item()
+        if len(tokens) == call.max_tokens or token in generator.facts.end_tokens:
+            answers[tokens] = share
         else:
-            found |= {answer: share * rest for answer, rest in chances(writer, call, tokens).items()}
-    return found
+            answers |= {answer: share * rest for answer, rest in chances(generator, call, tokens).items()}
+    return answers

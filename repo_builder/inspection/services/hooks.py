@@ -20,7 +20,7 @@ def verify(inspected: Inspected | None, gate: Gate, answers: dict[str, Arrays]) 
     opinion = _ask_hooks(inspected, gate, answers) if gate.asks_user else Opinion()
     if not inspected:
         return opinion
-    agreement = generation.agreement(inspected.network.loaded_model.model, gate, answers)
+    agreement = generation.agreement(inspected.network, gate, answers)
     return Opinion(opinion.fault, opinion.scores | agreement.scores)
 
 

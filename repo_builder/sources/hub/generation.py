@@ -1,33 +1,40 @@
 """A transformers model that generates text: with its tokenizer or processor, in a pipeline, or by name."""
 
+from __future__ import annotations
+
 import copy
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from repo_builder.errors import UsageError
 from repo_builder.interfaces import Exported, Input, Job, LoadedModel, Parameters, Route, Source, TextGenerator, When
-from repo_builder.options import ModelOptions
+from repo_builder.options import LEAST_CAPABILITY, ModelOptions
 from repo_builder.runtime.generation_facts import Facts
+from repo_builder.runtime.native import NativeModel
+from repo_builder.runtime.structure import Arrays
 from repo_builder.sources.hub import generation_limits, generation_settings
 from repo_builder.sources.hub.generation_settings import Settings
 from repo_builder.sources.torch import module
 from repo_builder.tables import later
 from repo_builder.worker.user_code import running
 
+if TYPE_CHECKING:
+    from transformers import Pipeline, PreTrainedModel
+
 _PROMPTS = ("The train left an hour late, and", "Thanks!", "Is there a cheaper plan for small teams?", "Water boils at")
 
 
-def writer_of(model: Any, processor: Any, origin: str | None = None) -> TextGenerator:
+def writer_of(model: PreTrainedModel, processor: object, origin: str | None = None) -> TextGenerator:
     """For a model that is called as `model.generate(**processor(prompt))`."""
-    return _writer(model, processor, {}, {}, origin=origin)
+    return _generator(model, processor, {}, {}, origin=origin)
 
 
-def of_pipeline(pipeline: Any) -> TextGenerator | None:
+def of_pipeline(pipeline: Pipeline) -> TextGenerator | None:
     """With all that its own call has: the settings that it was made with, and its defaults."""
     with running("the pipeline cannot be called"):
         if type(pipeline).__name__ == "TextGenerationPipeline":
@@ -41,13 +48,18 @@ def of_pipeline(pipeline: Any) -> TextGenerator | None:
             arguments = generation_settings.passed_on(pipeline, np.zeros(1600, np.float32))
         else:
             return None
-    on_cpu = copy.copy(pipeline)  # it moves its inputs to its device, and the reference is made on a CPU
+    on_cpu = copy.copy(pipeline)  # it moves its inputs to its device, and the model is kept on the host
     on_cpu.device = pipeline.model.cpu().device
-    return _writer(pipeline.model, pipeline, arguments, around, pipeline=on_cpu)
+    return _generator(pipeline.model, pipeline, arguments, around, pipeline=on_cpu)
 
 
-def _writer(
-    model: Any, processor: Any, arguments: Settings, around: Settings, origin: str | None = None, pipeline: Any = None
+def _generator(
+    model: PreTrainedModel,
+    processor: Any,
+    arguments: Settings,
+    around: Settings,
+    origin: str | None = None,
+    pipeline: Pipeline | None = None,
 ) -> TextGenerator:
     """`arguments` are what `generate` is given, and `around` has the fields of `Facts` that a pipeline decides."""
     kind = _kind(model, processor)
@@ -63,7 +75,9 @@ def _writer(
         samples=config.pop("do_sample", False),
         **around,
     )
+    extractor = None
     if kind == "speech":
+        extractor = processor.feature_extractor
         facts = _for_whisper(facts, config, model)
     elif kind == "encoder-decoder":
         start = config.get("decoder_start_token_id", config.get("bos_token_id"))
@@ -73,22 +87,23 @@ def _writer(
         start = [config["bos_token_id"]]
         if not (pipeline and facts.decoded(tokenizer, start)):  # or its text for an empty prompt starts with this
             facts = replace(facts, start_tokens=start)
-    extractor = processor.feature_extractor if kind == "speech" else None
     thresholds = generation_limits.thresholds(model, max(facts.limit or 0, facts.encoder_limit or 0))
     return TextGenerator(model.cpu().eval(), tokenizer, extractor, facts, config, thresholds, origin, pipeline)
 
 
-def _kind(model: Any, processor: Any) -> str:
+def _kind(model: PreTrainedModel, processor: object) -> str:
     if model.main_input_name == "input_features":
         if getattr(processor, "feature_extractor", None) is None or model.config.model_type != "whisper":
             raise UsageError("of the models that transcribe, only Whisper is served. Give it with its processor.")
         return "speech"
     if model.main_input_name != "input_ids":
         raise UsageError(f"the model takes {model.main_input_name}, and generation takes text or audio. Wrap it.")
-    return "encoder-decoder" if model.config.is_encoder_decoder else "decoder"
+    if model.config.is_encoder_decoder:
+        return "encoder-decoder"
+    return "decoder"
 
 
-def _for_whisper(facts: Facts, config: Settings, model: Any) -> Facts:
+def _for_whisper(facts: Facts, config: Settings, model: PreTrainedModel) -> Facts:
     """It starts from any prompt, its start token, a language, a task, and the token that turns timestamps off."""
     tokens = [*config.get("prompt_ids", ()), config.get("decoder_start_token_id"), *_language_and_task(config, model)]
     if (last := config.get("no_timestamps_token_id")) is None:
@@ -98,7 +113,7 @@ def _for_whisper(facts: Facts, config: Settings, model: Any) -> Facts:
     return replace(facts, start_tokens=tokens, first_timestamp=last + 1)
 
 
-def _language_and_task(config: Settings, model: Any) -> list[int | None]:
+def _language_and_task(config: Settings, model: PreTrainedModel) -> list[int | None]:
     """None stands for the language that it detects."""
     from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
@@ -108,75 +123,98 @@ def _language_and_task(config: Settings, model: Any) -> list[int | None]:
         code = TO_LANGUAGE_CODE.get(language, language.strip("<|>"))
         return [languages.get(f"<|{code}|>"), config.get("task_to_id", {}).get(config.get("task", "transcribe"))]
     forced = config.get("forced_decoder_ids") or getattr(model.config, "forced_decoder_ids", None)
-    tokens = [token for _, token in forced] if forced and forced[0][0] == 1 else []
+    tokens = []
+    if forced and forced[0][0] == 1:  # each entry is a position and its token
+        tokens = [token for _, token in forced]
     if languages:
         return tokens or [None]
     return [token for token in tokens if token is not None]
 
 
-def _open(given: Any) -> TextGenerator | None:
+def _open(given: object) -> TextGenerator | None:
+    if isinstance(given, TextGenerator):
+        return given
     if isinstance(given, tuple) and len(given) == 2 and "transformers" in sys.modules:
         for model, processor in (given, given[::-1]):
-            if (
-                hasattr(model, "generation_config")
-                and hasattr(model, "generate")
-                and hasattr(processor, "batch_decode")
-            ):
+            can_generate = hasattr(model, "generation_config") and hasattr(model, "generate")
+            if can_generate and hasattr(processor, "batch_decode"):
                 return writer_of(model, processor)
-    return given if isinstance(given, TextGenerator) else None
+    return None
 
 
-def _parameters(writer: TextGenerator) -> Parameters:
-    names = [writer.facts.takes]
+def _parameters(generator: TextGenerator) -> Parameters:
+    names = [generator.facts.takes]
     return Parameters(names, names, names)
 
 
 def adapt(loaded_model: LoadedModel, options: ModelOptions) -> LoadedModel:
-    writer = loaded_model.model
-    if stages := loaded_model.code.hooks.keys() & {"get_preprocess", "get_postprocess"} or options.state:
-        raise UsageError(
-            f"a model that generates text takes no {'--state' if options.state else min(stages)}. Leave it out."
-        )
-    notes = [f"The task is text generation{f', and the model {writer.origin}' if writer.origin else ''}."]
-    if writer.facts.samples:
-        notes.append("The model's own call samples. So does a request with do_sample, a temperature or a seed.")
-    rate = writer.extractor.sampling_rate if writer.extractor else 0
-    examples = later(f"{__package__}.samples:sweeps")(rate) if rate else _PROMPTS
-    inputs = (Input(writer.facts.takes, "bytes" if rate else "str", (-1,), examples=examples),)
+    generator = loaded_model.model
+    if options.state:
+        raise UsageError("a model that generates text takes no --state. Leave it out.")
+    if stages := loaded_model.code.hooks.keys() & {"get_preprocess", "get_postprocess"}:
+        raise UsageError(f"a model that generates text takes no {min(stages)}. Leave it out.")
+    if generator.extractor:
+        rate = generator.extractor.sampling_rate
+        prompt = Input(generator.facts.takes, "bytes", (-1,), examples=later(f"{__package__}.samples:sweeps")(rate))
+    else:
+        rate = 0
+        prompt = Input(generator.facts.takes, "str", (-1,), examples=_PROMPTS)
     loaded_model = replace(
-        loaded_model,
+        loaded_model.with_inputs([prompt]),
         source=SOURCE,
-        origin=writer.origin,
-        notes=(*loaded_model.notes, *notes),
-        io=replace(loaded_model.io, inputs=inputs),
-        judging=replace(loaded_model.judging, judge=writer),
+        origin=generator.origin,
+        notes=(*loaded_model.notes, *_notes(generator)),
+        judging=replace(loaded_model.judging, judge=generator),
     )
-    return loaded_model.with_samples(partial(later(f"{__package__}.samples:as_tensors"), inputs, rate, options.label))
+    as_tensors = later(f"{__package__}.samples:as_tensors")
+    return loaded_model.with_samples(partial(as_tensors, (prompt,), rate, options.label))
+
+
+def _notes(generator: TextGenerator) -> Iterator[str]:
+    if generator.origin:
+        yield f"The task is text generation, and the model {generator.origin}."
+    else:
+        yield "The task is text generation."
+    if generator.facts.samples:
+        yield "The model's own call samples. So does a request with do_sample, a temperature or a seed."
 
 
 def _as_it_is(job: Job) -> Exported:
     return Exported(job.network.loaded_model.model)
 
 
-def _routes(*precisions: str, on_gpu: Sequence[str] = ()) -> tuple[Route, ...]:
-    anywhere = (Route("", _as_it_is, precision) for precision in precisions)
-    return *anywhere, *(Route("", _as_it_is, precision, when=When(devices=("gpu",))) for precision in on_gpu)
+def _route(precision: str, *devices: str) -> Route:
+    return Route("", _as_it_is, precision, when=When(devices=devices))
 
 
-def _identity(native: Any, _: Any) -> object:
-    writer = native.model
-    tokenizer = writer.tokenizer.backend_tokenizer.to_str() if writer.tokenizer.is_fast else writer.tokenizer
+def _halved_on_a_gpu(precision: str) -> Route:
+    """There, a 16-bit model runs in its own type at full precision already."""
+    return Route("", _as_it_is, precision, when=When(devices=("gpu",), suits=module.is_wider_than_16_bits))
+
+
+_HALVED = (_halved_on_a_gpu("fp16"), _halved_on_a_gpu("bf16"))
+_IN_TF32 = Route(
+    "",
+    _as_it_is,
+    "tf32",
+    when=When(devices=("gpu",), least_capability=LEAST_CAPABILITY["tf32"], suits=module.is_wider_than_16_bits),
+)
+
+
+def _identity(native: NativeModel, _sample: Arrays) -> object:
+    generator = native.model
+    tokenizer = generator.tokenizer.backend_tokenizer.to_str() if generator.tokenizer.is_fast else generator.tokenizer
     settings = (
-        writer.config,
-        writer.model.config.to_json_string(),
-        writer.model.config._attn_implementation,
-        str(writer.extractor),
-        writer.tokenizer.chat_template,
-        writer.tokenizer.clean_up_tokenization_spaces,
-        writer.tokenizer.truncation_side,
-        writer.tokenizer.model_max_length,
+        generator.config,
+        generator.model.config.to_json_string(),
+        generator.model.config._attn_implementation,
+        str(generator.extractor),
+        generator.tokenizer.chat_template,
+        generator.tokenizer.clean_up_tokenization_spaces,
+        generator.tokenizer.truncation_side,
+        generator.tokenizer.model_max_length,
     )
-    return type(writer.model), [*writer.model.state_dict().items()], tokenizer, settings, writer.facts
+    return type(generator.model), [*generator.model.state_dict().items()], tokenizer, settings, generator.facts
 
 
 SOURCE = Source(
@@ -186,12 +224,12 @@ SOURCE = Source(
     parameters=_parameters,
     adapt=adapt,
     identity=_identity,
-    weights=lambda writer: module.SOURCE.weights(writer.model),
+    weights=lambda generator: module.SOURCE.weights(generator.model),
     tensors="torch",
     text_lists=True,
     exports={
-        "callable": _routes("fp32", "bf16", on_gpu=["fp16"]),
-        "writer": _routes("fp32", "int8", on_gpu=["fp16", "bf16"]),
-        "hub writer": _routes(on_gpu=["fp32", "fp16", "bf16"]),
+        "callable": (_route("fp32", "cpu", "gpu"), _route("bf16", "cpu"), _IN_TF32, *_HALVED),
+        "writer": (_route("fp32", "cpu", "gpu"), _route("int8", "cpu", "gpu"), *_HALVED),
+        "hub writer": (_route("fp32", "gpu"), *_HALVED),
     },
 )

@@ -1,53 +1,122 @@
 """A torch module."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from repo_builder.interfaces import Exported, Job, Route, Source, Start, Weights, When, default_is_wrong, none_passed
+from repo_builder.domain import Reference
+from repo_builder.interfaces import (
+    Exported,
+    Job,
+    NotApplicable,
+    Route,
+    Source,
+    Start,
+    Weights,
+    When,
+    default_is_wrong,
+    none_passed,
+)
+from repo_builder.options import LEAST_CAPABILITY
 from repo_builder.runtime.native import prepared
+from repo_builder.runtime.structure import Array
 from repo_builder.sources import function
 from repo_builder.tables import later
 
-
-def _open(given: Any) -> Any:
-    torch = sys.modules.get("torch")
-    if not (torch and isinstance(given, torch.nn.Module)):
-        return None
-    return prepared(given)
-
-
-def _weights(model: Any) -> Weights:
-    """Its float parameters, as arrays that share their memory."""
+if TYPE_CHECKING:
     import torch
 
-    plain = (torch.float16, torch.float32, torch.float64)
-    arrays = [
-        p.detach().numpy()
-        for p in model.parameters()
-        if not torch.nn.parameter.is_lazy(p)
-        if p.dtype in plain and type(p.data) is torch.Tensor and p.layout == torch.strided and p.is_contiguous()
-    ]
-    held = [*model.parameters(), *model.buffers()]
+_MOST_TO_WIDEN = 4 << 30  # bytes of 16-bit weights
+
+
+def _open(given: object) -> torch.nn.Module | None:
+    if sys.modules.get("torch"):  # else it is no module, and importing torch would only cost time
+        import torch
+
+        if isinstance(given, torch.nn.Module):
+            return prepared(given)
+    return None
+
+
+def _weights(model: torch.nn.Module) -> Weights:
+    import torch
+
+    tensors = [*model.parameters(), *model.buffers()]
     if isinstance(model, torch.jit.ScriptModule):  # freezing makes the weights constants of the code
-        held += model.code_with_constants[1].const_mapping.values()
-    size = sum(t.numel() * t.element_size() for t in held if torch.is_tensor(t) and not torch.nn.parameter.is_lazy(t))
-    return Weights(size, arrays, any(p.dtype == torch.bfloat16 for p in model.parameters()))
+        tensors += filter(torch.is_tensor, model.code_with_constants[1].const_mapping.values())
+    size = sum(tensor.numel() * tensor.element_size() for tensor in tensors if not torch.nn.parameter.is_lazy(tensor))
+    arrays = [array for array in map(_shared_array, model.parameters()) if array is not None]
+    return Weights(size, arrays, any(parameter.dtype == torch.bfloat16 for parameter in model.parameters()))
+
+
+def _shared_array(parameter: torch.Tensor) -> Array | None:
+    """A plain float parameter, as an array that shares its memory. One in bfloat16, which NumPy lacks, as its bits."""
+    import torch
+
+    if torch.nn.parameter.is_lazy(parameter) or type(parameter.data) is not torch.Tensor:
+        return None
+    if parameter.layout != torch.strided or not parameter.is_contiguous():
+        return None
+    if parameter.dtype == torch.bfloat16:
+        return parameter.detach().view(torch.int16).numpy()
+    if parameter.dtype in (torch.float16, torch.float32, torch.float64):
+        return parameter.detach().numpy()
+    return None
 
 
 def _save_weights(job: Job) -> Path:
-    sys.modules["torch"].save(job.network.loaded_model.model.state_dict(), path := job.scratch / "weights.pt")
+    import torch
+
+    path = job.scratch / "weights.pt"
+    torch.save(job.network.loaded_model.model.state_dict(), path)
     return path
 
 
+def is_16_bit(reference: Reference) -> bool:
+    return reference.coarsest_float in ("float16", "bfloat16")
+
+
+def is_wider_than_16_bits(reference: Reference) -> bool:
+    """Whether tf32, fp16 or bf16 could make it faster."""
+    return not is_16_bit(reference)
+
+
 def to_onnx(exporter: str, **settings: bool) -> Callable[[Job], Exported]:
-    return later(f"{__package__}.to_onnx:{exporter}", **settings)
+    export: Callable[[Job], Exported] = later(f"{__package__}.to_onnx:{exporter}", **settings)
+
+    def export_unless_too_large(job: Job) -> Exported:
+        reference = job.gate.reference
+        if job.server.device == "gpu" and is_16_bit(reference) and reference.weight_bytes > _MOST_TO_WIDEN:
+            raise NotApplicable("exporting and checking a graph would take this large 16-bit model through fp32")
+        return export(job)
+
+    return export_unless_too_large
 
 
 def to_torchscript(exporter: str) -> Callable[[Job], Exported]:
     return later(f"{__package__}.to_torchscript:{exporter}")
 
+
+def _on_a_gpu(precision: str, in_round: int, rests_on: str | None = None) -> When:
+    """When to try a lower precision that only a GPU speeds up."""
+    return When(
+        round=in_round,
+        rests_on=rests_on,
+        suits=is_wider_than_16_bits,
+        devices=("gpu",),
+        least_capability=LEAST_CAPABILITY[precision],
+    )
+
+
+def _under_autocast(precision: str, when: When) -> Route:
+    return Route("", to_torchscript("under_autocast"), precision, when=when, start=Start(starts_from="torchscript"))
+
+
+_TRACE = "torchscript-trace-fp32"
+_to_program = later(f"{__package__}.to_program:exported")
 
 SOURCE = Source(
     name="module",
@@ -67,16 +136,21 @@ SOURCE = Source(
         "torchscript": (
             Route("", to_torchscript("scripted")),
             Route("trace", to_torchscript("traced")),
-            Route(
-                "",
-                to_torchscript("under_autocast"),
-                "bf16",
-                when=When(round=2, rests_on="torchscript-trace-fp32"),
-                start=Start(starts_from="torchscript"),
-            ),
+            # On a GPU, the trace of a 16-bit model is in that type already.
+            _under_autocast("bf16", When(round=2, rests_on=_TRACE, suits=lambda reference: not reference.rounding)),
+            _under_autocast("fp16", _on_a_gpu("fp16", 2, rests_on=_TRACE)),
         ),
-        "program": (Route("", later(f"{__package__}.to_program:exported"), when=When(round=2)),),
-        "callable": (function.AS_IT_IS, function.from_its_file(_save_weights)),
+        "program": (
+            Route("", _to_program, when=When(round=2)),
+            Route("", _to_program, "tf32", when=_on_a_gpu("tf32", 3, rests_on="aoti-fp32")),
+            Route("", _to_program, "fp16", when=_on_a_gpu("fp16", 3, rests_on="aoti-fp32")),
+            Route("", _to_program, "bf16", when=_on_a_gpu("bf16", 3, rests_on="aoti-fp32")),
+        ),
+        "callable": (
+            function.AS_IT_IS,
+            Route("", function.AS_IT_IS.make, "tf32", when=_on_a_gpu("tf32", 2)),
+            function.from_its_file(_save_weights),
+        ),
         "parts": function.SPLITS,
     },
     weights=_weights,

@@ -1,0 +1,242 @@
+"""A build's stages, in order: inspect, convert, serve and check, measure, promote."""
+
+import contextlib
+import logging
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from repo_builder.accuracy import lossy
+from repo_builder.accuracy.gate import Gate, gates_of
+from repo_builder.client import sample
+from repo_builder.commands import (
+    adopt,
+    adopted_versions,
+    compare,
+    fp16_preview,
+    idle_flags,
+    model,
+    package,
+    rebuild,
+    regression,
+    winner,
+)
+from repo_builder.commands.candidates import CandidateMaker
+from repo_builder.commands.model import WorkerHandles
+from repo_builder.commands.progress import Progress
+from repo_builder.conversion import plan
+from repo_builder.domain import Candidate, ServingConfig, StageConfig, count
+from repo_builder.errors import BuildError
+from repo_builder.folders import steps_of
+from repo_builder.folders.placement import NextRelease
+from repo_builder.inspection.loading import loading
+from repo_builder.inspection.loading.fingerprint import fingerprint
+from repo_builder.inspection.loading.model_file import Given
+from repo_builder.interfaces import AdoptedFolder
+from repo_builder.lab.admission import ServedChecks
+from repo_builder.lab.lab import Lab
+from repo_builder.options import GPU_BATCH_LIMIT, BuildOptions
+from repo_builder.profiling import collection
+from repo_builder.release import promote
+from repo_builder.release.manifest import Manifest
+from repo_builder.servers.server import Launcher
+from repo_builder.sources import made_up, triton_folder
+from repo_builder.system.cache import Cache
+from repo_builder.triton.overlay import Overlay
+from repo_builder.tuning.space import plain_config
+from repo_builder.worker.host import Handle
+from repo_builder.worker.parent import Worker
+from repo_builder.workspace import Workspace
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Package:
+    """A file that `build-repo pack` wrote."""
+
+    path: Path
+
+
+@dataclass
+class Stages:
+    source: Given | Package
+    options: BuildOptions  # a package, an adopted folder and the user's config may each add to them
+    workspace: Workspace
+    launcher: Launcher
+    promoted: Manifest | None  # before this build
+    folder: Path
+    progress: Progress
+    cache: Cache
+    _adopted: AdoptedFolder | None = field(default=None, init=False)
+
+    def run(self, worker: Worker) -> None:
+        with contextlib.ExitStack() as stack:
+            if isinstance(self.source, Path) and adopt.is_model_folder(self.source):
+                self._adopt(self.source, stack)
+            self._use_options(Overlay.of(self.options).apply_to_options(self.options))
+            if isinstance(self.source, Package):
+                self._unpack(self.source)
+                self._build_from(WorkerHandles(worker))
+                return
+            log.info("Loading the model and its samples")
+            loaded = worker.hold(loading.load, self._adopted or self.source, self._native_options)
+            if not self._is_unchanged(worker.call(fingerprint, loaded.there)):
+                self._build_from(self._inspect(worker, loaded))
+
+    def _use_options(self, options: BuildOptions) -> None:
+        self.options = options
+        self.progress.result = replace(self.progress.result, options=options)
+
+    @property
+    def _native_options(self) -> BuildOptions:
+        """For loading and inspecting the native model, with what follows from the server's device."""
+        return replace(self.options, for_gpu=self.launcher.info.device == "gpu")
+
+    def _adopt(self, folder: Path, stack: contextlib.ExitStack) -> None:
+        """A copy of the folder is served for as long as the stack is open."""
+        adopted = stack.enter_context(adopt.hosted(folder, self.launcher, self.folder, self.options.step_timeout))
+        self._adopted = adopted
+        adopted_versions.refuse_another_policy(adopted, Overlay.of(self.options))
+        self.progress.result = replace(self.progress.result, kept_versions=triton_folder.served_versions(adopted))
+        self.options = adopt.options_for(adopted, folder, self.options)
+
+    def _unpack(self, source: Package) -> None:
+        log.info("Opening the package")
+        packed = package.unpack(source.path, self.folder, self.options)
+        assert packed.options
+        self._use_options(packed.options)
+        self.progress.result = replace(self.progress.result, reference=packed.reference, chain=packed.chain)
+        self.progress.record(packed.candidates)
+        self.progress.note(*packed.notes)
+
+    def _is_unchanged(self, model_fingerprint: str | None) -> bool:
+        """If nothing has changed since the last build, its result becomes this one's."""
+        self.cache = replace(self.cache, scope=model_fingerprint)
+        key = rebuild.build_key(model_fingerprint, self.options, self.launcher.info)
+        last = rebuild.same_build(key, self.options, self.workspace)
+        if not last:
+            self.progress.result = replace(self.progress.result, fingerprint=key)
+            return False
+        log.info("Nothing has changed since version %s was built. --no-cache builds it again.", last.version)
+        self.progress.result = last
+        return True
+
+    def _inspect(self, worker: Worker, loaded: Handle[loading.Loaded]) -> WorkerHandles:
+        log.info("Inspecting the native model")
+        options = self._native_options
+        if options.for_gpu and not options.batch_limit:
+            options = replace(options, batch_limit=GPU_BATCH_LIMIT)
+        handles, whole, chain = model.inspect(worker, loaded, options, self.folder)
+        inner = chain.reference if chain else whole
+        self.progress.result = replace(self.progress.result, reference=whole, chain=chain)
+        self.progress.note(*whole.notes)
+        if whole.made_up:
+            log.warning("%s", made_up.WARNING)
+        if not whole.signature.batched and not whole.signature.kind.engine_batches:
+            self.progress.note(f"Batching is off (max_batch_size: 0) because {whole.signature.batching}.")
+        if inner.no_padding:
+            self.progress.note(f"Requests of different shapes are not merged, because {inner.no_padding}.")
+        probes = count(sum(case.is_probe for case in inner.cases), "probe")
+        log.info("  %s, %s (%d more dropped)", count(len(inner.samples), "sample"), probes, len(inner.dropped_probes))
+        return handles
+
+    def _build_from(self, handles: WorkerHandles) -> None:
+        """Every stage that needs the server."""
+        inner, whole = gates_of(self.progress.result)
+        overlay = Overlay.of(self.options)
+        overlay.refuse_for_model(whole.reference)
+        overlay.refuse_warmup([whole.reference, inner.reference])
+        with self._profile_afterwards(handles, inner), Lab(self.launcher, self.folder, self.progress.result) as lab:
+            lab.check_stages()
+            older = {}
+            if self._adopted:
+                older = adopted_versions.older_gates(self._adopted, whole, self.folder, self.options.step_timeout)
+            checks = ServedChecks(lab, inner, whole, handles.ask_user, older)
+            plain = self._plain_config(lab, inner)
+            maker = CandidateMaker(
+                self.progress, self.options, handles, self.launcher, checks, plain, self.cache, self.folder
+            )
+            maker.make_all()
+            previews_fp16 = fp16_preview.is_due(self.options, lab.info, inner.reference)
+            if not previews_fp16:
+                self._note_lower_precisions(whole)
+            self.progress.note(*idle_flags.notes(self.progress.result))
+            best = self._choose(maker)
+            if self.options.max_regression is not None:
+                self.progress.note(regression.check(lab, best, whole, self.options, self.workspace))
+            self._promote(best, lab.repository / self.options.name, whole)
+            if previews_fp16 and (note := fp16_preview.note(maker, best)):
+                self.progress.note(note)
+
+    def _plain_config(self, lab: Lab, gate: Gate) -> ServingConfig:
+        """Where the user's config pins several instances, they share the threads."""
+        plain = plain_config(gate.reference.signature, self.options, lab.info)
+        if self.progress.result.chain:
+            plain = replace(plain, stages=StageConfig())
+        plain = lab.overlay.pin(plain)
+        return lab.overlay.pin(replace(plain, threads=max(1, plain.threads // plain.instances)))
+
+    def _note_lower_precisions(self, gate: Gate) -> None:
+        candidates = self.progress.result.candidates
+        could_be_lower = plan.could_be_lower(candidates, self.options)
+        self.progress.note(*lossy.notes(candidates, gate.reference, gate.options, could_be_lower))
+
+    def _choose(self, maker: CandidateMaker) -> Candidate:
+        lab = maker.checks.lab
+        search = winner.measure(maker, self.promoted)
+        if self._adopted:
+            lab.placement = adopted_versions.placement(self._adopted, maker.handles.worker)
+        else:
+            lab.placement = NextRelease(promote.next_version(self.workspace))
+        best, rivals = winner.confirm(maker, search)
+        self.progress.result = replace(self.progress.result, chosen=best.name, tied=rivals)
+        if self._adopted:
+            checked = lab.repository / self.options.name
+            self.progress.note(*adopt.notes_on(self._adopted, checked))
+            difference = adopt.difference(self._adopted, checked)
+            self.progress.result = replace(self.progress.result, config_difference=difference)
+        return best
+
+    def _promote(self, best: Candidate, checked: Path, gate: Gate) -> None:
+        """`checked` is the folder that has passed the gate last."""
+        assert best.trial
+        progress = self.progress
+        progress.result = replace(progress.result, max_batch_size=best.trial.config.max_batch_size)
+        if self.options.no_promote:
+            shutil.copy(checked / "config.pbtxt", self.folder)  # for the report
+            progress.note(f"{best.name} would have been promoted; --no-promote left the repository as it was.")
+            return
+        command = compare.command_for(self.workspace, gate, best.trial.clients, self.launcher.info)
+        identity = rebuild.release_key(self.cache.scope, self.options, self.launcher.info)
+        promotion = promote.promote(checked, steps_of(checked), best, progress.result, gate, self.workspace, identity)
+        progress.record([replace(best, status="promoted")])
+        progress.result = replace(
+            progress.result,
+            version=promotion.version,
+            unchanged=promotion.unchanged,
+            promoted=best.name,
+            perf_analyzer=command,
+        )
+        progress.note(*promotion.notes)
+        sample.remember(self.workspace)
+        if needs := [str(self.workspace.model.parent / path) for path in promotion.manifest.requirements]:
+            progress.note(
+                f"The Python backend runs your own code, so the server needs the packages in {' and '.join(needs)}."
+            )
+
+    @contextlib.contextmanager
+    def _profile_afterwards(self, handles: WorkerHandles, gate: Gate) -> Iterator[None]:
+        """Once the server has stopped. A build that missed its latency bound needs the profile most."""
+        try:
+            yield
+        except BuildError:
+            self._profile(handles, gate)
+            raise
+        self._profile(handles, gate)
+
+    def _profile(self, handles: WorkerHandles, gate: Gate) -> None:
+        if gate.reference.signature.kind.has_profile:
+            network = None if self._adopted else handles.network
+            self.progress.note(*collection.collect(handles.worker, network, gate, self.progress.result))

@@ -1,0 +1,77 @@
+"""Time the candidates that passed, and check the fastest as it will be promoted."""
+
+import logging
+from collections.abc import Iterator
+
+from repo_builder import kinds
+from repo_builder.commands.candidates import CandidateMaker
+from repo_builder.domain import Candidate, ServingConfig, count
+from repo_builder.errors import UnavailableError
+from repo_builder.release.manifest import Manifest
+from repo_builder.system import machine
+from repo_builder.tuning import verdict
+from repo_builder.tuning.search import Search
+
+log = logging.getLogger(__name__)
+_BUSY = 0.4  # the share of the processors that other work may take without a note
+
+
+def measure(maker: CandidateMaker, promoted: Manifest | None) -> Search:
+    progress = maker.progress
+    gate = maker.checks.whole
+    incumbent = (promoted.candidate, promoted.serving) if promoted else None
+    workload = kinds.workload(gate)
+    search = Search(
+        maker.checks.lab, gate.reference.signature, workload, maker.options, maker.plain, incumbent, maker.cache
+    )
+    passing = progress.passing
+    if not passing:
+        return search
+    log.info("Measuring %s", count(len(passing), "candidate"))
+    busy_before = machine.busy_share()
+    chain = progress.result.chain
+    search.run(passing, stages_can_merge=bool(chain and chain.can_merge))
+    if search.cut_short:
+        progress.note("There was no time to try other serving settings. A larger --time-budget would.")
+    if min(busy_before, machine.busy_share()) > _BUSY:
+        progress.note("Other work kept this machine busy, so the speeds may mislead. --no-cache measures again.")
+    progress.record(search.measured(candidate) for candidate in passing)
+    return search
+
+
+def confirm(maker: CandidateMaker, search: Search) -> tuple[Candidate, tuple[str, ...]]:
+    """The winner, whose folder in the lab's repository has passed the gate, and the candidates that it tied with."""
+    progress = maker.progress
+    checks = maker.checks
+    made = [
+        candidate for candidate in progress.result.candidates if candidate.status != "skipped" or candidate.artifact
+    ]
+    if made and all(candidate.status == "skipped" for candidate in made):
+        raise UnavailableError(f"no candidate could be served. {made[-1].name}: {made[-1].reason}.")
+    has_warmup: dict[str, bool] = {}
+
+    def check(candidate: Candidate, config: ServingConfig) -> Candidate:
+        has_warmup[candidate.name] = checks.lab.make_up_warmups(candidate, config)
+        return checks.check(candidate, config, name=maker.options.name)
+
+    winner, rivals = verdict.confirm(search, maker.options, check, lambda candidate: progress.record([candidate]))
+    if not has_warmup[winner.name] and not checks.lab.overlay.warmups:
+        progress.note(
+            "Part or all of the model has no warm-up: it takes no made-up request, and your samples are never "
+            "published. To have one, give a model_warmup of your own with --config."
+        )
+    progress.note(*_notes_from_the_gate(winner))
+    progress.note(*verdict.notes(winner, maker.options, checks.inner.reference.signature.batch_limit))
+    if rivals:
+        progress.note(f"{winner.name} tied with {', '.join(rivals)}: the gap is within this machine's noise.")
+    return winner, rivals
+
+
+def _notes_from_the_gate(winner: Candidate) -> Iterator[str]:
+    if nan_notes := [check.nan_note for check in winner.checks if check.nan_note]:
+        yield f"{winner.name} {nan_notes[-1]}"
+    for check in winner.checks:
+        if check.note:
+            yield f"{winner.name} {check.note}"
+    if winner.artifact and winner.artifact.confined:
+        yield f"{winner.name} is right only for the sizes that --shape states, and refuses all others."
