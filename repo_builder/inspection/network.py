@@ -76,7 +76,7 @@ def inspect(
 
     # The cases and the signature.
     ranges = _reaching(axes, [probe.inputs for probe in given if probe.title not in answers.dropped])
-    saver = _Saver(store, _input_names(native), ranges, bool(proof.limit))
+    saver = _Saver(store, first_run.input_names(native), ranges, bool(proof.limit))
     cases = saver.save_all(kept)
     inputs = _input_specs(samples, ranges, native.layout["call"])
     outputs = _output_specs([*kept, *probed.probes], bool(proof.limit))
@@ -112,10 +112,6 @@ def inspect(
     return Network(
         loaded_model, native, axes, runner.forks, labels, further, probed.explorer.decisions(), masks
     ), reference
-
-
-def _input_names(native: NativeModel) -> list[str]:
-    return [node["name"] for _, node in tensors(native.layout["call"])]
 
 
 def _scalars(native: NativeModel) -> set[str]:
@@ -186,7 +182,7 @@ def _probe(
 ) -> _Probed:
     loaded_model = answers.loaded_model
     scalars = _scalars(answers.native)
-    rows = row_axis(axes, _input_names(answers.native))
+    rows = row_axis(axes, first_run.input_names(answers.native))
     explorer = Explorer(answers, samples, axes, rows, scalars)
     wanted = batching.Wanted.of(options)
     ceiling = batching.largest_batch(answers, wanted)

@@ -30,18 +30,18 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(item, types.ModuleType) and type(item) is not types.ModuleType:
             # cloudpickle takes torch.classes along with any function that has torch and an attribute of that name.
             return importlib.import_module, (item.__name__,)
-        own = _reduce_file_model(item) or _reduce_cached(item) or _reduce_parametrised(item)
-        return own or super().reducer_override(item)
+        reduced = _reduce_file_model(item) or _reduce_cached(item) or _reduce_parametrised(item)
+        return reduced or super().reducer_override(item)
 
 
-def dumps(value: Any) -> bytes:
+def dumps(value: object) -> bytes:
     """For a worker on this machine, which can import whatever the caller can."""
     content = io.BytesIO()
     Pickler(content).dump(value)
     return content.getvalue()
 
 
-def dump(value: Any, path: Path, sources: Sources | None = None) -> set[str]:
+def dump(value: object, path: Path, sources: Sources | None = None) -> set[str]:
     """Write `value` for a server, and return the top-level modules that loading and running it will import.
 
     If those include torch, the file is for `torch.load`; otherwise it is a plain pickle. With `sources`, functions are
@@ -69,7 +69,7 @@ def dump(value: Any, path: Path, sources: Sources | None = None) -> set[str]:
     return imported | {"cloudpickle"}
 
 
-def _modules_behind(item: Any) -> list[str]:
+def _modules_behind(item: object) -> list[str]:
     if isinstance(item, types.ModuleType):
         return [item.__name__]
     if isinstance(item, types.CodeType):
@@ -78,11 +78,13 @@ def _modules_behind(item: Any) -> list[str]:
     return [named.__module__] if isinstance(named.__module__, str) else []
 
 
-def _reduce_cached(item: Any) -> tuple[Any, ...] | None:
+def _reduce_cached(item: Any) -> tuple[object, ...] | None:
     """pickle stores a function under `functools.cache` by name. One that has loaded something is stored with that."""
     if type(item) is functools.cached_property:  # before Python 3.12 it holds a lock
         return functools.cached_property, (item.func,), {"attrname": item.attrname}
-    code = getattr(getattr(item, "__wrapped__", None), "__code__", None) if type(item) is _CACHED else None
+    if type(item) is not _CACHED:
+        return None
+    code = getattr(getattr(item, "__wrapped__", None), "__code__", None)
     if code is None or not is_users(code.co_filename):
         return None
     if item.cache_info().currsize and not inspect.signature(item).parameters:
@@ -90,7 +92,7 @@ def _reduce_cached(item: Any) -> tuple[Any, ...] | None:
     return stages.cached, (item.__wrapped__, item.cache_parameters())
 
 
-def _reduce_parametrised(item: Any) -> tuple[Any, ...] | None:
+def _reduce_parametrised(item: object) -> tuple[object, ...] | None:
     """torch gives a module with a parametrised weight a class of its own, which refuses to be pickled."""
     torch = sys.modules.get("torch")
     if not (torch and isinstance(item, torch.nn.Module) and torch.nn.utils.parametrize.is_parametrized(item)):
@@ -103,7 +105,8 @@ def _reduce_parametrised(item: Any) -> tuple[Any, ...] | None:
 def files_read() -> Iterator[set[str]]:
     """The data files that Python code opens for reading in this block, as it names them, apart from libraries'."""
     _start_watching()
-    _watching.append(read := set[str]())
+    read: set[str] = set()
+    _watching.append(read)
     try:
         yield read
     finally:
@@ -119,21 +122,27 @@ def _is_data(path: Path) -> bool:
 
 @functools.cache
 def _start_watching() -> None:
+    """Once, since an audit hook cannot be removed."""
+
     def note(event: str, arguments: tuple[Any, ...]) -> None:
-        if _watching and event == "open" and not isinstance(arguments[0], int) and not arguments[2] & os.O_ACCMODE:
-            _watching[-1].add(os.fsdecode(arguments[0]))
+        if not _watching or event != "open":
+            return
+        file, _mode, flags = arguments
+        if not isinstance(file, int) and flags & os.O_ACCMODE == os.O_RDONLY:
+            _watching[-1].add(os.fsdecode(file))
 
     sys.addaudithook(note)
 
 
-def _reduce_file_model(item: Any) -> tuple[Any, ...] | None:
+def _reduce_file_model(item: object) -> tuple[object, ...] | None:
     torch = sys.modules.get("torch")
     if torch and isinstance(item, (torch.jit.ScriptModule, torch.jit.ScriptFunction)):
         content = io.BytesIO()
         torch.jit.save(item, content)
         return model_files.torchscript_from_bytes, (content.getvalue(),)
     if torch and isinstance(item, torch.export.ExportedProgram):
-        torch.export.save(item, content := io.BytesIO())
+        content = io.BytesIO()
+        torch.export.save(item, content)
         return model_files.program_from_bytes, (content.getvalue(),)
     if isinstance(item, model_files.OnnxFunction):
         files = onnx_session.onnx_files(item.path)

@@ -10,12 +10,12 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any, Generic, TypeVar, cast
+from typing import Generic, TypeVar, cast
 
 from repo_builder.errors import as_known
 
 T = TypeVar("T")
-_held: list[Any] = []
+_kept: list[object] = []  # by the numbers of their handles
 _parents: dict[int, Connection] = {}  # by process id, so that a fork finds none
 
 
@@ -30,17 +30,17 @@ class Handle(Generic[T]):
         """The handle itself, typed as what a function in the worker will get."""
         return cast(T, self)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _fetch, (self.number,)
 
 
-def _fetch(number: int) -> Any:
-    return _held[number]
+def _fetch(number: int) -> object:
+    return _kept[number]
 
 
 def keep(make: Callable[[], object]) -> int:
-    _held.append(make())
-    return len(_held) - 1
+    _kept.append(make())
+    return len(_kept) - 1
 
 
 def set_variable(name: str, value: str) -> None:

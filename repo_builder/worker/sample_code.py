@@ -31,7 +31,8 @@ def _emptied(source: bytes, tree: ast.Module, names: set[str]) -> bytes:
         span = _lines_of(node)
         if any(other is not node and set(span) & set(_lines_of(other)) for other in tree.body):
             continue  # it shares a line
-        lines[span.start : span.stop] = [_stand_in(node).encode() + b"\n", *[b"\n"] * (len(span) - 1)]
+        lines[span.start : span.stop] = [b"\n"] * len(span)
+        lines[span.start] = _stand_in(node).encode() + b"\n"
     return b"".join(lines)
 
 
@@ -43,11 +44,13 @@ def _lines_of(node: ast.stmt) -> range:
 def _stand_in(node: ast.stmt) -> str:
     if isinstance(node, ast.FunctionDef):
         return f"def {node.name}(): pass"
-    return " = ".join([*sorted(_defines(node)), "None"]) if _defines(node) else ""
+    if names := _defines(node):
+        return " = ".join([*sorted(names), "None"])
+    return ""
 
 
 def _defines(statement: ast.stmt) -> set[str]:
-    """None, unless it is a function or a plain assignment."""
+    """The names that it binds, if it is a function or a plain assignment."""
     if isinstance(statement, ast.FunctionDef):
         return {statement.name}
     if isinstance(statement, ast.Assign) and all(isinstance(target, ast.Name) for target in statement.targets):

@@ -54,10 +54,10 @@ def recorded_calls() -> Iterator[list[Call]]:
     calls: list[Call] = []
     counts: dict[CodeType, int] = {}
     active: dict[FrameType, Call] = {}
-    theirs = functools.cache(is_users)
+    is_users_file = functools.cache(is_users)
 
     def record(frame: FrameType, event: str, _: object) -> None:
-        if event == "call" and counts.get(frame.f_code, 0) < 8 and theirs(frame.f_code.co_filename):
+        if event == "call" and counts.get(frame.f_code, 0) < 8 and is_users_file(frame.f_code.co_filename):
             counts[frame.f_code] = counts.get(frame.f_code, 0) + 1
             active[frame] = Call(frame.f_code, dict(frame.f_locals), frame.f_globals)
             calls.append(active[frame])
@@ -93,14 +93,17 @@ def last_place(stack: str) -> str | None:
     """The innermost line of the user's code in a stack that `faulthandler` wrote."""
     for escaped, line in re.findall(r'^ +File "(.*)", line (\d+) in ', stack, re.MULTILINE):
         with contextlib.suppress(UnicodeError):
-            if is_users(filename := escaped.encode().decode("unicode_escape")):
+            filename = escaped.encode().decode("unicode_escape")
+            if is_users(filename):
                 return place(filename, int(line))
     return None
 
 
 def place(filename: str, line: int | None) -> str:
     path = Path(filename)
-    return f"{path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}:{line}"
+    if path.is_relative_to(Path.cwd()):
+        path = path.relative_to(Path.cwd())
+    return f"{path}:{line}"
 
 
 def blame(error: BaseException) -> str:
@@ -108,7 +111,10 @@ def blame(error: BaseException) -> str:
     if isinstance(error, SyntaxError) and error.filename:
         return f"{place(error.filename, error.lineno)}: {type(error).__name__}: {error.msg}"
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
-    return (f"{place(frames[-1].filename, frames[-1].lineno)}: " if frames else "") + describe(error).rstrip(".")
+    description = describe(error).rstrip(".")
+    if not frames:
+        return description
+    return f"{place(frames[-1].filename, frames[-1].lineno)}: {description}"
 
 
 @contextlib.contextmanager

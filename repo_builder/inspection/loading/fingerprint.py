@@ -27,17 +27,17 @@ class _Hasher(capture.Pickler):
     """Pickles the user's code by value, with the globals that it reads, and leaves out what differs by process."""
 
     def __init__(self, homes: Iterable[Path]) -> None:
-        self.digest, self._homes = hashlib.sha256(), sorted((f"{home}{os.sep}" for home in homes), key=len)[::-1]
+        self.digest = hashlib.sha256()
+        self._homes = sorted((f"{home}{os.sep}" for home in homes), key=len, reverse=True)
         super().__init__(types.SimpleNamespace(write=self.digest.update), pickle.HIGHEST_PROTOCOL)
 
-    def persistent_id(self, item: Any) -> Any:
+    def persistent_id(self, item: object) -> bytes | None:
         """A path within the project, as it would be in any checkout."""
         if isinstance(item, Path) or (type(item) is str and item.startswith(os.sep)):
             text = f"{item}{os.sep}"
-            return next(
-                (text.removeprefix(home).encode(errors="replace") for home in self._homes if text.startswith(home)),
-                None,
-            )
+            for home in self._homes:
+                if text.startswith(home):
+                    return text.removeprefix(home).encode(errors="replace")
         return None
 
     def reducer_override(self, item: Any) -> Any:
@@ -49,8 +49,9 @@ class _Hasher(capture.Pickler):
             return str, ([item.by_row, *map(files.sha256, onnx_files(item.path).values())],)
         if isinstance(item, np.ndarray) and item.dtype.names:  # as a tree's nodes are, with any bytes between fields
             return str, ([item[name].copy() for name in item.dtype.names],)
-        if isinstance(own := getattr(item, "__dict__", None), dict) and "_stop_words_id" in own:  # a memory address
-            return str, (type(item), own | {"_stop_words_id": None})
+        attributes = getattr(item, "__dict__", None)
+        if isinstance(attributes, dict) and "_stop_words_id" in attributes:  # a memory address, in scikit-learn
+            return str, (type(item), attributes | {"_stop_words_id": None})
         reduced = super().reducer_override(item)
         if isinstance(item, type) and isinstance(reduced, tuple) and len(reduced) > 2:  # by value, with a random id
             return str, (item.__qualname__,), (item.__bases__, reduced[2])
@@ -59,14 +60,17 @@ class _Hasher(capture.Pickler):
 
 def fingerprint(loaded: Loaded) -> str | None:
     """None for a model that cannot be pickled, and so cannot be known to be the same."""
-    loaded_model, samples = loaded.loaded_model, loaded.samples
-    hasher = _Hasher({Path.cwd(), *(Path(str(module.__file__)).parent for module in user_modules())} - {Path(os.sep)})
+    loaded_model = loaded.loaded_model
+    samples = loaded.samples
+    homes = {Path.cwd(), *(Path(str(module.__file__)).parent for module in user_modules())}
+    hasher = _Hasher(homes - {Path(os.sep)})
     try:
         # A model may read files or settings while it runs, so its answers count too.
         with capture.files_read() as read, surroundings.variables_read() as variables:
             native = first_run.first_call(loaded_model, samples)
             for sample in samples.items:
-                check_depth(answer := native.call(sample.inputs), "the model's result")
+                answer = native.call(sample.inputs)
+                check_depth(answer, "the model's result")
                 hasher.dump(answer)
                 hasher.clear_memo()
                 report()
@@ -84,8 +88,8 @@ def fingerprint(loaded: Loaded) -> str | None:
             )
         )
         hasher.dump([(drawn.layout, drawn.items) for drawn in (samples, loaded.raw)])
-        own = [files.sha256(path) for path in sorted(_own_sources())]
-        hasher.dump((surroundings.digest(read, variables), own, sys.version))
+        our_code = [files.sha256(path) for path in sorted(_own_sources())]
+        hasher.dump((surroundings.digest(read, variables), our_code, sys.version))
     except Exception:  # if the model is at fault, inspection says how
         return None
     return hasher.digest.hexdigest()

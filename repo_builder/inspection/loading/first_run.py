@@ -72,8 +72,10 @@ def with_result(
 ) -> NativeModel:
     """Add the result's tree to the layout. It is taken from several rows, since `squeeze()` drops the axis of one."""
     leading = next((axis for axis in axes if axis.leading and axis.size(samples[0].inputs)), None)
-    sample = max(samples, key=lambda sample: min(2, leading.size(sample.inputs))) if leading else samples[0]
-    if loaded_model.io.as_json or (loaded_model.source.text_lists and not has_one_form(native, loaded_model, samples)):
+    sample = samples[0]
+    if leading:
+        sample = max(samples, key=lambda sample: min(2, leading.size(sample.inputs)))
+    if _needs_json(native, loaded_model, samples):
         layout = {**native.layout, "result": _as_json(native, loaded_model, samples)}
         with contextlib.suppress(StructureError):  # what JSON cannot hold, no tensor can; the outline names its place
             flatten(layout["result"], _result_for(native, sample), "result")
@@ -83,22 +85,39 @@ def with_result(
     except StructureError as error:
         raise UsageError(f"the model's {error}.") from error
     layout = {**native.layout, "result": result}
-    if leading:
-        sized = [resize(sample.inputs, leading, rows) for rows in (1, max(2, leading.size(sample.inputs)))]
-        one, many = runner.ask(lambda inputs: outline(native.call(inputs), "result", {}), sized)
-        if not isinstance(one, Lost) and not isinstance(many, Lost):
-            for node, alone, merged in _matching(result, one, many):
-                if alone["rank"] == merged["rank"] - 1:
-                    node.update(rank=merged["rank"], squeezed=True)
-                    layout["rows_from"] = leading.members[0][0]
-    if not calls.name_outputs(
-        result, loaded_model.io.names.get("outputs"), [n["name"] for _, n in tensors(layout["call"])]
-    ):
+    if leading and _mark_squeezed(result, native, runner, sample, leading):
+        layout["rows_from"] = leading.members[0][0]
+    if not calls.name_outputs(result, loaded_model.io.names.get("outputs"), input_names(native)):
         raise UsageError("the model returns no tensor, array or number. Have it return its answer.")
     return replace(native, layout=layout)
 
 
-def _result_for(native: NativeModel, sample: Sample) -> Any:
+def input_names(native: NativeModel) -> list[str]:
+    return [node["name"] for _, node in tensors(native.layout["call"])]
+
+
+def _needs_json(native: NativeModel, loaded_model: LoadedModel, samples: Sequence[Sample]) -> bool:
+    if loaded_model.io.as_json:
+        return True
+    return loaded_model.source.text_lists and not has_one_form(native, loaded_model, samples)
+
+
+def _mark_squeezed(result: Node, native: NativeModel, runner: NativeRunner, sample: Sample, leading: Axis) -> bool:
+    """Mark the outputs that have one axis less for one row than for several. True if there are any."""
+    several = max(2, leading.size(sample.inputs))
+    sized = [resize(sample.inputs, leading, rows) for rows in (1, several)]
+    for_one, for_several = runner.ask(lambda inputs: outline(native.call(inputs), "result", {}), sized)
+    if isinstance(for_one, Lost) or isinstance(for_several, Lost):
+        return False
+    is_squeezed = False
+    for node, alone, merged in _matching(result, for_one, for_several):
+        if alone["rank"] == merged["rank"] - 1:
+            node.update(rank=merged["rank"], squeezed=True)
+            is_squeezed = True
+    return is_squeezed
+
+
+def _result_for(native: NativeModel, sample: Sample) -> object:
     with running(f"the model rejects {sample.title}", _ADVICE):
         value = native.call(sample.inputs)
     check_depth(value, "the model's result")
@@ -106,11 +125,13 @@ def _result_for(native: NativeModel, sample: Sample) -> Any:
 
 
 def _outlined(native: NativeModel, loaded_model: LoadedModel, samples: Sequence[Sample], sample: Sample) -> Node:
-    value, others = _result_for(native, sample), (_result_for(native, other) for other in samples)
+    value = _result_for(native, sample)
+    others = (_result_for(native, other) for other in samples)
     texts = strings.data_paths(value, others, "result", lists=loaded_model.source.text_lists)
     result = outline(value, "result", native.classes, texts)
-    for other in samples if is_flexible(native.layout["call"]) else ():  # a list in may give a list out
-        result = widened(result, value, _result_for(native, other), native.classes, optional=False)
+    if is_flexible(native.layout["call"]):  # a list in may give a list out
+        for other in samples:
+            result = widened(result, value, _result_for(native, other), native.classes, optional=False)
     return result
 
 
@@ -127,27 +148,33 @@ def has_one_form(native: NativeModel, loaded_model: LoadedModel, samples: Sequen
         return False
 
 
-def _holds_lists(value: Any) -> bool:
+def _holds_lists(value: object) -> bool:
     return isinstance(value, list) or any(map(_holds_lists, (members(value) or {}).values()))
 
 
 def _as_json(native: NativeModel, loaded_model: LoadedModel, samples: Sequence[Sample]) -> Node:
     """One string a row, if the results have an entry for each. Otherwise one for the whole."""
+    holders = {_row_holder(_result_for(native, sample), shared_rows(sample.inputs)) for sample in samples}
+    holder = holders.pop() if len(holders) == 1 else None
+    node = json_node(holder) if holder else json_node("list", rank=0)
+    if stated := loaded_model.io.names.get("outputs"):
+        return node | {"name": stated[0]}
+    return node | {"name": "result_out" if "result" in input_names(native) else "result"}
 
-    def holder(sample: Sample) -> str | None:
-        value, rows = _result_for(native, sample), shared_rows(sample.inputs)
-        columns = list(value.values()) if isinstance(value, Mapping) else [value]
-        by_row = all((isinstance(c, (list, tuple)) or getattr(c, "ndim", 0)) and len(c) == rows for c in columns)
-        return None if not (by_row and columns) else "columns" if isinstance(value, Mapping) else "list"
 
-    (found, *others), taken = set(map(holder, samples)), [node["name"] for _, node in tensors(native.layout["call"])]
-    node = json_node(found) if found and not others else json_node("list", rank=0)
-    return node | {
-        "name": next(iter(loaded_model.io.names.get("outputs", ())), "result_out" if "result" in taken else "result")
-    }
+def _row_holder(result: object, rows: int | None) -> str | None:
+    """How a result holds an entry for each row: as a "list", as "columns", or not at all."""
+
+    def has_each_row(column: Any) -> bool:
+        return bool(isinstance(column, (list, tuple)) or getattr(column, "ndim", 0)) and len(column) == rows
+
+    if isinstance(result, Mapping):
+        return "columns" if result and all(map(has_each_row, result.values())) else None
+    return "list" if has_each_row(result) else None
 
 
 def _matching(*trees: Node) -> Iterator[tuple[Node, ...]]:
+    """The tensors that are at the same place in all these trees."""
     nodes = [dict(tensors(tree)) for tree in trees]
     return (tuple(tree[path] for tree in nodes) for path in nodes[0] if all(path in tree for tree in nodes))
 

@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import CodeType
-from typing import Any
 
 import numpy as np
 
@@ -38,8 +37,12 @@ class Hints:
         return sorted({*whole, *(number + 1 for number in whole)})
 
     def __or__(self, other: "Hints") -> "Hints":
-        sentinels, limits = _oddest([*self.sentinels, *other.sentinels]), _oddest([*self.limits, *other.limits])
-        return Hints(sentinels, limits, tuple({str(v): v for v in (*self.non_finite, *other.non_finite)}.values()))
+        non_finite = {str(value): value for value in (*self.non_finite, *other.non_finite)}  # NaN is not its own equal
+        return Hints(
+            sentinels=_oddest([*self.sentinels, *other.sentinels]),
+            limits=_oddest([*self.limits, *other.limits]),
+            non_finite=tuple(non_finite.values()),
+        )
 
 
 NO_HINTS = Hints()
@@ -51,16 +54,28 @@ def hints_in(calls: Sequence[Call]) -> Hints:
     names: set[str] = set()
     for call in calls:
         names.update(call.code.co_names)
-        for is_equality, operand in _operands_in(call.code):
-            # The call's tensors are among its arguments, and their values are not special.
-            scope = {name: value for name, value in call.arguments.items() if not hasattr(value, "shape")}
-            (sentinels if is_equality else limits).extend(_numbers(operand, {**call.globals, **scope}))
-    tests = ((math.nan, _TESTS_NAN), (math.inf, _TESTS_INFINITY))
-    return Hints(_oddest(sentinels), _oddest(limits), tuple(value for value, words in tests if names & words))
+        operands = _operands_in(call.code)
+        if not operands:
+            continue
+        # The call's tensors are among its arguments, and their values are not special.
+        plain_arguments = {name: value for name, value in call.arguments.items() if not hasattr(value, "shape")}
+        for is_equality, operand in operands:
+            numbers = _numbers(operand, {**call.globals, **plain_arguments})
+            if is_equality:
+                sentinels += numbers
+            else:
+                limits += numbers
+    non_finite = []
+    if names & _TESTS_NAN:
+        non_finite.append(math.nan)
+    if names & _TESTS_INFINITY:
+        non_finite.append(math.inf)
+    return Hints(_oddest(sentinels), _oddest(limits), tuple(non_finite))
 
 
 @functools.cache
 def _operands_in(code: CodeType) -> list[tuple[bool, ast.expr]]:
+    """Each operand of a comparison in this function, and whether that is for equality."""
     function = definition(code)
     return list(_operands(function)) if function else []
 
@@ -74,13 +89,17 @@ def _operands(function: ast.AST) -> Iterator[tuple[bool, ast.expr]]:
             yield from ((True, operand) for operand in node.args)
 
 
-def _numbers(node: ast.expr, scope: Mapping[str, Any]) -> list[float]:
+def _numbers(node: ast.expr, scope: Mapping[str, object]) -> list[float]:
     """What a literal, a name or an attribute such as `self.pad_ids` holds, if that is a number or a few of them."""
-    if all(isinstance(part, _HARMLESS) for part in ast.walk(node)):
-        with contextlib.suppress(Exception):  # a local variable has no value yet
-            value = eval(ast.unparse(node), dict(scope))
-            array = to_array(value, "") if is_torch(value) else np.array([*value] if type(value) in _SETS else value)
-            return array.ravel().tolist() if array.dtype.kind in "iuf" and array.size <= 256 else []
+    if not all(isinstance(part, _HARMLESS) for part in ast.walk(node)):
+        return []
+    with contextlib.suppress(Exception):  # a local variable has no value yet
+        value = eval(ast.unparse(node), dict(scope))
+        if type(value) in _SETS:
+            value = list(value)
+        array = to_array(value, "") if is_torch(value) else np.array(value)
+        if array.dtype.kind in "iuf" and array.size <= 256:
+            return array.ravel().tolist()
     return []
 
 

@@ -23,7 +23,9 @@ _READS_VARIABLE = re.compile(rb"""(?:environ(?:\.get)?|getenv)\s*[\[(]\s*["'](\w
 
 @contextlib.contextmanager
 def variables_read() -> Iterator[set[str]]:
-    names, kind = set[str](), type(os.environ)
+    """The environment variables that the block looks up."""
+    names: set[str] = set()
+    kind = type(os.environ)
     original = kind.__getitem__
 
     def read(environment: Any, name: Any) -> Any:
@@ -37,22 +39,34 @@ def variables_read() -> Iterator[set[str]]:
 def digest(files_read: Iterable[str], variables: Iterable[str]) -> str:
     """Of those that the samples read, and of those that the code names, for a branch that no sample takes."""
     sources, imported = _user_sources()
-    nodes = [node for path in sources for node in nodes_in(str(path))]
-    texts = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
-    named = {folder / text for text in texts for folder in {Path(), *(path.parent for path in sources)}}
-    own = {*sources, *map(Path, files_read), *filter(_is_small_file, named)}
-    packaged = {file for name in imported for file in _files_if_small(name)}
-    code = b"".join(file.read_bytes() for file in packaged if file.suffix == ".py")
-    names = {*variables, *texts, *(name.decode() for name in _READS_VARIABLE.findall(code))}
-    loaded = {vars(module).get("__file__") for module in sys.modules.copy().values() if hasattr(module, "__dict__")}
-    libraries = {Path(file) for file in loaded if isinstance(file, str) and re.search("(site|dist)-packages", file)}
-    found = (
-        [files.sha256(path) for path in sorted(own)],
-        [_identity(path) for path in sorted(libraries | packaged) if path.is_file()],
-        sorted((name, value) for name, value in os.environ.items() if name in names),
+    literals = _string_literals(sources)
+    folders = {Path(), *(path.parent for path in sources)}
+    named_files = {folder / literal for literal in literals for folder in folders}
+    users_files = {*sources, *map(Path, files_read), *filter(_is_small_file, named_files)}
+    package_files = {file for name in imported for file in _files_if_small(name)}
+    variable_names = {*variables, *literals, *_variables_named_in(package_files)}
+    parts = (
+        [files.sha256(path) for path in sorted(users_files)],
+        [_identity(path) for path in sorted(_loaded_library_files() | package_files) if path.is_file()],
+        sorted((name, value) for name, value in os.environ.items() if name in variable_names),
         sorted(path.name for entry in sys.path for path in Path(entry).glob("*.*-info")),  # names and versions
     )
-    return hashlib.sha256(ascii(found).encode()).hexdigest()
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+
+def _string_literals(sources: Iterable[Path]) -> set[str]:
+    nodes = [node for path in sources for node in nodes_in(str(path))]
+    return {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+
+
+def _variables_named_in(paths: Iterable[Path]) -> list[str]:
+    code = b"".join(path.read_bytes() for path in paths if path.suffix == ".py")
+    return [name.decode() for name in _READS_VARIABLE.findall(code)]
+
+
+def _loaded_library_files() -> set[Path]:
+    names = {vars(module).get("__file__") for module in sys.modules.copy().values() if hasattr(module, "__dict__")}
+    return {Path(name) for name in names if isinstance(name, str) and re.search("(site|dist)-packages", name)}
 
 
 def _identity(path: Path) -> object:
@@ -70,32 +84,42 @@ def _is_small_file(path: Path) -> bool:
 
 def _files_if_small(name: str) -> list[Path]:
     """All of a package: its data, and the modules that are imported only when some branch runs."""
+    if name in sys.stdlib_module_names:
+        return []
     with contextlib.suppress(ImportError, ValueError):
-        if name not in sys.stdlib_module_names and (spec := importlib.util.find_spec(name)):
-            inside = (path for folder in spec.submodule_search_locations or () for path in Path(folder).rglob("*"))
-            found = list(itertools.islice((p for p in inside if "__pycache__" not in p.parts), _SMALL_PACKAGE))
-            own = [Path(spec.origin)] if spec.origin else []
-            small = len(found) < _SMALL_PACKAGE and not any(is_users(str(path)) for path in (*own, *found))
-            return [path for path in (*own, *found) if small and path.is_file()]
+        spec = importlib.util.find_spec(name)
+        if not spec:
+            return []
+        inside = (path for folder in spec.submodule_search_locations or () for path in Path(folder).rglob("*"))
+        paths = list(itertools.islice((path for path in inside if "__pycache__" not in path.parts), _SMALL_PACKAGE))
+        if len(paths) == _SMALL_PACKAGE:
+            return []
+        if spec.origin:
+            paths.append(Path(spec.origin))
+        if not any(is_users(str(path)) for path in paths):
+            return [path for path in paths if path.is_file()]
     return []
 
 
 def _user_sources() -> tuple[set[Path], set[str]]:
     """The user's modules, with those that are imported only when some branch runs, and all that they import."""
-    found, imported = set[Path](), set[str]()
+    sources: set[Path] = set()
+    imported: set[str] = set()
     waiting = [Path(str(module.__file__)) for module in user_modules()]
     while waiting:
-        if (path := waiting.pop()) in found:
+        path = waiting.pop()
+        if path in sources:
             continue
-        found.add(path)
+        sources.add(path)
         if path.name == "__init__.py":
             waiting += path.parent.rglob("*.py")
-        imported |= (names := _imported_by(path))
+        names = _imported_by(path)
+        imported |= names
         for name in names - sys.modules.keys():
             spec = importlib.util.find_spec(name)
             if spec and spec.origin and is_users(spec.origin):
                 waiting.append(Path(spec.origin))
-    return found, imported
+    return sources, imported
 
 
 def _imported_by(path: Path) -> set[str]:

@@ -13,12 +13,13 @@ import random
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from repo_builder.accuracy.compare import compare
 from repo_builder.errors import BuildError
-from repo_builder.inspection.loading.snapshot import Slot, Snapshot, as_array
+from repo_builder.inspection.loading.snapshot import Slot, Snapshot, fill, on_the_host
 from repo_builder.inspection.probing.native_answers import Answered, NativeAnswers
 from repo_builder.runtime.structure import Arrays, is_torch
 from repo_builder.worker.forks import Lost, Task, isolated
@@ -200,25 +201,25 @@ def _blame(changed: Sequence[Slot]) -> str:
 def _moved(old: object, slot: Slot) -> bool:
     """An array that is only made anew in each call does not accumulate."""
     with contextlib.suppress(Exception):
-        return not np.array_equal(as_array(old), as_array(slot.get()))
+        return not np.array_equal(on_the_host(old), on_the_host(slot.get()))
     return False
 
 
 def _wind(slot: Slot, target: int) -> bool:
     """Set a number to `target`, or make a container that long."""
     with contextlib.suppress(Exception):
-        value = slot.holder if slot.key is None else slot.get()
+        value: Any = slot.holder if slot.key is None else slot.get()
         if isinstance(value, (int, float, np.number)) and not isinstance(value, bool):
             slot.set(type(value)(target))
         elif is_torch(value) or isinstance(value, np.ndarray):
-            as_array(value)[...] = target
+            fill(value, target)
         elif not len(value) < target <= _LONGEST:
             return False
         elif isinstance(value, (list, collections.deque)):
             value.extend([value[-1]] * (target - len(value)))
         else:
-            fill = next(reversed(value.values())) if isinstance(value, dict) else None
-            value.update(dict.fromkeys((f"unseen {n}" for n in range(target - len(value))), fill))
+            last = next(reversed(value.values())) if isinstance(value, dict) else None
+            value.update(dict.fromkeys((f"unseen {n}" for n in range(target - len(value))), last))
         return True
     return False
 
