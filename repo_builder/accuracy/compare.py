@@ -102,8 +102,10 @@ class Tolerance:
         if not probe:
             return stated
         # An absolute tolerance is meant for values like the samples'. A probe's may be far larger.
-        growth = np.maximum(1.0, scaled / self.scales[name]) if self.scales[name] else 1.0
-        return np.maximum(stated + (self.atol or 0.0) * (growth - 1), for_noise)
+        if self.atol and self.scales[name]:
+            growth = np.maximum(1.0, scaled / self.scales[name])
+            stated = stated + self.atol * (growth - 1)
+        return np.maximum(stated, for_noise)
 
     def _json_allowance(self, name: str, noise: float) -> ByField:
         limits = self._limits(name)

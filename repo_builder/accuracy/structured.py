@@ -75,7 +75,9 @@ def differences(name: str, got: Array, want: Array, allowance: ByField) -> Diffe
             return Difference(fault, 1.0, np.inf)
         error = abs(value - wanted)
         scale = max(scales[field_name], allowance.floors.get(field_name, 0.0), 1e-300)
-        allowed = allowance.share * scale if allowance.atol is None else allowance.atol + allowance.share * abs(wanted)
+        allowed = allowance.share * scale
+        if allowance.atol is not None:
+            allowed = allowance.atol + allowance.share * abs(wanted)
         largest = max(largest, error)
         share = max(share, error / scale)
         if error > allowed and not fault:

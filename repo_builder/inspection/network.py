@@ -225,10 +225,10 @@ def _check_state(answers: NativeAnswers, items: Sequence[Answered]) -> None:
 
 def _with_batch_range(probed: _Probed, max_batch: int) -> tuple[Axis, ...]:
     """The batch axis goes as far as merging was proved."""
-    return tuple(
-        replace(axis, low=1, typical=max_batch, high=probed.batching.limit) if axis is probed.batch_axis else axis
-        for axis in probed.axes
-    )
+    axes = list(probed.axes)
+    if batch_axis := probed.batch_axis:
+        axes[axes.index(batch_axis)] = replace(batch_axis, low=1, typical=max_batch, high=probed.batching.limit)
+    return tuple(axes)
 
 
 def _reaching(axes: Sequence[Axis], inputs: Sequence[Arrays]) -> list[Axis]:

@@ -224,8 +224,12 @@ def _add(drawn: _Calls, entry: _Entry, label_at: int | str | None, others: Seque
         unlabelled = (calls.without_label(other.sample, label_at, parameters)[0] for other in others)
         return drawn.add(title, sample, label, unlabelled)
     except (StructureError, LookupError, TypeError) as error:
-        cause = error if isinstance(error, StructureError) else f"it has no item {label_at!r}"
-        advice = "Make all samples alike." if drawn.items else f"The model takes {brief(str(parameters), 120)}."
+        cause = f"it has no item {label_at!r}"
+        if isinstance(error, StructureError):
+            cause = str(error)
+        advice = f"The model takes {brief(str(parameters), 120)}."
+        if drawn.items:
+            advice = "Make all samples alike."
         raise UsageError(f"{title} cannot be used: {cause}. {advice}") from error
 
 

@@ -134,7 +134,9 @@ def _content(thing: Any) -> Any:
     if isinstance(thing, np.random.Generator):
         return (thing.bit_generator.state,)
     if is_torch(thing):
-        return on_the_host(thing).tobytes() if thing.numel() <= _MOST_VALUES else thing._version
+        if thing.numel() > _MOST_VALUES:
+            return thing._version  # which counts the writes to it
+        return on_the_host(thing).tobytes()
     if isinstance(thing, np.ndarray) and thing.size <= _MOST_VALUES and thing.dtype != "O":
         return thing.tobytes()
     return None

@@ -72,7 +72,9 @@ def _loaded_library_files() -> set[Path]:
 def _identity(path: Path) -> object:
     """A package can be edited, or installed anew from a branch, and keep its version."""
     status = path.stat()
-    return files.sha256(path) if status.st_size < _LARGE_FILE else (status.st_size, status.st_ctime_ns)
+    if status.st_size < _LARGE_FILE:
+        return files.sha256(path)
+    return status.st_size, status.st_ctime_ns
 
 
 def _is_small_file(path: Path) -> bool:

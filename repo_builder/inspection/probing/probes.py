@@ -53,7 +53,9 @@ def changes_to(
         return [*general, *changes.hinted(inputs[name], hints, rng)]
 
     for names in _groups([name for name, array in inputs.items() if array.size], inputs):
-        who = names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1} more inputs"
+        who = names[0]
+        if len(names) > 1:
+            who += f" and {len(names) - 1} more inputs"
         for step in itertools.zip_longest(*map(changes_of, names)):
             by_input = {name: change for name, change in zip(names, step, strict=True) if change}
             yield from _applied(sample, who, by_input, holds_nan)

@@ -59,11 +59,14 @@ class Wanted:
         most = None
         if options.batch_limit and options.objective != "latency":
             most = max(options.max_batch, min(options.batch_limit, options.concurrency or options.batch_limit))
+        most_seconds: float = _SECONDS
+        if "batch_limit" in options.stated:  # the user has asked for it, and so will wait
+            most_seconds = options.step_timeout / 8
         return cls(
             sizes=options.batch_sizes,
             usual=max(options.max_batch, min(options.clients, 4 * options.max_batch)),
             most=most,
-            most_seconds=options.step_timeout / 8 if "batch_limit" in options.stated else _SECONDS,
+            most_seconds=most_seconds,
             step_timeout=options.step_timeout,
             skipped_probes=options.skip_probes,
             refusal=options.unbatched,

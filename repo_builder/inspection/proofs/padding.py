@@ -159,7 +159,8 @@ def _fault(answers: NativeAnswers, padding: Padding, batches: Sequence[_Batch]) 
                     got = got[:, : want.shape[1]]
                 allowance = answers.tolerance.allowance(name, want, item.noise.get(name, 0.0))
                 if fault := compare(name, got, want, allowance).fault:
-                    advice = "" if item.kind == "sample" else f". {skip_advice([item.kind])}"
-                    return f"padding {item.title} to length {length} changes its answer: {fault}{advice}"
+                    if item.kind != "sample":
+                        fault += f". {skip_advice([item.kind])}"
+                    return f"padding {item.title} to length {length} changes its answer: {fault}"
             start += item.rows
     return None

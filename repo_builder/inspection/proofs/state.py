@@ -195,7 +195,9 @@ class _Trial:
 
 def _blame(changed: Sequence[Slot]) -> str:
     names = list(dict.fromkeys(f"`{slot.name.rstrip('.')}`" for slot in changed if slot.name))
-    return f"it keeps state between calls, in {' and '.join(names[:3])}" if names else ""
+    if not names:
+        return ""
+    return f"it keeps state between calls, in {' and '.join(names[:3])}"
 
 
 def _moved(old: object, slot: Slot) -> bool:

@@ -171,7 +171,9 @@ def _as_one_model(
         weights=lambda _: replace(loaded_model.weights, size=None),  # for rounding noise
         forks=network.forkable,
     )
-    names = {} if finish else {"outputs": [spec.name for spec in inner.signature.outputs]}
+    names = {}
+    if not finish:  # the chain's outputs are then the model's
+        names["outputs"] = [spec.name for spec in inner.signature.outputs]
     model = loaded_model.judging.judge or chain
     as_one = replace(loaded_model, model=model, source=source, notes=(), io=replace(loaded_model.io, names=names))
     if finish and (loaded_model.io.as_json or not _gives_tensors(as_one, raw)):

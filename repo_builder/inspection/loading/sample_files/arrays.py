@@ -28,7 +28,9 @@ class _Stored:
 
     @classmethod
     def of(cls, file: IO[bytes]) -> "_Stored":
-        read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+        read_header = npy.read_array_header_2_0
+        if npy.read_magic(file) == (1, 0):
+            read_header = npy.read_array_header_1_0
         return cls(file, *read_header(file), file.tell())
 
     @property
@@ -39,7 +41,7 @@ class _Stored:
         self.file.seek(0)
         return npy.read_array(self.file, allow_pickle=True)
 
-    def rows(self, numbers: Sequence[int]) -> list[Any]:
+    def rows(self, numbers: Sequence[int]) -> list[object]:
         if self.dtype.hasobject:
             return list(self.whole()[list(numbers)])
         if self.by_column:  # as DataFrame.to_numpy() gives them

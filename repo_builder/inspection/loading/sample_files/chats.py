@@ -4,7 +4,7 @@ import ast
 import contextlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ _ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's
 Message = dict[str, Any]
 
 
-def is_chat(value: Any) -> bool:
+def is_chat(value: object) -> bool:
     if not isinstance(value, (list, np.ndarray)) or not np.iterable(value) or not len(value):
         return False
     if not all(isinstance(turn, dict) for turn in value):
@@ -32,16 +32,13 @@ def as_prompts(rows: Sequence[Row], name: str, has_template: bool) -> list[Row]:
 
 
 def _as_prompt(row: Row, name: str, has_template: bool) -> Row:
-    found = {column: chat for column, cell in row.cells.items() if (chat := _chat_in(cell))}
-    column = next((column for wanted in (name, *_COLUMNS) if (column := find(wanted, found))), None)
-    if not column and (not found or find(name, row.cells)):
+    chats = {column: chat for column, cell in row.cells.items() if (chat := _chat_in(cell))}
+    column = _chat_column(row, chats, name)
+    if not column:
         return row
-    if not column and len(found) > 1:
-        raise UsageError(f"{row.title} has several chats: {', '.join(found)}. Name the one to use `messages`.")
     if not has_template:
         raise UsageError(f"{row.title} is a chat, and the model has no chat template. Give it prompts as plain text.")
-    column = column or next(iter(found))
-    messages = [_message(turn, row.title) for turn in found[column]]
+    messages = [_message(turn, row.title) for turn in chats[column]]
     cells = {other: cell for other, cell in row.cells.items() if other != column}
     # A file for fine-tuning has the wanted answer too, which is no part of the request.
     while messages and messages[-1]["role"] == "assistant":
@@ -51,7 +48,19 @@ def _as_prompt(row: Row, name: str, has_template: bool) -> Row:
     return Row(row.title, {name: json.dumps(messages, ensure_ascii=False, default=np.ndarray.tolist), **cells})
 
 
-def _chat_in(cell: Any) -> list[Message]:
+def _chat_column(row: Row, with_chats: Collection[str], name: str) -> str | None:
+    """Which column holds the prompt. None if that is no chat."""
+    for wanted in (name, *_COLUMNS):
+        if column := find(wanted, with_chats):
+            return column
+    if not with_chats or find(name, row.cells):
+        return None
+    if len(with_chats) > 1:
+        raise UsageError(f"{row.title} has several chats: {', '.join(with_chats)}. Name the one to use `messages`.")
+    return next(iter(with_chats))
+
+
+def _chat_in(cell: object) -> list[Message]:
     """A table has it as text: JSON, or what pandas writes for a list. OpenAI's batch files have it under `body`."""
     value: Any = cell.text if isinstance(cell, Cell) else cell
     if isinstance(value, str) and re.match(r"\s*\[\s*\{", value):
@@ -73,11 +82,13 @@ def _message(turn: Message, title: str) -> Message:
     return stated | {"content": _text(stated.get("content", ""), title)}
 
 
-def _text(content: Any, title: str) -> str:
+def _text(content: object, title: str) -> str:
     """A template that is given a list of parts may print it as Python does."""
     if isinstance(content, str):
         return content
-    parts = content if isinstance(content, (list, np.ndarray)) else [content]
+    parts: list[Any] = [content]
+    if isinstance(content, (list, np.ndarray)):
+        parts = list(content)
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
         raise UsageError(
             f"{title} has a message whose content is not text, which is all that the model takes. Remove it."

@@ -17,7 +17,8 @@ from repo_builder.options import ModelOptions
 from repo_builder.worker.host import report
 
 T = TypeVar("T")
-#: A random number, a place in the file, and the rows there. Among any tickets, the lowest wins.
+#: A random number, a place in the file, and the run of rows there. Among any tickets, the lowest wins.
+#: It is a plain tuple, since one is made and compared for every row of the file.
 Ticket = tuple[float, int, tuple[T, ...]]
 _REPORT_EVERY = 4096  # runs
 
@@ -36,8 +37,10 @@ class Quota:
 def draw(rows: Iterable[T], quota: Quota, label_of: Callable[[T], Hashable] | None = None) -> tuple[list[T], int]:
     """The drawn rows in their order, and how many there were to draw from."""
     count = math.ceil(quota.rows / quota.run)
-    stretches, classes = _Stretches[T](count), _Classes(count, label_of)
-    chance, total = random.Random(0).random, 0
+    stretches = _Stretches[T](count)
+    classes = _Classes(count, label_of)
+    chance = random.Random(0).random
+    total = 0
     for place, run in enumerate(_runs(iter(rows), quota.run)):
         ticket = (chance(), place, run)
         stretches.add(ticket)
@@ -73,7 +76,8 @@ class _Stretches(Generic[T]):
         self._lowest: list[Ticket[T]] = []
 
     def add(self, ticket: Ticket[T]) -> None:
-        if ticket[1] % self._length:
+        _, place, _ = ticket
+        if place % self._length:  # within the last stretch
             if ticket < self._lowest[-1]:
                 self._lowest[-1] = ticket
             return
@@ -98,7 +102,8 @@ class _Classes(Generic[T]):
     def add(self, ticket: Ticket[T]) -> None:
         if self._label_of is None:
             return
-        for label in map(self._label_of, ticket[2]):
+        _, _, run = ticket
+        for label in map(self._label_of, run):
             if ticket < self._lowest.setdefault(label, ticket):
                 self._lowest[label] = ticket
         if len(self._lowest) > self._count:
@@ -106,14 +111,22 @@ class _Classes(Generic[T]):
 
     def completed(self, winners: Sequence[Ticket[T]]) -> list[Ticket[T]]:
         """A label that has no winner takes the place of one whose labels are the commonest."""
-        if (label_of := self._label_of) is None:
+        label_of = self._label_of
+        if label_of is None:
             return list(winners)
-        chosen = [(ticket, set(map(label_of, ticket[2]))) for ticket in winners]
-        counts = collections.Counter(label for _, labels in chosen for label in labels)
+
+        def labels_of(ticket: Ticket[T]) -> set[Hashable]:
+            _, _, run = ticket
+            return set(map(label_of, run))
+
+        chosen = list(winners)
+        labels = [labels_of(ticket) for ticket in chosen]
+        counts = collections.Counter(itertools.chain.from_iterable(labels))
         for label, ticket in self._lowest.items():
             if not counts[label]:
-                spare = max(range(len(chosen)), key=lambda n: min(counts[own] for own in chosen[n][1]))
-                counts.subtract(chosen[spare][1])
-                chosen[spare] = (ticket, set(map(label_of, ticket[2])))
-                counts.update(chosen[spare][1])
-        return [ticket for ticket, _ in chosen]
+                spare = max(range(len(chosen)), key=lambda index: min(counts[other] for other in labels[index]))
+                counts.subtract(labels[spare])
+                chosen[spare] = ticket
+                labels[spare] = labels_of(ticket)
+                counts.update(labels[spare])
+        return chosen

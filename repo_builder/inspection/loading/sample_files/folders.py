@@ -29,8 +29,10 @@ def read(path: Path, request: Request) -> Drawn:
         classes[folder].append(folder / name)
     rows = []
     for _turn, file in sorted(pair for files in classes.values() for pair in enumerate(files)):
-        label = {} if path in classes else {LABEL: file.parent.name}
-        rows.append(Row(str(file.relative_to(path)), {"0": file.read_bytes(), **label}))
+        cells: dict[str, object] = {"0": file.read_bytes()}
+        if path not in classes:  # with files at the top too, the folders are no classes
+            cells[LABEL] = file.parent.name
+        rows.append(Row(str(file.relative_to(path)), cells))
     return Drawn(rows, total)
 
 

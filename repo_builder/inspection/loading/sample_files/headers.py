@@ -38,7 +38,7 @@ def first_row(records: Sequence[Record], wanted: set[str]) -> int:
 
 def is_header(records: Sequence[Record], wanted: set[str]) -> bool | None:
     """Of the first of them. None if that cannot be told."""
-    first, below = records[0][1], [cells for _, cells in records[1:]]
+    first, *below = [cells for _, cells in records]
     if matches(first, wanted) > 1:
         return True
     columns = [_column(below, position) for position in range(len(first))]
@@ -47,18 +47,28 @@ def is_header(records: Sequence[Record], wanted: set[str]) -> bool | None:
     if len(first) > 2 and first == [str(position) for position in range(len(first))]:
         return None
     pairs = [(text.strip(), column) for text, column in zip(first, columns, strict=True)]
-    # Numbers tell more surely than the look of words does.
-    votes = {
-        not numerals.could_be_number(text) for text, own in pairs if _are_numbers(own) and not numerals.is_gap(text)
-    }
-    if matches(first, wanted):
-        return True if True in votes or not votes else None
-    if not votes:
-        votes = {vote for text, column in pairs if (vote := _is_name(text, column)) is not None}
+    votes = _votes_of_numbers(pairs)
+    if matches(first, wanted):  # one input's name is enough, unless the row fits in among the numbers below
+        return None if votes == {False} else True
+    votes = votes or _votes_of_words(pairs)  # numbers tell more surely than the look of words does
     is_named_later = len(first) == 1 and any(matches(cells, wanted) for cells in below[:_MOST_ABOVE])
     if len(votes) != 1 or (is_named_later and False in votes):
         return None
     return votes.pop()
+
+
+def _votes_of_numbers(pairs: Sequence[tuple[str, list[str]]]) -> set[bool]:
+    """For each column of numbers, whether the text over it is a name."""
+    return {
+        not numerals.could_be_number(text)
+        for text, column in pairs
+        if _are_numbers(column) and not numerals.is_gap(text)
+    }
+
+
+def _votes_of_words(pairs: Sequence[tuple[str, list[str]]]) -> set[bool]:
+    votes = (_is_name(text, column) for text, column in pairs)
+    return {vote for vote in votes if vote is not None}
 
 
 def _could_head(records: Sequence[Record], index: int, wanted: set[str]) -> bool:
@@ -68,14 +78,14 @@ def _could_head(records: Sequence[Record], index: int, wanted: set[str]) -> bool
         return True
     if any(map(numerals.is_numeral, cells)) or len(cells) != _usual_width(records[index:]):
         return False
-    below = [own for _, own in records[index + 1 :]]
+    below = [row for _, row in records[index + 1 :]]
     heads_numbers = any(
         _are_numbers(_column(below, position)) and not numerals.could_be_number(text)
         for position, text in enumerate(cells)
     )
-    above = [own for _, own in records[:index]]
+    above = [row for _, row in records[:index]]
     follows_titles = len(cells) > 1 and all(map(_is_title, above))
-    follows_comments = all(own[0].startswith("#") for own in above)
+    follows_comments = all(row[0].startswith("#") for row in above)
     return heads_numbers or follows_titles or follows_comments or number > records[index - 1][0] + 1
 
 

@@ -42,13 +42,15 @@ def marks(columns: Sequence[Sequence[str]], separator: str) -> list[tuple[str, s
     numerals = [_numerals(column) for column in columns]
     shown = [_points_shown(column) for column in numerals]
     # Thousands speak only for their own column, since 192.168.100.200 looks like them.
-    telling = (own for own, column in zip(shown, numerals, strict=True) if all(text.count(".") < 2 for text in column))
-    in_table = set[str]().union(*telling)
+    in_table: set[str] = set()
+    for points, column in zip(shown, numerals, strict=True):
+        if all(text.count(".") < 2 for text in column):
+            in_table |= points
     if not in_table and separator == ";":
         # Semicolons go with decimal commas, so 1.234 may well be a thousand.
         has_commas = any("," in text for column in numerals for text in column)
         in_table = {","} if has_commas else {",", "."}
-    return [_marks_of(own or in_table) for own in shown]
+    return [_marks_of(points or in_table) for points in shown]
 
 
 def _marks_of(points: set[str]) -> tuple[str, str]:

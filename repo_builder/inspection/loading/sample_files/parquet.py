@@ -1,17 +1,22 @@
 """A Parquet file. Only its labels are read whole, and of the rest the row groups that hold a drawn row."""
 
 import bisect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from repo_builder.inspection.loading.sample_files.drawing import draw
 from repo_builder.inspection.loading.sample_files.rows import Drawn, Request, Row, find
 from repo_builder.system.extras import required
 from repo_builder.worker.host import report
 
-_BATCH_BYTES, _BATCH_ROWS = 32 << 20, 1 << 14  # that are decoded at a time, at most
+if TYPE_CHECKING:
+    import pyarrow
+
+# The most that is decoded at a time.
+_BATCH_BYTES = 32 << 20
+_BATCH_ROWS = 1 << 14
 
 
 def read(path: Path, request: Request) -> Drawn:
@@ -29,7 +34,8 @@ def read(path: Path, request: Request) -> Drawn:
         if label := find(request.label or "", names):
             batches = file.iter_batches(batch_rows, columns=[label])
             labels = (repr(value) for batch in batches for value in batch.column(0).to_pylist())
-            numbers = [number for number, _ in draw(enumerate(labels), quota, itemgetter(1))[0]]
+            drawn, _ = draw(enumerate(labels), quota, itemgetter(1))
+            numbers = [number for number, _ in drawn]
         else:
             numbers, _ = draw(range(total), quota)
         table = pyarrow.Table.from_batches(_taken(file, numbers, batch_rows))
@@ -42,7 +48,11 @@ def read(path: Path, request: Request) -> Drawn:
     return Drawn(rows, total, table)
 
 
-def _taken(file: Any, numbers: Sequence[int], batch_rows: int) -> Iterator[Any]:
+def _taken(
+    file: "pyarrow.parquet.ParquetFile", numbers: Sequence[int], batch_rows: int
+) -> Iterator["pyarrow.RecordBatch"]:
+    """The rows with these numbers, which are in order."""
+
     def among(start: int, count: int) -> Sequence[int]:
         return numbers[bisect.bisect_left(numbers, start) : bisect.bisect_left(numbers, start + count)]
 
@@ -53,17 +63,17 @@ def _taken(file: Any, numbers: Sequence[int], batch_rows: int) -> Iterator[Any]:
             start += count
             continue
         for batch in file.iter_batches(batch_rows, row_groups=[group]):
-            if own := among(start, len(batch)):
-                yield batch.take([number - start for number in own])
+            if wanted := among(start, len(batch)):
+                yield batch.take([number - start for number in wanted])
             start += len(batch)
             report()
 
 
-def _cells(column: Any) -> Any:
+def _cells(column: "pyarrow.Array") -> Iterable[object]:
     import pyarrow
 
     if pyarrow.types.is_dictionary(column.type):
         column = column.dictionary_decode()
     if pyarrow.types.is_integer(column.type) and column.null_count:  # NumPy would make floats of them
-        return column.to_pylist()
-    return column.to_numpy(zero_copy_only=False)
+        return list(column.to_pylist())
+    return list(column.to_numpy(zero_copy_only=False))

@@ -28,29 +28,30 @@ def quoted(lines: Iterable[str], separator: str) -> Iterator[Record]:
     ends = '\t"' if separator == "\t" else mark
     cell = rf' *(?:{_QUOTED} *|[^" \r\n{mark}][^\r\n{ends}]*)?'
     well_formed = re.compile(rf"{cell}(?:{mark}{cell})*[\r\n]*")
-    taken: list[str] = []  # the lines of the record that is being read
-    number, has_needed_quotes = 0, False
+    record_lines: list[str] = []  # the lines of the record that is being read
+    number = 0
+    has_needed_quotes = False
 
     def remembered() -> Iterator[str]:
         for line in lines:
-            taken.append(line)
+            record_lines.append(line)
             yield line
 
     try:
         for number, cells in enumerate(_reader(remembered(), separator), 1):
-            if '"' in taken[0]:
-                if not well_formed.fullmatch("".join(taken)):
+            if '"' in record_lines[0]:
+                if not well_formed.fullmatch("".join(record_lines)):
                     raise StrayQuote(number)
                 # Two lines may look like rows by chance, and a table that has quoted well so far is believed.
-                is_suspect = len(taken) > (2 if has_needed_quotes else 1)
-                if is_suspect and _are_rows(taken, separator, len(cells)):
+                is_suspect = len(record_lines) > (2 if has_needed_quotes else 1)
+                if is_suspect and _are_rows(record_lines, separator, len(cells)):
                     raise StrayQuote(number)
-                has_needed_quotes = has_needed_quotes or len(taken) > 1 or separator in "".join(cells)
-            taken.clear()
+                has_needed_quotes = has_needed_quotes or len(record_lines) > 1 or separator in "".join(cells)
+            record_lines.clear()
             if "".join(cells).strip():
                 yield number, cells
     except csv.Error:
-        if len(taken) > 1:  # a cell that never ends
+        if len(record_lines) > 1:  # a cell that never ends
             raise StrayQuote(number + 1) from None
         raise
 

@@ -60,20 +60,20 @@ def _merit(head: Sequence[Record], wanted: set[str]) -> tuple[int, bool, int]:
 
 def _read(path: Path, request: Request, separator: str, cut: Callable[[Iterable[str], str], Iterator[Record]]) -> Drawn:
     with text_files.opened(path, newline="") as file:
-        found = cut(file, separator)
-        head = list(itertools.islice(found, _HEAD))
+        all_records = cut(file, separator)
+        head = list(itertools.islice(all_records, _HEAD))
         if not head:
             return Drawn([], 0)
         layout = _layout(head, request, separator, path)
-        body = _body(itertools.chain(head, found), layout, separator, path)
+        body = _body(itertools.chain(head, all_records), layout, separator, path)
         drawn, total = draw(body, request.quota, _label_reader(layout, request.label))
     seen = [cells for _, cells in (*_body(head, layout, separator, path), *drawn)]
     columns = [[cells[position] for cells in seen] for position in layout.columns]
     marks = numerals.marks(columns, separator if len(layout.first[1]) > 1 else "")
     rows = []
     for number, cells in drawn:
-        own = zip(layout.columns.items(), marks, strict=True)
-        named = {name: Cell(cells[position].strip(), *mark) for (position, name), mark in own}
+        marked = zip(layout.columns.items(), marks, strict=True)
+        named = {name: Cell(cells[position].strip(), *mark) for (position, name), mark in marked}
         rows.append(Row(f"row {number} of {path.name}", named))
     return Drawn(rows, total)
 
@@ -94,7 +94,7 @@ def _layout(head: Sequence[Record], request: Request, separator: str, path: Path
     is_matrix = all(map(numerals.could_be_number, cells)) and (len(cells), separator) != (2, ",")
     is_apart = number > head[start - 1][0] + 1
     first = head[start] if is_matrix or is_apart else head[0]
-    filled = [position for _, own in head[start:] for position, text in enumerate(own) if text.strip()]
+    filled = [position for _, row in head[start:] for position, text in enumerate(row) if text.strip()]
     width = min(max(filled) + 1, len(first[1]))  # a spreadsheet may add empty columns
     return _Layout(first, False, {position: str(position) for position in range(width)})
 
@@ -113,10 +113,10 @@ def _named_columns(header: Sequence[str], wanted: set[str], path: Path) -> dict[
     return columns
 
 
-def _body(found: Iterable[Record], layout: _Layout, separator: str, path: Path) -> Iterator[Record]:
+def _body(all_records: Iterable[Record], layout: _Layout, separator: str, path: Path) -> Iterator[Record]:
     start, first = layout.first
     least = max(layout.columns, default=0) + 1
-    for record in found:
+    for record in all_records:
         number, cells = record
         # Files that were joined repeat their header.
         is_header = layout.has_header and (number == start or (cells == first and len(first) > 1))

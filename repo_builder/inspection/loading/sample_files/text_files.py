@@ -18,7 +18,7 @@ from repo_builder.inspection.loading.sample_files.values import Packed, blaming
 _MOST_JSON = 256 << 20  # bytes, since it is read whole
 _DEEPEST = 30  # NumPy 1 has 32 axes, and the batch takes one
 _LEAST_STREAMS = 4  # that are drawn, though they must be cut short for it
-Numbered = tuple[int, Any]
+Numbered = tuple[int, object]  # an entry of a JSON file
 
 
 @contextlib.contextmanager
@@ -39,8 +39,9 @@ def lines(path: Path, request: Request) -> Drawn:
 def json_lines(path: Path, request: Request) -> Drawn:
     """A line is parsed only if it is drawn, or for its label."""
 
-    def label_of(numbered: Numbered) -> str:
-        return _label(_parsed(numbered[1], path, numbered[0], json.loads), request.label)
+    def label_of(numbered: tuple[int, str]) -> str:
+        number, line = numbered
+        return _label(_parsed(line, path, number, json.loads), request.label)
 
     with opened(path) as file:
         drawn, total = draw(_filled(file), request.quota, label_of if request.label else None)
@@ -49,39 +50,46 @@ def json_lines(path: Path, request: Request) -> Drawn:
 
 def json_file(path: Path, request: Request) -> Drawn:
     """perf_analyzer's `data` has requests, or streams of them. A plain list of records is taken too."""
+
+    def label_of(numbered: Numbered) -> str:
+        _, entry = numbered
+        return _label(entry, request.label)
+
     if path.stat().st_size > _MOST_JSON:
         raise UsageError(f"{path.name} is over {_MOST_JSON >> 20} MiB, the limit for JSON. Give a part, or use .jsonl.")
     with opened(path) as file:
         entries = _entries(_parsed(file.read(), path), path)
-    streams, total = [], 0
+    streams = []
+    total = 0
     for entry in entries:
-        steps = entry if _is_stream(entry) else [entry]
-        streams.append(list(enumerate(steps, total)))
-        total += len(steps)
+        stream = entry if _is_stream(entry) else [entry]
+        streams.append(list(enumerate(stream, total)))
+        total += len(stream)
     if total > max(len(streams), request.quota.rows):
         drawn = _of_streams(streams, request.quota.rows)
     else:
-        every = (step for stream in streams for step in stream)
-        drawn, _ = draw(every, request.quota, (lambda step: _label(step[1], request.label)) if request.label else None)
+        steps = (step for stream in streams for step in stream)
+        drawn, _ = draw(steps, request.quota, label_of if request.label else None)
     return Drawn([_with_tensors(_row(f"entry {number} of {path.name}", entry)) for number, entry in drawn], total)
 
 
-def _filled(file: Iterable[str]) -> Iterator[Numbered]:
-    return (numbered for numbered in enumerate(file, 1) if not numbered[1].isspace())
+def _filled(file: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, with their numbers."""
+    return ((number, line) for number, line in enumerate(file, 1) if not line.isspace())
 
 
-def _strictly(text: str) -> Any:
-    def as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        made = dict(pairs)
-        if len(made) < len(pairs):
+def _strictly(text: str) -> object:
+    def as_object(pairs: list[tuple[str, object]]) -> dict[str, object]:
+        by_key = dict(pairs)
+        if len(by_key) < len(pairs):
             keys = [key for key, _ in pairs]
             raise ValueError(f"it has the key {next(key for key in keys if keys.count(key) > 1)!r} twice")
-        return made
+        return by_key
 
     return json.loads(text, object_pairs_hook=as_object)
 
 
-def _parsed(text: str, path: Path, line: int | None = None, parse: Callable[[str], Any] = _strictly) -> Any:
+def _parsed(text: str, path: Path, line: int | None = None, parse: Callable[[str], object] = _strictly) -> object:
     """The whole file, or one of its lines."""
     try:
         return parse(text)
@@ -108,26 +116,31 @@ def _too_deep(place: str) -> UsageError:
     return UsageError(f"{place} is nested too deep: the limit is {_DEEPEST} levels. Flatten it.")
 
 
-def _label(value: Any, label: str | None) -> str:
-    key = find(label, value) if label and isinstance(value, dict) else None
+def _label(value: object, label: str | None) -> str:
+    if not label or not isinstance(value, dict):
+        return ""
+    key = find(label, value)
     return repr(value[key]) if key else ""
 
 
-def _row(title: str, value: Any) -> Row:
+def _row(title: str, value: object) -> Row:
     level = [value]
     for _ in range(_DEEPEST):
-        inside = (outer.values() if isinstance(outer, dict) else outer for outer in level if _is_nested(outer))
-        level = [item for items in inside for item in items if _is_nested(item)]
+        level = [inner for outer in level for inner in _containers_in(outer)]
     if level:
         raise _too_deep(title)
     return Row(title, value if isinstance(value, dict) else {"0": value})
 
 
-def _is_nested(value: Any) -> bool:
-    return isinstance(value, (list, dict))
+def _containers_in(value: object) -> list[object]:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if not isinstance(value, list):
+        return []
+    return [item for item in value if isinstance(item, (list, dict))]
 
 
-def _entries(content: Any, path: Path) -> list[Any]:
+def _entries(content: object, path: Path) -> list[Any]:
     if chats.is_chat(content) or (isinstance(content, dict) and chats.is_chat(content.get("messages"))):
         return [content]
     entries = content.get("data") if isinstance(content, dict) else content
@@ -140,7 +153,7 @@ def _entries(content: Any, path: Path) -> list[Any]:
     return entries
 
 
-def _is_stream(entry: Any) -> bool:
+def _is_stream(entry: object) -> bool:
     return isinstance(entry, list) and bool(entry) and isinstance(entry[0], dict) and not chats.is_chat(entry)
 
 
@@ -159,19 +172,22 @@ def _with_tensors(row: Row) -> Row:
     return Row(row.title, cells)
 
 
-def _tensor(value: Any) -> Any:
-    """From perf_analyzer's forms. Any other value stays as it is."""
+def _tensor(value: object) -> object:
+    """From perf_analyzer's forms. object other value stays as it is."""
     if not isinstance(value, dict) or not value.keys() <= {"content", "shape", "b64"}:
         return value
-    content, shape = value.get("content", value), value.get("shape")
+    content = value.get("content", value)
+    shape = value.get("shape")
     if shape and not all(isinstance(size, int) for size in shape):
         raise ValueError(f"its shape is {json.dumps(shape)}, and must be a list of whole numbers")
     if _is_encoded(content):
         return Packed(base64.b64decode(content["b64"]), shape)
     if isinstance(content, list) and all(map(_is_encoded, content)):
         content = [base64.b64decode(item["b64"]) for item in content]
-    return np.array(content, object).reshape(shape).tolist() if shape else content
+    if shape:
+        return np.array(content, object).reshape(shape).tolist()
+    return content
 
 
-def _is_encoded(value: Any) -> bool:
+def _is_encoded(value: object) -> bool:
     return isinstance(value, dict) and "b64" in value
