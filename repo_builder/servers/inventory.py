@@ -13,6 +13,7 @@ from repo_builder.runtime.generation import HUB_FILE
 from repo_builder.servers.server import CannotHost
 
 DEFAULT_HOME = Path("/opt/tritonserver")
+_HUB_BACKEND = "vllm"  # the folder under Triton's backends/ that serves a model with a HUB_FILE
 
 # $1 is Triton's folder. Facts go on lines of their own form, since NVIDIA's entry point prints a banner first.
 SCRIPT = r"""
@@ -58,7 +59,7 @@ class Inventory:
         if backend not in self.backends:
             raise CannotHost(f"{where} has no {backend} backend")
         for folder in folders:
-            if (folder / HUB_FILE).is_file() and "vllm" not in self.backends:
+            if (folder / HUB_FILE).is_file() and _HUB_BACKEND not in self.backends:
                 raise CannotHost(f"{where} has no vllm backend. Give --image one of NVIDIA's -vllm-python-py3 images")
             if not (folder / "model.pkl").is_file():
                 continue
