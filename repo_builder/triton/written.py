@@ -14,7 +14,7 @@ from repo_builder.options.values import default_name
 from repo_builder.triton import config, fields
 from repo_builder.triton.client import numpy_type
 
-_PYTHON = ("python",)  # Triton's backends that run code, rather than a network
+_PYTHON = "python"  # Triton's name for that backend
 
 
 def servable_of(name: str, configs: Mapping[str, Fields], repository: Path) -> Servable:
@@ -24,12 +24,12 @@ def servable_of(name: str, configs: Mapping[str, Fields], repository: Path) -> S
     tuned steps are those on other backends. Where all is Python, all are.
     """
     leaves = [one for one in configs.values() if "ensemble_scheduling" not in one]
-    is_all_python = all(one.get("backend") in _PYTHON for one in leaves)
+    is_all_python = all(one.get("backend") == _PYTHON for one in leaves)
 
     def is_tuned(servable: Servable, folder_name: str) -> bool:
         if isinstance(servable, Graph):
             return any(step.tuned for step in servable.steps)
-        return is_all_python or configs[folder_name].get("backend") not in _PYTHON
+        return is_all_python or configs[folder_name].get("backend") != _PYTHON
 
     def build(folder_name: str) -> Servable:
         parsed = fields.message(configs[folder_name])
@@ -48,7 +48,8 @@ def servable_of(name: str, configs: Mapping[str, Fields], repository: Path) -> S
 
 
 def _role(folder_name: str) -> str:
-    return default_name(Path(f"{folder_name}.step"))
+    """A name has at most 128 characters, and a release's steps differ only in their last."""
+    return default_name(Path(f"{folder_name[-128:]}.step"))
 
 
 def _signature(parsed: ModelConfig) -> Signature:
