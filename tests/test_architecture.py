@@ -58,6 +58,28 @@ def test_only_a_source_or_backend_itself_compares_its_name():
     assert found == set()
 
 
+def kinds_told_apart(source):
+    """Where this code asks what kind a signature is, in place of asking its kind for a fact."""
+    nodes = list(ast.walk(ast.parse(source)))
+    called = {node.func for node in nodes if isinstance(node, ast.Call)}  # a client's states() is another thing
+    reads = [node for node in nodes if isinstance(node, ast.Attribute) and node not in called]
+    return [node.lineno for node in reads if node.attr in ("generates", "states")]
+
+
+def test_a_question_about_the_kind_is_seen():
+    assert kinds_told_apart("signature.generates\nclient.states()\nname in job.signature.states.values()") == [1, 3]
+
+
+def test_only_the_kinds_and_inspection_tell_kinds_apart():
+    homes = [PACKAGE / name for name in ("kinds", "inspection", "domain/signature.py")]
+    others = [path for path in PACKAGE.rglob("*.py") if not any(path.is_relative_to(home) for home in homes)]
+    found = {f"{path.relative_to(ROOT)}:{line}" for path in others for line in kinds_told_apart(path.read_text())}
+    found |= {
+        path.name for path in (ROOT / "templates").iterdir() if re.search(r"\.(generates|states)\b", path.read_text())
+    }
+    assert found == set()
+
+
 def test_the_parent_reads_every_source_and_backend_without_importing_a_framework():
     code = (
         "import sys, repo_builder.api; from repo_builder.conversion import plan; plan.rounds(); "
