@@ -163,7 +163,7 @@ def test_each_precisions_graph_becomes_a_plan(server, monkeypatch):
             attempts = list(plan.plan_round(number, done, gate.reference, options, server))
             done += worker.call(making.convert, job, attempts, Cache(here, None))
     plans = {c.name: c.reason or any(c.artifact.folder.rglob("model.plan")) for c in done if c.backend == "tensorrt"}
-    precisions = ("fp32", "fp16", "bf16", "int8", "fp8")
+    precisions = ("fp32", "tf32", "fp16", "bf16", "int8", "fp8")
     assert plans == {f"tensorrt-{form}{precision}": True for precision in precisions for form in ("", "ragged-")}, done
     narrow = next(candidate for candidate in done if candidate.name == "onnx-fp8")
     assert (narrow.status, narrow.fallback_ratio) == ("skipped", 0)

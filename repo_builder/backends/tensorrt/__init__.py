@@ -31,7 +31,7 @@ from repo_builder.interfaces import (
     ToServe,
     When,
 )
-from repo_builder.options import PRECISIONS
+from repo_builder.options import LEAST_CAPABILITY, PRECISIONS
 from repo_builder.runtime.onnx_session import graph_file
 from repo_builder.tables import later
 
@@ -39,7 +39,6 @@ if TYPE_CHECKING:
     from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 PLAN = "model.plan"
-_LEAST_CAPABILITY = {"tf32": 8.0, "fp8": 8.9}
 _DECIDING = ("static_shapes", "batch_sizes", "max_gpu_memory_mb")  # the options that decide a plan
 _BUILT_FOR = "max_batch"  # a file in the job's scratch folder
 
@@ -175,7 +174,7 @@ def _settings(artifact: Artifact, _precision: str, serving: ServingConfig) -> Se
 
 
 def _routes(precision: str) -> Iterator[Route]:
-    when = When(round=3, least_capability=_LEAST_CAPABILITY.get(precision, 0))
+    when = When(round=3, least_capability=LEAST_CAPABILITY[precision])
     route = partial(Route, precision=precision, start=Start(starts_from="onnx"))
     build = partial(_build, precision=precision)
     yield route("", build, when=when)
