@@ -14,7 +14,8 @@ from repo_builder.runtime.structure import Arrays
 
 #: The distance from 1 to the next number of each type.
 _STEPS = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
-_FEWEST_STEPS, _MOST_STEPS = 2, 16
+_FEWEST_STEPS = 4
+_MOST_STEPS = 16
 _MARGIN = 3  # the samples are few, and the gate has hundreds of cases
 
 

@@ -10,7 +10,10 @@ import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from repo_builder import kinds
+from repo_builder.accuracy.gate import Gate
 from repo_builder.backends import BACKENDS
 from repo_builder.commands.candidates import CandidateMaker
 from repo_builder.commands.progress import Progress
@@ -28,6 +31,8 @@ _LIMITS = {"cosine": (0.999, 0.99), "top1": (0.99, 0.95, 0.9)}
 _SCORE_NAMES = {"cosine": "cosine", "top1": "top-1 agreement"}
 #: The share of a limit's error that a score may use. Another run has other batches, and so a slightly other score.
 _MARGIN = 0.5
+_EXTREME_PROBES = ("scale", "outlier", "offset")  # whose values are far larger than the samples'
+_LARGEST_FP16 = float(np.finfo(np.float16).max)
 
 
 def is_due(options: BuildOptions, server: ServerInfo, reference: Reference) -> bool:
@@ -40,11 +45,10 @@ def note(maker: CandidateMaker, winner: Candidate) -> str | None:
     """None if the model has no form in fp16. Whatever goes wrong here, the build stands."""
     log.info("Trying fp16, to say what it would gain")
     scores = _scores_that_judge(maker)
-    loose = _with_a_loose_gate(maker, scores)
+    loose = _with_a_loose_gate(maker, scores, _probes_beyond_fp16(maker.checks.inner))
     try:
         loose.make_new()
-        tried = [candidate for candidate in loose.progress.result.candidates if candidate.precision == "fp16"]
-        return _outcome(loose, winner, [c for c in tried if c not in maker.progress.result.candidates], scores)
+        return _outcome(maker, loose, winner, scores)
     except (RepoBuilderError, OSError) as error:
         return f"fp16 was tried too, and could not be timed: {brief(str(error), 200).rstrip('.')}."
     finally:
@@ -64,14 +68,32 @@ def _scores_that_judge(maker: CandidateMaker) -> list[str]:
     return scores
 
 
-def _with_a_loose_gate(maker: CandidateMaker, scores: Sequence[str]) -> CandidateMaker:
+def _probes_beyond_fp16(gate: Gate) -> list[str]:
+    """The kinds of probe that fp16 must be excused from, if some hold values that it cannot even represent."""
+    extreme = [case for case in gate.reference.cases if case.kind in _EXTREME_PROBES]
+    inputs = (array for case in extreme for array in gate.store.inputs(case).values() if array.dtype.kind == "f")
+    if not any(np.abs(array).max(initial=0) > _LARGEST_FP16 for array in inputs):
+        return []
+    return [kind for kind in _EXTREME_PROBES if any(case.kind == kind for case in extreme)]
+
+
+def _with_a_loose_gate(maker: CandidateMaker, scores: Sequence[str], skipped: Sequence[str]) -> CandidateMaker:
     limits = {score: _LIMITS[score][-1] for score in scores}
-    options = replace(maker.options, precisions=("fp16",), min_cosine=limits.get("cosine"), min_top1=limits.get("top1"))
-    checks = replace(
-        maker.checks,
-        inner=replace(maker.checks.inner, options=options.part(GateOptions)),
-        whole=replace(maker.checks.whole, options=options.part(GateOptions)),
+    options = replace(
+        maker.options,
+        precisions=("fp16",),
+        min_cosine=limits.get("cosine"),
+        min_top1=limits.get("top1"),
+        skip_probes=(*maker.options.skip_probes, *skipped),
     )
+
+    def loosened(gate: Gate) -> Gate:
+        cases = gate.reference.cases
+        if skipped:  # the mixed batches hold those probes too
+            cases = tuple(case for case in cases if case.kind not in (*skipped, "mixed"))
+        return replace(gate, reference=replace(gate.reference, cases=cases), options=options.part(GateOptions))
+
+    checks = replace(maker.checks, inner=loosened(maker.checks.inner), whole=loosened(maker.checks.whole))
     return replace(
         maker,
         progress=Progress(maker.progress.result),
@@ -82,7 +104,10 @@ def _with_a_loose_gate(maker: CandidateMaker, scores: Sequence[str]) -> Candidat
     )
 
 
-def _outcome(loose: CandidateMaker, winner: Candidate, tried: Sequence[Candidate], scores: Sequence[str]) -> str | None:
+def _outcome(maker: CandidateMaker, loose: CandidateMaker, winner: Candidate, scores: Sequence[str]) -> str | None:
+    earlier = maker.progress.result.candidates
+    new = [candidate for candidate in loose.progress.result.candidates if candidate not in earlier]
+    tried = [candidate for candidate in new if candidate.precision == "fp16"]
     passing = [candidate for candidate in tried if candidate.passing]
     if not passing:
         failed = next((candidate for candidate in tried if candidate.status == "failed"), None)
@@ -100,7 +125,13 @@ def _outcome(loose: CandidateMaker, winner: Candidate, tried: Sequence[Candidate
     reached = {score: _least(best, score) for score in scores}
     figures = " and ".join(f"{_SCORE_NAMES[score]} {_rounded_down(value)}" for score, value in reached.items())
     advised = _flags({score: _advised_limit(score, value) for score, value in reached.items()})
-    return f"fp16 would serve {gain:.1f}x, at {figures}: pass {advised}."
+    gist = f"fp16 would serve {gain:.1f}x, at {figures}: pass {advised}"
+    if loose.options.skip_probes == maker.options.skip_probes:
+        return f"{gist}."
+    return (
+        f"{gist} --skip-probes {','.join(loose.options.skip_probes)}. That leaves inputs far larger than your samples "
+        f"unchecked, and fp16 overflows beyond {_LARGEST_FP16:,.0f}."
+    )
 
 
 def _fastest(loose: CandidateMaker, winner: Candidate, passing: Sequence[Candidate]) -> tuple[Candidate, float] | None:

@@ -18,7 +18,8 @@ def test_the_advised_flag_accepts_fp16_and_until_then_nothing_of_it_is_kept(monk
     model = mlp()
     result = repo_builder.build(model, name="m", backends="onnx", time_budget=1)
     (note,) = [note for note in result.notes if "--min-cosine" in note]
-    advice = re.fullmatch(r"fp16 would serve 3\.1x, at cosine (0\.9\d+): pass (--min-cosine (0\.9\d+))\.", note)
+    flags = r"--min-cosine (0\.9\d+) --skip-probes scale,outlier[a-z,]*"  # its inputs are floats
+    advice = re.match(rf"fp16 would serve 3\.1x, at cosine (0\.9\d+): pass ({flags})\. That leaves", note)
     assert advice, note
     assert float(advice[1]) >= float(advice[3])
     assert {candidate.precision for candidate in result.candidates} == {"fp32"}
