@@ -71,6 +71,7 @@ def second_terminal(command, screen):
 @pytest.mark.builds
 def test_the_tutorial_leads_from_an_empty_folder_to_a_rollback(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    monkeypatch.setenv("COLUMNS", "200")  # or a winner with a long name would fold a table's row
     install, *steps = blocks(ROOT / "docs/tutorial.md")
     assert "pip install" in install.code  # tests/end_to_end/test_wheel.py tests what that installs
     address = None
