@@ -282,10 +282,10 @@ def test_a_profile_beyond_a_position_table_is_a_failed_conversion(server):
 
 
 def test_onnx_runtimes_tensorrt_gets_the_same_profile():
-    job = job_for(SERVER)
+    job = replace(job_for(SERVER), precision="tf32")
     export = next(route for route in onnx_backend.BACKEND.making.derived if route.label == "trt").make(job)
     artifact = replace(job.base, facts=export.facts, device="gpu", accelerator=export.accelerator)
-    candidate = Candidate("onnx-trt-fp32", "onnx", "fp32", artifact=artifact)
+    candidate = Candidate("onnx-trt-tf32", "onnx", "tf32", artifact=artifact)
     parsed = config.parse(config_text(candidate, job.signature, ServingConfig(8)))
     given = parsed.optimization.execution_accelerators.gpu_execution_accelerator[0].parameters
     assert [given[f"trt_profile_{end}_shapes"] for end in ("min", "opt", "max")] == ["x:1x1x4", "x:8x9x4", "x:16x24x4"]
