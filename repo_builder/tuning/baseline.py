@@ -12,11 +12,11 @@ class Baseline:
         self._trials = trials
         self._natives = [candidate.name for candidate in candidates if is_native(candidate.backend)]
 
-    def arms(self) -> list[TimedConfig]:
+    def configs(self) -> list[TimedConfig]:
         """Those of the first native candidate that could be timed, in the order in which they were tried."""
         for name in self._natives:
-            if arms := [arm for arm in self._trials.arms if arm.candidate.name == name]:
-                return arms
+            if configs := [timed for timed in self._trials.configs if timed.candidate.name == name]:
+                return configs
         return []
 
     def keep_up(self) -> None:
@@ -28,18 +28,18 @@ class Baseline:
 
     def settle(self) -> None:
         """Even past the budget: one disturbed window would otherwise pass for a gain."""
-        while arm := self._next():
-            self._trials.time_on_top(arm)
+        while timed := self._next():
+            self._trials.time_on_top(timed)
 
     def _best(self) -> TimedConfig | None:
-        if arms := self.arms():
-            return self._trials.best_of(arms)
+        if configs := self.configs():
+            return self._trials.best_of(configs)
         return None
 
     def _rivals(self) -> list[TimedConfig]:
-        """The arms of other candidates that may win."""
-        native = self.arms()
-        return [arm for arm in self._trials.contenders() if arm not in native]
+        """The configs of other candidates that may win."""
+        native = self.configs()
+        return [timed for timed in self._trials.contenders() if timed not in native]
 
     def _next(self) -> TimedConfig | None:
         best = self._best()
@@ -48,12 +48,12 @@ class Baseline:
             return None
         if len(best.windows) < _most_windows(rivals):
             return best
-        untuned = self.arms()[0]  # the gain with neither side tuned rests on it
+        untuned = self.configs()[0]  # the gain with neither side tuned rests on it
         wanted = [rivals[0], best]
         if self._trials.is_loaded(untuned):
             wanted.append(untuned)
-        return next((arm for arm in wanted if not arm.is_confirmed), None)
+        return next((timed for timed in wanted if not timed.is_confirmed), None)
 
 
-def _most_windows(arms: Sequence[TimedConfig]) -> int:
-    return max(len(arm.windows) for arm in arms)
+def _most_windows(configs: Sequence[TimedConfig]) -> int:
+    return max(len(timed.windows) for timed in configs)

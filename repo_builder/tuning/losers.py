@@ -23,12 +23,14 @@ class KnownLosers:
     def learn_from(self, trials: Trials) -> None:
         if self._options.max_latency_ms is not None:  # under a bound, a slower config may be the one that wins
             return
-        candidates = {arm.candidate.name: arm.candidate for arm in trials.arms}
+        candidates = {timed.candidate.name: timed.candidate for timed in trials.configs}
         for name, candidate in candidates.items():
-            arms = [arm for arm in trials.arms if arm.candidate.name == name]
-            best = max(arms, key=lambda arm: arm.score)
+            configs = [timed for timed in trials.configs if timed.candidate.name == name]
+            best = max(configs, key=lambda timed: timed.score)
             lost = [
-                str(arm.config) for arm in arms if best.score - arm.score > 2 * race.margin(best, arm, trials.spread)
+                str(timed.config)
+                for timed in configs
+                if best.score - timed.score > 2 * race.margin(best, timed, trials.spread)
             ]
             self._cache.store(self._key(candidate), {"losers": sorted({*self._of(candidate), *lost})})
 

@@ -15,7 +15,7 @@ _Z = 2.0  # about 95%
 _Z_OF_A_GAIN = 3.0  # wider, since a winner is the best of many tries, and so was probably lucky
 _PRICE_OF_PLAIN = 0.06  # the most speed that plainer batching may cost, however wide the noise makes a tie
 _FULLER = 1.3  # batches this much larger explain a lead, so it is less likely to be noise
-_DISTURBED = math.log(1.4)  # a window this much slower than its arm's usual one timed other work on the machine
+_DISTURBED = math.log(1.4)  # a window this much slower than its config's usual one timed other work on the machine
 INDIFFERENCE = 0.02  # a gap this small is not worth more of the budget
 
 
@@ -80,11 +80,11 @@ class TimedConfig:
         )
 
 
-def spread_of(arms: Sequence[TimedConfig]) -> float:
-    """The noise of one window, pooled over all arms: it is the machine's more than any model's."""
-    timed = [arm for arm in arms if arm.windows]
-    squares = sum((value - arm.score) ** 2 for arm in timed for value in arm.logs)
-    freedom = sum(len(arm.logs) - 1 for arm in timed)
+def spread_of(configs: Sequence[TimedConfig]) -> float:
+    """The noise of one window, pooled over all configs: it is the machine's more than any model's."""
+    measured = [timed for timed in configs if timed.windows]
+    squares = sum((value - timed.score) ** 2 for timed in measured for value in timed.logs)
+    freedom = sum(len(timed.logs) - 1 for timed in measured)
     return math.sqrt((squares + _PRIOR_WEIGHT * _PRIOR_SPREAD**2) / (freedom + _PRIOR_WEIGHT))
 
 
@@ -92,36 +92,44 @@ def margin(first: TimedConfig, second: TimedConfig, spread: float) -> float:
     return _Z * spread * math.sqrt(1 / len(first.windows) + 1 / len(second.windows))
 
 
-def contenders(arms: Sequence[TimedConfig], spread: float) -> list[TimedConfig]:
-    """The fastest arm, and those that noise alone could have put behind it, fastest first."""
-    ranked = sorted(arms, key=lambda arm: -arm.score)
-    return [arm for arm in ranked if ranked[0].score - arm.score <= margin(ranked[0], arm, spread)]
+def contenders(configs: Sequence[TimedConfig], spread: float) -> list[TimedConfig]:
+    """The fastest config, and those that noise alone could have put behind it, fastest first."""
+    ranked = sorted(configs, key=lambda timed: -timed.score)
+    return [timed for timed in ranked if ranked[0].score - timed.score <= margin(ranked[0], timed, spread)]
 
 
 def choose(
-    arms: Sequence[TimedConfig], spread: float, incumbent: tuple[str, ServingConfig] | None
+    configs: Sequence[TimedConfig], spread: float, incumbent: tuple[str, ServingConfig] | None
 ) -> tuple[TimedConfig, list[TimedConfig]]:
-    """The winner, and the arms that it tied with. A tie goes to the more accurate, then to what is promoted now."""
-    close = contenders(arms, spread)
-    # An arm that was dropped early has a wide interval, which is no evidence that it is as fast.
-    tied = [arm for arm in close if close[0].score - arm.score <= margin(close[0], close[0], spread)]
+    """The winner, and the configs that it tied with. A tie goes to the more accurate, then to what is promoted now."""
+    close = contenders(configs, spread)
+    # A config that was dropped early has a wide interval, which is no evidence that it is as fast.
+    tied = [timed for timed in close if close[0].score - timed.score <= margin(close[0], close[0], spread)]
 
-    def preference(arm: TimedConfig) -> tuple[float, ...]:
+    def preference(timed: TimedConfig) -> tuple[float, ...]:
         """The least wins."""
-        errors = [error.max_rel for check in arm.candidate.checks[-1:] for error in check.errors]
+        errors = [error.max_rel for check in timed.candidate.checks[-1:] for error in check.errors]
         digits = math.ceil(math.log10(max([*errors, 1e-4])))  # whatever meets the strict tolerance is equally right
-        is_promoted = (arm.candidate.name, arm.config) == incumbent
-        unoptimised = arm.candidate.artifact is not None and not arm.candidate.artifact.optimise
+        is_promoted = (timed.candidate.name, timed.config) == incumbent
+        unoptimised = timed.candidate.artifact is not None and not timed.candidate.artifact.optimise
         # A queue delay costs every request at light load, and a larger batch costs memory: each must show its worth.
         batching = (
-            bool(arm.config.queue_delay_us),
-            arm.config.max_batch_size,
-            bool(arm.config.preferred_batch),
-            arm.config.cuda_graphs,
+            bool(timed.config.queue_delay_us),
+            timed.config.max_batch_size,
+            bool(timed.config.preferred_batch),
+            timed.config.cuda_graphs,
         )
-        price = INDIFFERENCE if close[0].mean_batch > _FULLER * arm.mean_batch else _PRICE_OF_PLAIN
-        is_dear = len(close[0].windows) > 2 and close[0].score - arm.score > price
-        return digits, not is_promoted, is_native(arm.candidate.backend), unoptimised, is_dear, *batching, -arm.score
+        price = INDIFFERENCE if close[0].mean_batch > _FULLER * timed.mean_batch else _PRICE_OF_PLAIN
+        is_dear = len(close[0].windows) > 2 and close[0].score - timed.score > price
+        return (
+            digits,
+            not is_promoted,
+            is_native(timed.candidate.backend),
+            unoptimised,
+            is_dear,
+            *batching,
+            -timed.score,
+        )
 
     winner = min(tied, key=preference)
-    return winner, [arm for arm in tied if arm is not winner]
+    return winner, [timed for timed in tied if timed is not winner]

@@ -37,9 +37,9 @@ _CHEAP_TRY = 3.5  # seconds to load and time a config
 _MANY_CORES = 5  # from here on, one instance with all of them says little of what a candidate can do
 
 
-def _may_gain(arm: TimedConfig, layout: ServingConfig) -> bool:
+def _may_gain(timed: TimedConfig, layout: ServingConfig) -> bool:
     """One instance with fewer threads leaves cores idle, which can be faster only for a very short call."""
-    return layout.instances > 1 or arm.windows[-1].server_seconds["compute"] < 0.003
+    return layout.instances > 1 or timed.windows[-1].server_seconds["compute"] < 0.003
 
 
 class Search:
@@ -65,7 +65,7 @@ class Search:
     def run(self, candidates: Sequence[Candidate], *, stages_can_merge: bool = False) -> None:
         with self.trials.generators:
             self._screen(candidates)
-            if not self.trials.arms:
+            if not self.trials.configs:
                 return
             if space.climbs(self._options, self._lab.info):
                 self._tune_by_climbing(stages_can_merge)
@@ -93,14 +93,14 @@ class Search:
         if not self._is_slow:
             self.trials.round(self.trials.contenders(), until=0.6)
         self._try_stagings(stages_can_merge, until=0.8)
-        for arm in self._to_batch_otherwise():
-            if self._batching_matters(arm):
-                self._try_batchings(arm, self._signature.batch_limit)
+        for timed in self._to_batch_otherwise():
+            if self._batching_matters(timed):
+                self._try_batchings(timed, self._signature.batch_limit)
 
     def _try_cuda_graphs(self) -> None:
         leaders = self.trials.leaders(_WITHIN_REACH)
-        able = [arm for arm in leaders if BACKENDS[arm.candidate.backend].on_server.has_cuda_graphs]
-        self._try([(arm.candidate, replace(arm.config, cuda_graphs=True)) for arm in able[:2]], until=0.85)
+        able = [timed for timed in leaders if BACKENDS[timed.candidate.backend].on_server.has_cuda_graphs]
+        self._try([(timed.candidate, replace(timed.config, cuda_graphs=True)) for timed in able[:2]], until=0.85)
 
     def _screen(self, candidates: Sequence[Candidate]) -> None:
         trials = self.trials
@@ -146,14 +146,18 @@ class Search:
         name, config = self.incumbent
         if not space.could_be(config, self._plain, self._lab.info.cpus, stages_can_merge):
             return []
-        return [(arm.candidate, config) for arm in self.trials.leaders(_WITHIN_REACH)[:3] if arm.candidate.name == name]
+        return [
+            (timed.candidate, config)
+            for timed in self.trials.leaders(_WITHIN_REACH)[:3]
+            if timed.candidate.name == name
+        ]
 
     def _try_layouts(self, stages_can_merge: bool) -> None:
         layouts = [config for config in self._layouts() if config != self._plain]
         promoted = self._promoted(stages_can_merge)
         vital = self._unlike_leaders()
         leaders = list(dict.fromkeys([*vital, *self._leaders_to_lay_out()]))[:3]
-        likeliest = [(arm.candidate, layouts[0]) for arm in leaders if layouts and _may_gain(arm, layouts[0])]
+        likeliest = [(timed.candidate, layouts[0]) for timed in leaders if layouts and _may_gain(timed, layouts[0])]
         if likeliest:
             likeliest = [*likeliest[: len(vital)], *self._baseline(layouts[0]), *likeliest[len(vital) :]]
         # Their first other layout is where most of the gain lies, so it may take all the time that is left.
@@ -167,21 +171,21 @@ class Search:
         if not self._is_slow:
             return leaders
         by_backend: dict[str, TimedConfig] = {}
-        for arm in leaders:
-            by_backend.setdefault(arm.candidate.backend, arm)
+        for timed in leaders:
+            by_backend.setdefault(timed.candidate.backend, timed)
         return list(by_backend.values())
 
     def _unlike_leaders(self) -> list[TimedConfig]:
         """The leader, and rivals for which its gain from a layout says little: one that merges, and another backend."""
         near = self.trials.leaders(_WORTH_A_SECOND_LOOK)
         close = self.trials.contenders()
-        merging = [arm for arm in near if arm.mean_batch > _MERGES * near[0].mean_batch]
-        tied = [arm for arm in near if arm in close and arm.candidate.backend != near[0].candidate.backend]
+        merging = [timed for timed in near if timed.mean_batch > _MERGES * near[0].mean_batch]
+        tied = [timed for timed in near if timed in close and timed.candidate.backend != near[0].candidate.backend]
         return list(dict.fromkeys([*merging[:1], *near[:1], *tied[:1]]))
 
     def _baseline(self, config: ServingConfig) -> list[tuple[Candidate, ServingConfig]]:
         """Speed-ups are stated over the native model, so it tries what helps the others, unless that is costly."""
-        native = next((arm.candidate for arm in self.trials.arms if is_native(arm.candidate.backend)), None)
+        native = next((timed.candidate for timed in self.trials.configs if is_native(timed.candidate.backend)), None)
         if native and (self._options.time_budget or self.trials.cost(native, config) < _CHEAP_TRY):
             return [(native, config)]
         return []
@@ -192,50 +196,54 @@ class Search:
         if not leader:
             return []
         near = [
-            arm
-            for arm in self.trials.arms
-            if (arm.candidate.name, arm.config.stages) == (leader.candidate.name, leader.config.stages)
-            and arm.config.instances > leader.config.instances
-            and leader.score - arm.score < _WITHIN_REACH
-            and arm.mean_batch < _FULL * arm.config.batch
+            timed
+            for timed in self.trials.configs
+            if (timed.candidate.name, timed.config.stages) == (leader.candidate.name, leader.config.stages)
+            and timed.config.instances > leader.config.instances
+            and leader.score - timed.score < _WITHIN_REACH
+            and timed.mean_batch < _FULL * timed.config.batch
         ]
         if near:
-            return [max(near, key=lambda arm: arm.score), leader]
+            return [max(near, key=lambda timed: timed.score), leader]
         return [leader]
 
-    def _try_batchings(self, arm: TimedConfig, limit: int) -> None:
+    def _try_batchings(self, timed: TimedConfig, limit: int) -> None:
         def attempt(configs: Sequence[ServingConfig]) -> None:
-            self._try([(arm.candidate, config) for config in configs], until=0.8)
+            self._try([(timed.candidate, config) for config in configs], until=0.8)
 
-        variants = list(space.batchings(arm.config, limit, arm.clients, arm.windows[-1].server_seconds["compute"]))
+        variants = list(
+            space.batchings(timed.config, limit, timed.clients, timed.windows[-1].server_seconds["compute"])
+        )
         if self._options.time_budget:
             attempt(variants)
             return
         # A delay is for batches with room. A larger maximum is for clients who are left out of full batches: by
         # themselves, or once they wait for company.
-        size = arm.config.max_batch_size
-        delayed = [config for config in variants if config.max_batch_size == size and arm.mean_batch < _NO_ROOM * size]
-        larger = [
-            config for config in variants if config.max_batch_size > size and config.instances * size < arm.clients
+        size = timed.config.max_batch_size
+        delayed = [
+            config for config in variants if config.max_batch_size == size and timed.mean_batch < _NO_ROOM * size
         ]
-        if arm.mean_batch > _FULL * size:
+        larger = [
+            config for config in variants if config.max_batch_size > size and config.instances * size < timed.clients
+        ]
+        if timed.mean_batch > _FULL * size:
             attempt(delayed + larger)
         else:
             attempt(delayed)
         leader = self.trials.leader()
-        if leader and leader is not arm and leader.config in delayed:
+        if leader and leader is not timed and leader.config in delayed:
             attempt(larger)
 
-    def _batching_matters(self, arm: TimedConfig) -> bool:
+    def _batching_matters(self, timed: TimedConfig) -> bool:
         """A larger batch saves calls, and passes over the weights. A long call on a CPU spends little on either."""
-        seconds = arm.windows[-1].server_seconds["compute"]
+        seconds = timed.windows[-1].server_seconds["compute"]
         if self._lab.info.device == "gpu" or self._options.time_budget or seconds < _LONG_CALL:
             return True
-        return self._lab.footprint(arm.candidate, replace(arm.config, instances=1)) / _BANDWIDTH > seconds / 5
+        return self._lab.footprint(timed.candidate, replace(timed.config, instances=1)) / _BANDWIDTH > seconds / 5
 
     def _note_time(self, in_time: bool) -> None:
-        arms = self.trials.arms
-        each_has_one_config = len({arm.candidate.name for arm in arms}) == len(arms)
+        configs = self.trials.configs
+        each_has_one_config = len({timed.candidate.name for timed in configs}) == len(configs)
         self.cut_short = not in_time and each_has_one_config
 
     def _try_stagings(self, can_merge: bool, until: float) -> None:
@@ -289,30 +297,32 @@ class Search:
             return None
         if not self.trials.attempt([(candidate, config)], until=0.75):
             self._note_time(False)
-        arm = self.trials.find(candidate, config)
-        if not arm or not self.trials.meets_bound(arm):
+        timed = self.trials.find(candidate, config)
+        if not timed or not self.trials.meets_bound(timed):
             return None
-        return Rung(arm.score, at_bound=arm.clients < space.clients_for(config, self._options, self._lab.info))
+        return Rung(timed.score, at_bound=timed.clients < space.clients_for(config, self._options, self._lab.info))
 
     def measured(self, candidate: Candidate) -> Candidate:
         """The candidate with its trials, or with the fault that stopped them."""
         if fault := self.trials.faults.get(candidate.name):
             return replace(candidate.failed(fault.stage, fault.reason), log=self._lab.log)
-        arms = [arm for arm in self.trials.arms if arm.candidate.name == candidate.name]
-        best = self.trials.best_of(arms)
+        configs = [timed for timed in self.trials.configs if timed.candidate.name == candidate.name]
+        best = self.trials.best_of(configs)
         return replace(
-            candidate, trial=best.trial(self.trials.spread), trials=tuple(arm.trial(self.trials.spread) for arm in arms)
+            candidate,
+            trial=best.trial(self.trials.spread),
+            trials=tuple(timed.trial(self.trials.spread) for timed in configs),
         )
 
     def _close_calls(self) -> list[TimedConfig]:
         """The leader and as many of its rivals as there is time for. Alone, it is timed until luck has evened out."""
-        if not self.trials.arms:
+        if not self.trials.configs:
             return []
         leader, *rivals = self.trials.contenders()[:4]
-        rivals = [arm for arm in rivals if self._is_worth_settling(leader, arm)]
+        rivals = [timed for timed in rivals if self._is_worth_settling(leader, timed)]
         while rivals and not self.trials.budget.allows(self.trials.round_cost([leader, *rivals])):
             rivals.pop()
-        if len(leader.windows) < 3 or any(len(arm.windows) < _ENOUGH_WINDOWS for arm in rivals):
+        if len(leader.windows) < 3 or any(len(timed.windows) < _ENOUGH_WINDOWS for timed in rivals):
             return [leader, *rivals]
         return []
 

@@ -22,7 +22,7 @@ def confirm(
     record: Callable[[Candidate], None],
 ) -> tuple[Candidate, tuple[str, ...]]:
     """The winner, and the candidates that it tied with. If the fastest fails the gate, the next best tries."""
-    left = [timed for timed in search.trials.arms if search.trials.meets_bound(timed)]
+    left = [timed for timed in search.trials.configs if search.trials.meets_bound(timed)]
     failed: set[str] = set()
     while left:
         # One whose memory ran out at the batch size that was asked for comes into question only if all did.
@@ -42,7 +42,9 @@ def confirm(
             record(search.measured(best.candidate))
         else:
             failed.add(name)
-    raise BuildError(_why_none([timed for timed in search.trials.arms if timed.candidate.name not in failed], options))
+    raise BuildError(
+        _why_none([timed for timed in search.trials.configs if timed.candidate.name not in failed], options)
+    )
 
 
 def notes(winner: Candidate, options: BuildOptions, batch_limit: int) -> Iterator[str]:

@@ -26,7 +26,7 @@ def searched(monkeypatch, gain, *, disturbed=(), budget=None, **noise):
 
     monkeypatch.setattr("repo_builder.tuning.load.measure", measure)
     run, winner, trial = lab.search(8, time_budget=budget)
-    candidates = {arm.candidate.name: run.measured(arm.candidate) for arm in run.trials.arms}
+    candidates = {timed.candidate.name: run.measured(timed.candidate) for timed in run.trials.configs}
     candidates[winner] = replace(candidates[winner], trial=trial)
     return BuildResult("m", Path(), chosen=winner, candidates=tuple(candidates.values())), candidates
 

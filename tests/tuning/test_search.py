@@ -22,7 +22,7 @@ def test_by_default_a_model_of_any_speed_gets_its_second_instance(monkeypatch, r
     assert (winner, trial.config, run.cut_short) == ("fast", ServingConfig(8, 2, 1), False)
     assert len(trial.windows) >= 2
     assert lab.now <= DEFAULT_BUDGET[1]
-    assert [len(arm.windows) for arm in run.trials.arms if arm.candidate.name.startswith("slow")] == [1, 1]
+    assert [len(timed.windows) for timed in run.trials.configs if timed.candidate.name.startswith("slow")] == [1, 1]
 
 
 @pytest.mark.parametrize("seconds", range(30, 100, 7))
@@ -34,7 +34,7 @@ def test_a_stated_budget_is_kept_and_goes_first_to_the_second_instance(monkeypat
 
 def test_with_no_time_to_spare_each_candidate_is_timed_once_and_the_search_says_so(monkeypatch):
     run, winner, _ = two_cores(monkeypatch, {"slow": 5, "fast": 15}, 5).search(32, time_budget=1)
-    assert (winner, [len(arm.windows) for arm in run.trials.arms], run.cut_short) == ("fast", [1, 1], True)
+    assert (winner, [len(timed.windows) for timed in run.trials.configs], run.cut_short) == ("fast", [1, 1], True)
 
 
 def test_on_64_cores_a_candidate_that_only_instances_speed_up_is_not_screened_out(monkeypatch):
@@ -61,7 +61,7 @@ def test_a_second_instance_that_leads_only_with_a_queue_delay_gets_one(monkeypat
 @pytest.mark.parametrize(("load_seconds", "budget", "configs"), [(1, None, 2), (5, None, 1), (5, 90, 2)])
 def test_the_baseline_is_tuned_if_that_is_quick_or_a_budget_is_stated(monkeypatch, load_seconds, budget, configs):
     run, _, _ = two_cores(monkeypatch, {"fast": 300, "python-fp32": 80}, load_seconds).search(32, time_budget=budget)
-    assert sum(arm.candidate.backend == "python" for arm in run.trials.arms) == configs
+    assert sum(timed.candidate.backend == "python" for timed in run.trials.configs) == configs
 
 
 @pytest.mark.parametrize("load_seconds", [0.5, 2, 4])
