@@ -93,6 +93,8 @@ class _Writer:
         if place.is_tuned:
             overlaying.apply_fields(self.overlay, folder, is_outermost=place.is_outermost, is_trial=self.is_trial)
         overlaying.apply_warmups(self.overlay, folder)
+        if _needs_embedded_config(model, folder):  # last, so that the user's fields are gated there too
+            _write_embedded_config(folder)
         self.folders.append(folder)
 
 
@@ -125,8 +127,6 @@ def _write_generated(model: TritonModel, generated: Generated, folder: Path, cal
         for number, array in enumerate(request.inputs.values()):
             (folder / "warmup" / request.file(number)).write_bytes(config.raw_bytes(array))
     save_text(folder, rendering.model_text(folder.name, model.signature, generated, callees))
-    if generated.settings.platform:
-        _write_embedded_config(folder)
 
 
 def _write_as_written(servable: Servable, source: Path, written: Written, folder: Path, names: Sequence[str]) -> None:
@@ -142,12 +142,17 @@ def _write_as_written(servable: Servable, source: Path, written: Written, folder
     save_config(folder, parsed)
     if written.is_candidate:
         add_parameters(folder, rendering.adopted_parameters(servable.signature, written.precision))
-    if _embedded_config(folder).exists():
-        _write_embedded_config(folder)
 
 
 def _embedded_config(folder: Path) -> Path:
     return folder / "configs" / f"{platforms.EMBEDDED_CONFIG}.pbtxt"
+
+
+def _needs_embedded_config(model: TritonModel | None, folder: Path) -> bool:
+    """The embedded server is too old to know a newer platform, so it reads a second config."""
+    if model and isinstance(model.config, Generated):
+        return bool(model.config.settings.platform)
+    return _embedded_config(folder).exists()
 
 
 def _write_embedded_config(folder: Path) -> None:

@@ -54,7 +54,7 @@ def array_of(stored):
     return np.array(stored["values"], stored["dtype"])
 
 
-def lay_out_again(home, repository, monkeypatch):
+def lay_out_again(home, repository, monkeypatch, overlay=None):
     """From what that release's writer was given."""
     monkeypatch.chdir(home)
     given = json.loads(Path("given.json").read_text())
@@ -67,7 +67,7 @@ def lay_out_again(home, repository, monkeypatch):
     servable = folders.servable_of(candidate, chain.reference.signature if chain else whole, serving, requests["model"])
     if chain:
         servable = folders.within_stages(servable, chain, whole, serving.stages, requests)
-    written = folders.write(servable, repository / "m", Overlay(given["overlay"]))
+    written = folders.write(servable, repository / "m", Overlay(overlay or given["overlay"]))
     NextRelease().finish(repository / "m", is_original=isinstance(core_of(servable).config, Written))
     return written
 
@@ -101,6 +101,13 @@ def test_a_layout_that_had_a_fault_differs_only_by_its_mend(unpacked, tmp_path, 
     assert without_hashes(now) == expected
     renamed = without_hashes(dict.fromkeys(now.keys() - then.keys(), b""))
     assert {path.partition("/")[0] for path in renamed} == {model for model, *_ in MENDED[layout]} - {"m"}
+
+
+def test_the_config_that_the_embedded_server_reads_has_the_users_fields_too(unpacked, tmp_path, monkeypatch):
+    overlay = {"dynamic_batching": {"max_queue_delay_microseconds": 1234}}
+    package, _ = lay_out_again(unpacked / "aoti", tmp_path / "again", monkeypatch, overlay)
+    configs = [config.parse(file.read_text()) for file in package.rglob("*.pbtxt")]
+    assert [parsed.dynamic_batching.max_queue_delay_microseconds for parsed in configs] == [1234, 1234]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
