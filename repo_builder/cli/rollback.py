@@ -33,6 +33,8 @@ def run(parser: Parser, words: list[str], output: Output) -> None:
             parser.error("--keep does not go with --url or --to, which make no release")
         deployment = deploy.roll_back(workspace, client, arguments.to, arguments.to_version, arguments.force)
         release_flags.show(deployment, arguments, output)
+        if workspace.model.is_dir():
+            output.say(f"{short(workspace.repository)} is unchanged. To roll it back too, leave out --url and --to.")
         return
 
     done = promote.rollback(workspace, arguments.to_version, arguments.force, arguments.keep)

@@ -53,7 +53,7 @@ def refuse_overwriting(folder: Path, output: Path) -> None:
 
 
 @contextlib.contextmanager
-def hosted(folder: Path, launcher: Launcher, scratch: Path, timeout: float) -> Iterator[AdoptedFolder]:
+def serving_a_copy(folder: Path, launcher: Launcher, scratch: Path, timeout: float) -> Iterator[AdoptedFolder]:
     """With auto-completion on, so that its config is the one that its clients meet."""
     log.info("Serving a copy of %s", folder.name)
     repository = Path(tempfile.mkdtemp(prefix="original-", dir=scratch))

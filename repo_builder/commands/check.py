@@ -56,7 +56,9 @@ def check_remote(path: Path | str, options: BuildOptions, client: Client, versio
         log.info("Inspecting the native model")
         given: Given = path
         if isinstance(path, Path) and adopt.is_model_folder(path):
-            given = stack.enter_context(adopt.hosted(path, choose_launcher(options), folder, options.step_timeout))
+            given = stack.enter_context(
+                adopt.serving_a_copy(path, choose_launcher(options), folder, options.step_timeout)
+            )
         # The model keeps its type as in a build for a GPU, but leaves the GPU's memory to the server.
         native_options = replace(options, for_gpu=_is_on_a_gpu(model), device="cpu")
         handles, reference, _ = inspect(worker, worker.hold(load, given, native_options), native_options, folder)

@@ -96,7 +96,9 @@ class Stages:
 
     def _adopt(self, folder: Path, stack: contextlib.ExitStack) -> None:
         """A copy of the folder is served for as long as the stack is open."""
-        adopted = stack.enter_context(adopt.hosted(folder, self.launcher, self.folder, self.options.step_timeout))
+        adopted = stack.enter_context(
+            adopt.serving_a_copy(folder, self.launcher, self.folder, self.options.step_timeout)
+        )
         self._adopted = adopted
         adopted_versions.refuse_another_policy(adopted, Overlay.of(self.options))
         self.progress.result = replace(self.progress.result, kept_versions=triton_folder.served_versions(adopted))
@@ -139,7 +141,9 @@ class Stages:
         if inner.no_padding:
             self.progress.note(f"Requests of different shapes are not merged, because {inner.no_padding}.")
         probes = count(sum(case.is_probe for case in inner.cases), "probe")
-        log.info("  %s, %s (%d more dropped)", count(len(inner.samples), "sample"), probes, len(inner.dropped_probes))
+        if inner.dropped_probes:
+            probes += f" ({len(inner.dropped_probes)} more dropped)"
+        log.info("  %s, %s", count(len(inner.samples), "sample"), probes)
         return handles
 
     def _build_from(self, handles: WorkerHandles) -> None:
