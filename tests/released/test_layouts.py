@@ -104,10 +104,10 @@ def test_a_layout_that_had_a_fault_differs_only_by_its_mend(unpacked, tmp_path, 
 
 
 def test_the_config_that_the_embedded_server_reads_has_the_users_fields_too(unpacked, tmp_path, monkeypatch):
-    overlay = {"dynamic_batching": {"max_queue_delay_microseconds": 1234}}
+    overlay = {"dynamic_batching": {"preserve_ordering": True}}
     package, _ = lay_out_again(unpacked / "aoti", tmp_path / "again", monkeypatch, overlay)
     configs = [config.parse(file.read_text()) for file in package.rglob("*.pbtxt")]
-    assert [parsed.dynamic_batching.max_queue_delay_microseconds for parsed in configs] == [1234, 1234]
+    assert [parsed.dynamic_batching.preserve_ordering for parsed in configs] == [True, True]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
