@@ -30,7 +30,9 @@ from repo_builder.domain.measurements import Spent
 from repo_builder.options import JobOptions, ModelOptions
 from repo_builder.runtime.generation import looks_ahead
 from repo_builder.runtime.generation_facts import Facts, heard
+from repo_builder.runtime.hub_texts import LongTexts
 from repo_builder.runtime.native import NativeModel
+from repo_builder.runtime.request_limits import Content, RequestCheck
 from repo_builder.runtime.structure import DTYPES, Array, Arrays
 
 if TYPE_CHECKING:
@@ -158,6 +160,10 @@ class Interface:
     context: frozenset[str] = frozenset()  # what the preprocess function makes for the postprocess function alone
     #: By input, how a table's cells travel in its tensor. The call structure keeps this, for `connect`.
     columns: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    #: By input, what its strings hold, where a task of ours reads them. The limits on requests follow from that.
+    contents: Mapping[str, Content] = field(default_factory=dict)
+    long_texts: LongTexts | None = None  # for a preprocess function of ours that tokenises
+    request_check: RequestCheck | None = None  # once the samples are drawn, for a model whose requests hold strings
 
 
 @dataclass(frozen=True)

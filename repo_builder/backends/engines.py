@@ -15,8 +15,9 @@ from repo_builder.system import templating
 
 FORMAT = 2
 _RUNTIME_FILES = (
-    *("generation", "generation_cuda", "generation_facts", "generation_fields", "generation_model"),
-    *("__init__", "hub_stages", "loading", "numpy2_fix"),
+    *("generation", "generation_cuda", "generation_facts", "generation_fields", "generation_limits"),
+    *("generation_model", "hub_pairs", "hub_stages", "hub_texts"),
+    *("__init__", "loading", "numpy2_fix", "request_limits"),
 )
 _16_BIT_TYPES = {"fp16": "float16", "bf16": "bfloat16"}
 
@@ -62,6 +63,7 @@ def write(job: Job, generator: TextGenerator, engine: str, packages: str, **engi
         "engine": engine,
         "config": generator.config,
         "facts": asdict(generator.facts),
+        "limits": job.options.request_limits,
         "trust_code": job.options.trust_code,
         **engine_settings,
     }

@@ -29,6 +29,7 @@ _RUNTIME_FILES = (
     "native.py",
     "numpy2_fix.py",
     "ragged.py",
+    "request_limits.py",
     "serving.py",
     "states.py",
     "source_code.py",
@@ -37,6 +38,7 @@ _RUNTIME_FILES = (
 )
 _TEMPLATE_DEFAULTS: dict[str, object] = {
     "pads_to": None,
+    "request_check": None,
     "files": {},
     "without_torch": False,
     "secrets": {},
@@ -62,6 +64,7 @@ def _write_files(job: Job, content: NativeModel | Recipe | TextGenerator) -> lis
         imported,
         has_bytecode,
         uses_torch="torch" in imported,
+        request_check=job.network.loaded_model.io.request_check,
         allows_tf32=job.precision == "tf32",
     )
     return []
@@ -92,6 +95,7 @@ def _write_recipe(job: Job, recipe: Recipe) -> list[str]:
         "module": recipe.module.__name__,
         "file": f"{recipe.module.__name__}.py",
         "arguments": arguments,
+        "request_check": job.network.loaded_model.io.request_check,
         "has_weights": bool(recipe.weights),
         "secrets": {name: variable for name, variable in secrets.items() if variable in os.environ},
     }

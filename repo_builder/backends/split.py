@@ -44,7 +44,13 @@ def _write_files(job: Job, wanted: str) -> list[str]:
     sources = Sources()
     imported = capture.dump((Host(native.model, parts), native.classes), job.folder / "model.pkl", sources)
     python.write_pickled(
-        job.folder, job.signature.layout, imported, sources.has_bytecode, uses_torch=True, has_parts=True
+        job.folder,
+        job.signature.layout,
+        imported,
+        sources.has_bytecode,
+        uses_torch=True,
+        has_parts=True,
+        request_check=job.network.loaded_model.io.request_check,
     )
     return [f"Its compiled parts are {', '.join(names)}."]
 

@@ -6,14 +6,14 @@ from repo_builder.cli.output import Output
 from repo_builder.cli.parsing import Parser
 from repo_builder.cli.quoting import short
 from repo_builder.errors import BuildError, brief
-from repo_builder.options import GateOptions
+from repo_builder.options import GateOptions, LimitOptions
 
 
 def add_flags(parser: Parser) -> None:
     parser.usage = "build-repo check --model FILE --url HOST:PORT [flags]"
     parser.add_argument("--model-version", metavar="N", default="", help="(default: the one that the server picks)")
     release_flags.add_connection(parser, required=True)
-    parsing.add_build_flags(parser, GateOptions)
+    parsing.add_build_flags(parser, GateOptions, LimitOptions)
 
 
 def run(parser: Parser, words: list[str], output: Output) -> None:

@@ -64,7 +64,8 @@ def unpack(path: Path, folder: Path, options: BuildOptions) -> BuildResult:
 def _refuse_flags_that_need_the_model(options: BuildOptions) -> None:
     for name, option in OPTIONS.items():
         value = getattr(options, name)
-        if option.needs_model and value not in (None, ()) and value is not False:
+        is_given = name in options.stated or value != getattr(BuildOptions, name, None)
+        if option.needs_model and is_given and value not in (None, ()) and value is not False:
             raise UsageError(f"{flag(name)} needs the model file, so it does not go with --package. Leave it out.")
 
 

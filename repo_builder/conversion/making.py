@@ -181,5 +181,6 @@ def _key(attempt: Attempt, job: Job) -> str:
         [(case.id, case.shapes) for case in reference.cases],
         reference.ranges and (reference.ranges, gate.options.limits(), gate.options.skip_probes),
         job.precision != "fp32" and (gate.options.limits(), job.options.max_fallback_ratio),
+        any(spec.dtype == "object" for spec in job.signature.inputs) and job.options.request_limits,
         BACKENDS[attempt.candidate.backend].making.key(job),
     )

@@ -9,7 +9,7 @@ from repo_builder.accuracy import rounding
 from repo_builder.accuracy.axes import Axis, Member, find_axes, resize, row_axis
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.domain import Case, Padding, Range, Reference, Signature, TensorSpec
-from repo_builder.inspection.loading import first_run
+from repo_builder.inspection.loading import first_run, limits
 from repo_builder.inspection.loading.native_runner import NativeRunner
 from repo_builder.inspection.loading.samples import Sample, Samples
 from repo_builder.inspection.loading.snapshot import Snapshot
@@ -72,6 +72,7 @@ def inspect(
     proof = probed.batching
     axes = _with_batch_range(probed, options.max_batch)
     kept = [item for item in [*proof.samples, *probed.probes, *probed.more] if item.kind not in options.skip_probes]
+    kept = _within_limits(kept, answers)
     kept.sort(key=lambda item: {"sample": 0, "batch": 1}.get(item.kind, 2))  # the plainest failure is found first
 
     # The cases and the signature.
@@ -98,7 +99,7 @@ def inspect(
         dropped_probes=answers.dropped,
         notes=(*loaded_model.notes, *drawn.notes, *answers.notes),
         ranges=_stated_ranges(axes),
-        nan_cases=saver.save_all(probed.with_nan),
+        nan_cases=saver.save_all(_within_limits(probed.with_nan, answers)),
         made_up=loaded_model.samples.made_up,
         origin=loaded_model.origin,
     )
@@ -112,6 +113,17 @@ def inspect(
     return Network(
         loaded_model, native, axes, runner.forks, labels, further, probed.explorer.decisions(), masks
     ), reference
+
+
+def _within_limits(items: Sequence[Answered], answers: NativeAnswers) -> list[Answered]:
+    """Drop the probes that the server would refuse. The native model knows nothing of our limits."""
+    kept = []
+    for item in items:
+        if reason := limits.refusal(answers.loaded_model.io.request_check, item.kind, item.title, item.inputs):
+            answers.dropped[item.title] = reason
+        else:
+            kept.append(item)
+    return kept
 
 
 def _scalars(native: NativeModel) -> set[str]:

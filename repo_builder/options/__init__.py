@@ -118,6 +118,40 @@ class ModelOptions:
         return max(self.batch_sizes)
 
 
+def request_limit(default: int | None, metavar: str, text: str, least: int = 1) -> Any:
+    """It is written into the model's Python files, so a package carries it and cannot change it."""
+    if default:
+        text += " (default: {})"
+    return option(default, number(int, least), metavar, text, packed=True, needs_model=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LimitOptions:
+    """limits, past which the server refuses a request"""
+
+    max_request_bytes: int = request_limit(128 << 20, "BYTES", "all the strings and files of a request")
+    max_request_rows: int = request_limit(1024, "N", "the rows of a request to a Hugging Face task")
+    max_text_bytes: int = request_limit(1 << 20, "BYTES", "one text or prompt")
+    max_request_text_bytes: int = request_limit(4 << 20, "BYTES", "all the texts of a request to a Hugging Face task")
+    max_input_tokens: int = request_limit(16_384, "N", "one text or prompt, for a model with no limit of its own")
+    max_image_pixels: int = request_limit(61_000_000, "N", "one image, as it is sent")
+    max_image_side: int = request_limit(65_535, "PIXELS", "the longer side of an image")
+    max_resized_pixels: int = request_limit(8_000_000, "N", "one image, as the model's processor resizes it")
+    max_audio_seconds: int | None = request_limit(
+        None, "SECONDS", "one clip (default: 120, or 3600 for a pipeline with chunk_length_s)"
+    )
+    max_audio_rate: int = request_limit(384_000, "N", "a clip's sample rate times its channels")
+    # The least values of these four are what the gate's own requests need.
+    max_output_tokens: int = request_limit(32_768, "N", "the tokens that are generated for a request", least=32)
+    max_stop_strings: int = request_limit(64, "N", "the stop strings of a request", least=2)
+    max_stop_bytes: int = request_limit(1024, "BYTES", "one stop string", least=32)
+    max_waiting_requests: int = request_limit(256, "N", "requests that wait to be generated", least=64)
+
+    @property
+    def request_limits(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in options_of(LimitOptions)}
+
+
 @dataclass(frozen=True, kw_only=True)
 class RepositoryOptions:
     """the repository"""
@@ -241,6 +275,7 @@ class BuildOptions(
     ModelArguments,
     ReportOptions,
     ServerOptions,
+    LimitOptions,
     SpeedOptions,
     GateOptions,
     CandidateOptions,
@@ -273,7 +308,7 @@ class BuildOptions(
 
 
 @dataclass(frozen=True, kw_only=True)
-class JobOptions(CandidateOptions, ModelOptions):
+class JobOptions(LimitOptions, CandidateOptions, ModelOptions):
     """What a route may read while it makes a candidate. The gate has its own options."""
 
     max_gpu_memory_mb: int | None = None

@@ -77,6 +77,7 @@ class Request:
     tokens: list[int] = field(default_factory=list)  # without the end token
     _sent_characters: int = 0
     _sent_tokens: int = 0
+    _searched: str = ""  # the text that is known to hold no stop
 
     def prepare(self, extractor: WhisperFeatureExtractor | None) -> None:
         """Read the prompt. Raises ValueError if the model cannot take it."""
@@ -124,7 +125,7 @@ class Request:
         text = self.facts.decoded(self.tokenizer, tokens)
         if not ends:
             text = text.rstrip(UNFINISHED)
-        stop_positions = [text.index(stop) for stop in self.options.stops if stop in text]
+        stop_positions = self._stops_in(text)
         if stop_positions:
             text = text[: min(stop_positions)]
         if ends or stop_positions:
@@ -134,6 +135,13 @@ class Request:
             settled = self._settled_length(text)
             if settled > self._sent_characters:
                 self._send(text[:settled])
+
+    def _stops_in(self, text: str) -> list[int]:
+        """Where each stop starts. Only the new end is searched, unless the latest token has changed earlier text."""
+        searched = len(self._searched) if text.startswith(self._searched) else 0
+        self._searched = text
+        positions = (text.find(stop, max(0, searched - len(stop) + 1)) for stop in self.options.stops)
+        return [position for position in positions if position >= 0]
 
     def _send(self, text: str) -> None:
         """Send the part of the text, and the tokens, that the client does not have yet."""
@@ -151,7 +159,8 @@ class Request:
         tidies = self.facts.decoding.get("clean_up_tokenization_spaces", self.tokenizer.clean_up_tokenization_spaces)
         if tidies:  # it takes the spaces out of "it ' s", so the last two words may still change
             text = " ".join(text.split(" ")[:-2])
-        return len(text) - max((_overlap(text, stop) for stop in self.options.stops), default=0)
+        unsent = text[self._sent_characters :]  # whatever may start a stop has been held back
+        return len(text) - max((_overlap(unsent, stop) for stop in self.options.stops), default=0)
 
     def _is_within_bytes(self) -> bool:
         """A tokenizer that falls back on bytes decodes a run of them at once, and one bad byte spoils the whole run."""
@@ -165,10 +174,11 @@ class Request:
 
 def _overlap(text: str, stop: str) -> int:
     """The length of the longest start of the stop that the text ends with."""
-    longest = min(len(stop) - 1, len(text))
-    for size in range(longest, 0, -1):
-        if text.endswith(stop[:size]):
-            return size
+    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while start >= 0:
+        if stop.startswith(text[start:]):
+            return len(text) - start
+        start = text.find(stop[0], start + 1)
     return 0
 
 

@@ -10,6 +10,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from .request_limits import PastLimit
+
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
@@ -33,6 +35,9 @@ class Facts:
     end_tokens: Sequence[int] = ()
     first_timestamp: int | None = None  # Whisper's tokens are timestamps from this one on
     samples: bool = False  # the `do_sample` of its config
+    # These two are the options of those names. The native model is asked within them too.
+    max_input_tokens: int | None = None
+    max_output_tokens: int | None = None
     # The rest is what a pipeline was made with.
     prefix: str = ""
     echoes: bool = False  # its text starts with the prompt
@@ -78,10 +83,17 @@ class Facts:
             limit = self.encoder_limit or self.longest_prompt + 1
             advice = "Shorten it." if prompt > limit else "That leaves no room for a new one."
             raise ValueError(f"the prompt has {prompt} tokens, and the model's context limit is {limit}. {advice}")
+        takes_any_length = not self.longest_prompt and self.kind != "speech"
+        if takes_any_length and self.max_input_tokens and prompt > self.max_input_tokens:
+            raise PastLimit(f"the prompt has {prompt} tokens", "max_input_tokens", self.max_input_tokens)
         wanted = self.wanted(prompt, asked)
-        if not self.limit:
+        if self.limit:
+            wanted = min(wanted, self.limit - self.before(prompt))
+        if not self.max_output_tokens or wanted <= self.max_output_tokens:
             return wanted
-        return min(wanted, self.limit - self.before(prompt))
+        if asked:
+            raise PastLimit(f"max_tokens is {asked}", "max_output_tokens", self.max_output_tokens)
+        return self.max_output_tokens
 
     def encoded(self, tokenizer: PreTrainedTokenizerBase, text: str, *, chat: bool = False) -> list[int]:
         """With `chat`, the text is a user's message, or a JSON list of messages."""
@@ -125,11 +137,9 @@ def messages_in(text: str) -> list[dict[str, object]]:
     return [{"role": "user", "content": text}]
 
 
-def waveform(extractor: WhisperFeatureExtractor, content: bytes) -> NDArray[np.float32]:
-    """The sound in an audio file, given as it is or, since JSON has no bytes, in base64."""
+def audio_file(extractor: WhisperFeatureExtractor, content: bytes) -> bytes:
+    """It is given as it is or, since JSON has no bytes, in base64. Raises ValueError if Whisper cannot take it."""
     import soundfile
-
-    from .hub_stages import decoded_audio
 
     try:
         if content.isascii():
@@ -139,7 +149,14 @@ def waveform(extractor: WhisperFeatureExtractor, content: bytes) -> NDArray[np.f
         raise ValueError("audio is not a file that can be decoded. Send a WAV, FLAC, OGG or MP3 file.") from None
     if seconds > extractor.chunk_length:
         raise ValueError(f"the audio has {seconds:.1f} s, and the model's limit is {extractor.chunk_length}. Cut it.")
-    sound: NDArray[np.float32] = decoded_audio(content, extractor.sampling_rate)
+    return content
+
+
+def waveform(extractor: WhisperFeatureExtractor, content: bytes) -> NDArray[np.float32]:
+    """The sound in an audio file."""
+    from .hub_stages import decoded_audio
+
+    sound: NDArray[np.float32] = decoded_audio(audio_file(extractor, content), extractor.sampling_rate)
     return sound
 
 

@@ -10,15 +10,16 @@ import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from . import generation_fields, numpy2_fix
+from . import generation_fields, generation_limits, numpy2_fix
 from .generation import HUB_FILE, Engine, EngineSetup, Request
 from .generation_facts import Facts
 from .loading import lasting_objects
+from .request_limits import PastLimit, RequestLimits
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -40,6 +41,7 @@ class Generation:
         parameters = {key: value["string_value"] for key, value in config.get("parameters", {}).items()}
         gpu = int(args["model_instance_device_id"]) if args["model_instance_kind"] == "GPU" else None
         self._facts = Facts(**stored["facts"])
+        self._limits = RequestLimits(**stored["limits"])
         self._max_requests = int(parameters.get("max_requests", _MOST_IN_A_BATCH))
         if stored["engine"] != "transformers":
             sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # libraries would import it for nothing
@@ -54,26 +56,55 @@ class Generation:
             setup = EngineSetup(folder, stored, self._facts, self._tokenizer, parameters, gpu)
             self._engine: Engine = module.Engine(setup)
         self._waiting: list[Request] = []
+        self._handed_over: list[Request] = []  # to an engine that has a queue of its own
         self._is_open = True
-        self._changed = threading.Condition()  # guards those two
+        self._changed = threading.Condition()  # guards those three
         self._thread = threading.Thread(target=self._work)
         self._thread.start()
 
     def take(self, triton_request: pb_utils.InferenceRequest) -> None:
         """Put a request in the queue. A bad one fails here, alone."""
         replies = _Replies(triton_request.get_response_sender())
+        if not self._has_a_place():
+            most = self._limits.max_waiting_requests
+            refusal = PastLimit(f"{most} requests are waiting", "max_waiting_requests", most)
+            replies.refuse(f"the server is busy, so try again later: {refusal}", pb_utils.TritonError.UNAVAILABLE)
+            return
         try:
-            fields = _fields(triton_request)
-            content = fields.pop(self._facts.takes)
-            replies.options = generation_fields.read(fields, model_samples=self._facts.samples)
-            request = Request(content, replies.options, self._facts, self._tokenizer, replies)
-            request.prepare(self._extractor)
+            request = self._read(triton_request, replies)
         except Exception as error:
             replies.fail(str(error), is_invalid=True)
             return
         with self._changed:
             self._waiting.append(request)
             self._changed.notify()
+
+    def _read(self, triton_request: pb_utils.InferenceRequest, replies: _Replies) -> Request:
+        """Sizes are checked first, so that nothing too large is decoded or tokenised."""
+        fields = _fields(triton_request)
+        generation_limits.check_sizes(self._limits, fields, self._extractor)
+        fields = {name: _decoded(name, value) for name, value in fields.items()}
+        content = fields.pop(self._facts.takes)
+        replies.options = generation_fields.read(fields, model_samples=self._facts.samples)
+        if not self._extractor and not replies.options.chat:
+            generation_limits.check_long_prompt(self._limits, self._facts, self._tokenizer, content)
+        request = Request(content, replies.options, self._facts, self._tokenizer, replies)
+        request.prepare(self._extractor)
+        return request
+
+    def _has_a_place(self) -> bool:
+        """A cancelled request gives up its place once that is needed."""
+        most = self._limits.max_waiting_requests
+        with self._changed:
+            if len(self._waiting) + len(self._handed_over) < most:
+                return True
+            for request in self._waiting:
+                if request.replies.is_cancelled():
+                    request.finish()
+            self._waiting = [request for request in self._waiting if not request.done]
+            unstarted = [request for request in self._handed_over if not request.tokens and not request.done]
+            wanted = [request for request in unstarted if not request.replies.is_cancelled()]
+            return len(self._waiting) + len(wanted) < most
 
     def close(self) -> None:
         """Returns once every request has its whole answer."""
@@ -88,7 +119,7 @@ class Generation:
         while batch := self._next_batch(wait_for_more=is_crowded):
             if self._engine.batches_by_itself:
                 threads = [thread for thread in threads if thread.is_alive()]
-                threads.append(threading.Thread(target=self._run, args=(batch,)))
+                threads.append(threading.Thread(target=self._run_handed_over, args=(batch,)))
                 threads[-1].start()
             else:
                 is_crowded = len(batch) > 1 or bool(self._waiting)  # a lone client waits for nobody
@@ -108,6 +139,8 @@ class Generation:
                 if len(batch) < self._max_requests and self._can_share([*batch, request]):
                     batch.append(request)
             self._waiting = [request for request in self._waiting if request not in batch]
+            if self._engine.batches_by_itself:
+                self._handed_over += batch
             return batch
 
     def _wait_while_requests_arrive(self) -> None:
@@ -125,6 +158,13 @@ class Generation:
         if self._facts.kind == "decoder" and self._facts.limit and furthest > self._facts.limit:
             return False
         return self._engine.can_share(requests)
+
+    def _run_handed_over(self, batch: Sequence[Request]) -> None:
+        try:
+            self._run(batch)
+        finally:
+            with self._changed:
+                self._handed_over = [request for request in self._handed_over if request not in batch]
 
     def _run(self, batch: Sequence[Request]) -> None:
         failure = self._try(batch)
@@ -164,9 +204,13 @@ def _load_tokenizer(folder: Path, trust_code: bool) -> PreTrainedTokenizerBase:
     return AutoTokenizer.from_pretrained(folder / "tokenizer", trust_remote_code=trust_code)
 
 
-def _fields(request: pb_utils.InferenceRequest) -> dict[str, object]:
-    """All that it holds, as tensors or as parameters."""
-    fields: dict[str, object] = json.loads(request.parameters() or "{}")
+def _fields(request: pb_utils.InferenceRequest) -> dict[str, Any]:
+    """All that it holds, as tensors or as parameters. The prompt and the stops are bytes, either way."""
+    fields: dict[str, Any] = json.loads(request.parameters() or "{}")
+    if "stop" in fields:
+        if not isinstance(fields["stop"], str):
+            raise ValueError(f"stop must be one string or several, and is {fields['stop']!r:.80}.")
+        fields["stop"] = [fields["stop"].encode()]
     for tensor in request.inputs():
         name = tensor.name()
         if name in fields:
@@ -175,16 +219,21 @@ def _fields(request: pb_utils.InferenceRequest) -> dict[str, object]:
     return fields
 
 
-def _value_of(tensor: pb_utils.Tensor) -> object:
-    name = tensor.name()
-    array = tensor.as_numpy().ravel()
+def _decoded(name: str, value: Any) -> object:
     try:
         if name == "stop":
-            return [item.decode() for item in array]
-        if name == "text_input":
-            return array[0].decode()
+            return [item.decode() for item in value]
+        if name == "text_input" and isinstance(value, bytes):
+            return value.decode()
     except UnicodeDecodeError:
         raise ValueError(f"{name} is not UTF-8. Send it in that encoding.") from None
+    return value
+
+
+def _value_of(tensor: pb_utils.Tensor) -> object:
+    array = tensor.as_numpy().ravel()
+    if tensor.name() == "stop":
+        return array
     if array.dtype == np.float32:  # the 0.7 that the client wrote, and not 0.699999988
         return float(str(array[0]))
     return array.tolist()[0]
@@ -197,12 +246,13 @@ class _Replies:
         self.options = generation_fields.RequestOptions()
         self._sender = sender
         self._polled_at = time.monotonic()
+        self._was_cancelled = False
 
     def is_cancelled(self) -> bool:
-        if time.monotonic() - self._polled_at < _POLL:
-            return False
-        self._polled_at = time.monotonic()
-        return bool(self._sender.is_cancelled())
+        if not self._was_cancelled and time.monotonic() - self._polled_at >= _POLL:
+            self._polled_at = time.monotonic()
+            self._was_cancelled = bool(self._sender.is_cancelled())
+        return self._was_cancelled
 
     def send(self, text: str, tokens: Sequence[int], is_last: bool) -> None:
         outputs = {"text_output": np.array([text.encode(errors="replace")], object)}
@@ -216,5 +266,8 @@ class _Replies:
 
     def fail(self, message: str, *, is_invalid: bool) -> None:
         code = pb_utils.TritonError.INVALID_ARG if is_invalid else pb_utils.TritonError.INTERNAL
+        self.refuse(message, code)
+
+    def refuse(self, message: str, code: object) -> None:
         with contextlib.suppress(pb_utils.TritonModelException):
             self._sender.send(pb_utils.InferenceResponse([], error=pb_utils.TritonError(message, code)), flags=_FINAL)

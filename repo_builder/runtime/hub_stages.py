@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from .hub_pairs import tokenised_pairs
+
 if TYPE_CHECKING:
     from PIL.Image import Image
     from tokenizers import Tokenizer
-    from transformers import BaseImageProcessor, BatchEncoding, PreTrainedTokenizerBase, SequenceFeatureExtractor
+    from transformers import BaseImageProcessor, PreTrainedTokenizerBase, SequenceFeatureExtractor
 
     from .structure import Array, Arrays
 
@@ -77,8 +79,8 @@ class TokeniseRows:
             rows = [self._row(first, second) for first, second in zip(text, text_pair, strict=True)]
         return {name: _padded([row[name] for row in rows], self.fills.get(name, 0)) for name in rows[0]}
 
-    def _row(self, text: str, text_pair: str | None) -> BatchEncoding:
-        row = self.tokenizer(text, text_pair, **self.settings)
+    def _row(self, text: str, text_pair: str | None) -> Mapping[str, Sequence[int]]:
+        row = self._tokenised(text, text_pair, self.settings)
         length = len(row["input_ids"])
         if not length:
             raise ValueError("the text has no tokens")
@@ -86,7 +88,12 @@ class TokeniseRows:
             return row
         if not self.cut:
             raise ValueError(f"the text has {length} tokens, and the model takes {self.capacity}")
-        return self.tokenizer(text, text_pair, **{**self.settings, **self.cut})
+        return self._tokenised(text, text_pair, {**self.settings, **self.cut})
+
+    def _tokenised(self, text: str, text_pair: str | None, settings: Mapping[str, object]) -> dict[str, Sequence[int]]:
+        if not text_pair:
+            return dict(self.tokenizer(text, text_pair, **settings))
+        return {name: row for name, (row,) in tokenised_pairs(self.tokenizer, [(text, text_pair)], settings).items()}
 
 
 class Prompts:
@@ -130,10 +137,12 @@ class TokeniseBatch:
         self, text: Sequence[str], text_pair: Sequence[str] | None, prompt_name: Sequence[str] | None
     ) -> Arrays:
         prompts = self.prompts.of_rows(len(text), prompt_name)
-        texts: list[object] = [prompt + row for prompt, row in zip(prompts, text, strict=True)]
-        if text_pair is not None:
-            texts = list(zip(texts, text_pair, strict=True))
-        features = dict(self.tokenizer(texts, **self.settings, return_tensors="np"))
+        texts = [prompt + row for prompt, row in zip(prompts, text, strict=True)]
+        settings = {**self.settings, "return_tensors": "np"}
+        if text_pair is None:
+            features = dict(self.tokenizer(texts, **settings))
+        else:
+            features = dict(tokenised_pairs(self.tokenizer, list(zip(texts, text_pair, strict=True)), settings))
         if not features["input_ids"].size:
             raise ValueError("the text has no tokens")
         if self.prompt_lengths:
@@ -179,22 +188,28 @@ class PrepareImages:
         self.processor = processor
         self.tensors = tensors
 
-    def pixels(self, images: Sequence[Image]) -> Array:
-        each = [self.processor(images=[image], return_tensors=self.tensors)["pixel_values"] for image in images]
+    def prepared(self, files: Sequence[bytes]) -> tuple[Array, Array]:
+        """The pixels, and each image's own height and width. Only one image is held at its full size at a time."""
+        each = []
+        sizes = []
+        for image in map(decoded_image, files):
+            each.append(self.processor(images=[image], return_tensors=self.tensors)["pixel_values"])
+            sizes.append((image.height, image.width))
         if len({tuple(pixels.shape) for pixels in each}) > 1:
             raise ValueError("images of different proportions cannot share a request; send each alone")
-        return np.concatenate([np.asarray(pixels) for pixels in each])
+        return np.concatenate([np.asarray(pixels) for pixels in each]), np.array(sizes)
 
     def __call__(self, image: Sequence[bytes]) -> Arrays:
-        return {"pixel_values": self.pixels(list(map(decoded_image, image)))}
+        pixels, _ = self.prepared(image)
+        return {"pixel_values": pixels}
 
 
 class PrepareScenes(PrepareImages):
     """For a detector, whose boxes are scaled back to each image's height and width."""
 
     def __call__(self, image: Sequence[bytes]) -> Arrays:
-        images = list(map(decoded_image, image))
-        return {"pixel_values": self.pixels(images), "size": np.array([scene.size[::-1] for scene in images])}
+        pixels, sizes = self.prepared(image)
+        return {"pixel_values": pixels, "size": sizes}
 
 
 class PrepareAudio:

@@ -33,6 +33,7 @@ class Responder:
     """`pads_to` is for a preprocessing stage: the largest shapes that merging requests may give its outputs.
 
     With `fails_together`, a bad request fails all that were merged with it, as it does on NVIDIA's native backends.
+    `check` sees each request alone, before any work. It raises to refuse it, or gives the inputs to use.
     """
 
     def __init__(
@@ -42,10 +43,13 @@ class Responder:
         pads_to: dict[str, list[int]] | None = None,
         *,
         fails_together: bool = False,
+        check: Callable[[Arrays], Arrays] | None = None,
     ) -> None:
         self._run = run
         self._pads_to = pads_to or {}
         self._fails_together = fails_together
+        self._check = check
+        self._checked: dict[int, Arrays] = {}  # during a call, the inputs that `check` gave, by each request's id
         self._strings = {tensor["name"] for tensor in config["input"] if tensor["data_type"] == "TYPE_STRING"}
         self._optional = any(tensor.get("optional") for tensor in config["input"])
         self._batched = config["max_batch_size"] > 0
@@ -62,6 +66,24 @@ class Responder:
         }
 
     def __call__(self, requests: Sequence[pb_utils.InferenceRequest]) -> list[pb_utils.InferenceResponse]:
+        if not self._check:
+            return self._answer_all(requests)
+        responses: dict[int, pb_utils.InferenceResponse] = {}
+        for request in requests:
+            try:
+                self._checked[id(request)] = self._check(self._inputs_of(request))
+            except Exception as error:
+                refusal = pb_utils.TritonError(str(error), pb_utils.TritonError.INVALID_ARG)
+                responses[id(request)] = pb_utils.InferenceResponse([], error=refusal)
+        admitted = [request for request in requests if id(request) in self._checked]
+        try:
+            if admitted:
+                responses.update(zip(map(id, admitted), self._answer_all(admitted), strict=True))
+        finally:
+            self._checked.clear()
+        return [responses[id(request)] for request in requests]
+
+    def _answer_all(self, requests: Sequence[pb_utils.InferenceRequest]) -> list[pb_utils.InferenceResponse]:
         if not self._pads_to and not self._optional:
             return self._answer_group(requests)
         responses: dict[int, pb_utils.InferenceResponse] = {}
@@ -101,6 +123,8 @@ class Responder:
         ]
 
     def _inputs_of(self, request: pb_utils.InferenceRequest) -> Arrays:
+        if id(request) in self._checked:
+            return self._checked[id(request)]
         inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
         if self._states.outputs:
             inputs |= self._states.before(request)

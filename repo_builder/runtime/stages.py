@@ -10,11 +10,15 @@ import numpy as np
 
 
 class Before:
-    """What the function gives under the keys in `context` is not for the model, and stays as it is."""
+    """What the function gives under the keys in `context` is not for the model, and stays as it is.
 
-    def __init__(self, function: Callable[..., Any], context: Collection[str] = ()) -> None:
+    `long_texts` is for the check of each request. It is kept here so that one pickle holds its tokenizer once.
+    """
+
+    def __init__(self, function: Callable[..., Any], context: Collection[str] = (), long_texts: object = None) -> None:
         self.function = function
         self.context = sorted(context)
+        self.long_texts = long_texts
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         value = self.function(*args, **kwargs)

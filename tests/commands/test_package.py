@@ -97,6 +97,7 @@ def test_options_come_from_the_package_only_where_they_describe_the_model(packed
     for options, cause in [
         ({"batch_sizes": 4096}, "Lower --batch-sizes"),
         ({"dataloader": "d.py"}, "--dataloader needs the model file"),
+        ({"max_text_bytes": 1 << 20}, "--max-text-bytes needs the model file"),
     ]:
         with pytest.raises(UsageError, match=cause):
             unpack(packed, **options)

@@ -66,7 +66,11 @@ def test_odd_strings_behave_as_they_do_natively(text, protocol):
 
 
 @on_one_worker
-@pytest.mark.parametrize(("bad", "message"), [(b"\xff\xfe", "text is not valid UTF-8"), (b"y" * 5000, "too long")])
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [(b"\xff\xfe", "text is not valid UTF-8"), (b"y" * 5000, "too long"), (b"y" * 2_000_000, "--max-text-bytes")],
+    ids=["not UTF-8", "refused by the stage", "past our limit"],
+)
 def test_a_bad_request_fails_alone(text, bad, message):
     _, server, folder = text
     model = Client(server.grpc_url).model("m")

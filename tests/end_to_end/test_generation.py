@@ -3,6 +3,7 @@
 import base64
 import json
 import queue
+import re
 import shutil
 import time
 import urllib.error
@@ -15,7 +16,7 @@ import psutil
 import pytest
 import soundfile
 import tritonclient.grpc
-from helpers import build_cli, cli, import_file, serve, write
+from helpers import build_cli, cli, import_file, serve, wait_for, write
 from writers import LLAMA, TINY, native_text, tiny
 
 import repo_builder
@@ -123,6 +124,74 @@ def test_a_field_is_honoured_or_refused_by_name_wherever_it_is_sent(decoder, ser
             assert served(PROMPT, max_new_tokens=3, do_sample=True, top_k=1) == three
             with pytest.raises(repo_builder.UsageError, match="max_tokens cannot be 2"):
                 served(PROMPT, max_tokens=2.5)
+
+
+@shared
+def test_a_request_past_a_limit_is_refused_and_the_next_is_answered(server):
+    want = generated(server, text_input=PROMPT, max_tokens=8)
+    assert "2000000 bytes, and the limit is 1024" in refusal(server, stop="never" * 400_000)
+    assert "--max-stop-strings" in refusal(server, stop=["never"] * 65)
+    assert "--max-stop-bytes" in str(over_grpc(server, stop="x" * 1025))
+    with repo_builder.connect(server.grpc_url, "m") as served:
+        for size, words in ((2_000_000, "--max-text-bytes"), (900_000, "over 95 tokens.*context limit is 96")):
+            with pytest.raises(repo_builder.BuildError, match=words):
+                served("a" * size)
+    assert generated(server, text_input=PROMPT, max_tokens=8, stop=["x" * 1024] * 64) == want
+
+
+#: It writes nothing until a file exists, so that requests stay in the queue.
+HELD_ENGINE = """
+import os, time
+
+class Engine:
+    batches_by_itself = {batches_by_itself}
+
+    def __init__(self, setup): pass
+    def can_share(self, requests): return False
+
+    def run(self, requests):
+        while not os.path.exists({go!r}):
+            time.sleep(0.1)
+        requests[0].add(70)
+"""
+
+
+@shared
+@pytest.mark.parametrize("batches_by_itself", [False, pytest.param(True, marks=pytest.mark.builds)])
+def test_a_full_queue_refuses_and_cancelled_requests_free_their_places(decoder, batches_by_itself):
+    shutil.copytree(decoder.model.with_name("model_repository"), "held")
+    (stored,) = Path("held").glob("m/*/generation.json")
+    engine = stored.with_name("triton_glue") / f"generation_{json.loads(stored.read_text())['engine']}.py"
+    go = Path("go").absolute()
+    engine.write_text(HELD_ENGINE.format(batches_by_itself=batches_by_itself, go=str(go)))
+    config = Path("held/m/config.pbtxt")
+    config.write_text(re.sub(r"\bcount: \d+", "count: 1", config.read_text()))
+    prompt = tritonclient.grpc.InferInput("text_input", [1], "BYTES").set_data_from_numpy(np.array([PROMPT], object))
+
+    def send(client, count):
+        """The list that gets each request's error, or None for an answer."""
+        errors = []
+        client.start_stream(lambda result, error: errors.append(error))
+        for _ in range(count):
+            client.async_stream_infer("m", [prompt])
+        return errors
+
+    def has_a_place():
+        return "logprobs" in refusal(server, logprobs=1)  # a full queue refuses before it reads any field
+
+    with serve("held") as server, tritonclient.grpc.InferenceServerClient(server.grpc_url) as client:
+        try:
+            errors = send(client, 300)
+            running = 0 if batches_by_itself else 1
+            wait_for(lambda: len(errors) >= 300 - 256 - running)
+            assert not has_a_place()
+            assert len(errors) <= 300 - 256
+            assert all("limit is 256" in str(error) and "--max-waiting-requests" in str(error) for error in errors)
+            client.stop_stream(cancel_requests=True)
+            wait_for(has_a_place)
+        finally:
+            go.touch()
+        assert generated(server, text_input=PROMPT)
 
 
 @shared

@@ -7,9 +7,11 @@ import pytest
 import tiny_hub
 import transformers
 from helpers import build_cli, cli, serve, write
+from PIL import Image
 from tiny_hub import SENTENCES, save_text_model
 
 import repo_builder
+from repo_builder.sources.hub.samples import as_file
 from repo_builder.triton.client import RequestError
 
 QUICK = "--name=m", "--only=onnx-legacy-fp32", "--batch-sizes=1,2,4", "--batch-limit=4", "--timed-runs=1"
@@ -46,10 +48,30 @@ def test_a_multi_label_classifier_gives_all_its_labels():
     rankings = transformers.pipeline("text-classification", "topics", top_k=None)(NEW[:3])
     with serve() as server, repo_builder.connect(server.grpc_url, "m") as served:
         got = served(NEW[:3])
+        # The start of a long text decides its answer. One that has no words to cut between is refused.
+        np.testing.assert_allclose(served([NEW[3] * 3000])["scores"], served([NEW[3][:700]])["scores"], atol=1e-6)
+        with pytest.raises(RequestError, match=r"text has 5000000 bytes.*--max-text-bytes"):
+            served(["x" * 5_000_000])
     assert got["labels"] == [[entry["label"] for entry in ranking] for ranking in rankings]
     np.testing.assert_allclose(got["scores"], [[entry["score"] for entry in row] for row in rankings], atol=1e-4)
     assert got["label"] == [row[0] for row in got["labels"]]
     np.testing.assert_array_equal(got["score"], got["scores"][:, 0])
+
+
+@pytest.mark.builds
+def test_a_thin_image_is_refused_alone():
+    def png(width, height):
+        return as_file(Image.new("L", (width, height)))
+
+    tiny_hub.save_image_classifier("tiny", "resnet", "cropped")
+    run = build_cli("tiny", *QUICK, "--max-resized-pixels=100000")
+    assert run.code == 0, run.stderr
+    with serve() as server, repo_builder.connect(server.grpc_url, "m") as served, ThreadPoolExecutor(8) as pool:
+        replies = [pool.submit(served, [png(*size)]) for size in [(40, 160), (1, 4000)] * 8]
+        assert all(reply.result()["label"] for reply in replies[::2])
+        for reply in replies[1::2]:
+            with pytest.raises(RequestError, match="would make 6400000 pixels, and the limit is 100000"):
+                reply.result()
 
 
 @pytest.mark.builds

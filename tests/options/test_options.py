@@ -5,7 +5,7 @@ from dataclasses import fields
 import pytest
 
 from repo_builder.cli import build, parsing
-from repo_builder.options import OPTIONS, BuildOptions, GateOptions, flags, make_options
+from repo_builder.options import OPTIONS, BuildOptions, GateOptions, LimitOptions, flags, make_options
 from repo_builder.release import manifest
 
 pytestmark = pytest.mark.unit
@@ -30,7 +30,8 @@ def test_the_reproducing_command_gives_the_same_options():
 def test_a_package_carries_no_path_and_nothing_that_chooses_what_runs():
     packed = {name for name, option in OPTIONS.items() if option.packed}
     gate = {field.name for field in fields(GateOptions)}
-    assert packed == gate | {"batch_sizes", "shape", "precisions", "max_fallback_ratio", "static_shapes"}
+    limits = {field.name for field in fields(LimitOptions)}
+    assert packed == gate | limits | {"batch_sizes", "shape", "precisions", "max_fallback_ratio", "static_shapes"}
 
 
 def test_a_new_limit_of_the_gate_takes_a_new_manifest_format():

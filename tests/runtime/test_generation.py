@@ -1,10 +1,15 @@
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from repo_builder.options import LimitOptions
 from repo_builder.runtime import generation_fields
 from repo_builder.runtime.generation import Request
 from repo_builder.runtime.generation_facts import Facts
+from repo_builder.runtime.generation_limits import check_long_prompt
+from repo_builder.runtime.request_limits import RequestLimits
 
 pytestmark = pytest.mark.unit
 
@@ -45,6 +50,39 @@ def replies_to(tokens, facts=None, cancelled=False, **fields):
 @given(st.text("ab é東🙂", max_size=20), st.lists(st.text("ab é東", min_size=1, max_size=3), max_size=1))
 def test_a_stream_has_whole_characters_and_ends_before_its_stop(text, stops):
     assert "".join(replies_to(text.encode(), stop=stops).pieces) == (text.partition(stops[0])[0] if stops else text)
+
+
+@given(st.text("ab", max_size=30), st.lists(st.text("ab", min_size=1, max_size=8), min_size=1, max_size=4))
+def test_the_first_stop_to_be_completed_ends_the_text(text, stops):
+    starts = (text[:length] for length in range(len(text) + 1))
+    written = next((start for start in starts if any(stop in start for stop in stops)), text)
+    end = min((written.index(stop) for stop in stops if stop in written), default=len(text))
+    assert "".join(replies_to(text.encode(), stop=stops).pieces) == text[:end]
+
+
+def test_a_model_with_no_context_limit_has_ours():
+    facts = Facts("decoder", max_length=10**6, max_input_tokens=50, max_output_tokens=40)
+    assert (facts.room(50, 40), facts.room(50, None)) == (40, 40)
+    with pytest.raises(ValueError, match=r"max_tokens is 41, and the limit is 40.*--max-output-tokens"):
+        facts.room(1, 41)
+    with pytest.raises(ValueError, match=r"51 tokens, and the limit is 50.*--max-input-tokens"):
+        facts.room(51, 1)
+    assert replace(facts, limit=100).room(70, 10**9) == 30
+
+
+def test_a_prompt_far_past_the_context_is_refused_from_its_start():
+    read = []
+
+    def tokenizer(text, **_):
+        read.append(len(text))
+        return {"input_ids": text.split()}
+
+    limits = RequestLimits(**LimitOptions().request_limits)
+    with pytest.raises(ValueError, match="context limit is 100"):
+        check_long_prompt(limits, Facts("decoder", 100), tokenizer, "word " * 200_000)
+    assert sum(read) < 10_000
+    check_long_prompt(limits, Facts("decoder", 100), tokenizer, " " * 900_000 + "word " * 99)
+    check_long_prompt(limits, Facts("decoder", 100, encoding={"truncation": True}), tokenizer, "word " * 200_000)
 
 
 def test_a_cancelled_request_ends_at_its_next_token():

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from repo_builder.errors import UsageError
-from repo_builder.inspection.loading import choices, context, first_run, sample_files, strings
+from repo_builder.inspection.loading import choices, context, first_run, limits, sample_files, strings
 from repo_builder.inspection.loading.model_file import NO_DATALOADER, Given, InMemory, load_model
 from repo_builder.inspection.loading.samples import Sample, Samples, draw, label_rows
 from repo_builder.inspection.loading.snapshot import Snapshot
-from repo_builder.interfaces import LoadedModel
+from repo_builder.interfaces import AdoptedFolder, LoadedModel
 from repo_builder.options import BuildOptions
 from repo_builder.runtime import stages, structure
 from repo_builder.runtime.loading import lasting_objects
@@ -42,6 +42,8 @@ def load(source: Given, options: BuildOptions) -> Loaded:
         _put_fullest_first(samples, raw)
     else:
         samples = raw = draw(loaded_model, options, partial(first_run.accepts, loaded_model))
+        if not isinstance(source, AdoptedFolder):  # its code is the user's, so nothing checks its requests
+            loaded_model = limits.with_request_check(loaded_model, raw, options)
         _put_fullest_first(samples)
     loaded = Loaded(_claimed(loaded_model, samples), samples, raw, untouched)
     if options.max_metric_drop is not None:
@@ -119,6 +121,7 @@ def _draw_both(loaded_model: LoadedModel, options: BuildOptions) -> tuple[Loaded
     stage = _front(loaded_model)
     raw = draw(stage, options, partial(first_run.accepts, stage))
     structure.without_torch(raw.layout["call"])
+    loaded_model = limits.with_request_check(loaded_model, raw, options)
     first_result = preprocessed(NativeModel(stage.model, raw.layout, raw.classes), raw.items[0])
     kept_back = context.kept_from_the_model(loaded_model, first_result)
     loaded_model = replace(loaded_model, io=replace(loaded_model.io, context=kept_back))

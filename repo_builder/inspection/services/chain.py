@@ -25,6 +25,7 @@ from repo_builder.interfaces import LoadedModel, Network, TextGenerator
 from repo_builder.options import BuildOptions, ModelOptions
 from repo_builder.runtime import structure
 from repo_builder.runtime.native import NativeModel
+from repo_builder.runtime.request_limits import RequestCheck
 from repo_builder.runtime.rows import join, shared_rows, take_rows
 from repo_builder.runtime.structure import Arrays, Node
 from repo_builder.sources import function
@@ -97,7 +98,7 @@ def _inspect_chain(loaded: Loaded, options: BuildOptions, folder: Path) -> Inspe
     forget = partial(forgetting.forget, loaded.untouched, [*requests, *prepared])
     handed_on = function_chain.handed_on(requests[0], prepared[0])
     writer = _StageWriter(folder, inner, outer, prepared[0], forget)
-    before = writer.preprocess(pre, requests[0]) if pre else None
+    before = writer.preprocess(pre, requests[0], loaded_model.io.request_check) if pre else None
     after = post = None
     if finish:
         post = replace(finish.native, layout=finish.native.layout | {"result": whole.native.layout["result"]})
@@ -125,6 +126,8 @@ def _inspect_model(
     loaded_model = loaded.loaded_model
     probes = list(_other_shapes(pre, loaded.raw.items, request_probes)) if pre else []
     alone = replace(loaded_model, io=replace(loaded_model.io, as_json=False))  # that is said of the whole
+    if pre:  # the requests go to that stage
+        alone = replace(alone, io=replace(alone.io, request_check=None))
     note = context.note_on(loaded_model)
     if note:
         alone = replace(alone, notes=(*alone.notes, note))
@@ -252,10 +255,11 @@ class _StageWriter:
     prepared: Arrays  # what the preprocess function makes of the first request
     forget: Callable[[], None]
 
-    def preprocess(self, pre: NativeModel, request: Arrays) -> Stage:
+    def preprocess(self, pre: NativeModel, request: Arrays, check: RequestCheck | None) -> Stage:
         context_specs = tuple(spec for name, spec in self._prepared_specs().items() if is_context(name))
         signature = replace(self.outer.signature, outputs=self.inner.signature.inputs + context_specs)
-        return stage_files.write(self.folder / "chain/pre", pre, signature, request, self.forget, self._pads_to())
+        folder = self.folder / "chain/pre"
+        return stage_files.write(folder, pre, signature, request, self.forget, self._pads_to(), check)
 
     def postprocess(self, post: NativeModel, sources: dict[str, tuple[str, str]], handed_on: Arrays) -> Stage:
         specs = {"request": {spec.name: spec for spec in self.outer.signature.inputs}, "pre": self._prepared_specs()}

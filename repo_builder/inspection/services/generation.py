@@ -19,9 +19,11 @@ from repo_builder.inspection.services.generation_native import Call
 from repo_builder.inspection.services.generation_probes import Probe, probes
 from repo_builder.interfaces import LoadedModel, Network, TextGenerator
 from repo_builder.options import BuildOptions
+from repo_builder.runtime import generation_limits
 from repo_builder.runtime.generation_facts import messages_in
 from repo_builder.runtime.generation_fields import TENSORS
 from repo_builder.runtime.native import NativeModel
+from repo_builder.runtime.request_limits import PastLimit, RequestLimits
 from repo_builder.runtime.structure import Arrays, Node
 from repo_builder.worker.forks import Lost
 from repo_builder.worker.user_code import running
@@ -45,14 +47,21 @@ def inspect(
 ) -> tuple[Network, Reference]:
     generator = loaded_model.model
     notes = [*loaded_model.notes, *drawn.notes]
+    if options.clients > options.max_waiting_requests:
+        raise UsageError(
+            f"the build would measure with {options.clients} clients, and only {options.max_waiting_requests} "
+            "requests may wait. Raise --max-waiting-requests, or lower --concurrency."
+        )
     store.folder.mkdir(parents=True)
     samples = _samples(generator, drawn)
     if len(samples) > _MOST_SAMPLES and "max_samples" not in options.stated:
         used = f"{_MOST_SAMPLES} of {len(samples)} prompts"
         notes.append(f"Only {used} are used, evenly spaced; --max-samples raises that.")
         samples = [samples[step * len(samples) // _MOST_SAMPLES] for step in range(_MOST_SAMPLES)]
-    further = probes(generator, [sample.call for sample in samples])
-    asked = [*samples, *(probe for probe in further if probe.kind not in options.skip_probes)]
+    calls = [sample.call for sample in samples]
+    further = [probe for probe in probes(generator, calls) if probe.kind not in options.skip_probes]
+    further, dropped = _within_limits(generator, further, RequestLimits(**options.request_limits))
+    asked = [*samples, *further]
 
     make_case = CaseMaker(generator, options.atol, options.for_gpu)
     gpu = None
@@ -66,7 +75,6 @@ def inspect(
     signature = _signature(generator)
     cases: list[Case] = []
     labels: dict[str, object] = {}
-    dropped: dict[str, str] = {}
     for number, probe in enumerate(asked):
         made = from_the_gpu.get(number) or _on_the_host(make_case, probe)
         if isinstance(made, Lost):
@@ -104,6 +112,24 @@ def inspect(
         gpu=gpu,
     )
     return network, reference
+
+
+def _within_limits(
+    generator: TextGenerator, asked: Sequence[Probe], limits: RequestLimits
+) -> tuple[list[Probe], dict[str, str]]:
+    """The probes that are not refused for their size, and by its title why each other one is."""
+    kept = []
+    dropped = {}
+    for probe in asked:
+        try:
+            generation_limits.check_sizes(limits, {generator.facts.takes: probe.call.content}, generator.extractor)
+        except PastLimit as error:
+            dropped[probe.title] = f"the server refuses it: {error}"
+        except ValueError:  # it is past the model's own limit, and every engine must say so
+            kept.append(probe)
+        else:
+            kept.append(probe)
+    return kept, dropped
 
 
 def _on_the_host(make_case: CaseMaker, probe: Probe) -> tuple[Arrays, Arrays] | Lost:

@@ -13,6 +13,7 @@ from repo_builder.domain import Artifact, Signature, Stage
 from repo_builder.errors import UsageError, describe
 from repo_builder.options.values import default_name
 from repo_builder.runtime.native import NativeModel
+from repo_builder.runtime.request_limits import RequestCheck
 from repo_builder.runtime.structure import Arrays
 from repo_builder.system import files
 from repo_builder.worker import capture
@@ -32,6 +33,7 @@ def write(
     sample: Arrays,
     forget: Callable[[], None],
     pads_to: dict[str, list[int]] | None = None,
+    check: RequestCheck | None = None,
 ) -> Stage:
     """`forget` has the function drop what it has kept of the samples, which must not be stored with it."""
     folder.mkdir(parents=True)
@@ -54,6 +56,7 @@ def write(
     def write_model(modules: set[str], *, without_torch: bool) -> None:
         settings: dict[str, Any] = {"pads_to": pads_to, "files": stored, "without_torch": without_torch}
         settings["has_bytecode"] = sources.has_bytecode
+        settings["request_check"] = check
         python.write_pickled(folder, native.layout, modules, uses_torch="torch" in imported, **settings)
 
     # Libraries such as transformers import torch whenever they find it, which costs each instance seconds and memory.

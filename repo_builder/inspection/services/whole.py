@@ -53,7 +53,9 @@ class Whole:
 def preprocessor(loaded: Loaded) -> NativeModel:
     """The preprocess function, from the ensemble's inputs to the model's."""
     loaded_model = loaded.loaded_model
-    before = stages.Before(loaded_model.code.hooks["get_preprocess"], loaded_model.io.context)
+    before = stages.Before(
+        loaded_model.code.hooks["get_preprocess"], loaded_model.io.context, loaded_model.io.long_texts
+    )
     pre = NativeModel(before, copy.deepcopy(loaded.raw.layout), dict(loaded.raw.classes))
     tree = _outline(pre, loaded)
     _name_outputs(tree, loaded)

@@ -16,8 +16,9 @@ from repo_builder.interfaces import Input
 from repo_builder.runtime import hub_calls as calls
 from repo_builder.runtime import hub_networks as networks
 from repo_builder.runtime import hub_stages as stages
+from repo_builder.runtime.hub_texts import LongTexts
 from repo_builder.runtime.structure import Arrays
-from repo_builder.sources.hub import limits, padding, probes
+from repo_builder.sources.hub import contents, limits, padding, probes
 from repo_builder.sources.hub.service import (
     SENTENCES,
     TEXT,
@@ -132,7 +133,9 @@ def _text_probes(model: BaseModel, capacity: int | None) -> list[probes.TextProb
         elif isinstance(module, Transformer) and module.tokenizer is not None:
             longest = capacity or _longest_text(module)
             sizes = {size: name for name, size in limits.windows(module.config.to_dict()) if size < longest}
-            text_probes.append(probes.TextProbes(module.tokenizer, {**sizes, longest: "its longest text"}, prompt))
+            sizes[longest] = "its longest text"
+            is_cut = _tokenizer_arguments(module)["truncation"] not in (False, "do_not_truncate")
+            text_probes.append(probes.TextProbes(module.tokenizer, sizes, prompt, is_cut=is_cut))
     return text_probes
 
 
@@ -269,18 +272,24 @@ def _embedding_split(model: BaseModel, call: _Call, capacity: int | None) -> Spl
         steps = [_static_step(first)]
         prompts = _prompts(model, call)
         before = stages.TokeniseBags(first.tokenizer, prompts)
+        long_texts = None  # its work grows only in proportion to a text, so the limits on bytes bound that
     else:
         steps = [first]
         settings, extras = _transformer_input(model, SENTENCES[0], capacity)
         prompts = _prompts(model, call)
         prompt_lengths = _prompt_lengths(model)
         before = stages.TokeniseTexts(first.tokenizer, settings, prompts, prompt_lengths)
+        long_texts = _long_texts(first, settings, prompts)
     steps += [_later_step(module, model, has_pooled_mask=bool(prompt_lengths)) for module in rest]
     if isinstance(model, sentence_transformers.SparseEncoder):
         network = networks.Embed(steps, extras, width=None, most_active=_most_active(model, call))
     else:
         network = networks.Embed(steps, extras, width=model.truncate_dim, most_active=None)
-    return Split(before, network, admit=_admitting(prompts))
+    return Split(before, network, admit=_admitting(prompts), long_texts=long_texts)
+
+
+def _long_texts(first: Transformer, settings: Mapping[str, object], prompts: stages.Prompts) -> LongTexts:
+    return contents.long_texts(first.tokenizer, settings, prompts=list(prompts.texts.values()))
 
 
 def _most_active(model: sentence_transformers.SparseEncoder, call: Callable[..., Arrays]) -> int | None:
@@ -300,7 +309,8 @@ def _reranking_split(model: BaseModel, call: _Call, capacity: int | None) -> Spl
     first, *rest = model
     steps = [first, *(_later_step(module, model, has_pooled_mask=False) for module in rest)]
     network = networks.Rerank(steps, extras, model.activation_fn, model.num_labels == 1)
-    return Split(stages.TokenisePairs(first.tokenizer, settings, prompts, {}), network, admit=_admitting(prompts))
+    before = stages.TokenisePairs(first.tokenizer, settings, prompts, {})
+    return Split(before, network, admit=_admitting(prompts), long_texts=_long_texts(first, settings, prompts))
 
 
 def service_of(model: BaseModel) -> Service:

@@ -13,7 +13,8 @@ from repo_builder.interfaces import Input
 from repo_builder.runtime import hub_calls as calls
 from repo_builder.runtime import hub_networks as networks
 from repo_builder.runtime import hub_stages as stages
-from repo_builder.sources.hub import limits, padding, probes, samples
+from repo_builder.runtime.request_limits import Content
+from repo_builder.sources.hub import contents, limits, padding, probes, samples
 from repo_builder.sources.hub.service import (
     TEXT,
     TEXT_PAIR,
@@ -113,7 +114,8 @@ def _text_split(
     # A decoder finds the end of a text by the padding token that its config names.
     pad_ids = (getattr(model.config, "pad_token_id", None), tokenizer.pad_token_id, 0)
     pad_id = next(number for number in pad_ids if number is not None and number >= 0)
-    split = Split(stages.TokeniseRows(tokenizer, settings, pad_id, capacity, cut), networks.Classify(model))
+    before = stages.TokeniseRows(tokenizer, settings, pad_id, capacity, cut)
+    split = Split(before, networks.Classify(model), long_texts=contents.long_texts(tokenizer, settings, capacity, cut))
     _check_padding(split, padding.TEXTS, model)
     return split
 
@@ -127,7 +129,8 @@ def _text_probes(pipeline: Pipeline, capacity: int | None, cut_at: int | None) -
     if cut_at:
         lengths[cut_at] = "the length that it is cut to"
     longest = min(filter(None, (capacity, cut_at)), default=max(lengths))
-    return probes.TextProbes(pipeline.tokenizer, {size: name for size, name in lengths.items() if size <= longest})
+    reached = {size: name for size, name in lengths.items() if size <= longest}
+    return probes.TextProbes(pipeline.tokenizer, reached, is_cut=longest == cut_at or bool(capacity))
 
 
 def text_classification(pipeline: Pipeline) -> Service:
@@ -207,7 +210,8 @@ def image_classification(pipeline: Pipeline) -> Service:
 
     inputs = (Input("image", "bytes", (-1,), examples=examples),)
     call = calls.ClassifyImages(pipeline, arguments)
-    return Service(inputs, call, pipeline.model, split, probes.image_probes, ranks=count > 1)
+    content = contents.of_images(pipeline.image_processor)
+    return Service(inputs, call, pipeline.model, split, probes.image_probes, ranks=count > 1, content=content)
 
 
 def object_detection(pipeline: Pipeline) -> Service:
@@ -223,7 +227,9 @@ def object_detection(pipeline: Pipeline) -> Service:
         return replace(unfinished, after=after)
 
     inputs = (Input("image", "bytes", (-1,), examples=examples),)
-    return Service(inputs, calls.DetectObjects(pipeline), pipeline.model, split, probes.image_probes, as_json=True)
+    call = calls.DetectObjects(pipeline)
+    content = contents.of_images(pipeline.image_processor)
+    return Service(inputs, call, pipeline.model, split, probes.image_probes, as_json=True, content=content)
 
 
 def speech(pipeline: Pipeline) -> Service:
@@ -244,7 +250,9 @@ def speech(pipeline: Pipeline) -> Service:
 
     inputs = (Input("audio", "bytes", (-1,), examples=examples),)
     audio_probes = partial(probes.audio_probes, rate=rate)
-    return Service(inputs, calls.TranscribeClips(pipeline), pipeline.model, split, audio_probes, as_json=True)
+    call = calls.TranscribeClips(pipeline)
+    content = Content("audio", is_chunked=bool(_settings(pipeline).get("chunk_length_s")))
+    return Service(inputs, call, pipeline.model, split, audio_probes, as_json=True, content=content)
 
 
 SERVICES: dict[str, Callable[[Pipeline], Service]] = {

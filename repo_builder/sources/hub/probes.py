@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 LONGEST = 8192  # tokens. Attention over more takes more memory than a build can count on.
 _CHEAP = 1024  # up to here, a limit gets further probes
 _WORDS = 24
+_FAR_TOO_LONG = 40  # bytes for each token that the model keeps
 Titled = tuple[str, Arrays]
 
 
@@ -39,6 +40,7 @@ class TextProbes:
     limits: Mapping[int, str]  # numbers of tokens, each with the name of its setting
     prompt: str = ""  # that goes before a text, unless the request names another
     adds_special_tokens: bool = True
+    is_cut: bool = False  # no more tokens than the highest of `limits` reach the network
 
     def __call__(self, row: Arrays) -> Iterator[Titled]:
         words = self._words()
@@ -94,6 +96,9 @@ class TextProbes:
             yield f"a text of {length} tokens", longer
             if "text_pair" in row:
                 yield "a pair of texts that are both too long", _with(longer, text_pair=longer["text"][0])
+            if self.is_cut:  # the server tokenises only the start of this one
+                repeats = 1 + _FAR_TOO_LONG * max(limits) // len(longer["text"][0])
+                yield "a text that is far too long", _with(longer, text=b" ".join([longer["text"][0]] * repeats))
 
     def _of_length(self, row: Arrays, words: Sequence[str], length: int) -> Arrays:
         """With its prompt, its pair and its special tokens, the text comes to this many tokens."""

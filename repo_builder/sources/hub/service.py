@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from repo_builder.interfaces import Input
+from repo_builder.runtime.hub_texts import LongTexts
+from repo_builder.runtime.request_limits import Content
 from repo_builder.runtime.structure import Arrays
 
 if TYPE_CHECKING:
@@ -54,6 +56,7 @@ class Split:
     #: Raises for a request that the library takes and the stages do not. It is then no request of this service.
     admit: Callable[..., object] | None = None
     by_row: bool = False  # rows can share a request only if they are alike, so each sample has one
+    long_texts: LongTexts | None = None  # if `before` tokenises
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,7 @@ class Service:
     as_json: bool = False
     ranks: bool = False  # its outputs `labels` and `scores` are a ranking
     notes: tuple[str, ...] = ()
+    content: Content = field(default_factory=lambda: Content("text"))  # what its inputs hold
 
 
 def allow_only(stated: Iterable[str], allowed: Iterable[str], owner: str) -> None:

@@ -141,13 +141,14 @@ def _under_its_task(loaded_model: LoadedModel, task: str, service: Service, opti
     task_note = f"The task is {task}."
     if origin:
         task_note = f"The task is {task}, and the model {origin}."
+    contents = {spec.name: service.content for spec in service.inputs}
     loaded_model = replace(
         loaded_model,
         notes=(*loaded_model.notes, task_note, *service.notes),
         origin=origin,
         # With no module, the Python backend does not try get_model() again, which gives another object than is served.
         code=replace(loaded_model.code, module=None),
-        io=replace(loaded_model.io, inputs=service.inputs, as_json=service.as_json),
+        io=replace(loaded_model.io, inputs=service.inputs, as_json=service.as_json, contents=contents),
         samples=replace(loaded_model.samples, rows=2),
         judging=replace(loaded_model.judging, judge=service.call, request_probes=service.probes, ranks=service.ranks),
     )
@@ -181,6 +182,7 @@ def _in_stages(loaded_model: LoadedModel, service: Service, split: Split) -> Loa
         model=prepared(split.network),
         source=module.SOURCE,
         code=replace(loaded_model.code, hooks=hooks),
+        io=replace(loaded_model.io, long_texts=split.long_texts),
         judging=replace(loaded_model.judging, judge=judge),
     )
     if split.by_row:
