@@ -30,6 +30,7 @@ _MOST_IN_A_BATCH = 32
 _MOST_PADDING = 64  # tokens, between the shortest and the longest prompt of a batch
 _QUIET, _LONGEST_WAIT = 0.004, 0.03  # seconds, for the clients of a batch that has just ended to come back
 _POLL = 0.05  # asking whether a request is cancelled takes a call to the server's process
+_SWEEP = 0.2  # seconds between asking that of a whole queue, or a flood of refusals would queue up itself
 
 
 class Generation:
@@ -59,6 +60,7 @@ class Generation:
         self._handed_over: list[Request] = []  # to an engine that has a queue of its own
         self._is_open = True
         self._changed = threading.Condition()  # guards those three
+        self._swept_at = 0.0
         self._thread = threading.Thread(target=self._work)
         self._thread.start()
 
@@ -93,18 +95,23 @@ class Generation:
         return request
 
     def _has_a_place(self) -> bool:
-        """A cancelled request gives up its place once that is needed."""
+        """Cancelled requests give up their places once the queue is full."""
         most = self._limits.max_waiting_requests
         with self._changed:
-            if len(self._waiting) + len(self._handed_over) < most:
-                return True
-            for request in self._waiting:
-                if request.replies.is_cancelled():
-                    request.finish()
-            self._waiting = [request for request in self._waiting if not request.done]
-            unstarted = [request for request in self._handed_over if not request.tokens and not request.done]
-            wanted = [request for request in unstarted if not request.replies.is_cancelled()]
-            return len(self._waiting) + len(wanted) < most
+            if self._count_waiting() >= most and time.monotonic() - self._swept_at >= _SWEEP:
+                self._drop_cancelled()
+                self._swept_at = time.monotonic()
+            return self._count_waiting() < most
+
+    def _count_waiting(self) -> int:
+        return len(self._waiting) + sum(1 for request in self._handed_over if not request.tokens)
+
+    def _drop_cancelled(self) -> None:
+        for request in self._waiting:
+            if request.replies.is_cancelled():
+                request.finish()
+        self._waiting = [request for request in self._waiting if not request.done]
+        self._handed_over = [request for request in self._handed_over if not request.replies.is_cancelled()]
 
     def close(self) -> None:
         """Returns once every request has its whole answer."""
