@@ -70,7 +70,7 @@ def _followed_after_a_start_token(generator: TextGenerator) -> set[str]:
     return followed
 
 
-def _unsupported_setting(job: Job, generator: TextGenerator) -> str | None:
+def unsupported_setting(job: Job, generator: TextGenerator) -> str | None:
     facts = generator.facts
     if not facts.end_tokens:  # it would end at its tokenizer's
         return "an eos_token_id of None"
@@ -92,7 +92,7 @@ def _is_top_k_limited(job: Job, generator: TextGenerator) -> bool:
 
 
 def _write_files(job: Job, generator: TextGenerator) -> list[str]:
-    if setting := _unsupported_setting(job, generator):
+    if setting := unsupported_setting(job, generator):
         raise NotApplicable(f"CTranslate2 is not known to apply {setting} as transformers does")
     compute_type = _compute_type(job, generator)
     _convert(job, generator, compute_type)

@@ -145,7 +145,7 @@ def test_only_the_gpus_that_a_folder_names_are_kept(monkeypatch):
     monkeypatch.setattr(Client, "model", as_on_four_gpus)
     launcher = Embedded()
     launcher.info = replace(launcher.info, device="gpu")
-    with adoption.hosted(Path("old/all").absolute(), launcher, Path.cwd(), 60) as adopted:
+    with adoption.serving_a_copy(Path("old/all").absolute(), launcher, Path.cwd(), 60) as adopted:
         kept = {name: [group.get("gpus") for group in adopted.configs[name]["instance_group"]] for name in groups}
     assert kept == {"none": [None], "open": [None], "named": [[1], None]}
 

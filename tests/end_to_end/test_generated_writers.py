@@ -7,6 +7,7 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import generated_writers
 import judging_writers
@@ -33,7 +34,8 @@ def engines_to_try(seed, made):
     if seed % 10 == 1:
         return [[]]
     writer = of_pipeline(made.given()) if made.form == "pipeline" else writer_of(*made.given())
-    if ctranslate2.unsupported(writer, "fp32"):
+    job = SimpleNamespace(precision="fp32", server=SimpleNamespace(device="cpu"))
+    if ctranslate2.unsupported_setting(job, writer):
         return [["--only=python-fp32"]]
     return [["--only=ctranslate2-fp32"], ["--only=python-fp32"]]
 

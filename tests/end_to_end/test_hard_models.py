@@ -10,11 +10,11 @@ from judging import CASES, NO_GRAPH, assert_served_rightly
 #: Candidates that must pass (None), or fail with these words.
 VERDICTS = {
     "bf16_weights": {"onnx-legacy-fp32": None, "torchscript-fp32": None},
-    "block_multiple": {"onnx-fp32": "size 64", "torchscript-fp32": None},
+    "block_multiple": {"onnx-fp32": "of size 0", "torchscript-fp32": None},  # the least multiple of 64
     "caught_raise": {"torchscript-trace-fp32": "caught_raise.py:"},
     "cold_start": {"onnx-fp32": "size 0", "torchscript-fp32": None},
     "early_break": {"onnx-script-fp32": None, "torchscript-fp32": None, "torchscript-trace-fp32": "early_break.py:"},
-    "equal_lengths": {"onnx-fp32": None, "onnx-legacy-fp32": "only axis 1 of query"},
+    "equal_lengths": {"onnx-script-fp32": None, "onnx-legacy-fp32": "only axis 1 of query"},
     "long_input_branch": {"torchscript-trace-fp32": "size 101", "onnx-fp32": "size 101", "torchscript-fp32": None},
     "ordinary_classifier": {"onnx-legacy-fp32": None, "torchscript-trace-fp32": None},
     "sentinel_value": {"onnx-legacy-fp32": "sentinel_value.py:", "onnx-script-fp32": None},
