@@ -4,10 +4,14 @@ import json
 import signal
 import subprocess
 import sys
+import tempfile
+import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO
+
+from repo_builder.runtime.aoti import SCRATCH_VARIABLE
 
 
 class Guarded(AbstractContextManager["Guarded"]):
@@ -28,8 +32,13 @@ class Guarded(AbstractContextManager["Guarded"]):
         """Start `command`, with both of its output streams going to `output`.
 
         `grace` is how many seconds it gets between SIGTERM and SIGKILL. After its end, `cleanup` is run, and
-        every file or folder whose path starts with one in `litter` is removed.
+        every file or folder whose path starts with one in `litter` is removed. A command with an `env` of its
+        own finds in it the name of a scratch folder, which is removed too.
         """
+        if env is not None:
+            scratch = Path(tempfile.gettempdir(), f"build-repo-{uuid.uuid4().hex}")  # made by whatever needs it
+            env = {**env, SCRATCH_VARIABLE: str(scratch)}
+            litter = [*litter, scratch]
         job = {"command": command, "fds": fds, "grace": grace, "cleanup": cleanup, "litter": litter}
         self._guard = subprocess.Popen(
             [sys.executable, "-I", "-S", Path(__file__).with_name("guard.py"), json.dumps(job, default=str)],
