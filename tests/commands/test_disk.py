@@ -21,7 +21,7 @@ def get_dataloader():
 BOTH = [Path("model_repository"), Path(".build-repo")]
 
 
-@pytest.mark.builds
+@pytest.mark.slow
 def test_a_build_leaves_under_three_times_its_weights_and_all_that_later_commands_need():
     words = write("m.py", WIDE), UNPROBED, "--only=onnx-legacy-fp32,torchscript-trace-fp32,python-fp32"
     run = build_cli(*words, "--timed-runs=1")

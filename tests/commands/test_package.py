@@ -111,7 +111,7 @@ def test_code_beside_a_graph_needs_trust_too(packed, file):
         unpack(altered(packed, {file: b"code"}))
 
 
-@pytest.mark.builds
+@pytest.mark.slow
 @pytest.mark.skipif(sys.version_info >= (3, 13), reason="the embedded server cannot carry strings")
 def test_an_ensemble_is_packed_built_elsewhere_and_deployed():
     model = text_model("project")

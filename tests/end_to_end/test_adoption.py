@@ -43,7 +43,7 @@ def test_a_platform_no_name_odd_tensors_labels_and_a_fixed_row():
     np.testing.assert_allclose(answer("net", {names[0]: X[:1]})[names[1]], 2 * X[:1])
 
 
-@pytest.mark.builds
+@pytest.mark.slow
 def test_no_config_at_all_and_the_gain_is_over_the_folder():
     graph("bare")
     run, _ = adopt("bare")

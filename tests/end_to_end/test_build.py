@@ -127,7 +127,7 @@ def test_the_fastest_candidate_is_not_promoted_if_it_answers_wrongly_when_served
     np.testing.assert_array_equal(served_answer(X), X * 2)
 
 
-@pytest.mark.builds
+@pytest.mark.slow
 def test_a_file_that_the_server_cannot_load_is_blamed_alone_among_those_loaded_with_it(monkeypatch):
     serve_another_graph(monkeypatch, "onnx-file-torn", lambda path: path.write_bytes(b"torn"))
     files = [scaling_graph(name, 2.0) for name in ("torn.onnx", "whole.onnx")]
@@ -223,7 +223,7 @@ def test_two_builds_at_once_make_two_whole_releases():
     np.testing.assert_array_equal(served_answer(X), X * factors[2])
 
 
-@pytest.mark.builds
+@pytest.mark.slow
 def test_a_route_that_crashes_or_hangs_costs_one_candidate():
     text = """
     import os, time, torch

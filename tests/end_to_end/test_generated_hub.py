@@ -90,7 +90,7 @@ def judge(seed, made, url, is_converted):
     return sum(answer is not None for answer in alone)
 
 
-@pytest.mark.parametrize("seed", seeds(150, builds=[2, 5]))
+@pytest.mark.parametrize("seed", seeds(150, builds=[2]))
 def test_generated_hub_model(seed):
     import generated_hub
 

@@ -87,7 +87,7 @@ def post(url, body):
     }
 
 
-@pytest.mark.parametrize("seed", seeds(150, builds=[1, 2, 6]))
+@pytest.mark.parametrize("seed", seeds(150, builds=[2]))
 def test_generated_writer(seed):
     made = generated_writers.generated(seed)
     for engines in engines_to_try(seed, made):

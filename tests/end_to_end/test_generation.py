@@ -280,7 +280,7 @@ def test_a_deploy_cuts_off_no_stream():
     assert set(texts) == {want}
 
 
-@pytest.mark.builds
+@pytest.mark.slow
 def test_an_encoder_decoder_in_int8():
     words = ["--kind=encoder-decoder", "--min-top1=0.5", "--precisions=fp32,int8"]
     run = build_cli(write("m.py", TINY), *words)
@@ -288,7 +288,7 @@ def test_an_encoder_decoder_in_int8():
     assert 0.5 <= run.candidates["ctranslate2-int8"]["scores"]["top1"] <= 1
 
 
-@pytest.mark.builds
+@pytest.mark.slow
 def test_whisper():
     run = build_cli(path := write("m.py", TINY), "--kind=speech")
     assert [statuses(run)[name] for name in ("python-fp32", "ctranslate2-fp32")] == ["passed"] * 2, run.stderr
@@ -297,7 +297,7 @@ def test_whisper():
         assert generated(server, audio=base64.b64encode(audio).decode()) == served(audio) != ""
 
 
-@pytest.mark.builds
+@pytest.mark.slow
 def test_a_pipeline_is_served_with_the_settings_that_it_was_given():
     def piped(settings):
         line = f"return t.pipeline('text-generation', model=model, tokenizer=reader, {settings})"

@@ -19,6 +19,7 @@ def test_a_bf16_classifier_keeps_its_type_and_passes_the_strict_gate(monkeypatch
     folder = Path("classifier").absolute()
     save_text_model(folder, "ForSequenceClassification")
     model = transformers.AutoModelForSequenceClassification.from_pretrained(folder, dtype=torch.bfloat16)
+    model.classifier.bias.data += 1  # logits that all but cancel would have probes dropped at random, as unstable
     model.save_pretrained(folder)
     texts = write("texts.txt", "the train left late\nthanks\nis there a cheaper plan\nwater boils\n")
     names = ["onnx-legacy-fp32", "python-fp32"]

@@ -19,7 +19,7 @@ X = np.ones((1, 3), np.float32)
 
 @pytest.mark.builds
 def test_the_walk_in_the_docs():
-    (walk,) = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/projects.md").read_text(), re.DOTALL)
+    walk, *_ = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/projects.md").read_text(), re.DOTALL)
     init, *builds, serving, deploy = (shlex.split(line)[1:] for line in walk.splitlines())
     assert cli(*init).code == 0
     assert cli(*init).code == 2

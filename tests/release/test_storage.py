@@ -88,7 +88,7 @@ def test_an_adopted_folder_keeps_its_number_in_s3_and_nothing_of_an_earlier_rele
     assert run(capfd, "history", "--to", url).json["current"] == 3
 
 
-@pytest.mark.builds
+@pytest.mark.slow
 def test_triton_serves_from_s3_and_is_swapped_through_it(capfd, s3):
     url, store, root = s3
     release(2, kind="onnx with data")
