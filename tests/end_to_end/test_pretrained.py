@@ -58,7 +58,8 @@ def test_a_stock_model_gets_onnx_with_dynamic_batching(task):
     run = build_cli(path, "--backends", "onnx", *UNTIMED)
     assert run.code == 0, run.stderr
     assert run.json["max_batch_size"] >= 8, run.json["batching"]
-    assert "dynamic_batching" in Path("model_repository/m/config.pbtxt").read_text()
+    configs = Path("model_repository").glob("*/config.pbtxt")  # a ragged winner batches in one of its steps
+    assert any("dynamic_batching" in config.read_text() for config in configs)
 
     file = import_file(path)
     sample = file.get_dataloader()[1]
