@@ -19,7 +19,7 @@ from repo_builder.servers import gpu, inventory
 from repo_builder.servers.engines import Engine, Image, Obstacle, last_words, mount
 from repo_builder.servers.gpu import Gpu
 from repo_builder.servers.inventory import Inventory
-from repo_builder.servers.server import CannotHost, Ports, ask_version, listen_arguments
+from repo_builder.servers.server import NO_USAGE_DATA, CannotHost, Ports, ask_version, listen_arguments
 from repo_builder.system import machine
 from repo_builder.system.processes import Guarded
 
@@ -53,8 +53,6 @@ set -- "$(dirname "$(dirname "$(readlink -f "$server")")")"
 # A crashing Triton ends by raising SIGABRT, which process 1 ignores, so it would hang. --init needs a program that
 # Podman may lack.
 _INIT = ("sh", "-c", 'trap "kill \\$!; wait \\$!; exit" TERM INT; "$@" & wait $!', "sh")
-#: ONNX Runtime and vLLM report their use unless they are told not to.
-_NO_USAGE_DATA = ("--env=ORT_DISABLE_TELEMETRY=1", "--env=VLLM_NO_USAGE_STATS=1")
 _HUB_VARIABLES = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE")
 
 
@@ -236,7 +234,7 @@ class Container:
         flags = [f"--publish={socket.gethostbyname(ports.host)}:{outer}:{inner}" for outer, inner in pairs if inner]
         # The Python backend passes tensors through /dev/shm, of which a container gets 64 MB unless asked.
         flags += [mount(repository, "/models"), "--shm-size=2g", *self._engine.gpu_flags(self._gpus)]
-        flags += _NO_USAGE_DATA
+        flags += [f"--env={name}={value}" for name, value in NO_USAGE_DATA.items()]
         image = self._derived
         if self._for_hub_model:
             image = self._base

@@ -18,7 +18,7 @@ from repo_builder.system.processes import Guarded, how_it_ended
 from repo_builder.triton.client import Client
 
 LOOPBACK = "127.0.0.1"
-#: Both would report their use to their makers. The user's own values win.
+#: Both would report their use to their makers. Outside a container, the user's own values win.
 NO_USAGE_DATA = {"ORT_DISABLE_TELEMETRY": "1", "VLLM_NO_USAGE_STATS": "1"}
 _TELLING = re.compile(r"^[EF]\d{4} |error|signal|what\(\)|terminate", re.IGNORECASE)
 # What a healthy server without a GPU says, and the table of its options.
