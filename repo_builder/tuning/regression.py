@@ -22,12 +22,13 @@ def slowdown(new: Model, old: Model, requests: Sequence[Arrays], clients: int, a
     limit = math.log(max(1e-9, 1 - allowed / 100))
     gaps: list[float] = []
     while not _is_settled(gaps, limit):
-        order = (new, old) if len(gaps) % 2 else (old, new)  # it turns, so that drift favours neither
-        first, second = map(rate, order)
-        if order[0] is new:
-            gaps.append(first - second)
+        if len(gaps) % 2:  # the order turns, so that drift favours neither
+            new_rate = rate(new)
+            old_rate = rate(old)
         else:
-            gaps.append(second - first)
+            old_rate = rate(old)
+            new_rate = rate(new)
+        gaps.append(new_rate - old_rate)
     return 100 * (1 - math.exp(statistics.fmean(gaps)))
 
 
