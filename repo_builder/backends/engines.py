@@ -14,11 +14,8 @@ from repo_builder.interfaces import Job, TextGenerator
 from repo_builder.system import templating
 
 FORMAT = 2
-_RUNTIME_FILES = (
-    *("generation", "generation_cuda", "generation_facts", "generation_fields", "generation_limits"),
-    *("generation_model", "hub_pairs", "hub_stages", "hub_texts"),
-    *("__init__", "loading", "numpy2_fix", "request_limits"),
-)
+#: Beside these, every runtime file whose name starts with "generation" is copied.
+_RUNTIME_FILES = ("__init__", "hub_pairs", "hub_stages", "hub_texts", "loading", "numpy2_fix", "request_limits")
 _16_BIT_TYPES = {"fp16": "float16", "bf16": "bfloat16"}
 
 
@@ -56,8 +53,9 @@ def write(job: Job, generator: TextGenerator, engine: str, packages: str, **engi
     """Write the code, `packages` as requirements.txt, and generation.json with the fields that this engine reads."""
     glue = job.folder / "triton_glue"
     glue.mkdir()
-    for name in (*_RUNTIME_FILES, f"generation_{engine}"):
-        shutil.copyfile(Path(runtime.__file__).with_name(f"{name}.py"), glue / f"{name}.py")
+    sources = Path(runtime.__file__).parent
+    for file in (*sources.glob("generation*.py"), *(sources / f"{name}.py" for name in _RUNTIME_FILES)):
+        shutil.copyfile(file, glue / file.name)
     stored = {
         "format_version": FORMAT,
         "engine": engine,

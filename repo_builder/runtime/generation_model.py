@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import json
 import sys
@@ -10,13 +9,12 @@ import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from . import generation_fields, generation_limits, numpy2_fix
 from .generation import HUB_FILE, Engine, EngineSetup, Request
+from .generation_exchange import Reader, TritonReplies
 from .generation_facts import Facts
 from .loading import lasting_objects
 from .request_limits import PastLimit, RequestLimits
@@ -24,12 +22,9 @@ from .request_limits import PastLimit, RequestLimits
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-numpy2_fix.apply(pb_utils)
-_FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 _MOST_IN_A_BATCH = 32
 _MOST_PADDING = 64  # tokens, between the shortest and the longest prompt of a batch
 _QUIET, _LONGEST_WAIT = 0.004, 0.03  # seconds, for the clients of a batch that has just ended to come back
-_POLL = 0.05  # asking whether a request is cancelled takes a call to the server's process
 _SWEEP = 0.2  # seconds between asking that of a whole queue, or a flood of refusals would queue up itself
 
 
@@ -49,13 +44,14 @@ class Generation:
         with lasting_objects():
             import transformers
 
-            self._tokenizer = _load_tokenizer(folder, stored["trust_code"])
-            self._extractor = None
+            tokenizer = _load_tokenizer(folder, stored["trust_code"])
+            extractor = None
             if self._facts.kind == "speech":
-                self._extractor = transformers.AutoFeatureExtractor.from_pretrained(folder / "tokenizer")
+                extractor = transformers.AutoFeatureExtractor.from_pretrained(folder / "tokenizer")
             module = importlib.import_module(f"{__package__}.generation_{stored['engine']}")
-            setup = EngineSetup(folder, stored, self._facts, self._tokenizer, parameters, gpu)
+            setup = EngineSetup(folder, stored, self._facts, tokenizer, parameters, gpu)
             self._engine: Engine = module.Engine(setup)
+        self._reader = Reader(self._facts, self._limits, tokenizer, extractor)
         self._waiting: list[Request] = []
         self._handed_over: list[Request] = []  # to an engine that has a queue of its own
         self._is_open = True
@@ -66,33 +62,20 @@ class Generation:
 
     def take(self, triton_request: pb_utils.InferenceRequest) -> None:
         """Put a request in the queue. A bad one fails here, alone."""
-        replies = _Replies(triton_request.get_response_sender())
+        replies = TritonReplies(triton_request.get_response_sender())
         if not self._has_a_place():
             most = self._limits.max_waiting_requests
             refusal = PastLimit(f"{most} requests are waiting", "max_waiting_requests", most)
             replies.refuse(f"the server is busy, so try again later: {refusal}", pb_utils.TritonError.UNAVAILABLE)
             return
         try:
-            request = self._read(triton_request, replies)
+            request = self._reader.read(triton_request, replies)
         except Exception as error:
             replies.fail(str(error), is_invalid=True)
             return
         with self._changed:
             self._waiting.append(request)
             self._changed.notify()
-
-    def _read(self, triton_request: pb_utils.InferenceRequest, replies: _Replies) -> Request:
-        """Sizes are checked first, so that nothing too large is decoded or tokenised."""
-        fields = _fields(triton_request)
-        generation_limits.check_sizes(self._limits, fields, self._extractor)
-        fields = {name: _decoded(name, value) for name, value in fields.items()}
-        content = fields.pop(self._facts.takes)
-        replies.options = generation_fields.read(fields, model_samples=self._facts.samples)
-        if not self._extractor and not replies.options.chat:
-            generation_limits.check_long_prompt(self._limits, self._facts, self._tokenizer, content)
-        request = Request(content, replies.options, self._facts, self._tokenizer, replies)
-        request.prepare(self._extractor)
-        return request
 
     def _has_a_place(self) -> bool:
         """Cancelled requests give up their places once the queue is full."""
@@ -209,72 +192,3 @@ def _load_tokenizer(folder: Path, trust_code: bool) -> PreTrainedTokenizerBase:
         hub = json.loads((folder / HUB_FILE).read_bytes())
         return AutoTokenizer.from_pretrained(hub["model"], revision=hub["revision"], trust_remote_code=trust_code)
     return AutoTokenizer.from_pretrained(folder / "tokenizer", trust_remote_code=trust_code)
-
-
-def _fields(request: pb_utils.InferenceRequest) -> dict[str, Any]:
-    """All that it holds, as tensors or as parameters. The prompt and the stops are bytes, either way."""
-    fields: dict[str, Any] = json.loads(request.parameters() or "{}")
-    if "stop" in fields:
-        if not isinstance(fields["stop"], str):
-            raise ValueError(f"stop must be one string or several, and is {fields['stop']!r:.80}.")
-        fields["stop"] = [fields["stop"].encode()]
-    for tensor in request.inputs():
-        name = tensor.name()
-        if name in fields:
-            raise ValueError(f"{name} is both an input and a parameter. Send one of them.")
-        fields[name] = _value_of(tensor)
-    return fields
-
-
-def _decoded(name: str, value: Any) -> object:
-    try:
-        if name == "stop":
-            return [item.decode() for item in value]
-        if name == "text_input" and isinstance(value, bytes):
-            return value.decode()
-    except UnicodeDecodeError:
-        raise ValueError(f"{name} is not UTF-8. Send it in that encoding.") from None
-    return value
-
-
-def _value_of(tensor: pb_utils.Tensor) -> object:
-    array = tensor.as_numpy().ravel()
-    if tensor.name() == "stop":
-        return array
-    if array.dtype == np.float32:  # the 0.7 that the client wrote, and not 0.699999988
-        return float(str(array[0]))
-    return array.tolist()[0]
-
-
-class _Replies:
-    """Sends a request's responses. A client that has gone must not fail its batch, so errors in sending are dropped."""
-
-    def __init__(self, sender: pb_utils.InferenceResponseSender) -> None:
-        self.options = generation_fields.RequestOptions()
-        self._sender = sender
-        self._polled_at = time.monotonic()
-        self._was_cancelled = False
-
-    def is_cancelled(self) -> bool:
-        if not self._was_cancelled and time.monotonic() - self._polled_at >= _POLL:
-            self._polled_at = time.monotonic()
-            self._was_cancelled = bool(self._sender.is_cancelled())
-        return self._was_cancelled
-
-    def send(self, text: str, tokens: Sequence[int], is_last: bool) -> None:
-        outputs = {"text_output": np.array([text.encode(errors="replace")], object)}
-        if self.options.return_num_output_tokens:
-            outputs["num_output_tokens"] = np.array([len(tokens)], np.uint32)
-        if self.options.return_token_ids and tokens:
-            outputs["token_ids"] = np.array(tokens, np.int32)
-        response = pb_utils.InferenceResponse([pb_utils.Tensor(name, array) for name, array in outputs.items()])
-        with contextlib.suppress(pb_utils.TritonModelException):
-            self._sender.send(response, flags=_FINAL if is_last else 0)
-
-    def fail(self, message: str, *, is_invalid: bool) -> None:
-        code = pb_utils.TritonError.INVALID_ARG if is_invalid else pb_utils.TritonError.INTERNAL
-        self.refuse(message, code)
-
-    def refuse(self, message: str, code: object) -> None:
-        with contextlib.suppress(pb_utils.TritonModelException):
-            self._sender.send(pb_utils.InferenceResponse([], error=pb_utils.TritonError(message, code)), flags=_FINAL)
