@@ -15,7 +15,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 $(DEVELOPING): $(INSTALLED)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[hf,generate,sklearn,tensorflow,jax,dev]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[hf,generate,api,peft,sklearn,tensorflow,jax,dev]'
 	touch $@
 
 demo: $(INSTALLED)
