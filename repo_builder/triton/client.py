@@ -32,6 +32,7 @@ from repo_builder.errors import BuildError, UnavailableError, UsageError, brief,
 from repo_builder.runtime.structure import Arrays
 from repo_builder.triton import platforms, streams
 from repo_builder.triton.access import Access
+from repo_builder.triton.config import required_by
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -448,8 +449,9 @@ class Model:
             pool.shutdown(wait=False, cancel_futures=True)
 
     def steps(self) -> list[Model]:
-        """An ensemble's, with those of any ensemble among them."""
-        steps = [self.client.model(step.model_name) for step in self.config.ensemble_scheduling.step]
+        """An ensemble's, with those of any ensemble among them. Not those that are releases of their own."""
+        names = [step.model_name for step in self.config.ensemble_scheduling.step]
+        steps = [self.client.model(name) for name in names if name not in required_by(self.config)]
         return [inner for step in steps for inner in (step, *step.steps())]
 
     def is_ragged(self) -> bool:

@@ -25,6 +25,7 @@ PRECISION_PARAMETER = "build_repo.precision"
 PARTS_PARAMETER = "build_repo.parts"
 STATE_PARAMETER = "build_repo.state"
 RELEASE_PARAMETER = "build_repo.release"
+REQUIRES_PARAMETER = "build_repo.requires"
 
 
 @dataclass(frozen=True)
@@ -76,16 +77,25 @@ def unparse(config: ModelConfig) -> str:
     return text_format.MessageToString(config, as_utf8=False)
 
 
+def required_by(config: ModelConfig) -> dict[str, str]:
+    """The models that it calls which are releases of their own, each with the id of the one that it was checked with."""
+    if REQUIRES_PARAMETER not in config.parameters:
+        return {}
+    return dict(json.loads(config.parameters[REQUIRES_PARAMETER].string_value))
+
+
 def callees_of(config: ModelConfig) -> list[str]:
-    """The models that its own code calls."""
+    """The models of its own release that its code calls."""
     if PARTS_PARAMETER not in config.parameters:
         return []
-    return list(json.loads(config.parameters[PARTS_PARAMETER].string_value))
+    parts = json.loads(config.parameters[PARTS_PARAMETER].string_value)
+    return [name for name in parts if name not in required_by(config)]
 
 
 def steps_of(config: ModelConfig) -> list[str]:
-    """The models that it calls: as an ensemble, or from its own code."""
-    return [*(step.model_name for step in config.ensemble_scheduling.step), *callees_of(config)]
+    """The models of its own release that it calls: as an ensemble, or from its code."""
+    steps = [step.model_name for step in config.ensemble_scheduling.step]
+    return [*(name for name in steps if name not in required_by(config)), *callees_of(config)]
 
 
 def layout_of(config: ModelConfig) -> Mapping[str, Any] | None:

@@ -34,9 +34,11 @@ def servable_of(name: str, configs: Mapping[str, Fields], repository: Path) -> S
     def build(folder_name: str) -> Servable:
         parsed = fields.message(configs[folder_name])
         calls = tuple(Step(_role(callee), build(callee)) for callee in config.callees_of(parsed))
-        model = TritonModel(_signature(parsed), repository / folder_name, Written(configs[folder_name]), calls)
+        model = TritonModel(signature_of(parsed), repository / folder_name, Written(configs[folder_name]), calls)
         steps = []
         for step in parsed.ensemble_scheduling.step:
+            if step.model_name in config.required_by(parsed):  # it keeps its name, and is no part of this servable
+                continue
             inner = build(step.model_name)
             tuned = is_tuned(inner, step.model_name)
             steps.append(Step(_role(step.model_name), inner, dict(step.input_map), dict(step.output_map), tuned))
@@ -52,7 +54,7 @@ def _role(folder_name: str) -> str:
     return default_name(Path(f"{folder_name[-128:]}.step"))
 
 
-def _signature(parsed: ModelConfig) -> Signature:
+def signature_of(parsed: ModelConfig) -> Signature:
     """With the shapes that clients send and get."""
     inputs = tuple(_spec(tensor, parsed.max_batch_size) for tensor in parsed.input)
     outputs = tuple(_spec(tensor, parsed.max_batch_size) for tensor in parsed.output)
