@@ -12,7 +12,7 @@ from repo_builder.options import GateOptions
 from repo_builder.system import files, stored
 
 FILE = "manifest.json"
-FORMAT = 4
+FORMAT = 5
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,13 @@ class Manifest:
     fetched_bytes: int = 0  # of the weights that the server fetches itself, which are in none of the files
     #: For an adopted folder: the versions that it serves. Its folders keep their numbers, whatever `version` is.
     kept_versions: tuple[int, ...] = ()
+    #: The models that it calls, however deep, which have names and releases of their own. Each comes after those that
+    #: it calls, with the id of the release that this one was checked with.
+    requires: dict[str, str] = field(default_factory=dict)
+    adopted_from: str | None = None  # a hash of the original folder's files
+    #: Why it could not be judged. Its files are then the original's, so its config has no id, and may be missing.
+    unchecked: str | None = None
+    needs_its_name: bool = False  # it answers otherwise, or not at all, under any other
     #: False for a release whose warm-up is one of the user's samples, which `privacy` takes out before it is sent.
     holds_no_samples: bool = False
     #: Only where a release is published: the steps of the one before it, which the next publication removes.
@@ -69,7 +76,9 @@ class Manifest:
 
     @property
     def format_version(self) -> int:
-        """An older build-repo would renumber an adopted folder's version."""
+        """An older build-repo would renumber an adopted folder's version, and deploy a model without its callees."""
+        if self.requires or not self.trial:
+            return 5
         if self.kept_versions:
             return max(self.signature.format_version, 4)
         return self.signature.format_version

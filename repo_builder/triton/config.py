@@ -78,7 +78,7 @@ def unparse(config: ModelConfig) -> str:
 
 
 def required_by(config: ModelConfig) -> dict[str, str]:
-    """The models that it calls which are releases of their own, each with the id of the one that it was checked with."""
+    """The models that it calls which have releases of their own, each with the id that it was checked with."""
     if REQUIRES_PARAMETER not in config.parameters:
         return {}
     return dict(json.loads(config.parameters[REQUIRES_PARAMETER].string_value))
