@@ -31,7 +31,10 @@ def check_served(gate: Gate, model: Served, cases: Sequence[Case], max_batch: in
     judge = Judge(gate, "served", user_check)
     kind = of(gate.reference.signature)
     if kind.check_session:
-        return judge.verdict(kind.check_session(judge, model))
+        merged = kind.check_session(judge, model)
+        if max_batch == 1:  # so it cannot merge any
+            merged = None
+        return judge.verdict(merged)
     judge.replay(model, cases)
     judge.ask_user()
     merged = None

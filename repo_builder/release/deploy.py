@@ -15,7 +15,7 @@ from repo_builder.release.hot_swap import HotSwap
 from repo_builder.release.manifest import Manifest
 from repo_builder.release.publication import Publication
 from repo_builder.release.target import ENDS_SEQUENCES, Deployment, Target, needed_packages
-from repo_builder.triton.client import Client
+from repo_builder.triton.client import Client, keeps_state
 from repo_builder.workspace import Workspace
 
 log = logging.getLogger(__name__)
@@ -116,7 +116,7 @@ def _publish(publication: Publication, release: Release, restores: Manifest | No
     if storage.has(publication.store, there, release):
         return Deployment(release.manifest, there.version, unchanged=True)
     version = max(release.manifest.version, publication.last_version + 1)
-    if there.config and there.config.HasField("sequence_batching"):
+    if there.config and keeps_state(there.config):
         log.warning("%s", ENDS_SEQUENCES)
     publication.publish(release, version, restores)
     return Deployment(release.manifest, version, notes=tuple(needed_packages(release.manifest, version)))

@@ -12,7 +12,7 @@ from repo_builder.release.live import Serving
 from repo_builder.release.manifest import Manifest
 from repo_builder.release.target import ENDS_SEQUENCES, Deployment, Target, needed_packages
 from repo_builder.release.undo import Undo
-from repo_builder.triton.client import Client, RequestError, TooLargeError
+from repo_builder.triton.client import Client, RequestError, TooLargeError, keeps_state
 from repo_builder.triton.versions import in_words
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class HotSwap:
         notes = []
         if self.old:
             self._refuse_harm(self.old, force)
-            if self.old.config.HasField("sequence_batching"):
+            if keeps_state(self.old.config):
                 log.warning("%s", ENDS_SEQUENCES)
                 notes.append(ENDS_SEQUENCES)
 

@@ -32,7 +32,7 @@ from repo_builder.errors import BuildError, UnavailableError, UsageError, brief,
 from repo_builder.runtime.structure import Arrays
 from repo_builder.triton import platforms, streams
 from repo_builder.triton.access import Access
-from repo_builder.triton.config import required_by
+from repo_builder.triton.config import layout_of, required_by
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -58,9 +58,11 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|OutOfMemory|failed to allocate memor
 class RequestError(BuildError):
     """The server was reached, and refused or failed a request."""
 
-    def __init__(self, message: str, *, whole: str = "") -> None:
+    def __init__(self, message: str, *, whole: str = "", is_refusal: bool = False) -> None:
         """`whole` is all that the server said, where `message` has only its start. The cause often comes last."""
         super().__init__(message)
+        #: Triton said no. Otherwise, as after a timeout, the model may have run the request all the same.
+        self.is_refusal = is_refusal
         self.out_of_memory = says_out_of_memory(whole or message)
 
 
@@ -70,6 +72,11 @@ class TooLargeError(RequestError):
 
 def says_out_of_memory(text: str) -> bool:
     return bool(_OUT_OF_MEMORY.search(text))
+
+
+def keeps_state(config: ModelConfig) -> bool:
+    """Whether requests come in sequences. An ensemble leaves those to its steps, so there our layout tells."""
+    return config.HasField("sequence_batching") or "sequence_rows" in (layout_of(config) or ())
 
 
 def numpy_type(data_type: int) -> DTypeLike:
@@ -195,7 +202,9 @@ class Client:
             return TooLargeError(message)
         if status in ("502", "504") or (status == "UNAVAILABLE" and not self._is_live()):
             return self._unreachable(message)
-        return RequestError(message, whole=whole)
+        is_from_a_proxy = "RST_STREAM" in whole or (self.http and bool(error.debug_details()))
+        is_refusal = status in ("400", "500", "INVALID_ARGUMENT", "INTERNAL") and not is_from_a_proxy
+        return RequestError(message, whole=whole, is_refusal=is_refusal)
 
     def _is_live(self) -> bool:
         try:
@@ -308,15 +317,37 @@ class Client:
         self, name: str, version: str, requests: Sequence[Arrays], turns: Sequence[Turn] = ()
     ) -> list[_Result]:
         """Send all the requests before waiting for any."""
-        places = [{"sequence_id": t.sequence, "sequence_start": t.start, "sequence_end": t.end} for t in turns]
-        prepared = list(zip(map(self._inputs, requests), places or [{}] * len(requests), strict=True))
-        send = self._http_together if self.http else self._grpc_together
         with self._errors():
-            results = send(name, version, prepared)
+            results = self._send_together(name, version, requests, turns)
             for result in results:
                 if isinstance(result, Exception):
                     raise result
             return results
+
+    def infer_each(
+        self, name: str, version: str, requests: Sequence[Arrays], turns: Sequence[Turn] = ()
+    ) -> list[_Result | RequestError]:
+        """As `infer_together`, but a request that the server refuses has its error in the place of a result."""
+        with self._errors():
+            results = self._send_together(name, version, requests, turns)
+        outcomes: list[_Result | RequestError] = []
+        for result in results:
+            try:
+                with self._errors():
+                    if isinstance(result, Exception):
+                        raise result
+                outcomes.append(result)
+            except RequestError as error:
+                outcomes.append(error)
+        return outcomes
+
+    def _send_together(
+        self, name: str, version: str, requests: Sequence[Arrays], turns: Sequence[Turn]
+    ) -> list[_Result | Exception]:
+        places = [{"sequence_id": t.sequence, "sequence_start": t.start, "sequence_end": t.end} for t in turns]
+        prepared = list(zip(map(self._inputs, requests), places or [{}] * len(requests), strict=True))
+        send = self._http_together if self.http else self._grpc_together
+        return send(name, version, prepared)
 
     def stream(self, name: str, version: str, arrays: Arrays) -> Iterator[Arrays]:
         headers = self._headers.get("headers", {})
@@ -414,11 +445,16 @@ class Model:
 
     @property
     def keeps_state(self) -> bool:
-        return bool(self.config.HasField("sequence_batching"))
+        return keeps_state(self.config)
 
     def in_sequences(self, requests: Sequence[Arrays], turns: Sequence[Turn]) -> list[Arrays]:
         results = self.client.infer_together(self.name, self.version, list(map(self.to_wire, requests)), turns)
         return [self._from_wire(result) for result in results]
+
+    def outcomes(self, requests: Sequence[Arrays], turns: Sequence[Turn] = ()) -> list[Arrays | RequestError]:
+        """Send them all at once: each request's answer, or why it was refused."""
+        results = self.client.infer_each(self.name, self.version, list(map(self.to_wire, requests)), turns)
+        return [result if isinstance(result, RequestError) else self._from_wire(result) for result in results]
 
     def __call__(self, inputs: Arrays) -> Arrays:
         """To a model that keeps state, this is a sequence of one request."""
