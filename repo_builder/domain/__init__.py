@@ -4,7 +4,8 @@ Those of `domain.graph` and `domain.kinds` are never stored.
 """
 
 from repo_builder.domain.candidate import NATIVE_BACKEND, Artifact, Candidate, OutputError, ServingConfig, Settings
-from repo_builder.domain.candidate import ORIGINAL_BACKEND, StageCheck, StageConfig, Status, Trial, count, is_native
+from repo_builder.domain.candidate import ORIGINAL_BACKEND, Guard, StageCheck, StageConfig, Status, Trial, count
+from repo_builder.domain.candidate import is_native
 from repo_builder.domain.chain import Chain, Stage
 from repo_builder.domain.kinds import KindFacts
 from repo_builder.domain.result import BuildResult, ServerInfo, Sweep, SweepPoint

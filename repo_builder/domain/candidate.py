@@ -50,6 +50,19 @@ class StageCheck:
 
 
 @dataclass(frozen=True)
+class Guard:
+    """How an artifact keeps one request's fault from the others. `backends/guards` has the files that this is about."""
+
+    #: The inputs that a step checks before the network. It hands the first one on.
+    reads: tuple[str, ...] = ()
+    #: The network's further outputs, from which a step after it tells whether to refuse a request.
+    evidence: tuple[TensorSpec, ...] = ()
+    #: If the network has a graph of its own, with the checks taken out: the model's outputs as that states them.
+    outputs: tuple[TensorSpec, ...] = ()
+    why_alone: str | None = None  # what can fail and cannot be checked, so that requests must not be merged
+
+
+@dataclass(frozen=True)
 class Artifact:
     """A converted model, and what it says about itself."""
 
@@ -65,6 +78,12 @@ class Artifact:
     seconds: float = 0.0  # to answer a few samples in process: enough to choose between two exports
     confined: bool = False  # it refuses sizes outside the ranges that --shape states
     is_base: bool = True  # whether routes that do not name it may start from it
+    guard: Guard | None = None  # None until it has been searched for what can fail
+
+    @property
+    def merges(self) -> bool:
+        """False if a bad request would fail those that are merged with it."""
+        return not (self.guard and self.guard.why_alone)
 
 
 @dataclass(frozen=True)
@@ -225,6 +244,8 @@ class Candidate:
             return ServingConfig(**facts["serving"])
         if not config.max_batch_size:
             return config
+        if self.artifact and not self.artifact.merges:
+            config = replace(config, queue_delay_us=0, preferred_batch=None)
         limits = (config.max_batch_size, self.max_batch, facts.get("max_batch"))
         return replace(config, max_batch_size=min(limit for limit in limits if limit))
 

@@ -75,6 +75,7 @@ class TritonModel:
     files: Path
     config: Generated | Written
     calls: tuple[Step, ...] = ()  # from its own code, so Triton does not load them with it
+    left_out: tuple[str, ...] = ()  # the folders within `files` that belong to other steps
 
 
 @dataclass(frozen=True)

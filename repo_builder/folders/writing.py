@@ -118,6 +118,8 @@ def _write_ensemble(graph: Graph, folder: Path, step_names: Sequence[str]) -> No
 
 def _write_generated(model: TritonModel, generated: Generated, folder: Path, callees: Sequence[str]) -> None:
     files.link_tree(model.files, folder / "1")
+    for name in model.left_out:
+        shutil.rmtree(folder / "1" / name)
     for step in model.calls:
         callee = naming.as_one_model(step.model)
         if callee and callee.files.is_relative_to(model.files):  # they are in the callee's own folder now

@@ -1,7 +1,7 @@
 """Make an ONNX graph's inputs and outputs exactly the signature's, and write it as Triton wants it."""
 
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from repo_builder.runtime.onnx_session import graph_file
 from repo_builder.runtime.structure import Array, tensors
 
 INT64 = int(ir.DataType.INT64)  # as Cast takes it
+_INT32 = int(ir.DataType.INT32)
 _EXTERNAL_FROM = 400 << 20  # protobuf ends at 2 GiB, and well before that a single file doubles the memory to load
 
 
@@ -40,6 +41,12 @@ class Nodes:
     def size(self, value: ir.Value, axis: int) -> ir.Value:
         """The size of one axis, with shape [1]."""
         return self("Gather", self("Shape", value), [axis])
+
+    def any(self, faults: ir.Value) -> ir.Value:
+        """Whether any of these booleans is true, with shape [1]."""
+        flat = self("Reshape", self("Cast", faults, to=_INT32), [-1])
+        never_empty = self("Concat", flat, np.zeros(1, np.int32), axis=0)
+        return self("Cast", self("ReduceMax", never_empty), to=int(ir.DataType.BOOL))
 
     def one_unless(self, fault: ir.Value, refusal: str) -> ir.Value:
         """[1]. A graph cannot raise, so on a fault this is a Reshape that fails, and whose name says why."""
@@ -168,13 +175,21 @@ def _check_open_axes(graph_input: ir.Value, spec: TensorSpec) -> None:
 
 def confine(artifact: Artifact, ranges: Sequence[Range]) -> None:
     """Rewrite the artifact's graph so that it fails on a size outside these ranges."""
-    path = artifact.folder / FILE
+
+    def check_sizes(model: ir.Model) -> None:
+        inputs = {value.name: value for value in model.graph.inputs}
+        add = Nodes("range")
+        for name in dict.fromkeys(limit.name for limit in ranges):
+            _check_first(add, inputs[name], [limit for limit in ranges if limit.name == name])
+        model.graph.insert_before(model.graph[0], add.nodes)
+
+    rewrite(artifact.folder / FILE, check_sizes)
+
+
+def rewrite(path: Path, change: Callable[[ir.Model], None]) -> None:
+    """Replace a graph's file, which may be a link to the cache's copy."""
     model = ir.external_data.load_to_model(ir.load(graph_file(path)))
-    inputs = {value.name: value for value in model.graph.inputs}
-    add = Nodes("range")
-    for name in dict.fromkeys(limit.name for limit in ranges):
-        _check_first(add, inputs[name], [limit for limit in ranges if limit.name == name])
-    model.graph.insert_before(model.graph[0], add.nodes)
+    change(model)
     if path.is_dir():
         shutil.rmtree(path)
     else:
