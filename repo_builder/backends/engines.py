@@ -37,7 +37,7 @@ def unsupported_setting(job: Job, generator: TextGenerator, followed: Collection
 
 def pins(generator: TextGenerator, engine_package: str) -> str:
     """The text of requirements.txt, with this machine's versions."""
-    modules = {"numpy", "transformers", "jinja2", engine_package}
+    modules = {"numpy", "transformers", "jinja2", "llguidance", engine_package}
     if generator.extractor:
         modules |= {"soundfile", "soxr"}
     return requirements(modules)

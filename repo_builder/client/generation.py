@@ -1,5 +1,6 @@
 """Requests to a model that generates text, from Python values."""
 
+import json
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from repo_builder.errors import UsageError
-from repo_builder.runtime.generation_fields import FIELDS
+from repo_builder.runtime.generation_fields import FIELDS, JSON_FIELDS
 from repo_builder.runtime.structure import Array, Arrays
 from repo_builder.triton.client import Model
 
@@ -19,20 +20,32 @@ def request(takes: str, prompt: object, settings: Mapping[str, object]) -> Array
     if not isinstance(prompt, (str, bytes)):
         wanted = "an audio file's name or bytes" if takes == "audio" else "text"
         raise UsageError(f"the prompt is {type(prompt).__name__}. Pass {wanted}.")
-    if unknown := settings.keys() - FIELDS.keys():
-        raise UsageError(f"there is no setting {min(unknown)}. Choose from: {', '.join(FIELDS)}.")
+    if unknown := settings.keys() - {*FIELDS, *JSON_FIELDS}:
+        raise UsageError(f"there is no setting {min(unknown)}. Choose from: {', '.join([*FIELDS, *JSON_FIELDS])}.")
     arrays = {takes: _strings(prompt)}
-    for name, value in settings.items():
-        if value is None or value == []:
-            continue
+    for name, value in _with_json(settings).items():
         try:
-            if name == "stop":
+            if FIELDS[name] == "object":
                 arrays[name] = _strings(value)
             else:
                 arrays[name] = _one(value, FIELDS[name])
         except (TypeError, ValueError, OverflowError):
             raise UsageError(f"{name} cannot be {value!r}. Pass one value that fits {FIELDS[name]}.") from None
     return arrays
+
+
+def _with_json(settings: Mapping[str, object]) -> dict[str, object]:
+    """Those that are stated. The ones that travel as JSON are gathered in `sampling_parameters`."""
+    stated = {name: value for name, value in settings.items() if value is not None and value != []}
+    within = {name: stated.pop(name) for name in JSON_FIELDS if name in stated}
+    if not within:
+        return stated
+    if "sampling_parameters" in stated:
+        raise UsageError(f"{min(within)} belongs within sampling_parameters. Move it there, or leave that out.")
+    try:
+        return stated | {"sampling_parameters": json.dumps(within)}
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"{' or '.join(within)} cannot be sent: {error}. Pass plain lists and dicts.") from None
 
 
 def _one(value: object, dtype: str) -> Array:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from .generation_facts import Facts, heard
+from .generation_facts import Facts, heard, is_templated
 from .generation_fields import RequestOptions
+from .generation_steering import Logprob, Steering
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
     from transformers import PreTrainedTokenizerBase, WhisperFeatureExtractor
 
 UNFINISHED = "\ufffd"  # what a tokenizer makes of the first bytes of a character
@@ -54,17 +57,31 @@ class Engine(Protocol):
         """Generate for one batch, handing each token to its request."""
 
 
+@dataclass(frozen=True)
+class Piece:
+    """One response to a request."""
+
+    text: str
+    tokens: Sequence[int]
+    logprobs: Sequence[Logprob]  # of those tokens, if they were asked for
+    prompt_tokens: int | None  # None for audio
+    finish_reason: str | None  # "stop" or "length", in the last response only
+
+
 class Replies(Protocol):
     """The way back to a request's client."""
 
-    def send(self, text: str, tokens: Sequence[int], is_last: bool) -> None: ...
+    def send(self, piece: Piece) -> None: ...
     def fail(self, message: str, *, is_invalid: bool) -> None: ...
     def is_cancelled(self) -> bool: ...
 
 
 @dataclass(eq=False)
 class Request:
-    """An engine calls `add` with each new token, until that returns True."""
+    """An engine calls `add` with each new token, until that returns True.
+
+    If the request `needs_scores`, the engine chooses each token from what `steered` makes of that step's scores.
+    """
 
     content: Any  # the prompt's text, or an audio file's bytes
     options: RequestOptions
@@ -78,34 +95,75 @@ class Request:
     _sent_characters: int = 0
     _sent_tokens: int = 0
     _searched: str = ""  # the text that is known to hold no stop
+    _steering: Steering | None = None
+
+    @property
+    def needs_scores(self) -> bool:
+        return bool(self.options.scored_fields)
 
     def prepare(self, extractor: WhisperFeatureExtractor | None) -> None:
         """Read the prompt. Raises ValueError if the model cannot take it."""
         if extractor and self.options.chat:
             raise ValueError("the model takes audio, and no chat. Leave out `chat`.")
+        if self.needs_scores and self.facts.kind != "decoder":
+            raise ValueError(f"only a decoder-only model takes {self.options.scored_fields[0]}. Leave it out.")
         if extractor:
             self.prompt = heard(extractor, self.content)
         else:
-            self.prompt = self.facts.encoded(self.tokenizer, self.content, chat=self.options.chat)
+            self.prompt = self._prompt_tokens()
         self.max_tokens = self.facts.room(len(self.prompt), self.options.max_tokens)
+        if self.needs_scores:
+            self._steering = Steering(self.options, self.tokenizer, self.facts.end_tokens)
+        if self.options.json_schema is not None:  # tidying the spaces would change the strings within it
+            self.facts = replace(self.facts, decoding={**self.facts.decoding, "clean_up_tokenization_spaces": False})
+
+    def _prompt_tokens(self) -> list[int]:
+        options = self.options
+        if options.may_be_templated and not options.chat and is_templated(self.tokenizer, self.content):
+            return list(self.tokenizer(self.content, add_special_tokens=False, verbose=False)["input_ids"])
+        return self.facts.encoded(self.tokenizer, self.content, chat=options.chat, tools=options.tools)
+
+    def steered(self, scores: NDArray[np.float32]) -> NDArray[np.float32]:
+        """The scores to choose the next token from. Raises ValueError if the request leaves none to choose.
+
+        `scores` are of every token: after the model's own penalties and bans, and before any temperature or filter.
+        """
+        assert self._steering
+        if self.facts.forces_an_end and self._is_at_the_last_step():
+            return scores
+        return self._steering.steered(scores)
+
+    def _is_at_the_last_step(self) -> bool:
+        return len(self.tokens) == self.max_tokens - 1
 
     def add(self, token: int) -> bool:
         """Take the next token, and say whether the request has ended."""
         if self.done:
             return True
-        if token in self.facts.end_tokens:  # unless it is a special token, it is a part of the text
-            self._publish([*self.tokens, token], ends=True)
+        if token in self.facts.end_tokens:
+            self._end_with(token)
             return True
         self.tokens.append(token)
         try:
             self.facts.refuse_a_second_pass(self.tokens[-2:])
+            if self._steering:
+                self._steering.take(token)
         except ValueError as error:
             self.fail(str(error), is_invalid=True)
             return True
-        ends = len(self.tokens) >= self.max_tokens or self.replies.is_cancelled()
-        if ends or self.options.stops or self.options.stream:
-            self._publish(self.tokens, ends=ends)
+        if (self._steering and self._steering.is_complete) or self.replies.is_cancelled():
+            self._publish(self.tokens, "stop")
+        elif len(self.tokens) >= self.max_tokens:
+            self._publish(self.tokens, "length")
+        elif self.options.stops or self.options.stream:
+            self._publish(self.tokens, None)
         return self.done
+
+    def _end_with(self, end_token: int) -> None:
+        """Unless it is a special token, it is a part of the text. It is no part of a JSON value."""
+        is_forced = self.facts.forces_an_end and self._is_at_the_last_step()
+        tokens = [*self.tokens, end_token] if self.options.json_schema is None else self.tokens
+        self._publish(tokens, "length" if is_forced else "stop")
 
     def add_all(self, tokens: Sequence[int]) -> None:
         for token in tokens:
@@ -114,27 +172,27 @@ class Request:
 
     def finish(self) -> None:
         if not self.done:
-            self._publish(self.tokens, ends=True)
+            self._publish(self.tokens, "stop")
 
     def fail(self, message: str, *, is_invalid: bool = False) -> None:
         self.done = True
         self.replies.fail(message, is_invalid=is_invalid)
 
-    def _publish(self, tokens: Sequence[int], *, ends: bool) -> None:
+    def _publish(self, tokens: Sequence[int], finish_reason: str | None) -> None:
         """Send what the client may have of these tokens' text. A stop in the text ends the request."""
         text = self.facts.decoded(self.tokenizer, tokens)
-        if not ends:
+        if not finish_reason:
             text = text.rstrip(UNFINISHED)
-        stop_positions = self._stops_in(text)
-        if stop_positions:
+        if stop_positions := self._stops_in(text):
             text = text[: min(stop_positions)]
-        if ends or stop_positions:
+            finish_reason = "stop"
+        if finish_reason:
             self.done = True
-            self._send(text)
+            self._send(text, finish_reason)
         elif self.options.stream:
             settled = self._settled_length(text)
             if settled > self._sent_characters:
-                self._send(text[:settled])
+                self._send(text[:settled], None)
 
     def _stops_in(self, text: str) -> list[int]:
         """Where each stop starts. Only the new end is searched, unless the latest token has changed earlier text."""
@@ -143,12 +201,19 @@ class Request:
         positions = (text.find(stop, max(0, searched - len(stop) + 1)) for stop in self.options.stops)
         return [position for position in positions if position >= 0]
 
-    def _send(self, text: str) -> None:
+    def _echoes(self) -> bool:
+        if self.options.chat or self.facts.kind == "speech":
+            return False
+        return self.facts.echoes if self.options.echo is None else self.options.echo
+
+    def _send(self, text: str, finish_reason: str | None) -> None:
         """Send the part of the text, and the tokens, that the client does not have yet."""
-        piece = text[self._sent_characters :]
-        if self.facts.echoes and not self.options.chat and not self._sent_characters:
-            piece = self.content + piece
-        self.replies.send(piece, self.tokens[self._sent_tokens :], self.done)
+        new_text = text[self._sent_characters :]
+        if self._echoes() and not self._sent_characters:
+            new_text = self.content + new_text
+        logprobs = self._steering.logprobs[self._sent_tokens :] if self._steering else []
+        prompt_tokens = None if self.facts.kind == "speech" else len(self.prompt)
+        self.replies.send(Piece(new_text, self.tokens[self._sent_tokens :], logprobs, prompt_tokens, finish_reason))
         self._sent_characters = len(text)
         self._sent_tokens = len(self.tokens)
 

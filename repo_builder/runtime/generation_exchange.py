@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -13,11 +12,12 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from . import generation_fields, generation_limits, numpy2_fix
-from .generation import Request
+from .generation import Piece, Request
 from .generation_facts import Facts
-from .request_limits import RequestLimits
+from .request_limits import RequestLimits, check_stops
 
 if TYPE_CHECKING:
+    from numpy.typing import NDArray
     from transformers import PreTrainedTokenizerBase, WhisperFeatureExtractor
 
 numpy2_fix.apply(pb_utils)
@@ -41,6 +41,7 @@ class Reader:
         fields = {name: _decoded(name, value) for name, value in fields.items()}
         content = fields.pop(self.facts.takes)
         replies.options = generation_fields.read(fields, model_samples=self.facts.samples)
+        check_stops(self.limits, [stop.encode(errors="replace") for stop in replies.options.stops])  # those in JSON too
         if not self.extractor and not replies.options.chat:
             generation_limits.check_long_prompt(self.limits, self.facts, self.tokenizer, content)
         request = Request(content, replies.options, self.facts, self.tokenizer, replies)
@@ -67,7 +68,7 @@ def _decoded(name: str, value: Any) -> object:
     try:
         if name == "stop":
             return [item.decode() for item in value]
-        if name == "text_input" and isinstance(value, bytes):
+        if name in ("text_input", "sampling_parameters") and isinstance(value, bytes):
             return value.decode()
     except UnicodeDecodeError:
         raise ValueError(f"{name} is not UTF-8. Send it in that encoding.") from None
@@ -81,6 +82,26 @@ def _value_of(tensor: pb_utils.Tensor) -> object:
     if array.dtype == np.float32:  # the 0.7 that the client wrote, and not 0.699999988
         return float(str(array[0]))
     return array.tolist()[0]
+
+
+def _outputs(piece: Piece, options: generation_fields.RequestOptions) -> dict[str, NDArray[Any]]:
+    """The text, and what else the request has asked for."""
+    outputs = {"text_output": _string(piece.text)}
+    if options.return_num_output_tokens:
+        outputs["num_output_tokens"] = np.array([len(piece.tokens)], np.uint32)
+    if options.return_token_ids and piece.tokens:
+        outputs["token_ids"] = np.array(piece.tokens, np.int32)
+    if options.return_num_input_tokens and piece.prompt_tokens is not None:
+        outputs["num_input_tokens"] = np.array([piece.prompt_tokens], np.uint32)
+    if options.return_finish_reason and piece.finish_reason:
+        outputs["finish_reason"] = _string(piece.finish_reason)
+    if options.logprobs is not None:
+        outputs["logprobs"] = _string(json.dumps(piece.logprobs))
+    return outputs
+
+
+def _string(text: str) -> NDArray[Any]:
+    return np.array([text.encode(errors="replace")], object)
 
 
 class TritonReplies:
@@ -98,15 +119,11 @@ class TritonReplies:
             self._was_cancelled = bool(self._sender.is_cancelled())
         return self._was_cancelled
 
-    def send(self, text: str, tokens: Sequence[int], is_last: bool) -> None:
-        outputs = {"text_output": np.array([text.encode(errors="replace")], object)}
-        if self.options.return_num_output_tokens:
-            outputs["num_output_tokens"] = np.array([len(tokens)], np.uint32)
-        if self.options.return_token_ids and tokens:
-            outputs["token_ids"] = np.array(tokens, np.int32)
+    def send(self, piece: Piece) -> None:
+        outputs = _outputs(piece, self.options)
         response = pb_utils.InferenceResponse([pb_utils.Tensor(name, array) for name, array in outputs.items()])
         with contextlib.suppress(pb_utils.TritonModelException):
-            self._sender.send(response, flags=_FINAL if is_last else 0)
+            self._sender.send(response, flags=_FINAL if piece.finish_reason else 0)
 
     def fail(self, message: str, *, is_invalid: bool) -> None:
         code = pb_utils.TritonError.INVALID_ARG if is_invalid else pb_utils.TritonError.INTERNAL

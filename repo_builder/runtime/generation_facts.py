@@ -35,6 +35,7 @@ class Facts:
     end_tokens: Sequence[int] = ()
     first_timestamp: int | None = None  # Whisper's tokens are timestamps from this one on
     samples: bool = False  # the `do_sample` of its config
+    forces_an_end: bool = False  # where it runs out of tokens, its last is an end token
     # These two are the options of those names. The native model is asked within them too.
     max_input_tokens: int | None = None
     max_output_tokens: int | None = None
@@ -95,10 +96,12 @@ class Facts:
             raise PastLimit(f"max_tokens is {asked}", "max_output_tokens", self.max_output_tokens)
         return self.max_output_tokens
 
-    def encoded(self, tokenizer: PreTrainedTokenizerBase, text: str, *, chat: bool = False) -> list[int]:
+    def encoded(
+        self, tokenizer: PreTrainedTokenizerBase, text: str, *, chat: bool = False, tools: Sequence[object] = ()
+    ) -> list[int]:
         """With `chat`, the text is a user's message, or a JSON list of messages."""
         if chat:
-            ids = self._encoded_chat(tokenizer, messages_in(text))
+            ids = self._encoded_chat(tokenizer, messages_in(text), tools)
         else:
             ids = tokenizer(self.prefix + text, **{"verbose": False, **self.encoding})["input_ids"]
         if not ids and self.kind == "decoder":
@@ -107,13 +110,19 @@ class Facts:
             raise ValueError("the prompt is empty, and the model has no token to start from. Send some text.")
         return list(ids)
 
-    def _encoded_chat(self, tokenizer: PreTrainedTokenizerBase, messages: list[dict[str, object]]) -> list[int]:
+    def _encoded_chat(
+        self, tokenizer: PreTrainedTokenizerBase, messages: list[dict[str, object]], tools: Sequence[object]
+    ) -> list[int]:
         if not tokenizer.chat_template:
             raise ValueError("the model has no chat template. Leave out `chat`.")
         continues = self.continues_chats and messages[-1]["role"] == "assistant"
         settings: dict[str, object] = {"continue_final_message": continues}
         settings |= {name: value for name, value in self.encoding.items() if name != "add_special_tokens"}
         settings |= self.templating
+        if tools:
+            if not shows_tools(tokenizer, messages, tools):
+                raise ValueError("the model's chat template has no place for tools. Leave them out.")
+            settings["tools"] = tools
         settings["add_generation_prompt"] = not settings["continue_final_message"]
         return list(tokenizer.apply_chat_template(messages, return_dict=True, **settings)["input_ids"])
 
@@ -135,6 +144,24 @@ def messages_in(text: str) -> list[dict[str, object]]:
     if isinstance(messages, list) and messages and all(isinstance(one, dict) and "role" in one for one in messages):
         return messages
     return [{"role": "user", "content": text}]
+
+
+def shows_tools(tokenizer: PreTrainedTokenizerBase, messages: Sequence[object], tools: Sequence[object]) -> bool:
+    """A template that knows nothing of tools drops them without a word."""
+    with_tools = tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
+    return bool(with_tools != tokenizer.apply_chat_template(messages, tokenize=False))
+
+
+def is_templated(tokenizer: PreTrainedTokenizerBase, text: str) -> bool:
+    """Whether a prompt is what the chat template writes, which has all its special tokens already."""
+    if not tokenizer.chat_template:
+        return False
+    if tokenizer.bos_token and text.startswith(tokenizer.bos_token):
+        return True
+    chat = [{"role": "user", "content": "a"}]
+    asking = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+    cue = asking.removeprefix(tokenizer.apply_chat_template(chat, tokenize=False))
+    return bool(cue) and text.endswith(cue)
 
 
 def audio_file(extractor: WhisperFeatureExtractor, content: bytes) -> bytes:

@@ -19,9 +19,10 @@ _COUNTING = {"add_special_tokens": False, "verbose": False}
 def check_sizes(limits: RequestLimits, fields: Mapping[str, Any], extractor: WhisperFeatureExtractor | None) -> None:
     """`fields` are the request's, with its strings still as bytes. Raises ValueError to refuse it."""
     check_stops(limits, fields.get("stop", ()))
-    if "text_input" in fields:
-        size = len(fields["text_input"])
-        limits.check("max_text_bytes", size, f"text_input has {size} bytes")
+    for name in ("text_input", "sampling_parameters"):
+        if name in fields:
+            size = len(fields[name])
+            limits.check("max_text_bytes", size, f"{name} has {size} bytes")
     if "audio" in fields and extractor:
         size = len(fields["audio"])
         limits.check("max_request_bytes", size, f"audio has {size} bytes")

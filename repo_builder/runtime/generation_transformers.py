@@ -55,6 +55,17 @@ def _padded(prompts: Sequence[Sequence[int]], side: str, device: torch.device) -
     return {"input_ids": batch(tokens), "attention_mask": batch([torch.ones_like(row) for row in tokens])}
 
 
+def _steered(request: Request, scores: torch.Tensor) -> torch.Tensor:
+    """One row of a step's scores. A request that leaves no token to choose fails alone."""
+    if request.done or not request.needs_scores:
+        return scores
+    try:
+        return torch.from_numpy(request.steered(scores.float().cpu().numpy())).to(scores)
+    except ValueError as error:
+        request.fail(str(error), is_invalid=True)
+        return scores
+
+
 class Engine:
     batches_by_itself = False
 
@@ -142,10 +153,19 @@ class Engine:
             latest = zip(requests, tokens[:, -1].tolist(), strict=True)
             return torch.tensor([request.add(token) for request, token in latest], device=tokens.device)
 
+        def steer(_tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            return torch.stack([_steered(request, row) for request, row in zip(requests, scores, strict=True)])
+
+        if any(request.needs_scores for request in requests):
+            settings = {**settings, "logits_processor": transformers.LogitsProcessorList([steer])}
         self._generate(requests, hand_over, settings)
 
     def _at_once(self, request: Request, settings: dict[str, object]) -> None:
         """For a search, whose tokens are known only when it has ended."""
+        if request.needs_scores:
+            name = request.options.scored_fields[0]
+            request.fail(f"the model searches ahead, so it cannot take {name}. Leave it out.", is_invalid=True)
+            return
 
         def is_cancelled(tokens: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
             return torch.full((len(tokens),), request.replies.is_cancelled(), device=tokens.device)

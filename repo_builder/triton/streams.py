@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from tritonclient import http
 
 _INPUTS = {"text_input", "audio", *TENSORS}  # any other field is a parameter: one flag, or one whole number
+_NUMBER_OUTPUTS = ("token_ids", "num_output_tokens", "num_input_tokens")
+_STRING_OUTPUTS = ("text_output", "finish_reason", "logprobs")
 
 
 def over_grpc(
@@ -94,5 +96,6 @@ def _outputs_of(data: bytes) -> Arrays:
     event = json.loads(data)
     if "error" in event:  # it can follow the 200
         raise InferenceServerException(event["error"])
-    numbers = {key: np.atleast_1d(event[key]) for key in ("token_ids", "num_output_tokens") if key in event}
-    return {"text_output": np.array([event.get("text_output", "").encode()], object), **numbers}
+    numbers = {key: np.atleast_1d(event[key]) for key in _NUMBER_OUTPUTS if key in event}
+    strings = {key: np.array([event[key].encode()], object) for key in _STRING_OUTPUTS if key in event}
+    return {"text_output": np.array([b""], object), **strings, **numbers}

@@ -30,10 +30,11 @@ class Replies:
     def __init__(self, cancelled=False):
         self.pieces, self.ended, self.error, self.is_cancelled = [], False, None, lambda: cancelled
 
-    def send(self, text, _tokens, is_last):
+    def send(self, piece):
         assert not self.ended
-        self.pieces.append(text)
-        self.ended = is_last
+        self.pieces.append(piece.text)
+        self.finish_reason = piece.finish_reason
+        self.ended = bool(piece.finish_reason)
 
     def fail(self, message, **_):
         self.error = message

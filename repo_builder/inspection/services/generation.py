@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -13,7 +13,7 @@ from repo_builder.errors import UsageError, describe
 from repo_builder.inspection.loading import native_gpu
 from repo_builder.inspection.loading.native_gpu import NativeGpu
 from repo_builder.inspection.loading.samples import Samples, label_rows
-from repo_builder.inspection.services import generation_native
+from repo_builder.inspection.services import generation_details, generation_native, generation_offer
 from repo_builder.inspection.services.generation_cases import CaseMaker
 from repo_builder.inspection.services.generation_native import Call
 from repo_builder.inspection.services.generation_probes import Probe, probes
@@ -59,11 +59,12 @@ def inspect(
         notes.append(f"Only {used} are used, evenly spaced; --max-samples raises that.")
         samples = [samples[step * len(samples) // _MOST_SAMPLES] for step in range(_MOST_SAMPLES)]
     calls = [sample.call for sample in samples]
-    further = [probe for probe in probes(generator, calls) if probe.kind not in options.skip_probes]
+    further = list(probes(generator, calls))
+    further = [probe for probe in further if probe.kind not in options.skip_probes]
     further, dropped = _within_limits(generator, further, RequestLimits(**options.request_limits))
     asked = [*samples, *further]
 
-    make_case = CaseMaker(generator, options.atol, options.for_gpu)
+    make_case = generation_details.DetailedCaseMaker(CaseMaker(generator, options.atol, options.for_gpu))
     gpu = None
     from_the_gpu: dict[int, tuple[Arrays, Arrays]] = {}
     if options.for_gpu:
@@ -132,7 +133,7 @@ def _within_limits(
     return kept, dropped
 
 
-def _on_the_host(make_case: CaseMaker, probe: Probe) -> tuple[Arrays, Arrays] | Lost:
+def _on_the_host(make_case: Callable[[Probe], tuple[Arrays, Arrays]], probe: Probe) -> tuple[Arrays, Arrays] | Lost:
     """The model may reject a probe, but not a sample."""
     if probe.kind == "sample":
         with running(f"the model rejects {probe.title}", "Make the samples match what the model takes."):
@@ -178,10 +179,13 @@ def _signature(generator: TextGenerator) -> Signature:
         TensorSpec("text_output", "object", (1,)),
         TensorSpec("num_output_tokens", "uint32", (1,)),
         TensorSpec("token_ids", "int32", (-1,)),
+        TensorSpec("num_input_tokens", "uint32", (1,)),
+        TensorSpec("finish_reason", "object", (1,)),
+        TensorSpec("logprobs", "object", (1,)),
     )
     layout = {
         "version": 4,
-        "generation": {"takes": prompt},
+        "generation": {"takes": prompt, **generation_offer.of(generator)},
         "parameters": {"positional": [prompt], "rest": None, "defaults": {}},
         "call": _tree_of_one_list(prompt),
         "result": _tree_of_one_list("text_output"),

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 from unittest import mock
 
+from repo_builder.inspection.services.generation_native_steering import steering_of
 from repo_builder.interfaces import TextGenerator
 from repo_builder.runtime.generation_facts import messages_in, waveform
 from repo_builder.worker.host import report
@@ -34,6 +35,13 @@ class Call:
     chat: bool = False
     sampling: Mapping[str, float] | None = None  # arguments of `generate`, or None for do_sample=False
     seed: int | None = None
+    #: The request's `sampling_parameters`. With any, even none, it also asks for its prompt's length and why it ended.
+    parameters: Mapping[str, Any] | None = None
+
+    @property
+    def tools(self) -> Sequence[object]:
+        tools: Sequence[object] = (self.parameters or {}).get("tools", ())
+        return tools
 
 
 @dataclass(frozen=True)
@@ -46,8 +54,11 @@ class Written:
 def written(generator: TextGenerator, call: Call, watcher: Watcher | None = None, *, scores: bool = False) -> Written:
     import transformers
 
-    def watch(_tokens: torch.Tensor, step_scores: torch.Tensor) -> torch.Tensor:
+    steer = steering_of(generator, call.parameters or {})
+
+    def watch(tokens: torch.Tensor, step_scores: torch.Tensor) -> torch.Tensor:
         report()
+        steer(tokens[0], step_scores[0])
         if watcher:
             watcher(step_scores)
         return step_scores
@@ -67,11 +78,17 @@ def written(generator: TextGenerator, call: Call, watcher: Watcher | None = None
     return answer
 
 
+def prompt_length(generator: TextGenerator, call: Call) -> int:
+    if call.tools:
+        return len(generator.facts.encoded(generator.tokenizer, call.content.decode(), chat=True, tools=call.tools))
+    return len(generator.prompt_of(call.content, chat=call.chat))
+
+
 def _arguments(generator: TextGenerator, call: Call) -> dict[str, object]:
     """A length is stated only if the request states one, the model has none, or the context is too short for it."""
     facts = generator.facts
     try:
-        length = len(generator.prompt_of(call.content, chat=call.chat))
+        length = prompt_length(generator, call)
         room = facts.room(length, call.max_tokens)
     except ValueError as error:
         raise Refused(str(error)) from None
@@ -123,8 +140,9 @@ def _inputs(generator: TextGenerator, call: Call) -> dict[str, torch.Tensor]:
         return {"input_features": features.to(generator.model.dtype)}
     text = call.content.decode()
     if call.chat:
-        messages = messages_in(text)
-        encoded = generator.tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        encoded = generator.tokenizer.apply_chat_template(
+            messages_in(text), tools=call.tools or None, add_generation_prompt=True, return_tensors="pt"
+        )
     else:
         encoded = generator.tokenizer(text, return_tensors="pt")
     return {
@@ -155,6 +173,8 @@ def _by_the_pipeline(generator: TextGenerator, call: Call, arguments: dict[str, 
             prompt = messages_in(call.content.decode()) if call.chat else call.content.decode()
             if call.chat or not generator.facts.echoes:
                 arguments["return_full_text"] = False
+            if call.tools:
+                arguments["tools"] = call.tools
             text = pipeline(prompt, **arguments)[0]["generated_text"]
     return replace(answers[0], text=text)
 
