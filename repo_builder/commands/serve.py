@@ -1,6 +1,7 @@
 """Serve every model in a repository."""
 
 import contextlib
+import logging
 import os
 import re
 import tempfile
@@ -17,6 +18,8 @@ from repo_builder.servers.choice import IMAGE_NAME, choose_launcher, holder_of
 from repo_builder.servers.server import CannotHost, Launcher, Server, running
 from repo_builder.triton import fields, versions
 
+log = logging.getLogger(__name__)
+
 
 @contextlib.contextmanager
 def serve(repository: str | os.PathLike[str], options: BuildOptions, **ports: Any) -> Iterator[Server]:
@@ -25,23 +28,44 @@ def serve(repository: str | os.PathLike[str], options: BuildOptions, **ports: An
     if (options.output / "config.pbtxt").exists():
         raise UsageError(f"{repository} is one model, not a repository. Serve the folder that holds it.")
     launcher = _launcher_for(options.output, options)
-    descriptor, log = tempfile.mkstemp(prefix="triton-", suffix=".log")
+    descriptor, log_name = tempfile.mkstemp(prefix="triton-", suffix=".log")
     os.close(descriptor)
+    log_file = Path(log_name)
     arguments = ["--load-model=*"]
     if _wants_response_cache(options.output):
         arguments.append(interface.CACHE_ARGUMENT)
-    with running(launcher, options.output, Path(log), arguments=arguments, **ports) as server:
-        for name, fault in server.client.states().items():
-            if fault:
-                raise BuildError(
-                    f"Triton cannot load {name}: {load_fault(name, fault, Path(log))}. "
-                    f"Mend or remove it. The log is {log}."
-                )
+    if any(map(_is_unchecked, options.output.iterdir())):
+        arguments.append("--strict-readiness=false")
+    with running(launcher, options.output, log_file, arguments=arguments, **ports) as server:
+        _report_faults(server, options.output, log_file)
         try:
             yield server
         finally:
             if not server.death():  # a dead server's log is still wanted
-                Path(log).unlink()
+                log_file.unlink()
+
+
+def _report_faults(server: Server, repository: Path, log_file: Path) -> None:
+    """A model that was carried over unchecked may need another server, and must not stop the rest."""
+    for name, stated in server.client.states().items():
+        if not stated:
+            continue
+        fault = load_fault(name, stated, log_file)
+        if not _is_unchecked(repository / name):
+            raise BuildError(f"Triton cannot load {name}: {fault}. Mend or remove it. The log is {log_file}.")
+        log.warning("%s is not served: %s. It was carried over unchecked.", name, fault)
+
+
+def _record_of(model: Path) -> manifest.Manifest | None:
+    try:
+        return manifest.read(model) if model.is_dir() else None
+    except UsageError:  # Triton serves a model whose manifest is damaged
+        return None
+
+
+def _is_unchecked(model: Path) -> bool:
+    record = _record_of(model)
+    return bool(record and record.unchecked)
 
 
 def _wants_response_cache(repository: Path) -> bool:
@@ -68,10 +92,7 @@ def _common_image(models: Sequence[Path]) -> str | None:
 
 
 def _checked_on(model: Path) -> str | None:
-    try:
-        record = manifest.read(model)
-    except UsageError:  # Triton serves a model whose manifest is damaged
-        return None
+    record = _record_of(model)
     if record and IMAGE_NAME.fullmatch(record.server.image or ""):
         return record.server.image
     return None
@@ -91,12 +112,15 @@ def _install_requirements(launcher: Launcher, models: Sequence[Path]) -> None:
         try:
             launcher.install_requirements(config.backend, folders)
         except CannotHost as error:
+            if _is_unchecked(model):
+                version_folders[config.backend] = [folder for folder in folders if folder.parent != model]
+                continue
             raise UnavailableError(f"{model.name} cannot be served: {error}. Or choose another --server.") from None
 
 
-def load_fault(name: str, stated: str, log: Path) -> str:
+def load_fault(name: str, stated: str, log_file: Path) -> str:
     """A model whose config cannot be read has no state on the server. Only the log says why."""
-    text = log.read_text(errors="replace")
+    text = log_file.read_text(errors="replace")
     if typo := re.search(rf"ModelConfig: (\d+):\d+: (.*)\n.*'{re.escape(name)}': failed to read text proto", text):
         return brief(f"config.pbtxt:{typo[1]}: {typo[2].rstrip('.')}")
     errors = [line for line in text.splitlines() if line.startswith("E") and name in line]

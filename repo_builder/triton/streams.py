@@ -44,6 +44,13 @@ def over_grpc(
             request.parameters[tensor.name()].bool_param = any(tensor._get_content())
         else:
             request.parameters[tensor.name()].int64_param = int.from_bytes(tensor._get_content(), "little", signed=True)
+    yield from answers_to(request, client, headers, timeout)
+
+
+def answers_to(
+    request: service_pb2.ModelInferRequest, client: InferenceServerClient, headers: Mapping[str, str], timeout: float
+) -> Iterator[Arrays]:
+    """The tensors of each response that has any."""
     metadata = [(key.lower(), value) for key, value in headers.items()]
     call = client._client_stub.ModelStreamInfer(iter([request]), metadata=metadata, timeout=timeout)
     try:
