@@ -226,6 +226,10 @@ def _stretch(array: Array, index: int, size: int) -> Array:
     return result
 
 
+def empty_axes(inputs: Arrays) -> set[Member]:
+    return {(name, index) for name, array in inputs.items() for index, size in enumerate(array.shape) if not size}
+
+
 def row_axis(axes: Sequence[Axis], names: Sequence[str]) -> Axis | None:
     """The axis that could be the batch: axis 0 of every input."""
     return next((axis for axis in axes if axis.leading and len(axis.members) == len(names)), None)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from repo_builder.accuracy import lossy, rankings, rounding
+from repo_builder.accuracy import lossy, odd, rankings, rounding
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.accuracy.compare import Comparison, Tolerance, compare
 from repo_builder.accuracy.structured import ByField
@@ -69,9 +69,32 @@ class Gate:
         """The cases that a model with this maximum batch accepts, samples first."""
         return [case for case in self.reference.cases if case.rows <= max(1, max_batch)]
 
+    def refused(self, max_batch: int) -> list[Case]:
+        """The cases on which the native model raised, and that a model with this maximum batch accepts."""
+        return self._wanted(self.reference.refused, max_batch)
+
+    def odd(self, max_batch: int) -> list[Case]:
+        """Likewise, those that need the native answer or an error."""
+        return self._wanted(self.reference.nan_cases, max_batch)
+
+    def _wanted(self, cases: Iterable[Case], max_batch: int) -> list[Case]:
+        """A package brings its cases along, whatever probes this build leaves out."""
+        return [case for case in cases if case.rows <= max(1, max_batch) and case.kind not in self.options.skip_probes]
+
     def may_refuse(self, case: Case) -> bool:
         """Whether it is outside what --shape states. A preprocess function may take any probe there."""
         return self.reference.is_beyond(case.shapes) or (self.reference.is_chain and case.is_probe)
+
+    def fault_in_answering(self, case: Case, answer: Arrays) -> str | None:
+        """For a case that is `refused` or `odd`."""
+        if case.refusal:
+            return f"it answers what the native model refuses with {case.refusal}"
+        for name, want in self.store.answer(case).items():
+            if name in self.reference.random_outputs or name not in answer:
+                continue
+            if fault := odd.fault_in(name, answer[name], want, self.tolerance, lossy=self.lossy):
+                return fault
+        return None
 
     def check(self, stage: str, run: Callable[[Arrays], Arrays], cases: Iterable[Case]) -> StageCheck:
         judge = Judge(self, stage)
@@ -145,7 +168,7 @@ class Judge:
             try:
                 answer = run(self.gate.store.inputs(case))
             except Exception as error:
-                if refusal_in(str(error)) and self.gate.may_refuse(case):
+                if case.may_refuse or (refusal_in(str(error)) and self.gate.may_refuse(case)):
                     self.refused.add(case.id)
                     continue
                 self.fail(case, f"it raised {describe(error, 200)}")
@@ -153,6 +176,30 @@ class Judge:
                     break
                 continue
             self.see(case, answer)
+
+    def check_refusals(self, run: Callable[[Arrays], Arrays]) -> None:
+        """Send each bad request alone. One must get an error, and another the native answer or an error."""
+        gate = self.gate
+        for case in (*gate.refused(gate.max_batch), *gate.odd(gate.max_batch)):
+            if not self._is_worth_running(case):
+                continue
+            self._seen[case.id] = case
+            try:
+                answer = run(gate.store.inputs(case))
+            except Exception:
+                self.refused.add(case.id)
+                continue
+            if fault := gate.fault_in_answering(case, answer):
+                self.fail(case, fault)
+        if self.refused and not self.fault:  # a server that has died gives errors too
+            self._check_it_goes_on(run)
+
+    def _check_it_goes_on(self, run: Callable[[Arrays], Arrays]) -> None:
+        for case in self.gate.reference.samples[:1]:
+            try:
+                run(self.gate.store.inputs(case))
+            except Exception as error:
+                self.fail(None, f"after the requests that it refused, {case.title} raised {describe(error, 200)}")
 
     def _is_worth_running(self, case: Case) -> bool:
         if not self.fault or case.kind == "sample":

@@ -33,7 +33,7 @@ def case_at(gate: Gate, shapes: Sequence[tuple[int, ...]]) -> Case | None:
 def find(gate: Gate, case_id: str) -> Case:
     """A case of the reference, or one that `case_at` made."""
     original_id, _, rows = case_id.partition(_TIMES)
-    case = next(case for case in (*gate.reference.cases, *gate.reference.sequences) if case.id == original_id)
+    case = next(case for case in gate.reference.all_cases if case.id == original_id)
     if rows:
         return _repeated(gate, case, int(rows))
     return case

@@ -122,7 +122,7 @@ def _check(model: Model, gate: Gate, ask_user: UserCheck) -> tuple[StageCheck, l
 
 
 def _save_failing_input(gate: Gate, check: StageCheck) -> Path | None:
-    for case in (*gate.reference.cases, *gate.reference.sequences):
+    for case in gate.reference.all_cases:
         if case.id == check.failed_case:
             saved = Path(tempfile.mkdtemp(prefix="build-repo-check-"), "failing-input.npz")
             shutil.copyfile(gate.store.inputs_file(case), saved)

@@ -39,7 +39,7 @@ def replay(folder: Path, server_flags: Mapping[str, object]) -> tuple[Candidate,
     case = landmarks.find(gate, str(failed.failed_case))
     stated = make_options(server_flags, {"name": result.model}).given
     options = replace(build_options, **stated, batch_sizes=(max(case.rows, gate.max_batch),))
-    gate = replace(gate, reference=replace(gate.reference, cases=(case,), nan_cases=()), max_batch=options.max_batch)
+    gate = replace(gate, reference=gate.reference.with_only([case]), max_batch=options.max_batch)
     artifact = replace(candidate.artifact, folder=folder / "files")
     fresh = replace(candidate, status="passed", reason=None, checks=(), artifact=artifact)
     with (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from repo_builder.domain import kinds
@@ -134,6 +134,8 @@ class Case:
     #: Per output, how far the native answer moved when its inputs and weights were rounded differently.
     noise: dict[str, float] = field(default_factory=dict)
     far: bool = False  # it has a size outside the inputs' `min_shape` and `max_shape`
+    may_refuse: bool = False  # an error is a right answer too, as it is to a tensor that is empty where no sample was
+    refusal: str | None = None  # the error that the native model raised. The case then has no answer.
 
     @property
     def is_probe(self) -> bool:
@@ -161,7 +163,9 @@ class Reference:
     dropped_probes: dict[str, str] = field(default_factory=dict)  # title -> why
     notes: tuple[str, ...] = ()
     ranges: tuple[Range, ...] = ()
-    nan_cases: tuple[Case, ...] = ()  # whose answers are reported, and fail no candidate
+    #: Inputs with NaN, infinity or no rows, or with an answer that is not finite. Each needs that answer or an error.
+    nan_cases: tuple[Case, ...] = ()
+    refused: tuple[Case, ...] = ()  # probes on which the native model raised. Each needs an error.
     #: For a model with state: whole sequences from zeros, each with its steps' tensors joined along axis 0.
     sequences: tuple[Case, ...] = ()
     made_up: bool = False  # the samples are from the model's signature, and not the user's
@@ -171,6 +175,19 @@ class Reference:
     marks: tuple[Mark, ...] = ()
     #: For a 16-bit model in a build for a GPU: by output, the share of its scale that rounding can move it by.
     rounding: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def all_cases(self) -> tuple[Case, ...]:
+        """Every case that has files in the store."""
+        return *self.cases, *self.nan_cases, *self.refused, *self.sequences
+
+    def with_only(self, cases: Iterable[Case]) -> Reference:
+        """With no other request than these, which may be of any of its lists but `sequences`."""
+        cases = tuple(cases)
+        nan_cases = tuple(case for case in cases if case in self.nan_cases)
+        refused = tuple(case for case in cases if case.refusal)
+        answered = tuple(case for case in cases if case not in nan_cases and case not in refused)
+        return replace(self, cases=answered, nan_cases=nan_cases, refused=refused)
 
     def length(self, case: Case) -> int:
         """On the axis that can be padded."""

@@ -1,19 +1,21 @@
 """The first stage: everything that can be learned from the native model, saved as a `Reference` and its cases."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
+
 from repo_builder.accuracy import rounding
-from repo_builder.accuracy.axes import Axis, Member, find_axes, resize, row_axis
+from repo_builder.accuracy.axes import Axis, Member, empty_axes, find_axes, resize, row_axis
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.domain import Case, Padding, Range, Reference, Signature, TensorSpec
 from repo_builder.inspection.loading import first_run, limits
 from repo_builder.inspection.loading.native_runner import NativeRunner
 from repo_builder.inspection.loading.samples import Sample, Samples
 from repo_builder.inspection.loading.snapshot import Snapshot
-from repo_builder.inspection.probing import probes, reach
+from repo_builder.inspection.probing import probes, reach, refused
 from repo_builder.inspection.probing.exploring import Explorer
 from repo_builder.inspection.probing.marks import marks_in
 from repo_builder.inspection.probing.native_answers import Answered, NativeAnswers, make_runner
@@ -36,7 +38,7 @@ class _Probed:
     batching: Proof
     probes: list[Answered]
     more: list[Answered]  # the merges, other numbers of rows, and the ends of the ranges
-    with_nan: list[Answered]  # which fail no candidate
+    odd: list[Answered]  # each needs its answer or an error
     explorer: Explorer
 
     @property
@@ -78,7 +80,12 @@ def inspect(
     # The cases and the signature.
     ranges = _reaching(axes, [probe.inputs for probe in given if probe.title not in answers.dropped])
     saver = _Saver(store, first_run.input_names(native), ranges, bool(proof.limit))
-    cases = saver.save_all(kept)
+    cases = saver.save_all(kept, meant_to_be_empty=probed.explorer.meant_to_be_empty())
+    can_come = partial(_can_come, options.skip_probes, states)
+    odd_cases = saver.save_odd(_within_limits(list(filter(can_come, probed.odd)), answers))
+    to_refuse = [item for item in answers.refused if can_come(item.probe)]
+    refused_cases = saver.save_refused(refused.telling(to_refuse, thorough=answers.thorough))
+    judged = {case.title for case in (*odd_cases, *refused_cases)}
     inputs = _input_specs(samples, ranges, native.layout["call"])
     outputs = _output_specs([*kept, *probed.probes], bool(proof.limit))
     signature = Signature(inputs, outputs, native.layout, proof.limit, proof.words)
@@ -96,10 +103,11 @@ def inspect(
         random_outputs=tuple(answers.random_outputs),
         has_verify="get_verify_function" in loaded_model.code.hooks,
         is_chain=is_chain,
-        dropped_probes=answers.dropped,
+        dropped_probes={title: why for title, why in answers.dropped.items() if title not in judged},
         notes=(*loaded_model.notes, *drawn.notes, *answers.notes),
         ranges=_stated_ranges(axes),
-        nan_cases=saver.save_all(_within_limits(probed.with_nan, answers)),
+        nan_cases=odd_cases,
+        refused=refused_cases,
         made_up=loaded_model.samples.made_up,
         origin=loaded_model.origin,
     )
@@ -124,6 +132,12 @@ def _within_limits(items: Sequence[Answered], answers: NativeAnswers) -> list[An
         else:
             kept.append(item)
     return kept
+
+
+def _can_come(skipped_kinds: Collection[str], states: Collection[str], item: Answered | Probe) -> bool:
+    """Whether a client could send it. A state stays on the server, so no client can put NaN there."""
+    kept = [array for name, array in item.inputs.items() if name in states and array.dtype.kind == "f"]
+    return item.kind not in skipped_kinds and all(np.isfinite(array).all() for array in kept)
 
 
 def _scalars(native: NativeModel) -> set[str]:
@@ -204,9 +218,10 @@ def _probe(
     tried = explorer.within_rows([*given, *itertools.starmap(Probe, from_the_source)])
     tried += explorer.along_rows(ceiling, batched=True)
     with_nan = answers.examine(probes.nan_probes(samples, axes, answers.thorough))
-    if options.check_nan:  # they then count like any other probe
+    if options.check_nan:  # they then need their answers, like any other probe
         tried += with_nan
         with_nan = []
+    with_nan += answers.examine(probes.infinity_probes(samples, axes, answers.thorough))
     _check_state(answers, [*tried, *with_nan, *answers.unstable])
     answers.check_shapes(axes, tried)
 
@@ -223,7 +238,7 @@ def _probe(
     answered = [*answers.samples, *tried, *more, *answers.unstable]
     narrowed, edges = reach.narrowed(answers, axes, answered, rows if proof.limit else None)
     more += answers.examine(edges)
-    return _Probed(narrowed, rows, proof, tried, more, with_nan, explorer)
+    return _Probed(narrowed, rows, proof, tried, more, [*with_nan, *answers.odd], explorer)
 
 
 def _check_state(answers: NativeAnswers, items: Sequence[Answered]) -> None:
@@ -262,10 +277,24 @@ class _Saver:
     ranges: Sequence[Axis]
     batched: bool
 
-    def save_all(self, items: Sequence[Answered]) -> tuple[Case, ...]:
-        return tuple(self.save(number, item) for number, item in enumerate(items))
+    def save_all(self, items: Sequence[Answered], meant_to_be_empty: set[Member]) -> tuple[Case, ...]:
+        cases = []
+        for number, item in enumerate(items):
+            is_oddly_empty = bool(empty_axes(item.inputs) - meant_to_be_empty)
+            cases.append(replace(self.save(number, item), may_refuse=is_oddly_empty))
+        return tuple(cases)
 
-    def save(self, number: int, item: Answered) -> Case:
+    def save_odd(self, items: Sequence[Answered]) -> tuple[Case, ...]:
+        return tuple(replace(self.save(f"odd-{number}", item), may_refuse=True) for number, item in enumerate(items))
+
+    def save_refused(self, items: Sequence[refused.Refused]) -> tuple[Case, ...]:
+        cases = []
+        for number, item in enumerate(items):
+            unanswered = Answered(item.probe.kind, item.probe.title, item.probe.inputs, answer={})
+            cases.append(replace(self.save(f"refused-{number}", unanswered), refusal=item.error))
+        return tuple(cases)
+
+    def save(self, number: int | str, item: Answered) -> Case:
         noise = {name: min(moved, 1e300) for name, moved in item.noise.items()}  # JSON has no infinity
         shapes = tuple(item.inputs[name].shape if name in item.inputs else () for name in self.input_names)
         far = item.kind != "sample" and not self._is_in_range(item.inputs)

@@ -64,7 +64,6 @@ def test_a_large_input_is_probed_at_multiples_of_its_samples_stride():
 @pytest.mark.parametrize(
     ("body", "why"),
     [
-        ("assert abs(x).max() < 1e5; return x", "rejects it: AssertionError"),
         ("return os.abort() if abs(x).max() > 1e5 else x", "rejects it: crashed"),
         ("return np.sin(x * 100)", "unstable to rounding"),
     ],
@@ -74,6 +73,14 @@ def test_a_probe_that_the_native_model_cannot_judge_is_dropped(body, why):
     assert any(why in reason for reason in reference.dropped_probes.values())
     assert reference.signature.batched
     assert np.median([np.abs(array).max() for array in probed(reference, store)]) < 1e3
+
+
+def test_a_probe_that_the_native_model_refuses_is_kept_with_its_error():
+    reference, store = inspected("assert abs(x).max() < 1e5, 'too large'; return x")
+    assert {case.refusal for case in reference.refused} == {"AssertionError: too large"}
+    assert not any(np.abs(store.inputs(case)["x"]).max() < 1e5 for case in reference.refused)
+    assert not reference.dropped_probes
+    assert reference.signature.batched
 
 
 @pytest.mark.builds

@@ -101,6 +101,8 @@ def _of_integers(array: Array, seen: list[Array], rng: Generator) -> Iterator[Ch
             yield Change("integer", f"drawn from {start} to {stop}", between(start, stop))
     for value in (limits.min, limits.max):
         yield Change("integer", f"holding one value of {value}", one_value(rng, value))
+    if limits.min < 0:  # as an index, torch's embedding refuses it, and ONNX takes the last entry
+        yield Change("integer", "ending with -1", partial(at_place, -1, -1))
 
 
 def of_a_scalar(array: Array) -> Iterator[Change]:
@@ -150,6 +152,12 @@ def one_value(rng: Generator, value: float) -> Callable[[Array], Array]:
         return changed
 
     return apply
+
+
+def at_place(place: int, value: float, array: Array) -> Array:
+    changed = array.copy()
+    changed.flat[place] = value
+    return changed
 
 
 def _in_every_column(value: float, array: Array) -> Array:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from repo_builder.accuracy.axes import Axis, resize
+from repo_builder.accuracy.axes import Axis, Member, empty_axes, resize
 from repo_builder.accuracy.compare import compare
 from repo_builder.accuracy.sides import Decisions
 from repo_builder.inspection.loading.hints import Hints
@@ -96,6 +96,11 @@ class Explorer:
 
     def decisions(self) -> Decisions:
         return self._sizes.conclusion(self._caught)
+
+    def meant_to_be_empty(self) -> set[Member]:
+        """The axes that are empty in a sample, or for which the user's code has a path of its own when they are."""
+        meant = [*self._answers.samples, *self._paths.leaders]
+        return {member for item in meant for member in empty_axes(item.inputs)}
 
     def _value_probes(self) -> list[Probe]:
         answers = self._answers

@@ -18,6 +18,7 @@ from repo_builder.inspection.loading.hints import Hints
 from repo_builder.inspection.loading.native_runner import NativeRunner
 from repo_builder.inspection.loading.samples import Sample
 from repo_builder.inspection.probing.probes import Probe
+from repo_builder.inspection.probing.refused import Refused
 from repo_builder.interfaces import LoadedModel, Weights
 from repo_builder.options import ModelOptions
 from repo_builder.runtime.native import NativeModel
@@ -105,7 +106,9 @@ class NativeAnswers:
     samples: list[Answered] = field(default_factory=list)
     random_outputs: list[str] = field(default_factory=list)  # on which the model disagrees with itself
     dropped: dict[str, str] = field(default_factory=dict)  # by a probe's title, why it cannot judge
-    refused: set[str] = field(default_factory=set)  # those of the dropped that the model does not take
+    not_taken: set[str] = field(default_factory=set)  # those of the dropped that the model does not take
+    refused: list[Refused] = field(default_factory=list)  # those of the dropped on which it raised an error
+    odd: list[Answered] = field(default_factory=list)  # those of the dropped that need their answer or an error
     unstable: list[Answered] = field(default_factory=list)  # those of the dropped that move under rounding
     notes: list[str] = field(default_factory=list)
 
@@ -160,24 +163,34 @@ class NativeAnswers:
         answered = []
         for probe, answer in zip(asked, self.ask([probe.inputs for probe in asked]), strict=True):
             if isinstance(answer, Lost):
-                self.dropped[probe.title] = f"the native model rejects it: {answer.reason}"
-                if is_refusal(answer):
-                    self.refused.add(probe.title)
-            elif sum(array.nbytes for array in answer.values()) > 1 << 30:
+                self._note_lost(probe, answer)
+                continue
+            item = Answered(probe.kind, probe.title, probe.inputs, answer, outsized=probe.outsized)
+            if sum(array.nbytes for array in answer.values()) > 1 << 30:
                 self.dropped[probe.title] = "its answer is over 1 GiB"
             elif not all(map(len, probe.inputs.values())) and not any(array.size for array in answer.values()):
                 self.dropped[probe.title] = "it has no rows, and its answer no values"
-                self.refused.add(probe.title)
+                self.not_taken.add(probe.title)
+                self.odd.append(item)
             elif probe.needs_finite and _non_finite(answer) - _non_finite(self.samples[0].answer):
-                self.dropped[probe.title] = "the native answer is not finite, and runtimes differ on such answers"
+                self.dropped[probe.title] = "the native answer is not finite"
+                self.odd.append(item)
             else:
-                answered.append(Answered(probe.kind, probe.title, probe.inputs, answer, outsized=probe.outsized))
+                answered.append(item)
         return self.stable(self.with_noise(answered))
+
+    def _note_lost(self, probe: Probe, lost: Lost) -> None:
+        self.dropped[probe.title] = f"the native model rejects it: {lost.reason}"
+        if not is_refusal(lost):
+            return
+        self.not_taken.add(probe.title)
+        if not lost.reason.startswith("crashed"):  # such a probe would end the server that runs the same code
+            self.refused.append(Refused(probe, lost.reason))
 
     def further(self, inputs: Sequence[Arrays]) -> list[tuple[Arrays, dict[str, float]] | None]:
         """For the sizes that an exporter calls into doubt."""
         probes = [Probe("length", f"doubt {number}", item) for number, item in enumerate(inputs)]
-        afresh = replace(self, dropped={}, refused=set(), unstable=[])
+        afresh = replace(self, dropped={}, not_taken=set(), refused=[], odd=[], unstable=[])
         answers = {item.title: (item.answer, item.noise) for item in afresh.examine(probes)}
         return [answers.get(probe.title) for probe in probes]
 

@@ -22,6 +22,7 @@ class Paths:
         self._answers = answers
         self._taken: set[Step] = set()
         self._input_names: set[tuple[str, ...]] = set()  # of each call so far, since optional inputs make paths too
+        self.leaders: list[Answered] = []  # each took a step in the user's code that none before it took
 
     def leads(self, items: Sequence[Answered]) -> list[Answered]:
         """Those that take a step that none before them took. What the code there compares with becomes a hint."""
@@ -40,6 +41,8 @@ class Paths:
         leads = []
         for item, reply in zip(items, answers.runner.ask(walk, [item.inputs for item in items]), strict=True):
             steps, hints = (set(), None) if isinstance(reply, Lost) else reply
+            if steps - self._taken:
+                self.leaders.append(item)
             if steps - self._taken or tuple(item.inputs) not in self._input_names:
                 leads.append(item)
             self._taken |= steps

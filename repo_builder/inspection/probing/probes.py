@@ -82,11 +82,30 @@ def _applied(sample: Sample, who: str, by_input: dict[str, Change], holds_nan: b
 
 
 def nan_probes(samples: Sequence[Sample], axes: Sequence[Axis], thorough: bool) -> Iterator[Probe]:
+    """What a maximum makes of NaN can depend on whether it comes first or last."""
     rng = np.random.default_rng(0)
     ways = [
         Change("nan", "holding one NaN", changes.one_value(rng, np.nan)),
         Change("nan", "all NaN", partial(np.multiply, np.nan)),
     ]
+    if thorough:
+        ways.append(Change("nan", "starting with NaN", partial(changes.at_place, 0, np.nan)))
+        ways.append(Change("nan", "ending with NaN", partial(changes.at_place, -1, np.nan)))
+    return _of_floats(ways, samples, axes, thorough)
+
+
+def infinity_probes(samples: Sequence[Sample], axes: Sequence[Axis], thorough: bool) -> Iterator[Probe]:
+    rng = np.random.default_rng(1)
+    ways = [
+        Change("nan", "holding one infinity", changes.one_value(rng, np.inf)),
+        Change("nan", "holding one negative infinity", changes.one_value(rng, -np.inf)),
+    ]
+    return _of_floats(ways, samples, axes, thorough)
+
+
+def _of_floats(
+    ways: Sequence[Change], samples: Sequence[Sample], axes: Sequence[Axis], thorough: bool
+) -> Iterator[Probe]:
     for base in _bases(samples, axes, thorough)[:2]:
         inputs = base.inputs
         floats = [name for name, array in inputs.items() if array.dtype.kind == "f" and array.size]

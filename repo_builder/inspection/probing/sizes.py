@@ -214,8 +214,13 @@ class SizeSearch:
         probes = [self._probe(line, size) for size in sizes]
         turns = []
         for size, probe, run in zip(sizes, probes, self._trace([probe.inputs for probe in probes]), strict=True):
-            if isinstance(run, Lost) or 0 < line.most_rows < size:  # such a size only helps the estimates
+            if 0 < line.most_rows < size:  # such a size only helps the estimates
                 line.runs[size] = run
+                continue
+            if isinstance(run, Lost):
+                line.runs[size] = run
+                if is_refusal(run):  # so every candidate must refuse it
+                    self._probes[probe.title] = probe
                 continue
             within = line.axis.allows(size)
             trace = line.runs[size] = self._follow(run, within)
@@ -321,7 +326,7 @@ class SizeSearch:
 
     def conclusion(self, caught: str | None) -> Decisions:
         """Once the probes have been examined. One that was dropped as unstable or too slow shows nothing."""
-        inconclusive = self._answers.dropped.keys() - self._answers.refused
+        inconclusive = self._answers.dropped.keys() - self._answers.not_taken
         for (key, _), side in self._sides.items():
             if side.titles and inconclusive.issuperset(side.titles):
                 self._unsettle(key.place, side.within)
