@@ -12,6 +12,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from repo_builder.domain.graph import Fields as Fields
 from repo_builder.errors import UsageError, brief
+from repo_builder.triton import config_text
 
 
 @functools.cache
@@ -32,9 +33,13 @@ def message(fields: Fields) -> ModelConfig:
     return json_format.ParseDict(fields, ModelConfig())
 
 
-def from_text(text: str, where: object) -> Fields:
+def from_text(text: str | bytes, where: object) -> Fields:
+    """Give a file's bytes, since Triton takes comments and strings in any encoding."""
+    respelled = config_text.respelled(text.encode() if isinstance(text, str) else text)
     try:
-        return of(text_format.Parse(text, _remembering()()))
+        # Only under today's rules may a field that was set to zero be set again.
+        text_format.Parse(respelled, ModelConfig())
+        return of(text_format.Merge(respelled, _remembering()()))
     except (text_format.ParseError, RecursionError) as error:
         raise _refusal(where, error) from None
 
