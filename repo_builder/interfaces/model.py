@@ -206,6 +206,8 @@ class AdoptedFolder:
     configs: dict[str, Fields]  # as Triton has completed them: its own, and those of an ensemble's steps
     versions: dict[str, int]  # that answer
     notes: tuple[str, ...] = ()
+    samples: tuple[Arrays, ...] = ()  # requests as on the wire, such as those that its callers were seen to send
+    made_up: bool = False  # whether those, or the requests that led to them, were
 
     @property
     def config(self) -> Fields:

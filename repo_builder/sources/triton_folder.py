@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import copy
 import http.client
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from repo_builder.domain import Candidate
+from repo_builder.domain.graph import Fields
 from repo_builder.interfaces import (
     AdoptedFolder,
     Exported,
@@ -23,6 +25,7 @@ from repo_builder.interfaces import (
     Parameters,
     Route,
     Source,
+    Title,
     Weights,
     When,
 )
@@ -31,9 +34,10 @@ from repo_builder.runtime.model_files import OnnxFunction
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.onnx_session import graph_file, onnx_files
 from repo_builder.runtime.rows import join, shared_rows, take_rows
-from repo_builder.runtime.structure import Array, Arrays, tensors
+from repo_builder.runtime.structure import Arrays, tensors
 from repo_builder.runtime.torchscript_binding import positions
-from repo_builder.sources import onnx_file
+from repo_builder.runtime.values import to_strings
+from repo_builder.sources import made_up, made_up_requests, onnx_file, tensorflow_folder
 from repo_builder.system import files
 from repo_builder.triton import versions
 
@@ -55,10 +59,10 @@ class Called:
     version: int
     timeout: float | None = None
 
-    def __call__(self, *args: object, **kwargs: object) -> Arrays:
+    def __call__(self, /, *args: object, **kwargs: object) -> Arrays:
         names = [spec.name for spec in self.inputs]
         given = dict(zip(names, args, strict=False)) | kwargs
-        arrays = {name: _as_tensor(value) for name, value in given.items()}
+        arrays = self.on_the_wire(given)
         if not self.most_rows:
             return self._infer(arrays)
         rows = shared_rows(arrays) or 0
@@ -66,6 +70,17 @@ class Called:
             return self._infer(arrays)
         starts = range(0, rows, self.most_rows)
         return join([self._infer(take_rows(arrays, start, start + self.most_rows)) for start in starts])
+
+    def on_the_wire(self, request: Mapping[str, object]) -> Arrays:
+        from tritonclient.utils import triton_to_np_dtype
+
+        arrays = {name: np.asarray(value) for name, value in request.items()}
+        for name, array in arrays.items():
+            if array.dtype.kind in "OUS":
+                arrays[name] = to_strings(array, name)
+            elif name in _in_bf16(self.folder):
+                arrays[name] = array.astype(triton_to_np_dtype("BF16"))
+        return arrays
 
     def _infer(self, arrays: Arrays) -> Arrays:
         """Over HTTP, since gRPC does not survive the forks in which probes run."""
@@ -95,11 +110,10 @@ class Called:
         return content, int(length) if length else None
 
 
-def _as_tensor(value: object) -> Array:
-    array = np.asarray(value)
-    if array.dtype.kind in "US":
-        return array.astype(object)
-    return array
+def _in_bf16(folder: AdoptedFolder) -> set[str]:
+    """NumPy lacks that type, so these tensors are float32 everywhere but on the wire."""
+    listed = (*folder.config["input"], *folder.config["output"])
+    return {tensor["name"] for tensor in listed if tensor["data_type"] == "TYPE_BF16"}
 
 
 def served_versions(folder: AdoptedFolder) -> tuple[int, ...]:
@@ -112,7 +126,7 @@ def called(folder: AdoptedFolder, version: int, timeout: float | None = None) ->
 
     inputs = []
     for tensor in folder.config["input"]:
-        kind = tensor["data_type"].removeprefix("TYPE_")
+        kind = tensor["data_type"].removeprefix("TYPE_").replace("BF16", "FP32")
         dtype = "str" if kind == "STRING" else np.dtype(triton_to_np_dtype(kind)).name
         inputs.append(Input(tensor["name"], dtype, folder.wire_shape(tensor), required=not tensor.get("optional")))
     outputs = [tensor["name"] for tensor in folder.config["output"]]
@@ -125,6 +139,8 @@ def model_files(folder: AdoptedFolder) -> frozenset[Path]:
         return frozenset(onnx_files(graph).values())
     if script := _file(folder, "pytorch"):
         return frozenset([script])
+    if _is_tensorflow(folder):
+        return tensorflow_folder.model_files(folder.version_folder(folder.name))
     return frozenset()
 
 
@@ -134,16 +150,25 @@ def _refuse_to_convert(folder: AdoptedFolder) -> None:
         raise NotApplicable("the folder serves several versions, and one config must fit them all")
     if any((folder.repository / folder.name).glob("configs/*.pbtxt")):
         raise NotApplicable("the folder's other configs, in configs/, would not fit a converted model")
+    if _in_bf16(folder):
+        raise NotApplicable("clients send or get bf16, and a converted model would have fp32 there")
 
 
 def _file(folder: AdoptedFolder, backend: str) -> Path | None:
     """The model's own file, if it is this backend's and takes the tensors as clients send them."""
     config = folder.config
-    is_ragged = config.get("batch_input") or any(tensor.get("allow_ragged_batch") for tensor in config["input"])
     file = folder.version_folder(folder.name) / config.get("default_model_filename", _FILES[backend])
-    if is_ragged or config.get("backend") != backend or not file.exists() or file.suffix in (".py", ".pt2"):
+    if _is_ragged(config) or config.get("backend") != backend or not file.exists() or file.suffix in (".py", ".pt2"):
         return None
     return graph_file(file)
+
+
+def _is_ragged(config: Fields) -> bool:
+    return bool(config.get("batch_input")) or any(tensor.get("allow_ragged_batch") for tensor in config["input"])
+
+
+def _is_tensorflow(folder: AdoptedFolder) -> bool:
+    return tensorflow_folder.is_moved(folder.version_folder(folder.name))
 
 
 def _reshapes(folder: AdoptedFolder) -> bool:
@@ -175,9 +200,11 @@ def _parameters(model: Called) -> Parameters:
     return Parameters(names, names, [spec.name for spec in model.inputs if spec.required])
 
 
-def _adapt(loaded_model: LoadedModel, _: ModelOptions) -> LoadedModel:
+def _adapt(loaded_model: LoadedModel, options: ModelOptions) -> LoadedModel:
     model: Called = loaded_model.model
     notes = (*loaded_model.notes, *model.folder.notes)
+    if _is_tensorflow(model.folder):
+        notes += (f"{model.folder.name} {tensorflow_folder.NOTE}",)
     if _is_for_one_row(model) and _can_free_batch(model):
         model.inputs = onnx_file.with_free_batch(model.inputs)
         model.most_rows = 1
@@ -186,7 +213,28 @@ def _adapt(loaded_model: LoadedModel, _: ModelOptions) -> LoadedModel:
         (spec.name, axis) for spec in model.inputs for axis, size in enumerate(spec.shape or ()) if axis and size < 0
     ]
     io = replace(loaded_model.io, inputs=tuple(model.inputs), open_axes=tuple(open_axes))
-    return replace(loaded_model, notes=notes, io=io)
+    return _with_samples(replace(loaded_model, notes=notes, io=io), options)
+
+
+def _with_samples(loaded_model: LoadedModel, options: ModelOptions) -> LoadedModel:
+    """The folder's own come before a file of the user's, which is for the model that calls it."""
+    model: Called = loaded_model.model
+    folder = model.folder
+    if folder.samples and folder.made_up:
+        return made_up.with_these(loaded_model, folder.samples)
+    if folder.samples:
+        titles = (Title(f"request {number} to {folder.name}") for number in itertools.count())
+        return loaded_model.with_loader(list(zip(titles, folder.samples, itertools.repeat(None))))
+    if loaded_model.samples.has_loader or options.dataloader:
+        return loaded_model
+    requests = made_up_requests_for(model)
+    return made_up.with_these(loaded_model, requests) if requests else loaded_model
+
+
+def made_up_requests_for(model: Called) -> list[Arrays]:
+    """As on the wire. They are requests that it answers, if any such can be made up."""
+    requests = made_up_requests.answered_by(lambda request: model(**request), model.inputs)
+    return [model.on_the_wire(request) for request in requests]
 
 
 def _is_for_one_row(model: Called) -> bool:
@@ -214,10 +262,12 @@ def _graph(job: Job) -> Exported:
         from repo_builder.sources.torch.to_onnx import legacy
 
         return legacy(job, script=True, wrapper=_script(job).content)
-    file = _file(model.folder, "onnxruntime")
-    if not file:
-        raise NotApplicable("only ONNX and TorchScript files can be converted")
-    onnx_model = ir.load(file)
+    if file := _file(model.folder, "onnxruntime"):
+        onnx_model = ir.load(file)
+    elif _is_tensorflow(model.folder) and not _is_ragged(model.folder.config):
+        onnx_model = tensorflow_folder.to_onnx(model.folder.version_folder(model.folder.name), model.folder.config)
+    else:
+        raise NotApplicable("only ONNX, TorchScript and TensorFlow files can be converted")
     if model.most_rows == 1:
         onnx_model = freed(onnx_model)
     exported = onnx_file.in_order(onnx_model, job.signature)

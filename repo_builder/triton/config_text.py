@@ -2,7 +2,7 @@
 
 import re
 
-_STRING = rb'''"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*\''''
+_STRING = rb""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*\'"""
 _COMMENT = rb"#[^\n]*"
 _LONE_MINUS = rb"-(?:\s|#[^\n]*)+"
 _HEXADECIMAL = rb"\b0[xX][0-9a-fA-F]+\b"
