@@ -21,6 +21,7 @@ from repo_builder.interfaces import AdoptedFolder
 from repo_builder.options import BuildOptions
 from repo_builder.release import manifest
 from repo_builder.servers.server import CannotHost, Launcher, Server, running
+from repo_builder.sources import tensorflow_folder
 from repo_builder.system import files
 from repo_builder.triton import config, fields
 from repo_builder.triton.client import RequestError
@@ -129,7 +130,7 @@ def _copy(folder: Path, repository: Path, has_gpu: bool, notes: list[str]) -> di
     copy = repository / folder.name
     if copy.exists():
         return {}
-    stated = _copy_one(folder, copy)
+    stated = tensorflow_folder.on_python(copy, _copy_one(folder, copy))
     notes += _notes_on_files(copy)
     if not has_gpu and _move_to_the_cpu(stated):
         notes.append(f"{folder.name} asks for a GPU, and this build has none, so it is checked and tuned for a CPU.")
@@ -150,7 +151,7 @@ def _copy_one(folder: Path, copy: Path) -> Fields:
         for inner in (copy, *(path for path in copy.rglob("*") if path.is_dir())):
             inner.chmod(0o755)
         if (copy / config.FILE).is_file():
-            stated = fields.from_text((copy / config.FILE).read_text("utf-8-sig"), folder / config.FILE)
+            stated = fields.from_text((copy / config.FILE).read_bytes(), folder / config.FILE)
     except (OSError, UnicodeError) as error:
         raise UsageError(f"{folder} cannot be read: {error}. Check the folder.") from None
     with contextlib.suppress(UsageError):

@@ -1,7 +1,5 @@
 """Make a warm-up request up. It is published with the model, so it takes nothing from a sample but its form."""
 
-import io
-import wave
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -9,6 +7,7 @@ import numpy as np
 
 from repo_builder.runtime.rows import take_rows
 from repo_builder.runtime.structure import Array, Arrays
+from repo_builder.sources import made_up_media
 from repo_builder.triton.client import Model, RequestError
 
 _PATIENCE = 60.0  # seconds for one request; a model may never finish on an input that it was not made for
@@ -53,7 +52,7 @@ def _contents_like(sample: Arrays) -> tuple[bytes, ...]:
         return _TEXTS[:1]
     if all(map(_is_text, strings)):
         return _TEXTS
-    return _picture(), _sound(), _TEXTS[0]
+    return made_up_media.picture(), made_up_media.sound(), _TEXTS[0]
 
 
 def _filled(like: Array, integer: int, content: bytes) -> Array:
@@ -75,20 +74,3 @@ def _is_text(content: bytes) -> bool:
         return "\0" not in content.decode()
     except UnicodeDecodeError:
         return False
-
-
-def _picture() -> bytes:
-    from PIL import Image
-
-    content = io.BytesIO()
-    Image.linear_gradient("L").convert("RGB").save(content, "PNG")
-    return content.getvalue()
-
-
-def _sound(rate: int = 16_000) -> bytes:
-    """A second of one tone."""
-    content = io.BytesIO()
-    with wave.open(content, "wb") as file:
-        file.setparams((1, 2, rate, 0, "NONE", ""))
-        file.writeframes((8000 * np.sin(2 * np.pi * 440 * np.arange(rate) / rate)).astype("<i2").tobytes())
-    return content.getvalue()

@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import importlib.util
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -128,23 +129,27 @@ def _facts(version_folder: Path) -> Fields:
     return facts
 
 
-def to_onnx(version_folder: Path, config: Fields) -> ir.Model:
+def to_onnx(version_folder: Path, config: Fields, scratch: Path) -> ir.Model:
     """With the tensors under their names in the config. tf2onnx reads files only as a command."""
     import onnx_ir as ir
 
     if not importlib.util.find_spec("tf2onnx"):
         raise NotApplicable(f"converting it needs tf2onnx. Run: {extras.command('tensorflow')}")
-    with tempfile.TemporaryDirectory() as scratch:
-        graph, log = Path(scratch, "model.onnx"), Path(scratch, "log")
-        command = [sys.executable, "-m", "tf2onnx.convert", f"--opset={_OPSET}", f"--output={graph}"]
-        with log.open("wb") as output, Guarded([*command, *_source(version_folder, config)], output=output) as process:
-            process.wait()
-        lines = log.read_text(errors="replace").splitlines() or ["no output"]
-        if unsupported := [line.partition("ERROR - ")[2] for line in lines if "Unsupported ops" in line]:
-            raise ConversionError(f"tf2onnx: {brief(unsupported[0], 200)}")
-        if not graph.is_file():
-            raise ConversionError(f"tf2onnx failed: {brief(lines[-1], 200)}")
-        return ir.load(graph)
+    scratch = Path(tempfile.mkdtemp(dir=scratch))
+    graph, log = scratch / "model.onnx", scratch / "tf2onnx.log"
+    command = [sys.executable, "-m", "tf2onnx.convert", f"--opset={_OPSET}", f"--output={graph}"]
+    command += _source(version_folder, config)
+    with (
+        log.open("wb") as output,
+        Guarded(command, output=output, env=os.environ | {"TMPDIR": str(scratch)}) as process,
+    ):
+        process.wait()
+    lines = log.read_text(errors="replace").splitlines() or ["no output"]
+    if unsupported := [line.partition("ERROR - ")[2] for line in lines if "Unsupported ops" in line]:
+        raise ConversionError(f"tf2onnx: {brief(unsupported[0], 200)}")
+    if not graph.is_file():
+        raise ConversionError(f"tf2onnx failed: {brief(lines[-1], 200)}")
+    return ir.load(graph)
 
 
 def _source(version_folder: Path, config: Fields) -> list[str]:

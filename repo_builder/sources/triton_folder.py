@@ -265,7 +265,8 @@ def _graph(job: Job) -> Exported:
     if file := _file(model.folder, "onnxruntime"):
         onnx_model = ir.load(file)
     elif _is_tensorflow(model.folder) and not _is_ragged(model.folder.config):
-        onnx_model = tensorflow_folder.to_onnx(model.folder.version_folder(model.folder.name), model.folder.config)
+        version_folder = model.folder.version_folder(model.folder.name)
+        onnx_model = tensorflow_folder.to_onnx(version_folder, model.folder.config, job.scratch)
     else:
         raise NotApplicable("only ONNX, TorchScript and TensorFlow files can be converted")
     if model.most_rows == 1:

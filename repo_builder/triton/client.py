@@ -23,7 +23,7 @@ from google.protobuf import json_format
 from google.protobuf.message import Message
 from tritonclient import grpc as triton_grpc
 from tritonclient.grpc import service_pb2
-from tritonclient.grpc.model_config_pb2 import DataType, ModelConfig, ModelInput, ModelOutput
+from tritonclient.grpc.model_config_pb2 import TYPE_BF16, DataType, ModelConfig, ModelInput, ModelOutput
 from tritonclient.grpc.service_pb2 import ModelStatistics
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype, triton_to_np_dtype
 
@@ -80,7 +80,8 @@ def keeps_state(config: ModelConfig) -> bool:
 
 
 def numpy_type(data_type: int) -> DTypeLike:
-    name = DataType.Name(data_type).removeprefix("TYPE_").replace("STRING", "BYTES")
+    """As a `Model` takes and gives it."""
+    name = DataType.Name(data_type).removeprefix("TYPE_").replace("STRING", "BYTES").replace("BF16", "FP32")
     dtype: DTypeLike = triton_to_np_dtype(name)
     return dtype
 
@@ -411,7 +412,8 @@ def channel_options(address: str) -> list[tuple[str, int]]:
 class Model:
     """A served model, as a function of arrays in the signature's form.
 
-    On the wire, a tensor with one value per row is [rows, 1]. Here it is [rows], as the model has it.
+    On the wire, a tensor with one value per row is [rows, 1]. Here it is [rows], as the model has it. NumPy lacks
+    bf16, so here that is float32.
     """
 
     client: Client
@@ -425,6 +427,8 @@ class Model:
         for tensor in self.config.input:
             if tensor.name in sent and sent[tensor.name].ndim == 1 and self.is_column(tensor):
                 sent[tensor.name] = sent[tensor.name][:, None]
+            if tensor.name in sent and tensor.data_type == TYPE_BF16:
+                sent[tensor.name] = sent[tensor.name].astype(triton_to_np_dtype("BF16"))
         return sent
 
     def _from_wire(self, result: _Result) -> Arrays:
@@ -435,6 +439,8 @@ class Model:
                 continue
             if array.ndim == 2 and self.is_column(tensor):
                 array = array[:, 0]
+            if tensor.data_type == TYPE_BF16:
+                array = array.astype("float32")
             outputs[tensor.name] = array
         return outputs
 

@@ -220,6 +220,6 @@ def _from_file(path: str) -> Fields:
     try:
         if Path(path).stat().st_size > _MOST_BYTES:
             raise UsageError(f"--config {path} is over the limit of 1 MiB. Give it a config.pbtxt.")
-        return fields.from_text(Path(path).read_text("utf-8-sig"), path)
+        return fields.from_text(Path(path).read_bytes(), path)
     except (OSError, UnicodeError) as error:
         raise UsageError(f"--config {path} cannot be read ({error}). Give it a .pbtxt file, in UTF-8.") from None
