@@ -1,4 +1,4 @@
-"""Writes folders for Triton's TensorFlow backend into the repository `old`. Run it, so that no test imports TensorFlow."""
+"""A program that writes folders for the TensorFlow backend into the repository `old`."""
 
 from pathlib import Path
 
