@@ -18,7 +18,7 @@ G = TypeVar("G")
 LEAST_CAPABILITY = {"fp32": 0.0, "tf32": 8.0, "fp16": 0.0, "bf16": 8.0, "int8": 0.0, "fp8": 8.9}
 PRECISIONS = tuple(LEAST_CAPABILITY)
 PROBES = (
-    *("length", "scale", "negate", "zero", "outlier", "offset"),
+    *("length", "scale", "negate", "zero", "outlier", "offset", "nan"),
     *("integer", "mask", "scalar", "text", "mixed", "trace"),
     *("threshold", "missing", "category"),
 )
@@ -101,7 +101,9 @@ class ModelOptions:
     )
     shape: tuple[str, ...] = repeated(str, "NAME:MIN:OPT:MAX", "an input's range, as in x:1:16:64", packed=True)
     state: tuple[str, ...] = repeated(values.pair, "INPUT=OUTPUT", "keep this tensor on the server within a sequence")
-    check_nan: bool = switch("fail what treats NaN in an input otherwise than the model", needs_model=True)
+    check_nan: bool = switch(
+        "require the model's own answer to NaN in an input, where an error would do", needs_model=True
+    )
     step_timeout: float = option(
         900.0, above_zero, "SECONDS", "limit for loading, and for each conversion (default: {:g})"
     )
@@ -185,6 +187,9 @@ class CandidateOptions:
         0.3, share, "X", "share of a lower precision's nodes that may stay in fp32 (default: {})", packed=True
     )
     static_shapes: bool = switch("build TensorRT plans for the samples' shapes alone", packed=True)
+    cache_mb: int = option(
+        1024, positive, "MIB", "the keys and values that each instance of a chat model keeps (default: {})", packed=True
+    )
     no_cache: bool = switch("convert and measure again, even what has not changed", keyed=False)
 
 

@@ -146,7 +146,7 @@ def _replica(release: Release, request: Request) -> _Replica:
     share = min(1.0, cpus / wanted)  # of the rate that was measured
     if on_gpu:
         share = gpus / max(1, record.server.gpus)
-    return _Replica(cpus, gpus, share * record.trial.throughput, wanted)
+    return _Replica(cpus, gpus, share * (record.trial.throughput if record.trial else 1.0), wanted)
 
 
 def _stage_instances(record: Manifest) -> int:
@@ -254,7 +254,7 @@ def _caveats(record: Manifest, image: str, request: Request, replicas: int, repl
         )
     elif record.runs_code and image == DEFAULT_IMAGE:
         notes.append("The model runs Python code. Pass --image with an image that has its requirements.txt installed.")
-    if request.target_throughput:
+    if request.target_throughput and record.trial:
         hardware = f"{server.gpus} x {server.gpu}" if gpus else record.hardware.get("cpu")
         notes.append(
             f"{count(replicas, 'replica')} for {request.target_throughput:g} samples/s, each at up to "
