@@ -14,6 +14,7 @@ from typing import IO, Protocol
 
 from repo_builder.domain import ServerInfo
 from repo_builder.errors import RepoBuilderError, UnavailableError, brief
+from repo_builder.servers import leftovers
 from repo_builder.system.processes import Guarded, how_it_ended
 from repo_builder.triton.client import Client
 
@@ -111,6 +112,7 @@ def running(
         with (
             log.open("ab") as file,
             _plainly_named(repository) as path,
+            leftovers.removed_afterwards(),
             launcher.launch(path, ports, arguments, file) as process,
             contextlib.closing(Client(f"{address}:{ports.grpc}", timeout)) as client,
         ):

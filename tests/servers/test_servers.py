@@ -5,12 +5,14 @@ import os
 import re
 import shutil
 import sys
+import urllib.error
+import urllib.request
 from pathlib import Path
 
 import numpy as np
 import pytest
 import stand_ins
-from helpers import DOUBLE, ROOT, UNPROBED, build_cli, cli, scaling_graph, write
+from helpers import DOUBLE, ROOT, UNPROBED, build_cli, cli, scaling_graph, serve, write
 from models import text_model
 from stand_ins import fake_gpus, on_path, program
 
@@ -19,7 +21,7 @@ from repo_builder.backends import BACKENDS
 from repo_builder.commands.doctor import diagnose
 from repo_builder.errors import UnavailableError, UsageError
 from repo_builder.options import make_options
-from repo_builder.servers import choice, cuda_check, embedded, engines, gpu, inventory, local
+from repo_builder.servers import choice, cuda_check, embedded, engines, gpu, inventory, leftovers, local
 from repo_builder.servers.container import DEFAULT_IMAGE
 from repo_builder.servers.server import CannotHost, running
 from repo_builder.triton import config
@@ -66,6 +68,28 @@ def test_a_server_on_another_python_takes_the_source_route(home):
     assert run.json["promoted"] == "python-source-fp32", run.stderr
     assert run.candidates["python-fp32"]["status"] == "skipped"
     assert "runs Python 3.6" in run.candidates["python-fp32"]["reason"]
+
+
+def test_the_embedded_server_survives_a_large_body_that_is_sent_as_a_form():
+    Path("empty").mkdir()
+    with serve("empty") as server:
+        body = json.dumps({"text_input": "a" * 9_000_000}).encode()  # urllib calls it a form, as curl does
+        with pytest.raises(urllib.error.HTTPError) as raised:
+            urllib.request.urlopen(f"{server.http_url}/v2/models/absent/generate", body)
+        assert "absent" in json.load(raised.value)["error"]
+        assert server.death() is None
+
+
+@pytest.mark.unit
+@pytest.mark.parametrize("another_runs", [False, True])
+def test_a_killed_servers_empty_folder_is_removed_unless_it_may_be_anothers(monkeypatch, another_runs):
+    monkeypatch.setattr(leftovers, "_folders", lambda: set(Path().iterdir()))
+    monkeypatch.setattr(leftovers, "_is_a_triton_running", lambda: another_runs)
+    Path("older").mkdir()
+    with leftovers.removed_afterwards():
+        Path("empty").mkdir()
+        write("filled/file", "")
+    assert (Path("older").exists(), Path("filled").exists(), Path("empty").exists()) == (True, True, another_runs)
 
 
 def test_auto_prefers_a_local_triton_and_finds_its_gpus(home, monkeypatch):
