@@ -8,7 +8,7 @@ from repo_builder.domain import Turn
 from repo_builder.errors import RepoBuilderError, UsageError
 from repo_builder.runtime.rows import join, rows_of, take_rows
 from repo_builder.runtime.structure import Arrays, Node, tensors
-from repo_builder.triton.client import Model
+from repo_builder.triton.client import Model, RequestError
 
 
 class Conversation:
@@ -17,30 +17,47 @@ class Conversation:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._first_id = Turn.new_sequence()
-        self._last_rows: list[Arrays] = []
-        self._is_over = False
+        self._last_rows: list[Arrays] = []  # of the last step that was answered
+        self._first_rows: list[Arrays] = []  # which open the sequences on the server even if they are refused
+        self._why_over: str | None = None
 
     def send(self, inputs: Arrays) -> Arrays:
+        """A step that the server refuses leaves the sequence as it was. After any other failure, it is over."""
         rows = [inputs]
         if self._model.config.max_batch_size:
             rows = [take_rows(inputs, row, row + 1) for row in range(rows_of(inputs))]
-        if self._is_over:
-            raise UsageError("this sequence has ended. Start another with served.sequence().")
+        if self._why_over:
+            raise UsageError(f"{self._why_over}. Start another with served.sequence().")
+        if not rows:
+            raise UsageError("this step has no rows. Send one for each sequence.")
         if self._last_rows and len(rows) != len(self._last_rows):
             raise UsageError(f"this sequence began with {len(self._last_rows)} rows. Send as many in each step.")
-        is_first = not self._last_rows
-        self._last_rows = rows
-        return join(self._send_rows(start=is_first, end=False))
 
-    def _send_rows(self, *, start: bool, end: bool) -> list[Arrays]:
-        turns = [Turn(self._first_id + row, start, end) for row in range(len(self._last_rows))]
-        return self._model.in_sequences(self._last_rows, turns)
+        is_first = not self._last_rows
+        if is_first:
+            self._first_rows = rows
+        self._why_over = "a step of this sequence failed in a way that leaves its state unknown"
+        outcomes = self._model.outcomes(rows, self._turns(len(rows), start=is_first, end=False))
+        errors = [outcome for outcome in outcomes if isinstance(outcome, RequestError)]
+        if not errors:
+            self._last_rows = rows
+        # If only some rows were refused, the others are now a step ahead.
+        is_refused_whole = len(errors) == len(rows) and all(error.is_refusal for error in errors)
+        if not errors or is_refused_whole:
+            self._why_over = None
+        if errors:
+            raise errors[0]
+        return join([outcome for outcome in outcomes if not isinstance(outcome, RequestError)])
+
+    def _turns(self, rows: int, *, start: bool, end: bool) -> list[Turn]:
+        return [Turn(self._first_id + row, start, end) for row in range(rows)]
 
     def close(self) -> None:
         """Only a request can end a sequence. So the last is sent again, and its answer dropped."""
-        self._is_over = True
+        self._why_over = "this sequence has ended"
+        rows = self._last_rows or self._first_rows
         with contextlib.suppress(RepoBuilderError):  # it has expired, or will
-            self._send_rows(start=False, end=True)
+            self._model.outcomes(rows, self._turns(len(rows), start=False, end=True))
 
 
 def without_states(layout: Mapping[str, Any]) -> Mapping[str, Any]:

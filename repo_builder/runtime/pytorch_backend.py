@@ -65,9 +65,12 @@ def _scripted(
     import torch
 
     arguments = [argument.name for argument in module.forward.schema.arguments[1:]]  # type: ignore[attr-defined]
-    inputs = [tensor["name"] for tensor in config["input"]]
+    batching = config.get("sequence_batching") or {}
+    states = batching.get("state", ())
+    inputs = [tensor["name"] for tensor in (*config["input"], *batching.get("control_input", ()))]
+    inputs += [state["input_name"] for state in states]
     inputs_in_order = [name for _, name in sorted(zip(positions(inputs, arguments), inputs, strict=True))]
-    output_names = [tensor["name"] for tensor in config["output"]]
+    output_names = [tensor["name"] for tensor in config["output"]] + [state["output_name"] for state in states]
     outputs = dict(zip(output_names, positions(output_names), strict=True))
     optimise = not _is_on(config, "DISABLE_OPTIMIZED_EXECUTION")
 

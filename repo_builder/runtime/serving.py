@@ -66,6 +66,14 @@ class Responder:
         }
 
     def __call__(self, requests: Sequence[pb_utils.InferenceRequest]) -> list[pb_utils.InferenceResponse]:
+        if not self._states.outputs:
+            return self._check_and_answer(requests)
+        self._states.start_sequences(requests)
+        responses = self._check_and_answer(requests)
+        self._states.end_sequences(requests)
+        return responses
+
+    def _check_and_answer(self, requests: Sequence[pb_utils.InferenceRequest]) -> list[pb_utils.InferenceResponse]:
         if not self._check:
             return self._answer_all(requests)
         responses: dict[int, pb_utils.InferenceResponse] = {}
@@ -115,12 +123,13 @@ class Responder:
         parts = [self._inputs_of(request) for request in requests]
         outputs = self._run(self._merged(parts))
         pieces = {name: self._split(name, outputs[name], parts) for name in self._dtypes}
-        if self._states.outputs:
-            self._keep_states(requests, outputs)
-        return [
+        responses = [
             pb_utils.InferenceResponse([pb_utils.Tensor(name, arrays[number]) for name, arrays in pieces.items()])
             for number in range(len(requests))
         ]
+        if self._states.outputs:  # last, so that a step which fails leaves its state as it was
+            self._keep_states(requests, outputs)
+        return responses
 
     def _inputs_of(self, request: pb_utils.InferenceRequest) -> Arrays:
         if id(request) in self._checked:

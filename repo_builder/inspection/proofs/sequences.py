@@ -12,6 +12,7 @@ from repo_builder.domain import Signature
 from repo_builder.errors import BuildError, UsageError
 from repo_builder.inspection.loading import first_run
 from repo_builder.inspection.loading.samples import Samples
+from repo_builder.inspection.probing import refused
 from repo_builder.inspection.probing.native_answers import Answered, NativeAnswers
 from repo_builder.inspection.probing.probes import Probe
 from repo_builder.interfaces import LoadedModel
@@ -22,6 +23,7 @@ from repo_builder.runtime.structure import Arrays, Node, is_flexible, tensors
 
 _SEQUENCES = 32
 _LONGEST = 96  # steps in one of them
+_MOST_REFUSED = 12  # first steps that the native model refuses
 _SECONDS = 6  # for one native run of them all
 
 
@@ -86,7 +88,7 @@ def _batch_axes(loaded_model: LoadedModel, drawn: Samples, states: Sequence[str]
 
 def paired(native: NativeModel, options: ModelOptions) -> dict[str, str]:
     """Mark the outputs that the states become, and return them by input."""
-    states = {}
+    next_values: dict[str, Node] = {}
     for pair in options.state:
         given, _, returned = pair.partition("=")
         inputs = _named(given, native.layout["call"], "input")
@@ -95,12 +97,29 @@ def paired(native: NativeModel, options: ModelOptions) -> dict[str, str]:
             raise UsageError(f"--state {given}={returned}: the two differ in form. Pair an input with its next value.")
         for before, after in zip(inputs, outputs, strict=True):
             after.update({key: before[key] for key in ("state", "batch_axis") if key in before})
-            states[before["name"]] = after["name"]
-    if states and all("state" in node for _, node in tensors(native.layout["result"])):
+            next_values[before["name"]] = after
+    if next_values and all("state" in node for _, node in tensors(native.layout["result"])):
         raise UsageError("--state names every output, so an answer would be empty. Return the state twice.")
-    if len(set(states.values())) < len(states):
+    if len({node["name"] for node in next_values.values()}) < len(next_values):
         raise UsageError("--state names one output twice. Return it once for each input.")
-    return states
+    _name_in_the_same_order(next_values, native.layout)
+    return {name: node["name"] for name, node in next_values.items()}
+
+
+def _name_in_the_same_order(next_values: Mapping[str, Node], layout: Node) -> None:
+    """Triton gives the first output by name to the first input by name, and so on, whatever the config pairs.
+
+    So where the two orders differ, the outputs are named after their inputs. No client sees these names.
+    """
+    outputs = [next_values[name]["name"] for name in sorted(next_values)]
+    if outputs == sorted(outputs):
+        return
+    taken = [node["name"] for side in ("call", "result") for _, node in tensors(layout[side])]
+    prefix = "next_"
+    while any(name.startswith(prefix) for name in taken):
+        prefix = f"next_{prefix}"
+    for name, node in next_values.items():
+        node["name"] = prefix + name
 
 
 def with_states(signature: Signature, states: dict[str, str], has_rows: bool) -> Signature:
@@ -114,6 +133,22 @@ def with_states(signature: Signature, states: dict[str, str], has_rows: bool) ->
                 f"{list(after.shape)}. Triton mixes up a state that grows, so give both one fixed shape and type."
             )
     return replace(signature, states=states, layout=signature.layout | {"sequence_rows": has_rows})
+
+
+def try_refused_as_first_steps(answers: NativeAnswers, states: Collection[str], *, has_rows: bool) -> None:
+    """Add to `answers.refused` some that a client can send as they are: one row, from a state of zeros."""
+    if not states:
+        return
+    probes = []
+    for item in refused.telling(answers.refused, thorough=answers.thorough)[:_MOST_REFUSED]:
+        inputs = item.probe.inputs
+        inputs = inputs | {name: np.zeros_like(inputs[name]) for name in states}
+        steps = [take_rows(inputs, row, row + 1) for row in range(min(4, rows_of(inputs)))] if has_rows else [inputs]
+        for row, step in enumerate(steps):
+            probes.append(Probe(item.probe.kind, f"row {row} of {item.probe.title}, as a first step", step))
+    afresh = replace(answers, dropped={}, not_taken=set(), refused=[], odd=[], unstable=[])
+    afresh.examine(probes)
+    answers.refused[:0] = afresh.refused[:_MOST_REFUSED]
 
 
 @dataclass(frozen=True)
