@@ -18,6 +18,7 @@ SOURCES = {
     "jax": "repo_builder.sources.jax",
     "generation": "repo_builder.sources.hub.generation",
     "folder": "repo_builder.sources.triton_folder",
+    "pipeline": "repo_builder.sources.pipeline",
     "hub": "repo_builder.sources.hub",
 }
 #: Roughly from the quickest to load to the slowest.
@@ -31,6 +32,7 @@ BACKENDS = {
     "vllm": "repo_builder.backends.vllm",
     "python": "repo_builder.backends.python",
     "original": "repo_builder.backends.original",
+    "pipeline": "repo_builder.backends.pipeline",
     "split": "repo_builder.backends.split",
 }
 

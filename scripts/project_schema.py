@@ -5,7 +5,7 @@ import json
 from tritonclient.grpc import model_config_pb2
 
 from repo_builder.options import OPTIONS
-from repo_builder.options.project import KEYS
+from repo_builder.options.project import KEYS, NOT_FOR_PIPELINES
 
 definitions = {}
 
@@ -52,7 +52,17 @@ def of_key(name, key):
 
 definitions["options"] = table({name: of_key(name, key) for name, key in KEYS.items()})
 options = {"$ref": "#/definitions/options"}
-sections = {"defaults": options, "models": named(options)}
+definitions["names"] = named({"anyOf": [{"type": "string"}, {"$ref": "#/definitions/names"}]})
+names = {"$ref": "#/definitions/names"}
+step = {**table({"model": {"type": "string"}, "inputs": names, "outputs": names}), "required": ["model"]}
+steps = {
+    "description": "the models to join, with the pipeline's names for their tensors",
+    "type": "array",
+    "items": step,
+}
+shared = {name: {"$ref": f"#/definitions/options/properties/{name}"} for name in KEYS if name not in NOT_FOR_PIPELINES}
+definitions["pipeline"] = table({"steps": steps, **shared})
+sections = {"defaults": options, "models": named(options), "pipelines": named({"$ref": "#/definitions/pipeline"})}
 head = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "build-repo.toml"}
 parts = [f"  {json.dumps(name)}: {json.dumps(schema)}" for name, schema in definitions.items()]
 whole = json.dumps({**head, **table({**sections, "env": named(table(sections))})})

@@ -1,6 +1,6 @@
-"""Build every model in build-repo.toml, or those named. Unchanged models are
-skipped, and one that fails does not stop the others. Any flag of build-repo
-itself may be added, and wins over the file."""
+"""Build every model and pipeline in build-repo.toml, or those named. Unchanged
+ones are skipped, and one that fails does not stop the others. Any flag of
+build-repo itself may be added, and wins over the file."""
 
 import argparse
 
@@ -16,7 +16,9 @@ PROG = "build-repo build"
 
 def add_flags(parser: Parser) -> None:
     parser.usage = f"{PROG} [NAME...] [--env ENV] [flags]"
-    parser.add_argument("models", metavar="NAME", nargs="*", help="as in [models.NAME] (default: all)")
+    parser.add_argument(
+        "models", metavar="NAME", nargs="*", help="as in [models.NAME] or [pipelines.NAME] (default: all)"
+    )
     parsing.add_project_flags(parser)
     listed = len(parser._actions)
     for group in GROUPS:

@@ -1,6 +1,5 @@
-"""build-repo.toml: a project's models, each as a layer of options."""
+"""build-repo.toml: a project's models and pipelines, each as a layer of options."""
 
-import difflib
 import json
 import os
 import re
@@ -13,11 +12,12 @@ from typing import Any
 import tomli
 
 from repo_builder.errors import UsageError, brief
-from repo_builder.options import OPTIONS, BuildOptions, values
+from repo_builder.options import OPTIONS, BuildOptions, CandidateOptions, LimitOptions, options_of, values
+from repo_builder.options.pipeline import MOST_STEPS, PipelineError, PipelineStep, in_running_order, nearest
 
 FILE = "build-repo.toml"
 _MOST_BYTES = 1 << 20
-_SECTIONS = ("defaults", "models")
+_SECTIONS = ("defaults", "models", "pipelines")
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", Path: "string", dict: "object"}
 _NOUNS = {"boolean": "true or false", "integer": "a whole number", "number": "a number", "string": "text in quotes"}
 Table = dict[str, Any]
@@ -50,25 +50,33 @@ KEYS = {
     **{name: _key(_HINTS[name], option.help) for name, option in OPTIONS.items()},
     "config": Key("object", "fields of Triton's ModelConfig, or the name of a .pbtxt file with them"),
 }
+#: These decide how one model is made. A pipeline joins models that are made already.
+NOT_FOR_PIPELINES = frozenset(
+    {"model", "task", "state", "batch_limit", *options_of(CandidateOptions), *options_of(LimitOptions)} - {"no_cache"}
+)
+STEP_KEYS = ("model", "inputs", "outputs")
 
 
 @dataclass(frozen=True)
 class Entry:
-    model: Path | str
+    """A model, or a pipeline of models."""
+
+    model: Path | str | None  # None for a pipeline
     options: Table  # a layer for `make_options`
+    steps: tuple[PipelineStep, ...] = ()
 
 
 @dataclass(frozen=True)
 class Project:
     file: Path
-    models: dict[str, Entry]
+    models: dict[str, Entry]  # and then the pipelines
     environments: tuple[str, ...]
     configs: dict[str, Table]  # every `config` table, in any environment, by its place in the file
 
     def chosen(self, names: Collection[str]) -> dict[str, Entry]:
         for name in names:
             if name not in self.models:
-                raise UsageError(f"{self.file} has no model {name}.{_nearest(name, self.models)}")
+                raise UsageError(f"{self.file} has no model {name}.{nearest(name, self.models)}")
         return {name: self.models[name] for name in names or self.models}
 
 
@@ -78,6 +86,7 @@ class _Section:
 
     defaults: Table
     models: dict[str, Table]
+    pipelines: dict[str, Table]
 
 
 def find(stated: Path | None = None) -> Path:
@@ -102,29 +111,58 @@ def load(file: Path, environment: str | None = None) -> Project:
     if environment in environments:
         sections.append(environments[environment])
     elif environment is not None:
-        raise UsageError(f"{file} has no [env.{environment}].{_nearest(environment, environments)}")
+        raise UsageError(f"{file} has no [env.{environment}].{nearest(environment, environments)}")
     names = dict.fromkeys(name for section in sections for name in section.models)
-    models = {name: _entry(file, name, sections) for name in names}
+    models = {name: _model_entry(file, name, sections) for name in names}
     if not models:
         raise UsageError(f'{file} lists no model. Add [models.NAME], with model = "FILE".')
+    for name in dict.fromkeys(name for section in sections for name in section.pipelines):
+        models[name] = _pipeline_entry(file, name, sections, names)
     if len({(entry.options["output"], entry.options["name"]) for entry in models.values()}) < len(models):
         raise UsageError(f"{file} gives two models one `name`. Change one.")
     return Project(file, models, tuple(environments), reader.configs)
 
 
-def _entry(file: Path, name: str, sections: list[_Section]) -> Entry:
-    """A later layer wins, but `config` tables add up, and `args` are merged key by key."""
-    options: Table = {"name": name, "output": file.parent / BuildOptions.output, "config": (), "model_args": {}}
-    for section in sections:
-        for layer in (section.defaults, section.models.get(name, {})):
-            config = (*options["config"], *layer.get("config", ()))
-            arguments = _deep(options["model_args"], layer.get("args", {}))
-            options |= {**layer, "config": config, "model_args": arguments}
-    options.pop("args", None)
+def _model_entry(file: Path, name: str, sections: list[_Section]) -> Entry:
+    layers = [layer for section in sections for layer in (section.defaults, section.models.get(name, {}))]
+    options = _merged(file, name, layers)
     if "model" not in options:
         raise UsageError(f'{file}: [models.{name}] has no `model`. Add one, as in model = "{name}.py".')
-    values.check_name(options["name"])
     return Entry(options.pop("model"), options)
+
+
+def _pipeline_entry(file: Path, name: str, sections: list[_Section], models: Collection[str]) -> Entry:
+    place = f"{file}: [pipelines.{name}]"
+    if name in models:
+        raise UsageError(f"{place} has the name of a model. Rename one of them.")
+    layers = []
+    for section in sections:
+        shared = {key: value for key, value in section.defaults.items() if key not in {*NOT_FOR_PIPELINES, "args"}}
+        layers += [shared, section.pipelines.get(name, {})]
+    options = _merged(file, name, layers)
+    if not options.get("steps"):
+        raise UsageError(f'{place} has no `steps`. Add them, as in steps = [{{ model = "{min(models)}" }}].')
+    steps: tuple[PipelineStep, ...] = options.pop("steps")
+    for step in steps:
+        if step.model not in models:
+            raise UsageError(f"{place}: {step} is not under [models].{nearest(step.model, models)}")
+    try:
+        in_running_order(steps)
+    except PipelineError as error:
+        raise PipelineError(f"{place}: {error}") from None
+    return Entry(None, options, steps)
+
+
+def _merged(file: Path, name: str, layers: list[Table]) -> Table:
+    """A later layer wins, but `config` tables add up, and `args` are merged key by key."""
+    options: Table = {"name": name, "output": file.parent / BuildOptions.output, "config": (), "model_args": {}}
+    for layer in layers:
+        config = (*options["config"], *layer.get("config", ()))
+        arguments = _deep(options["model_args"], layer.get("args", {}))
+        options |= {**layer, "config": config, "model_args": arguments}
+    options.pop("args", None)
+    values.check_name(options["name"])
+    return options
 
 
 def _parsed(file: Path) -> Table:
@@ -147,16 +185,27 @@ def _deep(base: Mapping[str, Any], over: Mapping[str, Any]) -> Table:
     return {**base, **over, **{key: _deep(base[key], value) for key, value in both.items()}}
 
 
-def _nearest(word: str, known: Collection[str]) -> str:
-    return "".join(f" Did you mean {key}?" for key in difflib.get_close_matches(word, known, 1, 0))
-
-
 def _advice(unknown: str, keys: Collection[str]) -> str:
+    if unknown in KEYS and "steps" in keys:
+        return " It is for one model, so put it under [models.NAME]."
     if unknown in KEYS:
         return " Put it under [defaults] or [models.NAME]."
     if "args" in keys:
-        return f"{_nearest(unknown, keys)} The model file's own parameters go in `args`."
-    return _nearest(unknown, keys)
+        return f"{nearest(unknown, keys)} The model file's own parameters go in `args`."
+    return nearest(unknown, keys)
+
+
+def _tensor_names(given: object, place: str, prefix: str = "") -> dict[str, str]:
+    """A model's tensor may be called `batch.ids`, which TOML reads as a table within a table unless it is quoted."""
+    if not isinstance(given, dict) or not given:
+        raise UsageError(f'{place} must give the pipeline\'s name for each tensor, as in {{ x = "query" }}.')
+    names = {}
+    for key, value in given.items():
+        if isinstance(value, str) and value.strip():
+            names[prefix + key] = value
+        else:
+            names |= _tensor_names(value, place, f"{prefix}{key}.")
+    return names
 
 
 class _Reader:
@@ -186,7 +235,31 @@ class _Reader:
         models = self.table(table.get("models", {}), f"{prefix}models")
         defaults = self._layer(table.get("defaults", {}), f"{prefix}defaults", KEYS.keys() - {"name"})
         layers = {name: self._layer(layer, f"{prefix}models.{name}", KEYS) for name, layer in models.items()}
-        return _Section(defaults, layers)
+        stated = self.table(table.get("pipelines", {}), f"{prefix}pipelines")
+        pipelines = {name: self._pipeline(layer, f"{prefix}pipelines.{name}") for name, layer in stated.items()}
+        return _Section(defaults, layers, pipelines)
+
+    def _pipeline(self, given: object, place: str) -> Table:
+        table = self.table(given, place, {*KEYS, "steps"} - NOT_FOR_PIPELINES)
+        if "steps" not in table:
+            return self._layer(table, place, KEYS)
+        steps = table.pop("steps")
+        if not isinstance(steps, list) or not all(isinstance(step, dict) for step in steps):
+            raise UsageError(f'{self._file}: {place}.steps must be a list of tables, as in [{{ model = "NAME" }}].')
+        if len(steps) > MOST_STEPS:
+            raise UsageError(f"{self._file}: {place} has over {MOST_STEPS} steps. Join some of its models into one.")
+        parsed = tuple(self._step(step, number, f"{place}.steps") for number, step in enumerate(steps, start=1))
+        return {**self._layer(table, place, KEYS), "steps": parsed}
+
+    def _step(self, given: Table, number: int, place: str) -> PipelineStep:
+        step = self.table(given, place, STEP_KEYS)
+        where = f"{self._file}: step {number} of {place}"
+        if not isinstance(step.get("model"), str):
+            raise UsageError(f'{where} names no model. Add model = "NAME", as in [models.NAME].')
+        names = {
+            side: _tensor_names(step[side], f"{where}: `{side}`") for side in ("inputs", "outputs") if side in step
+        }
+        return PipelineStep(number, step["model"], names.get("inputs"), names.get("outputs"))
 
     def _layer(self, given: object, place: str, keys: Collection[str]) -> Table:
         return {key: self._value(key, value, f"{place}.{key}") for key, value in self.table(given, place, keys).items()}

@@ -31,7 +31,8 @@ def test_a_package_carries_no_path_and_nothing_that_chooses_what_runs():
     packed = {name for name, option in OPTIONS.items() if option.packed}
     gate = {field.name for field in fields(GateOptions)}
     limits = {field.name for field in fields(LimitOptions)}
-    assert packed == gate | limits | {"batch_sizes", "shape", "precisions", "max_fallback_ratio", "static_shapes"}
+    others = {"batch_sizes", "shape", "precisions", "max_fallback_ratio", "static_shapes", "cache_mb"}
+    assert packed == gate | limits | others
 
 
 def test_a_new_limit_of_the_gate_takes_a_new_manifest_format():

@@ -14,6 +14,7 @@ from repo_builder.errors import UsageError
 from repo_builder.inspection.loading import flags, opening, sample_files
 from repo_builder.inspection.loading.sample_files import drawing
 from repo_builder.interfaces import AdoptedFolder, GivenSamples, Interface, LoadedModel, ModelCode
+from repo_builder.interfaces.pipeline import Pipeline
 from repo_builder.options import BuildOptions, ModelOptions
 from repo_builder.options.flags import Parser
 from repo_builder.runtime.frames import is_frame
@@ -54,7 +55,7 @@ class _Code:
         return [function for function in (self.get_model, self.get_samples) if function]
 
 
-Given = Path | str | InMemory | AdoptedFolder  # a str is a name on the Hub
+Given = Path | str | InMemory | AdoptedFolder | Pipeline  # a str is a name on the Hub
 
 
 def check_source(source: Given, options: ModelOptions) -> None:
