@@ -62,7 +62,7 @@ def _gate_of(adopted: AdoptedFolder, version: int, latest: Gate, folder: Path, t
             answered.append(case)
 
     what = f"version {version} of {adopted.name}"
-    reference = replace(latest.reference, cases=tuple(answered), nan_cases=(), has_verify=False)
+    reference = replace(latest.reference.with_only(answered), has_verify=False)
     if not reference.samples:
         raise BuildError(f"{what} rejects every sample, so it cannot be checked. Add some that it takes.")
     scales = typical_scales([store.answer(case) for case in reference.samples])

@@ -98,11 +98,7 @@ def _read_result(package: Archive, folder: Path) -> BuildResult:
         raise refusal(package.path, f"its results cannot be read ({brief(str(error), 120)})") from None
     if not (result.reference and result.options and all(reference.samples for reference in _references(result))):
         raise refusal(package.path, "it has no samples")
-    cases = [
-        case
-        for reference in _references(result)
-        for case in (*reference.cases, *reference.nan_cases, *reference.sequences)
-    ]
+    cases = [case for reference in _references(result) for case in reference.all_cases]
     for name in (*(case.id for case in cases), *(candidate.name for candidate in result.candidates)):
         try:
             check_name(name)  # these become file names
@@ -185,7 +181,7 @@ def _check_cases(path: Path, reference: Reference, store: CaseStore) -> None:
             with zipfile.ZipFile(file) as arrays:
                 if sum(entry.file_size for entry in arrays.infolist()) > file.stat().st_size:
                     raise ValueError(f"{file.name} unpacks to over the limit of its own size")
-        for case in (*reference.cases, *reference.nan_cases, *reference.sequences):
+        for case in reference.all_cases:
             store.inputs(case)
             store.answer(case)
     except Exception as error:

@@ -68,8 +68,6 @@ def confirm(maker: CandidateMaker, search: Search) -> tuple[Candidate, tuple[str
 
 
 def _notes_from_the_gate(winner: Candidate) -> Iterator[str]:
-    if nan_notes := [check.nan_note for check in winner.checks if check.nan_note]:
-        yield f"{winner.name} {nan_notes[-1]}"
     for check in winner.checks:
         if check.note:
             yield f"{winner.name} {check.note}"

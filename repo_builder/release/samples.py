@@ -35,7 +35,7 @@ def save(folder: Path, gate: Gate, record: Manifest) -> None:
     folder.mkdir()
     for case in (*cases, *gate.reference.sequences):
         CaseStore(folder).save(case, gate.store.inputs(case), gate.store.answer(case))
-    kept = replace(gate.reference, cases=tuple(cases), nan_cases=(), has_verify=False)
+    kept = replace(gate.reference.with_only(cases), has_verify=False)
     stored.save(folder / _FILE, kept, kept.signature.format_version)
 
 

@@ -9,8 +9,8 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelWarmup
-from tritonclient.utils import deserialize_bytes_tensor
+from tritonclient.grpc.model_config_pb2 import TYPE_BF16, ModelConfig, ModelWarmup
+from tritonclient.utils import deserialize_bytes_tensor, triton_to_np_dtype
 
 from repo_builder.runtime.structure import Array
 from repo_builder.triton.client import Model, RequestError, numpy_type
@@ -40,6 +40,8 @@ def send(model: Model, config: ModelConfig, read: Callable[[str], bytes]) -> Non
 def _array(tensor: ModelWarmup.Input, read: Callable[[str], bytes], rows: int | None) -> Array:
     """Zeros stand in for `random_data` too: they warm a model up as well, and are a valid index."""
     dtype = np.dtype(numpy_type(tensor.data_type))
+    if tensor.data_type == TYPE_BF16:  # as its file has it
+        dtype = np.dtype(triton_to_np_dtype("BF16"))
     values: Array
     if not tensor.input_data_file:
         values = np.full(tensor.dims, b"" if dtype.kind == "O" else 0, dtype)
