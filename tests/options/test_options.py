@@ -37,7 +37,7 @@ def test_a_package_carries_no_path_and_nothing_that_chooses_what_runs():
 
 def test_a_new_limit_of_the_gate_takes_a_new_manifest_format():
     """An older build-repo drops the keys that it does not know, and would check a release without that limit."""
-    limits = dict.fromkeys((1, 2, 3, 4), "atol rtol max_l2 min_cosine min_top1 max_metric_drop skip_probes")
+    limits = dict.fromkeys((1, 2, 3, 4, 5), "atol rtol max_l2 min_cosine min_top1 max_metric_drop skip_probes")
     assert [field.name for field in fields(GateOptions)] == limits[manifest.FORMAT].split()
 
 

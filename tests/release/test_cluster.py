@@ -174,11 +174,11 @@ def test_flags_size_a_replica(capfd):
 def test_a_plan_is_held_to_its_kind_of_gpu(objections):
     release(2, server=GPU)
     promoted = history.promoted(workspace())
-    plan = replace(promoted, manifest=replace(promoted.manifest, backend="tensorrt"))
-    deployment = next(yaml.safe_load_all(cluster.render(plan, cluster.Request("kubernetes", "s3://b")).text))
+    plan = replace(promoted, manifest=replace(promoted.manifest, backend="tensorrt", files={"1/model.plan": ""}))
+    deployment = next(yaml.safe_load_all(cluster.render("m", [plan], cluster.Request("kubernetes", "s3://b")).text))
     assert objections(deployment) is None
     assert list(deployment["spec"]["template"]["spec"]["nodeSelector"].values()) == ["8", "6"]
-    assert "kubernetes.podspec-nodeselector" in cluster.render(plan, cluster.Request("kserve", "s3://b")).text
+    assert "kubernetes.podspec-nodeselector" in cluster.render("m", [plan], cluster.Request("kserve", "s3://b")).text
 
 
 def test_an_image_that_did_not_check_the_release_is_marked():
@@ -240,7 +240,7 @@ def test_a_pod_that_fetches_weights_gets_the_token_by_name_and_a_place_for_them(
     release(2)
     promoted = history.promoted(workspace())
     fetching = replace(promoted, manifest=replace(promoted.manifest, fetched_bytes=14 << 30))
-    text = cluster.render(fetching, cluster.Request(kind, "s3://b/m")).text
+    text = cluster.render("m", [fetching], cluster.Request(kind, "s3://b/m")).text
     first = next(yaml.safe_load_all(text))
     if kind == "kserve":
         pod, container = first["spec"]["predictor"], first["spec"]["predictor"]["model"]
@@ -260,5 +260,71 @@ def test_a_pod_has_memory_for_the_weights_that_its_engine_fetches():
     release(2)
     promoted = history.promoted(workspace())
     fetching = replace(promoted, manifest=replace(promoted.manifest, fetched_bytes=14 << 30))
-    text = cluster.render(fetching, cluster.Request("kubernetes", "s3://b/m")).text
+    text = cluster.render("m", [fetching], cluster.Request("kubernetes", "s3://b/m")).text
     assert int(re.search(r"memory: (\d+)Mi", text)[1]) > 2 * 14 * 1024
+
+
+CPUS = ServerInfo("container", "2.71.0", 8, "cpu", IMAGE)
+
+
+def limits_of(deployment):
+    return deployment["spec"]["template"]["spec"]["containers"][0]["resources"]["limits"]
+
+
+def test_a_whole_repository_is_one_deployment_that_triton_runs(capfd, objections):
+    for name, factor in [("a", 2), ("b", 3)]:
+        release(factor, name=name)
+    documents = manifests(capfd, "kubernetes")
+    assert [objections(document) for document in documents] == [None] * 3
+    assert documents[0]["metadata"]["name"] == "model-repository"
+    [container] = documents[0]["spec"]["template"]["spec"]["containers"]
+    arguments = [argument.replace("$(POD_UID)", "1234") for argument in container["args"][2:]]
+    with triton_in_mode(Path("model_repository").absolute(), *arguments) as (grpc, http):
+        assert status(http + container["readinessProbe"]["httpGet"]["path"]) == 200
+        assert sorted(Client(grpc).loaded()) == ["a", "b"]
+
+    release(4, name="b")  # any model's new release replaces the pods
+    pods = [one["spec"]["template"]["metadata"] for one in (documents[0], manifests(capfd, "kubernetes")[0])]
+    assert pods[0] != pods[1]
+    assert len(manifests(capfd, "kubernetes", "--all")) == 6
+    [service] = manifests(capfd, "kserve", "--together=search")
+    assert (service["metadata"]["name"], kserve_objections(service, "V1beta1InferenceService")) == ("search", [])
+
+
+def test_one_server_is_sized_from_all_its_models(capfd):
+    for name in "abc":
+        release(2, name=name, server=CPUS)  # each serves 100 samples a second on one core
+    alone = limits_of(manifests(capfd, "kubernetes", "--name=a")[0])
+    two = limits_of(manifests(capfd, "kubernetes", "--name=a", "--name=b", "--together=ab")[0])
+    three = limits_of(manifests(capfd, "kubernetes")[0])
+    assert [limits["cpu"] for limits in (alone, two, three)] == ["1", "2", "3"]
+    assert [limits["memory"] for limits in (alone, two, three)] == ["2816Mi", "3328Mi", "3840Mi"]
+
+    def replicas(*flags):
+        return manifests(capfd, "kubernetes", *flags)[0]["spec"]["replicas"]
+
+    assert replicas("--target-throughput=200") == 3  # each on its own core, at up to 70 a second
+    assert replicas("--target-throughput=200", "--cpus=1") == 9
+    assert replicas("--target-throughput=10", "--target-throughput=b=690") == 10  # b cannot use the others' cores
+    done = run(capfd, "manifests", "--kind=kserve", "--storage-uri=s3://b/m", "--target-throughput=d=5")
+    assert (done.code, "Choose from: a, b, c" in done.json["error"]) == (2, True)
+
+
+def test_models_that_were_checked_on_two_images_need_one_to_be_chosen(capfd):
+    release(2, name="a", server=CPUS)
+    release(2, name="b", server=replace(CPUS, image="other:1"))
+    done = run(capfd, "manifests", "--kind=kubernetes", "--storage-uri=s3://b/m")
+    assert (done.code, "b on other:1" in done.json["error"]) == (2, True)
+    pod = manifests(capfd, "kubernetes", "--image", IMAGE)[0]["spec"]["template"]
+    assert pod["metadata"]["annotations"]["build-repo/image"] == "unchecked"
+
+
+def test_the_api_runs_beside_triton_and_takes_its_key_from_a_secret(capfd, objections):
+    release(2)
+    documents = manifests(capfd, "kubernetes", "--api-image=team/api:1")
+    assert [objections(document) for document in documents] == [None] * 4
+    _, api = documents[0]["spec"]["template"]["spec"]["containers"]
+    assert api["env"][0]["valueFrom"]["secretKeyRef"] == {"name": "m-api", "key": "BUILD_REPO_API_KEY"}
+    assert [port["targetPort"] for port in documents[2]["spec"]["ports"]] == ["api"]
+    guarded = manifests(capfd, "kubernetes", "--api-image=team/api:1", "--behind-gateway")[0]
+    assert guarded["spec"]["template"]["spec"]["containers"][1]["args"] == ["--behind-gateway"]

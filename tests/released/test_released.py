@@ -62,6 +62,7 @@ def test_every_flag_is_still_there_and_read_the_same_way(command):
         for flag, action in parser._option_string_actions.items()
     }
     grown = {name: {"--name": "repeated"} for name in ("deploy", "manifests")}  # given once, it is read as it was
+    grown["manifests"]["--target-throughput"] = "repeated"
     assert now.items() >= (FLAGS["commands"][command] | grown.get(command, {})).items()
 
 
