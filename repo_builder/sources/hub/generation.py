@@ -193,6 +193,11 @@ def _halved_on_a_gpu(precision: str) -> Route:
 
 
 _HALVED = (_halved_on_a_gpu("fp16"), _halved_on_a_gpu("bf16"))
+#: For a GPU these wait a round, to see whether vLLM serves the model. A CPU has faster engines, so must name them.
+_IN_A_RUNNING_BATCH = (
+    _route("fp32", "cpu"),
+    *(replace(route, when=replace(route.when, round=1)) for route in (_route("fp32", "gpu"), *_HALVED)),
+)
 _IN_TF32 = Route(
     "",
     _as_it_is,
@@ -230,6 +235,7 @@ SOURCE = Source(
     exports={
         "callable": (_route("fp32", "cpu", "gpu"), _route("bf16", "cpu"), _IN_TF32, *_HALVED),
         "writer": (_route("fp32", "cpu", "gpu"), _route("int8", "cpu", "gpu"), *_HALVED),
+        "continuous writer": _IN_A_RUNNING_BATCH,
         "hub writer": (_route("fp32", "gpu"), *_HALVED),
     },
 )
