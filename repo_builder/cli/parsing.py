@@ -20,6 +20,7 @@ COMMANDS = {
     "init": "start a project: write build-repo.toml and a model file",
     "build": "build the models in build-repo.toml",
     "serve": "serve a repository until stopped",
+    "api": "serve the OpenAI API in front of any running Triton",
     "check": "run the accuracy gate against any running Triton",
     "compare": "sweep the last build's passing candidates with perf_analyzer",
     "deploy": "put the promoted version on a running Triton, or in a folder or object store",
