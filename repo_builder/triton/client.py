@@ -10,7 +10,7 @@ import queue
 import re
 import ssl
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from http.client import HTTPException
@@ -472,6 +472,10 @@ class Model:
     def together(self, requests: Sequence[Arrays]) -> list[Arrays]:
         results = self.client.infer_together(self.name, self.version, [self.to_wire(inputs) for inputs in requests])
         return [self._from_wire(result) for result in results]
+
+    def stream(self, inputs: Arrays) -> Generator[Arrays, None, None]:
+        """From a decoupled model, one request's responses as they come. Closing this cancels the request."""
+        yield from self.client.stream(self.name, self.version, inputs)
 
     def generate(self, requests: Sequence[Arrays]) -> list[list[Arrays] | Exception]:
         """From a decoupled model, all at once: each request's responses, or why it failed."""
