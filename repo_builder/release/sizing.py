@@ -58,12 +58,11 @@ def _stage_instances(record: Manifest) -> int:
 
 def runs_on_a_gpu(release: Release) -> bool:
     """A build on a GPU machine may still promote a model that is served on its CPU."""
-    for name in (release.manifest.model, *release.manifest.steps):
-        config = release.config(name)
-        is_a_plan = "tensorrt" in config.backend + config.platform
-        if is_a_plan or any(group.kind == group.KIND_GPU or group.gpus for group in config.instance_group):
-            return True
-    return False
+    record = release.manifest
+    if any(path.endswith(".plan") for path in record.files):  # a hand-written config need not say where that runs
+        return True
+    groups = [group for name in (record.model, *record.steps) for group in release.config(name).instance_group]
+    return any(group.kind == group.KIND_GPU or group.gpus for group in groups)
 
 
 def rate_alone(release: Release, replica: Replica) -> float:
