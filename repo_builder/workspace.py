@@ -15,6 +15,7 @@ from repo_builder.errors import UsageError
 from repo_builder.system import stored
 
 RESULT_FORMAT = 3
+SCRATCH = ".adopting-"
 _DEPTH = 4  # of .build-repo/REPOSITORY/NAME/builds, within the project
 
 
@@ -90,6 +91,17 @@ class Workspace:
 
     def is_last(self, result: BuildResult) -> bool:
         return bool(result.folder and result.folder.name == (self.root / "last-build").read_text())
+
+
+@contextlib.contextmanager
+def scratch_for(repository: Path) -> Iterator[Path]:
+    """A folder for work on several of its models. It lies beside their builds, so that files can be linked."""
+    home = Workspace(repository, "any").root.parent
+    home.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=home, ignore_cleanup_errors=True) as folder:
+        Path(folder).chmod(0o755)  # an image may run as another user
+        with FileLock(Path(folder, "running")):
+            yield Path(folder)
 
 
 def save_result(result: BuildResult) -> None:

@@ -100,7 +100,7 @@ def _tuned(written: Fields, facts: Fields, serving: ServingConfig) -> Fields:
         all_can_batch = all(_can_batch(other) for other in facts["configs"].values())
         if not facts["batched"]:
             config.pop("dynamic_batching", None)
-        elif _can_batch(config) and (config.get("max_batch_size") or all_can_batch):
+        elif _can_batch(config) and _may_merge(config) and (config.get("max_batch_size") or all_can_batch):
             _set_batching(config, serving)
     if "dynamic_batching" in config and serving.queue_delay_us:
         config["dynamic_batching"]["max_queue_delay_microseconds"] = serving.queue_delay_us
@@ -130,6 +130,13 @@ def _can_batch(config: Fields) -> bool:
     if config.get("max_batch_size"):
         return True
     return all(_starts_with_rows(tensor) for tensor in (*config.get("input", ()), *config.get("output", ())))
+
+
+def _may_merge(config: Fields) -> bool:
+    """On NVIDIA's backends, one bad index or string fails all the requests beside it. A conversion gets a guard."""
+    if "dynamic_batching" in config or config.get("backend") not in _THREADS:
+        return True
+    return all(tensor["data_type"].startswith(("TYPE_FP", "TYPE_BF")) for tensor in config.get("input", ()))
 
 
 def _starts_with_rows(tensor: Fields) -> bool:

@@ -12,8 +12,17 @@ _OF_A_CANDIDATE = ("name", "backend", "precision", "status", "reason", "max_abs_
 
 
 def of_build(result: BuildResult) -> dict[str, Any]:
+    if result.models:
+        return _of_one(result) | {"models": [_of_one(model) for model in result.models]}
+    return _of_one(result)
+
+
+def _of_one(result: BuildResult) -> dict[str, Any]:
     return {
         **{name: getattr(result, name) for name in _OF_THE_RESULT},
+        "status": result.status,
+        "unchecked": result.unchecked,
+        "requires": list(result.requires),
         "served_versions": _served_versions(result),
         "server_version": result.server_info.version if result.server_info else None,
         "server_caveat": words.server_caveat(result),

@@ -43,6 +43,8 @@ def run(parser: Parser, words: list[str], output: Output) -> None:
         if record.restored_from:
             remarks.append(f"restores {record.restored_from}")
         to_the_minute = record.created[:16].replace("T", " ")
-        figures = f"{record.trial.throughput:,.1f}", f"{record.trial.p99_ms:,.1f}"
+        figures = "-", "-"
+        if record.trial:
+            figures = f"{record.trial.throughput:,.1f}", f"{record.trial.p99_ms:,.1f}"
         table.add_row(str(record.version), to_the_minute, record.candidate, *figures, ", ".join(remarks), style=style)
     output.say(table)

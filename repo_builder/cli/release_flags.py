@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from repo_builder.cli.output import Output
@@ -28,7 +29,7 @@ def add_number(parser: Parser, name: str, convert: Callable[[str], float], text:
 
 def add_model(parser: Parser, *, repeated: bool = False) -> None:
     parser.add_argument("repository", metavar="REPO", nargs="?", type=path, default="model_repository", help=DEFAULT)
-    text = "the model (default: the only one that was built there)"
+    text = "the model (default: the only one there that no other calls)"
     if repeated:
         parser.add_argument("--name", metavar="N", action="append", help=f"{text} (repeatable)")
         parser.add_argument("--all", action="store_true", help="every model that was built there")
@@ -69,10 +70,18 @@ def parse(parser: Parser, words: list[str]) -> tuple[argparse.Namespace, Workspa
     arguments = parse_words(parser, words)
 
     from repo_builder.release import history
-    from repo_builder.workspace import Workspace
 
     name = arguments.name or history.only_model(arguments.repository)
-    return arguments, Workspace(arguments.repository, check_name(name))
+    return arguments, _workspace(arguments.repository, name)
+
+
+def _workspace(repository: Path, name: str) -> Workspace:
+    """An adopted model keeps its name, which may be one that a build would not give."""
+    from repo_builder.workspace import Workspace
+
+    if all(folder.name != name for folder in repository.glob("*")):
+        check_name(name)
+    return Workspace(repository, name)
 
 
 def wants_several(parser: Parser, arguments: argparse.Namespace) -> bool:
@@ -83,16 +92,16 @@ def wants_several(parser: Parser, arguments: argparse.Namespace) -> bool:
 
 
 def workspaces(arguments: argparse.Namespace) -> list[Workspace]:
-    """Those that --name or --all chooses in the repository."""
-    from repo_builder.release import history
-    from repo_builder.workspace import Workspace
+    """Those that --name or --all chooses in the repository. With --all, each comes after those that it calls."""
+    from repo_builder.release import callees, history
 
     names = list(dict.fromkeys(arguments.name or ()))
     if arguments.all and not names:
-        names = history.models_in(arguments.repository)
+        calls = callees.calls_in(arguments.repository)
+        names = sorted(history.models_in(arguments.repository), key=lambda name: len(calls.get(name, ())))
     elif not names:
         names = [history.only_model(arguments.repository)]
-    return [Workspace(arguments.repository, check_name(name)) for name in names]
+    return [_workspace(arguments.repository, name) for name in names]
 
 
 def client(arguments: argparse.Namespace, timeout: float = BuildOptions.step_timeout) -> Client | None:
@@ -124,6 +133,6 @@ def show(deployment: Deployment, arguments: argparse.Namespace, output: Output) 
     if deployment.unchanged:
         verdict += " Nothing needed to change."
     output.say(verdict, style="bold")
-    if check:
+    if check and check.cases:
         output.say(f"  It answers {count(check.cases, 'saved case')} as the native model did.")
     output.say(*deployment.notes)

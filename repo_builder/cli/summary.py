@@ -13,10 +13,14 @@ from repo_builder.errors import brief
 from repo_builder.report import words
 
 _STYLES = {"promoted": "bold green", "passed": "green", "failed": "red", "skipped": "dim"}
+_STYLES |= {"unchanged": "dim", "unchecked": "yellow"}
 
 
 def show(result: BuildResult, console: Console) -> None:
     """The verdict comes last, where the eye lands."""
+    if len(result.models) > 1 or (result.models and not result.reference):
+        _show_adoption(result, console)
+        return
     candidates = words.ranked(result)
     if candidates:
         console.print()
@@ -32,6 +36,29 @@ def show(result: BuildResult, console: Console) -> None:
         console.print()
     _show_verdict(result, console)
     _show_next_steps(result, console)
+
+
+def _show_adoption(result: BuildResult, console: Console) -> None:
+    """Of several models, or of one that is kept as written. Each one's candidates are in its report."""
+    for model in result.models:
+        _show_paragraphs([(f"{model.model}: ", note) for note in model.notes], console)
+    said = {note for model in result.models for note in model.notes}
+    _show_paragraphs([("", note) for note in result.notes if note not in said], console)
+    show_project(list(result.models), console)
+    console.print()
+    for model in result.models:
+        if model.requires:
+            terminal.paragraph(console, f"{model.model} calls {', '.join(model.requires)}.")
+    if unchecked := [model.model for model in result.models if model.status == "unchecked"]:
+        terminal.paragraph(console, f"Carried over, and NOT CHECKED: {', '.join(unchecked)}.", style="yellow")
+    built = [model for model in result.models if model.report and not model.error]
+    if caveat := next(filter(None, map(words.server_caveat, built)), None):
+        terminal.paragraph(console, caveat, style="yellow", wrap=console.is_terminal)
+    for model in built:
+        assert model.report
+        console.print(f"Report: {short(model.report)}", soft_wrap=True)
+    if any(model.version for model in result.models):
+        console.print(f"Next: {command('build-repo', 'serve', result.repository)}", soft_wrap=True)
 
 
 def show_project(results: list[BuildResult], console: Console) -> None:
@@ -86,13 +113,7 @@ def show_sweep(result: BuildResult, console: Console) -> None:
 
 
 def _status(result: BuildResult) -> Text:
-    if result.error:
-        return Text("failed", _STYLES["failed"])
-    if result.unchanged:
-        return Text("unchanged", "dim")
-    if result.promoted:
-        return Text("promoted", _STYLES["promoted"])
-    return Text("passed", _STYLES["passed"])
+    return Text(result.status, _STYLES[result.status])
 
 
 def _table(candidates: list[Candidate], result: BuildResult) -> Table:

@@ -32,12 +32,13 @@ def refuse_another_policy(adopted: AdoptedFolder, overlay: Overlay) -> None:
         )
 
 
-def placement(adopted: AdoptedFolder, worker: Worker) -> AsAdopted:
+def placement(adopted: AdoptedFolder, worker: Worker, *, takes_any_rows: bool) -> AsAdopted:
     return AsAdopted(
         source=adopted.repository / adopted.name,
         served=triton_folder.served_versions(adopted),
         policy=adopted.config["version_policy"],
         model_files=worker.call(triton_folder.model_files, adopted),
+        takes_any_rows=takes_any_rows,
     )
 
 

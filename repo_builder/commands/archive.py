@@ -14,7 +14,7 @@ from typing import Any
 from repo_builder.errors import UnavailableError, UsageError, brief
 from repo_builder.system import files
 
-FORMAT = 3
+FORMAT = 4
 INDEX = "package.json"
 MAX_BYTES = 64 << 30
 MAX_FILES = 100_000

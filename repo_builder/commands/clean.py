@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from repo_builder.errors import UsageError
-from repo_builder.workspace import Workspace
+from repo_builder.workspace import SCRATCH, Workspace
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,9 @@ def clean(repository: Path, name: str | None, *, everything: bool, dry_run: bool
         unwanted = []
         if not name and (home / ".cache").is_dir():
             unwanted.append(("the cache", home / ".cache"))
+        if not name:
+            stopped = [folder for folder in home.glob(f"{SCRATCH}*") if not _is_running(folder)]
+            unwanted += [("what a stopped adoption left", folder) for folder in stopped]
         for workspace in workspaces:
             stack.enter_context(workspace.lock())
             unwanted += _unwanted(workspace, everything)

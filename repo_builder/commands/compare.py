@@ -12,7 +12,7 @@ from repo_builder import kinds, report
 from repo_builder.accuracy.gate import Gate, gates_of
 from repo_builder.commands import leftovers
 from repo_builder.domain import BuildResult, Candidate, ServerInfo, Sweep, SweepPoint
-from repo_builder.errors import BuildError, UnavailableError
+from repo_builder.errors import BuildError, UnavailableError, UsageError
 from repo_builder.lab.lab import Lab, ServingFault
 from repo_builder.options import make_options
 from repo_builder.servers import perf_analyzer
@@ -30,6 +30,8 @@ def compare(
 ) -> BuildResult:
     """Each candidate is served under its best config. The result is the build's, with the sweep in it."""
     result = workspace.last_build(good=True)
+    if not result.reference:
+        raise UsageError(f"{result.model} is kept as it was written, so it has no candidates to compare.")
     assert result.options and result.folder  # noqa: PT018
     launcher = choose_launcher(make_options(_built_on(result, server_flags), server_flags, {"name": result.model}))
     timed = [candidate for candidate in result.candidates if candidate.passing and candidate.trial]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from repo_builder.backends import BACKENDS
 from repo_builder.commands import archive, leftovers
+from repo_builder.commands.adoption import packages
 from repo_builder.commands.package import CARRIED_OPTIONS, home_of
 from repo_builder.domain import BuildResult, Candidate
 from repo_builder.errors import UsageError
@@ -21,6 +22,9 @@ def pack(workspace: Workspace, path: Path) -> BuildResult:
         workspace.last_build(good=True)  # says so, before the lock makes any folder
     with workspace.lock():  # or a build that ends now would remove this one
         result = workspace.last_build(good=True)
+        if packages.is_of_an_adoption(result):
+            packages.write(result, path)
+            return result
         wanted = [_as_it_travels(candidate) for candidate in result.candidates]
         with leftovers.unpacked(result, wanted) as candidates:
             _check_files_are_there(result, wanted, candidates)

@@ -33,7 +33,7 @@ def model_name(path: Path) -> str:
 
 def unpack(path: Path, folder: Path, options: BuildOptions) -> BuildResult:
     """The packed build with its files in `folder`, its candidates yet to be served, and its options under ours."""
-    _refuse_flags_that_need_the_model(options)
+    refuse_flags_that_need_the_model(options)
     with archive.opened(path) as package:
         packed = _read_result(package, folder)
         assert packed.reference and packed.options  # noqa: PT018
@@ -61,7 +61,7 @@ def unpack(path: Path, folder: Path, options: BuildOptions) -> BuildResult:
     )
 
 
-def _refuse_flags_that_need_the_model(options: BuildOptions) -> None:
+def refuse_flags_that_need_the_model(options: BuildOptions) -> None:
     for name, option in OPTIONS.items():
         value = getattr(options, name)
         is_given = name in options.stated or value != getattr(BuildOptions, name, None)
@@ -175,14 +175,19 @@ def _asked_for(candidate: Candidate, options: BuildOptions) -> bool:
 
 
 def _check_cases(path: Path, reference: Reference, store: CaseStore) -> None:
-    """Now, or a bad file would pass for a wrong answer. Each is a ZIP file itself, and could be a bomb of its own."""
+    """Now, or a bad file would pass for a wrong answer."""
     try:
-        for file in store.folder.glob("*.npz"):
-            with zipfile.ZipFile(file) as arrays:
-                if sum(entry.file_size for entry in arrays.infolist()) > file.stat().st_size:
-                    raise ValueError(f"{file.name} unpacks to over the limit of its own size")
+        refuse_bombs(store.folder)
         for case in reference.all_cases:
             store.inputs(case)
             store.answer(case)
     except Exception as error:
         raise refusal(path, f"its cases cannot be read ({describe(error, 120)})") from None
+
+
+def refuse_bombs(folder: Path) -> None:
+    """Each file of arrays is a ZIP file itself, and could be a bomb of its own."""
+    for file in folder.glob("*.npz"):
+        with zipfile.ZipFile(file) as arrays:
+            if sum(entry.file_size for entry in arrays.infolist()) > file.stat().st_size:
+                raise ValueError(f"{file.name} unpacks to over the limit of its own size")

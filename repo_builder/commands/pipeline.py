@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from repo_builder.commands import adopt
+from repo_builder.commands.adoption import layout
 from repo_builder.commands.build import build
 from repo_builder.domain import BuildResult, Reference
 from repo_builder.domain.pipeline import Wiring, wire
@@ -59,7 +59,7 @@ def _check_can_be_a_step(step: PipelineStep, model: BuiltModel) -> None:
         raise PipelineError(f"{step} keeps state, and a pipeline's requests stand alone. Call it from the client.")
     if kind.is_decoupled:
         raise PipelineError(f"{step} streams its answers, and a pipeline gives one. Call it from the client.")
-    if isinstance(model.source, Path) and adopt.is_model_folder(model.source):
+    if layout.is_model_folder(model.source):
         raise PipelineError(f"{step} is an adopted folder. Build the model's own file instead, and make that the step.")
 
 
@@ -72,7 +72,7 @@ def _release_of(options: BuildOptions) -> Release:
 
 def _member(model: BuiltModel, release: Release) -> Member:
     record = release.manifest
-    assert release.samples
+    assert release.samples and record.trial  # noqa: PT018
     # The native model is held to its own earlier answers, whatever a lower precision was allowed.
     gate = replace(samples.load(release.samples, record).gate, options=GateOptions(), lossy=False, advises=False)
     options = replace(model.options, for_gpu=record.server.device == "gpu")

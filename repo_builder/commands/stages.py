@@ -35,14 +35,16 @@ from repo_builder.inspection.loading.fingerprint import fingerprint
 from repo_builder.inspection.loading.model_file import Given
 from repo_builder.interfaces import AdoptedFolder
 from repo_builder.lab.admission import ServedChecks
-from repo_builder.lab.lab import Lab
+from repo_builder.lab.lab import CALLEES, Lab
 from repo_builder.options import GPU_BATCH_LIMIT, BuildOptions
 from repo_builder.profiling import collection
 from repo_builder.release import promote
+from repo_builder.release.history import Release
 from repo_builder.release.manifest import Manifest
 from repo_builder.servers.server import Launcher
 from repo_builder.sources import made_up, triton_folder
 from repo_builder.system.cache import Cache
+from repo_builder.triton import config
 from repo_builder.triton.overlay import Overlay
 from repo_builder.tuning.space import plain_config
 from repo_builder.worker.host import Handle
@@ -59,9 +61,12 @@ class Package:
     path: Path
 
 
+Source = Given | Package | adopt.Adoptee
+
+
 @dataclass
 class Stages:
-    source: Given | Package
+    source: Source
     options: BuildOptions  # a package, an adopted folder and the user's config may each add to them
     workspace: Workspace
     launcher: Launcher
@@ -69,21 +74,32 @@ class Stages:
     folder: Path
     progress: Progress
     cache: Cache
-    _adopted: AdoptedFolder | None = field(default=None, init=False)
+    #: An adopted model's release. It waits for `promote_held`, until the models that call it have passed too.
+    held: Release | None = field(default=None, init=False)
+
+    @property
+    def _adopted(self) -> AdoptedFolder | None:
+        return self.source.folder if isinstance(self.source, adopt.Adoptee) else None
+
+    @property
+    def given(self) -> Given | Package:
+        """As the user would name it."""
+        return self.source.origin if isinstance(self.source, adopt.Adoptee) else self.source
 
     def run(self, worker: Worker) -> None:
-        with contextlib.ExitStack() as stack:
-            if isinstance(self.source, Path) and adopt.is_model_folder(self.source):
-                self._adopt(self.source, stack)
-            self._use_options(Overlay.of(self.options).apply_to_options(self.options))
-            if isinstance(self.source, Package):
-                self._unpack(self.source)
-                self._build_from(WorkerHandles(worker))
-                return
-            log.info("Loading the model and its samples")
-            loaded = worker.hold(loading.load, self._adopted or self.source, self._native_options)
-            if not self._is_unchanged(worker.call(fingerprint, loaded.there)):
-                self._build_from(self._inspect(worker, loaded))
+        source = self.source
+        if isinstance(source, adopt.Adoptee):
+            self._adopt(source)
+            source = source.folder
+        self._use_options(Overlay.of(self.options).apply_to_options(self.options))
+        if isinstance(source, Package):
+            self._unpack(source)
+            self._build_from(WorkerHandles(worker))
+            return
+        log.info("Loading the model and its samples")
+        loaded = worker.hold(loading.load, source, self._native_options)
+        if not self._is_unchanged(worker.call(fingerprint, loaded.there)):
+            self._build_from(self._inspect(worker, loaded))
 
     def _use_options(self, options: BuildOptions) -> None:
         self.options = options
@@ -94,15 +110,13 @@ class Stages:
         """For loading and inspecting the native model, with what follows from the server's device."""
         return replace(self.options, for_gpu=self.launcher.info.device == "gpu")
 
-    def _adopt(self, folder: Path, stack: contextlib.ExitStack) -> None:
-        """A copy of the folder is served for as long as the stack is open."""
-        adopted = stack.enter_context(
-            adopt.serving_a_copy(folder, self.launcher, self.folder, self.options.step_timeout)
-        )
-        self._adopted = adopted
+    def _adopt(self, adoptee: adopt.Adoptee) -> None:
+        adopted = adoptee.folder
         adopted_versions.refuse_another_policy(adopted, Overlay.of(self.options))
         self.progress.result = replace(self.progress.result, kept_versions=triton_folder.served_versions(adopted))
-        self.options = adopt.options_for(adopted, folder, self.options)
+        self.options = adopt.options_for(adopted, adoptee.origin, self.options)
+        for callee in adoptee.callees:
+            callee.link_into(self.folder / CALLEES)
 
     def _unpack(self, source: Package) -> None:
         log.info("Opening the package")
@@ -191,7 +205,11 @@ class Stages:
         lab = maker.checks.lab
         search = winner.measure(maker, self.promoted)
         if self._adopted:
-            lab.placement = adopted_versions.placement(self._adopted, maker.handles.worker)
+            # A GPU's memory and a plan's shapes set a limit, and so may the user.
+            has_a_limit = lab.info.device == "gpu" or "batch_sizes" in self.options.stated
+            has_a_limit = has_a_limit or "max_batch_size" in lab.overlay.stated
+            any_rows = adopt.takes_any_rows(self._adopted) and not has_a_limit
+            lab.placement = adopted_versions.placement(self._adopted, maker.handles.worker, takes_any_rows=any_rows)
         else:
             lab.placement = NextRelease(promote.next_version(self.workspace))
         best, rivals = winner.confirm(maker, search)
@@ -207,14 +225,32 @@ class Stages:
         """`checked` is the folder that has passed the gate last."""
         assert best.trial
         progress = self.progress
-        progress.result = replace(progress.result, max_batch_size=best.trial.config.max_batch_size)
+        max_batch_size = config.read(checked).max_batch_size if self._adopted else best.trial.config.max_batch_size
+        progress.result = replace(progress.result, max_batch_size=max_batch_size)
+        identity = rebuild.release_key(self.cache.scope, self.options, self.launcher.info)
+        steps = steps_of(checked)
+        if isinstance(self.source, adopt.Adoptee):
+            record = promote.describe(checked, steps, best, progress.result, gate, identity)
+            self.held = Release.at(self.folder / "held", replace(record, adopted_from=self.source.digest))
+            promote.write_draft(self.folder / "held", checked, steps, gate, record)
         if self.options.no_promote:
             shutil.copy(checked / "config.pbtxt", self.folder)  # for the report
             progress.note(f"{best.name} would have been promoted; --no-promote left the repository as it was.")
-            return
+        elif not self.held:
+            self._record(promote.promote(checked, steps, best, progress.result, gate, self.workspace, identity))
+
+    def promote_held(self) -> None:
+        assert self.held
+        if not self.options.no_promote:
+            self._record(promote.promote_draft(self.held, self.workspace, self.options))
+        shutil.rmtree(self.held.models.parent)
+
+    def _record(self, promotion: promote.Promotion) -> None:
+        progress = self.progress
+        best = next(candidate for candidate in progress.result.candidates if candidate.name == progress.result.chosen)
+        assert best.trial
+        _, gate = gates_of(progress.result)
         command = compare.command_for(self.workspace, gate, best.trial.clients, self.launcher.info)
-        identity = rebuild.release_key(self.cache.scope, self.options, self.launcher.info)
-        promotion = promote.promote(checked, steps_of(checked), best, progress.result, gate, self.workspace, identity)
         progress.record([replace(best, status="promoted")])
         progress.result = replace(
             progress.result,

@@ -83,6 +83,10 @@ class BuildResult:
     folder: Path | None = None  # this build's logs, cases and artifacts
     config_difference: str | None = None  # for an adopted folder: a unified diff
     kept_versions: tuple[int, ...] = ()  # and those that it serves, whatever the release's number
+    requires: tuple[str, ...] = ()  # and the models that it calls, which have releases of their own
+    unchecked: str | None = None  # why it was carried over without a check
+    #: For an adoption: the result of each model, after those that it calls. Each is stored by itself.
+    models: tuple["BuildResult", ...] = field(default=(), compare=False, repr=False, metadata={"exclude": True})
 
     @property
     def format_version(self) -> int:
@@ -99,6 +103,16 @@ class BuildResult:
         if not self.reference:
             return REQUESTS
         return self.reference.signature.kind
+
+    @property
+    def status(self) -> str:
+        if self.error:
+            return "failed"
+        if self.unchecked:
+            return "unchecked"
+        if self.unchanged:
+            return "unchanged"
+        return "promoted" if self.promoted else "passed"
 
     @property
     def server(self) -> str | None:

@@ -11,7 +11,7 @@ from repo_builder.triton import config, fields, own_warmup
 from repo_builder.triton.overlay import Overlay
 
 #: These are for the model that clients call. All others but `parameters` are for the one that does the work.
-_OUTER = ("input", "output", "response_cache", "version_policy", "metric_tags", "model_repository_agents")
+OUTER = ("input", "output", "response_cache", "version_policy", "metric_tags", "model_repository_agents")
 _APPLIED_ELSEWHERE = ("name", "max_batch_size", "model_warmup")
 _NOT_FOR_TRIALS = ("response_cache", "output")
 
@@ -38,7 +38,7 @@ def apply_fields(overlay: Overlay, folder: Path, *, is_outermost: bool, is_trial
 
 def _fields_for(overlay: Overlay, *, is_outermost: bool, is_ensemble: bool) -> Fields:
     def applies(key: str) -> bool:
-        if key in _OUTER:
+        if key in OUTER:
             return is_outermost
         return key == "parameters" or not is_ensemble
 

@@ -1,13 +1,17 @@
 """Finish the winner's folder as it will be promoted, so that the last gate sees its real version numbers and files."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from repo_builder.backends import original
+from repo_builder.domain import ServingConfig
 from repo_builder.domain.graph import Fields
 from repo_builder.folders.config_file import save_config
 from repo_builder.folders.writing import stamp_release
 from repo_builder.triton import config, fields
+
+#: The largest batch of an adopted model that took any number of rows. Triton merges requests only under some limit.
+ANY_ROWS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -15,6 +19,9 @@ class NextRelease:
     """A model that the build has written takes its release's number."""
 
     number: int = 1
+
+    def as_promoted(self, serving: ServingConfig) -> ServingConfig:
+        return serving
 
     def finish(self, folder: Path, *, is_original: bool) -> None:
         stamp_release(folder)  # first, since the id is the same under any number
@@ -29,6 +36,13 @@ class AsAdopted:
     served: tuple[int, ...]
     policy: Fields
     model_files: frozenset[Path]  # within `source`: those that a converted model replaces
+    takes_any_rows: bool = False
+
+    def as_promoted(self, serving: ServingConfig) -> ServingConfig:
+        """Requests are merged only as far as was tuned, but one by itself may be as large as it could be before."""
+        if not (self.takes_any_rows and serving.max_batch_size):
+            return serving
+        return replace(serving, max_batch_size=ANY_ROWS, preferred_batch=serving.batch)
 
     def finish(self, folder: Path, *, is_original: bool) -> None:
         if not is_original:

@@ -28,6 +28,8 @@ from repo_builder.triton import config
 from repo_builder.triton.client import Client, Model, RequestError
 from repo_builder.triton.overlay import Overlay
 
+#: Within a build's folder: the models that an adopted one calls by their own names. They are loaded beside it.
+CALLEES = "callees"
 _CALLEE_BYTES = 100 << 20
 _PATIENCE = 60  # seconds for loads side by side; a load on its own has the whole step timeout
 _LOAD_ERROR_LENGTH = 500
@@ -53,7 +55,9 @@ class Lab(contextlib.AbstractContextManager["Lab"]):
         weight_bytes = gates_of(result)[0].reference.weight_bytes
         self.memory = min((3 << 30) - weight_bytes, psutil.virtual_memory().available // 2)
 
-        self._server = LabServer(launcher, self.repository, self.log, result.options.step_timeout)
+        assert result.folder
+        callees = sorted((result.folder / CALLEES).glob("*"))
+        self._server = LabServer(launcher, self.repository, self.log, result.options.step_timeout, callees)
         self._loads = Loads(self._server, gpu_memory.Meter(result.options, self._on_gpu))
         self._written = Repository(self.repository, result, self.overlay, self.samples)
         self._ensembles: dict[tuple[str, StageConfig], Model] = {}  # by the inner trial's name, which no load reuses

@@ -85,6 +85,8 @@ class Repository:
         self, candidate: Candidate, serving: ServingConfig, name: str, requests: warmups.Requests, placement: Placement
     ) -> Layout:
         """Exactly as it would be promoted."""
+        if not candidate.max_batch:  # or it has a limit of its own
+            serving = placement.as_promoted(serving)
         servable = self.servable(candidate, serving, requests)
         layout = self._linted(candidate, servable, folders.write(servable, self.folder / name, self._overlay))
         placement.finish(self.folder / name, is_original=isinstance(core_of(servable).config, Written))

@@ -9,18 +9,23 @@ from pathlib import Path
 from repo_builder.errors import RepoBuilderError, UnavailableError
 from repo_builder.lab.faults import ServingFault
 from repo_builder.servers.server import CannotHost, Launcher, Server, running
+from repo_builder.system import files
 
 _UNLOAD_SECONDS = 10
 
 
 class LabServer:
-    def __init__(self, launcher: Launcher, repository: Path, log: Path, timeout: float) -> None:
+    def __init__(
+        self, launcher: Launcher, repository: Path, log: Path, timeout: float, callees: Sequence[Path] = ()
+    ) -> None:
+        """`callees` are the folders of models that are always loaded."""
         self.info = launcher.info
         self.on_stop: Callable[[], None] = lambda: None
         self._launcher = launcher
         self._repository = repository
         self._log = log
         self._timeout = timeout
+        self._callees = callees
         self._stack = contextlib.ExitStack()
         self._running: Server | None = None
         self._threads: int | None = None  # the count that a backend which shares one has been given
@@ -33,7 +38,15 @@ class LabServer:
             self._running = self._stack.enter_context(
                 running(self._launcher, self._repository, self._log, arguments=arguments, timeout=self._timeout)
             )
+            self._load_callees(self._running)
         return self._running
+
+    def _load_callees(self, server: Server) -> None:
+        for folder in self._callees:
+            if not (self._repository / folder.name).exists():
+                files.link_tree(folder, self._repository / folder.name)
+        for folder in self._callees:
+            server.client.load(folder.name)
 
     def stop(self) -> None:
         """The next use starts a new one."""
@@ -59,8 +72,9 @@ class LabServer:
 
     def install_requirements(self, triton_backend: str, folder: Path) -> None:
         """Get ready for a version folder. If the server cannot be, that is a `ServingFault` of stage "server"."""
+        of_callees = [file.parent for callee in self._callees for file in callee.glob("*/requirements.txt")]
         try:
-            needs_new_server = self._launcher.install_requirements(triton_backend, [folder])
+            needs_new_server = self._launcher.install_requirements(triton_backend, [folder, *of_callees])
         except CannotHost as error:
             raise ServingFault("server", str(error)) from error
         if needs_new_server:

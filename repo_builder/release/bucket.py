@@ -91,6 +91,11 @@ class Bucket:
     def __str__(self) -> str:
         return self.url
 
+    def models(self) -> list[str]:
+        """Those that have a manifest."""
+        with explained(self.url):
+            return sorted(path.split("/")[-2] for path in self.store.glob(f"{self.root}/*/{manifest.FILE}"))
+
     def names(self, model: str) -> list[str]:
         return sorted({path.partition("/")[0] for path in self._paths(model)})
 
@@ -154,6 +159,9 @@ class Bucket:
         paths = self._paths(name)
         present = interface.parse(self.read(f"{name}/{CONFIG}"))
         is_ours = interface.release_id(present) if present else manifest.FILE in paths
+        record = self._manifest(name)
+        if record and record.unchecked and self.has_files(name, record.files):
+            return  # its config is the user's own, and pins nothing
         if paths and not is_ours:
             self._keep_a_copy(name, paths)
         latest = highest_version(path for path in paths if "/" in path)
@@ -162,7 +170,7 @@ class Bucket:
             self._upload(f"{name}/{CONFIG}", text_format.MessageToBytes(present))
         used = set(present.version_policy.specific.versions) - {version} if present else set()
         unused = {path for path in paths if _version_of(path) not in (None, *used)}
-        if (record := self._manifest(name)) and record.kept_versions:  # its code may read a version that is not served
+        if record and record.kept_versions:  # its code may read a version that is not served
             unused -= record.files.keys()
         self._remove(name, unused - _warmup_files(present))
 
@@ -191,7 +199,8 @@ class Bucket:
             self._upload(f"{name}/{path}{suffix}", content[path])
         if not first:
             time.sleep(TICK)
-        self._upload(f"{name}/{CONFIG}", content[CONFIG])
+        if CONFIG in content:  # an unchecked model may have none
+            self._upload(f"{name}/{CONFIG}", content[CONFIG])
         for path in held:
             self.check_lock()
             self.store.cp_file(f"{self.root}/{name}/{path}.part", f"{self.root}/{name}/{path}")
@@ -252,6 +261,8 @@ def _must_go(left: set[str], new: Manifest, replaced: Manifest | None) -> set[st
     samples = {path for path in left if replaced and privacy.is_sample(replaced, path)}
     if not new.kept_versions:
         return samples
+    if new.unchecked:  # its config pins no version, so Triton would serve one that is left
+        return left
     in_reach_of_its_code = {path for path in left if _version_of(path) in (None, *new.kept_versions)}
     return samples | in_reach_of_its_code
 
@@ -263,8 +274,10 @@ def _warmup_files(config: Any | None) -> set[str]:
 
 def _pinned(release: Release, version: int) -> Content:
     """The model's folder, under a config that uses no file which another version's config could."""
-    config = release.config()
     content = release.content(version)
+    if release.manifest.unchecked:  # nothing of it is rewritten
+        return content
+    config = release.config()
     config.version_policy.specific.versions[:] = release.manifest.served_as(version)
     for tensor in (tensor for sample in config.model_warmup for tensor in sample.inputs.values()):
         if tensor.input_data_file:

@@ -3,12 +3,13 @@
 import contextlib
 import logging
 import shutil
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
-from repo_builder.errors import UsageError
-from repo_builder.release import history, live, privacy, promote, storage
+from repo_builder.errors import BuildError, RepoBuilderError, UsageError
+from repo_builder.release import callees, history, live, manifest, privacy, promote, storage
 from repo_builder.release import publication as publications
 from repo_builder.release.history import Release
 from repo_builder.release.hot_swap import HotSwap
@@ -22,14 +23,29 @@ log = logging.getLogger(__name__)
 _SAME_BUILD = "It was built from the same model, samples and options. To publish this tuning of it too, pass --force."
 
 
+@dataclass(frozen=True)
+class _Destination:
+    client: Client | None
+    to: str | None
+    force: bool
+
+
 def deploy(workspace: Workspace, client: Client | None, to: str | None, force: bool = False) -> Deployment:
-    """Deploy the promoted release."""
+    """Deploy the promoted release, after those of the models that it calls."""
+    where = _Destination(client, to, force)
     if not workspace.model.exists() and not workspace.root.exists():
         history.promoted(workspace)  # says so, before the lock makes any folder
+    record = manifest.read(workspace.model)
+    required = record.requires if record else {}
+    steps = {name: partial(_deploy_one, replace(workspace, name=name), where) for name in required}
+    return _after_callees(steps, partial(_deploy_one, workspace, where), workspace, where)
+
+
+def _deploy_one(workspace: Workspace, where: _Destination) -> Deployment:
     with _locked(workspace):
         release = privacy.without_samples(history.promoted(workspace), _scratch(workspace) / "promoted")
-        with _reached(workspace, client, to, force) as target:
-            return _same_build(target, release, force) or _deliver(target, release, force)
+        with _reached(workspace, where) as target:
+            return _same_build(target, release, where.force) or _deliver(target, release, where.force)
 
 
 def roll_back(
@@ -37,25 +53,107 @@ def roll_back(
 ) -> Deployment:
     """Deploy the release of this version or, with none, the one before the release that is there.
 
-    With a store, its own history says what those are.
+    With a store, its own history says what those are. Its callees go back to what it was checked with.
     """
+    where = _Destination(client, to, force)
     if not workspace.releases.is_dir() and to is None:
         history.to_restore(workspace, None, version)  # says so, before the lock makes any folder
-    with _locked(workspace), _reached(workspace, client, to, force) as target:
-        served = target.served_id
-        if publication := target.publication:
-            listing = publication.before
-            entry = publication.ledger.choose(listing, version, listing.with_id(served) or listing.current)
-            return _deliver(target, publication.copy_of(entry), force, entry)
-        assert client
-        there = history.with_id(target.known, served)
-        if there is None and version is None:
-            raise UsageError(
-                f"{client.url} has no release of {workspace.name} that is in the history here, so the one before it "
-                "is unknown. Pass --to-version; build-repo history lists them."
-            )
-        release = history.to_restore(workspace, there.manifest if there else None, version)
-        return _deliver(target, privacy.without_samples(release, target.scratch / "restored"), force)
+    with _locked(workspace), _reached(workspace, where) as target:
+        release, entry = _earlier(workspace, target, version)
+        restored = _callees_to_restore(entry or release.manifest, workspace, target, where)
+        steps = {
+            name: partial(_restore, replace(workspace, name=name), where, record.release_id)
+            for name, record in restored.items()
+        }
+        done = _after_callees(steps, partial(_deliver, target, release, force, entry), workspace, where)
+        return replace(done, notes=(*done.notes, *callees.note_on_callers(workspace.name, _calls_at(target))))
+
+
+def _earlier(workspace: Workspace, target: Target, version: int | None) -> tuple[Release, Manifest | None]:
+    """The release to go back to, and the store's entry that it is a copy of."""
+    served = target.served_id
+    if publication := target.publication:
+        listing = publication.before
+        entry = publication.ledger.choose(listing, version, listing.with_id(served) or listing.current)
+        return publication.copy_of(entry), entry
+    assert target.client
+    there = history.with_id(target.known, served)
+    if there is None and version is None:
+        raise UsageError(
+            f"{target.client.url} has no release of {workspace.name} that is in the history here, so the one before "
+            "it is unknown. Pass --to-version; build-repo history lists them."
+        )
+    release = history.to_restore(workspace, there.manifest if there else None, version)
+    return privacy.without_samples(release, target.scratch / "restored"), None
+
+
+def _callees_to_restore(
+    old: Manifest, workspace: Workspace, target: Target, where: _Destination
+) -> dict[str, Manifest]:
+    if not old.requires:
+        return {}
+    found = {}
+    for name in old.requires:
+        callee = replace(workspace, name=name)
+        with _locked(callee), _reached(callee, where) as there:
+            found[name] = there
+    present = {name: there.present_id for name, there in found.items()}
+
+    def record_of(name: str, release_id: str | None) -> Manifest | None:
+        return found[name].record_of(release_id)
+
+    return callees.to_restore(old, present, _calls_at(target), record_of, where.force)
+
+
+def _calls_at(target: Target) -> callees.Calls:
+    in_the_store = storage.calls_in(target.store) if target.store else {}
+    on_the_server = live.calls_on(target.client) if target.client else {}
+    return {**in_the_store, **on_the_server}
+
+
+def _restore(workspace: Workspace, where: _Destination, release_id: str) -> Deployment:
+    with _locked(workspace), _reached(workspace, where) as target:
+        if target.publication and (entry := target.publication.before.with_id(release_id)):
+            return _deliver(target, target.publication.copy_of(entry), where.force, entry)
+        if release := target.copy_of(release_id):
+            return _deliver(target, release, where.force)
+        raise BuildError(f"there is no whole copy here of the release of {workspace.name} with the id {release_id}.")
+
+
+def _after_callees(
+    steps: Mapping[str, Callable[[], Deployment]],
+    last_step: Callable[[], Deployment],
+    workspace: Workspace,
+    where: _Destination,
+) -> Deployment:
+    """`steps` deploy its callees, by name. If anything fails, those get back what they had, which the old one needs."""
+    changed: dict[str, Deployment] = {}
+    try:
+        for name, step in steps.items():
+            if not (done := step()).unchanged:
+                changed[name] = done
+        done = last_step()
+    except RepoBuilderError:
+        for name, callee in changed.items():
+            _put_back(replace(workspace, name=name), where, callee.replaced)
+        raise
+    if where.client and not where.to and not done.unchanged:
+        for step in steps.values():  # with an ensemble, Triton reloads any step that its own repository has too
+            step()
+    notes = [f"{name}, which it calls, has release {one.release.version} there now." for name, one in changed.items()]
+    notes += [note for one in changed.values() for note in one.notes if note not in done.notes]
+    unchanged = done.unchanged and not changed
+    return replace(done, unchanged=unchanged, notes=(*dict.fromkeys(notes), *done.notes))
+
+
+def _put_back(workspace: Workspace, where: _Destination, release_id: str | None) -> None:
+    if release_id is None:  # it is new there, or had no release of ours
+        log.warning("%s stays deployed.", workspace.name)
+        return
+    try:
+        _restore(workspace, replace(where, force=True), release_id)
+    except RepoBuilderError as error:
+        log.warning("%s could not be put back: %s", workspace.name, error)
 
 
 def _scratch(workspace: Workspace) -> Path:
@@ -73,7 +171,8 @@ def _locked(workspace: Workspace) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _reached(workspace: Workspace, client: Client | None, to: str | None, force: bool) -> Iterator[Target]:
+def _reached(workspace: Workspace, where: _Destination) -> Iterator[Target]:
+    client, to, force = where.client, where.to, where.force
     known = history.releases(workspace)
     scratch = _scratch(workspace)
     publication = None
@@ -106,9 +205,8 @@ def _deliver(target: Target, release: Release, force: bool, restores: Manifest |
     else:
         assert publication
         done = _publish(publication, release, restores)
-    if publication:
-        return replace(done, notes=(*done.notes, *publication.notes))
-    return done
+    notes = publication.notes if publication else ()
+    return replace(done, notes=(*done.notes, *notes), replaced=target.present_id)
 
 
 def _publish(publication: Publication, release: Release, restores: Manifest | None) -> Deployment:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from repo_builder.errors import BuildError, UsageError
-from repo_builder.release import manifest
+from repo_builder.release import callees, interface, manifest
 from repo_builder.release.manifest import Manifest
+from repo_builder.system import files
 from repo_builder.triton import config, fields, versions
 from repo_builder.workspace import Workspace
 
@@ -37,7 +39,15 @@ class Release:
         return f"release {self.manifest.version} ({self.manifest.candidate})"
 
     def config(self, step: str | None = None) -> Any:
-        return config.parse((self.models / (step or self.manifest.model) / "config.pbtxt").read_text(encoding="utf-8"))
+        """For an unchecked model: as much of it as can be read, with the id that its file lacks."""
+        file = self.models / (step or self.manifest.model) / config.FILE
+        if not self.manifest.unchecked:
+            return config.parse(file.read_text(encoding="utf-8"))
+        parsed = interface.parse(file.read_bytes() if file.is_file() else None, newer_fields=True) or config.parse("")
+        parsed.parameters[config.RELEASE_PARAMETER].string_value = self.manifest.release_id
+        if self.manifest.requires:
+            parsed.parameters[config.REQUIRES_PARAMETER].string_value = json.dumps(self.manifest.requires)
+        return parsed
 
     def content(self, version: int) -> Content:
         """The model's folder under this version number, with a manifest to match."""
@@ -51,6 +61,10 @@ class Release:
 
     def step_versions(self, step: str) -> tuple[int, ...]:
         return versions.served(fields.of(self.config(step)), versions.in_folder(self.models / step))
+
+    def link_into(self, repository: Path) -> None:
+        for name in (self.manifest.model, *self.manifest.steps):
+            files.link_tree(self.models / name, repository / name)
 
     def damage(self) -> str | None:
         expected = {self.manifest.model: self.manifest.files, **self.manifest.steps}
@@ -152,11 +166,13 @@ def models_in(repository: Path) -> list[str]:
 
 
 def only_model(repository: Path) -> str:
-    """The model that a command means when it names none."""
+    """The model that a command means when it names none: the only one that no other calls."""
     names = models_in(repository)
-    if len(names) > 1:
+    calls = callees.calls_in(repository)
+    outermost = [name for name in names if not callees.callers_of(name, calls)]
+    if len(outermost) != 1:
         raise UsageError(f"{repository} has several models. Pass --name with one of: {', '.join(names)}.")
-    return names[0]
+    return outermost[0]
 
 
 def _no_releases(workspace: Workspace) -> UsageError:

@@ -2,20 +2,22 @@
 
 import logging
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from repo_builder.domain import StageCheck, count
 from repo_builder.errors import BuildError, RepoBuilderError, UsageError
-from repo_builder.release import history, interface, live, samples, storage
+from repo_builder.release import history, interface, live, samples, storage, transcripts
 from repo_builder.release.history import Release
 from repo_builder.release.live import Serving
 from repo_builder.release.manifest import Manifest
 from repo_builder.release.target import ENDS_SEQUENCES, Deployment, Target, needed_packages
 from repo_builder.release.undo import Undo
-from repo_builder.triton.client import Client, RequestError, TooLargeError, keeps_state
+from repo_builder.triton.client import Client, Model, RequestError, TooLargeError, keeps_state
 from repo_builder.triton.versions import in_words
 
 log = logging.getLogger(__name__)
+_Replay = Callable[[Model], StageCheck]
 
 
 @dataclass
@@ -48,6 +50,8 @@ class HotSwap:
             if not check.fault:
                 return Deployment(record, self.old.version, unchanged=True, check=check)
         notes = []
+        if record.unchecked:
+            notes.append(f"{self.name} is unchecked, so only its loading was tried.")
         if self.old:
             self._refuse_harm(self.old, force)
             if keeps_state(self.old.config):
@@ -64,12 +68,16 @@ class HotSwap:
             )
         return Deployment(record, version, check=check, notes=tuple(notes))
 
-    def _saved_samples(self) -> samples.Replay:
+    def _saved_samples(self) -> _Replay:
+        if self.release.manifest.unchecked:
+            return lambda _: StageCheck("served", cases=0)
         if self.release.samples is None:
             raise UsageError(
                 f"the saved samples of {self.release} are not here, so no server's answers can be checked. Bring the "
                 ".build-repo folder along with the repository, or publish with --to alone."
             )
+        if transcripts.is_in(self.release.samples):
+            return transcripts.load(self.release.samples, self.release.manifest.gate)
         return samples.load(self.release.samples, self.release.manifest)
 
     def _number(self, is_stored: bool) -> tuple[int, bool]:
@@ -87,7 +95,7 @@ class HotSwap:
             return publication.before.there.version, False
         return max(version, publication.last_version + 1), True
 
-    def _swap_or_undo(self, version: int, replay: samples.Replay, *, publish: bool) -> StageCheck:
+    def _swap_or_undo(self, version: int, replay: _Replay, *, publish: bool) -> StageCheck:
         new_steps = self.release.manifest.steps.keys() - self.client.loaded().keys()
         undo = Undo(self.client, self.release, self.target, new_steps)
         try:
@@ -117,8 +125,11 @@ class HotSwap:
         if not force:
             interface.refuse_changes(old.config, self.release.config(), f"{self.name} at {self.client.url}")
 
-    def _try_aside(self, trial: str, replay: samples.Replay) -> None:
+    def _try_aside(self, trial: str, replay: _Replay) -> None:
         """A version takes requests from the moment it loads. So it first answers under a name that no client uses."""
+        if self.release.manifest.needs_its_name:
+            log.warning("%s answers only under its own name, so it takes requests while it is checked.", self.name)
+            return
         log.info("Trying %s on %s, away from its clients", self.release, self.client.url)
         try:
             live.upload(self.client, self.release, trial, 1)
@@ -130,7 +141,7 @@ class HotSwap:
         finally:
             live.unload(self.client, [trial])
 
-    def _swap(self, version: int, replay: samples.Replay) -> StageCheck:
+    def _swap(self, version: int, replay: _Replay) -> StageCheck:
         log.info("Loading %s as %s of %s", self.release, in_words(self.release.manifest.served_as(version)), self.name)
         if self.target.store:
             live.load(self.client, self.release, version)
@@ -138,7 +149,7 @@ class HotSwap:
             live.upload(self.client, self.release, self.name, version)
         return self._check(self.name, version, replay)
 
-    def _check(self, name: str, version: int, replay: samples.Replay) -> StageCheck:
+    def _check(self, name: str, version: int, replay: _Replay) -> StageCheck:
         check = replay(self.client.model(name, str(self.release.manifest.served_as(version)[-1])))
         if check.fault:
             self.client.server_version()  # a server that went away is not a wrong model

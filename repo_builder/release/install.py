@@ -36,6 +36,10 @@ class Folder:
     def __str__(self) -> str:
         return str(self.repository)
 
+    def models(self) -> list[str]:
+        """Those that have a manifest."""
+        return sorted(file.parent.name for file in self.repository.glob(f"*/{manifest.FILE}"))
+
     def names(self, model: str) -> list[str]:
         """What is in a model's folder."""
         folder = self.repository / model

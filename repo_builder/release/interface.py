@@ -38,6 +38,8 @@ def changes(old: Any, new: Any) -> str | None:
     """The differences that break a client of the old config. A further output, or optional input, breaks none."""
     found = []
     for side in ("input", "output"):
+        if not getattr(new, side):  # Triton will read them from the model's file
+            continue
         before, after = _forms(old, side), _forms(new, side)
         gone = [name for name in before if name not in after]
         needed = _required(new) if side == "input" else set()

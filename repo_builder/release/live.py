@@ -46,6 +46,11 @@ def serving(client: Client, name: str) -> Serving | None:
         ) from None
 
 
+def calls_on(client: Client) -> dict[str, dict[str, str]]:
+    """What each model that it serves requires."""
+    return {name: configs.required_by(client.model(name).config) for name in client.loaded()}
+
+
 def require_control(client: Client, unused_name: str) -> None:
     """Unloading a model that is not there does nothing, and only a server in explicit mode allows it."""
     try:
@@ -80,7 +85,8 @@ def load(client: Client, release: Release, version: int) -> None:
     versions = release.manifest.served_as(version)
     config.version_policy.specific.versions[:] = versions
     with _loading(name, versions):
-        client.load(name, warmup.left_out(config) if config.model_warmup else None)
+        is_as_stored = not (config.model_warmup or release.manifest.unchecked)  # whose file lacks the id
+        client.load(name, None if is_as_stored else warmup.left_out(config))
     if not _serves(client, name, versions[-1], release.manifest.release_id):
         raise RequestError(f"the server found no version {versions[-1]} of it in its repository")
     _warm_up(client, name, versions, config, release.content(version))

@@ -28,7 +28,7 @@ class Manifest:
     signature: Signature
     gate: GateOptions  # that it passed
     checks: tuple[StageCheck, ...]  # each with only the worst errors of each output
-    trial: Trial  # its speed
+    trial: Trial | None  # its speed; None for an adopted model that is kept as written
     speedup: float | None  # over the native code on the Python backend
     server: ServerInfo
     hardware: dict[str, str]  # "cpu" and "platform"; cores and GPUs are in `server`

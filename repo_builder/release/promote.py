@@ -5,15 +5,19 @@ import datetime
 import platform
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import metadata
 from pathlib import Path
+
+from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from repo_builder.accuracy.gate import Gate
 from repo_builder.domain import BuildResult, Candidate, StageCheck
 from repo_builder.errors import BuildError, UsageError
-from repo_builder.release import history, interface, manifest, privacy, samples, swap
+from repo_builder.options import RepositoryOptions
+from repo_builder.release import callees, history, interface, manifest, privacy, samples, swap
 from repo_builder.release.history import PENDING, Release
 from repo_builder.release.install import Folder, highest_version
 from repo_builder.release.manifest import Manifest
@@ -62,30 +66,90 @@ def promote(
 ) -> Promotion:
     """`checked` is the model folder that passed the gate. For an ensemble, `steps` are its models."""
     assert result.options
-    record = privacy.discreet(replace(_describe(checked, steps, winner, result, gate), fingerprint=fingerprint))
-    with _changing(workspace, result.options.keep) as draft:
-        promoted = current(workspace, result.options.force)
+    record = describe(checked, steps, winner, result, gate, fingerprint)
+    _refuse_to_break_callers(config.read(checked), workspace, result.options.force)
+    fill = partial(write_draft, checked=checked, steps=steps, gate=gate, record=record)
+    return _with_note_on_callers(_promote(record, fill, workspace, result.options), workspace)
+
+
+def write_draft(draft: Path, checked: Path, steps: Sequence[Path], gate: Gate, record: Manifest) -> None:
+    for folder, name in [(checked, record.model), *((step, step.name) for step in steps)]:
+        files.link_tree(folder, draft / "models" / name)
+    samples.save(draft / "samples", gate, record)
+
+
+def promote_draft(release: Release, workspace: Workspace, options: RepositoryOptions) -> Promotion:
+    """A release that has waited elsewhere until the models that call it had passed too."""
+    return _promote(release.manifest, partial(files.link_tree, release.models.parent), workspace, options)
+
+
+def _promote(
+    record: Manifest, fill: Callable[[Path], None], workspace: Workspace, options: RepositoryOptions
+) -> Promotion:
+    with _changing(workspace, options.keep) as draft:
+        promoted = current(workspace, options.force)
         if promoted and _is_promoted(record, promoted, workspace):
             return Promotion(promoted, unchanged=True)
-        for folder, name in [(checked, record.model), *((step, step.name) for step in steps)]:
-            files.link_tree(folder, draft / "models" / name)
-        samples.save(draft / "samples", gate, record)
+        fill(draft)
         return _release(draft, record, workspace)
 
 
 def rollback(workspace: Workspace, version: int | None, force: bool = False, keep: int | None = None) -> Promotion:
-    """Promote an earlier release again: the one of this version, or else the one before the current."""
+    """Promote an earlier release again: the one of this version, or else the one before the current.
+
+    Its callees go back to what it was checked with.
+    """
     if not workspace.releases.is_dir():
         history.to_restore(workspace, None, version)  # says so, before the lock makes any folder
     with _changing(workspace, keep) as draft:
         promoted = current(workspace, force)
         old = history.to_restore(workspace, promoted, version)
+        _refuse_to_break_callers(old.config(), workspace, force)
+        notes = []
+        for name, release in _callees_to_restore(old.manifest, workspace, force).items():
+            callee = replace(workspace, name=name)
+            with _changing(callee, None) as its_draft:
+                _restore(release, its_draft, callee)
+            notes.append(f"{name}, which it calls, has {release} again.")
         if promoted and _is_promoted(old.manifest, promoted, workspace):
-            return Promotion(promoted, unchanged=True)
-        files.link_tree(old.models.parent, draft)
-        (draft / manifest.FILE).unlink()  # a link to the old release's own
-        origin = old.manifest.restored_from or old.manifest.version
-        return _release(draft, replace(old.manifest, created=_now(), restored_from=origin), workspace)
+            return Promotion(promoted, unchanged=not notes, notes=tuple(notes))
+        done = _restore(old, draft, workspace)
+        return _with_note_on_callers(replace(done, notes=(*done.notes, *notes)), workspace)
+
+
+def _restore(old: Release, draft: Path, workspace: Workspace) -> Promotion:
+    files.link_tree(old.models.parent, draft)
+    (draft / manifest.FILE).unlink()  # a link to the old release's own
+    origin = old.manifest.restored_from or old.manifest.version
+    return _release(draft, replace(old.manifest, created=now(), restored_from=origin), workspace)
+
+
+def _callees_to_restore(old: Manifest, workspace: Workspace, force: bool) -> dict[str, Release]:
+    """Each is whole, and may be replaced."""
+    places = {name: replace(workspace, name=name) for name in old.requires}
+    promoted = {name: current(place, force) for name, place in places.items()}
+    present = {name: record.release_id for name, record in promoted.items() if record}
+
+    def record_of(name: str, release_id: str | None) -> Manifest | None:
+        release = history.with_id(history.releases(places[name]), release_id)
+        return release.manifest if release else None
+
+    records = callees.to_restore(old, present, callees.calls_in(workspace.repository), record_of, force)
+    return {name: history.to_restore(places[name], None, record.version) for name, record in records.items()}
+
+
+def _refuse_to_break_callers(new: ModelConfig, workspace: Workspace, force: bool) -> None:
+    callers = callees.callers_of(workspace.name, callees.calls_in(workspace.repository))
+    old = interface.parse(_repository(workspace).read(f"{workspace.name}/{interface.CONFIG}"))
+    if callers and old and not force:
+        interface.refuse_changes(old, new, f"{workspace.name}, among them {' and '.join(callers)}")
+
+
+def _with_note_on_callers(done: Promotion, workspace: Workspace) -> Promotion:
+    if done.unchanged:
+        return done
+    notes = callees.note_on_callers(workspace.name, callees.calls_in(workspace.repository))
+    return replace(done, notes=(*done.notes, *notes))
 
 
 @contextlib.contextmanager
@@ -113,6 +177,7 @@ def _is_promoted(record: Manifest, promoted: Manifest, workspace: Workspace) -> 
     saved = history.with_id(history.releases(workspace), record.release_id)
     if (
         promoted.release_id != record.release_id
+        or promoted.adopted_from != record.adopted_from
         or saved is None
         or record.server.image not in (None, promoted.server.image)
     ):
@@ -185,21 +250,20 @@ def _discard(release: Path, workspace: Workspace) -> None:
     shutil.rmtree(release.rename(workspace.root / "trash"))
 
 
-def _describe(checked: Path, steps: Sequence[Path], winner: Candidate, result: BuildResult, gate: Gate) -> Manifest:
-    release_id = interface.release_id(config.parse((checked / "config.pbtxt").read_text(encoding="utf-8")))
+def describe(
+    checked: Path, steps: Sequence[Path], winner: Candidate, result: BuildResult, gate: Gate, fingerprint: str | None
+) -> Manifest:
+    served = config.read(checked)
+    release_id = interface.release_id(served)
     assert release_id and winner.trial and result.server_info  # noqa: PT018
-    tools = {"python": platform.python_version()}
-    for tool in (*_TOOLS, *_TOOLS_OF_EXTRAS):
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            tools[tool] = metadata.version(tool)
     fetched_bytes = 0
     if winner.artifact and winner.artifact.facts.get("fetches_weights"):
         fetched_bytes = gate.reference.weight_bytes
-    return Manifest(
+    record = Manifest(
         model=result.model,
         version=versions.in_folder(checked)[-1],
         release_id=release_id,
-        created=_now(),
+        created=now(),
         candidate=winner.name,
         backend=winner.backend,
         precision=winner.precision,
@@ -210,14 +274,29 @@ def _describe(checked: Path, steps: Sequence[Path], winner: Candidate, result: B
         trial=winner.trial,
         speedup=result.speedup(winner),
         server=result.server_info,
-        hardware={"cpu": machine.cpu_name(), "platform": f"{sys.platform}-{platform.machine()}"},
-        tools=tools,
+        hardware=hardware(),
+        tools=tools(),
         fetched_bytes=fetched_bytes,
         kept_versions=result.kept_versions,
         origin=gate.reference.origin,
         files=files.hashes(checked),
         steps={step.name: files.hashes(step) for step in steps},
+        requires=config.required_by(served),
+        fingerprint=fingerprint,
     )
+    return privacy.discreet(record)
+
+
+def hardware() -> dict[str, str]:
+    return {"cpu": machine.cpu_name(), "platform": f"{sys.platform}-{platform.machine()}"}
+
+
+def tools() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for tool in (*_TOOLS, *_TOOLS_OF_EXTRAS):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[tool] = metadata.version(tool)
+    return found
 
 
 def _worst_only(check: StageCheck) -> StageCheck:
@@ -227,5 +306,5 @@ def _worst_only(check: StageCheck) -> StageCheck:
     return replace(check, errors=tuple(dict.fromkeys([*largest.values(), *least.values()])))
 
 
-def _now() -> str:
+def now() -> str:
     return datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds")

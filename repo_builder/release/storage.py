@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from repo_builder.errors import BuildError, RepoBuilderError, UsageError
-from repo_builder.release import history, interface, manifest
+from repo_builder.release import callees, history, interface, manifest
 from repo_builder.release.bucket import Bucket, open_bucket, rewritten
 from repo_builder.release.history import Release
 from repo_builder.release.install import Folder, highest_version
@@ -29,9 +29,12 @@ class Published:
     record: Manifest | None  # None if we did not write it
     occupied: bool
     version: int  # the number of its last publication; 0 if none
+    is_carried_over: bool = False  # it is an unchecked release, whose id is only in its manifest
 
     @property
     def release_id(self) -> str | None:
+        if self.record and self.is_carried_over:
+            return self.record.release_id
         return interface.release_id(self.config) if self.config else None
 
 
@@ -57,13 +60,22 @@ def look(store: Store, name: str) -> Published:
     with contextlib.suppress(UsageError):
         if data := store.read(f"{name}/{manifest.FILE}"):
             record = manifest.decode(data)
-    config = interface.parse(store.read(f"{name}/{interface.CONFIG}"))
-    if record and (record.model != name or (config is not None and not interface.release_id(config))):
+    config_text = store.read(f"{name}/{interface.CONFIG}")
+    config = interface.parse(config_text)
+    config_hash = None if config_text is None else hashlib.sha256(config_text).hexdigest()
+    is_carried_over = bool(record and record.unchecked and record.files.get(interface.CONFIG) == config_hash)
+    has_their_config = config is not None and not interface.release_id(config) and not is_carried_over
+    if record and (record.model != name or has_their_config):
         record = None  # someone has copied it from another model, or put a config of their own beside it
     version = highest_version(names)
     if record and record.kept_versions:
         version = record.version
-    return Published(config, record, bool(names), version)
+    return Published(config, record, bool(names), version, is_carried_over)
+
+
+def calls_in(store: Store) -> callees.Calls:
+    records = {name: look(store, name).record for name in store.models()}
+    return {name: record.requires for name, record in records.items() if record}
 
 
 def served_record(store: Store, there: Published, unless_among: Sequence[Manifest]) -> Manifest | None:

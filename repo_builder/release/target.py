@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from repo_builder.domain import StageCheck
-from repo_builder.release import privacy
+from repo_builder.release import history, privacy
 from repo_builder.release.history import Release
 from repo_builder.release.live import Serving
 from repo_builder.release.manifest import Manifest
@@ -25,6 +25,7 @@ class Deployment:
     unchanged: bool = False  # it was there already
     check: StageCheck | None = None  # the server's answers to the saved samples
     notes: tuple[str, ...] = ()
+    replaced: str | None = None  # the id of the release that was there before
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,20 @@ class Target:
     @property
     def served_id(self) -> str | None:
         return self.old.release_id if self.old else None
+
+    @property
+    def present_id(self) -> str | None:
+        """That of the release which the server has or, with no server, the store."""
+        if self.publication and not self.client:
+            return self.publication.before.there.release_id
+        return self.served_id
+
+    def record_of(self, release_id: str | None) -> Manifest | None:
+        """With a store, its own history says under which number."""
+        if self.publication and (entry := self.publication.before.with_id(release_id)):
+            return entry
+        local = history.with_id(self.known, release_id)
+        return local.manifest if local else None
 
     def copy_of(self, release_id: str | None) -> Release | None:
         """A whole copy of that release from the local history, fit to be sent."""

@@ -43,8 +43,9 @@ def configs_and_previous(result: BuildResult, workspace: Workspace) -> tuple[dic
         configs = {result.model: (result.folder / "config.pbtxt").read_text(encoding="utf-8")}
     if result.version:
         releases = [release for release in releases if release.manifest.version < result.version]
-    if releases and (result.version or workspace.model.is_dir()):
-        return configs, _previous(releases[-1], result, configs)
+    trial = releases[-1].manifest.trial if releases else None  # a model that is kept as written is not timed
+    if trial and (result.version or workspace.model.is_dir()):
+        return configs, _previous(releases[-1], trial, result, configs)
     return configs, None
 
 
@@ -53,14 +54,14 @@ def _configs(release: Release) -> dict[str, str]:
     return {name: file.read_text(encoding="utf-8") for name, file in files.items() if file.is_file()}
 
 
-def _previous(release: Release, result: BuildResult, configs: dict[str, str]) -> Previous:
+def _previous(release: Release, trial: Trial, result: BuildResult, configs: dict[str, str]) -> Previous:
     old = release.manifest
     old_configs = _configs(release)
     changes = []
     broken = diff = None
     winner = words.chosen(result)
     if winner and winner.trial and result.server_info:
-        before = _facts(old.candidate, old.trial, old.speedup, old.max_abs_error, old.server)
+        before = _facts(old.candidate, trial, old.speedup, old.max_abs_error, old.server)
         after = _facts(winner.name, winner.trial, result.speedup(winner), winner.max_abs_error, result.server_info)
         changes = [Change(what, before[what], after[what]) for what in before]
     if result.model in configs and result.model in old_configs:
@@ -69,7 +70,7 @@ def _previous(release: Release, result: BuildResult, configs: dict[str, str]) ->
             _lines(old_configs), _lines(configs), f"version {old.version}", "this build", n=2, lineterm=""
         )
         diff = "\n".join(lines) or None
-    figures = old.trial.throughput, old.trial.p99_ms, old.max_abs_error
+    figures = trial.throughput, trial.p99_ms, old.max_abs_error
     return Previous(old.version, old.candidate, old.created, *figures, tuple(changes), broken, diff)
 
 

@@ -46,6 +46,8 @@ if TYPE_CHECKING:
     _Request: TypeAlias = tuple[list[_Input], dict[str, int]]
 
 _M = TypeVar("_M", bound=Message)
+#: A request's place in a sequence, as Triton's parameters give it. Empty for a request by itself.
+Place: TypeAlias = dict[str, int | str]
 
 #: An ensemble cannot reshape its tensors, so this lists those with one value per row.
 COLUMNS_PARAMETER = "build_repo.one_per_row"
@@ -299,6 +301,14 @@ class Client:
         entries = sorted(self._statistics("", ""), key=lambda entry: int(entry.version))
         return {entry.name: int(entry.version) for entry in entries}
 
+    def request_counts(self) -> dict[str, int]:
+        """How many requests each model that is ready has answered or failed."""
+        counts: dict[str, int] = {}
+        for entry in self._statistics("", ""):
+            requests = entry.inference_stats.success.count + entry.inference_stats.fail.count
+            counts[entry.name] = counts.get(entry.name, 0) + requests
+        return counts
+
     def _statistics(self, name: str, version: str) -> list[ModelStatistics]:
         reply = self._call("get_inference_statistics", name, version)
         return list(self._message(reply, service_pb2.ModelStatisticsResponse).model_stats)
@@ -313,6 +323,27 @@ class Client:
 
     def infer(self, name: str, version: str, arrays: Arrays) -> _Result:
         return self._call("infer", name, self._inputs(arrays), version, timeout=self.timeout)
+
+    def response(self, name: str, version: str, arrays: Arrays, place: Place) -> Arrays:
+        """Every tensor that the model sends back, in its shape on the wire."""
+        result = self._call("infer", name, self._inputs(arrays), version, timeout=self.timeout, **place)
+        if self.http:
+            names = [output["name"] for output in result.get_response().get("outputs", ())]
+        else:
+            names = [output.name for output in result.get_response().outputs]
+        return {name: result.as_numpy(name) for name in names}
+
+    def responses(self, name: str, version: str, arrays: Arrays, place: Place) -> Generator[Arrays, None, None]:
+        """The same from a decoupled model, over gRPC. Closing it cancels the request."""
+        request = service_pb2.ModelInferRequest(model_name=name, model_version=version)
+        for tensor in self._inputs(arrays):
+            request.inputs.append(tensor._get_tensor())
+            request.raw_input_contents.append(tensor._get_content())
+        for key, value in place.items():
+            field = {bool: "bool_param", int: "int64_param", str: "string_param"}[type(value)]
+            setattr(request.parameters[key], field, value)
+        with self._errors():
+            yield from streams.answers_to(request, self._client, self._headers.get("headers", {}), self.timeout)
 
     def infer_together(
         self, name: str, version: str, requests: Sequence[Arrays], turns: Sequence[Turn] = ()

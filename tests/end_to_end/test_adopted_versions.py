@@ -11,7 +11,6 @@ from helpers import UNPROBED, build_cli, cli, serve, write
 from releases import triton_in_mode
 
 from repo_builder.system import files
-from repo_builder.triton import config
 from repo_builder.triton.client import Client
 
 PYTHON = f'backend: "python" max_batch_size: 8\n{tensors([3])}'
@@ -136,14 +135,12 @@ def test_an_ensemble_calls_two_versions_of_one_step():
     steps = "ensemble_scheduling {" + step.format(2, "x", "between") + step.format(-1, "between", "y") + "}"
     write("old/m/config.pbtxt", f'platform: "ensemble" max_batch_size: 8\n{tensors([3])}{steps}')
     Path("old/m/7").mkdir()
-    _, promoted = adopt("m", "--only=original-tuned-fp32")
-    step = config.read(Path("model_repository", config.steps_of(promoted)[0]))
-    assert list(step.version_policy.specific.versions) == [2, 5]
+    adopt("m", "--only=original-tuned-fp32")
     with triton_in_mode(Path("live").absolute(), "--model-control-mode=explicit") as (grpc, _):
         done = cli("deploy", "--url", grpc)
         assert done.code == 0, done.stderr
         with contextlib.closing(Client(grpc)) as client:
-            assert factors(client) == {7: 10}
+            assert (factors(client), factors(client, "times")) == ({7: 10}, {2: 2, 3: 3, 5: 5})
 
 
 @pytest.mark.builds

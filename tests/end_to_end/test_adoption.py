@@ -10,7 +10,7 @@ import torch
 from hand_written import X, adopt, graph, tensors
 from helpers import UNPROBED, build_cli, serve, write
 
-from repo_builder.commands import adopt as adoption
+from repo_builder.commands.adoption.originals import Originals
 from repo_builder.servers.embedded import Embedded
 from repo_builder.triton import config
 from repo_builder.triton.client import Client
@@ -98,8 +98,10 @@ def test_an_ensembles_steps_are_tuned():
     scheduling = f"ensemble_scheduling {{ step [ {steps} ] }}"
     write("old/both/config.pbtxt", f'platform: "ensemble" max_batch_size: 8\n{tensors([3])}{scheduling}')
     Path("old/both/1").mkdir()
-    _, promoted = adopt("both", "--only=original-tuned-fp32")
-    assert all(config.read(Path("model_repository", s)).HasField("dynamic_batching") for s in config.steps_of(promoted))
+    run, _ = adopt("both", "--only=original-tuned-fp32", "--config", '{"instance_group": [{"count": 3}]}')
+    twice, plus = (config.read(Path("model_repository", step)) for step in run.json["requires"])
+    assert (twice.HasField("dynamic_batching"), plus.HasField("dynamic_batching")) == (True, True)
+    assert (twice.instance_group[0].count, plus.instance_group[0].count != 3) == (3, True)
     np.testing.assert_allclose(answer("both", {"x": X})["y"], 2 * X + 1)
 
 
@@ -125,7 +127,7 @@ def test_only_the_gpus_that_a_folder_names_are_kept(monkeypatch):
     load, model = Client.load, Client.model
 
     def load_on_the_cpu(client, name):
-        for file in Path().glob("original-*/*/config.pbtxt"):
+        for file in Path().glob("originals/*/config.pbtxt"):
             if not file.parent.is_symlink():
                 parsed = config.read(file.parent)
                 parsed.ClearField("instance_group")
@@ -145,8 +147,9 @@ def test_only_the_gpus_that_a_folder_names_are_kept(monkeypatch):
     monkeypatch.setattr(Client, "model", as_on_four_gpus)
     launcher = Embedded()
     launcher.info = replace(launcher.info, device="gpu")
-    with adoption.serving_a_copy(Path("old/all").absolute(), launcher, Path.cwd(), 60) as adopted:
-        kept = {name: [group.get("gpus") for group in adopted.configs[name]["instance_group"]] for name in groups}
+    with Originals(Path("old").absolute(), launcher, Path.cwd(), Path("log"), 60) as originals:
+        originals.add(["all"])
+        kept = {name: [group.get("gpus") for group in originals.configs[name]["instance_group"]] for name in groups}
     assert kept == {"none": [None], "open": [None], "named": [[1], None]}
 
 

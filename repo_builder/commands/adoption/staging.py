@@ -1,0 +1,191 @@
+"""Make a release of each model, callees first. None is promoted here."""
+
+import contextlib
+import logging
+import tempfile
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from repo_builder.commands import single
+from repo_builder.commands.adopt import Adoptee
+from repo_builder.commands.adoption import keeping, settings
+from repo_builder.commands.adoption.keeping import AS_IT_IS, Heard
+from repo_builder.commands.adoption.survey import Survey
+from repo_builder.commands.single import Build
+from repo_builder.domain import is_native
+from repo_builder.errors import BuildError, RepoBuilderError, UsageError, brief
+from repo_builder.options import BuildOptions
+from repo_builder.release import history, promote
+from repo_builder.release.history import Release
+from repo_builder.release.transcripts import Transcript
+from repo_builder.workspace import Workspace
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Staged:
+    """What has come of one model so far."""
+
+    options: BuildOptions
+    release: Release | None = None
+    is_promoted: bool = False  # this is the release that the repository has already
+    build: Build | None = None  # that made the release, or failed to
+    transcript: Transcript | None = None  # for one that is kept as written, and has yet to be judged
+    error: RepoBuilderError | None = None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def workspace(self) -> Workspace:
+        return Workspace(self.options.output, self.options.name)
+
+    @property
+    def is_improved(self) -> bool:
+        return bool(self.release and self.release.manifest.trial)
+
+    @property
+    def doubts_its_callees(self) -> bool:
+        """Whether nothing shows that it answers rightly with the callees that it has now."""
+        if self.release and self.release.manifest.unchecked:
+            return not self.is_promoted
+        return bool(self.build and _has_failed_the_gate(self.build))
+
+
+@dataclass
+class Stager:
+    survey: Survey
+    options: BuildOptions
+    main: str | None  # the model that the user has named
+    staying: Collection[str]  # their promoted releases are used as they are
+    scratch: Path
+    stack: contextlib.ExitStack  # keeps the builds open
+    #: The models that are kept as written for a caller's sake, each with that caller.
+    pinned: dict[str, str] = field(default_factory=dict)
+    _heard: dict[str, Heard] = field(default_factory=dict)
+    _made: dict[object, Staged] = field(default_factory=dict)
+
+    def stage_all(self) -> dict[str, Staged]:
+        """What was made before is used again, unless it has been pinned since or its callees have changed."""
+        self._pin_for_unchecked_callers()
+        staged: dict[str, Staged] = {}
+        for name in self.survey.names:
+            callees = {callee: staged[callee].release for callee in self.survey.calls.required_by(name)}
+            releases = {callee: release for callee, release in callees.items() if release}
+            options = settings.for_model(name, self.main, self.survey, self.options)
+            if failed := [callee for callee in callees if callee not in releases]:
+                staged[name] = Staged(options, error=BuildError(f"it calls {failed[0]}, which was not adopted."))
+                continue
+            key = name, name in self.pinned, *_ids(releases).values()
+            if key not in self._made:
+                self._made[key] = self._stage(name, options, releases)
+            staged[name] = self._made[key]
+        return staged
+
+    def pin_callees(self, staged: Mapping[str, Staged], callers: Collection[str]) -> bool:
+        """Have what these call kept as written. Returns whether that changes anything."""
+        before = len(self.pinned)
+        for caller in callers:
+            for callee in self.survey.calls.required_by(caller):
+                if staged[callee].is_improved:
+                    self.pinned.setdefault(callee, caller)
+        return len(self.pinned) > before
+
+    def _pin_for_unchecked_callers(self) -> None:
+        """Where that is known early, no time is spent on improving their callees."""
+        survey = self.survey
+        for name in survey.names:
+            callees = survey.calls.required_by(name)
+            if callees and (survey.obstacle(name) or (not survey.is_plain(name) and self._hear(name).obstacle)):
+                self.pinned |= {callee: name for callee in callees if callee not in (*self.pinned, *self.staying)}
+
+    def _hear(self, name: str) -> Heard:
+        if name not in self._heard:
+            self._heard[name] = keeping.hear(self.survey, name)
+        return self._heard[name]
+
+    def _stage(self, name: str, options: BuildOptions, callees: dict[str, Release]) -> Staged:
+        if name in self.staying and name not in self.pinned:
+            return Staged(options, history.promoted(Workspace(options.output, name)), is_promoted=True)
+        log.info("Adopting %s", name)
+        if self.survey.obstacle(name) or not self.survey.is_plain(name):
+            settings.refuse_for_keeping(name, options)
+            return self._keep(name, Staged(options), callees)
+        if caller := self.pinned.get(name):
+            note = f"It is kept as written, since {caller} calls it, and could not be shown to be right otherwise."
+            settings.refuse_for_keeping(name, options)
+            return self._keep(name, Staged(options, notes=(note,)), callees)
+
+        build = self.stack.enter_context(single.started(self._adoptee(name, callees), options))
+        if not build.failure:
+            return _built(build, options)
+        if not self._can_be_kept(name, build, options):
+            return Staged(options, build=build, error=build.failure)
+        note = f"It is kept as written, since it could not be built: {brief(_cause(build), 300)}"
+        return self._keep(name, Staged(options, build=build, notes=(note,)), callees)
+
+    def _adoptee(self, name: str, callees: dict[str, Release]) -> Adoptee:
+        originals = self.survey.originals
+        completed = keeping.with_requires(originals.configs[name], _ids(callees))
+        folder = replace(originals.folder(name), configs={name: completed})
+        if name not in self.survey.samples.files and (known := self.survey.samples.known.get(name)):
+            folder = replace(folder, samples=known.items, made_up=known.made_up)
+        return Adoptee(folder, originals.source / name, originals.copies[name].digest, tuple(callees.values()))
+
+    def _can_be_kept(self, name: str, build: Build, options: BuildOptions) -> bool:
+        """Not where that would ignore what the user has asked for: a bound on speed, some candidates, or fields."""
+        if any(candidate.passing for candidate in build.result.candidates) or options.config or options.max_latency_ms:
+            return False
+        if name != self.main:
+            return True
+        allows_the_original = AS_IT_IS in options.only or not (options.only or options.backends or options.candidate)
+        return allows_the_original and not isinstance(build.failure, UsageError)
+
+    def _keep(self, name: str, staged: Staged, callees: dict[str, Release]) -> Staged:
+        folder = Path(tempfile.mkdtemp(prefix="draft-", dir=self.scratch), "models", staged.options.name)
+        heard = self._hear(name)
+        notes = (*self.survey.originals.copies[name].notes, *staged.notes)
+        if heard.transcript:
+            release = keeping.as_written(self.survey, name, folder, _ids(callees), heard.transcript)
+            if self.survey.samples.of(name).made_up:
+                notes += ("Its samples were made up, so the check is weaker. Give real ones with --dataloader.",)
+            return replace(staged, release=release, transcript=heard.transcript, notes=notes)
+        assert heard.obstacle
+        release = keeping.unchecked(self.survey, name, folder, _ids(callees), heard.obstacle)
+        notes = (f"It is carried over untouched and UNCHECKED, since {heard.obstacle}.",)
+        return _sparing_a_checked_release(replace(staged, release=release, notes=notes), heard.obstacle)
+
+
+def _ids(callees: Mapping[str, Release]) -> dict[str, str]:
+    return {name: release.manifest.release_id for name, release in callees.items()}
+
+
+def _built(build: Build, options: BuildOptions) -> Staged:
+    if build.result.unchanged:
+        return Staged(options, history.promoted(build.stages.workspace), is_promoted=True, build=build)
+    return Staged(options, build.stages.held, build=build)
+
+
+def _has_failed_the_gate(build: Build) -> bool:
+    statuses = [candidate.status for candidate in build.result.candidates]
+    return "failed" in statuses and not any(candidate.passing for candidate in build.result.candidates)
+
+
+def _cause(build: Build) -> str:
+    natives = [candidate for candidate in build.result.candidates if is_native(candidate.backend)]
+    return next((one.reason for one in natives if one.status == "failed" and one.reason), str(build.failure))
+
+
+def _sparing_a_checked_release(staged: Staged, obstacle: str) -> Staged:
+    """A typo in the original, or a machine that lacks something, must not cost a release that works."""
+    assert staged.release
+    promoted = promote.current(staged.workspace, force=True)
+    if not promoted or promoted.unchecked or staged.options.force:
+        return staged
+    if promoted.adopted_from == staged.release.manifest.adopted_from:
+        note = f"It has not changed, so its checked release stays. It cannot be checked here, since {obstacle}."
+        return Staged(staged.options, history.promoted(staged.workspace), is_promoted=True, notes=(note,))
+    error = BuildError(
+        f"{promoted.model} cannot be checked, since {obstacle}. So its checked release stays; --force replaces that."
+    )
+    return Staged(staged.options, error=error)

@@ -1,0 +1,260 @@
+"""Hand-written repositories: models that call others, share them, stream, keep state, or cannot run here."""
+
+import contextlib
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hand_written import X, ensemble, graph, python, tensors
+from helpers import UNPROBED, build_cli, cli, serve, write
+from releases import triton_in_mode
+
+from repo_builder.release import manifest
+from repo_builder.system import files
+from repo_builder.triton import talks
+from repo_builder.triton.client import Client
+from repo_builder.triton.talks import Talk
+
+ONNX = f'backend: "onnxruntime" max_batch_size: 8\n{tensors([3])}'
+AS_IT_IS = "--only=original-fp32"
+DECOUPLED = "model_transaction_policy { decoupled: true }"
+STREAM = """
+    sender = request.get_response_sender()
+    for value in x[x > 0]:
+        sender.send(response({}))
+    sender.send(flags=pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+"""
+START = 'control_input { name: "start" control { kind: CONTROL_SEQUENCE_START int32_false_true: [0, 1] } }'
+ID = 'control_input { name: "id" control { kind: CONTROL_SEQUENCE_CORRID data_type: TYPE_UINT64 } }'
+RUNNING_TOTAL = """
+    which = pb.get_input_tensor_by_name(request, "id").as_numpy().item()
+    if pb.get_input_tensor_by_name(request, "start").as_numpy().item():
+        self.totals[which] = 0
+    self.totals[which] = self.totals[which] + x
+    return self.totals[which]
+"""
+ZEROS = 'initial_state { name: "zeros" data_type: TYPE_FP32 dims: 3 zero_data: true }'
+IMPLICIT = (
+    f'sequence_batching {{ state {{ input_name: "h" output_name: "h_out" data_type: TYPE_FP32 dims: 3 {ZEROS} }} }}'
+)
+
+
+def adopted(given, *words, code=0):
+    before = files.hashes(Path("old"))
+    run = build_cli(given, UNPROBED, *words)
+    assert run.code == code, run.stderr
+    assert files.hashes(Path("old")) == before
+    assert not list(Path(".build-repo").glob("*/.adopting-*"))
+    run.models = {model["model"]: model for model in run.json.get("models", ())}
+    run.statuses = {name: model["status"] for name, model in run.models.items()}
+    return run
+
+
+def factor(client, name, x=X):
+    y = client.response(name, "", {"x": x}, {})["y"]
+    np.testing.assert_allclose(y, x * (y[0, 0] / x[0, 0]), rtol=1e-5)
+    return round(float(y[0, 0] / x[0, 0]), 3)
+
+
+def factors(*names, repository="model_repository"):
+    with serve(repository) as server:
+        return [factor(server.client, name) for name in names]
+
+
+def said(client, name, *xs, **how):
+    replies = talks.hold(client, name, Talk(tuple({"x": x} for x in xs), **how))
+    assert not any(reply.error for reply in replies), replies
+    return [[response["y"].tolist() for response in reply.responses] for reply in replies]
+
+
+def test_callees_are_found_by_watching_and_by_name_and_a_stream_is_judged():
+    for name, times in {"net7": 2, "rare": 5, "unused": 9}.items():
+        graph(name, ONNX, factor=times)
+    body = STREAM.format('call("rare" if value > 1e9 else "ten"[::-1] + str(3 + 4), x[None] * value)[0]')
+    python("m", body, DECOUPLED)
+    run = adopted("old/m", AS_IT_IS)
+    assert run.statuses == {"net7": "promoted", "rare": "promoted", "m": "promoted"}
+    assert sorted(run.json["requires"]) == ["net7", "rare"]
+    shutil.rmtree("old")
+    with serve() as server:
+        asked = np.float32([[1, -1, 2], [-1, -1, -1]])
+        assert said(server.client, "m", *asked, is_streamed=True) == [[[2, -2, 4], [4, -4, 8]], []]
+
+
+@pytest.mark.builds
+def test_steps_keep_their_names_and_any_number_of_rows():
+    any_rows = tensors([-1, 3])
+    python("scale", "return 3 * x", more="", dims=(-1, 3))
+    graph("net", f'backend: "onnxruntime"\n{any_rows}')
+    ensemble("m", "scale", "net", more="", dims=(-1, 3))
+    np.savez("samples.npz", x=np.tile(X, (4, 1)))
+    run = adopted("old/m", "--dataloader=samples.npz", "--only=original-tuned-fp32")
+    assert [model["promoted"] for model in run.models.values()] == 2 * ["original-tuned-fp32"] + ["original-fp32"]
+    with serve() as server:
+        assert server.client.model("net").config.HasField("dynamic_batching")
+        assert list(server.client.model("m").config.input[0].dims) == [-1, 3]
+        assert [factor(server.client, name, np.tile(X, (900, 1))) for name in ("scale", "net", "m")] == [3, 2, 6]
+        checked = cli("check", "--model=old/net", "--url", server.grpc_url, UNPROBED)
+        assert checked.code == 0, checked.stderr
+
+
+@pytest.mark.builds
+def test_a_whole_repository_with_state_and_with_what_cannot_run_here():
+    python("total", RUNNING_TOTAL, f"max_batch_size: 2 sequence_batching {{ oldest {{ max_candidate_sequences: 4 }} {START} {ID} }}")  # fmt: skip  # noqa: E501
+    python("implicit", "return x", f"max_batch_size: 2 {IMPLICIT}")
+    python("noisy", STREAM.format("np.random.rand(3)"), DECOUPLED)
+    write(
+        "old/plan/config.pbtxt",
+        f'# ours\nplatform: "tensorrt_plan" instance_group {{ kind: KIND_GPU }}\n{tensors([3])}',
+    )
+    write("old/plan/4/model.plan", "a plan")
+    write("old/bare/1/model.plan", "a plan with no config")
+    graph("sealed", ONNX + 'model_repository_agents { agents { name: "checksum" } }')
+    graph("typo", "max_batch_sise: 8")
+    ensemble("around", "plan", more="")
+    write("old/README.md", "")
+    run = adopted("old")
+    unchecked = ["implicit", "noisy", "plan", "bare", "sealed", "typo", "around"]
+    assert run.statuses == {"total": "promoted"} | dict.fromkeys(unchecked, "unchecked")
+    assert "implicit state" in run.models["implicit"]["unchecked"]
+    assert "otherwise each time" in run.models["noisy"]["unchecked"]
+    assert "README.md" in run.json["notes"][0]
+    assert "NOT CHECKED: " in run.stderr
+
+    assert cli("deploy", "--all", "--to=store").code == 0
+    assert all(model["unchanged"] for model in cli("deploy", "--all", "--to=store", "--json").json["models"])
+    for name in unchecked:
+        assert files.hashes(Path("old", name)).items() <= files.hashes(Path("store", name)).items()
+    assert "unchecked" in cli("history", "--name=plan", "--to=store").stdout
+    assert "no candidates to compare" in cli("compare", "--name=total").stderr
+    with serve("store") as server:
+        ones = np.ones((1, 3), np.float32)
+        assert said(server.client, "total", ones, 2 * ones, sequence=9) == [[[[1, 1, 1]]], [[[3, 3, 3]]]]
+
+
+@pytest.mark.slow
+def test_a_shared_model_stays_one_through_rebuilds_rollbacks_and_deploys():
+    def adopt_with(name, times, given):
+        shutil.rmtree(f"old/{name}", ignore_errors=True)
+        graph(name, ONNX, factor=times)
+        return adopted(given, AS_IT_IS).statuses
+
+    graph("shared", ONNX, factor=2)
+    ensemble("a", "shared", "own")
+    python("b", 'return 10 * call("shared", x)')
+    adopt_with("own", 3, "old/a")
+    assert adopted("old/b", AS_IT_IS).statuses == {"shared": "unchanged", "b": "promoted"}
+    assert sorted(path.name for path in Path("model_repository").iterdir()) == ["a", "b", "own", "shared"]
+
+    with (
+        triton_in_mode(Path("live").absolute(), "--model-control-mode=explicit") as (grpc, _),
+        contextlib.closing(Client(grpc)) as client,
+    ):
+        places = [("--url", grpc), ("--to", "store")]
+
+        def everywhere(*words, also=()):
+            for place in (*places, *also):
+                done = cli(*words, *place)
+                assert done.code == 0, done.stderr
+            return [factor(client, name) for name in "ab"]
+
+        assert everywhere("deploy", "--all") == [6, 20]
+        assert adopt_with("own", 5, "old/a") == {"shared": "unchanged", "own": "promoted", "a": "promoted"}
+        assert everywhere("deploy", "--name=a") == [10, 20]
+        assert everywhere("rollback", "--name=a", also=[()]) == [6, 20]
+        assert factors("a", "b") == factors("a", "b", repository="store") == [6, 20]
+
+        assert adopt_with("shared", 7, "old/a")["b"] == "promoted"  # it is judged again, since its answers change
+        assert everywhere("deploy", "--all") == [35, 70]
+        for place in (*places, ()):
+            refused = cli("rollback", "--name=a", *place)
+            assert (refused.code, "b would get too" in " ".join(refused.stderr.split())) == (2, True)
+
+        ensemble("a", "own")
+        adopted("old/a", AS_IT_IS, "--keep=1")
+        assert everywhere("deploy", "--name=a") == [5, 70]
+    assert cli("clean", "--all").code == 0
+    assert factors("b") == factors("b", repository="store") == [70]
+
+
+@pytest.mark.builds
+def test_a_model_that_needs_its_own_name_is_kept_and_deployed():
+    python("m", 'return x * {"m": 4}.get(self.args["model_name"], 0)')
+    run = adopted("old/m", AS_IT_IS)
+    assert (run.json["promoted"], manifest.read(Path("model_repository/m")).needs_its_name) == ("original-fp32", True)
+    python("m", 'return x * {"m": 5}.get(self.args["model_name"], 0)')
+    with triton_in_mode(Path("live").absolute(), "--model-control-mode=explicit") as (grpc, http):
+        assert cli("deploy", "--url", grpc).code == 0
+        adopted("old/m", AS_IT_IS)
+        done = cli("deploy", "--url", http, "--json")
+        assert (done.code, done.json["checked_cases"] > 8) == (0, True), done.stderr
+        with contextlib.closing(Client(grpc)) as client:
+            assert factor(client, "m") == 5
+
+
+@pytest.mark.builds
+def test_a_stream_that_would_change_is_not_promoted_and_does_not_stop_the_rest():
+    beside = 'Path(self.args["model_repository"]).with_name("twice").exists()'
+    python("bad", STREAM.format(f"x * (2 if {beside} else 1)"), DECOUPLED)
+    python("good", STREAM.format("x"), DECOUPLED)
+    write("old/twice", "")
+    Path("samples").mkdir()
+    np.savez("samples/bad.npz", x=np.abs(X))
+    run = adopted("old", "--dataloader=samples", code=1)
+    assert run.statuses == {"bad": "failed", "good": "promoted"}
+    assert "in response 0, y[" in run.models["bad"]["error"]
+    assert [path.name for path in Path("model_repository").iterdir()] == ["good"]
+
+    write("old/good/config.pbtxt", "a typo")
+    assert "checked release stays" in adopted("old", code=1).models["good"]["error"]
+    write("samples/god.npz", "")
+    assert "named after no model" in adopted("old", "--dataloader=samples", code=2).stderr
+
+
+@pytest.mark.slow
+def test_a_caller_that_magnifies_its_callees_faults_keeps_them_as_written():
+    """The callee passes by itself, since it misbehaves only under a tuned config and for what only its caller sends."""
+    tuned = '"dynamic_batching" in json.loads(self.args["model_config"])'
+    python("inner", f"return x * (3 if {tuned} and request.correlation_id() else 2)")
+    python("m", 'return call("inner", x)')
+    code = Path("old/m/1/model.py")
+    code.write_text(code.read_text().replace("model_name=name,", "model_name=name, correlation_id=7,"))
+    run = adopted("old/m", "--only=original-tuned-fp32")
+    assert run.models["inner"]["promoted"] == "original-fp32"
+    assert factors("m") == [2]
+
+
+@pytest.mark.slow
+def test_a_package_keeps_side_files_versions_and_callees():
+    graph("net", ONNX, version=3)
+    write("old/net/3/.notes", "kept")
+    write("old/net/run", "#!/bin/sh\n").chmod(0o755)
+    ensemble("m", "net", "net")
+    np.savez("samples.npz", x=np.tile(X, (4, 1)))
+    adopted("old/m", "--dataloader=samples.npz", "--only=onnx-fp32", "--atol=0.001")
+    assert cli("pack", "--output-path=m.zip").code == 0
+    shutil.rmtree("old")
+    run = cli("--package=m.zip", "--output=target", "--only=onnx-fp32", "--time-budget=0.2", "--json")
+    assert run.code == 0, run.stderr
+    assert Path("target/net/3/.notes").read_text() == "kept"
+    assert Path("target/net/run").stat().st_mode & 0o100
+    assert manifest.read(Path("target/m")).gate.atol == 0.001
+    assert "made up" not in " ".join(run.json["notes"])
+    assert factors("m", repository="target") == [4]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["old", "--output=old"], "never written to"),
+        (["old", "--output=old/new"], "never written to"),
+        (["old", "--name=other"], "none is other"),
+        (["old", "--config", '{"max_batch_size": 4}'], "is for one model"),
+        (["old/m"], "it calls gone, which is not beside it"),
+    ],
+)
+def test_refusals(words, message):
+    ensemble("m", "gone")
+    assert message in " ".join(adopted(*words, code=2).stderr.split())
+    assert not Path("model_repository").exists()
