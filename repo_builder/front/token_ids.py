@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 VOCABULARY = "cl100k_base"  # of all OpenAI's embedding models, and LangChain's choice for a model that it does not know
 _LOADING_SECONDS = 20
+#: LangChain cuts a long text into several inputs, even within a character. A few ids at each cut then encode otherwise.
+_LONG, _AT_A_CUT = 256, 4
 _ADVICE = "Send text. In LangChain, pass check_embedding_ctx_length=False."
 _loading: concurrent.futures.Future[Encoding] | None = None
 
@@ -29,7 +31,8 @@ async def texts_of(items: Sequence[list[int]]) -> list[str]:
     except Exception:
         problem = f"has token ids, and the server cannot load tiktoken's {VOCABULARY} to read them."
         raise bad_field("input", f"{problem} {_ADVICE}") from None
-    return await asyncio.to_thread(lambda: [_text_of(encoding, ids) for ids in items])
+    may_be_cut = any(len(ids) >= _LONG for ids in items)
+    return await asyncio.to_thread(lambda: [_text_of(encoding, ids, may_be_cut) for ids in items])
 
 
 def _started_loading() -> concurrent.futures.Future[Encoding]:
@@ -50,16 +53,15 @@ def _load(result: concurrent.futures.Future[Encoding]) -> None:
         result.set_exception(error)
 
 
-def _text_of(encoding: Encoding, ids: list[int]) -> str:
+def _text_of(encoding: Encoding, ids: list[int], may_be_cut: bool) -> str:
     """Another vocabulary's ids also decode, to nonsense. But then the text does not encode to the same ids."""
     with contextlib.suppress(KeyError, OverflowError, ValueError):
-        text: str = encoding.decode(ids, errors="ignore")  # LangChain may cut a long text within a character
+        text: str = encoding.decode(ids, errors="ignore")
         again = encoding.encode(text, allowed_special="all")
-        if again == ids or _is_cut_from_a_longer_text(ids, again):
+        if again == ids or (may_be_cut and _holds(again, ids[_AT_A_CUT:-_AT_A_CUT])):
             return text
     raise bad_field("input", f"has token ids that are not of tiktoken's {VOCABULARY}. {_ADVICE}")
 
 
-def _is_cut_from_a_longer_text(ids: list[int], again: list[int]) -> bool:
-    """Only the few tokens at such a cut encode differently."""
-    return len(ids) > 32 and len(set(ids) ^ set(again)) <= 8 and abs(len(ids) - len(again)) <= 4
+def _holds(ids: list[int], middle: list[int]) -> bool:
+    return any(ids[start : start + len(middle)] == middle for start in range(2 * _AT_A_CUT + 1))

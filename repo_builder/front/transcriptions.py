@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from typing import Literal
 
 import numpy as np
@@ -34,12 +34,24 @@ async def answer(request: Request) -> Response:
     config = await offers.offering(triton, form.model, offers.TRANSCRIPTIONS)
     transcribe = _by_whisper if offers.generation_of(config) else _at_once
     pieces = transcribe(triton, config, form, audio)
-    if form.stream:
-        return await bodies.EventStream.started(_events(pieces))
-    text = "".join([piece async for piece in pieces])
+    with _naming_the_field():
+        if form.stream:
+            return await bodies.EventStream.started(_events(pieces))
+        text = "".join([piece async for piece in pieces])
     if form.response_format == "text":
         return PlainTextResponse(text)
     return bodies.json_response({"text": text})
+
+
+@contextlib.contextmanager
+def _naming_the_field() -> Iterator[None]:
+    """What the model refuses is the language, or else the file."""
+    try:
+        yield
+    except Refusal as refusal:
+        if refusal.status == 400 and not refusal.param:
+            refusal.param = "language" if "language" in refusal.message else "file"
+        raise
 
 
 async def _read(request: Request) -> tuple[Form, bytes]:

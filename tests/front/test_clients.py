@@ -242,7 +242,7 @@ def test_the_requests_of_nvidias_frontend_get_the_native_answers(front, native, 
     }
     request = as_tensors(
         text_input=native.tokenizer.apply_chat_template(MESSAGES, tokenize=False, add_generation_prompt=True),
-        sampling_parameters=json.dumps(sampling | {"ignore_eos": False, "min_tokens": 0}),
+        sampling_parameters=json.dumps(sampling | {"ignore_eos": False}),
         stream=stream,
         exclude_input_in_output=True,
         return_logprobs=False,

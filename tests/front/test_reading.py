@@ -79,12 +79,12 @@ def vocabulary(monkeypatch):
 
 
 def test_token_ids_become_their_text_again(vocabulary):
-    texts = ["ab é", "ab " * 40]
+    texts = ["ab é", "ab " * 140]
     cut_within_a_character = vocabulary.encode(texts[1] + "é")[:-1]
     assert asyncio.run(token_ids.texts_of([vocabulary.encode(texts[0]), cut_within_a_character])) == texts
 
 
-@pytest.mark.parametrize("ids", [[97, 98], [257], [-1], [2**70]])
+@pytest.mark.parametrize("ids", [[97, 98], [99] * 200 + [97, 98] + [99] * 200, [257], [-1], [2**70]], ids=len)
 def test_ids_of_another_vocabulary_are_refused(vocabulary, ids):
     with pytest.raises(Refusal, match="check_embedding_ctx_length=False"):
         asyncio.run(token_ids.texts_of([ids]))
