@@ -112,7 +112,11 @@ class BuildResult:
             return "unchecked"
         if self.unchanged:
             return "unchanged"
-        return "promoted" if self.promoted else "passed"
+        if self.promoted:
+            return "promoted"
+        if self.chosen or not any(model.version for model in self.models):
+            return "passed"
+        return "unchanged" if all(model.unchanged for model in self.models) else "promoted"  # a whole repository
 
     @property
     def server(self) -> str | None:

@@ -48,12 +48,12 @@ def to_restore(
         others = callers_of(name, calls, apart_from=[old.model, *old.requires])
         if wanted and not (others and present.get(name)):
             restored[name] = wanted
-        elif not (force or _answer_alike(wanted, record_of(name, present.get(name)))):
+        elif not (force or answer_alike(wanted, record_of(name, present.get(name)))):
             raise _refusal(old, name, wanted, others)
     return restored
 
 
-def _answer_alike(first: Manifest | None, second: Manifest | None) -> bool:
+def answer_alike(first: Manifest | None, second: Manifest | None) -> bool:
     """Whether both passed the strict gate against the same original, so that only their tuning differs."""
     if not (first and second and first.adopted_from):
         return False

@@ -45,7 +45,23 @@ def _deploy_one(workspace: Workspace, where: _Destination) -> Deployment:
     with _locked(workspace):
         release = privacy.without_samples(history.promoted(workspace), _scratch(workspace) / "promoted")
         with _reached(workspace, where) as target:
+            if not where.force:
+                _refuse_to_change_strangers(target, release.manifest, workspace)
             return _same_build(target, release, where.force) or _deliver(target, release, where.force)
+
+
+def _refuse_to_change_strangers(target: Target, record: Manifest, workspace: Workspace) -> None:
+    """Another repository may have put a model there that calls this one, and nothing here has judged that."""
+    if not record.adopted_from or target.present_id in (None, record.release_id):
+        return
+    if callees.answer_alike(record, target.record_of(target.present_id)):
+        return
+    ours = callees.calls_in(workspace.repository)
+    if strangers := callees.callers_of(record.model, _calls_at(target), apart_from=ours):
+        raise BuildError(
+            f"this would change {record.model} for {' and '.join(strangers)}, which {workspace.repository} lacks. "
+            "Adopt them together, or pass --force."
+        )
 
 
 def roll_back(

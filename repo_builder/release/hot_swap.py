@@ -162,7 +162,7 @@ class HotSwap:
         if self.old and self.old.release_id:
             ours |= {step for step in interface.steps(self.old.config) if step.startswith(f"{self.name}.")}
         try:
-            live.unload(self.client, (ours & self.client.loaded().keys()) - self.release.manifest.steps.keys())
+            live.unload(self.client, (ours & self.client.loaded().keys()) - self.release.manifest.needs)
             if self.target.store:
                 storage.tidy(self.target.store, self.name)
         except (RepoBuilderError, OSError) as error:

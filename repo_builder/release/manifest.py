@@ -75,6 +75,11 @@ class Manifest:
         return [f"{name}/{path}" for name in folders for path in folders[name] if path.endswith("/requirements.txt")]
 
     @property
+    def needs(self) -> set[str]:
+        """The other folders that must stay while it is served."""
+        return {*self.steps, *self.requires}
+
+    @property
     def format_version(self) -> int:
         """An older build-repo would renumber an adopted folder's version, and deploy a model without its callees."""
         if self.requires or not self.trial:

@@ -210,7 +210,7 @@ def _release(draft: Path, record: Manifest, workspace: Workspace) -> Promotion:
     _repository(workspace).put(release, version)
     if replaced:
         with contextlib.suppress(OSError):  # the history names its steps too, unless the repository came without it
-            _repository(workspace).retire(replaced.steps.keys() - record.steps.keys())
+            _repository(workspace).retire(replaced.steps.keys() - record.needs)
     return Promotion(record, notes=tuple(notes))
 
 
@@ -229,7 +229,7 @@ def recover(workspace: Workspace) -> None:
         promoted = current(workspace, force=True)
         if promoted:
             every_step = history.steps_of(history.releases(workspace)) | waiting.steps.keys()
-            repository.retire(every_step - promoted.steps.keys())
+            repository.retire(every_step - promoted.needs)
         else:
             repository.retire(waiting.steps)
         if waiting == promoted:

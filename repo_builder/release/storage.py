@@ -134,6 +134,7 @@ def publish(store: Store, release: Release, version: int, known: Sequence[Releas
     ours = history.steps_of(known)  # a publication that was killed may have left steps that no manifest there names
     if there.record:
         ours |= {*there.record.steps, *there.record.old_steps}
+    ours -= record.requires.keys()
     in_use = interface.steps(there.config)
     in_use |= {part for part in ours for step in in_use if part.startswith(f"{step}.")}  # of a step that is a host
     store.retire(ours - in_use - record.steps.keys())

@@ -5,11 +5,13 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import onnx.parser
 import pytest
 from hand_written import X, ensemble, graph, python, tensors
 from helpers import UNPROBED, build_cli, cli, serve, write
 from releases import triton_in_mode
 
+from repo_builder.commands.adoption.calls import Calls
 from repo_builder.release import manifest
 from repo_builder.system import files
 from repo_builder.triton import talks
@@ -258,3 +260,34 @@ def test_refusals(words, message):
     ensemble("m", "gone")
     assert message in " ".join(adopted(*words, code=2).stderr.split())
     assert not Path("model_repository").exists()
+
+
+@pytest.mark.unit
+def test_a_name_that_code_only_mentions_gives_way_to_a_real_call():
+    calls = Calls()
+    calls.guess("step", ["whole", "helper"])
+    calls.add("whole", ["step"])
+    assert calls.required_by("whole") == ["helper", "step"]
+
+
+@pytest.mark.slow
+def test_ensembles_around_a_stream_and_around_an_onnx_models_implicit_state():
+    text = '<ir_version: 8, opset_import: ["": 17]> g (float[N, 3] x, float[N, 3] h) => (float[N, 3] y, float[N, 3] h_out) { y = Add(x, h) h_out = Identity(y) }'  # noqa: E501
+    write("old/total/config.pbtxt", ONNX + IMPLICIT)
+    Path("old/total/1").mkdir()
+    onnx.save(onnx.parser.parse_model(text), "old/total/1/model.onnx")
+    graph("twice", ONNX)
+    python("each", STREAM.format("x * value"), f"max_batch_size: 8 {DECOUPLED}")
+    ensemble("summed", "twice", "total")
+    ensemble("streamed", "each", "twice")
+    np.savez("samples.npz", x=np.tile(X, (4, 1)))
+    run = adopted("old", "--dataloader=samples.npz", "--only=onnx-fp32")
+    assert set(run.statuses.values()) == {"promoted"}
+    assert run.models["twice"]["promoted"] == "onnx-fp32"
+    with triton_in_mode(Path("live").absolute(), "--model-control-mode=explicit") as (grpc, _):
+        done = cli("deploy", "--all", "--url", grpc)
+        assert done.code == 0, done.stderr
+        with contextlib.closing(Client(grpc)) as client:
+            x = np.float32([[1, 0, 2]])
+            assert said(client, "summed", x, x, sequence=1) == [[[[2, 0, 4]]], [[[4, 0, 8]]]]
+            assert said(client, "streamed", x, is_streamed=True) == [[[[2, 0, 4]], [[4, 0, 8]]]]

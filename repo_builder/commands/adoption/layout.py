@@ -1,11 +1,12 @@
 """What the files of a hand-written repository say, before any of it runs."""
 
+import contextlib
 import re
 from collections.abc import Collection
 from pathlib import Path
 
 from repo_builder.errors import UsageError
-from repo_builder.triton import config, versions
+from repo_builder.triton import config
 
 _MOST_BYTES = 4 << 20  # of a file that is searched for names
 _MOST_SETTINGS = 64 << 10  # a larger file is data, such as a vocabulary with every common word
@@ -38,14 +39,12 @@ def _is_a_saved_model(folder: Path) -> bool:
 
 
 def models_in(repository: Path) -> list[str]:
-    """Every folder that has a config or a version. A neighbour that cannot be read is none."""
+    """A neighbour that cannot be read is none."""
     names = []
     for folder in sorted(repository.iterdir()):
-        try:
-            if folder.is_dir() and ((folder / config.FILE).is_file() or versions.in_folder(folder)):
+        with contextlib.suppress(PermissionError):
+            if is_model_folder(folder):
                 names.append(folder.name)
-        except PermissionError:
-            continue
     return names
 
 

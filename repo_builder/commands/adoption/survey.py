@@ -1,7 +1,7 @@
 """Find out what the models to adopt call, by reading them and by watching them run."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from repo_builder.commands.adoption import layout, talking
@@ -14,7 +14,7 @@ from repo_builder.triton.fields import Fields
 
 log = logging.getLogger(__name__)
 #: Triton's names for the backends that run a file, and so call no other model.
-_NETWORKS = ("onnxruntime", "pytorch", "tensorrt", "openvino", "fil", "dali")
+_NETWORKS = ("onnxruntime", "pytorch", "tensorrt", "openvino", "fil", "dali", "tensorrtllm", "vllm")
 
 
 @dataclass
@@ -85,16 +85,16 @@ class Survey:
         while waiting:
             name = waiting.pop()
             read.add(name)
-            self.calls.add(name, self._named_by(name))
+            self._read_calls(name)
             waiting += [callee for callee in self.calls.direct.get(name, ()) if callee not in read]
         self.names = self.calls.with_callees([*self.names, *wanted])
         self.originals.add(self.names)
 
-    def _named_by(self, name: str) -> Collection[str]:
+    def _read_calls(self, name: str) -> None:
         copy = self.originals.copy_of(name)
+        self.calls.add(name, [step for step in copy.steps if step in self.originals.names])
         if self._calls_from_code(name):
-            return layout.mentioned(copy.untouched, self.originals.names)
-        return [step for step in copy.steps if step in self.originals.names]
+            self.calls.guess(name, layout.mentioned(copy.untouched, self.originals.names))
 
     def _calls_from_code(self, name: str) -> bool:
         """Whether it may. Only running it can tell for a backend of the user's own."""
@@ -110,17 +110,15 @@ class Survey:
 
     def _seen_beside(self, name: str) -> list[str]:
         log.info("Watching what %s calls", name)
-        before = self._counts()
+        before = self.originals.server.client.request_counts()
         planned = talking.talks_for(self.originals, self.calls, name, self.samples.of(name).items)
         entries = talking.listen(self.originals, name, planned)
-        ran = [other for other, count in self._counts().items() if count != before.get(other)]
+        # A model that has killed the server leaves one that has counted nothing.
+        counts = self.originals.server.client.request_counts()
+        ran = [other for other, count in counts.items() if count > before.get(other, 0)]
         errors = " ".join(reply.error or "" for entry in entries for reply in entry.replies)
         missed = [other for other in self.originals.unloadable if f"'{other}'" in errors]
         return [other for other in (*ran, *missed) if other != name]
-
-    def _counts(self) -> dict[str, int]:
-        """Of the requests that each model has had."""
-        return self.originals.server.client.request_counts()
 
 
 def _loses_its_state(config: Fields, server_kind: str) -> bool:
