@@ -6,7 +6,7 @@ import contextlib
 import logging
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,18 +14,19 @@ from typing import TYPE_CHECKING, Any
 from repo_builder.accuracy.cases import CaseStore
 from repo_builder.accuracy.gate import Gate, UserCheck
 from repo_builder.client.served import find_model
-from repo_builder.commands import adopt, idle_flags
+from repo_builder.commands import idle_flags
+from repo_builder.commands.adoption import flow, layout
 from repo_builder.commands.model import inspect
 from repo_builder.domain import Case, Signature, StageCheck, TensorSpec, Turn, count
 from repo_builder.errors import BuildError, UsageError
+from repo_builder.folders.placement import ANY_ROWS
 from repo_builder.inspection.loading.loading import load
 from repo_builder.inspection.loading.model_file import Given, check_source
 from repo_builder.kinds import check_served
 from repo_builder.lab.admission import is_bounded
 from repo_builder.options import BuildOptions
 from repo_builder.runtime.structure import Arrays
-from repo_builder.servers.choice import choose_launcher
-from repo_builder.triton.client import Client, Model
+from repo_builder.triton.client import Client, Model, RequestError
 from repo_builder.triton.config import PRECISION_PARAMETER
 from repo_builder.worker.parent import Worker
 
@@ -48,17 +49,15 @@ def check_remote(path: Path | str, options: BuildOptions, client: Client, versio
     server_version = client.server_version()
     model = find_model(client, options.name, version)
     options = replace(options, concurrency=1)
-    if max_batch := model.config.max_batch_size:  # what is served decides which batch sizes must be right
+    if max_batch := _largest_batch(model):  # what is served decides which batch sizes must be right
         options = replace(options, batch_sizes=(*(size for size in options.batch_sizes if size < max_batch), max_batch))
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         worker = stack.enter_context(Worker(options.step_timeout))
         log.info("Inspecting the native model")
         given: Given = path
-        if isinstance(path, Path) and adopt.is_model_folder(path):
-            given = stack.enter_context(
-                adopt.serving_a_copy(path, choose_launcher(options), folder, options.step_timeout)
-            )
+        if isinstance(path, Path) and layout.is_model_folder(path):
+            given = stack.enter_context(flow.serving_a_copy(path, options, folder))
         # The model keeps its type as in a build for a GPU, but leaves the GPU's memory to the server.
         native_options = replace(options, for_gpu=_is_on_a_gpu(model), device="cpu")
         handles, reference, _ = inspect(worker, worker.hold(load, given, native_options), native_options, folder)
@@ -67,13 +66,22 @@ def check_remote(path: Path | str, options: BuildOptions, client: Client, versio
 
         log.info("Checking %s at %s (Triton %s)", options.name, client.url, server_version)
         check, notes = _check(model, gate, handles.ask_user)
-        notes += [f"{options.name} {note}" for note in (check.nan_note, check.note) if note]
+        if check.note:
+            notes.append(f"{options.name} {check.note}")
         if check.merged is False and not check.fault:
             notes.append("The server merged none of the concurrent requests, so merging was not checked.")
         failing_input = _save_failing_input(gate, check)
         if check.fault:
             client.server_version()  # a server that went away is not a wrong model
     return RemoteCheck(check, server_version, tuple(notes), failing_input)
+
+
+def _largest_batch(model: Model) -> int:
+    """An adopted model that takes any number of rows merges them only up to its preferred size."""
+    if model.config.max_batch_size != ANY_ROWS:
+        return int(model.config.max_batch_size)
+    sizes = [size for one in (model, *model.steps()) for size in one.config.dynamic_batching.preferred_batch_size]
+    return int(max(sizes, default=max(BuildOptions.batch_sizes)))
 
 
 def _is_on_a_gpu(model: Model) -> bool:
@@ -113,7 +121,7 @@ def _check(model: Model, gate: Gate, ask_user: UserCheck) -> tuple[StageCheck, l
 
     merges_up_to = 0
     if batching_step or model.config.HasField("dynamic_batching"):
-        merges_up_to = model.config.max_batch_size
+        merges_up_to = _largest_batch(model)
     if merges_up_to > 1 and not reference.signature.batched:
         reason = reference.signature.batching
         fault = f"the server merges requests, which is unsafe because {reason}. Set max_batch_size: 0"
@@ -132,7 +140,8 @@ def _save_failing_input(gate: Gate, check: StageCheck) -> Path | None:
 
 def _batching_step(model: Model) -> str | None:
     """An ensemble merges nothing itself, so its steps' statistics are the ones that tell."""
-    return next((step.name for step in model.steps() if step.config.HasField("dynamic_batching")), None)
+    merging = (step for step in model.steps() if step.config.HasField("dynamic_batching") or step.keeps_state)
+    return next((step.name for step in merging), None)
 
 
 class _Adapted:
@@ -154,6 +163,8 @@ class _Adapted:
         by_name = {tensor.name: tensor for tensor in served}
         if set(names) <= by_name.keys():
             return {name: by_name[name] for name in names}
+        if self._signature.generates and by_name.keys() <= set(names):  # it was built with fewer optional fields
+            return by_name
         if len(names) != len(by_name):
             raise BuildError(
                 f"the served model has the {side} {list(by_name)}, and the native one {names}. "
@@ -173,6 +184,8 @@ class _Adapted:
         return all(self._takes(spec.name, shape) for spec, shape in shapes if self._signature.is_on_the_wire(spec.name))
 
     def _takes(self, name: str, native_shape: tuple[int, ...]) -> bool:
+        if name not in self._inputs:
+            return not native_shape
         shape = self._wire_shape(name, native_shape)
         max_batch = self._model.config.max_batch_size
         if max_batch and shape:
@@ -207,6 +220,10 @@ class _Adapted:
     def in_sequences(self, requests: Sequence[Arrays], turns: Sequence[Turn]) -> list[Arrays]:
         return list(map(self._receive, self._model.in_sequences(list(map(self._send, requests)), turns)))
 
+    def outcomes(self, requests: Sequence[Arrays], turns: Sequence[Turn] = ()) -> list[Arrays | RequestError]:
+        outcomes = self._model.outcomes(list(map(self._send, requests)), turns)
+        return [one if isinstance(one, RequestError) else self._receive(one) for one in outcomes]
+
     def statistics(self) -> Any:
         return self._model.statistics()
 
@@ -215,3 +232,6 @@ class _Adapted:
 
     def generate(self, requests: Sequence[Arrays]) -> list[list[Arrays] | Exception]:
         return self._model.generate(requests)
+
+    def stream(self, inputs: Arrays) -> Generator[Arrays, None, None]:
+        return self._model.stream(inputs)

@@ -83,6 +83,7 @@ def inspect(
     cases = saver.save_all(kept, meant_to_be_empty=probed.explorer.meant_to_be_empty())
     can_come = partial(_can_come, options.skip_probes, states)
     odd_cases = saver.save_odd(_within_limits(list(filter(can_come, probed.odd)), answers))
+    sequences.try_refused_as_first_steps(answers, states, has_rows=bool(probed.rows))
     to_refuse = [item for item in answers.refused if can_come(item.probe)]
     refused_cases = saver.save_refused(refused.telling(to_refuse, thorough=answers.thorough))
     judged = {case.title for case in (*odd_cases, *refused_cases)}
