@@ -60,7 +60,8 @@ async def answer(request: Request) -> Response:
     names = {"text_input": "messages", "json_schema": "tools" if use.schema else "response_format"}
     if body.max_completion_tokens:
         names["max_tokens"] = "max_completion_tokens"
-    writing = Writing(triton, body, body.requests_for(_prompt_of(body, chat), _parameters(body, use, chat)), names)
+    requests = body.requests_for([_prompt_of(body, chat)], _parameters(body, use, chat))
+    writing = Writing(triton, body, requests, names)
     if body.stream:
         return await bodies.EventStream.started(_events(writing, body, use))
     choices = [_whole_choice(piece, use.new_reader(), body) for piece in await writing.whole_answers()]

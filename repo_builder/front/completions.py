@@ -32,8 +32,7 @@ async def answer(request: Request) -> Response:
     triton = Triton.of(request)
     await offers.offering(triton, body.model, offers.COMPLETIONS)
     parameters = {"max_tokens": body.max_tokens or _USUAL_TOKENS, "echo": body.echo, "logprobs": body.logprobs}
-    requests = [one for prompt in prompts for one in body.requests_for(prompt, parameters)]
-    writing = Writing(triton, body, requests, {"text_input": "prompt"})
+    writing = Writing(triton, body, body.requests_for(prompts, parameters), {"text_input": "prompt"})
     if body.stream:
         return await bodies.EventStream.started(_events(writing))
     choices = [_choice(piece, 0) for piece in await writing.whole_answers()]

@@ -28,9 +28,10 @@ class Gatekeeper:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         try:
-            if scope["path"] not in (LIVE, READY):
+            is_a_probe = scope["path"] in (LIVE, READY)
+            if not is_a_probe:
                 self._check_key(request.headers)
-            body = await self._body_of(request)
+            body = await _body_of(request, 0 if is_a_probe else self.settings.max_body_bytes)
             await self._answer_while_connected(scope, body, receive, send)
         except ClientDisconnect:
             return
@@ -51,18 +52,6 @@ class Gatekeeper:
             message = "the API key is wrong or missing. Send it as 'Authorization: Bearer KEY'."
             raise Refusal(401, message, code="invalid_api_key")
 
-    async def _body_of(self, request: Request) -> bytes:
-        most = self.settings.max_body_bytes
-        too_large = Refusal(413, f"the body has over {most} bytes. Send less, or raise the API's --max-body-bytes.")
-        if int(request.headers.get("content-length", 0)) > most:
-            raise too_large
-        body = bytearray()
-        async for chunk in request.stream():  # a chunked body states no length
-            body += chunk
-            if len(body) > most:
-                raise too_large
-        return bytes(body)
-
     async def _answer_while_connected(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         """After the body, all that can be received is that the client has gone. That cancels its calls to Triton."""
         messages: asyncio.Queue[Message] = asyncio.Queue()
@@ -76,6 +65,18 @@ class Gatekeeper:
         finally:
             answering.cancel()
             hanging_up.cancel()
+
+
+async def _body_of(request: Request, most: int) -> bytes:
+    too_large = Refusal(413, f"the body has over {most} bytes. Send less, or raise the API's --max-body-bytes.")
+    if int(request.headers.get("content-length", 0)) > most:
+        raise too_large
+    body = bytearray()
+    async for chunk in request.stream():  # a chunked body states no length
+        body += chunk
+        if len(body) > most:
+            raise too_large
+    return bytes(body)
 
 
 def _digest(text: str) -> bytes:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import re
 import time
@@ -13,7 +14,7 @@ import numpy as np
 from pydantic import Field
 
 from repo_builder.front.bodies import Fields, Json
-from repo_builder.front.refusals import Refusal
+from repo_builder.front.refusals import Refusal, check_repeats
 from repo_builder.front.upstream import Triton
 from repo_builder.runtime.structure import Arrays
 
@@ -45,14 +46,16 @@ class SamplingFields(Fields):
     stream_options: StreamOptions = StreamOptions()
     user: str | None = None  # it changes no answer
 
-    def requests_for(self, prompt: str, parameters: Json) -> list[Arrays]:
-        """One for each of the `n` answers. `parameters` are the endpoint's own, of which None is left out."""
+    def requests_for(self, prompts: Sequence[str], parameters: Json) -> list[Arrays]:
+        """`n` for each prompt. `parameters` are the endpoint's own, of which None is left out."""
         parameters = self.model_dump(include=_PASSED_ON) | parameters | {"stream": self.stream}
         parameters |= dict.fromkeys(_DETAILS, True)
         if self.n > 1 and self.temperature is None:  # without chance, they would all be the same
             parameters["do_sample"] = True
+        check_repeats("n", sum(len(prompt.encode()) for prompt in prompts), self.n)
+        check_repeats("n", len(json.dumps(parameters)), len(prompts) * self.n)
         requests = []
-        for number in range(self.n):
+        for prompt, number in itertools.product(prompts, range(self.n)):
             if self.seed is not None:  # a seed at the top of its range wraps around
                 parameters["seed"] = (self.seed + number + 2**63) % 2**64 - 2**63
             strings = {"text_input": prompt, "sampling_parameters": json.dumps(parameters)}

@@ -63,7 +63,7 @@ def _of_a_row(config: ModelConfig, dims: list[int]) -> list[int]:
 
 async def offering(triton: Triton, name: str, endpoint: str) -> ModelConfig:
     """The config of the model that a request names."""
-    config = await triton.config(name)
+    config = await triton.recent_config(name)
     endpoints = endpoints_of(config)
     if endpoint in endpoints:
         return config

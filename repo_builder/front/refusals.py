@@ -7,6 +7,7 @@ from starlette.responses import JSONResponse, Response
 from repo_builder.errors import brief
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_MOST_REPEATED_BYTES = 128 << 20
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -35,3 +36,10 @@ class Refusal(Exception):
 def bad_field(name: str, problem: str) -> Refusal:
     """`problem` goes on from the field's name."""
     return Refusal(400, f"{name} {problem}", name)
+
+
+def check_repeats(name: str, size: int, times: int) -> None:
+    """Where one text goes to Triton many times, a small body could take a great deal of memory."""
+    if times > 1 and size * times > _MOST_REPEATED_BYTES:
+        problem = f"would have {size} bytes sent {times} times, and the limit is {_MOST_REPEATED_BYTES} in all."
+        raise bad_field(name, f"{problem} Send less.")

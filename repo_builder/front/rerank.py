@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from repo_builder.front import bodies, offers, rows
-from repo_builder.front.refusals import bad_field
+from repo_builder.front.refusals import bad_field, check_repeats
 from repo_builder.front.upstream import Triton
 
 
@@ -33,6 +33,7 @@ async def answer(request: Request) -> Response:
     triton = Triton.of(request)
     config = await offers.offering(triton, body.model, offers.RERANK)
     documents = [one if isinstance(one, str) else one.text for one in body.documents]
+    check_repeats("query", len(body.query.encode()), len(documents))
     columns = {"text": [body.query.encode()] * len(documents), "text_pair": [text.encode() for text in documents]}
     columns |= rows.choices_in(body, config, len(documents))
     answers = await rows.answered_and_counted(triton, config, columns, "score")

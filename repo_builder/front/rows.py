@@ -9,7 +9,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from repo_builder.front.bodies import Fields
 from repo_builder.front.offers import CHOICES
-from repo_builder.front.refusals import bad_field
+from repo_builder.front.refusals import Refusal, bad_field, check_repeats
 from repo_builder.front.upstream import Triton, together
 from repo_builder.runtime.structure import Array
 from repo_builder.triton.config import layout_of
@@ -37,11 +37,23 @@ def choices_in(body: Fields, config: ModelConfig, rows: int) -> dict[str, list[b
         if value is None and name in inputs and not inputs[name].optional:
             raise bad_field(name, f"is required by {config.name}.")
         if value is not None:
+            check_repeats(name, len(value.encode()), rows)
             columns[name] = [value.encode()] * rows
     return columns
 
 
 async def answered_and_counted(triton: Triton, config: ModelConfig, columns: Columns, output: str) -> Answers:
+    """A deploy may have changed the batch size, or the names of the stages, since `config` was read."""
+    try:
+        return await _under_this_config(triton, config, columns, output)
+    except Refusal:
+        current = await triton.config(config.name)
+        if current == config:
+            raise
+    return await _under_this_config(triton, current, columns, output)
+
+
+async def _under_this_config(triton: Triton, config: ModelConfig, columns: Columns, output: str) -> Answers:
     answering = asyncio.ensure_future(answered(triton, config, columns, output))
     try:
         tokens = await _tokens_read(triton, config, columns)
@@ -91,7 +103,7 @@ async def _tokens_read(triton: Triton, config: ModelConfig, columns: Columns) ->
     output = next((name for name in ("attention_mask", "input_ids") if name in first.output_map), None)
     if not output:
         return None
-    stage = await triton.config(first.model_name)
+    stage = await triton.recent_config(first.model_name)
     if output == "attention_mask":
         masks = await answered(triton, stage, columns, output, alone=_takes_rows_alone(config))
         return [int(np.count_nonzero(mask)) for mask in masks]

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import re
 import ssl
+import time
 from collections.abc import AsyncGenerator, Awaitable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
@@ -21,6 +22,7 @@ from repo_builder.triton.config import raw_bytes
 
 _T = TypeVar("_T")
 _ASKING_SECONDS, _INFERRING_SECONDS = 10, 600
+_RECENT_SECONDS = 1
 # In the words of Triton's batcher, and of a model that generates text.
 _FULL_QUEUE = re.compile("Exceeds maximum queue size|Request timeout expired|the server is busy")
 _UNKNOWN_MODEL = re.compile("Request for unknown model|has no available versions|is not at ready state")
@@ -31,6 +33,8 @@ class Triton:
 
     def __init__(self, address: str, access: Access) -> None:
         self._access = access
+        self._configs: dict[str, ModelConfig] = {}  # of the models that were asked for since `_forgotten_at`
+        self._forgotten_at = time.monotonic()
         self._metadata = list(access.headers.items())
         self._client = aio.InferenceServerClient(
             address,
@@ -64,10 +68,18 @@ class Triton:
         return sorted({entry.name for entry in reply.model_stats})
 
     async def config(self, name: str) -> ModelConfig:
-        """It is asked for each time, since a deploy may change it at any moment."""
         with self._as_refusals():
             request = service_pb2.ModelConfigRequest(name=name)
-            return (await self._stub.ModelConfig(request, metadata=self._metadata, timeout=_ASKING_SECONDS)).config
+            reply = await self._stub.ModelConfig(request, metadata=self._metadata, timeout=_ASKING_SECONDS)
+        self._configs[name] = reply.config
+        return reply.config
+
+    async def recent_config(self, name: str) -> ModelConfig:
+        """Asking takes a millisecond, which is much beside a small model's answer."""
+        if time.monotonic() - self._forgotten_at > _RECENT_SECONDS:
+            self._configs.clear()
+            self._forgotten_at = time.monotonic()
+        return self._configs.get(name) or await self.config(name)
 
     async def infer(self, name: str, inputs: Arrays, outputs: Sequence[str]) -> Arrays:
         request = _request(name, inputs)

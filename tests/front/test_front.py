@@ -99,7 +99,7 @@ def front(tmp_path_factory):
     models = {"embedder": (EMBEDDER, EMBEDDER_CONFIG), "parrot": (PARROT, PARROT_CONFIG)}
     folder = repository_in(tmp_path_factory.mktemp("front"), **models)
     ports = ("--api-port=0", "--http-port=0", "--grpc-port=0")
-    with fronts.command("serve", folder, *ports, "--max-body-bytes=100000") as running:
+    with fronts.command("serve", folder, *ports, "--max-body-bytes=2000000") as running:
         running.parrot = folder / "parrot/1"
         processes = psutil.Process(running.process.pid).children(recursive=True)
         yield running
@@ -141,7 +141,7 @@ def test_a_large_request_is_split_to_the_batch_and_put_back_in_order(front, enco
         ("/v1/embeddings", {"model": "embedder", "input": ["a"] * 2049}, 400, "input"),
         ("/v1/embeddings", {"model": "embedder", "input": "a", "dimensions": 2}, 400, "dimensions"),
         ("/v1/embeddings", {"model": "embedder", "input": "a", "prompt_name": "query"}, 400, "prompt_name"),
-        ("/v1/embeddings", {"model": "embedder", "input": "a" * 100_000}, 413, None),
+        ("/v1/embeddings", {"model": "embedder", "input": "a" * 20_000_000}, 413, None),
         ("/v1/embeddings", {"model": "embedder", "input": "crash"}, 500, None),
         ("/v1/embeddings", {"model": "parrot", "input": "a"}, 400, "model"),
         ("/v1/embeddings", {"model": "../nothing", "input": "a"}, 404, "model"),
@@ -165,6 +165,7 @@ def test_a_large_request_is_split_to_the_batch_and_put_back_in_order(front, enco
         (CHAT, said("a", tool_choice="required"), 400, "tool_choice"),
         (CHAT, said("a", tools=[{"type": "web_search"}]), 400, "tools[0].type"),
         (CHAT, said("a", tools=TOOLS, tool_choice={"type": "function", "function": {"name": "b"}}), 400, "tool_choice"),
+        (CHAT, said("a" * 1_100_000, n=128), 400, "n"),
         (CHAT, said("busy"), 429, None),
         (CHAT, said("busy", stream=True), 429, None),
     ],
@@ -179,7 +180,7 @@ def test_a_bad_request_gets_its_status_in_the_apis_form(front, path, body, statu
 
 
 def test_a_body_that_states_no_length_has_the_limit_too(front):
-    assert front.http.post("/v1/embeddings", content=iter([b" " * 60_000] * 2)).status_code == 413
+    assert front.http.post("/v1/embeddings", content=iter([b" " * 1_100_000] * 2)).status_code == 413
 
 
 @pytest.mark.parametrize("header", ["", "Bearer", "Bearer wrong", f"Basic {fronts.KEY}", f"Bearer {fronts.KEY}x"])
@@ -233,7 +234,7 @@ def test_tool_calls_come_back_whole_or_streamed_and_can_be_sent_again(front):
     assert (sent["sampling_parameters"]["tools"], sent["sampling_parameters"]["max_tokens"]) == (TOOLS, 99)
 
 
-def test_it_outlives_its_triton_and_answers_again_when_that_is_back(tmp_path):
+def test_it_follows_a_triton_that_starts_changes_a_model_and_dies(tmp_path):
     repository = repository_in(tmp_path / "models", embedder=(EMBEDDER, EMBEDDER_CONFIG))
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -244,8 +245,13 @@ def test_it_outlives_its_triton_and_answers_again_when_that_is_back(tmp_path):
 
     with fronts.command("api", "--url", f"127.0.0.1:{port}", "--port=0", key="") as alone:
         assert statuses() == [503] * 3
-        with serve(repository, grpc_port=port):
+        with serve(repository, grpc_port=port) as server:
             wait_for(lambda: statuses() == [200] * 3)
+            smaller = server.client.model("embedder").config
+            smaller.max_batch_size = 2
+            smaller.dynamic_batching.ClearField("preferred_batch_size")
+            server.client.load("embedder", smaller)
+            assert alone.client.embeddings.create(model="embedder", input=["a"] * 4).data[0].embedding[2] == 2
         assert statuses() == [503] * 3
         assert httpx.get(alone.api_url.replace("/v1", "/health/live")).status_code == 200
     assert alone.process.returncode == 130
