@@ -217,9 +217,6 @@ class _Adapted:
     def together(self, requests: Sequence[Arrays]) -> list[Arrays]:
         return [self._receive(answer) for answer in self._model.together([self._send(inputs) for inputs in requests])]
 
-    def in_sequences(self, requests: Sequence[Arrays], turns: Sequence[Turn]) -> list[Arrays]:
-        return list(map(self._receive, self._model.in_sequences(list(map(self._send, requests)), turns)))
-
     def outcomes(self, requests: Sequence[Arrays], turns: Sequence[Turn] = ()) -> list[Arrays | RequestError]:
         outcomes = self._model.outcomes(list(map(self._send, requests)), turns)
         return [one if isinstance(one, RequestError) else self._receive(one) for one in outcomes]
