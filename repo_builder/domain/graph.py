@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 #: A Triton config, or a part of one, in protobuf's JSON form.
 Fields = dict[str, Any]
+#: In a config: the models that it calls which are releases of their own.
+REQUIRES_PARAMETER = "build_repo.requires"
 
 
 @dataclass(frozen=True)

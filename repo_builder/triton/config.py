@@ -14,6 +14,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 from tritonclient.utils import np_to_triton_dtype, serialize_byte_tensor
 
 from repo_builder.domain import TensorSpec
+from repo_builder.domain.graph import REQUIRES_PARAMETER as REQUIRES_PARAMETER
 from repo_builder.domain.graph import Fields
 from repo_builder.runtime.structure import Array
 
@@ -25,7 +26,6 @@ PRECISION_PARAMETER = "build_repo.precision"
 PARTS_PARAMETER = "build_repo.parts"
 STATE_PARAMETER = "build_repo.state"
 RELEASE_PARAMETER = "build_repo.release"
-REQUIRES_PARAMETER = "build_repo.requires"
 
 
 @dataclass(frozen=True)

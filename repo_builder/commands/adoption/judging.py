@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,15 +28,11 @@ def judged(staged: Mapping[str, Staged], survey: Survey, scratch: Path) -> dict[
     waiting = [name for name, one in staged.items() if one.transcript]
     if not waiting:
         return done
-    with tempfile.TemporaryDirectory(prefix="judged-", dir=scratch) as folder:
-        repository = Path(folder)
-        repository.chmod(0o755)  # an image may run as another user
-        releases = {name: one.release for name, one in staged.items() if one.release}
-        for release in releases.values():
-            release.link_into(repository)
+    releases = {name: one.release for name, one in staged.items() if one.release}
+    with laid_out(releases.values(), scratch) as repository:
         while waiting:
             needed = [releases[name] for name in survey.calls.with_callees(waiting)]
-            with _serving(repository, needed, survey, scratch / "judged.log") as server:
+            with serving(repository, needed, survey, scratch / "judged.log") as server:
                 is_sound = True
                 while waiting and is_sound:  # after any fault, the next model gets a new server
                     name = waiting.pop(0)
@@ -46,7 +42,24 @@ def judged(staged: Mapping[str, Staged], survey: Survey, scratch: Path) -> dict[
 
 
 @contextlib.contextmanager
-def _serving(repository: Path, needed: list[Release], survey: Survey, log_file: Path) -> Iterator[Server]:
+def laid_out(releases: Iterable[Release], scratch: Path) -> Iterator[Path]:
+    """A repository of these."""
+    with tempfile.TemporaryDirectory(prefix="judged-", dir=scratch) as folder:
+        repository = Path(folder)
+        repository.chmod(0o755)  # an image may run as another user
+        for release in releases:
+            release.link_into(repository)
+        yield repository
+
+
+def load(releases: Iterable[Release], server: Server) -> None:
+    for release in releases:
+        for name in (*release.manifest.steps, release.manifest.model):
+            server.client.load(name)
+
+
+@contextlib.contextmanager
+def serving(repository: Path, needed: list[Release], survey: Survey, log_file: Path) -> Iterator[Server]:
     launcher = survey.originals.launcher
     if lists := [repository / path for release in needed for path in release.manifest.requirements]:
         launcher.install_requirements(NATIVE_BACKEND, [file.parent for file in lists])
@@ -64,9 +77,7 @@ def _judge(staged: Staged, callees: list[Release], server: Server, repository: P
     record = staged.release.manifest
     log.info("Checking %s beside its original", record.model)
     try:
-        for release in (*callees, staged.release):
-            for name in (*release.manifest.steps, release.manifest.model):
-                server.client.load(name)
+        load([*callees, staged.release], server)
         check = staged.transcript.check(talking.patient(server.client), record.model)
         fault = check.fault
     except RepoBuilderError as error:

@@ -51,6 +51,12 @@ def talks_for(originals: Originals, calls: Calls, name: str, requests: Sequence[
     return [Talk(group, str(number), which, is_streamed(config)) for number in served for group, which in groups]
 
 
+def sample_talks(originals: Originals, calls: Calls, name: str, requests: Sequence[Arrays]) -> list[Talk]:
+    """With the latest version, and without the talks after the samples' own, whose values are changed."""
+    planned = talks_for(originals, calls, name, requests)
+    return [talk for talk in planned if talk.version == planned[-1].version][: min(len(requests), _MOST_REQUESTS)]
+
+
 def _pieces(request: Arrays, most_rows: int) -> list[Arrays]:
     rows = shared_rows(request) if most_rows and all(array.ndim for array in request.values()) else None
     if not rows:
