@@ -3,18 +3,15 @@
 import difflib
 import json
 from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from repo_builder.commands.adoption.copies import portable
-from repo_builder.commands.adoption.layout import is_model_folder as is_model_folder
 from repo_builder.folders.placement import ANY_ROWS
 from repo_builder.interfaces import AdoptedFolder
 from repo_builder.options import BuildOptions
 from repo_builder.release.history import Release
 from repo_builder.runtime.rows import shared_rows
-from repo_builder.servers.server import Launcher
 from repo_builder.triton import config, fields
 from repo_builder.triton.fields import Fields
 
@@ -100,16 +97,3 @@ def difference(model: AdoptedFolder, promoted: Path) -> str:
 def _shown(stated: Fields) -> list[str]:
     shown = {key: value for key, value in stated.items() if key not in ("model_warmup", "name")}
     return config.unparse(fields.message(shown | {"parameters": _own_parameters(stated)})).splitlines()
-
-
-def serving_a_copy(
-    folder: Path, launcher: Launcher, scratch: Path, timeout: float
-) -> AbstractContextManager[AdoptedFolder]:
-    """For `check`."""
-    from repo_builder.commands.adoption import flow  # it imports this module
-
-    server = launcher.info
-    options = BuildOptions(
-        folder.name, step_timeout=timeout, server=server.kind, image=server.image, triton_dir=server.home
-    )
-    return flow.serving_a_copy(folder, options, scratch)

@@ -76,13 +76,28 @@ def roll_back(
         history.to_restore(workspace, None, version)  # says so, before the lock makes any folder
     with _locked(workspace), _reached(workspace, where) as target:
         release, entry = _earlier(workspace, target, version)
-        restored = _callees_to_restore(entry or release.manifest, workspace, target, where)
-        steps = {
-            name: partial(_restore, replace(workspace, name=name), where, record.release_id)
-            for name, record in restored.items()
-        }
-        done = _after_callees(steps, partial(_deliver, target, release, force, entry), workspace, where)
-        return replace(done, notes=(*done.notes, *callees.note_on_callers(workspace.name, _calls_at(target))))
+        old = entry or release.manifest
+        if not old.requires:
+            return _go_back(target, release, entry, force)
+        calls = _calls_at(target)
+
+    def last_step() -> Deployment:
+        with _locked(workspace), _reached(workspace, where) as again:
+            return _go_back(again, *_earlier(workspace, again, old.version), force)
+
+    # One lock covers all of a store that is a folder, so each model takes it in turn.
+    steps = {
+        name: partial(_restore, replace(workspace, name=name), where, record.release_id)
+        for name, record in _callees_to_restore(old, workspace, calls, where).items()
+    }
+    return _after_callees(steps, last_step, workspace, where)
+
+
+def _go_back(target: Target, release: Release, entry: Manifest | None, force: bool) -> Deployment:
+    record = release.manifest
+    notes = callees.note_on_callers(record.model, _calls_at(target)) if record.adopted_from else []
+    done = _deliver(target, release, force, entry)
+    return done if done.unchanged else replace(done, notes=(*done.notes, *notes))
 
 
 def _earlier(workspace: Workspace, target: Target, version: int | None) -> tuple[Release, Manifest | None]:
@@ -104,10 +119,8 @@ def _earlier(workspace: Workspace, target: Target, version: int | None) -> tuple
 
 
 def _callees_to_restore(
-    old: Manifest, workspace: Workspace, target: Target, where: _Destination
+    old: Manifest, workspace: Workspace, calls: callees.Calls, where: _Destination
 ) -> dict[str, Manifest]:
-    if not old.requires:
-        return {}
     found = {}
     for name in old.requires:
         callee = replace(workspace, name=name)
@@ -118,7 +131,7 @@ def _callees_to_restore(
     def record_of(name: str, release_id: str | None) -> Manifest | None:
         return found[name].record_of(release_id)
 
-    return callees.to_restore(old, present, _calls_at(target), record_of, where.force)
+    return callees.to_restore(old, present, calls, record_of, where.force)
 
 
 def _calls_at(target: Target) -> callees.Calls:

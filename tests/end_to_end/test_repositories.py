@@ -175,8 +175,8 @@ def test_a_shared_model_stays_one_through_rebuilds_rollbacks_and_deploys():
 
         ensemble("a", "own")
         adopted("old/a", AS_IT_IS, "--keep=1")
-        assert everywhere("deploy", "--name=a") == [5, 70]
-    assert cli("clean", "--all").code == 0
+        assert everywhere("deploy", "--name=a", "--force") == [5, 70]  # --keep has removed what is there
+    assert cli("clean", "--builds").code == 0
     assert factors("b") == factors("b", repository="store") == [70]
 
 
