@@ -34,6 +34,7 @@ class Entry:
 class Transcript:
     entries: tuple[Entry, ...]
     options: GateOptions
+    in_any_order: bool = False  # the original keeps none among a stream's responses
 
     @property
     def replies(self) -> list[Reply]:
@@ -62,9 +63,21 @@ class Transcript:
             return "it answers what the original refuses"
         if len(got.responses) != len(want.responses):
             return f"it sends {count(len(got.responses), 'response')}, expected {len(want.responses)}"
+        if self.in_any_order:
+            return self._first_missing(got, want)
         for number, (ours, theirs) in enumerate(zip(got.responses, want.responses, strict=True)):
             if fault := self._difference_in(ours, theirs):
                 return fault if len(want.responses) == 1 else f"in response {number}, {fault}"
+        return None
+
+    def _first_missing(self, got: Reply, want: Reply) -> str | None:
+        unmatched = list(got.responses)
+        for number, theirs in enumerate(want.responses):
+            alike = (place for place, ours in enumerate(unmatched) if not self._difference_in(ours, theirs))
+            place = next(alike, None)
+            if place is None:
+                return f"nothing matches response {number}: {self._difference_in(unmatched[0], theirs)}"
+            del unmatched[place]
         return None
 
     def _difference_in(self, got: Arrays, want: Arrays) -> str | None:
@@ -109,6 +122,7 @@ class _Listed:
 @dataclass(frozen=True)
 class _Index:
     talks: tuple[_Listed, ...]
+    in_any_order: bool
 
 
 def save(folder: Path, transcript: Transcript) -> None:
@@ -126,7 +140,7 @@ def save(folder: Path, transcript: Transcript) -> None:
         responses = tuple(len(reply.responses) for reply in entry.replies)
         errors = tuple(reply.error for reply in entry.replies)
         listed.append(_Listed(talk.version, talk.sequence, talk.is_streamed, responses, errors))
-    stored.save(folder / _FILE, _Index(tuple(listed)), FORMAT)
+    stored.save(folder / _FILE, _Index(tuple(listed), transcript.in_any_order), FORMAT)
 
 
 def is_in(folder: Path) -> bool:
@@ -139,7 +153,7 @@ def load(folder: Path, options: GateOptions) -> Transcript:
         entries = [_entry(listed, folder / f"{number}.npz") for number, listed in enumerate(index.talks)]
     except Exception as error:  # now, or a damaged file would pass for a wrong answer
         raise BuildError(f"the samples in {folder} are damaged ({describe(error, 100)}). Build again.") from error
-    return Transcript(tuple(entries), options)
+    return Transcript(tuple(entries), options, index.in_any_order)
 
 
 def _entry(listed: _Listed, file: Path) -> Entry:

@@ -279,15 +279,16 @@ def test_ensembles_around_a_stream_and_around_an_onnx_models_implicit_state():
     graph("twice", ONNX)
     python("each", STREAM.format("x * value"), f"max_batch_size: 8 {DECOUPLED}")
     ensemble("summed", "twice", "total")
-    ensemble("streamed", "each", "twice")
+    graph("before", ONNX, factor=1)
+    ensemble("streamed", "before", "each", "twice")
     np.savez("samples.npz", x=np.tile(X, (4, 1)))
     run = adopted("old", "--dataloader=samples.npz", "--only=onnx-fp32")
     assert set(run.statuses.values()) == {"promoted"}
-    assert run.models["twice"]["promoted"] == "onnx-fp32"
+    assert [run.models[name]["promoted"] for name in ("before", "twice")] == ["onnx-fp32", "original-fp32"]
     with triton_in_mode(Path("live").absolute(), "--model-control-mode=explicit") as (grpc, _):
         done = cli("deploy", "--all", "--url", grpc)
         assert done.code == 0, done.stderr
         with contextlib.closing(Client(grpc)) as client:
             x = np.float32([[1, 0, 2]])
             assert said(client, "summed", x, x, sequence=1) == [[[[2, 0, 4]]], [[[4, 0, 8]]]]
-            assert said(client, "streamed", x, is_streamed=True) == [[[[2, 0, 4]], [[4, 0, 8]]]]
+            assert sorted(*said(client, "streamed", x, is_streamed=True)) == [[[2, 0, 4]], [[4, 0, 8]]]

@@ -8,10 +8,10 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from repo_builder import folders
 from repo_builder.backends import original
-from repo_builder.commands.adoption import talking
+from repo_builder.commands.adoption import ordering, talking
 from repo_builder.commands.adoption.survey import Survey
 from repo_builder.domain import ORIGINAL_BACKEND, ServingConfig
-from repo_builder.errors import UsageError, brief
+from repo_builder.errors import UnavailableError, UsageError, brief
 from repo_builder.options import GateOptions
 from repo_builder.release import interface, promote, transcripts
 from repo_builder.release.history import Release
@@ -43,13 +43,24 @@ def hear(survey: Survey, name: str) -> Heard:
     transcript = Transcript(tuple(entries), survey.samples.options.part(GateOptions))
     if not any(reply.responses and not reply.error for reply in transcript.replies):
         return Heard(obstacle=_silence(transcript, name, survey.samples.files.get(name)))
-    try:
-        fault = transcript.check(talking.client_of(originals), name).fault
-    except talks.UnfinishedError as error:
-        fault = str(error)
+    # A step with several instances keeps no order, even if it has happened to so far.
+    is_fed = any(ordering.fed_by_a_stream(survey, one) for one in survey.calls.with_callees([name]))
+    transcript = replace(transcript, in_any_order=is_fed)
+    fault = _disagreement(transcript, survey, name)
+    if fault and talking.is_streamed(originals.configs[name]) and not transcript.in_any_order:
+        transcript = replace(transcript, in_any_order=True)
+        fault = _disagreement(transcript, survey, name)
     if fault:
         return Heard(obstacle=f"the original answers otherwise each time ({fault})")
     return Heard(transcript)
+
+
+def _disagreement(transcript: Transcript, survey: Survey, name: str) -> str | None:
+    """Of the original with itself."""
+    try:
+        return transcript.check(talking.client_of(survey.originals), name).fault
+    except (talks.UnfinishedError, UnavailableError) as error:
+        return str(error)
 
 
 def _silence(transcript: Transcript, name: str, file: Path | None) -> str:
@@ -91,7 +102,7 @@ def unchecked(survey: Survey, name: str, folder: Path, requires: dict[str, str],
         text = (folder / config.FILE).read_bytes()
     parsed = interface.parse(text, newer_fields=True) or ModelConfig()
     record = _describe(survey, name, folder, parsed, requires)
-    # The reason may quote a sample, and a manifest is published.
+    # What is in brackets may quote a sample, and a manifest is published.
     return Release.at(folder.parents[1], replace(record, candidate=UNCHECKED, unchecked=reason.partition(" (")[0]))
 
 
