@@ -29,6 +29,8 @@ BACKENDS = {
     "aoti": "repo_builder.backends.aoti",
     "tensorrt": "repo_builder.backends.tensorrt",
     "ctranslate2": "repo_builder.backends.ctranslate2",
+    "openvino": "repo_builder.backends.openvino",
+    "continuous": "repo_builder.backends.continuous",
     "vllm": "repo_builder.backends.vllm",
     "python": "repo_builder.backends.python",
     "original": "repo_builder.backends.original",

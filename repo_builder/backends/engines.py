@@ -70,8 +70,8 @@ def write(job: Job, generator: TextGenerator, engine: str, packages: str, **engi
     (job.folder / "requirements.txt").write_text(packages, encoding="utf-8")
 
 
-def with_transformers(job: Job, generator: TextGenerator) -> None:
-    """Write the version folder of the candidate that transformers itself serves."""
+def with_transformers(job: Job, generator: TextGenerator, engine: str = "transformers", **settings: object) -> None:
+    """Write the version folder of a candidate that transformers itself serves."""
     import transformers
 
     # The settings go in generation.json. transformers refuses to save some that it generates under.
@@ -86,10 +86,11 @@ def with_transformers(job: Job, generator: TextGenerator) -> None:
     write(
         job,
         generator,
-        "transformers",
+        engine,
         pins(generator, "torch"),
         dtype=_16_BIT_TYPES.get(job.precision, "auto"),  # "auto" is the type that it was saved in
         tf32=job.precision == "tf32",
         batches=generation_batches.safe_batches(generator, job.precision, job.server.device),
         attention=generator.model.config._attn_implementation,  # it is not saved, and only some kinds apply a soft cap
+        **settings,
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
@@ -28,6 +28,7 @@ class Served(Protocol):
     def statistics(self) -> ModelStatistics: ...
     def is_ragged(self) -> bool: ...
     def generate(self, requests: Sequence[Arrays]) -> list[list[Arrays] | Exception]: ...
+    def stream(self, inputs: Arrays) -> Generator[Arrays, None, None]: ...
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A model that generates text, and may send it piece by piece."""
 
+import contextlib
 import itertools
 import math
 import re
@@ -10,13 +11,17 @@ import numpy as np
 
 from repo_builder.accuracy import draws
 from repo_builder.accuracy.gate import Judge
+from repo_builder.accuracy.tokens import first_difference, is_a_tie
 from repo_builder.domain import Case, count
 from repo_builder.errors import brief
 from repo_builder.interfaces import Kind, Served
-from repo_builder.kinds import snippets
+from repo_builder.kinds import generation_details, snippets
+from repo_builder.runtime.generation_stepwise import NO_SCORES
 from repo_builder.runtime.structure import Arrays
+from repo_builder.triton.client import RequestError
 
 _TOGETHER = 16  # requests that are sent at once
+_ANSWER_TOKENS = (32, 8, 24, 16)  # of the load. No --max-output-tokens is below these
 _DETAILS = {"return_token_ids": np.array([True]), "return_num_output_tokens": np.array([True])}
 Reply = list[Arrays] | Exception  # a request's responses, or its error
 
@@ -29,6 +34,7 @@ class _Session:
     model: Served
     excused: set[str] = field(default_factory=set)  # the cases that went another way at a tie
     seeded_texts: dict[str, bytes] = field(default_factory=dict)  # the first text for each case that has a seed
+    gives_no_scores: bool = False  # it refuses the fields that need them, as vLLM does
     sample_answers: int = 0
     #: For a lower precision, on the samples: the steps up to each first difference, and how many of those there were.
     steps: int = 0
@@ -39,21 +45,39 @@ class _Session:
         gate = self.judge.gate
         return gate.lossy and (gate.options.min_top1 is not None or gate.uses_metric)
 
-    def send(self, cases: Sequence[Case], streamed: Sequence[bool]) -> None:
+    def _request(self, case: Case, stream: bool) -> Arrays:
+        return self.judge.gate.store.inputs(case) | {"stream": np.array([stream]), **_DETAILS}
+
+    def _judge(self, case: Case, reply: Reply, stream: bool, how: str) -> None:
+        self.judge.count(case)
+        if fault := self._fault(case, reply, stream):
+            self.judge.fail(case, fault, f", streamed{how}" if stream else how)
+
+    def send(self, cases: Sequence[Case], streamed: Sequence[bool], how: str = "") -> None:
         """Sends these at once, each streamed or not."""
         if self.judge.fault:
             return
-        requests = [
-            self.judge.gate.store.inputs(case) | {"stream": np.array([stream]), **_DETAILS}
-            for case, stream in zip(cases, streamed, strict=True)
-        ]
+        if len(cases) > 1 and not how:
+            how = ", among other requests"
+        requests = [self._request(case, stream) for case, stream in zip(cases, streamed, strict=True)]
         for case, stream, reply in zip(cases, streamed, self.model.generate(requests), strict=True):
-            self.judge.count(case)
-            if fault := self._fault(case, reply, stream):
-                how = ", streamed" if stream else ""
-                if len(cases) > 1:
-                    how += ", among other requests"
-                self.judge.fail(case, fault, how)
+            self._judge(case, reply, stream, how)
+
+    def send_during(self, long_case: Case, cases: Sequence[Case]) -> None:
+        """Starts the long case twice. Once both are being written, one is cancelled and these join the other."""
+        if self.judge.fault:
+            return
+        reply: Reply
+        with contextlib.closing(self.model.stream(self._request(long_case, True))) as kept:
+            try:
+                reply = list(itertools.islice(kept, 1))
+                with contextlib.closing(self.model.stream(self._request(long_case, True))) as cancelled:
+                    next(cancelled, None)
+                self.send(cases, [False] * len(cases), ", joining a running request")
+                reply += kept
+            except RequestError as error:
+                reply = error
+        self._judge(long_case, reply, True, ", while others joined and one was cancelled")
 
     def draw(self, case: Case) -> None:
         """Sends a request that samples many times. A lower precision has other chances, so it need only answer."""
@@ -81,6 +105,9 @@ class _Session:
         native = gate.store.answer(case)
         if "refusal" in native:
             return _refusal_fault(reply, native)
+        if isinstance(reply, Exception) and NO_SCORES in str(reply) and "num_input_tokens" in native:
+            self.gives_no_scores = True
+            return None
         if isinstance(reply, Exception):
             return f"it raised {brief(str(reply), 200)}"
         if not stream and len(reply) != 1:
@@ -92,6 +119,8 @@ class _Session:
             return f"it sent {count(len(tokens), 'token')}, and counted {counted}"
         if case.kind == "sample":
             self._keep(case, text, tokens, native)
+        if fault := generation_details.fault(gate, reply, native):
+            return fault
         if self._is_excused_from_equality:
             return None
         if "is_drawn" in native and (gate.lossy or not gate.draws_natively):
@@ -105,7 +134,7 @@ class _Session:
         self.sample_answers += 1
         answer = {"text_output": np.array([text], object), "token_ids": np.array(tokens, np.int32)}
         self.judge.keep({case.id: answer, f"{case.id}#{self.sample_answers}": answer})
-        step = _first_difference(tokens, native["token_ids"].tolist())
+        step = first_difference(tokens, native)
         if step is None:
             self.steps += len(native["ties"])
         else:
@@ -114,12 +143,12 @@ class _Session:
 
     def _difference(self, case: Case, text: bytes, tokens: list[int], native: Arrays) -> str | None:
         native_text = native["text_output"][0]
-        step = _first_difference(tokens, native["token_ids"].tolist())
+        step = first_difference(tokens, native)
         if step is None and text == native_text:
             return None
         where = ""
         if step is not None:
-            if _is_a_tie(tokens, step, native):
+            if is_a_tie(tokens, step, native):
                 self.excused.add(case.id)
                 return None
             where = f"token {step} differs: "
@@ -133,21 +162,6 @@ def _text(reply: list[Arrays]) -> bytes:
 
 def _quoted(text: bytes) -> str:
     return brief(repr(text.decode(errors="replace")), 90)
-
-
-def _first_difference(tokens: list[int], native_tokens: list[int]) -> int | None:
-    for step, (token, native_token) in enumerate(itertools.zip_longest(tokens, native_tokens)):
-        if token != native_token:
-            return step
-    return None
-
-
-def _is_a_tie(tokens: list[int], step: int, native: Arrays) -> bool:
-    """`ties` has, for each step, the token or tokens that rounding could have put first."""
-    if step >= len(native["ties"]):
-        return False
-    chosen = tokens[step : step + 1] or native["end_tokens"].tolist()
-    return bool(np.isin(native["ties"][step], chosen).any())
 
 
 def _without_rounded_in(texts: list[bytes], chances: Mapping[bytes, float]) -> list[bytes]:
@@ -175,16 +189,40 @@ def _check_session(judge: Judge, model: Served) -> None:
     session = _Session(judge, model)
     to_draw = [case for case in gate.reference.cases if "draws" in gate.store.answer(case)]
     cases = [case for case in gate.reference.cases if case not in to_draw]
+    sharing = [case for case in cases if "shares_a_start" in gate.store.answer(case)]
+    _send_after_their_start(session, sharing)
     _send_alone(session, cases)
     _send_in_company(session, cases)
+    _send_mid_run(session, cases, sharing)
     for case in to_draw:
         session.draw(case)
     judge.ask_user()
     if gate.lossy and gate.options.min_top1 is not None and not judge.fault:
         _judge_agreement(session, gate.options.min_top1)
+    notes = []
     if session.excused:
         cause = "where the native model's two best tokens are within rounding"
-        judge.note = f"goes another way on {count(len(session.excused), 'prompt')}, {cause}."
+        notes.append(f"goes another way on {count(len(session.excused), 'prompt')}, {cause}.")
+    if session.gives_no_scores:
+        notes.append("refuses logprobs, penalties and JSON schemas.")
+    if notes:
+        judge.note = " It ".join(notes)
+
+
+def _send_after_their_start(session: _Session, sharing: list[Case]) -> None:
+    """The first of them is the start. Then the others at once, while an engine has cached that and none of theirs."""
+    if sharing:
+        start, *others = sharing
+        session.send([start], [False])
+        session.send(others, [False] * len(others), ", after a prompt that starts alike")
+
+
+def _send_mid_run(session: _Session, cases: list[Case], sharing: list[Case]) -> None:
+    store = session.judge.gate.store
+    if sharing:
+        plain = [case for case in cases if store.inputs(case).keys() <= {"text_input", "chat", "max_tokens"}]
+        longest = max(plain, key=lambda case: len(store.answer(case).get("token_ids", ())))
+        session.send_during(longest, sharing)
 
 
 def _send_alone(session: _Session, cases: list[Case]) -> None:
@@ -220,10 +258,16 @@ def _judge_agreement(session: _Session, min_top1: float) -> None:
         session.judge.fail(None, fault)
 
 
+def _load_of(sample: Arrays) -> list[Arrays]:
+    """Answers of several lengths, since a batch that must end together loses most on those."""
+    streamed = sample | {"stream": np.array([True]), "return_num_output_tokens": np.array([True])}
+    return [streamed | {"max_tokens": np.array([tokens], np.int32)} for tokens in _ANSWER_TOKENS]
+
+
 KIND = Kind(
     name="generation",
     scheduling=lambda _: {"model_transaction_policy": {"decoupled": True}},
-    requests=lambda inputs: [inputs | {"stream": np.array([True]), "return_num_output_tokens": np.array([True])}],
+    requests=_load_of,
     check_session=_check_session,
     client_snippet=snippets.for_generation,
 )

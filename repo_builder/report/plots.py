@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from repo_builder.domain import OutputError
@@ -70,7 +70,7 @@ def styles(report: Report) -> dict[str, Style]:
 
 def plots(report: Report) -> list[Plot]:
     """Those that have something to show."""
-    makers = (_frontier, _speed_and_error, _error_by_sample, _error_by_stage, _by_batch_size, _sweep)
+    makers = (_frontier, _first_token, _speed_and_error, _error_by_sample, _error_by_stage, _by_batch_size, _sweep)
     every_plot = [make(report, styles(report)) for make in makers]
     return [plot for plot in every_plot if plot.series]
 
@@ -106,6 +106,22 @@ def _frontier(report: Report, style: dict[str, Style]) -> Plot:
         caption += " --max-latency-ms would set a latency budget."
     x = Axis("p99 latency, ms", limit=limit)
     return Plot("frontier", "Throughput against p99 latency", caption, x, Axis("samples a second"), tuple(series))
+
+
+def _first_token(report: Report, style: dict[str, Style]) -> Plot:
+    """Only a model that generates text has trials of one config under several loads."""
+    trials = [
+        (entry.name, trial)
+        for entry in report.candidates
+        for trial in entry.trials
+        if entry.trial and trial.config == entry.trial.config
+    ]
+    rows = [(name, trial.clients, trial.p50_ms) for name, trial in trials]
+    if len(rows) == len({name for name, _ in trials}):
+        rows = []
+    caption = "The median, under each candidate's best config. The winner was timed under several loads."
+    plot = _by_count("first-token", "Wait for the first token, by load", caption, "requests in flight", rows, style)
+    return replace(plot, y=Axis("time to the first token, ms"))
 
 
 def _look(status: str) -> Literal["points", "hollow"]:

@@ -126,8 +126,9 @@ def baseline(result: BuildResult) -> str | None:
     if is_folder:
         return f"{winner.name} serves {times(result.speedup(winner))} the rate of {native.name}, the folder as it is."
     sentence = f"Speed-ups are over {native.name}, untuned."
-    if len(native.trials) > 1:
-        sentence = f"Speed-ups are over {native.name}, tuned, as the best of {len(native.trials)} configs."
+    configs = {trial.config for trial in native.trials}
+    if len(configs) > 1:
+        sentence = f"Speed-ups are over {native.name}, tuned, as the best of {len(configs)} configs."
     if untuned := result.untuned_speedup(winner):
         return f"{sentence} With neither tuned, {winner.name}'s is {times(untuned)}."
     return sentence

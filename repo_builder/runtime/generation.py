@@ -43,6 +43,11 @@ class EngineSetup:
         """0 leaves the count to the engine."""
         return int(self.parameters.get("INTRA_OP_THREAD_COUNT", 0))
 
+    @property
+    def max_requests(self) -> int:
+        """How many run at once."""
+        return int(self.parameters.get("max_requests", 32))
+
 
 class Engine(Protocol):
     """Each generation_ENGINE.py has a class of this name, which is made from an `EngineSetup`."""

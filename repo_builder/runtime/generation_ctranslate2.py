@@ -8,7 +8,9 @@ from collections.abc import Sequence
 
 import ctranslate2
 import numpy as np
+from numpy.typing import NDArray
 
+from . import generation_stepwise
 from .generation import EngineSetup, Request, draw_alike, sampling_of
 from .generation_cuda import GPU_TOP_K, load_cublas
 
@@ -45,21 +47,27 @@ class Engine:
             intra_threads=setup.threads,
         )
 
+    def _loaded(self) -> ctranslate2.Generator | ctranslate2.Translator | ctranslate2.models.Whisper:
+        if self._model is None:
+            self._model = self._open()
+        return self._model
+
     def can_share(self, requests: Sequence[Request]) -> bool:
         """Beside a prompt of one token, it would take the rest of the others' prompts for new tokens."""
         lengths = {len(request.prompt) for request in requests}
         if self._facts.kind == "decoder" and 1 in lengths and len(lengths) > 1:
             return False
-        return draw_alike(requests)
+        return draw_alike(requests) and not any(request.needs_scores for request in requests)
 
     def run(self, requests: Sequence[Request]) -> None:
+        if requests[0].needs_scores:
+            generation_stepwise.write(requests[0], self._config, self._scores_after)
+            return
         options = self._search_options(requests[0])
         generate = self._transcribe if self._facts.kind == "speech" else self._write
         seed = requests[0].options.seed
         if seed is None:
-            if self._model is None:
-                self._model = self._open()
-            generate(self._model, requests, options)
+            generate(self._loaded(), requests, options)
             return
         # A model's thread reads the seed only once, so a seed needs a model of its own.
         if self._setup.gpu is not None:
@@ -69,6 +77,14 @@ class Engine:
             generate(self._open(), requests, options)
         finally:
             ctranslate2.set_random_seed(secrets.randbits(31))
+
+    def _scores_after(self, tokens: Sequence[int]) -> NDArray[np.float32]:
+        """It cannot be steered between two steps, so each step reads the whole text again."""
+        (result,) = self._loaded().generate_batch(
+            [self._named(tokens)], max_length=1, include_prompt_in_result=False, end_token=[], return_logits_vocab=True
+        )
+        logits = result.logits[0][0].to(ctranslate2.DataType.float32).to_device(ctranslate2.Device.cpu)
+        return np.array(logits).ravel()
 
     def _search_options(self, request: Request) -> dict[str, object]:
         options: dict[str, object] = {"beam_size": 1}

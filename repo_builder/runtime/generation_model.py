@@ -7,9 +7,10 @@ import json
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 import triton_python_backend_utils as pb_utils
 
@@ -22,14 +23,24 @@ from .request_limits import PastLimit, RequestLimits
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_MOST_IN_A_BATCH = 32
 _MOST_PADDING = 64  # tokens, between the shortest and the longest prompt of a batch
 _QUIET, _LONGEST_WAIT = 0.004, 0.03  # seconds, for the clients of a batch that has just ended to come back
-_SWEEP = 0.2  # seconds between asking that of a whole queue, or a flood of refusals would queue up itself
+_SWEEP = 0.2  # seconds between asking a full queue which of its requests are cancelled
+_ON_TORCH = ("transformers", "continuous")  # of the engines
+
+
+@runtime_checkable
+class _Closable(Protocol):
+    """An engine with a process or a thread of its own."""
+
+    def close(self) -> None: ...
 
 
 class Generation:
-    """Triton's thread puts requests in a queue, and a thread of ours takes batches from it."""
+    """Triton's thread only gives each request a place. A second thread reads them, and a third takes batches.
+
+    So a request that finds no place is refused at once, however many prompts are still to be tokenised.
+    """
 
     def __init__(self, folder: Path, args: dict[str, str]) -> None:
         stored = json.loads((folder / "generation.json").read_bytes())
@@ -38,8 +49,7 @@ class Generation:
         gpu = int(args["model_instance_device_id"]) if args["model_instance_kind"] == "GPU" else None
         self._facts = Facts(**stored["facts"])
         self._limits = RequestLimits(**stored["limits"])
-        self._max_requests = int(parameters.get("max_requests", _MOST_IN_A_BATCH))
-        if stored["engine"] != "transformers":
+        if stored["engine"] not in _ON_TORCH:
             sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # libraries would import it for nothing
         with lasting_objects():
             import transformers
@@ -52,56 +62,92 @@ class Generation:
             setup = EngineSetup(folder, stored, self._facts, tokenizer, parameters, gpu)
             self._engine: Engine = module.Engine(setup)
         self._reader = Reader(self._facts, self._limits, tokenizer, extractor)
+        self._max_requests = setup.max_requests
+        self._unread: deque[tuple[pb_utils.InferenceRequest, TritonReplies]] = deque()
         self._waiting: list[Request] = []
         self._handed_over: list[Request] = []  # to an engine that has a queue of its own
-        self._is_open = True
-        self._changed = threading.Condition()  # guards those three
-        self._swept_at = 0.0
-        self._thread = threading.Thread(target=self._work)
-        self._thread.start()
+        self._is_taking = True
+        self._is_reading = True
+        lock = threading.RLock()  # guards those five
+        self._taken = threading.Condition(lock)
+        self._changed = threading.Condition(lock)
+        self._taken_at = 0.0
+        self._threads = [threading.Thread(target=self._read_all), threading.Thread(target=self._work)]
+        for thread in self._threads:
+            thread.start()
 
     def take(self, triton_request: pb_utils.InferenceRequest) -> None:
-        """Put a request in the queue. A bad one fails here, alone."""
         replies = TritonReplies(triton_request.get_response_sender())
-        if not self._has_a_place():
-            most = self._limits.max_waiting_requests
-            refusal = PastLimit(f"{most} requests are waiting", "max_waiting_requests", most)
-            replies.refuse(f"the server is busy, so try again later: {refusal}", pb_utils.TritonError.UNAVAILABLE)
-            return
-        try:
-            request = self._reader.read(triton_request, replies)
-        except Exception as error:
-            replies.fail(str(error), is_invalid=True)
-            return
-        with self._changed:
-            self._waiting.append(request)
-            self._changed.notify()
-
-    def _has_a_place(self) -> bool:
-        """Cancelled requests give up their places once the queue is full."""
+        with self._taken:
+            if not self._is_full():
+                self._unread.append((triton_request, replies))
+                self._taken_at = time.monotonic()
+                self._taken.notify()
+                return
         most = self._limits.max_waiting_requests
-        with self._changed:
-            if self._count_waiting() >= most and time.monotonic() - self._swept_at >= _SWEEP:
-                self._drop_cancelled()
-                self._swept_at = time.monotonic()
-            return self._count_waiting() < most
+        refusal = PastLimit(f"{most} requests are waiting", "max_waiting_requests", most)
+        replies.refuse(f"the server is busy, so try again later: {refusal}", pb_utils.TritonError.UNAVAILABLE)
+
+    def close(self) -> None:
+        """Returns once every request has its whole answer."""
+        with self._taken:
+            self._is_taking = False
+            self._taken.notify()
+        for thread in self._threads:
+            thread.join()
+        if isinstance(self._engine, _Closable):
+            self._engine.close()
+
+    def _is_full(self) -> bool:
+        return len(self._unread) + self._count_waiting() >= self._limits.max_waiting_requests
 
     def _count_waiting(self) -> int:
         return len(self._waiting) + sum(1 for request in self._handed_over if not request.tokens)
 
-    def _drop_cancelled(self) -> None:
-        for request in self._waiting:
-            if request.replies.is_cancelled():
-                request.finish()
-        self._waiting = [request for request in self._waiting if not request.done]
-        self._handed_over = [request for request in self._handed_over if not request.replies.is_cancelled()]
-
-    def close(self) -> None:
-        """Returns once every request has its whole answer."""
+    def _read_all(self) -> None:
+        while self._is_taking or self._unread:
+            with self._taken:
+                self._taken.wait_for(lambda: self._unread or not self._is_taking, _SWEEP)
+            if self._unread:
+                self._let_a_burst_in()
+                self._read_one()
+            else:
+                self._drop_cancelled()
         with self._changed:
-            self._is_open = False
+            self._is_reading = False
             self._changed.notify()
-        self._thread.join()
+
+    def _let_a_burst_in(self) -> None:
+        """While the engine has enough to do, reading on would only keep Triton's thread from Python's lock."""
+        is_busy = self._count_waiting() >= self._max_requests
+        deadline = time.monotonic() + _LONGEST_WAIT
+        while is_busy and time.monotonic() < min(deadline, self._taken_at + _QUIET):
+            time.sleep(_QUIET)
+
+    def _read_one(self) -> None:
+        """A bad request fails here, alone."""
+        triton_request, replies = self._unread[0]
+        read = []
+        try:
+            read.append(self._reader.read(triton_request, replies))
+        except Exception as error:
+            replies.fail(str(error), is_invalid=True)
+        with self._changed:
+            self._unread.popleft()
+            self._waiting += read
+            self._changed.notify()
+
+    def _drop_cancelled(self) -> None:
+        """Cancelled requests give up their places once the queue is full. Asking them takes long, so holds no lock."""
+        with self._changed:
+            asked = [*self._waiting, *self._handed_over] if self._is_full() else []
+        cancelled = {request for request in asked if request.replies.is_cancelled()}
+        with self._changed:
+            dropped = cancelled.intersection(self._waiting)
+            self._waiting = [request for request in self._waiting if request not in cancelled]
+            self._handed_over = [request for request in self._handed_over if request not in cancelled]
+        for request in dropped:
+            request.finish()
 
     def _work(self) -> None:
         is_crowded = False
@@ -121,11 +167,13 @@ class Generation:
     def _next_batch(self, *, wait_for_more: bool) -> list[Request]:
         """The oldest request, and those that can go with it. Empty once the model is closed and none is left."""
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting or not self._is_open)
+            self._changed.wait_for(lambda: self._waiting or not self._is_reading)
             if wait_for_more:
                 self._wait_while_requests_arrive()
+            self._changed.wait_for(lambda: self._waiting or not self._is_reading)  # all may have been cancelled
             batch = self._waiting[:1]
-            for request in self._waiting[1:]:
+            others = [] if self._engine.batches_by_itself else self._waiting[1:]
+            for request in others:
                 if len(batch) < self._max_requests and self._can_share([*batch, request]):
                     batch.append(request)
             self._waiting = [request for request in self._waiting if request not in batch]

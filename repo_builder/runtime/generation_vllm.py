@@ -15,6 +15,7 @@ import triton_python_backend_utils as pb_utils
 
 from .generation import EngineSetup, Request, sampling_of
 from .generation_facts import messages_in
+from .generation_stepwise import NO_SCORES
 
 
 class Engine:
@@ -33,6 +34,7 @@ class Engine:
     def run(self, requests: Sequence[Request]) -> None:
         (request,) = requests
         try:
+            _check_fields(request)
             self._check_length(request)
             prompt = self._prompt_text(request)
         except ValueError as error:
@@ -108,6 +110,11 @@ class Engine:
         return pb_utils.InferenceRequest(
             model_name=self._model_name, inputs=tensors, requested_output_names=["logprobs"]
         )
+
+
+def _check_fields(request: Request) -> None:
+    if request.needs_scores:
+        raise ValueError(f"{NO_SCORES}, so it cannot take {request.options.scored_fields[0]}. Leave it out.")
 
 
 def _tokens_in(response: pb_utils.InferenceResponse) -> list[int]:

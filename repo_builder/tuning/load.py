@@ -13,8 +13,9 @@ from tritonclient.utils import np_to_triton_dtype
 
 from repo_builder.domain import Turn
 from repo_builder.runtime.structure import Arrays
-from repo_builder.triton.client import Model, channel_options, seconds_by_phase
+from repo_builder.triton.client import Model, channel_options, says_out_of_memory, seconds_by_phase
 from repo_builder.triton.config import raw_bytes
+from repo_builder.tuning import prompts
 from repo_builder.tuning.streams import Streams, failure_under_load
 from repo_builder.worker.parent import Worker
 
@@ -75,9 +76,10 @@ def measure(
     model: Model, requests: Sequence[Arrays], clients: int, seconds: float, limit: float, workers: Sequence[Worker] = ()
 ) -> Window:
     """Keep `clients` requests in flight for `seconds`, or until each has been timed once, but not past `limit`."""
-    messages = [_serialise(model, inputs) for inputs in requests]
     if model.config.model_transaction_policy.decoupled:
-        return _measure_streams(Streams(model.client.address, model.client.timeout, messages, clients, seconds))
+        varied = (_serialise(model, inputs) for inputs in prompts.never_repeated(requests))
+        return _measure_streams(Streams(model.client.address, model.client.timeout, varied, clients, seconds, limit))
+    messages = [_serialise(model, inputs) for inputs in requests]
     load = _Load(model.client.address, model.client.timeout, messages, clients, seconds, limit, model.keeps_state)
     before = model.statistics()
     started = time.perf_counter()
@@ -122,7 +124,7 @@ def _measure_streams(load: Streams) -> Window:
     try:
         pool.submit(load).result()
     finally:
-        load.seconds = 0
+        load.seconds = load.limit = 0
         pool.shutdown(wait=False)
     calls = len(load.first)  # Triton sees only how long a request takes to hand over
     return Window(load.tokens / load.elapsed, load.first, calls, calls, {"compute": load.elapsed / calls}, load.between)
@@ -135,6 +137,11 @@ def _serialise(model: Model, inputs: Arrays) -> bytes:
         request.inputs.add(name=name, datatype=np_to_triton_dtype(array.dtype), shape=array.shape)
         request.raw_input_contents.append(raw_bytes(array))
     return bytes(request.SerializeToString())
+
+
+def _may_be_a_refusal(error: grpc.aio.AioRpcError) -> bool:
+    by_the_model = error.code() in (grpc.StatusCode.INTERNAL, grpc.StatusCode.INVALID_ARGUMENT)
+    return by_the_model and not says_out_of_memory(str(error.details()))
 
 
 def _place(turn: Turn) -> bytes:
@@ -180,7 +187,14 @@ class _Drive:
         while not self.stopped:
             message = load.messages[self._sent % len(load.messages)]
             self._sent += 1
-            await infer(message + place, timeout=load.timeout)
+            try:
+                await infer(message + place, timeout=load.timeout)
+            except grpc.aio.AioRpcError as error:
+                if place == first or not _may_be_a_refusal(error):
+                    raise
+                place = first  # a model may take only so many steps in a sequence
+                sent = time.perf_counter()
+                continue
             place = middle
             now = time.perf_counter()
             self._timings.all_latencies.append(now - sent)
@@ -189,8 +203,9 @@ class _Drive:
                 if self._has_run_enough(now - started):
                     self.stopped = True
             sent = now
-        if load.in_sequences and place == middle:
-            await infer(load.messages[0] + last, timeout=load.timeout)
+        if load.in_sequences:
+            with contextlib.suppress(grpc.aio.AioRpcError):  # it ends the sequence all the same
+                await infer(load.messages[0] + last, timeout=load.timeout)
 
     def _has_run_enough(self, seconds: float) -> bool:
         if seconds < self._load.seconds:

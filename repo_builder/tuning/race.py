@@ -16,6 +16,7 @@ _Z_OF_A_GAIN = 3.0  # wider, since a winner is the best of many tries, and so wa
 _PRICE_OF_PLAIN = 0.06  # the most speed that plainer batching may cost, however wide the noise makes a tie
 _FULLER = 1.3  # batches this much larger explain a lead, so it is less likely to be noise
 _DISTURBED = math.log(1.4)  # a window this much slower than its config's usual one timed other work on the machine
+_CLEARLY_LONGER = 1.1  # than the shortest wait for a first token
 INDIFFERENCE = 0.02  # a gap this small is not worth more of the budget
 
 
@@ -52,6 +53,13 @@ class TimedConfig:
     @property
     def mean_batch(self) -> float:
         return sum(w.rows for w in self.windows) / max(1, sum(w.executions for w in self.windows))
+
+    @property
+    def first_token_ms(self) -> float:
+        """The median wait for it. 0 for a model that streams no tokens."""
+        if not any(window.between_tokens for window in self.windows):
+            return 0.0
+        return self.latency_ms(50)
 
     def latency_ms(self, percentile: float) -> float:
         return float(np.percentile([t for window in self.windows for t in window.latencies], percentile)) * 1e3
@@ -101,10 +109,14 @@ def contenders(configs: Sequence[TimedConfig], spread: float) -> list[TimedConfi
 def choose(
     configs: Sequence[TimedConfig], spread: float, incumbent: tuple[str, ServingConfig] | None
 ) -> tuple[TimedConfig, list[TimedConfig]]:
-    """The winner, and the configs that it tied with. A tie goes to the more accurate, then to what is promoted now."""
+    """The winner, and the configs that it tied with.
+
+    A tie goes to the more accurate, then to a clearly shorter wait for the first token, then to what is promoted now.
+    """
     close = contenders(configs, spread)
     # A config that was dropped early has a wide interval, which is no evidence that it is as fast.
     tied = [timed for timed in close if close[0].score - timed.score <= margin(close[0], close[0], spread)]
+    shortest_wait = min((timed.first_token_ms for timed in tied if timed.first_token_ms), default=0.0)
 
     def preference(timed: TimedConfig) -> tuple[float, ...]:
         """The least wins."""
@@ -123,11 +135,13 @@ def choose(
         is_dear = len(close[0].windows) > 2 and close[0].score - timed.score > price
         return (
             digits,
+            max(timed.first_token_ms, _CLEARLY_LONGER * shortest_wait),
             not is_promoted,
             is_native(timed.candidate.backend),
             unoptimised,
             is_dear,
             *batching,
+            timed.first_token_ms,
             -timed.score,
         )
 

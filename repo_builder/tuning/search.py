@@ -5,6 +5,7 @@
 3. The leader tries other settings for an ensemble's stages, other batch sizes and queue delays, and CUDA graphs.
 4. The close calls are timed again, interleaved, until they are settled or the budget ends.
 5. The native model is timed as often as the winner.
+6. For generated text, the winner is timed under other loads.
 """
 
 import math
@@ -60,6 +61,7 @@ class Search:
         self._losers = KnownLosers(cache, options, lab.info)
         self.incumbent = incumbent
         self.trials = Trials(lab, requests, options, plain)
+        self._other_loads: list[TimedConfig] = []
         self.cut_short = False  # the budget left no time for a second config
 
     def run(self, candidates: Sequence[Candidate], *, stages_can_merge: bool = False) -> None:
@@ -76,7 +78,14 @@ class Search:
             while self.trials.round(self._close_calls(), until=1.0):
                 baseline.keep_up()
             baseline.settle()
+            self._vary_the_load()
         self._losers.learn_from(self.trials)
+
+    def _vary_the_load(self) -> None:
+        contenders = self.trials.contenders()
+        if any(timed.first_token_ms for timed in contenders):
+            winner, _ = race.choose(contenders, self.trials.spread, self.incumbent)
+            self._other_loads = self.trials.under_other_loads(winner)
 
     def _tune_by_climbing(self, stages_can_merge: bool) -> None:
         self._try_stagings(stages_can_merge, until=0.2)  # first, or the stages would hold the model back
@@ -308,6 +317,7 @@ class Search:
             return replace(candidate.failed(fault.stage, fault.reason), log=self._lab.log)
         configs = [timed for timed in self.trials.configs if timed.candidate.name == candidate.name]
         best = self.trials.best_of(configs)
+        configs += [timed for timed in self._other_loads if timed.candidate.name == candidate.name]
         return replace(
             candidate,
             trial=best.trial(self.trials.spread),

@@ -1,9 +1,8 @@
 """Keep a model that generates text under a steady load, and time its tokens."""
 
 import asyncio
-import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import grpc
@@ -19,13 +18,17 @@ def failure_under_load(message: str) -> RequestError:
 
 @dataclass
 class Streams:
-    """Each client sends requests for `seconds`, and at least one. The time runs until the last has ended."""
+    """Each client sends requests for `seconds`, and the time runs until the last has ended.
+
+    Each sends at least one, and a second if `limit` has not passed: only that one finds others running.
+    """
 
     address: str
     timeout: float
-    messages: Sequence[bytes]
+    messages: Iterator[bytes]  # without end
     clients: int
     seconds: float
+    limit: float
     tokens: int = 0
     elapsed: float = 0.0
     first: list[float] = field(default_factory=list)  # each request's seconds to its first token
@@ -42,13 +45,14 @@ class Streams:
             await asyncio.wait_for(channel.channel_ready(), 30)
             parse = service_pb2.ModelStreamInferResponse.FromString
             call = channel.stream_stream("/inference.GRPCInferenceService/ModelStreamInfer", None, parse)
-            messages = itertools.cycle(self.messages)
             started = time.perf_counter()
 
             async def client() -> None:
-                await self._request(call, next(messages))
+                await self._request(call, next(self.messages))
+                if time.perf_counter() - started < self.limit:
+                    await self._request(call, next(self.messages))
                 while time.perf_counter() - started < self.seconds:
-                    await self._request(call, next(messages))
+                    await self._request(call, next(self.messages))
 
             await asyncio.gather(*(client() for _ in range(self.clients)))
             self.elapsed = time.perf_counter() - started

@@ -15,6 +15,7 @@ from repo_builder.tuning.budget import Budget
 from repo_builder.tuning.race import TimedConfig
 
 log = logging.getLogger(__name__)
+_SECOND_REQUEST = 3.0  # seconds, within which a client's first must end for it to send another
 
 
 class Trials:
@@ -121,6 +122,19 @@ class Trials:
         started = time.monotonic()
         self._time(timed, self.budget.longest_window)
         self.budget.give_back(time.monotonic() - started)
+
+    def under_other_loads(self, timed: TimedConfig) -> list[TimedConfig]:
+        """One window each with fewer clients and with more. They serve the report, and not the choice."""
+        loads = {1, max(1, timed.clients // 2), min(2 * timed.clients, self._options.max_waiting_requests)}
+        others = [TimedConfig(timed.candidate, timed.config, clients) for clients in sorted(loads - {timed.clients})]
+        try:
+            with self._lab.serving(timed.candidate, timed.config) as model:
+                for other in others:
+                    seconds = self.budget.window / 2
+                    other.windows = [load.measure(model, self._requests, other.clients, seconds, _SECOND_REQUEST)]
+        except ServingFault as fault:
+            log.debug("%s, under another load: %s", timed.candidate.name, fault)
+        return [other for other in others if other.windows]
 
     def _time(self, timed: TimedConfig, limit: float) -> None:
         try:

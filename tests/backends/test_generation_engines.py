@@ -7,50 +7,16 @@ import numpy as np
 import pytest
 import torch
 from engine_jobs import job_on, reply, started
-from writers import BART, GPT, LLAMA, STACK, T5, tiny
+from writers import BART, EXACT, GPT, LINEAR, LLAMA, LONG, T5, TRAINED, rope, tiny
 
 from repo_builder.accuracy import draws
+from repo_builder.accuracy.tokens import is_a_tie
 from repo_builder.backends import BACKENDS, engines, generation_batches, generation_exactness
 from repo_builder.interfaces import NotApplicable
 from repo_builder.kinds import generation as gate
 from repo_builder.sources.hub.generation import writer_of
 
 pytestmark = [pytest.mark.unit, pytest.mark.xdist_group("tiny writers")]
-ODD_GPT = GPT | {"activation_function": "relu", "layer_norm_epsilon": 0.1, "n_inner": 40}
-ODD_LLAMA = LLAMA | {"rms_norm_eps": 0.1}
-ODD_BART = BART | {"seq2seq": True, "scale_embedding": True, "activation_function": "silu", "decoder_layers": 1}
-ODD_T5 = T5 | {"relative_attention_max_distance": 20, "relative_attention_num_buckets": 8, "layer_norm_epsilon": 0.1}
-NEOX = STACK | {"intermediate_size": 48}
-TRAINED = {"original_max_position_embeddings": 32}
-LLAMA3 = {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 3.0, **TRAINED}
-LONG = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4, **TRAINED}
-
-
-def rope(**parameters):
-    return {"rope_parameters": {"rope_type": "default", "rope_theta": 300.0, **parameters}}
-
-
-LINEAR = rope(rope_type="linear", factor=3.0)
-EXACT = [
-    *((family, ODD_GPT) for family in ("gpt2", "gpt_bigcode")),
-    *((family, ODD_GPT | {"rotary_dim": 4}) for family in ("gptj", "codegen")),
-    ("gpt_neox", NEOX | {"hidden_act": "relu", "layer_norm_eps": 0.1}),
-    ("gpt_neox", NEOX | {"rotary_pct": 0.5, "use_parallel_residual": False}),
-    ("opt", STACK | {"ffn_dim": 48, "activation_function": "gelu", "word_embed_proj_dim": 32, "vocab_size": 272}),
-    ("opt", STACK | {"ffn_dim": 48, "word_embed_proj_dim": 16, "do_layer_norm_before": False, "vocab_size": 272}),
-    ("bloom", {"hidden_size": 48, "n_head": 6, "layer_norm_epsilon": 0.1}),
-    ("falcon", STACK | {"layer_norm_epsilon": 0.1}),
-    *(("llama", ODD_LLAMA | kind) for kind in (rope(), LINEAR, rope(**LLAMA3))),
-    ("mistral", ODD_LLAMA | LINEAR | {"head_dim": 16, "sliding_window": 96}),
-    ("qwen2", ODD_LLAMA | LINEAR | {"tie_word_embeddings": True}),
-    ("qwen3", ODD_LLAMA | LINEAR | {"head_dim": 16}),
-    ("gemma", ODD_LLAMA | {"head_dim": 16}),
-    ("phi3", ODD_LLAMA | rope()),
-    ("t5", ODD_T5 | {"num_decoder_layers": 1}),
-    ("t5", ODD_T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
-    ("mt5", ODD_T5),
-    *((family, ODD_BART) for family in ("bart", "mbart", "pegasus")),
-]
 
 
 def named(value):
@@ -192,8 +158,8 @@ def test_no_request_reaches_a_kernel_with_what_would_trip_its_assertion():
 
 def test_the_gate_excuses_any_token_that_ties_and_no_other():
     native = {"ties": np.array([[-1, -1], [7, 9]]), "end_tokens": np.array([9])}
-    excused = [gate._is_a_tie(tokens, 1, native) for tokens in ([3, 7], [3, 9], [3], [3, 8])]
-    assert (excused, gate._is_a_tie([7], 0, native)) == ([True, True, True, False], False)
+    excused = [is_a_tie(tokens, 1, native) for tokens in ([3, 7], [3, 9], [3], [3, 8])]
+    assert (excused, is_a_tie([7], 0, native)) == ([True, True, True, False], False)
 
 
 def test_in_16_bits_a_few_draws_may_be_of_tokens_that_rounding_let_in():

@@ -126,7 +126,7 @@ CASES = {
     ),
     "a text generator": (
         {"reference": GENERATOR},
-        ["python-fp32", "ctranslate2-fp32", "vllm-fp32: needs an NVIDIA GPU"],
+        ["python-fp32", "ctranslate2-fp32", "openvino-fp32", "vllm-fp32: needs an NVIDIA GPU"],
     ),
 }
 
@@ -139,6 +139,13 @@ def test_the_attempts_of_each_round(given, expected):
 def test_aoti_stands_in_only_where_no_onnx_graph_passes():
     assert "aoti-fp32" not in planned()
     assert "aoti-fp32" in planned(failing="onnx")
+
+
+def test_transformers_running_batch_stands_in_on_a_gpu_where_vllm_does_not_pass():
+    assert "continuous-fp32" not in planned(GENERATOR, GPU)
+    assert "continuous-fp32" in planned(GENERATOR, GPU, failing="vllm")
+    assert "continuous-fp32" not in planned(GENERATOR)
+    assert "continuous-fp32" in planned(GENERATOR, backends="continuous")
 
 
 def names_in(words):

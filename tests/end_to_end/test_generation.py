@@ -71,12 +71,15 @@ def server(decoder):
 def test_each_engine_passes_and_is_measured_in_tokens(decoder):
     assert statuses(decoder) == {
         "ctranslate2-fp32": "passed",
+        "openvino-fp32": "passed",
         "python-fp32": "passed",
         "vllm-fp32": "needs an NVIDIA GPU",
     }
     winner = decoder.candidates[decoder.json["promoted"]]
     assert all(winner[key] > 0 for key in ("tokens_per_second", "first_token_p99_ms", "between_tokens_ms"))
-    assert "tokens/s" in Path(decoder.json["report"]).read_text()
+    report = Path(decoder.json["report"]).read_text()
+    assert "tokens/s" in report
+    assert "Wait for the first token, by load" in report
     assert not [note for note in decoder.json["notes"] if "report" in note]
 
 
@@ -224,7 +227,7 @@ def test_check_compare_and_pack(decoder, server):
     home = decoder.model.parent
     assert cli("check", "--model", decoder.model, "--url", server.grpc_url, "--json").json["passed"]
     points = cli("compare", "--concurrency=2", "--interval=0.1", "--json", cwd=home).json["points"]
-    assert [point["between_tokens_ms"] > 0 for point in points] == [True, True]
+    assert [point["between_tokens_ms"] > 0 for point in points] == [True] * 3
     package = Path("m.zip").absolute()
     assert cli("pack", "--output-path", package, cwd=home).code == 0
     run = cli("--package", package, "--trust-code", "--only=ctranslate2-fp32", "--time-budget=0.2", "--json")

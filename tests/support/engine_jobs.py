@@ -14,7 +14,7 @@ from repo_builder.runtime.generation import EngineSetup, Request
 def job_on(device, precision="fp32", gpu_memory_mb=None, **options):
     """The parts of a `Job` that the engines read."""
     folder, scratch = (Path(tempfile.mkdtemp(dir=Path.cwd())) for _ in range(2))
-    server = SimpleNamespace(device=device, gpu_memory_mb=gpu_memory_mb)
+    server = SimpleNamespace(device=device, cpus=1, gpu_memory_mb=gpu_memory_mb)
     options = make_options({"name": "m", **options})
     return SimpleNamespace(folder=folder, scratch=scratch, precision=precision, options=options, server=server)
 

@@ -88,3 +88,40 @@ BART = {
     for name, size in (("layers", 2), ("attention_heads", 4), ("ffn_dim", 48))
 }
 BART |= {"d_model": 32, "max_position_embeddings": 96}
+
+# Models of each family that an engine is trusted with, with odd values in the fields that may have any.
+ODD_GPT = GPT | {"activation_function": "relu", "layer_norm_epsilon": 0.1, "n_inner": 40}
+ODD_LLAMA = LLAMA | {"rms_norm_eps": 0.1}
+ODD_BART = BART | {"seq2seq": True, "scale_embedding": True, "activation_function": "silu", "decoder_layers": 1}
+ODD_T5 = T5 | {"relative_attention_max_distance": 20, "relative_attention_num_buckets": 8, "layer_norm_epsilon": 0.1}
+NEOX = STACK | {"intermediate_size": 48}
+TRAINED = {"original_max_position_embeddings": 32}
+LLAMA3 = {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 3.0, **TRAINED}
+LONG = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4, **TRAINED}
+
+
+def rope(**parameters):
+    return {"rope_parameters": {"rope_type": "default", "rope_theta": 300.0, **parameters}}
+
+
+LINEAR = rope(rope_type="linear", factor=3.0)
+EXACT = [
+    *((family, ODD_GPT) for family in ("gpt2", "gpt_bigcode")),
+    *((family, ODD_GPT | {"rotary_dim": 4}) for family in ("gptj", "codegen")),
+    ("gpt_neox", NEOX | {"hidden_act": "relu", "layer_norm_eps": 0.1}),
+    ("gpt_neox", NEOX | {"rotary_pct": 0.5, "use_parallel_residual": False}),
+    ("opt", STACK | {"ffn_dim": 48, "activation_function": "gelu", "word_embed_proj_dim": 32, "vocab_size": 272}),
+    ("opt", STACK | {"ffn_dim": 48, "word_embed_proj_dim": 16, "do_layer_norm_before": False, "vocab_size": 272}),
+    ("bloom", {"hidden_size": 48, "n_head": 6, "layer_norm_epsilon": 0.1}),
+    ("falcon", STACK | {"layer_norm_epsilon": 0.1}),
+    *(("llama", ODD_LLAMA | kind) for kind in (rope(), LINEAR, rope(**LLAMA3))),
+    ("mistral", ODD_LLAMA | LINEAR | {"head_dim": 16, "sliding_window": 96}),
+    ("qwen2", ODD_LLAMA | LINEAR | {"tie_word_embeddings": True}),
+    ("qwen3", ODD_LLAMA | LINEAR | {"head_dim": 16}),
+    ("gemma", ODD_LLAMA | {"head_dim": 16}),
+    ("phi3", ODD_LLAMA | rope()),
+    ("t5", ODD_T5 | {"num_decoder_layers": 1}),
+    ("t5", ODD_T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
+    ("mt5", ODD_T5),
+    *((family, ODD_BART) for family in ("bart", "mbart", "pegasus")),
+]

@@ -59,7 +59,7 @@ def inspect(
         notes.append(f"Only {used} are used, evenly spaced; --max-samples raises that.")
         samples = [samples[step * len(samples) // _MOST_SAMPLES] for step in range(_MOST_SAMPLES)]
     calls = [sample.call for sample in samples]
-    further = list(probes(generator, calls))
+    further = [*probes(generator, calls), *generation_details.probes(generator, calls[0])]
     further = [probe for probe in further if probe.kind not in options.skip_probes]
     further, dropped = _within_limits(generator, further, RequestLimits(**options.request_limits))
     asked = [*samples, *further]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -35,6 +35,8 @@ class CaseMaker:
 
     def __call__(self, probe: Probe) -> tuple[Arrays, Arrays]:
         call = probe.call
+        if probe.next_turn:
+            call = self._after_its_answer(call, probe.next_turn)
         fields = probe.fields or _fields_of(call)
         request = {self.generator.facts.takes: np.array([call.content], object)}
         request |= {name: np.array([value], FIELDS.get(name)) for name, value in fields.items()}
@@ -49,9 +51,16 @@ class CaseMaker:
             answer = self._answer(call)
         except Refused as error:
             return request, {"refusal": _strings(str(error))}
+        if probe.shares_a_start:
+            answer["shares_a_start"] = np.array([True])
         if probe.stops:
             return self._with_a_stop(call, request, answer)
         return request, answer
+
+    def _after_its_answer(self, call: Call, next_turn: bytes) -> Call:
+        tokens = generation_native.written(self.generator, call).tokens
+        answer = self.generator.facts.decoded(self.generator.tokenizer, tokens)
+        return replace(call, content=call.content + answer.encode() + next_turn)
 
     def _answer(self, call: Call) -> Arrays:
         generator = self.generator

@@ -15,6 +15,7 @@ from repo_builder.interfaces import TextGenerator
 _TOKENS = 12  # that are compared for a probe
 _LONGEST, _LONGEST_IF_SMALL = 1024, 4224  # the tokens in a prompt that is tried
 _WORK = 10**11  # tokens times parameters, which a prompt between those two may cost
+_START_TOKENS = 75  # that some prompts share
 _TEXTS = {
     "an empty prompt": "",
     "only spaces and line breaks": " \n\t \n",
@@ -40,6 +41,8 @@ class Probe:
     stops: bool = False  # a stop is added, from the middle of the native answer
     draws: int = 0  # it is sent this often, and the answers are held to their native chances
     is_bad: bool = False  # its one field must be refused by name
+    shares_a_start: bool = False  # with the others that do, of which the first is the start itself
+    next_turn: bytes = b""  # the prompt goes on with the native answer, and then with this
     label: object = field(default=None, compare=False)
 
 
@@ -52,6 +55,8 @@ def probes(generator: TextGenerator, samples: Sequence[Call]) -> Iterator[Probe]
     else:
         yield from _texts(generator, first)
         yield from _lengths(generator, samples)
+    if generator.facts.kind == "decoder":
+        yield from _shared_starts(generator, samples)
     yield from _fields(generator, first)
     yield from _draws(generator, first)
 
@@ -92,24 +97,47 @@ def _lengths(generator: TextGenerator, samples: Sequence[Call]) -> Iterator[Prob
         lengths |= {f"a prompt just short of {name}": size - 4, f"a prompt past {name}": size + 8}
     if facts.max_length:
         lengths["a prompt as long as max_length"] = facts.max_length
-    words = b" ".join([*(sample.content for sample in samples), b"so the 7 quiet boats left"]).decode().split()
-    text = " ".join(random.Random(0).choices(words, k=longest + 8))  # in a cycle, every window would see the same
-
-    def of_length(tokens: int) -> bytes:
-        """The longest start of the text that has at most this many tokens."""
-
-        def length(characters: int) -> int:
-            return len(generator.tokenizer(facts.prefix + text[:characters], verbose=False)["input_ids"])
-
-        return text[: max(1, bisect.bisect_right(range(len(text)), tokens, key=length) - 1)].encode()
-
+    text = _random_words(samples, longest + 8, seed=0)
     titles = {tokens: title for title, tokens in lengths.items() if 0 < tokens <= longest}  # one for each length
     for tokens, title in titles.items():
         max_tokens = None if tokens == facts.max_length else _TOKENS
-        yield Probe("length", title, Call(of_length(tokens), max_tokens))
+        yield Probe("length", title, Call(_cut(generator, text, tokens), max_tokens))
     if facts.longest_prompt and facts.longest_prompt < 300_000:
         repeats = facts.longest_prompt // longest + 1
         yield Probe("length", "a prompt past the context limit", Call(" ".join([text] * repeats).encode(), _TOKENS))
+
+
+def _random_words(samples: Sequence[Call], words: int, seed: int) -> str:
+    """In a cycle, every window would see the same."""
+    known = b" ".join([*(sample.content for sample in samples), b"so the 7 quiet boats left"]).decode().split()
+    return " ".join(random.Random(seed).choices(known, k=words))
+
+
+def _cut(generator: TextGenerator, text: str, tokens: int) -> bytes:
+    """The longest start of the text that has at most this many tokens."""
+
+    def length(characters: int) -> int:
+        return len(generator.tokenizer(generator.facts.prefix + text[:characters], verbose=False)["input_ids"])
+
+    return text[: max(1, bisect.bisect_right(range(len(text)), tokens, key=length) - 1)].encode()
+
+
+def _shared_starts(generator: TextGenerator, samples: Sequence[Call]) -> Iterator[Probe]:
+    """For an engine that keeps what it has computed, in blocks of 16 or 32 tokens. The start ends within one."""
+    tokens = min(_START_TOKENS, (generator.facts.longest_prompt or _LONGEST) // 2)
+    words = _random_words(samples, tokens, seed=1)
+    start = _cut(generator, f"A {words}", tokens)
+    prompts = {
+        "that prompt, going on one way": start + b" and so we",
+        "that prompt, going on another way": start + b", but not 7",
+        "that prompt, with another first word": b"I" + start[1:],
+        "half of that prompt, with another end": _cut(generator, start.decode(), tokens * 2 // 3) + b" is what",
+    }
+    yield Probe("text", "a prompt that others start with", Call(start, 1), shares_a_start=True)
+    for title, prompt in prompts.items():
+        yield Probe("text", title, Call(prompt, _TOKENS), shares_a_start=True)
+    earlier_turn = Call(prompts["that prompt, going on one way"], _TOKENS)
+    yield Probe("text", "a turn after that prompt's answer", earlier_turn, shares_a_start=True, next_turn=b" Why?")
 
 
 def _fields(generator: TextGenerator, first: Call) -> Iterator[Probe]:
