@@ -6,8 +6,10 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from repo_builder.domain import ORIGINAL_BACKEND, Artifact, ServingConfig
-from repo_builder.domain.graph import Fields, Graph, Servable, TritonModel, Written, core_of
+import psutil
+
+from repo_builder.domain import NATIVE_BACKEND, ORIGINAL_BACKEND, Artifact, ServingConfig
+from repo_builder.domain.graph import REQUIRES_PARAMETER, Fields, Graph, Servable, TritonModel, Written, core_of
 from repo_builder.interfaces import (
     AdoptedFolder,
     Backend,
@@ -23,6 +25,8 @@ from repo_builder.runtime.structure import DTYPES
 from repo_builder.system import files, stored
 
 _FACTS = "adopted.json"
+_WAITING = 8  # instances
+_PYTHON_BYTES = 300 << 20  # of one instance, with a framework imported
 _THREADS = {"onnxruntime": "intra_op_thread_count", "pytorch": "INTRA_OP_THREAD_COUNT"}
 #: These hold a folder's history and perhaps a key, and are no part of what is served.
 VERSION_CONTROL = frozenset({".git", ".hg", ".svn"})
@@ -49,18 +53,24 @@ def link_files(source: Path, target: Path, leave_out: Collection[Path] = ()) -> 
 
 
 def _write_files(job: Job, content: tuple[AdoptedFolder, str]) -> None:
-    """`how` is "as it is", "instances" for other counts of instances and threads, or "tuned" for batching too."""
+    """`how` is "as it is", "instances" for other counts of instances and threads, or "tuned" for batching too.
+
+    "waiting" has more instances than there are cores, since a model that calls others spends its time waiting.
+    """
     adopted, how = content
     merges = any("dynamic_batching" in config for config in adopted.configs.values())
-    if how == "as it is" and merges and not job.signature.batched and not job.options.unbatched:
+    if how in ("as it is", "waiting") and merges and not job.signature.batched and not job.options.unbatched:
         raise ConversionError(f"it merges requests, which is unsafe because {job.signature.batching}")
     if how == "instances" and not job.signature.batched:
         raise NotApplicable("it would be the same as the tuned one")
     for name in adopted.configs:
         link_files(adopted.repository / name, job.folder / name)
     facts: Fields = {"name": adopted.name, "configs": adopted.configs, "how": how, "batched": job.signature.batched}
+    facts["waits"] = adopted.config.get("backend") == NATIVE_BACKEND and _has_callees(adopted)
     if how == "as it is":
         facts["serving"] = stored.plain(_serving_as_written(adopted))
+    elif how == "waiting":
+        facts["serving"] = stored.plain(_serving_to_wait(adopted))
     elif how == "instances":
         facts["max_batch"] = adopted.config.get("max_batch_size") or 1
     (job.scratch / _FACTS).write_text(json.dumps(facts))
@@ -71,6 +81,20 @@ def _serving_as_written(adopted: AdoptedFolder) -> ServingConfig:
     for config in adopted.configs.values():
         instances = max(instances, sum(group.get("count", 1) for group in config.get("instance_group", ())))
     return ServingConfig(adopted.config.get("max_batch_size", 0), instances, threads=0)
+
+
+def _has_callees(adopted: AdoptedFolder) -> bool:
+    return REQUIRES_PARAMETER in adopted.config.get("parameters", {})
+
+
+def _serving_to_wait(adopted: AdoptedFolder) -> ServingConfig:
+    """Enough requests in flight for its callees to fill a batch, as far as the memory allows."""
+    written = _serving_as_written(adopted)
+    each = files.size_of(adopted.version_folder(adopted.name)) + _PYTHON_BYTES
+    instances = min(_WAITING, psutil.virtual_memory().available // 2 // each)
+    if instances <= written.instances:
+        raise NotApplicable("it has as many instances already")
+    return replace(written, instances=instances, threads=1)
 
 
 def _describe(job: Job) -> Artifact:

@@ -330,6 +330,10 @@ def _any_failed(candidates: Sequence[Candidate]) -> bool:
     return not all(candidate.passing for candidate in candidates)
 
 
+def _calls_others(candidates: Sequence[Candidate]) -> bool:
+    return any(candidate.artifact.facts.get("waits") for candidate in candidates if candidate.artifact)
+
+
 def _identity(native: NativeModel, _: Arrays) -> object:
     folder = native.model.folder
     return folder.configs, {name: files.hashes(folder.repository / name) for name in folder.configs}
@@ -354,6 +358,7 @@ SOURCE = Source(
             Route("", _kept("as it is")),
             Route("tuned", _kept("tuned")),
             Route("instances", _kept("instances"), when=When(round=1, wanted=_any_failed)),
+            Route("waiting", _kept("waiting"), when=When(round=1, wanted=_calls_others)),
         ),
     },
 )

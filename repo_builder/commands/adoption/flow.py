@@ -8,11 +8,21 @@ from pathlib import Path
 
 from repo_builder import report
 from repo_builder.commands import single
-from repo_builder.commands.adoption import judging, layout, outcome, packages, samples, settings, sharing
+from repo_builder.commands.adoption import (
+    judging,
+    layout,
+    outcome,
+    pace,
+    packages,
+    recording,
+    samples,
+    settings,
+    sharing,
+)
 from repo_builder.commands.adoption.calls import Calls
 from repo_builder.commands.adoption.originals import Originals
 from repo_builder.commands.adoption.samples import Requests, Samples
-from repo_builder.commands.adoption.staging import Staged, Stager
+from repo_builder.commands.adoption.staging import SLOWER, Staged, Stager
 from repo_builder.commands.adoption.survey import Survey
 from repo_builder.domain import BuildResult
 from repo_builder.errors import BuildError, RepoBuilderError, UsageError
@@ -134,16 +144,19 @@ def _survey(survey: Survey, wanted: Sequence[str], main: str | None, options: Bu
     for name in survey.names:
         workspace = Workspace(options.output, options.name if name == main else name)
         promote.current(workspace, options.force or options.no_promote)
+    recording.record(survey)
 
 
 def _stage(stager: Stager) -> dict[str, Staged]:
-    """Where a caller fails, or cannot be judged, it is tried again with its callees as they were written."""
+    """Where a caller fails, cannot be judged or has become slower, it is tried again with callees as they were."""
     while True:
         staged = stager.stage_all()
         if stager.pin_callees(staged, [name for name, one in staged.items() if one.doubts_its_callees]):
             continue
         staged = judging.judged(staged, stager.survey, stager.scratch)
-        if not stager.pin_callees(staged, [name for name, one in staged.items() if one.transcript and one.error]):
+        if stager.pin_callees(staged, [name for name, one in staged.items() if one.transcript and one.error]):
+            continue
+        if not stager.pin_callees(staged, pace.slower(staged, stager.survey, stager.scratch), fault=SLOWER):
             return staged
 
 

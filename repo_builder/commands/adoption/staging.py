@@ -22,6 +22,17 @@ from repo_builder.release.transcripts import Transcript
 from repo_builder.workspace import Workspace
 
 log = logging.getLogger(__name__)
+UNPROVED = "could not be shown to be right"
+SLOWER = "was slower"
+
+
+@dataclass(frozen=True)
+class Pin:
+    """Why a model is kept as written."""
+
+    caller: str
+    fault: str = UNPROVED  # of that caller, when this model was changed
+    is_final: bool = True  # if not, it is the one callee that is blamed for now
 
 
 @dataclass(frozen=True)
@@ -45,6 +56,10 @@ class Staged:
         return bool(self.release and self.release.manifest.trial)
 
     @property
+    def is_changed(self) -> bool:
+        return bool(self.release and self.is_improved and self.release.manifest.candidate != AS_IT_IS)
+
+    @property
     def doubts_its_callees(self) -> bool:
         """Whether nothing shows that it answers rightly with the callees that it has now."""
         if self.release and self.release.manifest.unchecked:
@@ -60,8 +75,9 @@ class Stager:
     staying: Collection[str]  # their promoted releases are used as they are
     scratch: Path
     stack: contextlib.ExitStack  # keeps the builds open
-    #: The models that are kept as written for a caller's sake, each with that caller.
-    pinned: dict[str, str] = field(default_factory=dict)
+    #: The models that are kept as written for a caller's sake.
+    pinned: dict[str, Pin] = field(default_factory=dict)
+    _blamed: set[tuple[str, str]] = field(default_factory=set)  # each caller, with each callee that was pinned alone
     _heard: dict[str, Heard] = field(default_factory=dict)
     _made: dict[object, Staged] = field(default_factory=dict)
 
@@ -82,14 +98,27 @@ class Stager:
             staged[name] = self._made[key]
         return staged
 
-    def pin_callees(self, staged: Mapping[str, Staged], callers: Collection[str]) -> bool:
-        """Have what these call kept as written. Returns whether that changes anything."""
-        before = len(self.pinned)
-        for caller in callers:
-            for callee in self.survey.calls.required_by(caller):
-                if staged[callee].is_improved:
-                    self.pinned.setdefault(callee, caller)
-        return len(self.pinned) > before
+    def pin_callees(self, staged: Mapping[str, Staged], callers: Collection[str], fault: str = UNPROVED) -> bool:
+        """Have callees of the innermost of these kept as written. Returns whether that changes anything."""
+        return any(self._pin_next(staged, caller, fault) for caller in self.survey.names if caller in callers)
+
+    def _pin_next(self, staged: Mapping[str, Staged], caller: str, fault: str) -> bool:
+        """Each callee alone in turn, so that the others keep their gains. If no one is to blame, then all."""
+        callees = self.survey.calls.required_by(caller)
+        improved = [callee for callee in callees if staged[callee].is_improved]
+        if not improved:
+            return False
+        on_trial = [name for name, pin in self.pinned.items() if pin.caller == caller and not pin.is_final]
+        changed = [callee for callee in improved if staged[callee].is_changed]
+        suspect = next((callee for callee in changed if (caller, callee) not in self._blamed), None)
+        if suspect:
+            for callee in on_trial:
+                del self.pinned[callee]
+            self._blamed.add((caller, suspect))
+            self.pinned[suspect] = Pin(caller, fault, is_final=False)
+        else:
+            self.pinned |= dict.fromkeys([*on_trial, *improved], Pin(caller, fault))
+        return True
 
     def _pin_for_unchecked_callers(self) -> None:
         """Where that is known early, no time is spent on improving their callees."""
@@ -97,7 +126,7 @@ class Stager:
         for name in survey.names:
             callees = survey.calls.required_by(name)
             if callees and (survey.obstacle(name) or (not survey.is_plain(name) and self._hear(name).obstacle)):
-                self.pinned |= {callee: name for callee in callees if callee not in (*self.pinned, *self.staying)}
+                self.pinned |= {callee: Pin(name) for callee in callees if callee not in (*self.pinned, *self.staying)}
 
     def _hear(self, name: str) -> Heard:
         if name not in self._heard:
@@ -111,8 +140,8 @@ class Stager:
         if self.survey.obstacle(name) or not self.survey.is_plain(name):
             settings.refuse_for_keeping(name, options)
             return self._keep(name, Staged(options), callees)
-        if caller := self.pinned.get(name):
-            note = f"It is kept as written, since {caller} calls it, and could not be shown to be right otherwise."
+        if pin := self.pinned.get(name):
+            note = f"It is kept as written, since {pin.caller} calls it, and {pin.fault} otherwise."
             settings.refuse_for_keeping(name, options)
             return self._keep(name, Staged(options, notes=(note,)), callees)
 
