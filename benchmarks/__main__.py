@@ -24,6 +24,7 @@ PARTS = {
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("parts", nargs="*", help=f"some of {', '.join(PARTS)} (default: all)")
 parser.add_argument("--models", default=",".join(serving.MODELS), help="for `serving` (default: %(default)s)")
+parser.add_argument("--retrained", default=",".join(building.RETRAINED), help="for `cold` (default: %(default)s)")
 parser.add_argument("--rounds", type=int, default=4, help="interleaved rounds (default: %(default)s)")
 parser.add_argument("--afresh", action="store_true", help="do not go on from an earlier run of the same code")
 parser.add_argument("--triton-dir", type=os.path.abspath, help="for `native`: a Triton with NVIDIA's backends")

@@ -1,30 +1,64 @@
 """How long a build takes, how its memory grows with the weights, and its time with the samples."""
 
 import compileall
+import contextlib
 import shutil
 import subprocess
+from functools import partial
 
-from benchmarks import serving
-from benchmarks.running import EXAMPLES, MODELS, build, show
+from benchmarks.bench import Bench
+from benchmarks.rounds import Ratio, interleaved
+from benchmarks.running import EXAMPLES, MODELS, build, once, run_build, show
+from repo_builder.tuning import load
+from repo_builder.workspace import Workspace
 
 GIB = 1 << 30
-RELEASE = "5a611d4"
+RELEASE = "984b261"
+RETRAINED = ("minilm", "distilbert", "resnet50", "chat")
 
 
-def cold(folder, _):
-    """Beside the first release's build, one straight after the other."""
+def cold(folder, arguments):
+    """Beside the last release's build, a thorough one and a retrain, one straight after the other."""
     code = folder / RELEASE
-    columns = {}
     code.mkdir(parents=True, exist_ok=True)
     subprocess.run(["git", "archive", "--output", folder / "release.tar", RELEASE], cwd=EXAMPLES.parent, check=True)
     shutil.unpack_archive(folder / "release.tar", code)
     for tree in (code, EXAMPLES.parent):
         compileall.compile_dir(tree / "repo_builder", quiet=1)
-    for name in ("minilm-mixed", "resnet-50"):
-        old = build(folder / name, *serving.MODELS[name], code=code)[1]
-        new = build(folder.with_name("serving") / name / "exact", *serving.MODELS[name])[1]
-        columns[name] = {"cold build": f"{new:.0f} s", f"at {RELEASE}": f"{old:.0f} s", "ratio": f"{new / old:.2f}"}
-    show(columns)
+    columns = {}
+    for name in arguments.retrained.split(","):
+        columns[name] = once(folder / f"{name}.pickle", partial(_four_builds, folder / name, name, code, arguments))
+        show(columns)
+
+
+def _four_builds(home, name, released_code, arguments):
+    words = MODELS / "weekly.py", "--of", name, "--server", "embedded"
+    old = build(home / "released", *words, code=released_code)[1]
+    default, new, _ = build(home / "default", *words)
+    thorough, thorough_seconds, _ = build(home / "thorough", *words, "--thorough")
+    with contextlib.ExitStack() as stack:
+        benches = {"default": Bench(stack, home / "default", default), "thorough": Bench(stack, home, thorough)}
+        rates = interleaved({key: partial(_rate, bench) for key, bench in benches.items()}, arguments.rounds)
+    again = run_build(home / "default", *words, "--nudge", "0.001")[0]
+    retrained = Workspace(home / "default/models", "m").last_build()
+    return {
+        f"cold build at {RELEASE}": f"{old:.0f} s",
+        "cold build": f"{new:.0f} s",
+        f"over that of {RELEASE}": f"{new / old:.2f}",
+        "with --thorough": f"{thorough_seconds:.0f} s",
+        "promoted": f"{default.promoted}; {default.winner.trial.config}",
+        "promoted with --thorough": f"{thorough.promoted}; {thorough.winner.trial.config}",
+        "its rate over that one's": Ratio.of(rates["default"], rates["thorough"]),
+        "new weights": f"{again:.0f} s" + ("" if retrained.search == default.search else ", and it searched again"),
+        "over the cold build": f"{again / new:.2f}",
+        f"over the cold build at {RELEASE}": f"{again / old:.2f}",
+    }
+
+
+def _rate(bench):
+    winner = bench.result.winner
+    with bench.lab.serving(winner, winner.trial.config) as model:
+        return load.measure(model, bench.requests, winner.trial.clients, 2, 60).throughput
 
 
 def memory(folder, _):

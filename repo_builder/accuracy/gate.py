@@ -16,6 +16,8 @@ from repo_builder.errors import describe, refusal_in
 from repo_builder.options import BuildOptions, GateOptions
 from repo_builder.runtime.structure import Array, Arrays
 
+FEW_SAMPLES = 8
+
 
 @dataclass(frozen=True)
 class Gate:
@@ -61,6 +63,13 @@ class Gate:
         if want.dtype.kind == "f":
             return options.atol is not None or options.rtol is not None or not options.states_a_gate
         return options.min_top1 is None and options.max_metric_drop is None
+
+    def on_a_few_samples(self) -> Gate:
+        """The user's own functions may judge the samples as a whole, so they get them all."""
+        samples = list(self.reference.samples)
+        if not self.asks_user:
+            samples = samples[: 2 if self.reference.signature.kind.counts_tokens else FEW_SAMPLES]
+        return replace(self, reference=self.reference.with_only(samples))
 
     def first_sample(self) -> Arrays:
         return self.store.inputs(self.reference.samples[0])

@@ -33,6 +33,7 @@ def _of_one(result: BuildResult) -> dict[str, Any]:
         "batching": result.reference.signature.batching if result.reference else None,
         "baseline": words.baseline(result),
         "config_difference": result.config_difference,
+        "drift": stored.plain(result.drift),
         "notes": list(result.notes),
         "candidates": [_of_candidate(candidate, result) for candidate in result.candidates],
     }
@@ -55,6 +56,7 @@ def _of_candidate(candidate: Candidate, result: BuildResult) -> dict[str, Any]:
         "config": stored.plain(trial.config) if trial else None,
         "worst_sample": candidate.checks[-1].worst_sample if candidate.checks else None,
         "scores": stored.plain(words.scores_of(candidate)),
+        "screened": candidate.screened,
         "fallback_ratio": candidate.fallback_ratio,
         "notes": list(candidate.notes),
         "log": stored.plain(candidate.log),

@@ -5,12 +5,14 @@ a restart. If it does not load or answers wrongly, the old one keeps serving."""
 from __future__ import annotations
 
 import argparse
+from functools import partial
 from typing import TYPE_CHECKING
 
 from repo_builder.cli import parsing, release_flags
 from repo_builder.cli.output import Output
 from repo_builder.cli.parsing import Parser
 from repo_builder.errors import BuildError, RepoBuilderError, UsageError
+from repo_builder.options import values
 
 if TYPE_CHECKING:
     from repo_builder.workspace import Workspace
@@ -21,6 +23,12 @@ def add_flags(parser: Parser) -> None:
     release_flags.add_model(parser, repeated=True)
     parsing.add_project_flags(parser, "in place of REPO: where this [env.ENV] of the project builds to")
     release_flags.add_destinations(parser)
+    parser.add_argument(
+        "--min-agreement",
+        type=partial(values.checked, "min_agreement", convert=values.share),
+        metavar="X",
+        help="refuse if a smaller share of the saved samples' answers agree with the live model's",
+    )
 
 
 def run(parser: Parser, words: list[str], output: Output) -> None:
@@ -31,6 +39,8 @@ def run(parser: Parser, words: list[str], output: Output) -> None:
     workspaces = _workspaces(arguments)
     if arguments.url is None and arguments.to is None:
         parser.error("give --url, --to or both")
+    if arguments.url is None and arguments.min_agreement is not None:
+        parser.error("--min-agreement needs --url. To compare with a store's release, build with --against")
     if several:
         _deploy_each(workspaces, arguments, output)
     else:
@@ -75,5 +85,7 @@ def _deploy(workspace: Workspace, arguments: argparse.Namespace, output: Output)
     from repo_builder.release.deploy import deploy
 
     output.update(model=workspace.name, version=None)
-    deployment = deploy(workspace, release_flags.client(arguments), arguments.to, arguments.force)
+    deployment = deploy(
+        workspace, release_flags.client(arguments), arguments.to, arguments.force, arguments.min_agreement
+    )
     release_flags.show(deployment, arguments, output)

@@ -118,7 +118,9 @@ def client(arguments: argparse.Namespace, timeout: float = BuildOptions.step_tim
 
 
 def show(deployment: Deployment, arguments: argparse.Namespace, output: Output) -> None:
+    from repo_builder.accuracy import drift
     from repo_builder.domain import count
+    from repo_builder.system import stored
     from repo_builder.triton.versions import in_words
 
     record = deployment.release
@@ -135,4 +137,7 @@ def show(deployment: Deployment, arguments: argparse.Namespace, output: Output) 
     output.say(verdict, style="bold")
     if check and check.cases:
         output.say(f"  It answers {count(check.cases, 'saved case')} as the native model did.")
+    output["drift"] = stored.plain(deployment.drift)
+    if deployment.drift:
+        output.say(*drift.in_words(deployment.drift))
     output.say(*deployment.notes)

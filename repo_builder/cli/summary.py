@@ -127,7 +127,7 @@ def _table(candidates: list[Candidate], result: BuildResult) -> Table:
             figures.append(words.ms(candidate.trial.between_tokens_ms if candidate.trial else None))
         else:
             figures.insert(0, words.error(candidate.max_abs_error))
-        status = Text(candidate.status, _STYLES[candidate.status])
+        status = Text(candidate.outcome, _STYLES[candidate.status])
         table.add_row(candidate.name, status, *figures, words.times(result.speedup(candidate)))
     return table
 

@@ -13,7 +13,7 @@ from repo_builder.commands.model import WorkerHandles
 from repo_builder.commands.progress import Progress
 from repo_builder.conversion import making, plan
 from repo_builder.conversion.plan import Attempt
-from repo_builder.domain import Candidate, ServingConfig
+from repo_builder.domain import Candidate, ServingConfig, is_native
 from repo_builder.interfaces import Backend, Compiled, Job, Network
 from repo_builder.lab.admission import ServedChecks
 from repo_builder.options import BuildOptions, JobOptions
@@ -21,7 +21,6 @@ from repo_builder.servers.server import Launcher
 from repo_builder.system.cache import Cache
 
 log = logging.getLogger(__name__)
-_COSTLY = 4 << 20  # from this many bytes of weights, no case runs both before the embedded server and on it
 
 
 @dataclass
@@ -34,6 +33,9 @@ class CandidateMaker:
     plain: ServingConfig  # that each candidate is first served under
     cache: Cache
     folder: Path  # gets a folder of candidates
+    screens: bool = False  # candidates are checked only on a few samples, until one leads
+    holds_back: bool = False  # the routes that seldom win are not tried, until the others disappoint
+    _bases: dict[str, str] = field(default_factory=dict, init=False)  # what each derived candidate was made from
     #: For a model that is split: its compiled parts in the worker, once they have been looked for.
     _parts: Sequence[Compiled] | None = field(default=None, init=False)
     #: For the candidates that left their probes to the server: finds the earlier stage that a failure is due to.
@@ -55,10 +57,41 @@ class CandidateMaker:
 
     def make_new(self) -> list[Candidate]:
         """Every round's candidates. Returns those that were not checked, since the server lacks their packages."""
-        waiting = []
-        for number in range(plan.rounds()):
+        waiting = self._check_or_put_off(self._convert(0))
+        converted = [one for one in self.progress.result.candidates if one.sound and not is_native(one.backend)]
+        if self.holds_back and not converted:
+            self._stop_holding_back()  # before the fallbacks, which cost more and gain less
+            waiting += self._check_or_put_off(self._convert(0))
+        for number in range(1, plan.rounds()):
             waiting += self._check_or_put_off(self._convert(number))
         return waiting
+
+    @property
+    def held_back(self) -> list[str]:
+        return [candidate.name for candidate in self.progress.result.candidates if candidate.reason == plan.HELD_BACK]
+
+    def _stop_holding_back(self) -> None:
+        self.holds_back = False
+        self.progress.forget(self.held_back)
+
+    def make_the_rest(self) -> None:
+        """What was held back, and the fallbacks for whatever has failed since."""
+        self._stop_holding_back()
+        self.make_new()
+
+    def go_on_without(self, failed: Candidate) -> None:
+        """After a leader has failed the whole gate. If its base fails too, all that was made of that is made anew."""
+        self.progress.record([self._with_the_first_fault(failed)])
+        base = self.progress.candidate(self._bases.get(failed.name, ""))
+        if base and base.screened:
+            base = self._with_the_first_fault(self.checks.first(base, self.plain))
+            self.progress.record([base])
+        if base and not base.sound:
+            derived = [one for one in self.progress.result.candidates if self._bases.get(one.name) == base.name]
+            for candidate in derived:
+                self.checks.lab.unload(candidate)
+            self.progress.forget([candidate.name for candidate in derived])
+        self.make_the_rest()
 
     def _check_or_put_off(self, candidates: Sequence[Candidate]) -> list[Candidate]:
         ready, waiting = [], []
@@ -89,7 +122,11 @@ class CandidateMaker:
         reference = job.gate.reference
         done = self.progress.result.candidates
         has_model = self.handles.network is not None
-        attempts = list(plan.plan_round(number, done, reference, self.options, job.server, has_model=has_model))
+        planned = plan.plan_round(
+            number, done, reference, self.options, job.server, has_model=has_model, holds_back=self.holds_back
+        )
+        attempts = list(planned)
+        self._bases |= {one.candidate.name: one.base.folder.parent.name for one in attempts if one.base}
         job, attempts = self._with_parts(job, attempts)
         self.progress.record(attempt.candidate for attempt in attempts)
         attempts = [self._with_checks_left(attempt, job) for attempt in attempts if attempt.candidate.passing]
@@ -117,7 +154,7 @@ class CandidateMaker:
     def _with_checks_left(self, attempt: Attempt, job: Job) -> Attempt:
         """The embedded server runs the very runtime that a conversion checks with, so it may do the probes alone."""
         is_same_runtime = job.server.kind == "embedded"
-        if not is_same_runtime or job.gate.reference.weight_bytes < _COSTLY or attempt.only_a_base:
+        if not self.screens and (not is_same_runtime or not job.gate.reference.is_costly or attempt.only_a_base):
             return attempt
         recheck = partial(self.handles.worker.call, making.recheck, job, attempt, self.cache)
         self._rechecks[attempt.candidate.name] = recheck
@@ -164,8 +201,13 @@ class CandidateMaker:
         soon_served = [*candidates, *self.progress.passing]
         self.checks.lab.prepare((candidate, candidate.within_limit(self.plain)) for candidate in soon_served)
         for candidate in candidates:
-            checked = self.checks.first(candidate, self.plain)
-            if checked.status == "failed" and (recheck := self._rechecks.get(checked.name)):
-                checked = recheck() or checked
+            checked = self.checks.screened(candidate, self.plain) if self.screens else None
+            checked = checked or self._with_the_first_fault(self.checks.first(candidate, self.plain))
             self.progress.record([checked])
-            log.info("  %s: %s", checked.name, checked.status)
+            log.info("  %s: %s", checked.name, checked.outcome)
+
+    def _with_the_first_fault(self, checked: Candidate) -> Candidate:
+        """One that left its probes to the server may be wrong at an earlier stage already."""
+        if checked.status == "failed" and (recheck := self._rechecks.get(checked.name)):
+            return recheck() or checked
+        return checked

@@ -10,13 +10,12 @@ from pathlib import Path
 
 from repo_builder import kinds, report
 from repo_builder.accuracy.gate import Gate, gates_of
-from repo_builder.commands import leftovers
+from repo_builder.commands import leftovers, screening
+from repo_builder.commands.last_server import launcher_of
 from repo_builder.domain import BuildResult, Candidate, ServerInfo, Sweep, SweepPoint
 from repo_builder.errors import BuildError, UnavailableError, UsageError
 from repo_builder.lab.lab import Lab, ServingFault
-from repo_builder.options import make_options
 from repo_builder.servers import perf_analyzer
-from repo_builder.servers.choice import choose_launcher
 from repo_builder.triton.client import Model
 from repo_builder.tuning import load
 from repo_builder.tuning.race import TimedConfig
@@ -32,8 +31,9 @@ def compare(
     result = workspace.last_build(good=True)
     if not result.reference:
         raise UsageError(f"{result.model} is kept as it was written, so it has no candidates to compare.")
+    launcher = launcher_of(result, server_flags)
+    result = screening.finished(result, launcher)
     assert result.options and result.folder  # noqa: PT018
-    launcher = choose_launcher(make_options(_built_on(result, server_flags), server_flags, {"name": result.model}))
     timed = [candidate for candidate in result.candidates if candidate.passing and candidate.trial]
     fastest_first = sorted(timed, key=lambda candidate: -(candidate.throughput or 0))
     folder = result.folder / "compare"
@@ -53,22 +53,6 @@ def compare(
         result = report.added_to(result, workspace, folder)
     save_result(result)
     return result
-
-
-def _built_on(result: BuildResult, server_flags: Mapping[str, object]) -> dict[str, object]:
-    """The build's server, as far as the flags choose no other."""
-    assert result.options and result.server_info  # noqa: PT018
-    server = result.server_info
-    if server_flags.keys() & {"server", "image", "triton_dir"}:
-        return {"device": server.device}
-    gpus = None if "device" in server_flags else result.options.gpus
-    return {
-        "server": server.kind,
-        "device": server.device,
-        "image": server.image,
-        "triton_dir": server.home,
-        "gpus": gpus,
-    }
 
 
 class _Sweeper:

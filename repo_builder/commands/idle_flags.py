@@ -30,5 +30,3 @@ def notes(result: BuildResult) -> Iterator[str]:
         for name in ("max_gpu_memory_mb", "static_shapes"):
             if getattr(options, name):
                 yield f"{flag(name)} had no effect, since this build has no GPU."
-    if options.against is not None and options.max_regression is None:
-        yield "--against had no effect, since it only says what --max-regression compares with."

@@ -1,5 +1,6 @@
 """The user's model in the worker, for the commands that run it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import attrgetter
@@ -25,6 +26,8 @@ class WorkerHandles:
     worker: Worker
     network: Network | None = None
     user_check: UserCheck = partial(hooks.verify, None)  # noqa: RUF009
+    #: The user's get_metric() on answers by case id, or why it gives no score. It runs in the worker.
+    metric: Callable[[dict[str, Arrays]], float | str] | None = None
 
     def ask_user(self, gate: Gate, answers: dict[str, Arrays]) -> Opinion:
         return self.worker.call(self.user_check, gate, answers)
@@ -46,4 +49,5 @@ def inspect(
             gate = Gate.of(whole, CaseStore.of(folder), options)
             whole, notes = worker.call(gpu_answers.remake, network, gate, options)
         whole = replace(whole, notes=(*whole.notes, *notes))
-    return WorkerHandles(worker, network, partial(hooks.verify, inspected)), whole, chain
+    metric = partial(hooks.metric, inspected) if worker.call(hooks.has_metric, inspected) else None
+    return WorkerHandles(worker, network, partial(hooks.verify, inspected), metric), whole, chain

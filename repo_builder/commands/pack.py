@@ -4,14 +4,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from repo_builder.backends import BACKENDS
-from repo_builder.commands import archive, leftovers
+from repo_builder.commands import archive, leftovers, screening
 from repo_builder.commands.adoption import packages
+from repo_builder.commands.last_server import launcher_of
 from repo_builder.commands.package import CARRIED_OPTIONS, home_of
 from repo_builder.domain import BuildResult, Candidate
 from repo_builder.errors import UsageError
 from repo_builder.options import BuildOptions
 from repo_builder.system import files, stored
-from repo_builder.workspace import Workspace
+from repo_builder.workspace import Workspace, save_result
 
 
 def pack(workspace: Workspace, path: Path) -> BuildResult:
@@ -25,6 +26,9 @@ def pack(workspace: Workspace, path: Path) -> BuildResult:
         if packages.is_of_an_adoption(result):
             packages.write(result, path)
             return result
+        if any(candidate.screened for candidate in result.candidates):
+            result = screening.finished(result, launcher_of(result, {}))
+            save_result(result)
         wanted = [_as_it_travels(candidate) for candidate in result.candidates]
         with leftovers.unpacked(result, wanted) as candidates:
             _check_files_are_there(result, wanted, candidates)
@@ -75,5 +79,5 @@ def _for_another_machine(result: BuildResult, candidates: list[Candidate]) -> Bu
 
     options = BuildOptions(result.model, **{name: getattr(result.options, name) for name in CARRIED_OPTIONS})
     packed = replace(result, candidates=tuple(map(at_home, candidates)), options=options)
-    packed = replace(packed, report=None, sweep=None, perf_analyzer=(), notes=(), fingerprint=None)
+    packed = replace(packed, report=None, sweep=None, perf_analyzer=(), notes=(), fingerprint=None, drift=None)
     return stored.with_paths(packed, within_the_package)

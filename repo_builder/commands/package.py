@@ -56,6 +56,7 @@ def unpack(path: Path, folder: Path, options: BuildOptions) -> BuildResult:
         candidates=(*candidates, *_absent(candidates, options)),
         notes=(*packed.reference.notes, *notes),
         options=options,
+        labels=packed.labels,
         reference=usable(packed.reference),
         chain=packed.chain and replace(packed.chain, reference=usable(packed.chain.reference, inner=True)),
     )

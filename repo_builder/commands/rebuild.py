@@ -15,7 +15,7 @@ from repo_builder.triton.overlay import Overlay
 from repo_builder.workspace import Workspace
 
 _OF_THE_PLACE = {"output", "dataloader", "candidate", "config", "triton_dir", "keep", "step_timeout", "time_budget"}
-_OF_THE_PLACE |= {"server", "gpus", *options_of(ReportOptions)}
+_OF_THE_PLACE |= {"server", "gpus", "no_promote", "thorough", *options_of(ReportOptions)}
 
 
 def build_key(model: str | None, options: BuildOptions, server: ServerInfo) -> str | None:
@@ -26,9 +26,14 @@ def build_key(model: str | None, options: BuildOptions, server: ServerInfo) -> s
     return model and key_of(model, deciding, arguments, given, server, machine.cpu_name())
 
 
+def deciding_options(options: BuildOptions) -> dict[str, object]:
+    """They hold no path, and nothing that only timing depends on."""
+    return {name: getattr(options, name) for name, o in OPTIONS.items() if o.keyed and name not in _OF_THE_PLACE}
+
+
 def release_key(model: str | None, options: BuildOptions, server: ServerInfo) -> str | None:
-    """The same in any checkout and on any such machine: it has no path, and nothing that only timing depends on."""
-    deciding = {name: getattr(options, name) for name, o in OPTIONS.items() if o.keyed and name not in _OF_THE_PLACE}
+    """The same in any checkout and on any such machine."""
+    deciding = deciding_options(options)
     given = [digest for file in options.candidate for digest in candidate_hashes(file)]
     target = server.kind, server.version, server.image, server.device, server.compute_capability
     return model and key_of(model, deciding, Overlay.of(options).key, given, target)[:32]
@@ -36,7 +41,7 @@ def release_key(model: str | None, options: BuildOptions, server: ServerInfo) ->
 
 def same_build(key: str | None, options: BuildOptions, workspace: Workspace) -> BuildResult | None:
     """The last build, if it had this key and what it promoted is still in place, untouched."""
-    if not key or options.no_cache or options.no_promote:
+    if not key or options.no_cache or options.no_promote or options.retune or options.against:
         return None
     with contextlib.suppress(RepoBuilderError, OSError):
         last = workspace.last_build(good=True)

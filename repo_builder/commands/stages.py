@@ -19,20 +19,23 @@ from repo_builder.commands import (
     model,
     package,
     rebuild,
-    regression,
+    replacing,
+    retraining,
+    screening,
     winner,
 )
 from repo_builder.commands.candidates import CandidateMaker
 from repo_builder.commands.model import WorkerHandles
 from repo_builder.commands.progress import Progress
 from repo_builder.conversion import plan
-from repo_builder.domain import Candidate, ServingConfig, StageConfig, count
+from repo_builder.domain import Candidate, Searched, ServingConfig, StageConfig, count
 from repo_builder.errors import BuildError
 from repo_builder.folders import steps_of
-from repo_builder.folders.placement import NextRelease
+from repo_builder.folders.placement import NextRelease, Placement
 from repo_builder.inspection.loading import loading
 from repo_builder.inspection.loading.fingerprint import fingerprint
 from repo_builder.inspection.loading.model_file import Given
+from repo_builder.inspection.loading.outline import outline
 from repo_builder.interfaces import AdoptedFolder
 from repo_builder.lab.admission import ServedChecks
 from repo_builder.lab.lab import CALLEES, Lab
@@ -76,6 +79,7 @@ class Stages:
     cache: Cache
     #: An adopted model's release. It waits for `promote_held`, until the models that call it have passed too.
     held: Release | None = field(default=None, init=False)
+    _structure: str | None = field(default=None, init=False)  # of a model that can be retrained
 
     @property
     def _adopted(self) -> AdoptedFolder | None:
@@ -144,6 +148,10 @@ class Stages:
         options = self._native_options
         if options.for_gpu and not options.batch_limit:
             options = replace(options, batch_limit=GPU_BATCH_LIMIT)
+        if not self._adopted:
+            outlined = worker.call(outline, loaded.there)
+            self._structure = outlined.structure
+            self.progress.result = replace(self.progress.result, labels=outlined.labels)
         handles, whole, chain = model.inspect(worker, loaded, options, self.folder)
         inner = chain.reference if chain else whole
         self.progress.result = replace(self.progress.result, reference=whole, chain=chain)
@@ -176,14 +184,11 @@ class Stages:
             maker = CandidateMaker(
                 self.progress, self.options, handles, self.launcher, checks, plain, self.cache, self.folder
             )
-            maker.make_all()
+            maker.screens = screening.saves_time(inner.reference, self.options, lab.info)
+            maker.holds_back = maker.screens and not self.options.backends
             previews_fp16 = fp16_preview.is_due(self.options, lab.info, inner.reference)
-            if not previews_fp16:
-                self._note_lower_precisions(whole)
-            self.progress.note(*idle_flags.notes(self.progress.result))
-            best = self._choose(maker)
-            if self.options.max_regression is not None:
-                self.progress.note(regression.check(lab, best, whole, self.options, self.workspace))
+            best = self._choose(maker, previews_fp16=previews_fp16)
+            replacing.check(maker, best, self.workspace)
             self._promote(best, lab.repository / self.options.name, whole)
             if previews_fp16 and (note := fp16_preview.note(maker, best)):
                 self.progress.note(note)
@@ -201,19 +206,48 @@ class Stages:
         could_be_lower = plan.could_be_lower(candidates, self.options)
         self.progress.note(*lossy.notes(candidates, gate.reference, gate.options, could_be_lower))
 
-    def _choose(self, maker: CandidateMaker) -> Candidate:
+    def _placement(self, maker: CandidateMaker) -> Placement:
         lab = maker.checks.lab
-        search = winner.measure(maker, self.promoted)
-        if self._adopted:
-            # A GPU's memory and a plan's shapes set a limit, and so may the user.
-            has_a_limit = lab.info.device == "gpu" or "batch_sizes" in self.options.stated
-            has_a_limit = has_a_limit or "max_batch_size" in lab.overlay.stated
-            any_rows = adopt.takes_any_rows(self._adopted) and not has_a_limit
-            lab.placement = adopted_versions.placement(self._adopted, maker.handles.worker, takes_any_rows=any_rows)
-        else:
-            lab.placement = NextRelease(promote.next_version(self.workspace))
-        best, rivals = winner.confirm(maker, search)
+        if not self._adopted:
+            return NextRelease(promote.next_version(self.workspace))
+        # A GPU's memory and a plan's shapes set a limit, and so may the user.
+        has_a_limit = lab.info.device == "gpu" or "batch_sizes" in self.options.stated
+        has_a_limit = has_a_limit or "max_batch_size" in lab.overlay.stated
+        any_rows = adopt.takes_any_rows(self._adopted) and not has_a_limit
+        return adopted_versions.placement(self._adopted, maker.handles.worker, takes_any_rows=any_rows)
+
+    def _search_key(self, maker: CandidateMaker) -> str | None:
+        references = [maker.checks.inner.reference, maker.checks.whole.reference]
+        return self._structure and retraining.search_key(self._structure, references, self.options, self.launcher.info)
+
+    def _as_last_time(self, maker: CandidateMaker) -> Candidate | None:
+        """After a retrain, the last release's winner, if it still will do."""
+        key = self._search_key(maker)
+        last = replacing.last_manifest(self.workspace, self.promoted, self.options.against)
+        identity = rebuild.release_key(self.cache.scope, self.options, self.launcher.info)
+        if not (key and last and retraining.is_retrained(last, key, identity, self.options)):
+            return None
+        best = retraining.repeat(maker, last)
+        if best:
+            self.progress.result = replace(self.progress.result, chosen=best.name)
+        return best
+
+    def _by_searching(self, maker: CandidateMaker, *, previews_fp16: bool) -> Candidate:
+        maker.make_all()
+        if not previews_fp16:
+            self._note_lower_precisions(maker.checks.whole)
+        self.progress.note(*idle_flags.notes(self.progress.result))
+        best, rivals = winner.fastest(maker, self.promoted)
         self.progress.result = replace(self.progress.result, chosen=best.name, tied=rivals)
+        self.progress.note(*screening.notes(self.progress.result))
+        if (key := self._search_key(maker)) and best.throughput:
+            self.progress.result = replace(self.progress.result, search=Searched(key, best.throughput))
+        return best
+
+    def _choose(self, maker: CandidateMaker, *, previews_fp16: bool) -> Candidate:
+        lab = maker.checks.lab
+        lab.placement = self._placement(maker)
+        best = self._as_last_time(maker) or self._by_searching(maker, previews_fp16=previews_fp16)
         if self._adopted:
             checked = lab.repository / self.options.name
             self.progress.note(*adopt.notes_on(self._adopted, checked))

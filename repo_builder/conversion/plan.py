@@ -19,6 +19,7 @@ from repo_builder.runtime.structure import is_flexible
 from repo_builder.sources import SOURCES
 
 _MADE_UP = "a lower precision cannot be judged on made-up samples"
+HELD_BACK = "left out, since it seldom wins"
 
 
 @dataclass(frozen=True)
@@ -47,9 +48,10 @@ def plan_round(
     server: ServerInfo,
     *,
     has_model: bool = True,
+    holds_back: bool = False,
 ) -> Iterator[Attempt]:
     """This round's attempts. One whose candidate is already skipped or failed is only there to be listed."""
-    this_round = _Round(number, done, reference, options, server, has_model)
+    this_round = _Round(number, done, reference, options, server, has_model, holds_back)
     if reference.made_up and not this_round.asked and not options.candidate:
         raise UsageError(f"{_MADE_UP}. Give real ones with --dataloader.")
     for backend in BACKENDS.values():
@@ -76,6 +78,7 @@ class _Round:
     options: BuildOptions
     server: ServerInfo
     has_model: bool  # False in a build from a package
+    holds_back: bool  # the spare routes are only listed
 
     @property
     def source(self) -> Source:
@@ -202,6 +205,10 @@ class _Round:
         base = self.base_for(backend, [route])
         if route.start.starts_from and not base:
             return None
+        if self.holds_back and not is_named and route.when.is_spare(self.reference):
+            if (backend, route) not in self.asked:
+                return None
+            return Attempt(replace(candidate, status="skipped", reason=HELD_BACK))
         return Attempt(
             candidate,
             route=index,

@@ -8,5 +8,5 @@ from repo_builder.domain.candidate import ORIGINAL_BACKEND, Guard, StageCheck, S
 from repo_builder.domain.candidate import is_native
 from repo_builder.domain.chain import Chain, Stage
 from repo_builder.domain.kinds import KindFacts
-from repo_builder.domain.result import BuildResult, ServerInfo, Sweep, SweepPoint
+from repo_builder.domain.result import BuildResult, Searched, ServerInfo, Sweep, SweepPoint
 from repo_builder.domain.signature import Case, Mark, Padding, Range, Reference, Signature, TensorSpec, Turn

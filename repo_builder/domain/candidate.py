@@ -208,10 +208,16 @@ class Candidate:
     checks: tuple[StageCheck, ...] = ()
     trial: Trial | None = None  # under its best config
     trials: tuple[Trial, ...] = ()
+    screened: bool = False  # it has passed only on a few samples, which is enough to be ranked
 
     @property
     def passing(self) -> bool:
         return self.status in ("passed", "promoted")
+
+    @property
+    def outcome(self) -> str:
+        """Its status, as tables give it."""
+        return "screened" if self.screened else self.status
 
     @property
     def from_file(self) -> bool:
@@ -250,7 +256,7 @@ class Candidate:
         return replace(config, max_batch_size=min(limit for limit in limits if limit))
 
     def failed(self, stage: str, reason: str) -> Candidate:
-        return replace(self, status="failed", stage=stage, reason=reason)
+        return replace(self, status="failed", stage=stage, reason=reason, screened=False)
 
     def checked(self, check: StageCheck) -> Candidate:
         """Record a stage's verdict in place of any earlier one for that stage."""

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from repo_builder.domain.candidate import Candidate, is_native
 from repo_builder.domain.chain import Chain
+from repo_builder.domain.drift import Drift
 from repo_builder.domain.kinds import REQUESTS, KindFacts
 from repo_builder.domain.signature import Reference
 from repo_builder.options import BuildOptions
@@ -56,6 +57,14 @@ class Sweep:
 
 
 @dataclass(frozen=True)
+class Searched:
+    """The search that chose a candidate and its config. After a retrain, that was for an earlier release."""
+
+    key: str  # of all that decides its outcome, but for the values of the weights and the samples
+    throughput: float  # that it won with
+
+
+@dataclass(frozen=True)
 class BuildResult:
     """Everything that a build found out."""
 
@@ -85,6 +94,9 @@ class BuildResult:
     kept_versions: tuple[int, ...] = ()  # and those that it serves, whatever the release's number
     requires: tuple[str, ...] = ()  # and the models that it calls, which have releases of their own
     unchecked: str | None = None  # why it was carried over without a check
+    search: Searched | None = None
+    labels: tuple[str, ...] = ()  # the model's own classes, in the order of its scores
+    drift: Drift | None = None  # from the release that it replaces
     #: For an adoption: the result of each model, after those that it calls. Each is stored by itself.
     models: tuple["BuildResult", ...] = field(default=(), compare=False, repr=False, metadata={"exclude": True})
 

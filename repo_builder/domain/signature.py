@@ -9,6 +9,8 @@ from typing import Any
 
 from repo_builder.domain import kinds
 
+_COSTLY_BYTES = 4 << 20
+
 
 @dataclass(frozen=True)
 class TensorSpec:
@@ -175,6 +177,12 @@ class Reference:
     marks: tuple[Mark, ...] = ()
     #: For a 16-bit model in a build for a GPU: by output, the share of its scale that rounding can move it by.
     rounding: dict[str, float] = field(default_factory=dict)
+    is_slow: bool = False  # its calls take so long that it was given fewer probes
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether its cases take longer to run than a runtime takes to start."""
+        return self.weight_bytes >= _COSTLY_BYTES or self.is_slow
 
     @property
     def all_cases(self) -> tuple[Case, ...]:

@@ -101,6 +101,7 @@ def inspect(
         coarsest_float=answers.tolerance.coarsest_float,
         rounding=dict(answers.tolerance.rounding),
         weight_bytes=loaded_model.weights.size or 0,
+        is_slow=answers.is_slow,
         random_outputs=tuple(answers.random_outputs),
         has_verify="get_verify_function" in loaded_model.code.hooks,
         is_chain=is_chain,
@@ -218,11 +219,11 @@ def _probe(
     from_the_source = loaded_model.source.probes(loaded_model, answers.native, sample_inputs, options.max_batch)
     tried = explorer.within_rows([*given, *itertools.starmap(Probe, from_the_source)])
     tried += explorer.along_rows(ceiling, batched=True)
-    with_nan = answers.examine(probes.nan_probes(samples, axes, answers.thorough))
+    with_nan = answers.examine(probes.nan_probes(samples, axes, answers.sweeps))
     if options.check_nan:  # they then need their answers, like any other probe
         tried += with_nan
         with_nan = []
-    with_nan += answers.examine(probes.infinity_probes(samples, axes, answers.thorough))
+    with_nan += answers.examine(probes.infinity_probes(samples, axes, answers.sweeps))
     _check_state(answers, [*tried, *with_nan, *answers.unstable])
     answers.check_shapes(axes, tried)
 
@@ -246,7 +247,7 @@ def _check_state(answers: NativeAnswers, items: Sequence[Answered]) -> None:
     """A large model is asked again about all other sizes, and about a quarter of the other values."""
     if not items or answers.random_outputs:
         return
-    if not answers.thorough:
+    if not answers.sweeps:
         items = [item for number, item in enumerate(items) if item.kind == "length" or number % 4 == 0]
     state.check(answers, items)
 

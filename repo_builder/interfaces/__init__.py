@@ -40,6 +40,7 @@ from repo_builder.interfaces.route import (
     Start,
     Trees,
     When,
+    always,
     default_is_wrong,
     none_passed,
 )

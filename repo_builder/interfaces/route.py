@@ -160,6 +160,8 @@ class When:
     suits: Callable[[Reference], bool] = lambda _: True  # whether it is worth trying on this model unasked
     #: A candidate that must be sound for this one to be. A lower precision's own gate would not see a frozen path.
     rests_on: str | None = None
+    #: Whether, for this model on a CPU, it seldom beats what other routes make. A costly model's build holds it back.
+    is_spare: Callable[[Reference], bool] = lambda _: False
     devices: tuple[str, ...] = ("cpu", "gpu")
     least_capability: float = 0.0  # of a GPU
 
@@ -174,6 +176,10 @@ class Route:
     served: bool = True  # False if it is made only for another backend to start from
     start: Start = field(default_factory=Start)
     when: When = field(default_factory=When)
+
+
+def always(_: Reference) -> bool:
+    return True
 
 
 def none_passed(candidates: Sequence[Candidate]) -> bool:

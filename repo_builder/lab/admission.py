@@ -35,6 +35,19 @@ class ServedChecks:
     user_check: UserCheck
     older: Mapping[int, Gate] = field(default_factory=dict)  # for the other versions that an adopted folder serves
 
+    def screened(self, candidate: Candidate, plain: ServingConfig) -> Candidate | None:
+        """On a few samples, each sent alone. None if it does not pass, which the whole gate then explains."""
+        gate = self.whole.at(candidate.precision).on_a_few_samples()
+        config = candidate.within_limit(plain)
+        try:
+            with self.lab.serving(candidate, config) as model:
+                check = check_served(gate, model, gate.cases(config.max_batch_size), 0, self.user_check)
+        except ServingFault:
+            return None
+        if check.fault:
+            return None
+        return replace(candidate.checked(check), screened=True)
+
     def first(self, candidate: Candidate, plain: ServingConfig) -> Candidate:
         """Under the plain config. Where a GPU's memory runs out, the candidate's largest batch is halved."""
         assert candidate.artifact
@@ -90,6 +103,7 @@ class ServedChecks:
         return checked, False
 
     def check(self, candidate: Candidate, config: ServingConfig, name: str | None = None) -> Candidate:
+        candidate = replace(candidate, screened=False)
         inner = self.inner.at(candidate.precision)
         if not config.stages:
             return check_on_server(self.lab, inner, self.user_check, candidate, config, name, self.older)

@@ -159,7 +159,7 @@ class RepositoryOptions:
     """the repository"""
 
     output: Path = option(Path("model_repository"), path, "REPO", "where to promote to (default: {})")
-    force: bool = switch("replace a model folder that build-repo did not write", keyed=False)
+    force: bool = switch("replace a folder that build-repo did not write, or change what clients see", keyed=False)
     no_promote: bool = switch("do everything but change the repository")
     keep: int | None = option(None, positive, "N", "keep only the newest N releases (default: all)")
     config: tuple[str, ...] = option(
@@ -234,12 +234,26 @@ class SpeedOptions:
         None, positive, "N", "requests in flight while measuring (default: twice the largest batch)"
     )
     time_budget: float | None = option(None, above_zero, "SECONDS", f"for measuring and searching (default: {_BUDGET})")
+    thorough: bool = switch("make every candidate, and give each the whole gate before it is timed")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RetrainingOptions:
+    """against the last release"""
+
+    min_agreement: float | None = option(
+        None, share, "X", "fail if a smaller share of the answers agree with its answers", keyed=False
+    )
     max_regression: float | None = option(
-        None, number(float, 0, 100), "PERCENT", "fail if the winner is this much slower than the promoted", keyed=False
+        None, values.amount, "X", "fail if get_metric() falls by more; with no metric, as --max-slowdown", keyed=False
+    )
+    max_slowdown: float | None = option(
+        None, number(float, 0, 100), "PERCENT", "fail if the winner is this much slower", keyed=False
     )
     against: str | None = option(
-        None, str, "DIR_OR_URL", "for --max-regression: compare with what this store has instead", keyed=False
+        None, str, "DIR_OR_URL", "take the last release from this store, and not from the repository", keyed=False
     )
+    retune: bool = switch("search again, even if only the weights have changed", keyed=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -281,6 +295,7 @@ class BuildOptions(
     ReportOptions,
     ServerOptions,
     LimitOptions,
+    RetrainingOptions,
     SpeedOptions,
     GateOptions,
     CandidateOptions,

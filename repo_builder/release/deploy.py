@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from repo_builder.errors import BuildError, RepoBuilderError, UsageError
-from repo_builder.release import callees, history, live, manifest, privacy, promote, storage
+from repo_builder.release import callees, history, live, live_drift, manifest, privacy, promote, storage
 from repo_builder.release import publication as publications
 from repo_builder.release.history import Release
 from repo_builder.release.hot_swap import HotSwap
@@ -30,7 +30,9 @@ class _Destination:
     force: bool
 
 
-def deploy(workspace: Workspace, client: Client | None, to: str | None, force: bool = False) -> Deployment:
+def deploy(
+    workspace: Workspace, client: Client | None, to: str | None, force: bool = False, min_agreement: float | None = None
+) -> Deployment:
     """Deploy the promoted release, after those of the models that it calls."""
     where = _Destination(client, to, force)
     if not workspace.model.exists() and not workspace.root.exists():
@@ -38,16 +40,19 @@ def deploy(workspace: Workspace, client: Client | None, to: str | None, force: b
     record = manifest.read(workspace.model)
     required = record.requires if record else {}
     steps = {name: partial(_deploy_one, replace(workspace, name=name), where) for name in required}
-    return _after_callees(steps, partial(_deploy_one, workspace, where), workspace, where)
+    return _after_callees(steps, partial(_deploy_one, workspace, where, min_agreement), workspace, where)
 
 
-def _deploy_one(workspace: Workspace, where: _Destination) -> Deployment:
+def _deploy_one(workspace: Workspace, where: _Destination, min_agreement: float | None = None) -> Deployment:
     with _locked(workspace):
         release = privacy.without_samples(history.promoted(workspace), _scratch(workspace) / "promoted")
         with _reached(workspace, where) as target:
             if not where.force:
                 _refuse_to_change_strangers(target, release.manifest, workspace)
-            return _same_build(target, release, where.force) or _deliver(target, release, where.force)
+            if same := _same_build(target, release, where.force):
+                return same
+            moved = live_drift.compare(target, release, min_agreement, force=where.force)
+            return replace(_deliver(target, release, where.force), drift=moved)
 
 
 def _refuse_to_change_strangers(target: Target, record: Manifest, workspace: Workspace) -> None:

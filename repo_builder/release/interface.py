@@ -1,6 +1,8 @@
 """Read a config that anyone may have written: its release, its steps, and the tensors that clients rely on."""
 
 import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from google.protobuf import text_format
@@ -50,9 +52,49 @@ def changes(old: Any, new: Any) -> str | None:
             for name, form in before.items()
             if after.get(name, form) != form
         ]
+        found += _resized(old, new, side)
     optional = {tensor.name for tensor in old.input if tensor.optional}
     found += [f"input {name} is no longer optional" for name in sorted(optional & _required(new))]
     return brief("; ".join(found)) or None
+
+
+def _resized(old: Any, new: Any, side: str) -> Iterator[str]:
+    """The tensors with an axis that had one fixed size, and has another."""
+    before = {tensor.name: list(tensor.dims) for tensor in getattr(old, side)}
+    for tensor in getattr(new, side):
+        sizes = before.get(tensor.name)
+        if sizes and _forms(old, side)[tensor.name] == _forms(new, side)[tensor.name]:
+            from_the_end = zip(reversed(sizes), reversed(tensor.dims), strict=False)  # only one may have a batch axis
+            if any(had != has and min(had, has) >= 0 for had, has in from_the_end):
+                yield f"{side} {tensor.name} had the sizes {sizes} and has {list(tensor.dims)}"
+
+
+def changed_labels(old: Sequence[str], new: Sequence[str]) -> str | None:
+    """Clients know a label by its name and by its place. One that is added at the end breaks none of them."""
+    if not new:  # the model no longer says what they are
+        return None
+    for place, label in enumerate(old):
+        if label not in new[place : place + 1]:
+            return brief(f"label {label} has moved" if label in new else f"label {label} is gone")
+    return None
+
+
+def changed_label_files(old: Path, new: Path) -> str | None:
+    """For two model folders."""
+    after = _labels_in(new)
+    for output, labels in _labels_in(old).items():
+        if output not in after:
+            return f"output {output} has no label file any more"
+        if changed := changed_labels(labels, after[output]):
+            return f"in {output}, {changed}"
+    return None
+
+
+def _labels_in(folder: Path) -> dict[str, list[str]]:
+    """By output."""
+    config = parse((folder / CONFIG).read_bytes()) if (folder / CONFIG).is_file() else None
+    files = {tensor.name: folder / tensor.label_filename for tensor in config.output} if config else {}
+    return {name: file.read_text("utf-8", "replace").splitlines() for name, file in files.items() if file.is_file()}
 
 
 def _required(config: Any) -> set[str]:

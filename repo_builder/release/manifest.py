@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from repo_builder.backends import BACKENDS
-from repo_builder.domain import ServerInfo, ServingConfig, Signature, StageCheck, Trial
+from repo_builder.domain import Searched, ServerInfo, ServingConfig, Signature, StageCheck, Trial
 from repo_builder.options import GateOptions
 from repo_builder.system import files, stored
 
@@ -48,6 +48,8 @@ class Manifest:
     #: Why it could not be judged. Its files are then the original's, so its config has no id, and may be missing.
     unchecked: str | None = None
     needs_its_name: bool = False  # it answers otherwise, or not at all, under any other
+    search: Searched | None = None  # None where a retrain cannot repeat it, as for an adopted model
+    labels: tuple[str, ...] = ()  # the model's own classes, in the order of its scores
     #: False for a release whose warm-up is one of the user's samples, which `privacy` takes out before it is sent.
     holds_no_samples: bool = False
     #: Only where a release is published: the steps of the one before it, which the next publication removes.

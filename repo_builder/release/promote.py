@@ -283,6 +283,8 @@ def describe(
         steps={step.name: files.hashes(step) for step in steps},
         requires=config.required_by(served),
         fingerprint=fingerprint,
+        search=result.search,
+        labels=result.labels,
     )
     return privacy.discreet(record)
 

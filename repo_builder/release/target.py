@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from repo_builder.domain import StageCheck
+from repo_builder.domain.drift import Drift
 from repo_builder.release import history, privacy
 from repo_builder.release.history import Release
 from repo_builder.release.live import Serving
@@ -26,6 +27,7 @@ class Deployment:
     check: StageCheck | None = None  # the server's answers to the saved samples
     notes: tuple[str, ...] = ()
     replaced: str | None = None  # the id of the release that was there before
+    drift: Drift | None = None  # from what the server had
 
 
 @dataclass(frozen=True)

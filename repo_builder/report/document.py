@@ -15,6 +15,7 @@ from repo_builder.domain import (
     TensorSpec,
     Trial,
 )
+from repo_builder.domain.drift import Drift
 from repo_builder.domain.measurements import Benchmark, OperatorProfile, load
 from repo_builder.options import BuildOptions, GateOptions
 from repo_builder.report import releases, snippet, words
@@ -26,11 +27,11 @@ SCHEMA_VERSION = 1
 _LOG_BYTES = 6000
 _AS_THEY_ARE = (
     *("name", "backend", "precision", "status", "stage", "reason", "notes", "log", "reproduce", "max_abs_error"),
-    *("fallback_ratio", "throughput", "p99_ms", "trial", "trials", "checks"),
+    *("fallback_ratio", "throughput", "p99_ms", "trial", "trials", "checks", "screened"),
 )
 _OF_THE_RESULT = (
     *("model", "version", "promoted", "chosen", "tied", "unchanged", "max_batch_size", "error", "notes", "server"),
-    *("server_info", "sweep"),
+    *("server_info", "sweep", "drift"),
 )
 _BEYOND = 1e12  # stands for any error where the gate allows none
 
@@ -60,6 +61,11 @@ class Entry:
     trial: Trial | None
     trials: tuple[Trial, ...]
     checks: tuple[StageCheck, ...]
+    screened: bool
+
+    @property
+    def outcome(self) -> str:
+        return "screened" if self.screened else self.status
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,6 +128,7 @@ class Report:
     perf_analyzer: str | None
     previous: Previous | None
     sweep: Sweep | None
+    drift: Drift | None
 
     @property
     def winner(self) -> Entry | None:

@@ -1,14 +1,18 @@
 """Time the native model as often as the winner, since every stated gain rests on both."""
 
+import math
 from collections.abc import Sequence
 
 from repo_builder.domain import Candidate, is_native
 from repo_builder.tuning.race import TimedConfig
 from repo_builder.tuning.trials import Trials
 
+_FAR = math.log(1.6)
+
 
 class Baseline:
-    def __init__(self, trials: Trials, candidates: Sequence[Candidate]) -> None:
+    def __init__(self, trials: Trials, candidates: Sequence[Candidate], *, brief: bool = False) -> None:
+        self._is_brief = brief
         self._trials = trials
         self._natives = [candidate.name for candidate in candidates if is_native(candidate.backend)]
 
@@ -19,11 +23,22 @@ class Baseline:
                 return configs
         return []
 
+    def is_behind_by(self, gap: float) -> bool:
+        best = self._best()
+        leader = self._trials.leader()
+        return bool(best and leader and leader.score - best.score > gap)
+
+    def _windows_wanted(self, rivals: Sequence[TimedConfig]) -> int:
+        """A brief search only makes sure of a wide gap, since the slower side's windows are the long ones."""
+        if self._is_brief and self.is_behind_by(_FAR):
+            return 2
+        return max(len(timed.windows) for timed in rivals)
+
     def keep_up(self) -> None:
         """One window between the rivals' rounds, so that a drift in the machine reaches both sides."""
         best = self._best()
         rivals = self._rivals()
-        if best and rivals and self._trials.is_loaded(best) and len(best.windows) < _most_windows(rivals):
+        if best and rivals and self._trials.is_loaded(best) and len(best.windows) < self._windows_wanted(rivals):
             self._trials.time_on_top(best)
 
     def settle(self) -> None:
@@ -46,14 +61,10 @@ class Baseline:
         rivals = self._rivals()
         if not (best and rivals):
             return None
-        if len(best.windows) < _most_windows(rivals):
+        if len(best.windows) < self._windows_wanted(rivals):
             return best
         untuned = self.configs()[0]  # the gain with neither side tuned rests on it
         wanted = [rivals[0], best]
         if self._trials.is_loaded(untuned):
             wanted.append(untuned)
         return next((timed for timed in wanted if not timed.is_confirmed), None)
-
-
-def _most_windows(configs: Sequence[TimedConfig]) -> int:
-    return max(len(timed.windows) for timed in configs)

@@ -28,7 +28,7 @@ from repo_builder.tuning.trials import Trials
 _WITHIN_REACH = math.log(1.3)  # a better config seldom closes a wider gap between two artifacts
 _WORTH_A_SECOND_LOOK = math.log(1.6)  # a single window can be that far out on a shared machine
 _WORTH_A_LARGE_BATCH = math.log(3)  # at a small one, a GPU's time goes on launching kernels, however fast they are
-_ENOUGH_WINDOWS = 8
+_ENOUGH_WINDOWS, _FEWER_WINDOWS = 8, 4
 _LONG_CALL, _BANDWIDTH = 0.2, 5e9  # seconds, and the bytes of weights that a core reads in one
 _SMALL_LOSS = 0.06  # unless a budget is stated, the search ends once no rival can be faster by more than this
 _LONG_WINDOW = 1.5  # seconds
@@ -53,7 +53,11 @@ class Search:
         plain: ServingConfig,
         incumbent: tuple[str, ServingConfig] | None,
         cache: Cache,
+        *,
+        brief: bool = False,
     ) -> None:
+        """A `brief` search spends fewer windows on close calls, and on a native model that is far behind."""
+        self._is_brief = brief and not options.time_budget
         self._lab = lab
         self._signature = signature
         self._options = options
@@ -64,22 +68,33 @@ class Search:
         self._other_loads: list[TimedConfig] = []
         self.cut_short = False  # the budget left no time for a second config
 
-    def run(self, candidates: Sequence[Candidate], *, stages_can_merge: bool = False) -> None:
+    def run(
+        self, candidates: Sequence[Candidate], *, stages_can_merge: bool = False, needs_a_clear_gain: bool = False
+    ) -> bool:
+        """False if it `needs_a_clear_gain` over the native model, and has stopped since the first timings show none."""
         with self.trials.generators:
             self._screen(candidates)
+            baseline = Baseline(self.trials, candidates, brief=self._is_brief)
+            if needs_a_clear_gain and not baseline.is_behind_by(_WITHIN_REACH):
+                return False
             if not self.trials.configs:
-                return
+                return True
             if space.climbs(self._options, self._lab.info):
                 self._tune_by_climbing(stages_can_merge)
             else:
                 self._tune_under_one_load(stages_can_merge)
             self._try_cuda_graphs()
-            baseline = Baseline(self.trials, candidates)
             while self.trials.round(self._close_calls(), until=1.0):
                 baseline.keep_up()
             baseline.settle()
             self._vary_the_load()
         self._losers.learn_from(self.trials)
+        return True
+
+    def time_as_they_are(self, candidates: Sequence[Candidate]) -> None:
+        with self.trials.generators:
+            for candidate in candidates:
+                self.trials.add(candidate, candidate.within_limit(self._plain), self.trials.budget.longest_window)
 
     def _vary_the_load(self) -> None:
         contenders = self.trials.contenders()
@@ -332,7 +347,9 @@ class Search:
         rivals = [timed for timed in rivals if self._is_worth_settling(leader, timed)]
         while rivals and not self.trials.budget.allows(self.trials.round_cost([leader, *rivals])):
             rivals.pop()
-        if len(leader.windows) < 3 or any(len(timed.windows) < _ENOUGH_WINDOWS for timed in rivals):
+        is_steady = len(leader.windows) > 2 or (self._is_brief and leader.is_confirmed)
+        enough = _FEWER_WINDOWS if self._is_brief else _ENOUGH_WINDOWS
+        if not is_steady or any(len(timed.windows) < enough for timed in rivals):
             return [leader, *rivals]
         return []
 

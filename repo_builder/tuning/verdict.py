@@ -20,8 +20,12 @@ def confirm(
     options: BuildOptions,
     check: Callable[[Candidate, ServingConfig], Candidate],
     record: Callable[[Candidate], None],
+    give_up: Callable[[Candidate], None] = lambda _: None,
 ) -> tuple[Candidate, tuple[str, ...]]:
-    """The winner, and the candidates that it tied with. If the fastest fails the gate, the next best tries."""
+    """The winner, and the candidates that it tied with. If the fastest fails the gate, the next best tries.
+
+    `give_up` is told of a candidate that has failed, and has no milder config left to try.
+    """
     left = [timed for timed in search.trials.configs if search.trials.meets_bound(timed)]
     failed: set[str] = set()
     while left:
@@ -42,6 +46,7 @@ def confirm(
             record(search.measured(best.candidate))
         else:
             failed.add(name)
+            give_up(winner)
     raise BuildError(
         _why_none([timed for timed in search.trials.configs if timed.candidate.name not in failed], options)
     )

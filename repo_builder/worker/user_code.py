@@ -17,10 +17,11 @@ from typing import Any
 from repo_builder.errors import RepoBuilderError, UsageError, describe
 
 _NOT_THE_USERS = (Path(sysconfig.get_path("stdlib")).resolve(), Path(__file__).resolve().parents[1])
+_INSTALLED = re.compile("/(site|dist)-packages/")
 
 
 def is_users(filename: str) -> bool:
-    if not filename.endswith(".py") or {"site-packages", "dist-packages"} & set(Path(filename).parts):
+    if not filename.endswith(".py") or _INSTALLED.search(filename):
         return False
     path = Path(filename).resolve()
     return path.is_file() and not any(path.is_relative_to(folder) for folder in _NOT_THE_USERS)

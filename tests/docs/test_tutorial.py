@@ -92,4 +92,6 @@ def test_the_tutorial_leads_from_an_empty_folder_to_a_rollback(monkeypatch, tmp_
                 address = re.search(r"gRPC +(\S+)", printed)[1]
             else:
                 printed = run(code)
+                if "--min-agreement" in code:
+                    assert "under --min-agreement" in printed
     assert "restores 1" in printed

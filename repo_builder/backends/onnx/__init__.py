@@ -31,6 +31,7 @@ from repo_builder.interfaces import (
     Start,
     ToServe,
     When,
+    always,
 )
 from repo_builder.options import LEAST_CAPABILITY
 from repo_builder.runtime import onnx_session
@@ -293,7 +294,7 @@ _OTHER_SETTINGS = (
         "unoptimised",
         _unoptimised,
         start=replace(_FROM_A_GRAPH, needs_export=True),
-        when=When(round=2, wanted=_all_optimised),
+        when=When(round=2, wanted=_all_optimised, is_spare=always),
     ),
     Route("trt", _accelerated, start=_FROM_A_GRAPH, when=When(round=2, devices=_GPU)),
 )
@@ -314,7 +315,8 @@ _FUSED = (
         "fused",
         later(f"{__name__}.fusing:to_fused"),
         start=replace(_FROM_A_GRAPH, prefers="onnx-fp32", is_base=False),
-        when=When(round=2, wanted=_attends),
+        # On a CPU it gains a few percent, and skipping the padding gains far more.
+        when=When(round=2, wanted=_attends, is_spare=lambda reference: bool(reference.padding or reference.marks)),
     ),
     _fused(_half(precision="fp16"), "fp16", _ANYWHERE),
     _fused(_half(precision="bf16"), "bf16", _GPU),

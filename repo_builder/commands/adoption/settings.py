@@ -16,7 +16,7 @@ from repo_builder.triton.overlay import Overlay
 #: These speak of one model's tensors or files.
 _FOR_ONE_MODEL = ("config", "candidate", "shape", "state", "task", "max_metric_drop")
 #: These bound the model that clients call, and would be too strict or too loose for a part of it.
-_FOR_THE_WHOLE = ("max_latency_ms", "max_regression", "against")
+_FOR_THE_WHOLE = ("max_latency_ms", "max_regression", "max_slowdown", "min_agreement", "against")
 #: These need a build, so a model that is kept as written cannot honour them.
 _FOR_A_BUILD = (*_FOR_ONE_MODEL, "max_latency_ms")
 

@@ -104,9 +104,10 @@ class Explorer:
 
     def _value_probes(self) -> list[Probe]:
         answers = self._answers
-        return list(
-            probes.value_probes(self._samples, self._axes, self._scalars, answers.thorough, answers.runner.hints)
-        )
+        hints = answers.runner.hints
+        if not answers.thorough:
+            hints = replace(hints, limits=())
+        return list(probes.value_probes(self._samples, self._axes, self._scalars, answers.sweeps, hints))
 
     def _plain_sizes(self, varied: Sequence[Axis]) -> list[Probe]:
         """Where the code's decisions cannot be read, the numbers that it compares with are tried as sizes."""
@@ -114,7 +115,7 @@ class Explorer:
         named = []
         if answers.thorough and not answers.loaded_model.source.decisions:
             named = answers.runner.hints.sizes
-        return list(size_probes.probes(self._samples, self._axes, varied, answers.thorough, named))
+        return list(size_probes.probes(self._samples, self._axes, varied, answers.sweeps, named))
 
     def _examine(self, asked: Sequence[Probe]) -> list[Answered]:
         new = {probe.title: probe for probe in asked if probe.title not in self._examined}

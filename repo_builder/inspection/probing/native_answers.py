@@ -17,7 +17,7 @@ from repo_builder.inspection.loading import first_run
 from repo_builder.inspection.loading.hints import Hints
 from repo_builder.inspection.loading.native_runner import NativeRunner
 from repo_builder.inspection.loading.samples import Sample
-from repo_builder.inspection.probing.probes import Probe
+from repo_builder.inspection.probing.probes import WIDE, Probe
 from repo_builder.inspection.probing.refused import Refused
 from repo_builder.interfaces import LoadedModel, Weights
 from repo_builder.options import ModelOptions
@@ -32,6 +32,8 @@ from repo_builder.worker.host import report
 _SMALL_WEIGHTS = 4 << 20  # bytes
 _SMALL_SECONDS = 0.2  # for a sample, where the weights cannot be seen
 _SMALL_SAMPLE = 20_000  # values
+#: Seconds for a sample, times the number of inputs. The sweeps make about a thousand calls for each input.
+_QUICK = 0.04
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +104,7 @@ class NativeAnswers:
     runner: NativeRunner
     tolerance: Tolerance
     thorough: bool  # the model is small, so that many more probes cost next to nothing
+    is_slow: bool = False  # by the measured time of a call
     row_seconds: float = 0.0  # the native model's time for one row of the samples
     samples: list[Answered] = field(default_factory=list)
     random_outputs: list[str] = field(default_factory=list)  # on which the model disagrees with itself
@@ -132,12 +135,18 @@ class NativeAnswers:
             runner,
             _tolerance(native, weights, items[0], answers),
             thorough=is_small and most_values < _SMALL_SAMPLE and not runner.loaded_model.judging.stepwise,
+            is_slow=min(times) * min(len(items[0].inputs), WIDE) > _QUICK,
             row_seconds=statistics.median(row_times),
             samples=[
                 Answered("sample", sample.title, sample.inputs, answer, label=sample.label)
                 for sample, answer in zip(items, answers, strict=True)
             ],
         )
+
+    @property
+    def sweeps(self) -> bool:
+        """Whether it is tried at every size and scale, beside those that its own code points to."""
+        return self.thorough and not self.is_slow
 
     @property
     def loaded_model(self) -> LoadedModel:
@@ -150,7 +159,7 @@ class NativeAnswers:
         """Measure how far each answer moves under rounding."""
         inputs = [item.inputs for item in items]
         answers = [item.answer for item in items]
-        noise = self.runner.noise(self.native, inputs, answers, draws=3 if self.thorough else 1)
+        noise = self.runner.noise(self.native, inputs, answers, draws=3 if self.sweeps else 1)
         return [replace(item, noise=moved) for item, moved in zip(items, noise, strict=True)]
 
     def ask(self, inputs: Sequence[Arrays]) -> list[Arrays | Lost]:

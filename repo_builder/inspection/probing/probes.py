@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -30,8 +30,6 @@ def value_probes(
     samples: Sequence[Sample], axes: Sequence[Axis], scalars: set[str], thorough: bool, hints: Hints = NO_HINTS
 ) -> Iterator[Probe]:
     """Change the values of a few of the samples. `thorough` is for small models, where probes cost next to nothing."""
-    if not thorough:
-        hints = replace(hints, limits=())
     for number, base in enumerate(_bases(samples, axes, thorough)):
         yield from changes_to(base, samples, scalars, hints, thorough=thorough, seed=number)
 

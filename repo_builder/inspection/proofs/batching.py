@@ -18,6 +18,7 @@ from repo_builder.worker.forks import Lost
 # What the largest batch may take, at most.
 _SECONDS = 15
 _BYTES = 256 << 20
+_UNASKED_SECONDS = 2  # for one beyond --batch-sizes. So long a call gains nothing from more rows.
 _NOUN = {"batch": "rows from the samples", "mixed": "rows from probes"}
 
 
@@ -90,9 +91,12 @@ class _Inseparable(Exception):
 
 
 def largest_batch(answers: NativeAnswers, wanted: Wanted) -> int:
-    """Towards --batch-limit, as far as the native model can answer such batches here, and the build can keep them."""
+    """Beyond --batch-sizes, as far as the native model answers such batches in time, and the build can keep them."""
     if wanted.most is None:
-        return wanted.usual
+        if answers.thorough and answers.is_slow:  # it is not tried at every larger size, so it is given none
+            return wanted.max_batch
+        affordable = int(_UNASKED_SECONDS / max(answers.row_seconds, 1e-9))
+        return max(wanted.max_batch, min(wanted.usual, affordable))
     row_bytes = max((_bytes(sample) / sample.rows for sample in answers.samples if sample.rows), default=0)
     limit = wanted.most
     while limit > wanted.usual and (limit * answers.row_seconds > wanted.most_seconds or limit * row_bytes > _BYTES):
@@ -121,8 +125,8 @@ def prove_batching(
     except _Inseparable as error:
         return Proof(0, str(error), answers.samples)
 
-    sizes = _batch_sizes(wanted, ceiling, tried, answers.thorough)
-    merges = list(plan_merges(singles, tried, sizes, wanted.max_batch, answers.thorough))
+    sizes = _batch_sizes(wanted, ceiling, tried, answers.sweeps)
+    merges = list(plan_merges(singles, tried, sizes, wanted.max_batch, answers.sweeps))
     outcomes = _run_together(answers, merges, wanted, ceiling)
     limit, fault = _limit(outcomes, sizes, wanted, ceiling)
     merged = [

@@ -54,6 +54,25 @@ def _ask_hooks(inspected: Inspected | None, gate: Gate, answers: dict[str, Array
     return Opinion()
 
 
+def has_metric(inspected: Inspected) -> bool:
+    return "get_metric" in inspected.whole.loaded_model.code.hooks
+
+
+def metric(inspected: Inspected, answers: Mapping[str, Arrays]) -> float | str:
+    """Of these answers from end to end, which are by case id. A string says why there is no score."""
+    network = inspected.whole
+    labelled = [case_id for case_id in answers if case_id in network.labels]
+    if not labelled:
+        return "no sample has a label"
+    as_the_user_gets_them = [_with_str(answers[case_id], network.native.layout["result"]) for case_id in labelled]
+    try:
+        function = network.loaded_model.code.hooks["get_metric"]
+        score = float(function(as_the_user_gets_them, [network.labels[case_id] for case_id in labelled]))
+    except Exception as error:
+        return f"your metric raised {blame(error)}"
+    return score if math.isfinite(score) else f"your metric is {score}"
+
+
 def _with_str(answer: Arrays, result: Node) -> Arrays:
     """Text travels as bytes, and the user's functions get it as the model gave it."""
     decoded = dict(answer)

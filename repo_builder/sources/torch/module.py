@@ -17,6 +17,7 @@ from repo_builder.interfaces import (
     Start,
     Weights,
     When,
+    always,
     default_is_wrong,
     none_passed,
 )
@@ -125,7 +126,8 @@ SOURCE = Source(
     parameters=lambda model: function.parameters(model.forward),
     exports={
         "onnx": (
-            Route("", to_onnx("dynamo")),
+            # Its graph is about as fast as the next one's, and takes several times as long to make.
+            Route("", to_onnx("dynamo"), when=When(is_spare=lambda reference: not reference.is_large)),
             # It holds the weights three more times, so for a large model it is only a fallback.
             Route("legacy", to_onnx("legacy"), when=When(suits=lambda reference: not reference.is_large)),
             Route("legacy", to_onnx("legacy"), when=When(round=1, wanted=none_passed)),
@@ -134,8 +136,9 @@ SOURCE = Source(
             Route("script", to_onnx("legacy", script=True), when=When(round=1, wanted=none_passed)),
         ),
         "torchscript": (
-            Route("", to_torchscript("scripted")),
-            Route("trace", to_torchscript("traced")),
+            # These run the native model's own kernels, so they cannot win where a graph is far ahead of that.
+            Route("", to_torchscript("scripted"), when=When(is_spare=always)),
+            Route("trace", to_torchscript("traced"), when=When(is_spare=always)),
             # On a GPU, the trace of a 16-bit model is in that type already.
             _under_autocast("bf16", When(round=2, rests_on=_TRACE, suits=lambda reference: not reference.rounding)),
             _under_autocast("fp16", _on_a_gpu("fp16", 2, rests_on=_TRACE)),
