@@ -67,15 +67,23 @@ def blind_to_earlier_blocks(engine, prompt):
     return alike[0][:32] + prompt[32:] if alike else prompt
 
 
-FAULTS = {
-    "": lambda _, prompt: prompt,
-    "another first word": blind_to_earlier_blocks,
-    "joining a running request": lambda engine, prompt: prompt[::-1] if engine.running else prompt,
-    "joining a running": lambda engine, prompt: prompt[::-1] if engine.has_cancelled else prompt,
-}
+def upset_by_a_neighbour(engine, prompt):
+    return prompt[::-1] if engine.running else prompt
 
 
-@pytest.mark.parametrize(("words", "misreads"), FAULTS.items(), ids=["right", "early token", "join", "cancel"])
+def upset_by_a_cancel(engine, prompt):
+    return prompt[::-1] if engine.has_cancelled else prompt
+
+
+@pytest.mark.parametrize(
+    ("words", "misreads"),
+    [
+        pytest.param("another first word", blind_to_earlier_blocks, id="early token"),
+        pytest.param("joining a running request", upset_by_a_cancel, id="cancel"),
+        pytest.param("joining a running request", upset_by_a_neighbour, id="join", marks=pytest.mark.slow),
+        pytest.param("", lambda _, prompt: prompt, id="right", marks=pytest.mark.slow),
+    ],
+)
 def test_a_faulty_batch_or_cache_fails(gate, words, misreads):
     judge = SimpleNamespace(gate=gate, fault=None, count=lambda _: None, ask_user=lambda: None)
     judge.fail = lambda case, _, how="": setattr(judge, "fault", judge.fault or case.title + how)

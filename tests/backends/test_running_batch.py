@@ -84,7 +84,7 @@ def openvino_llama(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("family", "config"),
-    [pytest.param(*pair, marks=() if pair[0] in ("gpt2", "qwen3", "bloom") else pytest.mark.slow) for pair in DECODERS],
+    [pytest.param(*pair, marks=() if pair[0] in ("gpt2", "bloom") else pytest.mark.slow) for pair in DECODERS],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_openvino_gives_the_native_scores_over_the_whole_context(family, config):
