@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from functools import partial
 from types import SimpleNamespace
 from typing import Literal
 
@@ -41,13 +42,17 @@ class Weather(pydantic.BaseModel):
 
 def save_models(folder):
     from sentence_transformers import SentenceTransformer
+    from tokenizers.processors import TemplateProcessing
 
     tiny_hub.seeded()
     encoder = tiny_hub.save_text_model(folder / "encoder")
     SentenceTransformer(str(encoder), prompts={"query": "find: "}).save(str(folder / "embedder"))
     tiny_hub.save_text_model(folder / "reranker", "ForSequenceClassification", num_labels=1)
     model, tokenizer = tiny("llama", **LLAMA | {"max_position_embeddings": 512})
-    tokenizer.chat_template, tokenizer.model_max_length = HERMES, 512
+    # As Llama's do, the tokenizer and its template each write a start token. A prompt must get only one.
+    start = (tokenizer.bos_token, tokenizer.bos_token_id)
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(f"{start[0]} $A", special_tokens=[start])
+    tokenizer.chat_template, tokenizer.model_max_length = "{{ bos_token }}" + HERMES, 512
     model.save_pretrained(folder / "chat")
     tokenizer.save_pretrained(folder / "chat")
 
@@ -258,6 +263,32 @@ def test_the_requests_of_nvidias_frontend_get_the_native_answers(front, native, 
     answer = client.model("embeddings")(request)
     np.testing.assert_allclose(json.loads(answer["text_output"].item()), native.embedder.encode(TEXTS[0]), atol=1e-4)
     assert answer["num_input_tokens"].item() == native.embedder.preprocess(TEXTS[:1])["attention_mask"].sum()
+
+
+@pytest.mark.skipif("OPENAI_FRONTEND_DIR" not in os.environ, reason="OPENAI_FRONTEND_DIR names no NVIDIA frontend")
+def test_nvidias_frontend_itself_gets_the_native_answers(folder, front, native):
+    source = os.environ["OPENAI_FRONTEND_DIR"]
+    with fronts.nvidias(source, front.grpc_url, folder / "model_repository", folder / "chat") as client:
+        expected, chat = native_answer(native), partial(client.chat.completions.create, model="chat", messages=MESSAGES)
+        whole = chat(max_tokens=12, temperature=0)
+        *chunks, last = chat(max_tokens=12, temperature=0, stream=True, stream_options={"include_usage": True})
+        assert whole.choices[0].message.content == expected.text
+        assert "".join(chunk.choices[0].delta.content for chunk in chunks) == expected.text
+        assert chunks[-1].choices[0].finish_reason
+        for usage in (whole.usage, last.usage):
+            assert (usage.prompt_tokens, usage.completion_tokens) == (expected.given, 12)
+        sampled = [chat(seed=seed, presence_penalty=0.5).choices[0].message.content for seed in (1, 1, 2)]
+        assert sampled[0] == sampled[1] != sampled[2]
+
+        text = native_answer(native, "Once", 16).text
+        stop = [character for character in text if character.isascii()][-1]
+        complete = partial(client.completions.create, model="chat", prompt="Once", temperature=0)
+        assert complete(echo=True).choices[0].text == "Once" + text
+        assert "".join(chunk.choices[0].text for chunk in complete(stop=stop, stream=True)) == text.partition(stop)[0]
+
+        answer = client.embeddings.create(model="embeddings", input=TEXTS[0])
+        np.testing.assert_allclose(answer.data[0].embedding, native.embedder.encode(TEXTS[0]), atol=1e-4)
+        assert answer.usage.prompt_tokens == native.embedder.preprocess(TEXTS[:1])["attention_mask"].sum()
 
 
 def asked(front, question):

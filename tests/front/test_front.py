@@ -59,10 +59,7 @@ class TritonPythonModel:
             error = pb.TritonError("the server is busy, so try again later", pb.TritonError.UNAVAILABLE)
             return sender.send(pb.InferenceResponse([], error=error), flags=FINAL)
         if text == "wait":
-            (HERE / "waiting").touch()
-            while not sender.is_cancelled():
-                time.sleep(0.02)
-            (HERE / "waiting").unlink()
+            self.wait(sender)
         size = 3 if sent["sampling_parameters"]["stream"] else len(text)
         for start in range(0, len(text), size):
             if text == "fail late" and start:
@@ -73,6 +70,14 @@ class TritonPythonModel:
             tensors += [pb.Tensor(f"num_{side}_tokens", np.array([1], np.uint32)) for side in ("input", "output")]
             sender.send(pb.InferenceResponse(tensors), flags=FINAL if is_last else 0)
             time.sleep(0.1 if text == "fail late" else 0)
+            if text == "go and wait" and not start:
+                self.wait(sender)
+
+    def wait(self, sender):
+        (HERE / "waiting").touch()
+        while not sender.is_cancelled():
+            time.sleep(0.02)
+        (HERE / "waiting").unlink()
 """
 FORM = {"before": '<tool_call>\n{"name": "', "between": '", "arguments": ', "after": "}\n</tool_call>"}
 LAYOUT = {"generation": {"takes": "text_input", "chat": {"max_tokens": 99, "takes_tools": True, "tool_call": FORM}}}
@@ -207,6 +212,13 @@ def test_hanging_up_cancels_the_request(front, stream):
     wait_for(lambda: not (front.parrot / "waiting").exists(), 30)
 
 
+def test_closing_a_stream_that_has_begun_cancels_it(front):
+    with front.client.chat.completions.create(**said("go and wait", stream=True)) as stream:
+        assert next(stream).choices[0].delta.role == "assistant"
+        wait_for((front.parrot / "waiting").exists)
+    wait_for(lambda: not (front.parrot / "waiting").exists(), 30)
+
+
 def test_a_failure_within_a_stream_is_an_error_and_no_quiet_end(front):
     with pytest.raises(openai.APIError, match="a kernel failed"):
         list(front.client.chat.completions.create(**said("fail late", stream=True)))
@@ -236,8 +248,7 @@ def test_tool_calls_come_back_whole_or_streamed_and_can_be_sent_again(front):
 
 def test_it_follows_a_triton_that_starts_changes_a_model_and_dies(tmp_path):
     repository = repository_in(tmp_path / "models", embedder=(EMBEDDER, EMBEDDER_CONFIG))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = fronts.free_port()
 
     def statuses():
         embedding = alone.http.post("/v1/embeddings", json={"model": "embedder", "input": "a"})
@@ -255,6 +266,22 @@ def test_it_follows_a_triton_that_starts_changes_a_model_and_dies(tmp_path):
         assert statuses() == [503] * 3
         assert httpx.get(alone.api_url.replace("/v1", "/health/live")).status_code == 200
     assert alone.process.returncode == 130
+
+
+def test_a_triton_that_is_killed_fails_the_requests_under_way(tmp_path):
+    repository = repository_in(tmp_path / "models", parrot=(PARROT, PARROT_CONFIG))
+    with (
+        serve(repository) as server,
+        fronts.command("api", "--url", server.grpc_url, "--port=0") as alone,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        whole = pool.submit(alone.http.post, CHAT, json=said("wait"))
+        wait_for((repository / "parrot/1/waiting").exists)
+        stream = alone.client.chat.completions.create(**said("go and wait", stream=True))
+        server.process.stop(at_once=True)
+        assert whole.result().status_code == 503
+        with pytest.raises(openai.APIError, match="Triton does not answer"):
+            list(stream)
 
 
 @pytest.mark.parametrize(
