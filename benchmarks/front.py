@@ -20,12 +20,16 @@ from benchmarks.running import EXAMPLES, once, show
 COMMAND = [sys.executable, "-m", "repo_builder"]
 TEXTS, TOKENS = 32, 32
 MESSAGES = [{"role": "user", "content": "Tell me a long story about a tool library."}]
-REPEATS = {"32 embeddings": 10, "a streamed chat": 1}  # of each way, in each round
+REPEATS = {"32 embeddings": 20, "a streamed chat": 3}  # of each way, in each round
+#: The winners are named, so that models built on a busy machine are the same as on a quiet one.
+WINNERS = {"embedder": "onnx-fp32", "chat": "openvino-fp32"}
 
 
 def _built(folder):
     shutil.copytree(EXAMPLES / "answers", folder, dirs_exist_ok=True)
-    subprocess.run([*COMMAND, "build", "embedder", "chat"], cwd=folder, stdout=sys.stderr, check=True)
+    for name, winner in WINNERS.items():
+        words = [*COMMAND, "build", name, f"--only={winner}", "--server=embedded", "--time-budget=1"]
+        subprocess.run(words, cwd=folder, stdout=sys.stderr, check=True)
     return folder / "model_repository"
 
 
@@ -33,9 +37,9 @@ def _embedding_ways(started, http, client):
     sys.path.append(str(EXAMPLES))
     from sentences import SENTENCES
 
-    texts = sorted(
-        SENTENCES[:TEXTS], key=len, reverse=True
-    )  # as the front sorts them, so that it gains nothing by that
+    # As the front sorts them, so that it gains nothing by that.
+    texts = sorted(SENTENCES[:TEXTS], key=len, reverse=True)
+    assert len(texts) == TEXTS
     served = repo_builder.connect(started["grpc_url"], "embedder")
 
     def over_http():
@@ -85,8 +89,10 @@ def _cells(ways, rounds):
 
 
 def overhead(folder, arguments):
+    """`arguments.answers` is a repository of examples/answers that is built already, or None."""
     repository = arguments.answers or once(folder / "built.pickle", partial(_built, folder))
-    words = [*COMMAND, "serve", repository, "--api-port=0", "--http-port=0", "--grpc-port=0", "--json"]
+    words = [*COMMAND, "serve", repository, "--server=embedded", "--json"]
+    words += ["--api-port=0", "--http-port=0", "--grpc-port=0"]
     with subprocess.Popen(words, stdout=subprocess.PIPE) as process:
         try:
             started = json.loads(process.stdout.readline())
