@@ -6,7 +6,9 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from repo_builder.commands.adoption import memory
 from repo_builder.commands.adoption.copies import portable
+from repo_builder.domain import NATIVE_BACKEND
 from repo_builder.folders.placement import ANY_ROWS
 from repo_builder.interfaces import AdoptedFolder
 from repo_builder.options import BuildOptions
@@ -55,7 +57,20 @@ def _relied_on(adopted: Fields, folder: Path) -> Fields:
     kept["dynamic_batching"] = {
         key: value for key, value in adopted.get("dynamic_batching", {}).items() if key not in _TUNED
     }
+    if _needs_one_instance(adopted, folder):
+        kept["instance_group"] = [{"count": 1}]
     return {key: value for key, value in kept.items() if value}
+
+
+def _needs_one_instance(adopted: Fields, folder: Path) -> str | None:
+    """The place in its code that says so. If it has several already, no client can rely on what one remembers."""
+    if adopted.get("backend") != NATIVE_BACKEND or _instances(adopted) > 1:
+        return None
+    return memory.first_write(folder)
+
+
+def _instances(stated: Fields) -> int:
+    return sum(group.get("count", 1) for group in stated.get("instance_group", ()))
 
 
 def _own_parameters(adopted: Fields) -> Fields:
@@ -79,7 +94,14 @@ def takes_any_rows(model: AdoptedFolder) -> bool:
 
 
 def notes_on(model: AdoptedFolder, promoted: Path) -> Iterator[str]:
-    most = config.read(promoted).max_batch_size
+    built = config.read(promoted)
+    place = _needs_one_instance(model.config, model.repository / model.name)
+    if place and _instances(fields.of(built)) == 1:
+        yield (
+            f"It keeps one instance, since {place} may remember something between requests. If no answer depends on "
+            "that, set a count in --config's instance_group."
+        )
+    most = built.max_batch_size
     if 0 < most < ANY_ROWS and takes_any_rows(model):
         yield f"With batching, a request may hold at most {most} rows. If clients send more, raise --batch-sizes."
     if most and takes_any_rows(model):
