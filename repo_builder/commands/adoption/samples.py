@@ -9,10 +9,11 @@ from repo_builder.commands.adoption.calls import Calls
 from repo_builder.commands.adoption.originals import Originals
 from repo_builder.errors import BuildError, UsageError
 from repo_builder.inspection.loading import requests as loaded_requests
+from repo_builder.interfaces import Input
 from repo_builder.options import BuildOptions
 from repo_builder.runtime.structure import Arrays
 from repo_builder.runtime.values import to_strings
-from repo_builder.sources import made_up_requests, triton_folder
+from repo_builder.sources import made_up, made_up_requests, triton_folder
 from repo_builder.worker.parent import Worker
 
 
@@ -41,6 +42,25 @@ class Samples:
             self._found[name] = self._read(name, self.files[name]) if name in self.files else self._make_up(name)
         return self._found[name]
 
+    def try_names(self, name: str) -> None:
+        """For a model that calls whichever other a request names, and so refuses any made-up text."""
+        if name in self.files or name in self.known:
+            return
+        inputs = self._inputs(name)
+        if not any(spec.dtype == "str" for spec in inputs) or self._answers(name, self.of(name).items[0]):
+            return
+        by_callee = []
+        for other in self.originals.configs:
+            if name in self.calls.with_callees([other]):  # it would wait for itself
+                continue
+            requests = made_up.make(inputs, made_up.Style(strings=(other,), one_row=True))
+            if self._answers(name, _with_bytes(requests[0])):
+                by_callee.append(requests)
+        if by_callee:
+            in_turn = [request for alike in zip(*by_callee, strict=True) for request in alike]
+            chosen = in_turn[: max(made_up.COUNT, len(by_callee))]
+            self.known[name] = Requests(tuple(map(_with_bytes, chosen)), made_up=True)
+
     def offer(self, file: Path, names: Iterable[str]) -> list[str]:
         """Give one file to each of these models that answers it. Returns why each of the others does not."""
         refusals = []
@@ -61,10 +81,20 @@ class Samples:
             return Requests(worker.call(loaded_requests.read, self.originals.folder(name), options))
 
     def _make_up(self, name: str) -> Requests:
-        folder = self.originals.folder(name)
-        inputs = triton_folder.called(folder, folder.versions[name]).inputs
+        inputs = self._inputs(name)
         requests = made_up_requests.answered_by(lambda request: self._ask(name, _with_bytes(request)), inputs)
         return Requests(tuple(map(_with_bytes, requests)) or ({},), made_up=True)
+
+    def _inputs(self, name: str) -> list[Input]:
+        folder = self.originals.folder(name)
+        return triton_folder.called(folder, folder.versions[name]).inputs
+
+    def _answers(self, name: str, request: Arrays) -> bool:
+        try:
+            self._ask(name, request)
+        except BuildError:
+            return False
+        return True
 
     def _ask(self, name: str, request: Arrays) -> None:
         """Raises if the model refuses it."""

@@ -110,8 +110,9 @@ class Survey:
 
     def _seen_beside(self, name: str) -> list[str]:
         log.info("Watching what %s calls", name)
-        before = self.originals.server.client.request_counts()
+        self.samples.try_names(name)
         planned = talking.talks_for(self.originals, self.calls, name, self.samples.of(name).items)
+        before = self.originals.server.client.request_counts()
         entries = talking.listen(self.originals, name, planned)
         # A model that has killed the server leaves one that has counted nothing.
         counts = self.originals.server.client.request_counts()
