@@ -141,6 +141,8 @@ class Judging:
     #: Whether its answers are steps, as a tree's are. No rounding excuses the wrong side of one.
     stepwise: bool = False
     ranks: bool = False  # its outputs `labels` and `scores` are a ranking, in which labels that tie may change places
+    #: Whether probes may hold huge integers. Not for code that nothing can stop, and that may count up to one.
+    takes_huge_counts: bool = True
 
 
 @dataclass(frozen=True)

@@ -213,7 +213,9 @@ def _adapt(loaded_model: LoadedModel, options: ModelOptions) -> LoadedModel:
         (spec.name, axis) for spec in model.inputs for axis, size in enumerate(spec.shape or ()) if axis and size < 0
     ]
     io = replace(loaded_model.io, inputs=tuple(model.inputs), open_axes=tuple(open_axes))
-    return _with_samples(replace(loaded_model, notes=notes, io=io), options)
+    # Huge integers are for conversions, which may narrow them. Other folders run the same code whatever wins.
+    judging = replace(loaded_model.judging, takes_huge_counts=bool(model_files(model.folder)))
+    return _with_samples(replace(loaded_model, notes=notes, io=io, judging=judging), options)
 
 
 def _with_samples(loaded_model: LoadedModel, options: ModelOptions) -> LoadedModel:

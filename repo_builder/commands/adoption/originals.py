@@ -51,13 +51,13 @@ class Originals(contextlib.AbstractContextManager["Originals"]):
             self._link_neighbours()
 
     def __exit__(self, *_: object) -> None:
-        self._stop()
+        self.stop()
 
     @property
     def server(self) -> Server:
         """A new one is started if a model has killed the last."""
         if self._server and self._server.death():
-            self._stop()
+            self.stop()
         if self._server is None:
             started = running(self.launcher, self.repository, self._log, arguments=[], timeout=self.timeout)
             self._server = self._stack.enter_context(started)
@@ -118,7 +118,7 @@ class Originals(contextlib.AbstractContextManager["Originals"]):
             return None
         try:
             if self.launcher.install_requirements(NATIVE_BACKEND, [*self._with_requirements, *folders]):
-                self._stop()
+                self.stop()
         except CannotHost as error:
             return Unloadable(str(error))
         self._with_requirements += folders
@@ -145,10 +145,11 @@ class Originals(contextlib.AbstractContextManager["Originals"]):
         cause = load_fault(name, said, server.log).rstrip(". ")
         if backend := _NO_BACKEND.search(f"{said} {cause}"):
             return Unloadable(f"this Triton has no {backend[1]} backend. --server container may")
-        self._stop()  # after a failed load, Triton may crash later, and another model would be blamed
+        self.stop()  # after a failed load, Triton may crash later, and another model would be blamed
         return Unloadable(f"Triton cannot load it: {cause}", is_broken=not _LACKS.search(f"{said} {cause}"))
 
-    def _stop(self) -> None:
+    def stop(self) -> None:
+        """Another is started when it is needed."""
         if self._server and self.launcher.info.kind != "container":  # unloading takes seconds
             self._server.process.stop(at_once=True)
         self._stack.close()

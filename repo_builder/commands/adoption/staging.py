@@ -148,6 +148,7 @@ class Stager:
         build = self.stack.enter_context(single.started(self._adoptee(name, callees), options))
         if not build.failure:
             return _built(build, options)
+        self.survey.originals.stop()  # a probe may have left it busy for good, or changed what it remembers
         if not self._can_be_kept(name, build, options):
             return Staged(options, build=build, error=build.failure)
         note = f"It is kept as written, since it could not be built: {brief(_cause(build), 300)}"

@@ -13,6 +13,7 @@ import numpy as np
 
 from repo_builder.accuracy.axes import Axis
 from repo_builder.accuracy.compare import Tolerance, typical_scales
+from repo_builder.errors import BuildError
 from repo_builder.inspection.loading import first_run
 from repo_builder.inspection.loading.hints import Hints
 from repo_builder.inspection.loading.native_runner import NativeRunner
@@ -34,6 +35,8 @@ _SMALL_SECONDS = 0.2  # for a sample, where the weights cannot be seen
 _SMALL_SAMPLE = 20_000  # values
 #: Seconds for a sample, times the number of inputs. The sweeps make about a thousand calls for each input.
 _QUICK = 0.04
+_HUGE = 1 << 20
+_PATIENCE = 20  # seconds, for the model to finish a probe that was given up
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,11 +167,33 @@ class NativeAnswers:
 
     def ask(self, inputs: Sequence[Arrays]) -> list[Arrays | Lost]:
         like = self.samples[0].answer
-        return list(self.runner.ask(lambda item: first_run.same_dtypes(self.native(item), like), inputs))
+        answers = []
+        for answer in self.runner.ask(lambda item: first_run.same_dtypes(self.native(item), like), inputs):
+            if isinstance(answer, Lost) and answer.hung:
+                self._wait_until_free()
+            answers.append(answer)
+        return answers
+
+    def _wait_until_free(self) -> None:
+        """Ending a fork does not end the work that it gave a server, and all later probes would queue behind that."""
+        patient = replace(self.runner, timeout=max(_PATIENCE, self.runner.timeout))
+        (answer,) = patient.ask(lambda item: self.native(item) is None, [self.samples[0].inputs])
+        if isinstance(answer, Lost) and answer.hung:
+            raise BuildError("the model has not finished a probe, and answers nothing since. Bound its loops.")
+
+    def _holds_a_huge_count(self, probe: Probe) -> bool:
+        for name, array in probe.inputs.items():
+            if array.dtype.kind in "iu" and array.max(initial=0) > _HUGE:
+                seen = [sample.inputs[name] for sample in self.samples if name in sample.inputs]
+                if not any(values.max(initial=0) > _HUGE // 4 for values in seen):
+                    return True
+        return False
 
     def examine(self, asked: Iterable[Probe]) -> list[Answered]:
         """The native model is the judge: keep the probes that it accepts and answers stably."""
         asked = list(asked)
+        if not self.loaded_model.judging.takes_huge_counts:  # huge negative ones still show a bad index
+            asked = [probe for probe in asked if not self._holds_a_huge_count(probe)]
         answered = []
         for probe, answer in zip(asked, self.ask([probe.inputs for probe in asked]), strict=True):
             if isinstance(answer, Lost):
