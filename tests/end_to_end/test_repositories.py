@@ -11,6 +11,7 @@ from hand_written import X, ensemble, graph, python, tensors
 from helpers import UNPROBED, build_cli, cli, serve, write
 from releases import triton_in_mode
 
+from repo_builder.commands.adoption import memory
 from repo_builder.commands.adoption.calls import Calls
 from repo_builder.release import manifest
 from repo_builder.system import files
@@ -26,6 +27,18 @@ STREAM = """
     for value in x[x > 0]:
         sender.send(response({}))
     sender.send(flags=pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+"""
+WORDS = """
+import numpy as np
+import triton_python_backend_utils as pb
+
+class TritonPythonModel:
+    def execute(self, requests):
+        for request in requests:
+            sender = request.get_response_sender()
+            for word in pb.get_input_tensor_by_name(request, "x").as_numpy()[0].upper().split():
+                sender.send(pb.InferenceResponse([pb.Tensor("y", np.array([word], object))]))
+            sender.send(flags=pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 """
 START = 'control_input { name: "start" control { kind: CONTROL_SEQUENCE_START int32_false_true: [0, 1] } }'
 ID = 'control_input { name: "id" control { kind: CONTROL_SEQUENCE_CORRID data_type: TYPE_UINT64 } }'
@@ -84,6 +97,112 @@ def test_callees_are_found_by_watching_and_by_name_and_a_stream_is_judged():
         assert said(server.client, "m", *asked, is_streamed=True) == [[[2, -2, 4], [4, -4, 8]], []]
 
 
+@pytest.mark.slow
+def test_a_python_model_that_calls_two_networks_outlives_its_original():
+    graph("encoder", ONNX, factor=2)
+    graph("head", ONNX, factor=5)
+    python("m", 'return call("head", 3 * call("encoder", x) + x)')
+    np.savez("samples.npz", x=np.tile(X, (8, 1)))
+    run = adopted("old/m", "--dataloader=samples.npz")
+    assert run.statuses == dict.fromkeys(("encoder", "head", "m"), "promoted")
+    assert not any("kept as written" in note for model in run.models.values() for note in model["notes"])
+    shutil.rmtree("old")
+    with serve() as server:
+        assert [factor(server.client, "m", np.tile(X, (4, 1))[:rows]) for rows in (1, 3, 8)] == [35, 35, 35]
+
+
+@pytest.mark.builds
+def test_a_stream_of_words_keeps_its_responses_and_their_order():
+    write("old/m/config.pbtxt", f'backend: "python" {DECOUPLED}\n{tensors([1]).replace("FP32", "STRING")}')
+    write("old/m/1/model.py", WORDS)
+    write("texts.txt", "Two tickets to the coast\nPlease\n")
+    assert adopted("old/m", "--dataloader=texts.txt").statuses == {"m": "promoted"}
+    shutil.rmtree("old")
+    texts = [b"one", b"", b" ".join(b"w%d" % number for number in range(12))]
+    with serve() as server:
+        heard = said(server.client, "m", *(np.array([text], object) for text in texts), is_streamed=True)
+    assert heard == [[[word] for word in text.upper().split()] for text in texts]
+
+
+@pytest.mark.slow
+def test_a_model_that_calls_whichever_the_request_names():
+    for name, times in {"double": 2, "triple": 3}.items():
+        graph(name, f'backend: "onnxruntime"\n{tensors([1, 3])}', factor=times)
+    python("other", "return x", more="", dims=(5,))
+    which = 'pb.get_input_tensor_by_name(request, "which").as_numpy()[0]'
+    python("m", f"return call({which}, x[None])[0]", 'input { name: "which" data_type: TYPE_STRING dims: 1 }')
+    run = adopted("old/m", AS_IT_IS)
+    assert run.statuses == dict.fromkeys(("double", "triple", "m"), "promoted")
+    with serve() as server:
+        y = server.client.response("m", "", {"x": X[0], "which": np.array([b"triple"], object)}, {})["y"]
+    np.testing.assert_allclose(y, 3 * X[0], rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_probes_leave_no_original_busy_or_changed():
+    python("a_waits", '__import__("time").sleep(3600 * (np.abs(x) > 500).any())\nreturn x')
+    python("counts", "return sum(x / 2 for _ in range(int(x.max()))) + x")
+    stated = Path("old/counts/config.pbtxt")
+    stated.write_text(stated.read_text().replace("FP32", "INT32", 1))
+    python("learns", 'self.totals["most"] = max(self.totals.get("most", 99), x.max())\nreturn x * self.totals["most"]')
+    run = build_cli("old", "--only=original-tuned-fp32")
+    assert run.code == 0, run.stderr
+    waits, counts, learns = run.json["models"]
+    assert (waits["status"], counts["promoted"], learns["status"]) == ("promoted", "original-tuned-fp32", "promoted")
+    assert "has not finished a probe" in " ".join(waits["notes"])
+
+
+@pytest.mark.slow
+def test_a_model_that_remembers_keeps_its_one_instance():
+    """No sample or probe is counted, and it sleeps, so that more instances would win."""
+    body = """
+        __import__("time").sleep(0.02)
+        if (x == 2e9).all():
+            self.totals["seen"] = self.totals.get("seen", 0) + 1
+        return x * self.totals.get("seen", 1)
+    """
+    python("m", body, more="")
+    run = adopted("old/m", "--time-budget=4")
+    assert any("keeps one instance, since 1/model.py:" in note for note in run.json["notes"])
+    large = np.full(3, 2e9, np.float32)
+    with serve() as server:
+        assert [group.count for group in server.client.model("m").config.instance_group] == [1]
+        assert [said(server.client, "m", large)[0][0][0] / 2e9 for _ in range(4)] == [1, 2, 3, 4]
+
+
+@pytest.mark.unit
+@pytest.mark.parametrize(
+    ("statement", "remembers"),
+    [
+        ("self.count += 1", True),
+        ("self.seen[x].last = 1", True),
+        ("self.seen.append(x)", True),
+        ("del TABLE[x]", True),
+        ("Model.count = 1", True),
+        ("global count", True),
+        ("Thread(target=self.load).start()", True),
+        ("rows = []; rows.append(self.table[x])", False),
+        ("TABLE = {}; TABLE[x] = np.add(x, 1)", False),
+    ],
+)
+def test_what_counts_as_remembering(statement, remembers):
+    code = f"""
+        TABLE = {{}}
+        class Model:
+            def initialize(self, args):
+                self.load()
+            def load(self):
+                self.table = TABLE
+            def execute(self, requests):
+                self.answer(requests)
+            def answer(self, x):
+                {statement}
+    """
+    write("m/1/model.py", code)
+    write("m/1/python2.py", "print 'no'")
+    assert bool(memory.first_write(Path("m"))) == remembers
+
+
 @pytest.mark.builds
 def test_steps_keep_their_names_and_any_number_of_rows():
     any_rows = tensors([-1, 3])
@@ -94,6 +213,7 @@ def test_steps_keep_their_names_and_any_number_of_rows():
     run = adopted("old/m", "--dataloader=samples.npz", "--only=original-tuned-fp32")
     assert [model["promoted"] for model in run.models.values()] == 2 * ["original-tuned-fp32"] + ["original-fp32"]
     with serve() as server:
+        assert list(server.client.model("m").config.output[0].dims) == [-1, 3]
         assert server.client.model("net").config.HasField("dynamic_batching")
         assert list(server.client.model("m").config.input[0].dims) == [-1, 3]
         assert [factor(server.client, name, np.tile(X, (900, 1))) for name in ("scale", "net", "m")] == [3, 2, 6]
