@@ -95,7 +95,7 @@ class Gate:
         return self.reference.is_beyond(case.shapes) or (self.reference.is_chain and case.is_probe)
 
     def fault_in_answering(self, case: Case, answer: Arrays) -> str | None:
-        """For a case that is `refused` or `odd`."""
+        """For a case to which an error would have been a right answer."""
         if case.refusal:
             return f"it answers what the native model refuses with {case.refusal}"
         for name, want in self.store.answer(case).items():
@@ -137,12 +137,8 @@ OR_A_RANGE = ", and a range stated with --shape may"
 
 def skip_advice(kinds: Collection[str]) -> str:
     """Which flags would leave out the probes of these kinds. A mixed batch goes along with the probes in it."""
-    named = ",".join(kind for kind in kinds if kind not in ("mixed", "nan"))
-    if "nan" not in kinds:
-        return f"--skip-probes {named or 'mixed'} would accept it"
-    if named:
-        return f"Leaving out --check-nan, and --skip-probes {named}, would accept it"
-    return "Leaving out --check-nan would accept it"
+    named = ",".join(kind for kind in kinds if kind != "mixed")
+    return f"--skip-probes {named or 'mixed'} would accept it"
 
 
 class Judge:

@@ -37,6 +37,16 @@ _LARGEST_PROBE = 1 << 22  # values
 
 
 @dataclass(frozen=True)
+class Condition:
+    """A place where the model's code raises, unless something holds of the inputs."""
+
+    file: str
+    line: int  # on which its statement starts
+    place: str
+    words: str  # for a request that fails it
+
+
+@dataclass(frozen=True)
 class Decision:
     """One place where Python code read something of the inputs, in one call."""
 
@@ -45,6 +55,7 @@ class Decision:
     sizes: tuple[float, ...] = ()  # what the formula's sizes were
     caught: bool = False  # it only raises, and that is caught. An exporter may drop it, as it does any assertion.
     kept: bool = False  # by any sound export, so a side of it that cannot be tried fails none
+    condition: Condition | None = None  # if all that it decides is whether the model raises
 
 
 @dataclass(frozen=True)
@@ -57,6 +68,8 @@ class Decisions:
     varying: frozenset[str] = frozenset()  # the places that go more than one way
     #: The places with a side that no case shows, and whether that side is within the range that --shape states.
     unsettled: dict[str, bool] = field(default_factory=dict)
+    conditions: tuple[Condition, ...] = ()  # that some request could fail, so that an export must keep them
+    idle_conditions: frozenset[Condition] = frozenset()  # on sizes that no request can make wrong
 
 
 def evaluate(formula: Formula, sizes: Sequence[float | Array]) -> Any:

@@ -5,6 +5,7 @@ That platform names tensors by position, so a candidate is an ensemble whose one
 
 from __future__ import annotations
 
+import json
 import re
 import subprocess
 import sys
@@ -49,6 +50,7 @@ def _write_files(job: Job, program: ExportedProgram) -> list[str]:
     source = job.scratch / "program.pt2"
     torch.export.save(program, source)
     arguments = [str(source), str(job.folder / FILE), _DEVICES[job.server.device], job.precision]
+    arguments.append(json.dumps(_inputs_to_check(job)))
     command = [sys.executable, "-c", _COMPILER.read_text(encoding="utf-8"), *arguments]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", cwd=job.scratch, check=False)
     print(done.stdout, done.stderr)
@@ -60,6 +62,16 @@ def _write_files(job: Job, program: ExportedProgram) -> list[str]:
     if job.server.device == "gpu":
         hardware = f"compute capability {job.server.compute_capability}"
     return [f"The package is native code. It runs only on {hardware}, with torch {torch.__version__}."]
+
+
+def _inputs_to_check(job: Job) -> list[tuple[str, list[int]]]:
+    """Each input's name, and the axes on which a case that needs its answer is empty."""
+    needed = [case for case in job.gate.reference.cases if not case.may_refuse]
+    inputs = []
+    for position, spec in enumerate(job.signature.inputs):
+        axes = {axis for case in needed for axis, size in enumerate(case.shapes[position]) if not size}
+        inputs.append((spec.name, sorted(axes)))
+    return inputs
 
 
 def _last_error(printed: str) -> str:

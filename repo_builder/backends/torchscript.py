@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from repo_builder.domain import Artifact, Range, Settings
+from repo_builder.accuracy.rules import Rule, SameSize, Sizes
+from repo_builder.domain import Artifact, Settings
 from repo_builder.interfaces import (
     Backend,
     CandidateFiles,
@@ -69,22 +70,35 @@ def _in_tf32(job: Job) -> Exported:
     return Exported(notes=("Only its convolutions run in TF32.",))
 
 
-def _confine(artifact: Artifact, ranges: Sequence[Range]) -> None:
+def _confine(artifact: Artifact, rules: Sequence[Rule]) -> None:
     import torch
 
     arguments = dict(zip((spec.name for spec in artifact.inputs), artifact.facts["arguments"], strict=True))
     listed = ", ".join(arguments.values())
     lines = [f"def forward(self, {listed}):"]
-    for limit in ranges:
-        size = f"{arguments[limit.name]}.size({limit.axis})"
-        message = re.sub(r"[^ -~]|[\\'\"]", "?", limit.refusal)  # TorchScript's strings are ASCII
-        lines += [f"    if {size} < {limit.low} or {size} > {limit.high}:", f"        raise ValueError('{message}')"]
+    for rule in rules:
+        message = re.sub(r"[^ -~]|[\\'\"]", "?", rule.refusal)  # TorchScript's strings are ASCII
+        lines += [f"    if {_is_broken(rule, arguments)}:", f"        raise ValueError('{message}')"]
     holder = torch.nn.Module()
     holder.inner = torch.jit.load(artifact.folder / FILE, map_location="cpu")
     outer = torch.jit.script(holder)
     outer.define("\n".join([*lines, f"    return self.inner({listed})", ""]))
     (artifact.folder / FILE).unlink()  # it may be a link to the cache's copy
     outer.eval().save(artifact.folder / FILE)
+
+
+def _is_broken(rule: Rule, arguments: Mapping[str, str]) -> str:
+    """As TorchScript's source. `arguments` has the variable for each input."""
+    if isinstance(rule, SameSize):
+        return " != ".join(f"{arguments[name]}.size({axis})" for name, axis in (rule.first, rule.second))
+    tensor = arguments[rule.name]
+    if isinstance(rule, Sizes):
+        return f"{tensor}.size({rule.axis}) < {rule.low} or {tensor}.size({rule.axis}) > {rule.high}"
+    if not rule.refuses_infinity:
+        return f"bool({tensor}.isnan().any())"
+    if not rule.refuses_nan:
+        return f"bool({tensor}.isinf().any())"
+    return f"bool(({tensor} - {tensor}).isnan().any())"
 
 
 def _describe(job: Job) -> Artifact:

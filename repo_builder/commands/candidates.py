@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import cast
 
@@ -38,6 +39,7 @@ class CandidateMaker:
     _bases: dict[str, str] = field(default_factory=dict, init=False)  # what each derived candidate was made from
     #: For a model that is split: its compiled parts in the worker, once they have been looked for.
     _parts: Sequence[Compiled] | None = field(default=None, init=False)
+    _why_no_parts: str | None = field(default=None, init=False)
     #: For the candidates that left their probes to the server: finds the earlier stage that a failure is due to.
     _rechecks: dict[str, Callable[[], Candidate | None]] = field(default_factory=dict, init=False)
 
@@ -176,10 +178,10 @@ class CandidateMaker:
         if self._parts:
             return replace(job, parts=self._parts), attempts
         others = [attempt for attempt in attempts if attempt not in splits]
-        if not is_named:
-            return job, others
         first = splits[0].candidate
-        reason = first.reason or "the model calls no torch module that can be compiled"
+        if not (is_named or (self._why_no_parts and first.precision == "fp32")):
+            return job, others
+        reason = first.reason or self._why_no_parts or "the model calls no torch module that can be compiled"
         return job, [*others, Attempt(replace(first, status="skipped", reason=reason))]
 
     def _build_parts(self, job: Job, backend: Backend, *, is_named: bool) -> Sequence[Compiled]:
@@ -189,7 +191,9 @@ class CandidateMaker:
         candidates = self.progress.result.candidates
         converts_whole = any(candidate.sound and candidate.backend == parts_backend for candidate in candidates)
         needed = is_named or not converts_whole
-        parts = worker.hold(split.build, job, self.options, parts_backend, self.cache, needed=needed).there
+        found = worker.hold(split.build, job, self.options, parts_backend, self.cache, needed=needed).there
+        self._why_no_parts = worker.call(split.Split.why_none, found)
+        parts: Sequence[Compiled] = worker.hold(attrgetter("parts"), found).there
         if not worker.call(len, parts):
             return ()
         return parts

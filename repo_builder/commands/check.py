@@ -163,7 +163,7 @@ class _Adapted:
         by_name = {tensor.name: tensor for tensor in served}
         if set(names) <= by_name.keys():
             return {name: by_name[name] for name in names}
-        if self._signature.generates and by_name.keys() <= set(names):  # it was built with fewer optional fields
+        if self._signature.kind.is_decoupled and by_name.keys() <= set(names):  # it was built with fewer fields
             return by_name
         if len(names) != len(by_name):
             raise BuildError(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from repo_builder.accuracy.cases import CaseStore
@@ -26,35 +26,48 @@ _MOST = 48
 _COSINE = 0.99  # for a part in a lower precision, where the user's gate is of the whole alone
 
 
-def build(job: Job, options: BuildOptions, backend: str, cache: Cache, *, needed: bool) -> list[Compiled]:
+@dataclass
+class Split:
+    parts: list[Compiled] = field(default_factory=list)
+    stays_native: dict[str, str] = field(default_factory=dict)  # by module, why
+
+    def why_none(self) -> str | None:
+        """If modules were tried, and none became a part."""
+        if self.parts or not self.stays_native:
+            return None
+        return "no part could be compiled. " + " ".join(f"{name}: {why}." for name, why in self.stays_native.items())
+
+
+def build(job: Job, options: BuildOptions, backend: str, cache: Cache, *, needed: bool) -> Split:
     """Unless they are `needed`, only if the model file names them. Where one fails, those that it calls are tried."""
     if not sys.modules.get("torch"):
-        return []
+        return Split()
     from repo_builder.inspection.services import parts
 
     modules = parts.modules_in(job.network.loaded_model.model)
     stated = parts.stated(job.network.loaded_model, modules)
     if not modules or not (needed or stated):
-        return []
+        return Split()
     callees: dict[str | None, list[str]] = {None: stated or []}  # by caller, with the model itself as None
     if not stated:
         callees = parts.callees(job.network, job.gate, modules)
     options = _options_of_a_part(options, job.server, backend)
     tried: set[str] = set()
-    built: list[Compiled] = []
+    split = Split()
     waiting = callees.get(None, [])
-    while level := [name for name in dict.fromkeys(waiting) if name not in tried][: _MOST - len(built)]:
+    while level := [name for name in dict.fromkeys(waiting) if name not in tried][: _MOST - len(split.parts)]:
         records = parts.recorded(job.network, job.gate, {name: modules[name] for name in level})
         waiting = []
         for name in level:
             tried.add(name)
             part_job = replace(job, folder=job.scratch / "parts" / str(len(tried)))
             try:
-                built.append(_build_part(name, modules[name], records.pop(name, None), part_job, options, cache))
+                split.parts.append(_build_part(name, modules[name], records.pop(name, None), part_job, options, cache))
             except RepoBuilderError as error:
-                report(f"  {name} stays native: {brief(str(error), 200)}")
+                split.stays_native[name] = brief(str(error), 200).removesuffix(".")
+                report(f"  {name} stays native: {split.stays_native[name]}")
                 waiting += callees.get(name, [])
-    return built
+    return split
 
 
 def _build_part(

@@ -2,14 +2,36 @@
 
 import time
 import traceback
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from repo_builder.accuracy.gate import OR_A_RANGE, Gate, skip_advice
+from repo_builder.accuracy.rules import Rule, Sizes
 from repo_builder.backends import BACKENDS
-from repo_builder.conversion import doubts
+from repo_builder.conversion import doubts, refusing
+from repo_builder.conversion.refusing import BadRequest, Outcome
 from repo_builder.domain import Artifact, Candidate, StageCheck
 from repo_builder.errors import brief, describe
 from repo_builder.interfaces import Backend, ConversionError, Exported, Job, Runner
+
+
+@dataclass
+class _Loaded:
+    """An artifact that runs in this process."""
+
+    backend: Backend
+    artifact: Artifact
+    run: Runner = field(init=False)
+
+    def load(self) -> None:
+        assert self.backend.in_process.load
+        self.run, _ = self.backend.in_process.load(self.artifact, 1)
+
+    def confine(self, rules: Sequence[Rule]) -> None:
+        assert self.backend.making.confine
+        del self.run  # one copy of the weights at a time
+        self.backend.making.confine(self.artifact, rules)
+        self.load()
 
 
 def check(candidate: Candidate, job: Job, export: Exported, *, samples_only: bool) -> Candidate:
@@ -31,21 +53,22 @@ def _check_stages(candidate: Candidate, job: Job, export: Exported, *, samples_o
     assert artifact
     backend = BACKENDS[candidate.backend]
     cases = [case for case in gate.cases(gate.max_batch) if case.kind == "sample" or not samples_only]
+    cases = [case for case in cases if not case.may_refuse]  # those are among the bad requests
     verdicts: list[StageCheck] = []  # from the last stage to the first
     for stage, optimise in reversed(_stages(backend, artifact, job)):
-        assert backend.in_process.load
+        loaded = _Loaded(backend, replace(artifact, optimise=optimise))
         try:
-            run, _ = backend.in_process.load(replace(artifact, optimise=optimise), 1)
+            loaded.load()
         except Exception as error:
             traceback.print_exc()
             return candidate.failed(stage, f"it does not load: {summary(error)}")
-        verdict = gate.check(stage, run, cases)
+        verdict = gate.check(stage, loaded.run, cases)
         if not verdicts and not verdict.fault:
-            verdict = replace(verdict, fault=_fault_at_doubted_sizes(run, artifact, job, export))
-            candidate = replace(candidate, artifact=replace(artifact, seconds=_time(run, gate)))
+            verdict = _with_unusual_requests(verdict, loaded, job, export)
+            candidate = replace(candidate, artifact=replace(artifact, seconds=_time(loaded.run, gate)))
         verdicts.append(verdict)
         cases = [case for case in cases if case.kind == "sample" or case.id == verdict.failed_case]
-        del run  # one copy of the weights at a time
+        del loaded  # one copy of the weights at a time
     for verdict in reversed(verdicts):
         candidate = candidate.checked(verdict)
         if verdict.fault:
@@ -61,14 +84,37 @@ def _stages(backend: Backend, artifact: Artifact, job: Job) -> list[tuple[str, b
     return stages
 
 
-def _fault_at_doubted_sizes(run: Runner, artifact: Artifact, job: Job, export: Exported) -> str | None:
-    advice = skip_advice(["length"])
-    if not job.gate.reference.ranges:
-        advice += OR_A_RANGE
-    for fault in doubts.faults(run, job, export):
-        if fault.within or not artifact.confined:
-            return f"{fault.words}. {advice}"
-    return None
+def _with_unusual_requests(verdict: StageCheck, loaded: _Loaded, job: Job, export: Exported) -> StageCheck:
+    """Add the verdict on sizes that are in doubt, and on bad requests."""
+    doubted = doubts.examined(job, export)
+    for fault in doubts.faults(loaded.run, job.gate, export, doubted):
+        if fault.within or not loaded.artifact.confined:
+            advice = skip_advice(["length"])
+            if not job.gate.reference.ranges:
+                advice += OR_A_RANGE
+            return replace(verdict, fault=f"{fault.words}. {advice}")
+
+    wrong = _wrong_though_confined(loaded, refusing.bad_requests(job.gate, doubted), job)
+    if not wrong:
+        return verdict
+    first = wrong[0]
+    advice = skip_advice(dict.fromkeys(outcome.request.kind for outcome in wrong))
+    fault_words = f'probe "{first.request.title}": {first.fault}. {advice}'
+    return replace(verdict, fault=fault_words, failed_case=first.request.case_id)
+
+
+def _wrong_though_confined(loaded: _Loaded, requests: Sequence[BadRequest], job: Job) -> list[Outcome]:
+    """The requests that it still gets wrong, once it has been rewritten to refuse those that it can."""
+    making = loaded.backend.making
+    outcomes = refusing.outcomes(loaded.run, requests, job)
+    to_refuse = [outcome.request for outcome in outcomes if outcome.fault or (outcome.is_obscure and not job.base)]
+    if making.differs_on_a_gpu and job.server.device == "gpu":  # what it has just answered here says nothing of that
+        to_refuse += [outcome.request for outcome in outcomes if outcome.error is None]
+    if making.confine and (rules := refusing.rules_against(to_refuse, job)):
+        print("It is rewritten to give these errors:", *(rule.refusal for rule in rules), sep="\n  ")
+        loaded.confine(rules)
+        outcomes = refusing.outcomes(loaded.run, requests, job)
+    return [outcome for outcome in outcomes if outcome.fault]
 
 
 def confined(artifact: Artifact, backend: Backend, job: Job, export: Exported, *, derived: bool) -> Artifact:
@@ -84,7 +130,7 @@ def confined(artifact: Artifact, backend: Backend, job: Job, export: Exported, *
         return artifact
     if _is_right_beyond_the_ranges(run, job, export, derived=derived):
         return artifact
-    backend.making.confine(artifact, ranges)
+    backend.making.confine(artifact, list(map(Sizes.stated, ranges)))
     return replace(backend.making.describe(job), confined=True)
 
 
@@ -93,9 +139,10 @@ def _is_right_beyond_the_ranges(run: Runner, job: Job, export: Exported, *, deri
     if gate.lossy and not derived and job.network.decisions.varying:  # its gate does not judge the values of probes
         return False
     beyond = [case for case in gate.cases(gate.max_batch) if gate.reference.is_beyond(case.shapes)]
+    beyond = [case for case in beyond if not case.may_refuse]
     if gate.check("exported", run, beyond).fault:
         return False
-    return all(fault.within for fault in doubts.faults(run, job, export))
+    return all(fault.within for fault in doubts.faults(run, gate, export, doubts.examined(job, export)))
 
 
 def _time(run: Runner, gate: Gate) -> float:

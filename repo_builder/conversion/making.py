@@ -178,7 +178,7 @@ def _key(attempt: Attempt, job: Job) -> str:
         job.file and candidate_hashes(job.file),
         job.base and [files.hashes(job.base.folder), job.base.optimise],
         job.signature,
-        [(case.id, case.shapes) for case in reference.cases],
+        [(case.id, case.shapes) for case in reference.all_cases],
         reference.ranges and (reference.ranges, gate.options.limits(), gate.options.skip_probes),
         job.precision != "fp32" and (gate.options.limits(), job.options.max_fallback_ratio),
         any(spec.dtype == "object" for spec in job.signature.inputs) and job.options.request_limits,

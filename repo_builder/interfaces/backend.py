@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from repo_builder.accuracy.rules import Rule
 from repo_builder.domain import (
     Artifact,
-    Range,
     ServerInfo,
     ServingConfig,
     Settings,
@@ -69,8 +69,9 @@ class Making:
     describe: Callable[[Job], Artifact] = lambda job: Artifact(job.folder, job.signature.inputs, job.signature.outputs)
     #: What decides its files beside the model, the route and the gate.
     key: Callable[[Job], object] = lambda _: None
-    #: Rewrites the artifact in this folder so that it refuses sizes outside these ranges, with `Range.refusal`.
-    confine: Callable[[Artifact, Sequence[Range]], None] | None = None
+    #: Rewrites the artifact in this folder so that it refuses a request that breaks one of these rules.
+    confine: Callable[[Artifact, Sequence[Rule]], None] | None = None
+    differs_on_a_gpu: bool = False  # its kernels there may treat NaN or an empty tensor unlike those that were checked
     converts_alone: bool = False  # other conversions would disturb it
     of_parts: str | None = None  # the backend that builds its parts, wherever that cannot take the whole model
     instead_of: str | None = None  # unless it is asked for, it is tried only if that backend has nothing sound

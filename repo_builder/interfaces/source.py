@@ -46,6 +46,7 @@ class Source:
     #: the signature's tensors in order, "callable" is a NativeModel, a Recipe or a TextGenerator, "trees" is a Trees,
     #: "parts" is the name of the candidate to take of each of the job's parts, "writer" and "hub writer" are a
     #: TextGenerator, and "folder" is an AdoptedFolder with how to configure it.
+    #: An ONNX model may have further outputs, named "refused: WHY". It refuses a request for which one of them is true.
     exports: Mapping[str, tuple[Route, ...]]
     suffixes: tuple[str, ...] = ()  # of the files that --model accepts
     #: Loads what a Path or name holds, for any source to open. None if it is not this source's to load.
@@ -64,6 +65,7 @@ class Source:
     forks: bool = True  # False if its framework is known not to work after a fork
     weights: Callable[[Any], Weights] = lambda _: Weights()
     tensors: str = "numpy"  # or "torch": what the model is called with
+    checks_operands: bool = False  # whether its operators raise on a negative index, or on an integer divisor of 0
     text_lists: bool = False  # whether a list of strings is data even if no sample changes it
     #: By form, how to read a --candidate file, which may stand for a model of any source.
     from_file: Mapping[str, Callable[[Job], Exported]] = field(default_factory=dict)

@@ -1,9 +1,7 @@
 """How a model is talked to: by the gate's last stage, and by the load that times it."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
-from repo_builder.accuracy import nan
 from repo_builder.accuracy.gate import Gate, Judge, Opinion, UserCheck
 from repo_builder.domain import Case, Signature, StageCheck
 from repo_builder.interfaces import Kind, Served
@@ -37,14 +35,12 @@ def check_served(gate: Gate, model: Served, cases: Sequence[Case], max_batch: in
         return judge.verdict(merged)
     judge.replay(model, cases)
     judge.ask_user()
+    judge.check_refusals(model)
     merged = None
     if not judge.fault:
         answered = [case for case in cases if case.id not in judge.refused]
         merged = kind.check_merged(judge, model, answered, max_batch)
-    check = judge.verdict(merged)
-    if check.fault:
-        return check
-    return replace(check, nan_note=nan.note_on(gate, model))
+    return judge.verdict(merged)
 
 
 def replay(gate: Gate, model: Served) -> StageCheck:

@@ -65,7 +65,10 @@ class Part:
         form, tensors = taken_apart((args, kwargs))
         if not self._is_checked(form, [tuple(tensor.shape) or (1,) for tensor in tensors]):
             return self._native(*args, **kwargs)
-        answers = self._run_in_batches([np.ascontiguousarray(tensor.detach().numpy()) for tensor in tensors])
+        try:
+            answers = self._run_in_batches([np.ascontiguousarray(tensor.detach().numpy()) for tensor in tensors])
+        except Exception:  # the graph has refused it. The module then answers, or raises what its caller expects.
+            return self._native(*args, **kwargs)
         # A scalar has travelled with one axis, and one value a row with two.
         shaped = (answer.reshape(answer.shape[:rank]) for answer, rank in zip(answers, self._ranks, strict=True))
         return put_together(self.result, list(map(torch.from_numpy, shaped)))

@@ -57,7 +57,7 @@ def test_a_trace_in_bf16_is_watched_even_when_it_is_asked_for_by_name():
 
 
 @pytest.mark.builds
-def test_nan_that_becomes_an_ordinary_number_is_reported_and_a_flag_makes_it_count():
+def test_nan_that_becomes_an_ordinary_number_is_refused_and_a_flag_asks_for_the_native_answer():
     nodes = [
         onnx.helper.make_node("Greater", ["x", "zero"], ["positive"]),
         onnx.helper.make_node("Where", ["positive", "x", "zero"], ["y"]),
@@ -69,10 +69,13 @@ def test_nan_that_becomes_an_ordinary_number_is_reported_and_a_flag_makes_it_cou
     flags = ["--candidate", "relu.onnx", "--only", "onnx-file-relu", UNPROBED]
     run = build_cli(model, *flags)
     assert run.code == 0
-    assert any("turns NaN" in note and "--check-nan" in note for note in run.json["notes"])
+    with serve() as server, repo_builder.connect(server.grpc_url, "m") as served:
+        with pytest.raises(repo_builder.RepoBuilderError, match="x holds NaN"):
+            served(np.array([[1, np.nan, 2]], np.float32))
+        np.testing.assert_array_equal(served(np.array([[1, -1, 2]], np.float32)), [[1, 0, 2]])
     run = build_cli(model, *flags, "--check-nan")
     assert run.code == 1
-    assert "expected nan. Leaving out --check-nan would accept it" in run.candidates["onnx-file-relu"]["reason"]
+    assert "expected nan. --skip-probes nan would accept it" in run.candidates["onnx-file-relu"]["reason"]
 
 
 @pytest.mark.builds

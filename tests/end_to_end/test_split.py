@@ -1,6 +1,7 @@
 """A model that no exporter takes whole, as compiled parts around its own code."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -96,6 +97,14 @@ def test_a_split_is_tried_unasked_and_in_int8_under_a_stated_gate():
     )
 
 
+@pytest.mark.builds
+def test_where_no_part_compiles_the_result_says_why_for_each():
+    text = DYNAMIC.replace("self.layer(x) * gain", "self.layer(torch.special.i0e(x)) * gain")
+    run = build_cli(write("m.py", text + "def get_parts(): return ['finder', 'reader']"), *QUICK)
+    reason = run.candidates["split-fp32"]["reason"]
+    assert re.fullmatch(r"no part could be compiled\. finder: .+\. reader: .+\.", reason)
+
+
 def test_a_part_that_is_not_in_the_model_is_named():
     run = build_cli(write("m.py", DYNAMIC + "def get_parts(): return ['writer']"), *QUICK, "--backends=split")
     assert (run.code, "gives writer, which is no module" in run.json["error"]) == (2, True)
@@ -121,3 +130,18 @@ def test_a_call_outside_what_was_checked_runs_natively(shapes, keywords, compile
     part.attach(lambda arrays: [-arrays[0]])
     given = list(map(torch.ones, shapes))
     torch.testing.assert_close(module(*given, **keywords), -given[0] if compiled else torch.add(*given, **keywords))
+
+
+@pytest.mark.unit
+def test_a_call_that_the_graph_refuses_gets_the_modules_own_answer_or_exception():
+    def refuse(_):
+        raise RuntimeError("refused: ids holds a negative index")
+
+    module, ids = torch.nn.Embedding(3, 2), torch.tensor([1, 2])
+    expected = module(ids)
+    part = Part(module, taken_apart(((ids,), {}))[0], taken_apart(expected)[0])
+    part.inputs = {"ids": ((1,), (4,))}
+    part.attach(refuse)
+    torch.testing.assert_close(module(ids), expected)
+    with pytest.raises(IndexError):
+        module(-ids)

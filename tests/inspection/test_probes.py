@@ -110,6 +110,7 @@ UNSAFE = {
     "rows are added": ("return np.tile(x, (2, 1))", ROWS, "axis 0 of output__0 is not the batch"),
     "one output is transposed": ("return x, x.T", "[rng.random((4, 4))]", "axis 0 of output__1 is not the batch"),
     "a scalar result": ("return x, x.sum()", ROWS, "output__1 is a scalar"),
+    "a check that another row passes": ("assert x.any(); return x", ROWS, "alone, and answers it beside another row"),
     "small batches only": ("assert len(x) < 4; return x", ROWS, "rejects a batch of 4"),
 }
 

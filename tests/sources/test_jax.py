@@ -37,3 +37,17 @@ def test_a_flax_module_is_served_and_cached():
     with serve() as server, repo_builder.connect(server.grpc_url, "m") as served:
         np.testing.assert_allclose(served(np.ones((5, 3), "float32")), np.full((5, 2), 7))
     assert build_cli("m.py", "--batch-sizes=1,2").json["unchanged"]
+
+
+def test_a_callback_that_could_raise_fails_the_graph(convert):
+    text = """
+    import jax, numpy as np
+    def check(x): assert not np.any(np.abs(x - 71.3) < 1e-3)
+    def model(x):
+        jax.debug.callback(check, x)
+        return jax.numpy.tanh(x)
+    def get_model(): return model
+    def get_dataloader(): return [np.ones((2, 3), "float32")]
+    """
+    _, candidates = convert(write("checked.py", text), batch_sizes="1,2")
+    assert "may raise an error, which ONNX would lose" in candidates["onnx-fp32"].reason

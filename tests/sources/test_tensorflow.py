@@ -4,9 +4,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import build_cli, serve
+from helpers import build_cli, serve, write
 
 import repo_builder
+from repo_builder.backends import BACKENDS
 
 FILE = Path(__file__).with_name("models") / "tensorflow_models.py"
 QUICK, SLOW = ["h5 file", "saved model", "function", "plain function"], ["loaded saved model", "subclass", "two inputs"]
@@ -32,3 +33,23 @@ def test_a_keras_file_is_served_and_cached():
     with serve() as server, repo_builder.connect(server.grpc_url, "m") as served:
         np.testing.assert_allclose(served(input=np.load("x.npy")), np.load("y.npy"), atol=1e-6)
     assert build_cli("m.keras", "--dataloader", "x.npy").json["unchanged"]
+
+
+def test_assertions_and_negative_indices_are_refused_by_the_graph_too(convert):
+    text = """
+    import numpy as np, tensorflow as tf
+    table = tf.Variable(np.arange(9, dtype="float32"))
+    @tf.function
+    def model(x, ids):
+        tf.debugging.assert_greater(tf.abs(x - 71.3), 1e-3)
+        tf.Assert(tf.reduce_min(tf.abs(x - 12.5)) > 1e-3, [x])
+        return x + tf.gather(table, ids)
+    def get_model(): return model
+    def get_dataloader(): return [(np.ones((n, 3), "float32"), np.full((n, 3), n)) for n in (1, 2)]
+    """
+    candidate = convert(write("checked.py", text), batch_sizes="1,2")[1]["onnx-fp32"]
+    assert candidate.passing, candidate.reason
+    run, _ = BACKENDS["onnx"].in_process.load(candidate.artifact, 1)
+    for value, index in ((71.3, 1), (12.5, 1), (1.0, -1)):
+        with pytest.raises(Exception, match="refused: "):
+            run({"x": np.full((1, 3), value, "float32"), "ids": np.full((1, 3), index)})

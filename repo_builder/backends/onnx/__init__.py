@@ -335,12 +335,13 @@ BACKEND = Backend(
     takes="onnx",
     served_as=_served_as,
     making=Making(
-        write_files=later(f"{__name__}.graphs:save"),
+        write_files=later(f"{__name__}.exported:save"),
         derived=(*_OTHER_SETTINGS, *_IN_TF32, *_LOWERED, *_FUSED, *_RAGGED, *_PACKED),
         describe=_describe,
         # int8 is laid out differently for a GPU
         key=lambda job: (job.server.device, job.gate.reference.padding, job.gate.reference.marks),
-        confine=later(f"{__name__}.graphs:confine"),
+        confine=later(f"{__name__}.refusals:confine"),
+        differs_on_a_gpu=True,
     ),
     limits=Limits(unsupported=r"com\.microsoft:\S+ is not a registered function/op", dtypes=DTYPES | {"object"}),
     on_server=OnServer(faults=_faults, bounded=_is_bounded, instance_bytes=100 << 20),

@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from repo_builder.backends.onnx import FILE, MAX_IR, MAX_OPSET
-from repo_builder.domain import Artifact, Range, Signature, TensorSpec
+from repo_builder.domain import Signature, TensorSpec
 from repo_builder.interfaces import ConversionError, Job
 from repo_builder.runtime.onnx_session import graph_file
 from repo_builder.runtime.structure import Array, tensors
@@ -173,19 +173,6 @@ def _check_open_axes(graph_input: ir.Value, spec: TensorSpec) -> None:
             raise ConversionError(f"the graph fixes axis {axis} of {spec.name}, on which the model takes other sizes")
 
 
-def confine(artifact: Artifact, ranges: Sequence[Range]) -> None:
-    """Rewrite the artifact's graph so that it fails on a size outside these ranges."""
-
-    def check_sizes(model: ir.Model) -> None:
-        inputs = {value.name: value for value in model.graph.inputs}
-        add = Nodes("range")
-        for name in dict.fromkeys(limit.name for limit in ranges):
-            _check_first(add, inputs[name], [limit for limit in ranges if limit.name == name])
-        model.graph.insert_before(model.graph[0], add.nodes)
-
-    rewrite(artifact.folder / FILE, check_sizes)
-
-
 def rewrite(path: Path, change: Callable[[ir.Model], None]) -> None:
     """Replace a graph's file, which may be a link to the cache's copy."""
     model = ir.external_data.load_to_model(ir.load(graph_file(path)))
@@ -195,20 +182,6 @@ def rewrite(path: Path, change: Callable[[ir.Model], None]) -> None:
     else:
         path.unlink()
     write(model, path)
-
-
-def _check_first(add: Nodes, graph_input: ir.Value, ranges: Sequence[Range]) -> None:
-    """Have all that reads this input read a copy, which depends on the checks."""
-    uses = list(graph_input.uses())
-    checked = graph_input
-    for limit in ranges:
-        size = add.size(graph_input, limit.axis)
-        outside = add("Or", add("Less", size, [limit.low]), add("Greater", size, [limit.high]))
-        checked = add("Expand", checked, add.one_unless(outside, limit.refusal))
-    checked.type = graph_input.type
-    checked.shape = graph_input.shape
-    for node, position in uses:
-        node.replace_input_with(position, checked)
 
 
 def write(model: ir.Model, path: Path) -> None:

@@ -222,10 +222,11 @@ class NativeAnswers:
             self.refused.append(Refused(probe, lost.reason))
 
     def further(self, inputs: Sequence[Arrays]) -> list[tuple[Arrays, dict[str, float]] | None]:
-        """For the sizes that an exporter calls into doubt."""
+        """For the sizes that an exporter calls into doubt. One that the model refuses has an empty answer."""
         probes = [Probe("length", f"doubt {number}", item) for number, item in enumerate(inputs)]
         afresh = replace(self, dropped={}, not_taken=set(), refused=[], odd=[], unstable=[])
         answers = {item.title: (item.answer, item.noise) for item in afresh.examine(probes)}
+        answers |= {item.probe.title: ({}, {}) for item in afresh.refused}
         return [answers.get(probe.title) for probe in probes]
 
     def check_shapes(self, axes: Sequence[Axis], tried: Sequence[Answered]) -> None:

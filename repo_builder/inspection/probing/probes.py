@@ -85,10 +85,13 @@ def nan_probes(samples: Sequence[Sample], axes: Sequence[Axis], thorough: bool) 
     ways = [
         Change("nan", "holding one NaN", changes.one_value(rng, np.nan)),
         Change("nan", "all NaN", partial(np.multiply, np.nan)),
+        Change("nan", "starting with NaN", partial(changes.at_place, 0, np.nan)),
+        Change("nan", "ending with NaN", partial(changes.at_place, -1, np.nan)),
     ]
     if thorough:
-        ways.append(Change("nan", "starting with NaN", partial(changes.at_place, 0, np.nan)))
-        ways.append(Change("nan", "ending with NaN", partial(changes.at_place, -1, np.nan)))
+        ways += [
+            Change("nan", f"holding NaN at a {nth} place", changes.one_value(rng, np.nan)) for nth in ("2nd", "3rd")
+        ]
     return _of_floats(ways, samples, axes, thorough)
 
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from repo_builder.accuracy import sides
 from repo_builder.accuracy.axes import Axis, parts, resize
-from repo_builder.accuracy.sides import Decision, Decisions, Formula
+from repo_builder.accuracy.sides import Condition, Decision, Decisions, Formula
 from repo_builder.inspection.loading.samples import Sample
 from repo_builder.inspection.loading.snapshot import Snapshot
 from repo_builder.inspection.probing.native_answers import NativeAnswers, is_refusal
@@ -93,6 +93,8 @@ class SizeSearch:
         self._on_values: list[set[str]] = []  # for each run, the places that read the inputs' values
         self._caught_places: set[str] = set()
         self._kept_places: set[str] = set()
+        self._conditions: dict[str, Condition] = {}  # by place, those on which the model raises
+        self._can_fail: set[str] = set()  # the places of those that a request is not known to keep
         self._followed: set[_Key] = set()
         self._revealed: collections.Counter[str] = collections.Counter()  # by place
         self._moved: set[_Key] = set()  # the decisions whose sizes have been seen to change
@@ -157,6 +159,7 @@ class SizeSearch:
     def _record(self, decisions: Sequence[Decision]) -> _Trace:
         """Take note of one run, and return its decisions on sizes."""
         self._runs_left -= 1
+        decisions = [decision for decision in decisions if self._is_searched(decision)]
         self._on_values.append({decision.place for decision in decisions if not decision.formula})
         self._kept_places |= {decision.place for decision in decisions if decision.kept}
         self._caught_places |= {decision.place for decision in decisions if decision.caught}
@@ -170,6 +173,16 @@ class SizeSearch:
                 trace[_Key(decision.place, decision.formula, repeat)] = decision
                 repeats[decision.place, decision.formula] += 1
         return trace
+
+    def _is_searched(self, decision: Decision) -> bool:
+        """Take note of a condition. Only for a plain test of sizes can the search show that no request fails it."""
+        if not decision.condition:
+            return True
+        self._conditions[decision.place] = decision.condition
+        if decision.formula and decision.formula[0] == "ne":
+            return True
+        self._can_fail.add(decision.place)
+        return False
 
     def _follow(self, trace: _Trace, within: bool) -> _Trace:
         """Take on its new decisions, unless their place has revealed too many, and return those that are followed."""
@@ -275,6 +288,8 @@ class SizeSearch:
     def _for_a_condition(self, key: _Key, line: _Line, sizes: Array, outcomes: Array) -> list[int]:
         """The sizes at which to look for the sides that too few probes show."""
         wanted = []
+        if len(np.unique(outcomes)) > 1:
+            self._can_fail.add(key.place)
         for outcome in np.unique(outcomes).tolist():
             side = self._sides.get((key, outcome))
             if side and side.shown:
@@ -335,12 +350,19 @@ class SizeSearch:
             for place in sorted(set().union(*self._on_values))
         }
         side_counts = collections.Counter(key for key, _ in self._sides)
+        needed = {place for place in self._conditions if place in self._can_fail or place in self._unsettled}
+        if self._runs_left <= 0:  # not every axis has been searched
+            needed = set(self._conditions)
         return Decisions(
             explored=bool(self._on_values),
             on_values=on_values,
             caught=caught,
             varying=frozenset(key.place for key, count in side_counts.items() if count > 1),
             unsettled={place: within for place, within in self._unsettled.items() if place not in self._kept_places},
+            conditions=tuple(self._conditions[place] for place in sorted(needed)),
+            idle_conditions=frozenset(
+                condition for place, condition in self._conditions.items() if place not in needed
+            ),
         )
 
 

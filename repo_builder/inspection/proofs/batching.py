@@ -9,9 +9,10 @@ from repo_builder.accuracy.axes import Axis
 from repo_builder.accuracy.compare import Tolerance, compare
 from repo_builder.domain import count
 from repo_builder.inspection.loading.samples import label_rows
+from repo_builder.inspection.probing import refused
 from repo_builder.inspection.probing.native_answers import Answered, NativeAnswers
 from repo_builder.options import BuildOptions
-from repo_builder.runtime.rows import join, take_rows
+from repo_builder.runtime.rows import join, shared_rows, take_rows
 from repo_builder.runtime.structure import Arrays, has_lists, tensors
 from repo_builder.worker.forks import Lost
 
@@ -134,6 +135,7 @@ def prove_batching(
         for outcome in outcomes
         if outcome.answered and not any(part.kind in wanted.skipped_probes for part in outcome.merge.parts)
     ]
+    fault = fault or _refusal_hidden(answers, singles, wanted.max_batch)
     if fault:  # one request may still hold several rows, so these stay as cases
         requests = [item for item in merged if item.rows <= wanted.max_batch]
         return Proof(0, fault, answers.samples, answers.stable(answers.with_noise(requests)))
@@ -245,11 +247,30 @@ def _limit(outcomes: Sequence[_Outcome], sizes: Sequence[int], wanted: Wanted, c
     return limit, first_fault
 
 
+def _refusal_hidden(answers: NativeAnswers, singles: Sequence[Answered], max_batch: int) -> str | None:
+    """A test of the whole batch, such as `assert mask.any()`, lets a bad request through in good company."""
+    partners = {_row_shapes(single.inputs): single for single in singles}
+    merges = {}
+    for item in refused.telling(answers.refused, thorough=answers.thorough):
+        inputs = item.probe.inputs
+        partner = partners.get(_row_shapes(inputs))
+        if partner and 0 < (shared_rows(inputs) or 0) < max_batch:
+            merges[item.probe.title] = join([partner.inputs, inputs])
+    for title, answer in zip(merges, answers.ask(list(merges.values())), strict=True):
+        if not isinstance(answer, Lost):
+            return f"rows affect each other: the model refuses {title} alone, and answers it beside another row"
+    return None
+
+
+def _row_shapes(inputs: Arrays) -> tuple[object, ...]:
+    return tuple((name, array.shape[1:]) for name, array in inputs.items())
+
+
 def _by_shape(items: Sequence[Answered]) -> list[list[Answered]]:
     """Group what Triton could merge, largest group first."""
     groups: dict[tuple[object, ...], list[Answered]] = {}
     for item in items:
-        groups.setdefault(tuple((name, array.shape[1:]) for name, array in item.inputs.items()), []).append(item)
+        groups.setdefault(_row_shapes(item.inputs), []).append(item)
     return sorted(groups.values(), key=len, reverse=True)
 
 

@@ -94,15 +94,28 @@ def export(job: Job) -> Exported:
     outputs = [
         (g.cast(value, spec.dtype), spec.dtype) for value, spec in zip(results, job.signature.outputs, strict=True)
     ]
-    return Exported(g.model(inputs, outputs))
+    return Exported(g.model(inputs, outputs), facts={"indexes_safely": True})  # JAX clamps every index
 
 
 def _is_literal(atom: Var | Literal) -> bool:
     return hasattr(atom, "val")
 
 
+def _may_raise(equation: JaxprEqn) -> bool:
+    """A check, or a call of Python code, has an effect and no result that anything needs. So has a print."""
+    if not equation.effects:
+        return False
+    inner = [one for jaxpr in jax.extend.core.jaxprs_in_params(equation.params) for one in jaxpr.eqns]
+    if inner:
+        return any(map(_may_raise, inner))
+    return bool(equation.primitive.name != "debug_print")
+
+
 def _needed(jaxpr: Jaxpr) -> list[JaxprEqn]:
     """The equations that its results depend on, in order. Flax leaves its random keys in, unused."""
+    for equation in jaxpr.eqns:
+        if _may_raise(equation):
+            raise ConversionError(f"JAX's `{equation.primitive.name}` may raise an error, which ONNX would lose")
     needed = {atom for atom in jaxpr.outvars if not _is_literal(atom)}
     equations = []
     for equation in reversed(jaxpr.eqns):

@@ -61,6 +61,7 @@ SOURCE = Source(
     claim=_claim,
     identity=later(f"{__name__}.exports:identity"),
     forks=False,
+    checks_operands=True,
     weights=later(f"{__name__}.models:weights"),
     text_lists=True,
 )

@@ -12,6 +12,8 @@ from repo_builder.runtime import structure
 from repo_builder.runtime.frameworks import SavedModel
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.structure import Arrays, Node
+from repo_builder.sources import flags
+from repo_builder.sources.tensorflow import assertions
 from repo_builder.system import extras, files
 
 _OPSET = 18  # the newest that tf2onnx writes
@@ -55,8 +57,11 @@ def to_onnx(job: Job) -> Exported:
         outputs = {node["name"]: value for node, value, _ in leaves}
         return [outputs[spec.name] for spec in job.signature.outputs]
 
-    model, _ = tf2onnx.convert.from_function(tf.function(flat), list(specs.values()), opset=_OPSET)
-    return Exported(ir.from_proto(model))
+    function, refusals = assertions.as_flags(tf.function(flat), list(specs.values()))
+    proto, _ = tf2onnx.convert.from_function(function, list(specs.values()), opset=_OPSET)
+    model = ir.from_proto(proto)
+    flags.name(model, refusals)
+    return Exported(model)
 
 
 def saved(job: Job) -> Exported:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 
+from repo_builder.accuracy.sides import Condition
 from repo_builder.worker.user_code import is_users, nodes_in
 
 # What an operator raises for some values and not for others, as a lookup out of range or a singular matrix does.
@@ -29,8 +30,10 @@ def callers(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def place_of(frame: FrameType) -> str:
-    filename = frame.f_code.co_filename
-    line = frame.f_lineno
+    return _place(frame.f_code.co_filename, frame.f_lineno)
+
+
+def _place(filename: str, line: int) -> str:
     return f"{Path(filename).name}:{line} (`{linecache.getline(filename, line).strip()[:60]}`)"
 
 
@@ -41,7 +44,62 @@ def is_guard(frame: FrameType) -> bool:
 
 def only_guards(frame: FrameType) -> bool:
     """Whether this line can only warn, or raise all the way out of the model."""
-    return is_guard(frame) and not any(map(_would_go_on, callers(frame)))
+    return is_guard(frame) and not is_caught(frame)
+
+
+def is_caught(frame: FrameType) -> bool:
+    """Whether the model might go on after this line had raised."""
+    return any(map(_would_go_on, callers(frame)))
+
+
+def raises(frame: FrameType) -> bool:
+    """Whether this line is the test of an `assert`, or of an `if` that only raises."""
+    return frame.f_lineno in _raising_lines(frame.f_code.co_filename)
+
+
+def only_raises(statement: ast.If) -> bool:
+    return not statement.orelse and _always_raises(statement.body)
+
+
+def is_torchs(frame: FrameType) -> bool:
+    """The code that torch generates for an exported program is the model's own."""
+    is_generated = frame.f_code.co_filename.startswith("<")
+    return not is_generated and str(frame.f_globals.get("__name__")).partition(".")[0] == "torch"
+
+
+def condition_at(frame: FrameType) -> Condition:
+    """The one that this line tests, or hands to a function such as `torch._check`."""
+    file = frame.f_code.co_filename
+    if file.startswith("<"):  # such code gets another name each time that it is generated
+        return Condition("", 0, "a check of the exported program", "it fails a check of the exported program")
+    statement = _raising_lines(file).get(frame.f_lineno)
+    line = statement.lineno if statement else frame.f_lineno
+    place = _place(file, line)
+    if statement and (message := _message(statement)):
+        return Condition(file, line, place, f"{message} ({Path(file).name}:{line})")
+    return Condition(file, line, place, f"it fails the check at {place}")
+
+
+def _message(statement: ast.Assert | ast.If) -> str | None:
+    """What it raises, if that is plain text."""
+    message = statement.msg if isinstance(statement, ast.Assert) else None
+    if isinstance(statement, ast.If):
+        last = statement.body[-1]
+        if isinstance(last, ast.Raise) and isinstance(last.exc, ast.Call) and last.exc.args:
+            message = last.exc.args[0]
+    if isinstance(message, ast.Constant) and isinstance(message.value, str):
+        return message.value[:200]
+    return None
+
+
+@functools.cache
+def _raising_lines(filename: str) -> dict[int, ast.Assert | ast.If]:
+    """The lines of every condition that can only raise, each with its statement."""
+    lines = {}
+    for node in nodes_in(filename):
+        if isinstance(node, ast.Assert) or (isinstance(node, ast.If) and only_raises(node)):
+            lines.update(dict.fromkeys([node.lineno, *_lines(node.test, node.test)], node))
+    return lines
 
 
 def _would_go_on(caller: FrameType) -> bool:

@@ -158,6 +158,7 @@ SOURCE = Source(
     },
     weights=_weights,
     tensors="torch",
+    checks_operands=True,
     decisions=later(f"{__package__}.tracing:decisions_on"),
     follow=later(f"{__package__}.flows:follow"),
     other_rounding=later(f"{__package__}.rounding:otherwise"),

@@ -5,15 +5,18 @@ import inspect
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+import onnxscript
 import torch
 
 from repo_builder.domain import TensorSpec
-from repo_builder.interfaces import Exported, Job
+from repo_builder.interfaces import ConversionError, Exported, Job
 from repo_builder.runtime.structure import tensors
-from repo_builder.sources.torch import to_program, tracing
+from repo_builder.sources import flags
+from repo_builder.sources.torch import conditions, raises, to_program, tracing
 from repo_builder.sources.torch.flat_module import example_tensors, flat_module
 
 OPSET = 20  # the newest that the legacy exporter and TensorRT 10.5 both know
@@ -21,18 +24,35 @@ OPSET = 20  # the newest that the legacy exporter and TensorRT 10.5 both know
 
 def dynamo(job: Job, *, optimise: bool = True) -> Exported:
     torch.backends.mha.set_fastpath_enabled(False)  # the fused attention kernels have no ONNX form
-    with torch.no_grad():
+    wrapper = _in_float32(job)
+    faults = conditions.Faults(wrapper)
+    with torch.no_grad(), conditions.carrying(wrapper, job.network.decisions, faults.refuse) as carrier:
         program = torch.onnx.export(
-            _in_float32(job),
+            wrapper,
             example_tensors(job),
             dynamo=True,
             dynamic_shapes=to_program.dynamic_shapes(job),
             opset_version=OPSET,
             optimize=optimise,
+            custom_translation_table={torch.ops.aten.one_hot.default: _one_hot},
         )
     assert program is not None
     assert program.exported_program is not None
-    return replace(to_program.with_doubts(program.model, program.exported_program, job), optimise=optimise)
+    if len(program.model.graph.outputs) < len(job.signature.outputs) + len(faults.by_refusal):
+        raise ConversionError("the exporter lost the conditions on which the model raises")
+    flags.name(program.model, list(faults.by_refusal))
+    exported = carrier.with_verdict(to_program.with_doubts(program.model, program.exported_program, job))
+    return replace(exported, optimise=optimise)
+
+
+def _one_hot(classes: ir.Value, num_classes: int = -1) -> ir.Value:
+    """The exporter's own form is a comparison, in which nothing shows that a class can be out of range."""
+    op: Any = onnxscript.opset18
+    depth = op.Constant(value_int=num_classes)
+    if num_classes < 0:
+        depth = op.Add(op.ReduceMax(classes, keepdims=0), op.Constant(value_int=1))
+    encoded: ir.Value = op.OneHot(classes, depth, op.Constant(value_ints=[0, 1]))
+    return encoded
 
 
 def _in_float32(job: Job, *, script: bool = False) -> torch.nn.Module:
@@ -68,14 +88,19 @@ def legacy(job: Job, *, script: bool = False, wrapper: torch.nn.Module | None = 
         opset_version=OPSET,
     )
     if script:
+        refusals = raises.as_flags(wrapper)
         with torch.no_grad():
             export()
         exported = Exported()
     else:
-        with torch.no_grad(), tracing.watching(wrapper) as decisions:
+        faults = conditions.Faults(wrapper)
+        carrying = conditions.carrying(wrapper, job.network.decisions, faults.refuse)
+        with torch.no_grad(), carrying as carrier, tracing.watching(wrapper) as decisions:
             export()
-        exported = tracing.exported(job, None, decisions)
+        refusals = list(faults.by_refusal)
+        exported = carrier.with_verdict(tracing.exported(job, None, decisions))
     model = ir.load(path)
+    flags.name(model, refusals)
     pruned = _restore_inputs(model.graph, inputs)
     notes = [f"The exporter pruned the input {name}; it was put back, and is ignored." for name in pruned]
     return replace(exported, content=model, notes=(*exported.notes, *notes))

@@ -3,7 +3,7 @@
 import torch
 
 from repo_builder.interfaces import Exported, Job
-from repo_builder.sources.torch import assumptions
+from repo_builder.sources.torch import assumptions, conditions
 from repo_builder.sources.torch.flat_module import example_tensors, flat_module
 
 
@@ -14,9 +14,14 @@ def dynamic_shapes(job: Job) -> list[dict[int, object]]:
 
 def exported(job: Job) -> Exported:
     torch.backends.mha.set_fastpath_enabled(False)  # it decides on the values of masks
-    with torch.no_grad():
-        program = torch.export.export(flat_module(job), example_tensors(job), dynamic_shapes=dynamic_shapes(job))
-    return with_doubts(program, program, job)
+    wrapper = flat_module(job)
+    with torch.no_grad(), conditions.carrying(wrapper, job.network.decisions, _assert_not) as carrier:
+        program = torch.export.export(wrapper, example_tensors(job), dynamic_shapes=dynamic_shapes(job))
+    return carrier.with_verdict(with_doubts(program, program, job))
+
+
+def _assert_not(fault: torch.Tensor, refusal: str) -> None:
+    torch.ops.aten._assert_async.msg(fault.logical_not(), refusal)
 
 
 def with_doubts(content: object, program: torch.export.ExportedProgram, job: Job) -> Exported:

@@ -9,7 +9,7 @@ import torch
 from repo_builder.interfaces import ConversionError, Exported, Job
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.structure import Node, outline, tensors
-from repo_builder.sources.torch import tracing
+from repo_builder.sources.torch import conditions, tracing
 from repo_builder.sources.torch.flat_module import example_tensors, flat_module
 from repo_builder.sources.torch.scripted import parameters
 
@@ -26,10 +26,22 @@ def traced(job: Job) -> Exported:
 
 def _trace(job: Job, wrapper: torch.nn.Module) -> Exported:
     torch.backends.cudnn.allow_tf32 = False  # each convolution records it. TF32 would cost fp32 thirteen bits.
-    with torch.no_grad(), tracing.watching(wrapper) as decisions:
+    carrying = conditions.carrying(wrapper, job.network.decisions, _raise_in_a_trace)
+    with torch.no_grad(), carrying as carrier, tracing.watching(wrapper) as decisions:
         module = torch.jit.trace(wrapper, example_tensors(job), check_trace=False, strict=False)
     _follow_the_inputs_device(module.graph)
-    return tracing.exported(job, module, decisions)
+    return carrier.with_verdict(tracing.exported(job, module, decisions))
+
+
+def _raise_in_a_trace(fault: torch.Tensor, refusal: str) -> None:
+    """A trace keeps the branches of a scripted function that it calls."""
+    torch.jit.script(_raise_if)(fault, refusal)
+
+
+def _raise_if(fault: torch.Tensor, refusal: str) -> torch.Tensor:
+    if bool(fault):
+        raise ValueError(refusal)
+    return fault
 
 
 def _follow_the_inputs_device(graph: Any) -> None:

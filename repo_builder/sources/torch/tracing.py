@@ -5,7 +5,8 @@ such places alike. Here the tracer's graph tells them apart:
 
 - a value that comes from the inputs' *data* makes the trace unsafe, even if no probe takes the other path;
 - one that comes from their *sizes* is a formula, from which inspection finds a size on each of its sides;
-- one that only feeds a warning, or an exception that nothing catches, changes no answer.
+- one that only feeds a warning changes no answer;
+- one that only feeds an exception that nothing catches is a condition, which `conditions` carries into the export.
 """
 
 import collections
@@ -15,7 +16,7 @@ import functools
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import BuiltinFunctionType, FrameType
 from typing import Any
 from unittest import mock
@@ -27,7 +28,8 @@ from repo_builder.accuracy.sides import Decision, Formula
 from repo_builder.interfaces import Exported, Job
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.structure import Arrays, Node
-from repo_builder.sources.torch import guards
+from repo_builder.sources.torch import checks, guards
+from repo_builder.sources.torch.conditions import not_carried
 from repo_builder.sources.torch.origins import formula_of, origin_of, size_of
 from repo_builder.worker.user_code import user_modules
 
@@ -104,30 +106,64 @@ class _Watch:
     def warned(self, message: object, *_: object) -> None:
         """For a way out of the graph that is not watched."""
         frame = next(guards.callers(sys._getframe()), None)
-        if not self.busy and "Converting a tensor" in str(message) and frame and not guards.only_guards(frame):
+        if self.busy or "Converting a tensor" not in str(message) or not frame:
+            return
+        if not guards.only_guards(frame):
             self.decisions.append(Decision(guards.place_of(frame), None))
+        elif guards.raises(frame):
+            condition = guards.condition_at(frame)
+            self.decisions.append(Decision(condition.place, None, kept=True, condition=condition))
 
     def _record(self, name: str, tensors: list[Tensor], frame: FrameType) -> None:
         """The code in `frame` has called the function of this name on these tensors."""
         while frame.f_back and frame.f_globals.get("__name__") == "torch._tensor":
             frame = frame.f_back
-        values = list(map(_value_of, tensors))
         if guards.only_guards(frame):
+            if guards.raises(frame):
+                self._record_condition(name, tensors, frame)
             return
-        origin = origin_of(values, name == "__len__", self.inputs)
-        if not origin:
+        decision = self._decision(name, tensors, guards.place_of(frame))
+        if not decision:
             return
-        if name == "__hash__" and origin == "data":  # only a size is a number that a set or a dict could hold
-            return
-        formula: Formula | None = None
-        sizes: list[int] = []
-        if origin == "size":
-            formula, sizes = _in_terms_of_sizes(name, tensors, values[0])
-        decision = Decision(guards.place_of(frame), formula, tuple(sizes), guards.is_guard(frame))
+        decision = replace(decision, caught=guards.is_guard(frame))
         if name == "__index__" and frame.f_code.co_code[frame.f_lasti] in _SUBSCRIPTS:
-            self.bounds.append((values[0], decision))
+            self.bounds.append((_value_of(tensors[0]), decision))
         else:
             self.decisions.append(decision)
+
+    def _record_condition(self, name: str, tensors: list[Tensor], frame: FrameType) -> None:
+        """torch's own layers check only that sizes agree, and the probes try those."""
+        condition = guards.condition_at(frame)
+        decision = self._decision(name, tensors, condition.place)
+        if decision and not (decision.formula and guards.is_torchs(frame)):
+            self.decisions.append(replace(decision, kept=True, condition=condition))
+
+    def checked(self, holds: object, frame: FrameType) -> None:
+        """For a call of `torch._assert` or its like."""
+        if not torch._C._get_tracing_state():
+            return
+        if not isinstance(holds, Tensor):
+            if any(not (one.formula or one.condition) for one in self.decisions):  # it may be about such a value
+                condition = guards.condition_at(frame)
+                self.decisions.append(Decision(condition.place, None, kept=True, condition=condition))
+            return
+        self.busy = True
+        try:
+            self._record_condition("__bool__", [holds], frame)
+            assert holds.all(), "the input fails a check"
+        finally:
+            self.busy = False
+
+    def _decision(self, name: str, tensors: list[Tensor], place: str) -> Decision | None:
+        """None if the inputs have no say in what the function of this name gives."""
+        values = list(map(_value_of, tensors))
+        origin = origin_of(values, name == "__len__", self.inputs)
+        if origin == "size":
+            formula, sizes = _in_terms_of_sizes(name, tensors, values[0])
+            return Decision(place, formula, tuple(sizes))
+        if not origin or name == "__hash__":  # only a size is a number that a set or a dict could hold
+            return None
+        return Decision(place, None)
 
 
 def _in_terms_of_sizes(name: str, tensors: list[Tensor], value: Value) -> tuple[Formula, list[Any]]:
@@ -153,9 +189,9 @@ def _in_terms_of_sizes(name: str, tensors: list[Tensor], value: Value) -> tuple[
 
 
 @contextlib.contextmanager
-def watching(wrapper: torch.nn.Module) -> Iterator[list[Decision]]:
+def watching(wrapper: torch.nn.Module, watch: _Watch | None = None) -> Iterator[list[Decision]]:
     """Trace `wrapper` inside this block."""
-    watch = _Watch()
+    watch = watch or _Watch()
     with contextlib.ExitStack() as stack:
         stack.callback(wrapper.register_forward_pre_hook(watch.begin).remove)
         stack.callback(wrapper.register_forward_hook(watch.end, prepend=True).remove)
@@ -206,10 +242,14 @@ def _slices(value: Value) -> int:
 def exported(job: Job, content: object, decisions: list[Decision]) -> Exported:
     """A trace answers for what it met itself, and for what inspection met on the paths that it did not take."""
     inspected = job.network.decisions
+    unkept = [one.condition for one in decisions if one.condition and one.condition not in inspected.idle_conditions]
+    decisions = [decision for decision in decisions if not decision.condition]
     on_sizes = list(dict.fromkeys(decision.place for decision in decisions if decision.formula and not decision.kept))
     on_values = [*(decision.place for decision in decisions if not decision.formula), *inspected.on_values]
     notes = [f"The trace depends on an input's size at {place}." for place in on_sizes if place in inspected.varying]
     frozen = inspected.caught
+    if unkept:  # it took a Python value from a tensor in a way that could not be rewritten
+        frozen = not_carried(unkept[0])
     if on_values:
         frozen = f"the trace froze a decision on the input's values, at {on_values[0]}"
     unsettled = inspected.unsettled if inspected.explored else dict.fromkeys(on_sizes, True)
@@ -250,11 +290,16 @@ def decisions_on(native: NativeModel, inputs: Arrays) -> list[Decision]:
         raise _Traced
 
     wrapper = _Call(native, list(inputs))
+    watch = _Watch()
     had_fastpath = torch.backends.mha.get_fastpath_enabled()
     wrapper.register_forward_hook(stop)
     torch.backends.mha.set_fastpath_enabled(False)  # as in the exports, whose decisions these are to be
     try:
-        with watching(wrapper) as decisions, contextlib.suppress(_Traced):
+        with (
+            watching(wrapper, watch) as decisions,
+            checks.intercepted(wrapper, watch.checked),
+            contextlib.suppress(_Traced),
+        ):
             torch.jit.trace(wrapper, tuple(map(torch.tensor, inputs.values())), check_trace=False, strict=False)
     finally:
         torch.backends.mha.set_fastpath_enabled(had_fastpath)
