@@ -56,6 +56,7 @@ def refusal_in(text: str) -> str | None:
     # Not in quotes: TorchScript's account of any error shows the source around it.
     found = re.search(r"(?<!\x22)(?<!\(')refused: axis \d+ of .*?, the range that was checked", text)
     found = found or re.search(r"(?<=Name:')refused: .*?(?=' Status Message)", text)
+    found = found or re.match(r"refused: .*", text)  # a client has taken the wrapping off already
     return found[0] if found else None
 
 

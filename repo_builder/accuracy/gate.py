@@ -28,6 +28,7 @@ class Gate:
     lossy: bool = False  # judge by the gates that the user stated for lower precisions
     advises: bool = True  # name the tolerance that would accept a near miss
     draws_natively: bool = False  # under one seed, the candidate draws the native model's own random numbers
+    merges_as_written: bool = False  # an adopted folder's own config merges requests, and the build has added none
 
     @classmethod
     def of(cls, reference: Reference, store: CaseStore, options: BuildOptions) -> Gate:

@@ -32,6 +32,7 @@ from repo_builder.interfaces import (
 )
 from repo_builder.runtime.structure import DTYPES, Arrays
 from repo_builder.system import machine
+from repo_builder.tables import later
 from repo_builder.triton.platforms import AOTI
 
 if TYPE_CHECKING:
@@ -144,7 +145,14 @@ BACKEND = Backend(
     triton_name="pytorch",
     takes="program",
     served_as=_served_as,
-    making=Making(write_files=_write_files, describe=_describe, key=_key, instead_of="onnx", listed=False),
+    making=Making(
+        write_files=_write_files,
+        describe=_describe,
+        key=_key,
+        guard=later("repo_builder.backends.guards.of_program:guard"),
+        instead_of="onnx",
+        listed=False,
+    ),
     in_process=InProcess(load=_load, stages=_stages),
     limits=Limits(obstacle=_obstacle, state_keeper=None, dtypes=DTYPES - {"uint16", "uint32", "uint64"}),
     on_server=OnServer(caveat=tf32_caveat, shares_threads=True),

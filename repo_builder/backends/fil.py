@@ -1,16 +1,18 @@
 """Tree ensembles, for Triton's `fil` backend.
 
 FIL takes one float32 matrix and gives another, under names of its own. So a candidate is an ensemble: an ONNX graph
-makes the matrix from the model's inputs, and another makes its outputs from FIL's scores.
+makes the matrix from the model's inputs, and another makes its outputs from FIL's scores. If the first can refuse
+a request, it sees each one alone, and so is the guard too.
 """
 
-from repo_builder.backends import onnx
+from repo_builder.backends import guards, onnx
 from repo_builder.domain import Artifact, ServerInfo, Settings, Signature, TensorSpec
 from repo_builder.domain.graph import Generated, Graph, Step, TritonModel, same_names
 from repo_builder.interfaces import Backend, Job, Limits, Making, NotApplicable, OnServer, Packaging, ToServe, Trees
 
 _FIL_INPUT, _FIL_OUTPUT = "input__0", "output__0"
 _FEATURES, _SCORES = "trees.features", "trees.scores"
+_CAN_FAIL = "can_fail"  # a fact, and while that is learned, a file in the job's scratch folder
 
 
 def _matrix(name: str, width: int) -> tuple[TensorSpec]:
@@ -18,6 +20,7 @@ def _matrix(name: str, width: int) -> tuple[TensorSpec]:
 
 
 def _write_files(job: Job, trees: Trees) -> None:
+    from repo_builder.backends.guards import of_onnx
     from repo_builder.backends.onnx import graphs
 
     has_stages = job.network.loaded_model.code.hooks.keys() & {"get_preprocess", "get_postprocess"}
@@ -31,6 +34,8 @@ def _write_files(job: Job, trees: Trees) -> None:
     after = Signature.of_part(_matrix(_SCORES, trees.scores), job.signature.outputs)
     graphs.save_as(trees.before, before, job.folder / "features" / onnx.FILE)
     graphs.save_as(trees.after, after, job.folder / "answers" / onnx.FILE)
+    if of_onnx.with_checks_inside(job, job.folder / "features" / onnx.FILE):
+        (job.scratch / _CAN_FAIL).touch()
     (job.folder / "trees/checkpoint.tl").write_bytes(trees.checkpoint)
     (job.folder / "widths.txt").write_text(f"{trees.features} {trees.scores}")
 
@@ -44,13 +49,20 @@ def _target_count(trees: Trees) -> int:
 
 def _describe(job: Job) -> Artifact:
     widths = [int(word) for word in (job.folder / "widths.txt").read_text().split()]
-    return Artifact(job.folder, job.signature.inputs, job.signature.outputs, {"widths": widths})
+    facts = {"widths": widths, _CAN_FAIL: (job.scratch / _CAN_FAIL).exists()}
+    return Artifact(job.folder, job.signature.inputs, job.signature.outputs, facts)
 
 
 def _served_as(model: ToServe) -> Graph:
     features, scores = model.artifact.facts["widths"]
+    inputs = model.artifact.inputs
+    matrix = _matrix(_FEATURES, features)
+    if model.artifact.facts.get(_CAN_FAIL):
+        first = guards.checking_step("features", model.artifact, inputs, matrix, guards.serving_beside(model.serving))
+    else:
+        first = _onnx_step("features", model, inputs, matrix)
     return model.as_steps(
-        _onnx_step("features", model, model.artifact.inputs, _matrix(_FEATURES, features)),
+        first,
         _trees_step(model, features, scores),
         _onnx_step("answers", model, _matrix(_SCORES, scores), model.artifact.outputs),
     )

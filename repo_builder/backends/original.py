@@ -11,6 +11,7 @@ import psutil
 from repo_builder.domain import NATIVE_BACKEND, ORIGINAL_BACKEND, Artifact, ServingConfig
 from repo_builder.domain.graph import REQUIRES_PARAMETER, Fields, Graph, Servable, TritonModel, Written, core_of
 from repo_builder.interfaces import (
+    MERGES_AS_WRITTEN,
     AdoptedFolder,
     Backend,
     ConversionError,
@@ -67,6 +68,8 @@ def _write_files(job: Job, content: tuple[AdoptedFolder, str]) -> None:
         link_files(adopted.repository / name, job.folder / name)
     facts: Fields = {"name": adopted.name, "configs": adopted.configs, "how": how, "batched": job.signature.batched}
     facts["waits"] = adopted.config.get("backend") == NATIVE_BACKEND and _has_callees(adopted)
+    adds_none = all(config.keys() & {"dynamic_batching", "ensemble_scheduling"} for config in adopted.configs.values())
+    facts[MERGES_AS_WRITTEN] = how != "tuned" or adds_none
     if how == "as it is":
         facts["serving"] = stored.plain(_serving_as_written(adopted))
     elif how == "waiting":

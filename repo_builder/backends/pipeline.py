@@ -69,9 +69,8 @@ def _working_models(member: Member) -> list[str]:
     """Not its stages, guards and parts, which keep the settings that they were built with."""
     names = []
     for name, config in member.configs.items():
-        is_a_helper = name != member.name and re.search(r"\.(pre|post|part\d+)$", name)
-        is_a_guard = member.serving.max_batch_size and "dynamic_batching" not in config
-        if not (is_a_helper or is_a_guard or "ensemble_scheduling" in config):
+        is_a_helper = name != member.name and re.search(r"\.(pre|post|guard|verdict|part\d+)$", name)
+        if not (is_a_helper or "ensemble_scheduling" in config):
             names.append(name)
     return names
 

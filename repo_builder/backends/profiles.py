@@ -43,7 +43,7 @@ def profiled_inputs(gate: Gate, max_batch: int, *, static: bool = False) -> tupl
                 shape[axis] = _only_size(spec, axis, [case.shapes[position][axis] for case in reference.samples])
                 bounds.append((shape[axis],) * 3)
             else:
-                sizes = [case.shapes[position][axis] for case in reference.cases if not case.far]
+                sizes = [case.shapes[position][axis] for case in reference.cases if not (case.far or case.may_refuse)]
                 least = min(spec.min_shape[axis], *sizes)
                 greatest = max(spec.max_shape[axis], *sizes)
                 bounds.append((least, spec.opt_shape[axis], greatest))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from repo_builder.backends import onnx, python
+from repo_builder.backends import guards, onnx, python
 from repo_builder.domain import Artifact, ServingConfig, Settings, Signature
 from repo_builder.domain.graph import Generated, Step, TritonModel
 from repo_builder.interfaces import Job, NotApplicable, ToServe
@@ -29,7 +29,7 @@ def _write_files(job: Job, wanted: str) -> list[str]:
     described = []
     names = []
     for number, compiled in enumerate(job.parts):
-        artifact = compiled.artifacts.get(wanted, compiled.artifacts[""])
+        artifact = guards.network_of(compiled.artifacts.get(wanted, compiled.artifacts[""]))
         role = f"part{number}"
         files.link_tree(artifact.folder, job.folder / role)
         part = copy.copy(compiled.part)

@@ -30,6 +30,7 @@ from repo_builder.interfaces import (
 from repo_builder.options import LEAST_CAPABILITY
 from repo_builder.runtime.structure import DTYPES, Arrays
 from repo_builder.runtime.torchscript_binding import positions
+from repo_builder.tables import later
 
 if TYPE_CHECKING:
     import torch
@@ -203,6 +204,7 @@ BACKEND = Backend(
         derived=_DERIVED,
         describe=_describe,
         confine=_confine,
+        guard=later("repo_builder.backends.guards.of_torchscript:guard"),
     ),
     on_server=OnServer(faults=_faults, caveat=tf32_caveat, shares_threads=True),
     in_process=InProcess(
@@ -215,5 +217,5 @@ BACKEND = Backend(
         dtypes=DTYPES - {"uint16", "uint32", "uint64"},
     ),
     candidate_files=CandidateFiles(suffixes=(".pt", ".pth", ".ts", ".torchscript"), precision_of=_precision_of),
-    packaging=Packaging(data_files=r"model\.pt"),
+    packaging=Packaging(data_files=r"model\.pt|guard/model\.onnx"),
 )

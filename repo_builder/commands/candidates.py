@@ -12,7 +12,7 @@ from repo_builder.backends import BACKENDS
 from repo_builder.commands import split
 from repo_builder.commands.model import WorkerHandles
 from repo_builder.commands.progress import Progress
-from repo_builder.conversion import making, plan
+from repo_builder.conversion import guarding, making, plan
 from repo_builder.conversion.plan import Attempt
 from repo_builder.domain import Candidate, ServingConfig, is_native
 from repo_builder.interfaces import Backend, Compiled, Job, Network
@@ -45,6 +45,7 @@ class CandidateMaker:
 
     def make_all(self) -> None:
         """What needs packages downloaded for the server waits, in case nothing else passes."""
+        self._guard_those_packed_without()
         waiting = self._check_or_put_off(self.progress.passing)  # those of a package
         waiting += self.make_new()
         if not waiting:
@@ -56,6 +57,11 @@ class CandidateMaker:
         for number in range(1, plan.rounds()):
             if not self.progress.passing:
                 self._check(self._convert(number))
+
+    def _guard_those_packed_without(self) -> None:
+        unguarded = [one for one in self.progress.result.candidates if one.artifact and not one.artifact.guard]
+        if unguarded:
+            self.progress.record(self.handles.worker.call(guarding.for_packed, self._job(), unguarded))
 
     def make_new(self) -> list[Candidate]:
         """Every round's candidates. Returns those that were not checked, since the server lacks their packages."""

@@ -22,6 +22,7 @@ from repo_builder.errors import BuildError, UsageError
 from repo_builder.folders.placement import ANY_ROWS
 from repo_builder.inspection.loading.loading import load
 from repo_builder.inspection.loading.model_file import Given, check_source
+from repo_builder.interfaces import AdoptedFolder
 from repo_builder.kinds import check_served
 from repo_builder.lab.admission import is_bounded
 from repo_builder.options import BuildOptions
@@ -63,6 +64,8 @@ def check_remote(path: Path | str, options: BuildOptions, client: Client, versio
         handles, reference, _ = inspect(worker, worker.hold(load, given, native_options), native_options, folder)
         _refuse_another_kind(model, reference.signature)
         gate = _gate_for(model, Gate.of(reference, CaseStore.of(folder), options))
+        if isinstance(given, AdoptedFolder):
+            gate = replace(gate, merges_as_written=any("dynamic_batching" in one for one in given.configs.values()))
 
         log.info("Checking %s at %s (Triton %s)", options.name, client.url, server_version)
         check, notes = _check(model, gate, handles.ask_user)

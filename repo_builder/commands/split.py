@@ -82,6 +82,7 @@ def _build_part(
     network, reference, part = parts.inspected(module, record, options, store)
     gate = Gate.of(reference, store, options)
     job = replace(job, network=network, gate=gate, options=options.part(JobOptions), user_check=_no_opinion)
+    job = replace(job, is_of_a_part=True)
     cache = replace(cache, scope=cache.scope and key_of(cache.scope, name))
     return Compiled(name, part, reference.signature, _artifacts(_convert(job, options, cache)))
 

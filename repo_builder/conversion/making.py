@@ -12,7 +12,7 @@ from unittest import mock
 from pydantic import TypeAdapter
 
 from repo_builder.backends import BACKENDS
-from repo_builder.conversion import checking
+from repo_builder.conversion import checking, guarding
 from repo_builder.conversion.checking import summary
 from repo_builder.conversion.plan import Attempt
 from repo_builder.conversion.request import backend_for, routes_of
@@ -110,6 +110,9 @@ def _make(attempt: Attempt, job: Job, cache: Cache) -> Candidate:
     candidate = checking.check(candidate, job, export, samples_only=attempt.server_checks)
     if not candidate.passing:
         return candidate
+    if not cached:  # last, since the check may have added refusals
+        candidate = guarding.with_guard(candidate, job, export.guard)
+        export = replace(export, notes=candidate.notes)
     timed = candidate.artifact
     assert timed
     if cached:  # so that noise in the timing does not choose another base, and so convert all that follows again
@@ -179,6 +182,7 @@ def _key(attempt: Attempt, job: Job) -> str:
         job.base and [files.hashes(job.base.folder), job.base.optimise],
         job.signature,
         [(case.id, case.shapes) for case in reference.all_cases],
+        job.server.device,
         reference.ranges and (reference.ranges, gate.options.limits(), gate.options.skip_probes),
         job.precision != "fp32" and (gate.options.limits(), job.options.max_fallback_ratio),
         any(spec.dtype == "object" for spec in job.signature.inputs) and job.options.request_limits,

@@ -57,6 +57,7 @@ class Guard:
     reads: tuple[str, ...] = ()
     #: The network's further outputs, from which a step after it tells whether to refuse a request.
     evidence: tuple[TensorSpec, ...] = ()
+    reads_after: tuple[str, ...] = ()  # the inputs that this later step needs too
     #: If the network has a graph of its own, with the checks taken out: the model's outputs as that states them.
     outputs: tuple[TensorSpec, ...] = ()
     why_alone: str | None = None  # what can fail and cannot be checked, so that requests must not be merged

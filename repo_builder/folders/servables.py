@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from repo_builder.backends import BACKENDS
+from repo_builder.backends import BACKENDS, guards
 from repo_builder.domain import NATIVE_BACKEND, Artifact, Candidate, Chain, ServingConfig, Signature, Stage, StageConfig
 from repo_builder.domain.graph import Generated, Graph, Servable, Step, Warmup, around
 from repo_builder.interfaces import Backend, ToServe
@@ -22,7 +22,7 @@ def servable_of(
     backend = BACKENDS[candidate.backend]
     config = _config(backend, candidate.artifact, signature, replace(serving, stages=None), requests)
     config = replace(config, purpose="candidate", precision=candidate.precision)
-    return backend.served_as(ToServe(candidate.artifact, signature, config))
+    return guards.guarded(backend.served_as(ToServe(candidate.artifact, signature, config)), candidate.artifact)
 
 
 def within_stages(

@@ -29,6 +29,8 @@ from repo_builder.interfaces.model import (
     Weights,
 )
 from repo_builder.interfaces.route import (
+    INDEXES_SAFELY,
+    MERGES_AS_WRITTEN,
     Compiled,
     ConversionError,
     Exported,

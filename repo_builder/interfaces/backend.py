@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from repo_builder.accuracy.rules import Rule
 from repo_builder.domain import (
     Artifact,
+    Guard,
     ServerInfo,
     ServingConfig,
     Settings,
@@ -72,6 +73,8 @@ class Making:
     #: Rewrites the artifact in this folder so that it refuses a request that breaks one of these rules.
     confine: Callable[[Artifact, Sequence[Rule]], None] | None = None
     differs_on_a_gpu: bool = False  # its kernels there may treat NaN or an empty tensor unlike those that were checked
+    #: Looks for what can fail on a request's values, and writes the steps that keep such a fault from other requests.
+    guard: Callable[[Job, Artifact], Guard] = lambda _job, _artifact: Guard()
     converts_alone: bool = False  # other conversions would disturb it
     of_parts: str | None = None  # the backend that builds its parts, wherever that cannot take the whole model
     instead_of: str | None = None  # unless it is asked for, it is tried only if that backend has nothing sound

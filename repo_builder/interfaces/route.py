@@ -14,6 +14,7 @@ from repo_builder.domain import (
     Artifact,
     Candidate,
     Case,
+    Guard,
     Reference,
     ServerInfo,
     Signature,
@@ -28,6 +29,11 @@ if TYPE_CHECKING:
     import onnx_ir
 
     from repo_builder.runtime import parts
+
+#: A fact that an export may state: its source has kept every index and size within bounds, so they need no guard.
+INDEXES_SAFELY = "indexes_safely"
+#: A fact of an adopted folder's artifact: it merges requests only where the user's own config does.
+MERGES_AS_WRITTEN = "merges_as_written"
 
 
 class ConversionError(Exception):
@@ -71,6 +77,7 @@ class Job:
     file: Path | None = None  # from --candidate
     precision: str = "fp32"
     parts: Sequence[Compiled] = ()  # for a backend that is `of_parts`
+    is_of_a_part: bool = False  # whose host runs the native module on any call that the part fails
 
     @property
     def signature(self) -> Signature:
@@ -114,6 +121,7 @@ class Exported:
     fallback_ratio: float | None = None
     advice: str | None = None  # what to try if the artifact fails the gate
     facts: dict[str, object] = field(default_factory=dict)  # for the artifact, beside those that can be read from it
+    guard: Guard | None = None  # if the route has written one. Otherwise the backend makes it.
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from repo_builder.accuracy.gate import Judge
 from repo_builder.domain import Case, ServingConfig
 from repo_builder.domain.graph import Fields, Generated
 from repo_builder.interfaces import Kind, Served
+from repo_builder.kinds import neighbours
 from repo_builder.runtime.rows import join, rows_of, take_rows
 from repo_builder.triton.client import RequestError
 
@@ -41,6 +42,8 @@ def _check_among_others(judge: Judge, model: Served, cases: Sequence[Case], max_
         merged_across_lengths = _check_mixed(judge, model, cases, max_batch)
         if merged_across_lengths is not None:
             merged = merged_across_lengths
+    if merged and not judge.fault:
+        neighbours.check(judge, model, cases, max_batch)
     if not judge.gate.lossy:
         return merged
 

@@ -9,6 +9,7 @@ from repo_builder.accuracy.gate import Gate, Opinion, UserCheck
 from repo_builder.backends import BACKENDS
 from repo_builder.domain import Candidate, Case, ServingConfig, Settings, StageCheck, is_native
 from repo_builder.domain.graph import Generated, Written, core_of
+from repo_builder.interfaces import MERGES_AS_WRITTEN
 from repo_builder.kinds import check_served
 from repo_builder.lab.faults import ServingFault
 from repo_builder.lab.lab import Lab
@@ -128,6 +129,8 @@ def check_on_server(
 ) -> Candidate:
     """With `name`, the model is served under it, and its folder in the lab's repository can be promoted as it is."""
     gate = replace(gate, draws_natively=is_native(candidate.backend) and lab.info.device == "cpu")
+    if candidate.artifact and candidate.artifact.facts.get(MERGES_AS_WRITTEN):
+        gate = replace(gate, merges_as_written=True)
     try:
         cases = _cases_for(gate, config, _settings(lab, candidate, config))
         visit = _Visit(lab, candidate, gate, cases, user_check, older)
@@ -196,9 +199,10 @@ class _Visit:
             return check
 
     def _should_merge(self, model: Model, config: ServingConfig) -> bool:
-        """An adopted folder may take batches without merging requests."""
+        """An adopted folder may take batches without merging requests, as does a candidate that cannot be guarded."""
+        assert self.candidate.artifact
         if not _is_adopted(self.lab, self.candidate, config):
-            return True
+            return self.candidate.artifact.merges or self.gate.reference.signature.kind.in_sequences
         return any(one.config.HasField("dynamic_batching") for one in (model, *model.steps()))
 
 

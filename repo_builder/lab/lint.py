@@ -15,6 +15,7 @@ import numpy as np
 from tritonclient.grpc.model_config_pb2 import DataType, ModelConfig, ModelInput, ModelOutput, ModelWarmup
 from tritonclient.utils import deserialize_bytes_tensor
 
+from repo_builder.backends import guards
 from repo_builder.domain import Artifact, Signature, TensorSpec
 from repo_builder.interfaces import Backend
 from repo_builder.triton.client import numpy_type
@@ -27,13 +28,16 @@ def faults(
     config: ModelConfig, folder: Path, backend: Backend, artifact: Artifact, signature: Signature = _STATELESS
 ) -> list[str]:
     """For a candidate that is one model, under a config of ours."""
+    if not artifact.merges and config.HasField("dynamic_batching"):
+        return ["your config has dynamic_batching, and here a bad request would fail those that are merged with it"]
+    artifact = guards.network_of(artifact)
     states = config.sequence_batching.state
     if any(not state.dims or not state.initial_state for state in states):
         return ["Triton's own state needs an initial value, and an axis beside the batch; give it shape [rows, 1]"]
     inputs = signature.on_the_wire(artifact.inputs)
     outputs = signature.on_the_wire(artifact.outputs)
     return [
-        *_general_faults(config, folder),
+        *_general_faults(config, folder, artifact.merges),
         *_tensor_faults("input", config.input, inputs, config.max_batch_size > 0, backend),
         *_tensor_faults("output", config.output, outputs, config.max_batch_size > 0, backend),
         *_warmup_faults(config, folder),
@@ -41,10 +45,11 @@ def faults(
     ]
 
 
-def _general_faults(config: ModelConfig, folder: Path) -> Iterator[str]:
+def _general_faults(config: ModelConfig, folder: Path, merges: bool) -> Iterator[str]:
     if config.name != folder.name:
         yield f"the config is named {config.name}, but its folder {folder.name}"
-    if config.HasField("dynamic_batching") != (config.max_batch_size > 0 and not config.HasField("sequence_batching")):
+    should_merge = merges and config.max_batch_size > 0 and not config.HasField("sequence_batching")
+    if config.HasField("dynamic_batching") != should_merge:
         yield "dynamic_batching must be there exactly when max_batch_size is above 0"
     if any(size > config.max_batch_size for size in config.dynamic_batching.preferred_batch_size):
         yield "a preferred batch size is above max_batch_size"

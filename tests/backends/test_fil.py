@@ -17,6 +17,7 @@ from sklearn.ensemble import RandomForestRegressor
 from repo_builder.backends import fil
 from repo_builder.domain import Candidate, ServingConfig, Signature, TensorSpec
 from repo_builder.interfaces import NotApplicable, Trees
+from repo_builder.options import make_options
 
 X = np.random.default_rng(0).standard_normal((60, 3), np.float32)
 CLASSES = X.argmax(1)
@@ -34,7 +35,8 @@ def write_forest(name, forest, scores):
         (TensorSpec("x", "float32", (-1, 3)),), (TensorSpec("y", "float32", (-1, scores)),), {}, 8, ""
     )
     network = SimpleNamespace(loaded_model=SimpleNamespace(code=SimpleNamespace(hooks={})))
-    job = SimpleNamespace(folder=Path(name).absolute(), signature=signature, network=network)
+    job = SimpleNamespace(folder=Path(name).absolute(), signature=signature, network=network, scratch=Path())
+    job.options = make_options({"name": name})
     job.folder.mkdir()
     fil.BACKEND.making.write_files(job, Trees(unchanged(3), forest.serialize_bytes(), unchanged(scores), 3, scores))
     candidate = Candidate("fil-fp32", "fil", "fp32", artifact=fil.BACKEND.making.describe(job))

@@ -91,6 +91,6 @@ def test_a_model_over_2_gib_is_served_through_external_data():
     run = build_cli(write("m.py", text), "--backends", "onnx", *UNTIMED)
     assert run.code == 0, run.stderr
     assert [c["reason"] for c in run.json["candidates"] if c["status"] == "failed"] == []
-    assert Path("model_repository/m/1/model.onnx/weights.data").stat().st_size > 2 << 30
+    assert next(Path("model_repository").glob("m.*.network/1/model.onnx/weights.data")).stat().st_size > 2 << 30
     with repo_builder.serve() as server, repo_builder.connect(server.grpc_url, "m") as served:
         torch.testing.assert_close(served(torch.tensor([[0, 5, (1 << 20) - 1]])), torch.load("answer.pt"))

@@ -53,7 +53,7 @@ def assert_lengths_merge_and_fail_alone(url, path):
     bad = {
         "": request(1, 41),
         "mask must be as long as ids": {**request(1, 6), "mask": np.ones((1, 8), np.int64)},
-        "the ids in ids must be below 50": {**request(1, 6), "ids": np.full((1, 6), 50)},
+        "the indices in ids must be from 0 to 49": {**request(1, 6), "ids": np.full((1, 6), 50)},
     }
     for words, inputs in bad.items():
         with pytest.raises(RequestError, match=words or None):

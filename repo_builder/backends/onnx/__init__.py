@@ -16,6 +16,7 @@ from repo_builder.domain import Artifact, Candidate, ServerInfo, ServingConfig, 
 from repo_builder.domain.graph import Servable
 from repo_builder.domain.measurements import Spent
 from repo_builder.interfaces import (
+    INDEXES_SAFELY,
     Backend,
     CandidateFiles,
     Exported,
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
 FILE = ragged.FILE
 MAX_IR, MAX_OPSET = 10, 21  # what ONNX Runtime 1.19, in Triton 24.10, can load
 _PROFILE_KEYS = {end: f"trt_profile_{end}_shapes" for end in ("min", "opt", "max")}
+_CHEAP_SECONDS = 0.01  # for a few samples
 _ACCELERATED_BATCH = 64  # its engine is built as it loads, too late to settle for less if memory runs out
 
 
@@ -56,7 +58,7 @@ def _same_graph(job: Job) -> Exported:
     assert job.base
     job.folder.rmdir()
     files.link_tree(job.base.folder, job.folder)
-    return Exported(optimise=job.base.optimise)
+    return Exported(optimise=job.base.optimise, guard=job.base.guard)
 
 
 def _unoptimised(job: Job) -> Exported:
@@ -65,6 +67,8 @@ def _unoptimised(job: Job) -> Exported:
 
 def _accelerated(job: Job) -> Exported:
     """Without a profile, ONNX Runtime builds its engine anew inside any request that is larger than those before."""
+    from repo_builder.backends.guards import of_onnx
+
     if reason := job.server.missing_backends.get("tensorrt"):
         raise NotApplicable(reason)
     if job.precision == "fp32" and float(job.server.compute_capability or 0) >= LEAST_CAPABILITY["tf32"]:
@@ -75,6 +79,7 @@ def _accelerated(job: Job) -> Exported:
     inputs = [spec for spec in profiles.profiled_inputs(job.gate, max_batch) if -1 in spec.shape]
     return replace(
         _same_graph(job),
+        guard=of_onnx.for_an_accelerator(job),
         accelerator="tensorrt",
         notes=tuple(profiles.limits(inputs, job.signature.batched)),
         facts={"max_batch": max_batch, "profile": _profile_parameters(inputs)},
@@ -102,15 +107,15 @@ def _is_bounded(config: ModelConfig) -> bool:
 
 def _describe(job: Job) -> Artifact:
     """NVIDIA's backend holds a config to the shapes that ONNX Runtime infers, so those are what we report."""
-    if job.base and (job.folder / ragged.NETWORK).exists():  # clients see the tensors of the graph within it
+    if job.base and not (job.folder / FILE).exists():  # it is ragged, and clients see the tensors of its base
         return Artifact(job.folder, job.base.inputs, job.base.outputs, job.base.facts | _tf32_fact(job))
     needs_gpu = job.base is not None and job.precision == "bf16"  # there are no CPU kernels for it
     facts = _facts_of(graph_file(job.folder / FILE)) | {"needs_gpu": needs_gpu} | _tf32_fact(job)
     if job.base and needs_gpu:
         return Artifact(job.folder, job.base.inputs, job.base.outputs, facts)
     session = open_session(job.folder / FILE, level=NO_OPTIMISATION, threads=1)
-    inputs = tuple(map(_spec_of, session.get_inputs()))
-    outputs = tuple(map(_spec_of, session.get_outputs()))
+    inputs = tuple(map(spec_of, session.get_inputs()))
+    outputs = tuple(map(spec_of, session.get_outputs()))
     return Artifact(job.folder, inputs, outputs, facts)
 
 
@@ -132,7 +137,7 @@ def _facts_of(file: Path) -> dict[str, object]:
     return facts
 
 
-def _spec_of(tensor: onnxruntime.NodeArg) -> TensorSpec:
+def spec_of(tensor: onnxruntime.NodeArg) -> TensorSpec:
     shape = tuple(size if isinstance(size, int) else -1 for size in tensor.shape)
     return TensorSpec(tensor.name, onnx_session.numpy_dtype(tensor.type), shape)
 
@@ -260,6 +265,15 @@ _GPU = ("gpu",)
 _WITH_TF32 = When(round=2, devices=_GPU, least_capability=LEAST_CAPABILITY["tf32"])
 
 
+def _is_as_cheap_as_its_guard(candidates: Sequence[Candidate]) -> bool:
+    """An estimator's graph, which takes microseconds for a row. Merging saves it less than one more step costs."""
+    for candidate in candidates:
+        artifact = candidate.artifact
+        if candidate.sound and artifact and artifact.guard and artifact.guard.reads:
+            return bool(artifact.facts.get(INDEXES_SAFELY)) and artifact.seconds < _CHEAP_SECONDS
+    return False
+
+
 def _lowered(label: str, make: Callable[[Job], Exported], precision: str, devices: tuple[str, ...]) -> Route:
     return Route(label, make, precision, start=_FROM_A_GRAPH, when=When(round=2, devices=devices))
 
@@ -295,6 +309,12 @@ _OTHER_SETTINGS = (
         _unoptimised,
         start=replace(_FROM_A_GRAPH, needs_export=True),
         when=When(round=2, wanted=_all_optimised, is_spare=always),
+    ),
+    Route(
+        "unmerged",
+        later("repo_builder.backends.guards.of_onnx:unmerged"),
+        start=replace(_FROM_A_GRAPH, is_base=False),
+        when=When(round=2, wanted=_is_as_cheap_as_its_guard, devices=("cpu",)),
     ),
     Route("trt", _accelerated, start=_FROM_A_GRAPH, when=When(round=2, devices=_GPU)),
 )
@@ -338,6 +358,7 @@ BACKEND = Backend(
         write_files=later(f"{__name__}.exported:save"),
         derived=(*_OTHER_SETTINGS, *_IN_TF32, *_LOWERED, *_FUSED, *_RAGGED, *_PACKED),
         describe=_describe,
+        guard=later("repo_builder.backends.guards.of_onnx:guard"),
         # int8 is laid out differently for a GPU
         key=lambda job: (job.server.device, job.gate.reference.padding, job.gate.reference.marks),
         confine=later(f"{__name__}.refusals:confine"),
@@ -349,5 +370,5 @@ BACKEND = Backend(
     candidate_files=CandidateFiles(
         suffixes=(".onnx",), precision_of=_precision_of, parts=lambda file: onnx_session.onnx_files(file).values()
     ),
-    packaging=Packaging(data_files=r"(guard/|network/)?model\.onnx(/(model\.onnx|[\w.-]+\.data))?"),
+    packaging=Packaging(data_files=r"(guard/|network/|verdict/)?model\.onnx(/(model\.onnx|[\w.-]+\.data))?"),
 )

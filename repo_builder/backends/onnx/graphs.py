@@ -1,6 +1,7 @@
 """Make an ONNX graph's inputs and outputs exactly the signature's, and write it as Triton wants it."""
 
 import shutil
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,10 @@ class Nodes:
     def one_unless(self, fault: ir.Value, refusal: str) -> ir.Value:
         """[1]. A graph cannot raise, so on a fault this is a Reshape that fails, and whose name says why."""
         return self("Reshape", [1], self("Add", self("Cast", fault, to=INT64), [1]), name=refusal)
+
+    def after(self, value: ir.Value, one: ir.Value) -> ir.Value:
+        """The same value, of any type or rank, once a result of `one_unless` is there."""
+        return self("Reshape", value, self("Mul", self("Shape", value), one))
 
     def _as_value(self, operand: ir.Value | Array | list[int]) -> ir.Value:
         if isinstance(operand, ir.Value):
@@ -151,9 +156,9 @@ def save_as(model: ir.Model, signature: Signature, path: Path) -> None:
         value.shape = None
     for value, spec in zip(graph.inputs, signature.inputs, strict=True):
         _check_open_axes(value, spec)
-        _declare(value, spec, signature.batched)
+        declare(value, spec, signature.batched)
     for value, spec in zip(graph.outputs, signature.outputs, strict=True):
-        _declare(value, spec, signature.batched)
+        declare(value, spec, signature.batched)
     write(model, path)
 
 
@@ -184,9 +189,20 @@ def rewrite(path: Path, change: Callable[[ir.Model], None]) -> None:
     write(model, path)
 
 
+def name_refusals_apart(model: ir.Model) -> None:
+    """ONNX Runtime wants no two nodes of one name, and two checks may have the same words."""
+    seen: Counter[str] = Counter()
+    for node in ir.traversal.RecursiveGraphIterator(model.graph):
+        if node.name and node.name.startswith("refused: "):
+            words = node.name.rstrip()
+            node.name = words + " " * seen[words]
+            seen[words] += 1
+
+
 def write(model: ir.Model, path: Path) -> None:
     """Write one file, or for large weights the folder that Triton documents: model.onnx/, with graph and data."""
     model.ir_version = min(model.ir_version, MAX_IR)
+    name_refusals_apart(model)
     for node in ir.traversal.RecursiveGraphIterator(model.graph):
         node.metadata_props.clear()  # stack traces, with paths of this machine
         node.doc_string = None
@@ -206,7 +222,7 @@ def _values(graph: ir.Graph) -> Iterator[ir.Value]:
             yield from node.outputs
 
 
-def _declare(value: ir.Value, spec: TensorSpec, batched: bool) -> None:
+def declare(value: ir.Value, spec: TensorSpec, batched: bool) -> None:
     value.name = spec.name
     value.type = value.type or ir.TensorType(ir.DataType.from_numpy(np.dtype(spec.dtype)))
     symbols = ["batch" if batched and axis == 0 else f"{spec.name}_{axis}" for axis in range(len(spec.shape))]

@@ -58,6 +58,7 @@ def _beyond_fp16(job: Job, model: ir.Model, source: Path, nodes: Sequence[str]) 
     """Those of the nodes whose values are too large for it on a sample or probe, or too small."""
     reference = job.gate.reference
     probes = [case for case in reference.cases if case.is_probe and not reference.is_beyond(case.shapes)]
+    probes = [case for case in probes if not case.may_refuse]
     cases = [*lossy.tuning_samples(reference), *probes]
     too_large = sensitivity.overflowing(source, nodes, map(job.gate.store.inputs, cases))
     too_small = half.underflowing(model).intersection(nodes)

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from repo_builder.accuracy.compare import compare
+from repo_builder.backends.guards import of_onnx
 from repo_builder.backends.onnx import FILE, graphs, observed, packing, sensitivity
 from repo_builder.backends.onnx.graphs import INT64, Nodes
 from repo_builder.domain import Mark
@@ -21,6 +22,7 @@ def to_packed(job: Job) -> Exported:
     assert job.base
     if not job.gate.reference.marks or job.base.facts.get("needs_gpu"):
         raise NotApplicable("the samples hold too little padding")
+    of_onnx.require_checks_before(job.base)
     source = observed.typed(job.base, job.scratch)
     shapes = observed.shapes(source, observed.runs(job))
     skip = harmless_skip(job, source, shapes)
@@ -28,7 +30,7 @@ def to_packed(job: Job) -> Exported:
         raise NotApplicable("no layer can skip the padded places without a change to some answer")
     mark, model = skip
     graphs.save_as(model, job.signature, job.folder / FILE)
-    return Exported(None, (note(mark),), optimise=job.base.optimise)
+    return Exported(None, (note(mark),), optimise=job.base.optimise, guard=of_onnx.as_for_the_base(job, model))
 
 
 def note(mark: Mark) -> str:

@@ -30,7 +30,7 @@ def typed(base: Artifact, scratch: Path) -> Path:
 def runs(job: Job) -> list[Arrays]:
     """Two inputs that differ on the axes that vary, where the cases allow, and in which no two of those are equal."""
     reference = job.gate.reference
-    cases = [case for case in reference.cases if not case.far and not reference.is_beyond(case.shapes)]
+    cases = [case for case in reference.cases if not (case.far or case.may_refuse or reference.is_beyond(case.shapes))]
     specs = reference.signature.inputs
 
     def lengths(case: Case) -> list[int]:
@@ -58,7 +58,11 @@ def shapes(source: Path, runs: Sequence[Arrays]) -> Shapes:
     """`source` has its weights in a file beside it. Values within If and Loop are left out."""
     model = ir.load(source)
     values = [value for value in computed_values(model.graph) if isinstance(value.type, ir.TensorType)]
-    values.extend(model.graph.inputs)
+    return shapes_of(model, [*values, *model.graph.inputs], source, runs)
+
+
+def shapes_of(model: ir.Model, values: Sequence[ir.Value], source: Path, runs: Sequence[Arrays]) -> Shapes:
+    """`model` was loaded from `source`, and is used up."""
     model.graph.outputs.clear()
     for number, value in enumerate(values):
         size = ir.Value(name=f"shape_of_{number}", type=ir.TensorType(ir.DataType.INT64))

@@ -2,15 +2,19 @@
 
 The network takes `allow_ragged_batch` inputs, which arrive flat, and a `lane` tensor with each row's length.
 
-A graph can fail only a whole batch, so a guard sees each request first, alone. It refuses what would shift or fail the
-others' rows, and makes the lane. The lane is not ragged, so Triton merges only requests whose lanes are equally wide.
-Similar lengths share a width. A length beyond those that were proved has its own: it is never padded, and if the model
-cannot take it, it fails with no others.
+Its guard is that of the graph that it was made from, with more to do: it refuses inputs of unequal length, which would
+shift the others' rows, and makes the lane. The lane is not ragged, so Triton merges only requests whose lanes are
+equally wide. Similar lengths share a width. A length beyond those that were proved has its own: it is never padded, and
+if the model cannot take it, it fails with no others.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from repo_builder.backends.guards import FILE as FILE
+from repo_builder.backends.guards import GUARD as GUARD
+from repo_builder.backends.guards import NETWORK as NETWORK
+from repo_builder.backends.guards import checking_step
 from repo_builder.domain import Artifact, ServingConfig, Settings, Signature, TensorSpec
 from repo_builder.domain.graph import Generated, Servable, Step, TritonModel, Warmup, same_names
 from repo_builder.interfaces import Runner, ToServe
@@ -18,7 +22,6 @@ from repo_builder.runtime.onnx_session import open_session, runner_of
 from repo_builder.runtime.ragged import merged, scattered
 from repo_builder.runtime.structure import Arrays
 
-GUARD, NETWORK, FILE = "guard", "network", "model.onnx"
 LANE = TensorSpec("build_repo.lane", "int32", (-1, -1))
 
 
@@ -67,15 +70,9 @@ def served_as(model: ToServe, settings: Settings, network_settings: Settings | N
     """
     if not is_ragged(model.artifact):
         return model.as_one_model(settings)
-    return model.as_steps(_guard_step(model), _network_step(model, network_settings or settings), settings=settings)
-
-
-def _guard_step(model: ToServe) -> Step:
-    artifact = model.artifact
     serving = ServingConfig(model.serving.max_batch_size)
-    config = Generated("onnxruntime", serving, Settings({"intra_op_thread_count": "1"}), merges=False)
-    guard = TritonModel(Signature.of_part(artifact.inputs, (LANE,)), artifact.folder / GUARD, config)
-    return Step(GUARD, guard, same_names(artifact.inputs), same_names([LANE]))
+    guard = checking_step(GUARD, model.artifact, model.artifact.inputs, [LANE], serving)
+    return model.as_steps(guard, _network_step(model, network_settings or settings), settings=settings)
 
 
 def _network_step(model: ToServe, settings: Settings) -> Step:

@@ -12,6 +12,8 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from repo_builder.accuracy.gate import Judge
+from repo_builder.backends.guards import of_onnx, refusals
+from repo_builder.backends.guards.steps import Checks
 from repo_builder.backends.onnx import graphs, masked, observed, packing, ragged
 from repo_builder.backends.onnx.graphs import INT64, Nodes
 from repo_builder.backends.onnx.ragged import FILE, GUARD, LANE, NETWORK
@@ -20,7 +22,6 @@ from repo_builder.interfaces import Exported, Job, NotApplicable
 from repo_builder.runtime.onnx_session import NO_OPTIMISATION, graph_file, open_session, runner_of
 
 _FIRST_LANE = 128  # up to here padding costs little. Each further lane is twice as long as the last.
-_KEEPS_VALUES = ("Cast", "Identity", "Reshape", "Unsqueeze", "Squeeze", "Flatten", "Transpose", "Expand")
 _INT32 = int(ir.DataType.INT32)
 
 
@@ -31,7 +32,7 @@ def to_ragged(job: Job) -> Exported:
     padding = _padding_of(job)
     artifact = _begun(job, padding)
     source = observed.typed(base, job.scratch)
-    _write_guard(ir.load(source), job.signature, padding, artifact, steps=[])
+    _write_guard(job, padding, steps=[])
     if not base.facts.get("needs_gpu") and (packed := _packed(job, padding, artifact, source)):
         return packed
     _write_network(ir.load(source), job, artifact)
@@ -66,7 +67,7 @@ def in_steps(job: Job, longest: int) -> Artifact:
     longest_sample = max(map(reference.length, reference.samples))
     steps = [*_doubling(8 * math.ceil(longest_sample / 8), padding.high), padding.high]
     source = graph_file(job.base.folder / FILE)
-    _write_guard(ir.load(source), job.signature, padding, artifact, steps)
+    _write_guard(job, padding, steps)
     _write_network(ir.load(source), job, artifact, stepped=True)
     return artifact
 
@@ -81,7 +82,7 @@ def _padding_of(job: Job) -> Padding:
 def _begun(job: Job, padding: Padding) -> Artifact:
     """The artifact, whose graphs are yet to be written."""
     assert job.base
-    (job.folder / GUARD).mkdir()
+    of_onnx.require_checks_before(job.base)
     facts = {"ragged": list(padding.fills), "per_token": list(padding.per_token)}
     return Artifact(job.folder, job.signature.inputs, job.signature.outputs, facts, job.base.optimise)
 
@@ -92,34 +93,20 @@ def _doubling(first: int, end: int) -> list[int]:
     return list(itertools.takewhile(lambda length: length < end, doubled))
 
 
-def _write_guard(
-    network: ir.Model, signature: Signature, padding: Padding, artifact: Artifact, steps: list[int]
-) -> None:
+def _write_guard(job: Job, padding: Padding, steps: list[int]) -> None:
     """The graph that checks one request, and makes its lane. `steps` are the lanes' widths, if rows get padded so."""
-    add = Nodes("guard")
-    inputs = {spec.name: ir.Value(name=spec.name) for spec in signature.inputs}
+    assert job.base
+    checks = Checks.of_file(job.base.folder / GUARD / FILE, job.signature)
+    add = checks.add
     first, *others = padding.fills
-    rows = add.size(inputs[first], 0)
-    length = add.size(inputs[first], 1)
-    checks = []
+    rows = add.size(checks.inputs[first], 0)
+    length = add.size(checks.inputs[first], 1)
     for name in others:
-        differs = add("Not", add("Equal", add.size(inputs[name], 1), length))
-        checks.append(add.one_unless(differs, f"refused: {name} must be as long as {first}"))
-    for name, size in _tables(network).items():
-        outside = _any_outside(add, inputs[name], size)
-        checks.append(add.one_unless(outside, f"refused: the ids in {name} must be below {size}"))
-    width = _lane_width(add, length, padding, steps)
-    for one in checks:  # so that the lane cannot be made without them
-        width = add("Mul", width, one)
+        differs = add("Not", add("Equal", add.size(checks.inputs[name], 1), length))
+        add.one_unless(differs, f"refused: {name} must be as long as {first}")
+    width = add("Mul", _lane_width(add, length, padding, steps), checks.passed())
     lane = add("Expand", add("Cast", length, to=_INT32), add("Concat", rows, width, axis=0))
-    graph = ir.Graph(list(inputs.values()), [lane], nodes=add.nodes, opset_imports={"": 17}, name=GUARD)
-    graphs.save_as(ir.Model(graph, ir_version=8), replace(signature, outputs=(LANE,)), artifact.folder / GUARD / FILE)
-
-
-def _any_outside(add: Nodes, ids: ir.Value, table_size: int) -> ir.Value:
-    flat = add("Concat", add("Reshape", add("Cast", ids, to=INT64), [-1]), [0], axis=0)  # never empty
-    outside = add("Or", add("Less", flat, [-table_size]), add("Greater", flat, [table_size - 1]))
-    return add("Cast", add("ReduceMax", add("Cast", outside, to=_INT32)), to=int(ir.DataType.BOOL))
+    checks.save(replace(job.signature, outputs=(LANE,)), [lane], job.folder / GUARD)
 
 
 def _lane_width(add: Nodes, length: ir.Value, padding: Padding, steps: list[int]) -> ir.Value:
@@ -130,21 +117,6 @@ def _lane_width(add: Nodes, length: ir.Value, padding: Padding, steps: list[int]
     if steps:
         return add("Where", unproved, length, add("Gather", [0, *steps], lane_number))
     return add("Where", unproved, add("Add", length, [len(ends) + 2]), lane_number)
-
-
-def _tables(model: ir.Model) -> dict[str, int]:
-    """The inputs that are looked up, as they are, in a table; with the size of the smallest such table."""
-    sizes: dict[str, int] = {}
-    for node in model.graph:
-        if node.op_type != "Gather":
-            continue
-        table, ids = node.inputs
-        while ids is not None and (producer := ids.producer()) and producer.op_type in _KEEPS_VALUES:
-            ids = producer.inputs[0]
-        if table is not None and table.const_value is not None and ids is not None and ids.is_graph_input():
-            size = table.const_value.shape.numpy()[node.attributes.get_int("axis", 0)]
-            sizes[str(ids.name)] = min(size, sizes.get(str(ids.name), size))
-    return sizes
 
 
 @dataclass(frozen=True)
@@ -198,6 +170,7 @@ def _write_network(
     stepped: bool = False,
 ) -> bool:
     """With `seen`, the tokens are packed, less those with the `mark`. False, and nothing written, if none could be."""
+    refusals.take_out(model)
     graph = model.graph
     add = Nodes("ragged")
     lane = ir.Value(name=LANE.name)
@@ -253,7 +226,7 @@ def _fault(job: Job, padding: Padding, artifact: Artifact) -> str | None:
 
 def _mixed(reference: Reference, padding: Padding) -> Iterator[Sequence[Case]]:
     """Batches of about four cases, of lengths far apart but within one lane."""
-    small = [case for case in reference.cases if 0 < case.rows <= 8 and not case.far]
+    small = [case for case in reference.cases if 0 < case.rows <= 8 and not (case.far or case.may_refuse)]
     requests = [case for case in small if case.kind not in ("batch", "mixed")]
     proved = [case for case in requests if padding.low <= reference.length(case) <= padding.high]
     short = [case for case in proved if reference.length(case) <= _FIRST_LANE]

@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from repo_builder.backends import profiles
+from repo_builder.backends import guards, profiles
 from repo_builder.backends.onnx import ragged
-from repo_builder.domain import Artifact, Reference, ServingConfig, Settings, TensorSpec
+from repo_builder.domain import Artifact, Guard, Reference, ServingConfig, Settings, TensorSpec
 from repo_builder.domain.graph import Servable
 from repo_builder.interfaces import (
     Backend,
@@ -53,11 +53,12 @@ def _build(job: Job, *, precision: str, several_profiles: bool = False, is_ragge
     options = job.options
     if several_profiles and (options.static_shapes or not _lengths_spread(job.gate.reference)):
         raise NotApplicable("one profile is enough for these shapes")
+    guard = Guard()
     if is_ragged:
         graph, facts = _ragged_graph(job)
         plan = job.folder / ragged.NETWORK / PLAN
     else:
-        graph = graph_file(job.base.folder / "model.onnx")
+        graph, guard = _graph_and_guard(job)
         plan = job.folder / PLAN
     ceilings = profiles.batch_ceilings(job.gate, static=options.static_shapes)
     for max_batch in ceilings:
@@ -79,7 +80,19 @@ def _build(job: Job, *, precision: str, several_profiles: bool = False, is_ragge
         if _leaves_room(job, instance_bytes):
             break
     (job.scratch / _BUILT_FOR).write_text(str(max_batch))
-    return Exported(None, tuple(_notes(job, inputs, several_profiles)), facts=facts)
+    return Exported(None, tuple(_notes(job, inputs, several_profiles)), facts=facts, guard=guard)
+
+
+def _graph_and_guard(job: Job) -> tuple[Path, Guard]:
+    """A plan answers a bad index with zeros, and cannot refuse a value. So it gets the steps around its base."""
+    from repo_builder.backends.guards import of_onnx
+
+    assert job.base
+    guard = of_onnx.inherit(job.base, job.folder) or Guard()
+    graph = graph_file(guards.network_of(job.base).folder / guards.FILE)
+    if guard.reads and not (guard.outputs or guard.why_alone):
+        graph = of_onnx.without_refusals(graph, job.scratch)
+    return graph, replace(guard, outputs=())
 
 
 def _leaves_room(job: Job, instance_bytes: int) -> bool:

@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
 
@@ -18,6 +18,7 @@ from repo_builder.sources.sketch import Sketch
 
 DType = np.dtype[Any]
 _PLAIN = Form("object")
+_REFUSED = "refused: "
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,24 @@ class Column:
     rounded_by: str | None = None
     #: Whether pandas has guessed its type anew. That turns None into NaN, but only if some row holds a string.
     is_retyped: bool = False
+    is_bounded: bool = False  # no request can make it NaN or infinite, as with a count of words
 
 
 def columns_of(
     tensor: str, width: int, dtype: DTypeLike, form: Form = _PLAIN, rounded_by: str | None = None
 ) -> list[Column]:
     return [Column(tensor, index, width, np.dtype(dtype), form, rounded_by) for index in range(width)]
+
+
+def bounded(columns: Sequence[Column]) -> list[Column]:
+    return [replace(column, is_bounded=True) for column in columns]
+
+
+def bounded_like(columns: Sequence[Column], given: Sequence[Column]) -> list[Column]:
+    """The columns that a step makes of those `given`, if its arithmetic keeps bounded numbers so."""
+    if all(column.is_bounded for column in given):
+        return bounded(columns)
+    return list(columns)
 
 
 def float_type(columns: Sequence[Column]) -> DType:
@@ -85,16 +98,41 @@ def matrix(g: Sketch, columns: Sequence[Column], dtype: DTypeLike) -> str:
 
 def finite_matrix(g: Sketch, columns: Sequence[Column], dtype: DTypeLike, reader: str) -> str:
     """For a step that raises on NaN and infinity, where its graph would answer with some label."""
-    value = matrix(g, columns, dtype)
-    return refusing(g, value, g.IsNaN(g.ReduceSum(g.Sub(value, value))), f"{reader} takes no NaN or infinity")
+    refuse_odd_numbers(g, columns, dtype, reader, takes_nan=False)
+    return matrix(g, columns, dtype)
 
 
-def refusing(g: Sketch, value: str, faults: str, reason: str) -> str:
-    """The value, unless any of `faults` is true. A graph cannot raise, so this is a Reshape whose name says why."""
-    count = g.ReduceSum(g.cast(faults, np.int64), keepdims=0)
-    checked = g.Reshape(value, g.Add(g.Shape(value), count))
-    g.nodes[-1].name = f"refused: {reason} ({checked})"
-    return checked
+def refuse_odd_numbers(g: Sketch, columns: Sequence[Column], dtype: DTypeLike, reader: str, *, takes_nan: bool) -> None:
+    """Infinity, and perhaps NaN, in the type that the step reads them as. A large float64 is infinite as float32."""
+    kinds = "f" if takes_nan else "fO"  # among objects, a gap becomes NaN
+    doubtful = [column for column in columns if column.dtype.kind in kinds and not column.is_bounded]
+    if not doubtful:
+        return
+    value = matrix(g, doubtful, dtype)
+    too_large = f"infinity, or number too large for {np.dtype(dtype).name}"
+    if takes_nan:
+        refuse(g, g.IsInf(value), f"{reader} takes no {too_large}")
+    else:
+        refuse(g, g.IsNaN(g.Sub(value, value)), f"{reader} takes no NaN or {too_large}")
+
+
+def refuse(g: Sketch, faults: str, reason: str) -> None:
+    """If any of `faults` is true. A graph cannot raise, so this is a Reshape that fails, and whose name says why.
+
+    Nothing waits for it but the answer, so the graph must get to its end on such a request too.
+    """
+    flags = g.Concat(g.Reshape(g.cast(faults, np.int32), [-1]), np.zeros(1, np.int32), axis=0)  # never empty
+    g.Reshape([1], g.Add(g.cast(g.ReduceMax(flags), np.int64), [1]))
+    name = f"{_REFUSED}{reason}"
+    earlier = sum(node.name.rstrip() == name for node in g.nodes)
+    g.nodes[-1].name = name + " " * earlier  # no two nodes may have one name
+
+
+def unless_refused(g: Sketch, value: str) -> str:
+    """The value, once every refusal so far has let the request through."""
+    for one in [node.output[0] for node in g.nodes if node.name.startswith(_REFUSED)]:
+        value = g.Expand(value, one)
+    return value
 
 
 def looped(g: Sketch, start: str, dtype: DTypeLike, step: Callable[[Sketch, str], tuple[str, str]], most: int) -> str:
@@ -143,5 +181,5 @@ def _as_number(g: Sketch, column: Column) -> Column:
     cells = (False, True, None, np.nan)
     table = {text: number for number, cell in enumerate(cells) for text in spellings(cell, column.form)}
     positions = looked_up(g, matrix(g, [column], object), table, -1)
-    positions = refusing(g, positions, g.Less(positions, 0), "a column of True and False holds something else")
+    refuse(g, g.Less(positions, 0), "a column of True and False holds something else")
     return Column(g.Gather(np.array([0, 1, np.nan, np.nan]), positions), 0, 1, np.dtype(np.float64))

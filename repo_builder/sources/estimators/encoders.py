@@ -12,12 +12,13 @@ from repo_builder.sources.estimators import parts
 from repo_builder.sources.estimators.allowed import unknown
 from repo_builder.sources.estimators.columns import (
     Column,
+    bounded,
     check_comparable,
     columns_of,
     float_type,
     looked_up,
     matrix,
-    refusing,
+    refuse,
     spellings,
 )
 from repo_builder.sources.estimators.parts import Step
@@ -35,7 +36,7 @@ def imputed(g: Sketch, step: Step, columns: list[Column]) -> list[Column]:
     for column, filler in zip(columns, step.statistics_, strict=True):
         if keeps_objects and column.dtype == object:
             is_gap, result = _filled_text(g, step.missing_values, column, filler)
-            result = replace(result, is_retyped=_gives_frames(step))
+            result = replace(result, is_retyped=gives_frames(step))
         else:
             dtype = np.dtype(np.float64) if keeps_objects else float_type(numbers)
             is_gap, result = _filled_number(g, step, replace(column, dtype=dtype), matrix(g, [column], dtype), filler)
@@ -47,7 +48,7 @@ def imputed(g: Sketch, step: Step, columns: list[Column]) -> list[Column]:
     return filled
 
 
-def _gives_frames(step: Step) -> bool:
+def gives_frames(step: Step) -> bool:
     from sklearn.utils._set_output import _get_output_config
 
     return bool(_get_output_config("transform", step)["dense"] != "default")
@@ -71,7 +72,7 @@ def _filled_number(g: Sketch, step: Step, column: Column, value: str, filler: ob
     if frames.gap_name(absent):
         is_gap = g.IsNaN(value)
     else:
-        value = refusing(g, value, g.IsNaN(value), f"SimpleImputer fills {absent}, and takes no NaN")
+        refuse(g, g.IsNaN(value), f"SimpleImputer fills {absent}, and takes no NaN")
         is_gap = g.Equal(value, np.array(absent, dtype))
     rounded = np.array(np.nan)
     if filler == filler:  # it is not NaN
@@ -118,8 +119,9 @@ def _encoded(g: Sketch, step: Step, number: int, column: Column) -> list[Column]
         return []
     position = position_in(g, column, categories)
     if getattr(step, "handle_unknown", None) == "error":
-        reason = f"{parts.kind_of(step)} does not know a category of its column {number}"
-        position = refusing(g, position, g.Equal(position, len(categories)), reason)
+        reason = f"{parts.kind_of(step)} does not know a category: its column {number} takes one of {len(categories)}"
+        refuse(g, g.Equal(position, len(categories)), reason)
+        position = g.Min(position, len(categories) - 1)
         cells = categories
     else:
         cells = [*categories, _unseen_beside(step.categories_[number])]
@@ -129,7 +131,8 @@ def _encoded(g: Sketch, step: Step, number: int, column: Column) -> list[Column]
     if not is_one_hot:
         return columns_of(g.Gather(np.concatenate(pieces), position), width, dtype)
     hot = np.concatenate([np.where(piece.any(1), piece.argmax(1), -1) for piece in pieces])
-    return columns_of(g.cast(g.Equal(g.Gather(hot[:, None], position), np.arange(width)[None]), dtype), width, dtype)
+    is_hot = g.Equal(g.Gather(hot[:, None], position), np.arange(width)[None])
+    return bounded(columns_of(g.cast(is_hot, dtype), width, dtype))
 
 
 def _unseen_beside(categories: Array) -> object:

@@ -8,14 +8,14 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from repo_builder.domain import TensorSpec
-from repo_builder.interfaces import Exported, Job, NotApplicable, Trees
+from repo_builder.interfaces import INDEXES_SAFELY, Exported, Job, NotApplicable, Trees
 from repo_builder.runtime import frames
 from repo_builder.runtime.estimator import Estimator
 from repo_builder.runtime.frames import Form
 from repo_builder.runtime.structure import Array
 from repo_builder.sources.estimators import allowed, parts
 from repo_builder.sources.estimators.answers import Answers
-from repo_builder.sources.estimators.columns import Column, columns_of, matrix
+from repo_builder.sources.estimators.columns import Column, columns_of, matrix, refuse_odd_numbers, unless_refused
 from repo_builder.sources.estimators.parts import Step
 from repo_builder.sources.sketch import Sketch
 from repo_builder.system import extras
@@ -25,13 +25,14 @@ with extras.required("sklearn", "converting an estimator"):
 
 Inputs = Mapping[str, TensorSpec]  # by the names of their values
 Outputs = list[tuple[str, str]]  # each value with its type
+_FACTS: dict[str, object] = {INDEXES_SAFELY: True}  # these graphs fail only where they refuse
 
 
 def exact(job: Job) -> Exported:
     g = Sketch()
     inputs, given = _inputs(g, job)
     answers = predictors.answers_of(g, parts.fitted(job.network.loaded_model.model), given, is_inner=False)
-    return Exported(_finished(g, inputs, _outputs(g, job, answers)))
+    return Exported(_finished(g, inputs, _outputs(g, job, answers)), facts=_FACTS)
 
 
 def as_trees(job: Job) -> Exported:
@@ -66,9 +67,11 @@ def by_library(job: Job) -> Exported:
     model = _plain_xgboost(parts.fitted(job.network.loaded_model.model), given)
     declared = [("X", onnxmltools.convert.common.data_types.FloatTensorType([None, len(given.columns)]))]
     graph = onnxmltools.convert_xgboost(model, initial_types=declared)
+    if parts.booster_of(model) is model:
+        refuse_odd_numbers(g, given.columns, np.float32, "XGBoost", takes_nan=True)
     values = g.include(graph, [matrix(g, given.columns, np.float32)])
     outputs = _as_outputs(g, job, [values[-1] if name == "probabilities" else values[0] for name in _wanted(job)])
-    return Exported(_finished(g, inputs, outputs))
+    return Exported(_finished(g, inputs, outputs), facts=_FACTS)
 
 
 def _plain_xgboost(model: Step, given: predictors.Given) -> Step:
@@ -86,7 +89,8 @@ def _plain_xgboost(model: Step, given: predictors.Given) -> Step:
 
 def _finished(g: Sketch, inputs: Inputs, outputs: Outputs) -> ir.Model:
     """Each predictor has been given all its methods, and most go unused."""
-    return RemoveUnusedNodesPass()(g.model(inputs, outputs)).model
+    (first, dtype), *others = outputs
+    return RemoveUnusedNodesPass()(g.model(inputs, [(unless_refused(g, first), dtype), *others])).model
 
 
 def _inputs(g: Sketch, job: Job) -> tuple[Inputs, predictors.Given]:

@@ -25,6 +25,13 @@ def library_of(step: Step) -> str:
     return str(type(step).__module__.partition(".")[0])
 
 
+def takes_nan(step: Step) -> bool:
+    """As scikit-learn itself says, since that depends on its version and on the step's settings."""
+    from sklearn.utils import get_tags
+
+    return bool(get_tags(step).input_tags.allow_nan)
+
+
 def kind_of(step: Step) -> str:
     """Its class, if that is a library's own. A subclass may do anything."""
     if library_of(step) in LIBRARIES:

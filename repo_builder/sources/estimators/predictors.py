@@ -8,7 +8,7 @@ import numpy as np
 
 from repo_builder.sources.estimators import allowed, answers, calibration, formulas, parts, transformers, trees
 from repo_builder.sources.estimators.answers import Answers
-from repo_builder.sources.estimators.columns import Column, columns_of
+from repo_builder.sources.estimators.columns import Column, columns_of, refuse_odd_numbers
 from repo_builder.sources.estimators.parts import Step, Table
 from repo_builder.sources.sketch import Sketch
 
@@ -176,6 +176,7 @@ def _bagged(g: Sketch, step: Step, given: Given) -> Answers:
 
 def _adaptively_boosted(g: Sketch, step: Step, given: Given) -> Answers:
     _check_classes(step, step.estimators_)
+    refuse_odd_numbers(g, given.columns, np.float32, parts.kind_of(step), takes_nan=False)
     count = len(step.classes_)
     votes = []
     for member, weight in zip(step.estimators_, step.estimator_weights_, strict=False):

@@ -5,7 +5,17 @@ import numpy as np
 from repo_builder.runtime import frames
 from repo_builder.sources.estimators import folding, parts, token_patterns
 from repo_builder.sources.estimators.allowed import unknown
-from repo_builder.sources.estimators.columns import Column, DType, columns_of, float_type, looked_up, matrix, refusing
+from repo_builder.sources.estimators.columns import (
+    Column,
+    DType,
+    bounded,
+    bounded_like,
+    columns_of,
+    float_type,
+    looked_up,
+    matrix,
+    refuse,
+)
 from repo_builder.sources.estimators.parts import Step
 from repo_builder.sources.estimators.token_patterns import Translation
 from repo_builder.sources.sketch import Sketch
@@ -22,7 +32,7 @@ def vectorised(g: Sketch, step: Step, columns: list[Column]) -> list[Column]:
         raise unknown(f"{parts.kind_of(step)} on a column that is not plain text")
     texts = g.Reshape(matrix(g, columns, object), [-1])
     is_marked = g.RegexFullMatch(texts, pattern=f"(?s){frames.MARK}.*")
-    texts = refusing(g, texts, is_marked, f"{parts.kind_of(step)} takes only strings")
+    refuse(g, is_marked, f"{parts.kind_of(step)} takes only strings")
     translation = token_patterns.translate(step.token_pattern)
     texts = folding.folded(g, step, texts, translation)
     settings = {"tokenexp": translation.pattern, "mark": 1, "mincharnum": 1, "pad_value": _ENDS[0]}
@@ -30,7 +40,7 @@ def vectorised(g: Sketch, step: Step, columns: list[Column]) -> list[Column]:
     dtype = np.dtype(np.float32 if step.dtype == np.float32 else np.float64)
     if step.binary:
         counts = g.Min(counts, np.float32(1))
-    result = columns_of(g.cast(counts, dtype), len(step.vocabulary_), dtype)
+    result = bounded(columns_of(g.cast(counts, dtype), len(step.vocabulary_), dtype))
     if parts.kind_of(step) == "TfidfVectorizer":
         return weighted(g, step, result)
     return result
@@ -82,7 +92,7 @@ def weighted(g: Sketch, step: Step, columns: list[Column]) -> list[Column]:
         value = g.Mul(value, step.idf_.astype(dtype))
     if step.norm:
         value = with_norm(g, value, step.norm, dtype)
-    return columns_of(value, len(columns), dtype, rounded_by=parts.kind_of(step))
+    return bounded_like(columns_of(value, len(columns), dtype, rounded_by=parts.kind_of(step)), columns)
 
 
 def with_norm(g: Sketch, value: str, norm: str, dtype: DType) -> str:

@@ -12,24 +12,30 @@ from repo_builder.sources.estimators import allowed, encoders, parts, texts
 from repo_builder.sources.estimators.columns import (
     Column,
     DType,
+    bounded,
+    bounded_like,
     check_comparable,
     columns_of,
     finite_matrix,
     float_type,
     matrix,
-    refusing,
+    refuse,
+    refuse_odd_numbers,
     rounder_of,
 )
 from repo_builder.sources.estimators.parts import Step
 from repo_builder.sources.sketch import Sketch
 
 Converter = Callable[[Sketch, Step, list[Column]], list[Column]]
+_SCALERS = ("StandardScaler", "MinMaxScaler", "RobustScaler", "MaxAbsScaler")
+_TAKE_NAN = (*_SCALERS, *parts.ENCODERS, "SimpleImputer", "PowerTransformer")  # but no infinity
 
 
 def transformed(g: Sketch, steps: Sequence[Step], columns: list[Column]) -> list[Column]:
     """`steps` have passed the allow-list."""
     for step in steps:
         kind = parts.kind_of(step)
+        _refuse_as_it_does(g, step, columns)
         if kind in _CONVERTERS:
             columns = _CONVERTERS[kind](g, step, columns)
         elif hasattr(step, "get_support"):
@@ -37,6 +43,19 @@ def transformed(g: Sketch, steps: Sequence[Step], columns: list[Column]) -> list
         else:
             raise allowed.unknown(f"{kind} as a transformer")
     return columns
+
+
+def _refuse_as_it_does(g: Sketch, step: Step, columns: list[Column]) -> None:
+    """For the steps that take NaN, or only do by their settings. The others ask for a `finite_matrix`."""
+    kind = parts.kind_of(step)
+    numbers = [column for column in columns if column.dtype.kind == "f"]
+    selects = hasattr(step, "get_support") and not encoders.gives_frames(step)
+    takes_nan = kind in _TAKE_NAN
+    takes_neither = kind == "TfidfTransformer" or (kind == "FunctionTransformer" and step.validate)
+    if numbers and (takes_nan or takes_neither or (selects and not parts.takes_nan(step))):
+        refuse_odd_numbers(
+            g, numbers, np.result_type(np.float32, *(one.dtype for one in numbers)), kind, takes_nan=takes_nan
+        )
 
 
 def _side_by_side(g: Sketch, step: Step, columns: list[Column]) -> list[Column]:
@@ -47,7 +66,7 @@ def _side_by_side(g: Sketch, step: Step, columns: list[Column]) -> list[Column]:
         if branch and weight is not None:
             dtype = float_type(branch)
             weighted = g.Mul(matrix(g, branch, dtype), dtype.type(weight))
-            branch = columns_of(weighted, len(branch), dtype, rounded_by=rounder_of(branch))
+            branch = bounded_like(columns_of(weighted, len(branch), dtype, rounded_by=rounder_of(branch)), branch)
         result += branch
     return result
 
@@ -69,20 +88,20 @@ def _scaled(g: Sketch, step: Step, columns: list[Column]) -> list[Column]:
     if getattr(step, "clip", False):
         clipped = g.Clip(value, *map(dtype.type, getattr(step, "feature_range", (-1, 1))))
         value = g.Where(g.IsNaN(value), value, clipped)
-    return columns_of(value, len(columns), dtype, rounded_by=rounder_of(columns))
+    return bounded_like(columns_of(value, len(columns), dtype, rounded_by=rounder_of(columns)), columns)
 
 
 def _normalised(g: Sketch, step: Step, columns: list[Column]) -> list[Column]:
     dtype = float_type(columns)
     value = texts.with_norm(g, finite_matrix(g, columns, dtype, "Normalizer"), step.norm, dtype)
-    return columns_of(value, len(columns), dtype, rounded_by="Normalizer")
+    return bounded_like(columns_of(value, len(columns), dtype, rounded_by="Normalizer"), columns)
 
 
 def _binarised(g: Sketch, step: Step, columns: list[Column]) -> list[Column]:
     check_comparable(columns, "Binarizer")
     dtype = float_type(columns)
     above = g.Greater(finite_matrix(g, columns, dtype, "Binarizer"), dtype.type(step.threshold))
-    return columns_of(g.cast(above, dtype), len(columns), dtype)
+    return bounded(columns_of(g.cast(above, dtype), len(columns), dtype))
 
 
 def _binned(g: Sketch, step: Step, columns: list[Column]) -> list[Column]:
@@ -95,10 +114,10 @@ def _binned(g: Sketch, step: Step, columns: list[Column]) -> list[Column]:
         row[: len(of_column) - 2] = of_column[1:-1]
     bins = g.ReduceSum(g.cast(g.GreaterOrEqual(g.Unsqueeze(value, [2]), edges), np.int64), [2], keepdims=0)
     if step.encode == "ordinal":
-        return columns_of(g.cast(bins, dtype), len(columns), dtype)
+        return bounded(columns_of(g.cast(bins, dtype), len(columns), dtype))
     owners = np.repeat(np.arange(len(columns)), step.n_bins_)
     is_hot = g.Equal(g.Gather(bins, owners, axis=1), np.concatenate([np.arange(count) for count in step.n_bins_]))
-    return columns_of(g.cast(is_hot, dtype), len(owners), dtype)
+    return bounded(columns_of(g.cast(is_hot, dtype), len(owners), dtype))
 
 
 def _multiplied(g: Sketch, step: Step, columns: list[Column]) -> list[Column]:
@@ -123,7 +142,7 @@ def _projected(g: Sketch, step: Step, columns: list[Column]) -> list[Column]:
         if step.whiten:
             scale = np.sqrt(step.explained_variance_)
             value = g.Div(value, np.maximum(scale, np.finfo(scale.dtype).eps).astype(dtype))
-    return columns_of(value, components.shape[1], dtype, rounded_by=kind)
+    return bounded_like(columns_of(value, components.shape[1], dtype, rounded_by=kind), columns)
 
 
 def _powered(g: Sketch, step: Step, columns: list[Column]) -> list[Column]:
@@ -131,7 +150,7 @@ def _powered(g: Sketch, step: Step, columns: list[Column]) -> list[Column]:
     powers = step.lambdas_.astype(np.float64)
     value = matrix(g, columns, np.float64)
     if step.method == "box-cox":
-        value = refusing(g, value, g.LessOrEqual(value, 0.0), "the Box-Cox transformation takes only positive values")
+        refuse(g, g.LessOrEqual(value, 0.0), "the Box-Cox transformation takes only positive values")
         value = _box_cox(g, value, powers)
     else:
         size = g.Add(g.Abs(value), 1.0)
@@ -171,7 +190,7 @@ _CONVERTERS: dict[str, Converter] = {
     **dict.fromkeys(("ColumnTransformer", "FeatureUnion"), _side_by_side),
     **dict.fromkeys(parts.ENCODERS, encoders.encoded),
     **dict.fromkeys(("CountVectorizer", "TfidfVectorizer"), texts.vectorised),
-    **dict.fromkeys(("StandardScaler", "MinMaxScaler", "RobustScaler", "MaxAbsScaler"), _scaled),
+    **dict.fromkeys(_SCALERS, _scaled),
     **dict.fromkeys(("PCA", "IncrementalPCA", "TruncatedSVD"), _projected),
     "TfidfTransformer": texts.weighted,
     "SimpleImputer": encoders.imputed,

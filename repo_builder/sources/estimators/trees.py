@@ -12,7 +12,7 @@ from repo_builder.runtime import frames
 from repo_builder.sources.estimators import answers, boosters, encoders, forests, parts, transformers
 from repo_builder.sources.estimators.allowed import unknown
 from repo_builder.sources.estimators.answers import ERRORS, Answers
-from repo_builder.sources.estimators.columns import Column, check_comparable, finite_matrix, float_type, matrix
+from repo_builder.sources.estimators.columns import Column, check_comparable, float_type, matrix, refuse_odd_numbers
 from repo_builder.sources.estimators.parts import Step, Table
 from repo_builder.sources.sketch import Sketch
 
@@ -104,8 +104,11 @@ def features(g: Sketch, step: Step, forest: treelite.Model, columns: list[Column
     dtype = np.dtype(np.float32) if compares_in_float32(step) else float_type(columns)
     if library == "lightgbm":
         return _for_lightgbm(g, columns, example, forest.num_feature > len(columns))
-    if kind.startswith("GradientBoosting"):
-        return finite_matrix(g, columns, dtype, kind)
+    if booster is step:  # a DMatrix checks, and a wrapper does not make one
+        refuse_odd_numbers(g, columns, dtype, "XGBoost", takes_nan=True)
+    elif library != "xgboost" and compares_in_float32(step):
+        takes_nan = parts.takes_nan(step) and not hasattr(example, "toarray")
+        refuse_odd_numbers(g, columns, dtype, kind, takes_nan=takes_nan)
     value = matrix(g, columns, dtype)
     if library == "xgboost":
         markers = [getattr(step, "missing", np.nan)]
