@@ -37,6 +37,7 @@ test-builds: test-tools
 	$(TIER) -m 'builds and not (slow or generated or $(ELSEWHERE))'
 
 test-slow: test-tools
+	bash tests/setup/slow/timm.sh
 	$(TIER) -m 'slow and not (generated or $(ELSEWHERE))'
 
 test-generated: test-tools

@@ -10,6 +10,7 @@ T = TypeVar("T")
 SOURCES = {
     "function": "repo_builder.sources.function",
     "module": "repo_builder.sources.torch.module",
+    "adapter": "repo_builder.sources.hub.adapters",
     "torchscript": "repo_builder.sources.torch.scripted",
     "program": "repo_builder.sources.torch.program",
     "onnx": "repo_builder.sources.onnx_file",

@@ -83,6 +83,7 @@ class Input:
     examples: Sequence[object] = ()  # rows to make samples of
     row_axes: tuple[int, ...] = (0,)  # those that are as long as the batch
     choices: tuple[str, ...] = ()  # for a setting that a request may name for each row: all that it can be
+    is_setting: bool = False  # the same, for one that has no fixed choices
 
 
 class Title(str):
@@ -101,6 +102,8 @@ class GivenSamples:
     #: For a model that takes a DataFrame: the model whose samples are the rows of a file, given as one with their
     #: titles as its index, and whether the file states its types. None if it takes that file as a matrix after all.
     with_table: Callable[[DataFrame, bool], LoadedModel | None] | None = None
+    #: Once the samples are read, it adds whatever they must show for every input to be served.
+    complete: Callable[[LoadedModel], LoadedModel] | None = None
 
 
 @dataclass(frozen=True)

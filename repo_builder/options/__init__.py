@@ -136,11 +136,12 @@ class LimitOptions:
     max_text_bytes: int = request_limit(1 << 20, "BYTES", "one text or prompt")
     max_request_text_bytes: int = request_limit(4 << 20, "BYTES", "all the texts of a request to a Hugging Face task")
     max_input_tokens: int = request_limit(16_384, "N", "one text or prompt, for a model with no limit of its own")
+    max_labels: int = request_limit(32, "N", "the candidate labels of one text, in zero-shot classification", least=4)
     max_image_pixels: int = request_limit(61_000_000, "N", "one image, as it is sent")
     max_image_side: int = request_limit(65_535, "PIXELS", "the longer side of an image")
     max_resized_pixels: int = request_limit(8_000_000, "N", "one image, as the model's processor resizes it")
     max_audio_seconds: int | None = request_limit(
-        None, "SECONDS", "one clip (default: 120, or 3600 for a pipeline with chunk_length_s)"
+        None, "SECONDS", "one clip (default: 120, or 3600 for Whisper or a pipeline with chunk_length_s)"
     )
     max_audio_rate: int = request_limit(384_000, "N", "a clip's sample rate times its channels")
     # The least values of these four are what the gate's own requests need.

@@ -18,8 +18,11 @@ HUB = "hf:"
 TASKS = {
     "embeddings": ("embedding", "feature-extraction", "sentence-similarity"),
     "sparse-embeddings": ("sparse-embedding", "sparse"),
+    "image-embeddings": ("image-embedding", "image-feature-extraction"),
+    "image-text-embeddings": ("clip", "siglip"),
     "reranking": ("rerank", "text-ranking"),
     "text-classification": ("sentiment-analysis",),
+    "zero-shot-classification": ("zero-shot",),
     "image-classification": (),
     "token-classification": ("ner",),
     "object-detection": ("detection",),

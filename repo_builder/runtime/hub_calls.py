@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .hub_stages import check_choices, decoded_audio, ranking_columns
+from .hub_images import check_one_of
+from .hub_stages import check_choices, decoded_audio, decoded_image, ranking_columns
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -41,11 +42,11 @@ class PipelineCall:
         self.arguments = dict(arguments or {})
         self.cut = dict(cut or {})
 
-    def answer(self, item: object) -> Any:
+    def answer(self, item: object, **settings: object) -> Any:
         import torch
 
         def call(**cut: object) -> object:
-            return self.pipeline([item], num_workers=0, **self.arguments, **cut)[0]
+            return self.pipeline([item], num_workers=0, **self.arguments, **settings, **cut)[0]
 
         # A pipeline counts its calls for a warning, and its DataLoader draws a seed. Neither reaches an answer, but the
         # search for state would follow both up at length.
@@ -143,6 +144,31 @@ class Encode(EncoderCall):
         if {"image", "audio", "video"} & set(self.model.modalities):
             items = [{"text": row} for row in text]  # or the library would open a text that looks like a path or URL
         return {"embedding": self.answers(self.model.encode, items, prompt_name=prompt_name, task=task)}
+
+
+class EncodeEither:
+    """For a model that embeds images too."""
+
+    def __init__(self, texts: Encode) -> None:
+        self.texts = texts
+
+    def __call__(
+        self,
+        text: Sequence[str] | None = None,
+        prompt_name: Sequence[str] | None = None,
+        task: Sequence[str] | None = None,
+        image: Sequence[bytes] | None = None,
+    ) -> Arrays:
+        check_one_of(text, image)
+        if text is not None:
+            return self.texts(text, prompt_name, task)
+        assert image is not None
+        rows = []
+        for row, content in enumerate(image):  # only one is held at its full size at a time
+            named = {"prompt_name": prompt_name, "task": task}
+            columns = {name: column[row : row + 1] for name, column in named.items() if column is not None}
+            rows.append(self.texts.answers(self.texts.model.encode, [decoded_image(content)], **columns))
+        return {"embedding": np.concatenate(rows)}
 
 
 class Predict(EncoderCall):

@@ -194,3 +194,58 @@ def _normalised(norm: torch.nn.GroupNorm, x: Tensor, steps: Tensor) -> Tensor:
     centred = x - (x * mask).sum(2, keepdim=True) / count
     variance = (centred * centred * mask).sum(2, keepdim=True) / count
     return centred * torch.rsqrt(variance + norm.eps) * norm.weight[:, None] + norm.bias[:, None]
+
+
+class Entail(torch.nn.Module):
+    """A classifier of pairs, on tensors with the axes row, label and token."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__()
+        self.model = model
+        self.is_bart = type(model).__name__ in ("BartForSequenceClassification", "MBartForSequenceClassification")
+
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        given = _present(input_ids=input_ids, attention_mask=attention_mask, token_type_ids=token_type_ids)
+        pairs = {name: tensor.flatten(0, 1) for name, tensor in given.items()}
+        logits = self._of_bart(pairs) if self.is_bart else self.model(**pairs).logits
+        return {"logits": logits.float().reshape(input_ids.shape[0], input_ids.shape[1], logits.shape[1])}
+
+    def _of_bart(self, pairs: dict[str, Tensor]) -> Tensor:
+        """BART reads a pair at its last end token. Its own code needs all pairs to have as many of those."""
+        states = self.model.model(**pairs, use_cache=False)[0]
+        positions = torch.arange(states.shape[1], device=states.device)
+        last = torch.where(pairs["input_ids"] == self.model.config.eos_token_id, positions, 0).amax(1)
+        at_last = states.gather(1, last[:, None, None].expand(-1, 1, states.shape[2]))
+        logits: Tensor = self.model.classification_head(at_last[:, 0])
+        return logits
+
+
+class TextTower(torch.nn.Module):
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, token_type_ids: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        features = _present(input_ids=input_ids, attention_mask=attention_mask, token_type_ids=token_type_ids)
+        return {"embedding": self.model.get_text_features(**features).pooler_output.float()}
+
+
+class ImageTower(ClassifyImages):
+    def forward(self, pixel_values: Tensor) -> dict[str, Tensor]:
+        features = self.model.get_image_features(pixel_values=pixel_values.to(self.model.dtype))
+        return {"embedding": features.pooler_output.float()}
+
+
+class TimmLogits(ClassifyImages):
+    def forward(self, pixel_values: Tensor) -> dict[str, Tensor]:
+        return {"logits": self.model(pixel_values.to(next(self.model.parameters()).dtype)).float()}
+
+
+class TimmFeatures(ClassifyImages):
+    def forward(self, pixel_values: Tensor) -> dict[str, Tensor]:
+        maps = self.model.forward_features(pixel_values.to(next(self.model.parameters()).dtype))
+        return {"embedding": self.model.forward_head(maps, pre_logits=True).float()}

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
     from .structure import Array, Arrays
 
+_BLOCK = 1 << 22  # samples
+
 
 def decoded_image(content: bytes) -> Image:
     from PIL import Image, ImageOps
@@ -26,15 +28,23 @@ def decoded_image(content: bytes) -> Image:
 
 
 def decoded_audio(content: bytes, rate: int) -> Array:
-    """Mono, at this rate."""
+    """Mono, at this rate. It is read in blocks, since an hour of many channels would take gigabytes."""
     import soundfile
     import soxr
 
-    channels, file_rate = soundfile.read(io.BytesIO(content), dtype="float32", always_2d=True)
-    samples: Array = channels.mean(1)
-    if file_rate != rate:
-        samples = soxr.resample(samples, file_rate, rate)
-    return samples
+    with soundfile.SoundFile(io.BytesIO(content)) as file:
+        # soundfile seeks after each read, which garbles the next frames of an MP3 file.
+        block = file.frames if file.format == "MP3" else _BLOCK // file.channels
+        resampler = soxr.ResampleStream(file.samplerate, rate, 1) if file.samplerate != rate else None
+        parts = []
+        left = file.frames
+        is_last = False
+        while not is_last:
+            samples = file.read(min(block, left), dtype="float32", always_2d=True).mean(1)
+            left -= len(samples)
+            is_last = not left or len(samples) < block
+            parts.append(resampler.resample_chunk(samples, is_last) if resampler else samples)
+    return np.concatenate(parts)
 
 
 def check_choices(name: str, given: Iterable[str], choices: Collection[str]) -> None:

@@ -43,6 +43,7 @@ class RequestLimits:
     max_text_bytes: int
     max_request_text_bytes: int
     max_input_tokens: int
+    max_labels: int
     max_image_pixels: int
     max_image_side: int
     max_resized_pixels: int
@@ -70,6 +71,7 @@ class Content:
     longest_edge: int | None = None
     keeps_size: bool = False  # the processor does not resize it at all
     is_chunked: bool = False  # for audio: the model hears it piece by piece
+    is_labels: bool = False  # for text: a row has several, and its other texts are tokenised again for each
 
     def resized(self, width: int, height: int) -> tuple[int, int] | None:
         """The size that the processor makes before it crops. None if no image can make that any larger."""
@@ -107,7 +109,9 @@ class RequestCheck:
         strings = {name: inputs[name] for name in self.contents if name in inputs}
         if self.is_task:
             rows = max((array.size for array in strings.values()), default=0)
-            self.limits.check("max_request_rows", rows, f"the request has {rows} rows")
+            has_labels = any(self.contents[name].is_labels for name in strings)
+            unit = "pairs of a text and a label" if has_labels else "rows"
+            self.limits.check("max_request_rows", rows, f"the request has {rows} {unit}")
         size = _total_bytes(strings)
         self.limits.check("max_request_bytes", size, f"the request's strings and files have {size} bytes")
 
@@ -132,12 +136,22 @@ class RequestCheck:
         if self.is_task:
             size = _total_bytes(texts)
             self.limits.check("max_request_text_bytes", size, f"the request's texts have {size} bytes")
+        for name in texts:
+            if self.contents[name].is_labels:
+                _check_labels(self.limits, name, texts)
         if self.long_texts:
             most = self.limits.max_input_tokens
             for name, array in texts.items():
                 if any(self.long_texts.gives_over(most, text) for text in array.flat):
                     raise PastLimit(f"{name} has over {most} tokens", "max_input_tokens", most)
         return texts
+
+
+def _check_labels(limits: RequestLimits, name: str, texts: Arrays) -> None:
+    count = texts[name].shape[-1]
+    limits.check("max_labels", count, f"{name} has {count} labels")
+    size = count * _total_bytes({other: array for other, array in texts.items() if other != name})
+    limits.check("max_request_text_bytes", size, f"the request's texts, once for each label, have {size} bytes")
 
 
 def _total_bytes(strings: Arrays) -> int:

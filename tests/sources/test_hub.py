@@ -270,9 +270,3 @@ def test_what_cannot_be_loaded_says_why(convert):
     write("timm/config.json", '{"architecture": "resnet18", "num_classes": 2, "pretrained_cfg": {}}')
     with pytest.raises(UnavailableError, match="needs timm, which the hf extra leaves out"):
         convert(Path("timm").absolute())
-
-
-@slow
-def test_a_timm_model_is_served_where_timm_is_installed():
-    pytest.importorskip("timm")
-    assert_serves("hf:timm/resnet18.a1_in1k", images, classified, "--only=onnx-legacy-fp32", "--batch-sizes=1,2")

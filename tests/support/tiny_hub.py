@@ -5,6 +5,7 @@ import re
 import string
 from pathlib import Path
 
+import numpy as np
 import tokenizers
 import torch
 import transformers
@@ -141,6 +142,113 @@ def save_listener(folder, architecture="wav2vec2", normalise=True, **settings):
     transformers.Wav2Vec2CTCTokenizer(str(vocabulary)).save_pretrained(folder)
     transformers.Wav2Vec2FeatureExtractor(do_normalize=normalise).save_pretrained(folder)
     return Path(folder).absolute()
+
+
+NLI = {"id2label": dict(enumerate(["contradiction", "neutral", "entailment"]))}
+NLI["label2id"] = {name: number for number, name in NLI["id2label"].items()}
+
+
+def save_bart_for_entailment(folder):
+    tokenizer = tokenizer_for("bart", model_max_length=48)
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
+    sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
+    config = transformers.BartConfig(
+        vocab_size=len(tokenizer), d_model=16, max_position_embeddings=48, init_std=0.3, **sizes, **NLI
+    )
+    transformers.BartForSequenceClassification(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return Path(folder).absolute()
+
+
+def save_towers(folder, family="CLIP"):
+    """`family` is "CLIP" or "Siglip"."""
+    tokenizer = tokenizer_for("clip", model_max_length=24)
+    if family == "Siglip":
+        tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = ["input_ids"]
+    text = {**SIZES, "vocab_size": len(tokenizer), "max_position_embeddings": 24}
+    text |= {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
+    vision = {**SIZES, "image_size": 32, "patch_size": 8}
+    config = getattr(transformers, f"{family}Config")(text_config=text, vision_config=vision, projection_dim=16)
+    getattr(transformers, f"{family}Model")(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    size = {"shortest_edge": 32} if family == "CLIP" else {"height": 32, "width": 32}
+    processor = {"image_processor_type": f"{family}ImageProcessor", "size": size, "crop_size": 32}
+    Path(folder, "preprocessor_config.json").write_text(json.dumps(processor))
+    return Path(folder).absolute()
+
+
+def with_adapter(model, config=None, **settings):
+    """As after training: no weight of the adapter is left at a value that does nothing."""
+    import peft
+
+    adapted = peft.get_peft_model(model, config or peft.LoraConfig(r=2, **settings))
+    with torch.no_grad():
+        for parameter in adapted.parameters():
+            if parameter.requires_grad:
+                parameter += 0.2 * torch.randn_like(parameter)
+    return adapted.eval()
+
+
+def as_onnx(folder, head="", file="onnx/model.onnx", external=False):
+    """Put a graph in the place of a text model's weights."""
+    import onnx
+
+    model = getattr(transformers, f"AutoModel{head}").from_pretrained(folder, attn_implementation="eager")
+    names = ["input_ids", "attention_mask", "token_type_ids"]
+    output = "logits" if head else "last_hidden_state"
+
+    class Exported(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = model
+
+        def forward(self, *tensors):
+            return self.model(**dict(zip(names, tensors, strict=True)))[output]
+
+    path = Path(folder, file)
+    path.parent.mkdir(exist_ok=True)
+    mask = torch.tensor([[1, 1, 1], [1, 1, 0]])
+    axes = {name: {0: "batch", 1: "tokens"} for name in names} | {
+        output: {0: "batch"} if head else {0: "batch", 1: "tokens"}
+    }
+    settings = {"input_names": names, "output_names": [output], "dynamic_axes": axes, "dynamo": False}
+    torch.onnx.export(Exported().eval(), (mask + 5, mask, 0 * mask), path, **settings)
+    if external:
+        onnx.save(onnx.load(path), path, save_as_external_data=True, location=f"{path.name}_data")
+    Path(folder, "model.safetensors").unlink()
+    return Path(folder).absolute()
+
+
+def save_whisper(folder, seconds=30, **generation):
+    """It hears this many seconds at a time, and its text has only letters."""
+    named = ["endoftext", "startoftranscript", "en", "de", "translate", "transcribe", "startoflm", "startofprev"]
+    special = [f"<|{name}|>" for name in (*named, "nospeech", "notimestamps")]
+    vocabulary = {token: number for number, token in enumerate([*string.ascii_lowercase, *special])}
+    tokenizer = transformers.WhisperTokenizer(vocabulary, [], extra_special_tokens=special[1:])
+    tokenizer.add_tokens([f"<|{step / 50:.2f}|>" for step in range(50 * seconds + 1)])
+    ids = {"bos_token_id": 26, "eos_token_id": 26, "pad_token_id": 26, "decoder_start_token_id": 27}
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
+    sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
+    positions = {"max_source_positions": 50 * seconds, "max_target_positions": 48}
+    config = transformers.WhisperConfig(
+        vocab_size=len(tokenizer), d_model=16, init_std=0.5, **positions, **sizes, **ids
+    )
+    model = transformers.WhisperForConditionalGeneration(config)
+    settings = {"no_timestamps_token_id": 35, "begin_suppress_tokens": [26], "max_new_tokens": 10}
+    settings |= {"is_multilingual": False, "return_timestamps": False, "max_initial_timestamp_index": 10}
+    settings["suppress_tokens"] = list(range(27, len(tokenizer)))  # or it would write timestamps unasked
+    model.generation_config = transformers.GenerationConfig(**ids, **settings | generation)
+    model.save_pretrained(folder)
+    extractor = transformers.WhisperFeatureExtractor(chunk_length=seconds)
+    transformers.WhisperProcessor(extractor, tokenizer).save_pretrained(folder)
+    return Path(folder).absolute()
+
+
+def melody(seconds, seed=0):
+    """Sound at 16 kHz that changes its pitch five times a second. A WAV file holds these values exactly."""
+    pitches = np.random.default_rng(seed).uniform(0.05, 2.5, int(seconds * 5) + 1).repeat(3200)
+    sound = np.sin(pitches.cumsum())[: int(seconds * 16000)]
+    return (np.round(sound * 8192) / 32768).astype(np.float32)
 
 
 def seeded(seed=0):

@@ -35,6 +35,8 @@ def load(source: Given, options: BuildOptions) -> Loaded:
         loaded_model = load_model(source, options)
     if not loaded_model.samples.has_loader:
         loaded_model = _with_samples(loaded_model, source, options)
+    if loaded_model.samples.complete:
+        loaded_model = loaded_model.samples.complete(loaded_model)
     loaded_model, options = choices.offered(loaded_model, options)
     untouched = Snapshot(loaded_model.model, *loaded_model.code.hooks.values())
     if "get_preprocess" in loaded_model.code.hooks:

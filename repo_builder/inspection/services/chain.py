@@ -111,7 +111,8 @@ def _check_fits_an_ensemble(loaded: Loaded, options: ModelOptions) -> None:
     if options.state:
         raise UsageError("--state does not go with pre- or post-processing stages. Do that work inside the model.")
     call = loaded.raw.layout["call"]
-    settings = {item.name for item in loaded.loaded_model.io.inputs if item.choices}  # the stage fills these in
+    # The stage fills these in.
+    settings = {item.name for item in loaded.loaded_model.io.inputs if item.choices or item.is_setting}
     optional = structure.optional_names(call) - settings
     if optional or structure.has_lists(call) or structure.is_flexible(loaded.samples.layout["call"]):
         raise UsageError(

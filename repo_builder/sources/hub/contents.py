@@ -34,11 +34,15 @@ _ENCODING_METHODS = {"__call__", "_encode_plus", "_batch_encode_plus", "set_trun
 _SPANS_WORDS = re.compile("[^\\s\u2581][\\s\u2581]")
 
 
+def of_timm(data_config: Mapping[str, Any]) -> Content:
+    if data_config.get("crop_mode") == "squash":
+        return Content("image")
+    return Content("image", math.floor(max(data_config["input_size"][1:]) / data_config["crop_pct"]))
+
+
 def of_images(processor: BaseImageProcessor) -> Content:
-    if timm := getattr(processor, "data_config", None):
-        if timm.get("crop_mode") == "squash":
-            return Content("image")
-        return Content("image", math.floor(max(timm["input_size"][1:]) / timm["crop_pct"]))
+    if data_config := getattr(processor, "data_config", None):
+        return of_timm(data_config)
     if getattr(processor, "do_resize", None) is False:
         return Content("image", keeps_size=True)
     size = getattr(processor, "size", None) or {}

@@ -12,13 +12,15 @@ from sentence_transformers.base.modules import Router, Transformer
 from sentence_transformers.sentence_transformer.modules import Pooling, StaticEmbedding
 from sentence_transformers.sparse_encoder.modules import SpladePooling
 
+from repo_builder.errors import UsageError
 from repo_builder.interfaces import Input
+from repo_builder.options import ModelOptions
 from repo_builder.runtime import hub_calls as calls
 from repo_builder.runtime import hub_networks as networks
 from repo_builder.runtime import hub_stages as stages
 from repo_builder.runtime.hub_texts import LongTexts
 from repo_builder.runtime.structure import Arrays
-from repo_builder.sources.hub import contents, limits, padding, probes
+from repo_builder.sources.hub import contents, limits, padding, probes, towers
 from repo_builder.sources.hub.service import (
     SENTENCES,
     TEXT,
@@ -313,7 +315,16 @@ def _reranking_split(model: BaseModel, call: _Call, capacity: int | None) -> Spl
     return Split(before, network, admit=_admitting(prompts), long_texts=_long_texts(first, settings, prompts))
 
 
-def service_of(model: BaseModel) -> Service:
+def service_of(model: BaseModel, options: ModelOptions) -> Service:
     if isinstance(model, sentence_transformers.CrossEncoder):
         return _service(model, (TEXT, TEXT_PAIR), calls.Predict, _reranking_split)
-    return _service(model, (TEXT,), calls.Encode, _embedding_split)
+    service = _service(model, (TEXT,), calls.Encode, _embedding_split)
+    processor = getattr(getattr(model[0], "processor", None), "image_processor", None)
+    if processor is None or "image" not in model.modalities:
+        if options.task == "image-text-embeddings":
+            raise UsageError("--task is image-text-embeddings, and this model takes no images. Leave it out.")
+        return service
+    assert service.unconverted
+    texts = service.unconverted()
+    assert isinstance(texts, calls.Encode)
+    return towers.with_images(service, calls.EncodeEither(texts), processor, options)

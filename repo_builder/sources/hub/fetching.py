@@ -1,55 +1,36 @@
-"""Load a Hugging Face name or folder as its task's pipeline, or as the sentence-transformers class that saved it."""
+"""Load a Hugging Face name or folder as the object that its library makes of it."""
 
 import contextlib
 import importlib.util
-import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from repo_builder.errors import RepoBuilderError, UnavailableError, UsageError, describe
 from repo_builder.interfaces import TextGenerator
 from repo_builder.options import ModelOptions
-from repo_builder.options.values import HUB, TASKS
+from repo_builder.options.values import TASKS
+from repo_builder.sources.hub import onnx_repositories, task_choice
+from repo_builder.sources.hub.adapter_files import Adapter
+from repo_builder.sources.hub.checkpoints import Checkpoint, checkpoint_of
+from repo_builder.sources.hub.objects import Towers
+from repo_builder.sources.hub.task_choice import ENCODERS
 from repo_builder.system.extras import required
 
 PIPELINES = {task: task for task in TASKS if task.endswith(("classification", "detection"))} | {
     "speech": TASKS["speech"][0]
 }
-ENCODERS = {"embeddings": "SentenceTransformer", "sparse-embeddings": "SparseEncoder", "reranking": "CrossEncoder"}
-_HEADS = {
-    "SequenceClassification": "text-classification",
-    "ImageClassification": "image-classification",
-    "TokenClassification": "token-classification",
-    "ObjectDetection": "object-detection",
-    "CTC": "speech",
-    "(CausalLM|ConditionalGeneration)": "text-generation",
+#: transformers' class that loads the network of each pipeline.
+_AUTO = {
+    "text-classification": "AutoModelForSequenceClassification",
+    "zero-shot-classification": "AutoModelForSequenceClassification",
+    "image-classification": "AutoModelForImageClassification",
+    "token-classification": "AutoModelForTokenClassification",
+    "object-detection": "AutoModelForObjectDetection",
+    "speech": "AutoModelForCTC",
 }
-_DESCRIBING = ("config.json", "modules.json", "config_sentence_transformers.json")
 _NOT_INCLUDED = r"(?i)\b(torchvision|timm|ffmpeg|torchaudio|torchcodec|kenlm|pyctcdecode|sentencepiece)\b"
-
-
-@dataclass(frozen=True)
-class _Checkpoint:
-    given: Path | str  # as the user named it
-    name: str  # for the libraries
-    revision: str | None  # the commit, for a model on the Hub
-    # The files that describe it, or empty values for those that it lacks.
-    config: dict[str, Any]
-    modules: list[dict[str, object]] | None  # of sentence-transformers
-    saved_by: str | None  # the class of sentence-transformers
-
-    @property
-    def origin(self) -> str | None:
-        if self.revision is None:
-            return None
-        return f"{HUB}{self.name}@{self.revision}"
-
-    @property
-    def module_types(self) -> list[str]:
-        return [str(module.get("type")) for module in self.modules or ()]
 
 
 def load(given: Path | str, options: ModelOptions) -> object:
@@ -58,24 +39,41 @@ def load(given: Path | str, options: ModelOptions) -> object:
 
     transformers.logging.disable_progress_bar()
     with explained(given):
-        checkpoint = _checkpoint(given)
-        has_own_code = not all(kind.startswith("sentence_transformers.") for kind in checkpoint.module_types)
-        if has_own_code and not options.trust_code:
-            raise _untrusted(given)
-        task = _chosen_task(checkpoint, options.task)
-        if task == "text-generation" or (task == "speech" and checkpoint.config.get("model_type") == "whisper"):
-            return _text_generator(checkpoint, options)
-        settings = {"revision": checkpoint.revision, "trust_remote_code": options.trust_code, "device": "cpu"}
-        if task in PIPELINES:
-            _check_timm(checkpoint)
-            model = transformers.pipeline(PIPELINES[task], checkpoint.name, dtype=_dtype(options), **settings)
-        else:
-            with required("hf", "a Hugging Face model"):
-                import sentence_transformers
-            encoder_class = getattr(sentence_transformers, ENCODERS[task])
-            model = encoder_class(checkpoint.name, model_kwargs={"dtype": _dtype(options)}, **settings)
-    _check_head(checkpoint, task, model)
-    model.fetched_from = checkpoint.origin
+        repository, graph = onnx_repositories.named(given)
+        checkpoint = checkpoint_of(repository)
+        if graph or onnx_repositories.holds_only_onnx(checkpoint):
+            return onnx_repositories.load(checkpoint, graph)
+        if checkpoint.adapter:
+            with required("peft", "a PEFT adapter"):
+                import peft  # noqa: F401
+        if checkpoint.adapter and checkpoint.modules is None:  # sentence-transformers loads those that it saved
+            adapter = Adapter.of(checkpoint)
+            return _load(adapter.base, adapter.task(options.task), adapter, options)
+        return _load(checkpoint, task_choice.chosen_task(checkpoint, options.task), None, options)
+
+
+def _load(checkpoint: Checkpoint, task: str, adapter: Adapter | None, options: ModelOptions) -> object:
+    """With an adapter, `checkpoint` is its base model."""
+    has_own_code = not all(kind.startswith("sentence_transformers.") for kind in checkpoint.module_types)
+    if has_own_code and not options.trust_code:
+        raise _untrusted(checkpoint.given)
+    origin = adapter.checkpoint.origin if adapter else checkpoint.origin
+    if task == "text-generation" or (task == "speech" and checkpoint.config.get("model_type") == "whisper"):
+        return _text_generator(checkpoint, adapter, options, origin)
+    if task in task_choice.TOWER_TASKS and task_choice.has_towers(checkpoint) and checkpoint.modules is None:
+        model = _network("AutoModel", checkpoint, adapter, options, task)
+        return Towers(model, _reader("AutoProcessor", checkpoint, adapter, options), origin)
+    if task_choice.is_timm(checkpoint):
+        _check_timm(checkpoint)
+    if task_choice.is_timm(checkpoint) and "model_type" not in checkpoint.config:  # or transformers has saved it
+        model = _timm_model(checkpoint, adapter)
+    elif task in PIPELINES:
+        model = _pipeline(checkpoint, task, adapter, options)
+    elif task in ENCODERS:
+        model = _encoder(checkpoint, task, adapter, options)
+    else:
+        raise UsageError(f"{checkpoint.given} is not a model for {task}. Give one such as CLIP, or leave --task out.")
+    model.fetched_from = origin
     return model
 
 
@@ -86,47 +84,108 @@ def _dtype(options: ModelOptions) -> str:
     return "float32"
 
 
-def _checkpoint(given: Path | str) -> _Checkpoint:
-    if isinstance(given, Path):
-        name, revision, folder = str(given), None, given
+def _settings(checkpoint: Checkpoint, options: ModelOptions) -> dict[str, Any]:
+    return {"revision": checkpoint.revision, "trust_remote_code": options.trust_code}
+
+
+def _network(auto: str, checkpoint: Checkpoint, adapter: Adapter | None, options: ModelOptions, task: str) -> Any:
+    """By transformers' class of this name, which would give random values to any weight that the files lack."""
+    import transformers
+
+    settings = {**_settings(checkpoint, options), "dtype": _dtype(options), "output_loading_info": True}
+    if adapter:
+        settings |= adapter.head_settings()
+    model, loading = getattr(transformers, auto).from_pretrained(checkpoint.name, **settings)
+    missing = {*loading["missing_keys"], *(name for name, *_ in loading["mismatched_keys"])}
+    if adapter:
+        missing = {name for name in missing if not adapter.holds(name)}
+    if missing:
+        given = adapter.checkpoint.given if adapter else checkpoint.given
+        raise UsageError(f"{given} has no weights for {min(missing)}. Choose a model that was trained for {task}.")
+    if adapter:
+        return adapter.put_on(model, options)
+    return model
+
+
+def _reader(auto: str, checkpoint: Checkpoint, adapter: Adapter | None, options: ModelOptions) -> Any:
+    """Its tokenizer or processor. One that was saved with an adapter may have tokens that the base model's lacks."""
+    import transformers
+
+    if adapter:
+        has_processor = not {"preprocessor_config.json", "processor_config.json"}.isdisjoint(adapter.checkpoint.files)
+        has_its_own = adapter.checkpoint.has_tokenizer if auto == "AutoTokenizer" else has_processor
+        if has_its_own:
+            checkpoint = adapter.checkpoint
+    return getattr(transformers, auto).from_pretrained(checkpoint.name, **_settings(checkpoint, options))
+
+
+def _text_generator(
+    checkpoint: Checkpoint, adapter: Adapter | None, options: ModelOptions, origin: str | None
+) -> TextGenerator:
+    import transformers
+
+    from repo_builder.runtime.generation_transformers import AUTO
+    from repo_builder.sources.hub.generation import writer_of
+
+    config = transformers.AutoConfig.from_pretrained(checkpoint.name, **_settings(checkpoint, options))
+    if config.model_type == "whisper":
+        kind = "speech"
+    elif config.is_encoder_decoder:
+        kind = "encoder-decoder"
     else:
-        name, revision, folder = _resolved(given)
-    files = {file: json.loads((folder / file).read_bytes()) for file in _DESCRIBING if (folder / file).exists()}
-    saved_by = files.get("config_sentence_transformers.json", {}).get("model_type")
-    return _Checkpoint(given, name, revision, files.get("config.json", {}), files.get("modules.json"), saved_by)
+        kind = "decoder"
+    model = _network(AUTO[kind], checkpoint, adapter, options, "text generation")
+    reader = "AutoProcessor" if kind == "speech" else "AutoTokenizer"
+    return writer_of(model, _reader(reader, checkpoint, adapter, options), origin)
 
 
-def _saved_task(checkpoint: _Checkpoint) -> str | None:
-    """That of the sentence-transformers class that saved it. Any other class would load it with other modules."""
-    if kind := checkpoint.saved_by:
-        if kind not in ENCODERS.values():
-            raise UsageError(
-                f"{checkpoint.given} is a {kind}, which is not served. Write a Python file whose function calls it."
-            )
-        return next(task for task, name in ENCODERS.items() if name == kind)
-    if checkpoint.modules is None:
-        return None
-    if any(".sparse_encoder." in kind for kind in checkpoint.module_types):
-        return "sparse-embeddings"
-    return "embeddings"
+def _pipeline(checkpoint: Checkpoint, task: str, adapter: Adapter | None, options: ModelOptions) -> Any:
+    import transformers
 
-
-def _chosen_task(checkpoint: _Checkpoint, stated: str | None) -> str:
-    saved = _saved_task(checkpoint)
-    if (stated, saved) == ("embeddings", "sparse-embeddings"):
-        return "sparse-embeddings"
-    if saved and stated in ENCODERS and stated != saved:
-        raise UsageError(
-            f"{checkpoint.given} was saved as a {ENCODERS[saved]}, whose task is {saved}. Leave --task out."
+    if not adapter:
+        settings = _settings(checkpoint, options)
+        pipeline = transformers.pipeline(
+            PIPELINES[task], checkpoint.name, dtype=_dtype(options), device="cpu", **settings
         )
-    return stated or saved or _task_by_architecture(checkpoint)
+        _check_head(checkpoint, task, pipeline.model)
+        return pipeline
+    if task in ("image-classification", "object-detection"):
+        readers = {"image_processor": "AutoImageProcessor"}
+    elif task == "speech":
+        readers = {"tokenizer": "AutoTokenizer", "feature_extractor": "AutoFeatureExtractor"}
+    else:
+        readers = {"tokenizer": "AutoTokenizer"}
+    parts = {name: _reader(auto, checkpoint, adapter, options) for name, auto in readers.items()}
+    network = _network(_AUTO[task], checkpoint, adapter, options, task)
+    return transformers.pipeline(PIPELINES[task], network, device="cpu", **parts)
 
 
-def _check_head(checkpoint: _Checkpoint, task: str, model: Any) -> None:
+def _encoder(checkpoint: Checkpoint, task: str, adapter: Adapter | None, options: ModelOptions) -> Any:
+    with required("hf", "a Hugging Face model"):
+        import sentence_transformers
+
+    encoder_class = getattr(sentence_transformers, ENCODERS[task])
+    settings = {**_settings(checkpoint, options), "model_kwargs": {"dtype": _dtype(options)}, "device": "cpu"}
+    encoder = encoder_class(checkpoint.name, **settings)
+    has_new_head = adapter is not None and task == "reranking"
+    if task != "embeddings" and checkpoint.modules is None and not has_new_head:
+        _check_head(checkpoint, task, encoder.transformers_model)
+    if not adapter:
+        return encoder
+    first = encoder[0]
+    if has_new_head:
+        first.model = _network(_AUTO["text-classification"], checkpoint, adapter, options, task)
+    else:
+        first.model = adapter.put_on(first.model, options)
+    if adapter.checkpoint.has_tokenizer:
+        longest = first.max_seq_length
+        first.processor = _reader("AutoTokenizer", checkpoint, adapter, options)
+        first.max_seq_length = longest
+    return encoder
+
+
+def _check_head(checkpoint: Checkpoint, task: str, network: object) -> None:
     """The libraries give a model that lacks a task's head one with random weights."""
-    if task == "embeddings" or (task in ENCODERS and checkpoint.modules is not None):
-        return
-    network = model.transformers_model if task in ENCODERS else model.model
     loaded_as = type(network).__name__
     saved_as = checkpoint.config.get("architectures") or [loaded_as]
     if loaded_as not in saved_as or (task == "sparse-embeddings" and not loaded_as.endswith("ForMaskedLM")):
@@ -136,13 +195,17 @@ def _check_head(checkpoint: _Checkpoint, task: str, model: Any) -> None:
         )
 
 
-def _is_timm(checkpoint: _Checkpoint) -> bool:
-    return "architecture" in checkpoint.config and "pretrained_cfg" in checkpoint.config
+def _timm_model(checkpoint: Checkpoint, adapter: Adapter | None) -> Any:
+    import timm
+
+    if adapter:
+        raise UsageError(f"{adapter.checkpoint.given} adapts a timm model. Return its PeftModel from get_model().")
+    if checkpoint.revision is None:
+        return timm.create_model(f"local-dir:{checkpoint.name}", pretrained=True)
+    return timm.create_model(f"hf-hub:{checkpoint.name}@{checkpoint.revision}", pretrained=True)
 
 
-def _check_timm(checkpoint: _Checkpoint) -> None:
-    if not _is_timm(checkpoint):
-        return
+def _check_timm(checkpoint: Checkpoint) -> None:
     needed = ("torchvision", "timm")
     if missing := [package for package in needed if not importlib.util.find_spec(package)]:
         raise UnavailableError(
@@ -157,98 +220,6 @@ def _check_timm(checkpoint: _Checkpoint) -> None:
                 f"{checkpoint.given} needs {package}, which is installed and cannot be imported: "
                 f"{describe(error, 160)}. Install the torchvision that was built for your torch."
             ) from error
-
-
-def _text_generator(checkpoint: _Checkpoint, options: ModelOptions) -> TextGenerator:
-    import transformers
-
-    from repo_builder.runtime.generation_transformers import AUTO
-    from repo_builder.sources.hub.generation import writer_of
-
-    name = checkpoint.name
-    settings = {"revision": checkpoint.revision, "trust_remote_code": options.trust_code}
-    config = transformers.AutoConfig.from_pretrained(name, **settings)
-    if config.model_type == "whisper":
-        kind = "speech"
-    elif config.is_encoder_decoder:
-        kind = "encoder-decoder"
-    else:
-        kind = "decoder"
-    model_class = getattr(transformers, AUTO[kind])
-    model, loading = model_class.from_pretrained(name, dtype=_dtype(options), output_loading_info=True, **settings)
-    if missing := loading["missing_keys"]:
-        raise UsageError(f"{name} has no weights for {min(missing)}. Choose a model that generates text.")
-    processor_class = transformers.AutoProcessor if kind == "speech" else transformers.AutoTokenizer
-    return writer_of(model, processor_class.from_pretrained(name, **settings), checkpoint.origin)
-
-
-def _resolved(given: str) -> tuple[str, str, Path]:
-    """Its name, the commit that its revision is now, and a folder with the files that describe it."""
-    from huggingface_hub import errors, hf_hub_download
-
-    name, _, revision = given.removeprefix(HUB).partition("@")
-    snapshot: Path | None = None  # the folder is named after the commit
-    for file in _DESCRIBING:
-        try:
-            snapshot = Path(hf_hub_download(name, file, revision=revision or None)).parent
-            revision = snapshot.name
-        except errors.LocalEntryNotFoundError as error:
-            if not snapshot:
-                cause = describe(error.__cause__ or error, 160)
-                raise UnavailableError(
-                    f"{given} cannot be fetched: {cause}. Check its name and the network."
-                ) from error
-        except errors.EntryNotFoundError:
-            continue
-        except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-            raise UsageError(
-                f"the Hub does not give {given}: {describe(error, 160)}. Check the name and revision, and for a "
-                "private model set HF_TOKEN."
-            ) from error
-    if not snapshot:
-        raise UsageError(f"{given} has no config.json, so transformers cannot load it. Download its files instead.")
-    return name, revision, snapshot
-
-
-def _generates_text(architecture: str) -> bool:
-    """Some, such as MarianMTModel, are named like a model with no head."""
-    from transformers.models.auto import modeling_auto
-
-    tables = (
-        modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-        modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
-    )
-    return any(architecture in table.values() for table in tables)
-
-
-def _task_by_architecture(checkpoint: _Checkpoint) -> str:
-    config = checkpoint.config
-    architecture = (config.get("architectures") or [""])[0]
-    if _is_timm(checkpoint):
-        return "image-classification"
-    if architecture.endswith("LMHeadModel") or _generates_text(architecture):
-        return "text-generation"
-    task = next((task for head, task in _HEADS.items() if re.search(f"For{head}", architecture)), None)
-    if task == "text-classification" and _is_reranker(checkpoint):
-        return "reranking"
-    if task:
-        return task
-    if re.fullmatch(r"\w+(?<!Head)Model", architecture) and "vocab_size" in config:
-        return "embeddings"
-    described = f"a {architecture}" if architecture else "of no stated architecture"
-    raise UsageError(
-        f"{checkpoint.given} is {described}, which is of none of these tasks: {', '.join(TASKS)}. Name one with "
-        "--task, or write a Python file around it."
-    )
-
-
-def _is_reranker(checkpoint: _Checkpoint) -> bool:
-    """A classifier with one score is taken for one, unless it states another problem."""
-    config = checkpoint.config
-    if len(config.get("id2label") or ()) != 1:
-        return False
-    is_cross_encoder = any(key.startswith(("sbert_ce", "sentence_transformers")) for key in config)
-    return is_cross_encoder or not config.get("problem_type")
 
 
 def _untrusted(given: object) -> UsageError:

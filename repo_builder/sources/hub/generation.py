@@ -17,7 +17,7 @@ from repo_builder.options import LEAST_CAPABILITY, ModelOptions
 from repo_builder.runtime.generation_facts import Facts
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.structure import Arrays
-from repo_builder.sources.hub import generation_limits, generation_settings
+from repo_builder.sources.hub import adapters, generation_limits, generation_settings
 from repo_builder.sources.hub.generation_settings import Settings
 from repo_builder.sources.torch import module
 from repo_builder.tables import later
@@ -73,6 +73,7 @@ def _generator(
         max_length=config.pop("max_length", None),
         end_tokens=ends if isinstance(ends, list) else [ends],
         samples=config.pop("do_sample", False),
+        forces_an_end="forced_eos_token_id" in config,
         **around,
     )
     extractor = None
@@ -153,6 +154,11 @@ def adapt(loaded_model: LoadedModel, options: ModelOptions) -> LoadedModel:
         raise UsageError("a model that generates text takes no --state. Leave it out.")
     if stages := loaded_model.code.hooks.keys() & {"get_preprocess", "get_postprocess"}:
         raise UsageError(f"a model that generates text takes no {min(stages)}. Leave it out.")
+    if adapters.has_adapters(generator.model) and (reason := adapters.why_not_merged(generator.model)):
+        raise UsageError(
+            f"the engines serve an adapter only once it is merged, and this one cannot be, because {reason}. Return "
+            "a function that calls it from get_model(), or train one such as LoRA."
+        )
     if generator.extractor:
         rate = generator.extractor.sampling_rate
         prompt = Input(generator.facts.takes, "bytes", (-1,), examples=later(f"{__package__}.samples:sweeps")(rate))
@@ -175,12 +181,22 @@ def _notes(generator: TextGenerator) -> Iterator[str]:
         yield f"The task is text generation, and the model {generator.origin}."
     else:
         yield "The task is text generation."
+    if adapters.has_adapters(generator.model):
+        yield adapters.note_on_merging(generator.model)
     if generator.facts.samples:
         yield "The model's own call samples. So does a request with do_sample, a temperature or a seed."
 
 
+def _to_serve(generator: TextGenerator) -> TextGenerator:
+    """With any adapter merged. No engine may then fetch the model by its name."""
+    if not adapters.has_adapters(generator.model):
+        return generator
+    model = later(f"{__package__}.merging:merged")(generator.model)
+    return replace(generator, model=model, origin=None, pipeline=None)
+
+
 def _as_it_is(job: Job) -> Exported:
-    return Exported(job.network.loaded_model.model)
+    return Exported(_to_serve(job.network.loaded_model.model))
 
 
 def _route(precision: str, *devices: str) -> Route:
@@ -207,7 +223,7 @@ _IN_TF32 = Route(
 
 
 def _identity(native: NativeModel, _sample: Arrays) -> object:
-    generator = native.model
+    generator = _to_serve(native.model)
     tokenizer = generator.tokenizer.backend_tokenizer.to_str() if generator.tokenizer.is_fast else generator.tokenizer
     settings = (
         generator.config,

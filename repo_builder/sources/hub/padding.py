@@ -17,7 +17,9 @@ _ROUNDING = 3e-5  # of the answer's scale: a third of what the gate allows
 Row = TypeVar("Row", str, bytes)  # a text, or an audio file
 
 
-def changes_answers(answer: Callable[[list[Row]], Arrays], pairs: Iterable[Sequence[Row]], dtype: torch.dtype) -> bool:
+def changes_answers(
+    answer: Callable[[list[Row]], Arrays], pairs: Iterable[Sequence[Row]], dtype: torch.dtype = torch.float32
+) -> bool:
     """`answer` takes a batch of rows. A model that takes them apart, and raises for them together, counts too."""
     rounding = max(_ROUNDING, torch.finfo(dtype).eps)
     for pair in pairs:

@@ -8,6 +8,8 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from repo_builder.errors import UsageError
 from repo_builder.interfaces import Input
 from repo_builder.runtime import hub_calls as calls
@@ -26,14 +28,15 @@ from repo_builder.sources.hub.service import (
     allow_only,
 )
 from repo_builder.system.extras import required
+from repo_builder.tables import later
 
 if TYPE_CHECKING:
-    import torch
-    from transformers import Pipeline, PreTrainedModel
+    from transformers import BaseImageProcessor, Pipeline, PreTrainedModel
 
 #: transformers' class for each task.
 CLASSES = {
     "text-classification": "TextClassificationPipeline",
+    "zero-shot-classification": "ZeroShotClassificationPipeline",
     "image-classification": "ImageClassificationPipeline",
     "token-classification": "TokenClassificationPipeline",
     "object-detection": "ObjectDetectionPipeline",
@@ -44,12 +47,12 @@ _LOADING = ("local_files_only", "framework", "timeout")  # `pipeline` passes the
 _IMAGE_LABELS = 5  # that an image pipeline gives unasked
 
 
-def _settings(pipeline: Pipeline) -> dict[str, Any]:
+def settings_of(pipeline: Pipeline) -> dict[str, Any]:
     return {**pipeline._preprocess_params, **pipeline._forward_params, **pipeline._postprocess_params}
 
 
-def _allow_only(pipeline: Pipeline, allowed: Collection[str]) -> None:
-    allow_only(_settings(pipeline), {*allowed, *_LOADING}, "the pipeline")
+def allow_settings(pipeline: Pipeline, allowed: Collection[str]) -> None:
+    allow_only(settings_of(pipeline), {*allowed, *_LOADING}, "the pipeline")
 
 
 def _plain(value: object) -> object:
@@ -63,7 +66,7 @@ def _ranking(pipeline: Pipeline, usual: int) -> tuple[int, dict[str, int]]:
     Where labels do not exclude each other, the best one is not the answer. So unless `top_k` is stated, all are given.
     """
     config = pipeline.model.config
-    settings = _settings(pipeline)
+    settings = settings_of(pipeline)
     if "top_k" in settings:
         count = config.num_labels if settings["top_k"] is None else settings["top_k"]
         if count < 1:
@@ -76,7 +79,7 @@ def _ranking(pipeline: Pipeline, usual: int) -> tuple[int, dict[str, int]]:
 
 def _activation(pipeline: Pipeline) -> str:
     config = pipeline.model.config
-    if stated := _settings(pipeline).get("function_to_apply"):
+    if stated := settings_of(pipeline).get("function_to_apply"):
         return str(_plain(stated))
     if config.problem_type == "regression":
         return "none"
@@ -93,15 +96,16 @@ def _rank(pipeline: Pipeline, count: int) -> stages.Rank:
     return stages.Rank([config.id2label[index] for index in range(config.num_labels)], activation, count)
 
 
-def _check_padding(split: Split, pairs: Iterable[Sequence[padding.Row]], model: PreTrainedModel) -> None:
+def check_padding(split: Split, pairs: Iterable[Sequence[padding.Row]], model: PreTrainedModel) -> None:
+    assert isinstance(split.network, torch.nn.Module)
     answer = padding.through(split.before, split.network)
     if limits.rotates_by_length(model.config.to_dict()) or padding.changes_answers(answer, pairs, model.dtype):
         raise Unconvertible("its network does not answer a padded row as it does that row alone")
 
 
-def _text_split(
+def row_tokeniser(
     pipeline: Pipeline, settings: Mapping[str, object], capacity: int | None, cut: Mapping[str, object]
-) -> Split:
+) -> stages.TokeniseRows:
     """`settings` are for the tokenizer, and `cut` are its further ones for a text of more than `capacity` tokens."""
     model = pipeline.model
     tokenizer = pipeline.tokenizer
@@ -114,13 +118,20 @@ def _text_split(
     # A decoder finds the end of a text by the padding token that its config names.
     pad_ids = (getattr(model.config, "pad_token_id", None), tokenizer.pad_token_id, 0)
     pad_id = next(number for number in pad_ids if number is not None and number >= 0)
-    before = stages.TokeniseRows(tokenizer, settings, pad_id, capacity, cut)
-    split = Split(before, networks.Classify(model), long_texts=contents.long_texts(tokenizer, settings, capacity, cut))
-    _check_padding(split, padding.TEXTS, model)
+    return stages.TokeniseRows(tokenizer, settings, pad_id, capacity, cut)
+
+
+def _text_split(
+    pipeline: Pipeline, settings: Mapping[str, object], capacity: int | None, cut: Mapping[str, object]
+) -> Split:
+    before = row_tokeniser(pipeline, settings, capacity, cut)
+    long_texts = contents.long_texts(pipeline.tokenizer, settings, capacity, cut)
+    split = Split(before, networks.Classify(pipeline.model), long_texts=long_texts)
+    check_padding(split, padding.TEXTS, pipeline.model)
     return split
 
 
-def _text_probes(pipeline: Pipeline, capacity: int | None, cut_at: int | None) -> probes.TextProbes:
+def text_probes(pipeline: Pipeline, capacity: int | None, cut_at: int | None) -> probes.TextProbes:
     """`cut_at` is the length past which no text reaches the network."""
     lengths = {size: name for name, size in limits.windows(pipeline.model.config.to_dict())}
     lengths[pipeline.tokenizer.model_max_length] = "model_max_length"
@@ -144,18 +155,21 @@ def text_classification(pipeline: Pipeline) -> Service:
         cut = {"truncation": truncation or True, "max_length": min(length, capacity)}
 
     def split() -> Split:
-        _allow_only(pipeline, {*TOKENIZER_ARGUMENTS, *_RANKING})
+        allow_settings(pipeline, {*TOKENIZER_ARGUMENTS, *_RANKING})
         return replace(_text_split(pipeline, settings, capacity, cut), after=_rank(pipeline, count))
 
     is_cut = truncation not in (None, False, "do_not_truncate") or "max_length" in settings
-    text_probes = _text_probes(pipeline, capacity, length if is_cut else None)
+    of_texts = text_probes(pipeline, capacity, length if is_cut else None)
     inputs = TEXT, replace(TEXT_PAIR, required=False)
     call = calls.ClassifyTexts(pipeline, arguments, cut)
-    return Service(inputs, call, pipeline.model, split, text_probes, ranks=count > 1, notes=text_probes.notes)
+    notes = list(of_texts.notes)
+    if any(label.lower().startswith("entail") for label in pipeline.model.config.id2label.values()):
+        notes.append("With --task zero-shot-classification, each request could bring labels of its own.")
+    return Service(inputs, call, pipeline.model, split, of_texts, ranks=count > 1, notes=tuple(notes))
 
 
 def token_classification(pipeline: Pipeline) -> Service:
-    settings = _settings(pipeline)
+    settings = settings_of(pipeline)
     tokenizer = pipeline.tokenizer
     for name in ("is_split_into_words", "offset_mapping"):
         if settings.get(name):
@@ -166,7 +180,7 @@ def token_classification(pipeline: Pipeline) -> Service:
     def split() -> Split:
         if has_stride:
             raise Unconvertible("the pipeline sets stride")
-        _allow_only(pipeline, ("aggregation_strategy", "ignore_labels", "is_split_into_words"))
+        allow_settings(pipeline, ("aggregation_strategy", "ignore_labels", "is_split_into_words"))
         if not tokenizer.is_fast:
             raise Unconvertible("its tokenizer gives no offsets")
         tokenising = dict.fromkeys(("truncation", "return_offsets_mapping", "return_special_tokens_mask"), True)
@@ -176,60 +190,57 @@ def token_classification(pipeline: Pipeline) -> Service:
         )
         return replace(_text_split(pipeline, tokenising, capacity, {}), after=after)
 
-    text_probes = _text_probes(pipeline, capacity, tokenizer.model_max_length)
+    of_texts = text_probes(pipeline, capacity, tokenizer.model_max_length)
     call = calls.TagTexts(pipeline)
-    return Service((TEXT,), call, pipeline.model, split, text_probes, as_json=True, notes=text_probes.notes)
+    return Service((TEXT,), call, pipeline.model, split, of_texts, as_json=True, notes=of_texts.notes)
 
 
-def _image_split(
-    pipeline: Pipeline, stage: type[stages.PrepareImages], network: torch.nn.Module, examples: Sequence[bytes]
-) -> Split:
-    processor = pipeline.image_processor
-    prepared = [processor(images=stages.decoded_image(example), return_tensors="pt") for example in examples]
+def image_split(processor: BaseImageProcessor, before: stages.PrepareImages, network: torch.nn.Module) -> Split:
+    prepared = [processor(images=stages.decoded_image(example), return_tensors="pt") for example in samples.blurs()]
     for features in prepared:
         allowed = ["pixel_values"]
         if "pixel_mask" in features and features["pixel_mask"].all():  # a mask that hides nothing can be left out
             allowed.append("pixel_mask")
         allow_only(features, allowed, "its image processor")
-    gives_only_torch = pipeline.model.config.model_type == "timm_wrapper"
-    before = stage(processor, "pt" if gives_only_torch else "np")
     keeps_proportions = len({features["pixel_values"].shape for features in prepared}) > 1
-    if keeps_proportions or stage is stages.PrepareScenes:
+    if keeps_proportions or isinstance(before, stages.PrepareScenes):
         return Split(before, network, admit=before, by_row=True)
     return Split(before, network)
 
 
 def image_classification(pipeline: Pipeline) -> Service:
     count, arguments = _ranking(pipeline, _IMAGE_LABELS)
-    examples = samples.blurs()
+    processor = pipeline.image_processor
 
     def split() -> Split:
-        _allow_only(pipeline, _RANKING)
-        unfinished = _image_split(pipeline, stages.PrepareImages, networks.ClassifyImages(pipeline.model), examples)
+        allow_settings(pipeline, _RANKING)
+        gives_only_torch = pipeline.model.config.model_type == "timm_wrapper"
+        before = stages.PrepareImages(processor, "pt" if gives_only_torch else "np")
+        unfinished = image_split(processor, before, networks.ClassifyImages(pipeline.model))
         return replace(unfinished, after=_rank(pipeline, count))
 
-    inputs = (Input("image", "bytes", (-1,), examples=examples),)
+    inputs = (samples.image_input(),)
     call = calls.ClassifyImages(pipeline, arguments)
-    content = contents.of_images(pipeline.image_processor)
-    return Service(inputs, call, pipeline.model, split, probes.image_probes, ranks=count > 1, content=content)
+    known = {"image": contents.of_images(processor)}
+    return Service(inputs, call, pipeline.model, split, probes.image_probes, ranks=count > 1, contents=known)
 
 
 def object_detection(pipeline: Pipeline) -> Service:
-    examples = samples.blurs()
+    processor = pipeline.image_processor
 
     def split() -> Split:
-        _allow_only(pipeline, ("threshold",))
+        allow_settings(pipeline, ("threshold",))
         if pipeline.tokenizer is not None:
             raise Unconvertible("it reads the words in an image")
-        threshold = _settings(pipeline).get("threshold", 0.5)
-        after = stages.Objects(pipeline.image_processor, pipeline.model.config.id2label, threshold)
-        unfinished = _image_split(pipeline, stages.PrepareScenes, networks.Detect(pipeline.model), examples)
+        threshold = settings_of(pipeline).get("threshold", 0.5)
+        after = stages.Objects(processor, pipeline.model.config.id2label, threshold)
+        unfinished = image_split(processor, stages.PrepareScenes(processor, "np"), networks.Detect(pipeline.model))
         return replace(unfinished, after=after)
 
-    inputs = (Input("image", "bytes", (-1,), examples=examples),)
+    inputs = (samples.image_input(),)
     call = calls.DetectObjects(pipeline)
-    content = contents.of_images(pipeline.image_processor)
-    return Service(inputs, call, pipeline.model, split, probes.image_probes, as_json=True, content=content)
+    known = {"image": contents.of_images(processor)}
+    return Service(inputs, call, pipeline.model, split, probes.image_probes, as_json=True, contents=known)
 
 
 def speech(pipeline: Pipeline) -> Service:
@@ -242,21 +253,22 @@ def speech(pipeline: Pipeline) -> Service:
     examples = samples.sweeps(rate)
 
     def split() -> Split:
-        _allow_only(pipeline, ())
+        allow_settings(pipeline, ())
         before = stages.PrepareAudio(pipeline.feature_extractor)
         parts = Split(before, networks.Listen(pipeline.model), stages.Transcribe(pipeline.tokenizer))
-        _check_padding(parts, [examples[:2], examples[::5]], pipeline.model)
+        check_padding(parts, [examples[:2], examples[::5]], pipeline.model)
         return parts
 
     inputs = (Input("audio", "bytes", (-1,), examples=examples),)
     audio_probes = partial(probes.audio_probes, rate=rate)
     call = calls.TranscribeClips(pipeline)
-    content = Content("audio", is_chunked=bool(_settings(pipeline).get("chunk_length_s")))
-    return Service(inputs, call, pipeline.model, split, audio_probes, as_json=True, content=content)
+    known = {"audio": Content("audio", is_chunked=bool(settings_of(pipeline).get("chunk_length_s")))}
+    return Service(inputs, call, pipeline.model, split, audio_probes, as_json=True, contents=known)
 
 
 SERVICES: dict[str, Callable[[Pipeline], Service]] = {
     "text-classification": text_classification,
+    "zero-shot-classification": later(f"{__package__}.zero_shot:service_of"),
     "image-classification": image_classification,
     "token-classification": token_classification,
     "object-detection": object_detection,

@@ -4,6 +4,7 @@ import io
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -20,17 +21,19 @@ def as_tensors(
 
     `rate` is that of audio samples which state none.
     """
-    data_inputs = [spec for spec in inputs if not spec.choices]
+    data_inputs = [spec for spec in inputs if not spec.choices and not spec.is_setting]
     needs_pair = len(data_inputs) > 1 and data_inputs[1].required
     if isinstance(sample, tuple) and len(sample) == 2 and not needs_pair:
         data, second = sample
         if label_key or not isinstance(second, str):
             sample = data
             label = np.ravel(second)
-    if isinstance(sample, Mapping) and inputs[0].name in sample:
+    if _has_named_data(sample, inputs):
         label = sample.get(label_key, label)
     columns = _named_columns(sample, inputs)
     if columns is None:
+        if is_image(sample):  # for a model that takes texts too
+            data_inputs = [spec for spec in data_inputs if spec.name == "image"] or data_inputs
         names = [spec.name for spec in data_inputs]
         columns = dict(zip(names, _unnamed_columns(sample, data_inputs), strict=False))
     if needs_pair and data_inputs[1].name not in columns:
@@ -38,11 +41,15 @@ def as_tensors(
     return _tensors(inputs, columns, rate), label
 
 
+def _has_named_data(sample: object, inputs: Sequence[Input]) -> TypeGuard[Mapping[Any, object]]:
+    return isinstance(sample, Mapping) and any(spec.name in sample for spec in inputs)
+
+
 def _named_columns(sample: object, inputs: Sequence[Input]) -> Mapping[str, object] | None:
     """From a mapping of columns or a list of records, by the inputs' names. None for a sample that is neither."""
-    if isinstance(sample, Mapping) and inputs[0].name in sample:
+    if _has_named_data(sample, inputs):
         return sample
-    if isinstance(sample, list) and sample and isinstance(sample[0], Mapping) and inputs[0].name in sample[0]:
+    if isinstance(sample, list) and sample and _has_named_data(sample[0], inputs):
         return {spec.name: [row[spec.name] for row in sample] for spec in inputs if spec.name in sample[0]}
     return None
 
@@ -67,7 +74,7 @@ def _tensors(inputs: Sequence[Input], columns: Mapping[str, object], rate: int) 
     tensors = {spec.name: _tensor(spec, columns[spec.name], rate) for spec in inputs if spec.name in columns}
     for spec in inputs:
         if spec.choices and spec.name in tensors:  # one choice may stand for all rows
-            tensors[spec.name] = np.resize(tensors[spec.name], len(tensors[inputs[0].name]))
+            tensors[spec.name] = np.resize(tensors[spec.name], len(next(iter(tensors.values()))))
     return tensors
 
 
@@ -79,6 +86,13 @@ def _tensor(spec: Input, column: object, rate: int) -> Array:
     if spec.dtype == "bytes":
         values = [as_file(value, rate) for value in values]
     return np.array(values, object)
+
+
+def is_image(sample: object) -> bool:
+    """Whether it is a PIL image, or a file's bytes or path, alone or first in a list."""
+    while isinstance(sample, (list, tuple)) and sample:
+        sample = sample[0]
+    return isinstance(sample, (bytes, os.PathLike)) or hasattr(sample, "getbands")
 
 
 def as_file(value: object, rate: int = 0) -> bytes:
@@ -112,3 +126,7 @@ def blurs() -> list[bytes]:
 
     grids = np.random.default_rng(0).integers(256, size=(6, 6, 6, 3), dtype=np.uint8)
     return [as_file(Image.fromarray(grid).resize((240, 200 + 20 * number))) for number, grid in enumerate(grids)]
+
+
+def image_input() -> Input:
+    return Input("image", "bytes", (-1,), examples=blurs())

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from repo_builder.interfaces import Input
+from repo_builder.interfaces import Input, LoadedModel
 from repo_builder.runtime.hub_texts import LongTexts
 from repo_builder.runtime.request_limits import Content
 from repo_builder.runtime.structure import Arrays
 
 if TYPE_CHECKING:
     import torch
+
+    from repo_builder.runtime.model_files import OnnxFunction
 
 SENTENCES = (
     "The train left an hour late.",
@@ -51,7 +53,7 @@ class Split:
     """A network, with the stage before it and the one after."""
 
     before: Callable[..., Arrays]
-    network: torch.nn.Module
+    network: torch.nn.Module | OnnxFunction
     after: Callable[..., object] | None = None
     #: Raises for a request that the library takes and the stages do not. It is then no request of this service.
     admit: Callable[..., object] | None = None
@@ -63,7 +65,7 @@ class Split:
 class Service:
     inputs: tuple[Input, ...]
     call: Callable[..., object]  # the library's own, on those inputs
-    weights: torch.nn.Module  # the module that holds them all
+    weights: torch.nn.Module | OnnxFunction  # what holds them all
     split: Callable[[], Split]  # may raise Unconvertible
     probes: Callable[[Arrays], Iterable[tuple[str, Arrays]]]
     #: Makes the call to serve in that case, where `call` itself would let one request change another's answer.
@@ -71,7 +73,10 @@ class Service:
     as_json: bool = False
     ranks: bool = False  # its outputs `labels` and `scores` are a ranking
     notes: tuple[str, ...] = ()
-    content: Content = field(default_factory=lambda: Content("text"))  # what its inputs hold
+    contents: Mapping[str, Content] = field(default_factory=dict)  # of each input that is not plain text
+    #: Adds to the user's samples whatever they must show, so that every input is served.
+    complete: Callable[[LoadedModel], LoadedModel] | None = None
+    sample_rows: int = 2  # in each sample that is read from a file
 
 
 def allow_only(stated: Iterable[str], allowed: Iterable[str], owner: str) -> None:

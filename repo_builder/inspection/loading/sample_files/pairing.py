@@ -25,6 +25,8 @@ def pair(
     missing = [item.name for item in needed if item.name not in column_of]
     if inputs and not missing:
         return by_name
+    if by_name and len(by_name) == len(columns) and not any(item.required for item in inputs):
+        return by_name
 
     texts = _text_columns(columns, rows)
     if not inputs:
