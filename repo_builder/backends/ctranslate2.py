@@ -74,6 +74,8 @@ def unsupported_setting(job: Job, generator: TextGenerator) -> str | None:
     facts = generator.facts
     if not facts.end_tokens:  # it would end at its tokenizer's
         return "an eos_token_id of None"
+    if facts.kind == "speech" and (facts.has_timestamps or not facts.chunking):
+        return "the rules for Whisper's timestamps"
     if facts.kind == "speech":  # it knows these two by name
         end, no_timestamps = generator.tokenizer.convert_tokens_to_ids(["<|endoftext|>", "<|notimestamps|>"])
         if list(facts.end_tokens) != [end]:

@@ -95,6 +95,7 @@ class Request:
     replies: Replies
     prompt: Any = ()  # its tokens, or its audio's features
     max_tokens: int = 0
+    is_recording: bool = False  # audio that may take several passes, which `Recordings` prepares when its turn comes
     done: bool = False
     tokens: list[int] = field(default_factory=list)  # without the end token
     _sent_characters: int = 0
@@ -112,10 +113,11 @@ class Request:
             raise ValueError("the model takes audio, and no chat. Leave out `chat`.")
         if self.needs_scores and self.facts.kind != "decoder":
             raise ValueError(f"only a decoder-only model takes {self.options.scored_fields[0]}. Leave it out.")
-        if extractor:
-            self.prompt = heard(extractor, self.content)
-        else:
+        self.is_recording = self.facts.is_recording(extractor, self.content)
+        if not extractor:
             self.prompt = self._prompt_tokens()
+        elif not self.is_recording:
+            self.prompt = heard(extractor, self.content)
         self.max_tokens = self.facts.room(len(self.prompt), self.options.max_tokens)
         if self.needs_scores:
             self._steering = Steering(self.options, self.tokenizer, self.facts.end_tokens)
@@ -179,13 +181,20 @@ class Request:
         if not self.done:
             self._publish(self.tokens, "stop")
 
+    def end_with_text(self, text: str, tokens: Sequence[int], finish_reason: str) -> None:
+        """For a recording, whose text is joined from several passes."""
+        self.tokens = list(tokens)
+        self._publish_text(text, finish_reason)
+
     def fail(self, message: str, *, is_invalid: bool = False) -> None:
         self.done = True
         self.replies.fail(message, is_invalid=is_invalid)
 
     def _publish(self, tokens: Sequence[int], finish_reason: str | None) -> None:
-        """Send what the client may have of these tokens' text. A stop in the text ends the request."""
-        text = self.facts.decoded(self.tokenizer, tokens)
+        self._publish_text(self.facts.decoded(self.tokenizer, tokens), finish_reason)
+
+    def _publish_text(self, text: str, finish_reason: str | None) -> None:
+        """Send what the client may have of the text so far. A stop in it ends the request."""
         if not finish_reason:
             text = text.rstrip(UNFINISHED)
         if stop_positions := self._stops_in(text):
@@ -275,4 +284,4 @@ def sampling_of(request: Request, config: Mapping[str, Any]) -> Sampling | None:
 
 def looks_ahead(config: Mapping[str, Any]) -> bool:
     """Whether a step of `generate` may hold other tokens than the answer's next one."""
-    return "num_beams" in config or "prompt_lookup_num_tokens" in config
+    return any(name in config for name in ("num_beams", "prompt_lookup_num_tokens", "return_timestamps"))

@@ -34,6 +34,10 @@ class Facts:
     start_tokens: Sequence[int | None] = ()
     end_tokens: Sequence[int] = ()
     first_timestamp: int | None = None  # Whisper's tokens are timestamps from this one on
+    #: How Whisper's recordings are cut, in samples: a chunk's length, and its overlap on the left and on the right.
+    #: With none, it hears a recording in sequence, each time going on from its last timestamp.
+    chunking: Sequence[int] = ()
+    has_timestamps: bool = False  # it writes them for a short clip too, and may listen again from one
     samples: bool = False  # the `do_sample` of its config
     forces_an_end: bool = False  # where it runs out of tokens, its last is an end token
     # These two are the options of those names. The native model is asked within them too.
@@ -129,6 +133,21 @@ class Facts:
     def decoded(self, tokenizer: PreTrainedTokenizerBase, tokens: Sequence[int]) -> str:
         return str(tokenizer.decode(list(tokens), **self.decoding))
 
+    def heard_at_once(self, extractor: WhisperFeatureExtractor) -> int:
+        """In samples."""
+        return int(self.chunking[0] if self.chunking else extractor.n_samples)
+
+    def is_long(self, extractor: WhisperFeatureExtractor, content: bytes) -> bool:
+        """Whether an audio file holds more than that, by its header."""
+        import soundfile
+
+        header = soundfile.info(io.BytesIO(audio_file(content)))
+        return bool(header.frames * extractor.sampling_rate > self.heard_at_once(extractor) * header.samplerate)
+
+    def is_recording(self, extractor: WhisperFeatureExtractor | None, content: bytes) -> bool:
+        """Whether it may take Whisper more than one pass."""
+        return extractor is not None and (self.has_timestamps or self.is_long(extractor, content))
+
     def refuse_a_second_pass(self, tokens: Sequence[int]) -> None:
         """After two timestamps in a row, transformers has Whisper listen again from there. No engine here does."""
         if self.first_timestamp and any(min(pair) >= self.first_timestamp for pair in itertools.pairwise(tokens)):
@@ -164,26 +183,21 @@ def is_templated(tokenizer: PreTrainedTokenizerBase, text: str) -> bool:
     return bool(cue) and text.endswith(cue)
 
 
-def audio_file(extractor: WhisperFeatureExtractor, content: bytes) -> bytes:
-    """It is given as it is or, since JSON has no bytes, in base64. Raises ValueError if Whisper cannot take it."""
-    import soundfile
-
+def audio_file(content: bytes) -> bytes:
+    """It is given as it is or, since JSON has no bytes, in base64."""
+    if not content.isascii():
+        return content
     try:
-        if content.isascii():
-            content = base64.b64decode(content)
-        seconds = soundfile.info(io.BytesIO(content)).duration
-    except (ValueError, RuntimeError):
+        return base64.b64decode(content)
+    except ValueError:
         raise ValueError("audio is not a file that can be decoded. Send a WAV, FLAC, OGG or MP3 file.") from None
-    if seconds > extractor.chunk_length:
-        raise ValueError(f"the audio has {seconds:.1f} s, and the model's limit is {extractor.chunk_length}. Cut it.")
-    return content
 
 
 def waveform(extractor: WhisperFeatureExtractor, content: bytes) -> NDArray[np.float32]:
     """The sound in an audio file."""
     from .hub_stages import decoded_audio
 
-    sound: NDArray[np.float32] = decoded_audio(audio_file(extractor, content), extractor.sampling_rate)
+    sound: NDArray[np.float32] = decoded_audio(audio_file(content), extractor.sampling_rate)
     return sound
 
 

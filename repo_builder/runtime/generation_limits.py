@@ -26,7 +26,7 @@ def check_sizes(limits: RequestLimits, fields: Mapping[str, Any], extractor: Whi
     if "audio" in fields and extractor:
         size = len(fields["audio"])
         limits.check("max_request_bytes", size, f"audio has {size} bytes")
-        check_audio(limits, Content("audio"), "audio", audio_file(extractor, fields["audio"]))
+        check_audio(limits, Content("audio", is_chunked=True), "audio", audio_file(fields["audio"]))
 
 
 def check_long_prompt(limits: RequestLimits, facts: Facts, tokenizer: PreTrainedTokenizerBase, text: str) -> None:

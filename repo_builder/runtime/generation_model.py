@@ -17,6 +17,7 @@ import triton_python_backend_utils as pb_utils
 from .generation import HUB_FILE, Engine, EngineSetup, Request
 from .generation_exchange import Reader, TritonReplies
 from .generation_facts import Facts
+from .generation_recordings import Recordings
 from .loading import lasting_objects
 from .request_limits import PastLimit, RequestLimits
 
@@ -61,6 +62,8 @@ class Generation:
             module = importlib.import_module(f"{__package__}.generation_{stored['engine']}")
             setup = EngineSetup(folder, stored, self._facts, tokenizer, parameters, gpu)
             self._engine: Engine = module.Engine(setup)
+            if extractor:
+                self._engine = Recordings(self._engine, extractor)
         self._reader = Reader(self._facts, self._limits, tokenizer, extractor)
         self._max_requests = setup.max_requests
         self._unread: deque[tuple[pb_utils.InferenceRequest, TritonReplies]] = deque()

@@ -38,7 +38,7 @@ def generate(
         settings |= {name: config[name] for name in _WHISPERS_ARGUMENTS if name in config}
         if "prompt_ids" in settings:
             settings["prompt_ids"] = torch.tensor(settings["prompt_ids"], device=model.device)
-        settings["force_unique_generate_call"] = True
+        settings.setdefault("force_unique_generate_call", True)
     else:
         inputs = _padded(prompts, "left" if kind == "decoder" else "right", model.device)
         if len(prompts) > 1:  # a row that has ended goes on with this token, and a config's own may be -1
@@ -120,7 +120,9 @@ class Engine:
         if first.options.seed is not None:
             torch.manual_seed(first.options.seed)
         try:
-            if looks_ahead(self._config):
+            if first.is_recording:
+                self._in_sequence(first, settings)
+            elif looks_ahead(self._config):
                 self._at_once(first, settings)
             else:
                 self._step_by_step(requests, settings)
@@ -159,6 +161,16 @@ class Engine:
         if any(request.needs_scores for request in requests):
             settings = {**settings, "logits_processor": transformers.LogitsProcessorList([steer])}
         self._generate(requests, hand_over, settings)
+
+    def _in_sequence(self, request: Request, settings: dict[str, object]) -> None:
+        """Whisper goes through the audio by its own timestamps, and gives the tokens of all its passes."""
+
+        def before_a_pass(_progress: object) -> None:
+            if request.replies.is_cancelled():
+                raise RuntimeError("the request was cancelled")
+
+        settings = {**settings, "force_unique_generate_call": False, "monitor_progress": before_a_pass}
+        (request.tokens,) = generate(self._model, self._facts.kind, self._config, [request.prompt], **settings).tolist()
 
     def _at_once(self, request: Request, settings: dict[str, object]) -> None:
         """For a search, whose tokens are known only when it has ended."""

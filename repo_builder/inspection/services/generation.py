@@ -13,7 +13,12 @@ from repo_builder.errors import UsageError, describe
 from repo_builder.inspection.loading import native_gpu
 from repo_builder.inspection.loading.native_gpu import NativeGpu
 from repo_builder.inspection.loading.samples import Samples, label_rows
-from repo_builder.inspection.services import generation_details, generation_native, generation_offer
+from repo_builder.inspection.services import (
+    generation_details,
+    generation_native,
+    generation_offer,
+    generation_recordings,
+)
 from repo_builder.inspection.services.generation_cases import CaseMaker
 from repo_builder.inspection.services.generation_native import Call
 from repo_builder.inspection.services.generation_probes import Probe, probes
@@ -126,8 +131,6 @@ def _within_limits(
             generation_limits.check_sizes(limits, {generator.facts.takes: probe.call.content}, generator.extractor)
         except PastLimit as error:
             dropped[probe.title] = f"the server refuses it: {error}"
-        except ValueError:  # it is past the model's own limit, and every engine must say so
-            kept.append(probe)
         else:
             kept.append(probe)
     return kept, dropped
@@ -157,7 +160,8 @@ def _samples(generator: TextGenerator, drawn: Samples) -> list[Probe]:
         for number, row in enumerate(rows):
             title = item.title if len(rows) == 1 else f"row {number} of {item.title}"
             label = label_rows(item.label, len(rows), number, number + 1)
-            samples.append(Probe("sample", title, Call(row, _TOKENS, chat=_is_chat(generator, row)), label=label))
+            call = Call(generation_recordings.opening(generator, row), _TOKENS, chat=_is_chat(generator, row))
+            samples.append(Probe("sample", title, call, label=label))
     return samples
 
 

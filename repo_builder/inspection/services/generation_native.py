@@ -54,12 +54,15 @@ class Written:
 def written(generator: TextGenerator, call: Call, watcher: Watcher | None = None, *, scores: bool = False) -> Written:
     import transformers
 
+    is_recording = generator.facts.is_recording(generator.extractor, call.content)
     steer = steering_of(generator, call.parameters or {})
 
     def watch(tokens: torch.Tensor, step_scores: torch.Tensor) -> torch.Tensor:
         report()
         steer(tokens[0], step_scores[0])
-        if watcher:
+        # The ends of a recording's chunks are no tokens of its answer.
+        is_between_chunks = is_recording and int(step_scores[0].argmax()) in generator.facts.end_tokens
+        if watcher and not is_between_chunks:
             watcher(step_scores)
         return step_scores
 
@@ -67,15 +70,21 @@ def written(generator: TextGenerator, call: Call, watcher: Watcher | None = None
     arguments["logits_processor"] = transformers.LogitsProcessorList([watch])
     if scores:
         arguments |= {"output_scores": True, "return_dict_in_generate": True}
+    if is_recording:
+        return _of_a_recording(generator, call, arguments)
     if generator.pipeline:
         answer = _by_the_pipeline(generator, call, arguments)
     else:
         answer = _by_the_model(generator, call, arguments)
+    _refuse_a_second_pass(generator, answer.tokens)
+    return answer
+
+
+def _refuse_a_second_pass(generator: TextGenerator, tokens: Sequence[int]) -> None:
     try:
-        generator.facts.refuse_a_second_pass(answer.tokens)
+        generator.facts.refuse_a_second_pass(tokens)
     except ValueError as error:
         raise Refused(str(error)) from None
-    return answer
 
 
 def prompt_length(generator: TextGenerator, call: Call) -> int:
@@ -177,6 +186,41 @@ def _by_the_pipeline(generator: TextGenerator, call: Call, arguments: dict[str, 
                 arguments["tools"] = call.tools
             text = pipeline(prompt, **arguments)[0]["generated_text"]
     return replace(answers[0], text=text)
+
+
+def _of_a_recording(generator: TextGenerator, call: Call, arguments: dict[str, object]) -> Written:
+    """By its pipeline. A model that came without one gets one here, under the model's own settings."""
+    import transformers
+
+    model, extractor, facts = generator.model, generator.extractor, generator.facts
+    assert extractor
+    pipeline = generator.pipeline
+    if not pipeline:
+        parts = {"feature_extractor": extractor, "tokenizer": generator.tokenizer, "device": model.device}
+        pipeline = transformers.AutomaticSpeechRecognitionPipeline(model, **parts)
+        arguments |= {
+            "num_beams": generator.config.get("num_beams", 1),
+            "max_new_tokens": facts.room(0, call.max_tokens),
+        }
+    if facts.chunking and not pipeline._preprocess_params.get("chunk_length_s"):
+        arguments |= {"chunk_length_s": extractor.chunk_length, "ignore_warning": True}
+    is_one_pass_a_chunk = bool(facts.chunking) and not facts.has_timestamps
+    del arguments["monitor_progress"]
+    generate = model.generate
+    tokens: list[int] = []
+
+    def observed_generate(**given: Any) -> object:
+        _seed(call)
+        result = generate(**given, monitor_progress=_refuser_of_a_second_pass() if is_one_pass_a_chunk else None)
+        (row,) = result.tolist()
+        if is_one_pass_a_chunk:
+            _refuse_a_second_pass(generator, row)
+        tokens.extend(row)
+        return result
+
+    with mock.patch.object(model, "generate", observed_generate), mock.patch.object(pipeline, "device", model.device):
+        text = pipeline(waveform(extractor, call.content), batch_size=1, **arguments)["text"]
+    return Written(text, tokens)
 
 
 def _new_tokens(generator: TextGenerator, prompt: torch.Tensor | None, result: Any) -> Written:

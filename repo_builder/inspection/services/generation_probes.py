@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from repo_builder.inspection.services import generation_recordings
 from repo_builder.inspection.services.generation_native import Call
 from repo_builder.interfaces import TextGenerator
 
@@ -52,6 +53,8 @@ def probes(generator: TextGenerator, samples: Sequence[Call]) -> Iterator[Probe]
     yield Probe("length", "the first sample, for one token", replace(first, max_tokens=1))
     if generator.extractor:
         yield from _sounds(generator.extractor.chunk_length)
+        for title, content in generation_recordings.recordings(generator, [sample.content for sample in samples]):
+            yield Probe("length", title, Call(content, _TOKENS))
     else:
         yield from _texts(generator, first)
         yield from _lengths(generator, samples)
@@ -68,7 +71,6 @@ def _sounds(longest_seconds: int) -> Iterator[Probe]:
         "silence": (1, 0),
         "a click": (0.05, 1),
         "long noise": (longest_seconds, 0.1),
-        "audio past the limit": (longest_seconds + 1, 0),
     }
     for title, (seconds, volume) in sounds.items():
         sound = volume * np.random.default_rng(0).uniform(-1, 1, int(8000 * seconds))
@@ -144,7 +146,8 @@ def _fields(generator: TextGenerator, first: Call) -> Iterator[Probe]:
     short = replace(first, max_tokens=5)
     yield Probe("scalar", "max_new_tokens", short, {"max_new_tokens": 5})
     yield Probe("scalar", "a temperature of 0", short, {"max_tokens": 5, "temperature": 0.0, "top_p": 0.5, "seed": 1})
-    yield Probe("scalar", "a stop", first, stops=True)
+    if not generator.facts.has_timestamps:  # its text is then cut at the stop, and its tokens are not
+        yield Probe("scalar", "a stop", first, stops=True)
     seeded = replace(first, max_tokens=8, seed=7)
     yield Probe("scalar", "a seed, with do_sample", replace(seeded, sampling={}))
     yield Probe("scalar", "a seed, with a temperature", replace(seeded, sampling={"temperature": 1.5, "top_k": 20}))

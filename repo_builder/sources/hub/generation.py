@@ -79,7 +79,11 @@ def _generator(
     extractor = None
     if kind == "speech":
         extractor = processor.feature_extractor
+        if "chunking" not in around:
+            facts = replace(facts, chunking=generation_settings.chunking(extractor, extractor.chunk_length))
         facts = _for_whisper(facts, config, model)
+        if facts.has_timestamps or not facts.chunking:
+            config |= generation_settings.with_timestamps(model, arguments)
     elif kind == "encoder-decoder":
         start = config.get("decoder_start_token_id", config.get("bos_token_id"))
         limit = generation_limits.context_limit(model, tokenizer, of_encoder=True)
@@ -109,6 +113,8 @@ def _for_whisper(facts: Facts, config: Settings, model: PreTrainedModel) -> Fact
     tokens = [*config.get("prompt_ids", ()), config.get("decoder_start_token_id"), *_language_and_task(config, model)]
     if (last := config.get("no_timestamps_token_id")) is None:
         return replace(facts, start_tokens=tokens)
+    if config.get("return_timestamps"):
+        return replace(facts, start_tokens=[token for token in tokens if token != last], has_timestamps=True)
     if tokens[-1] != last:
         tokens.append(last)
     return replace(facts, start_tokens=tokens, first_timestamp=last + 1)
@@ -183,8 +189,20 @@ def _notes(generator: TextGenerator) -> Iterator[str]:
         yield "The task is text generation."
     if adapters.has_adapters(generator.model):
         yield adapters.note_on_merging(generator.model)
+    if generator.extractor:
+        yield _note_on_recordings(generator.facts, generator.extractor.sampling_rate)
+    if generator.facts.has_timestamps:
+        yield "Its timestamps decide its text, and only the text is sent."
     if generator.facts.samples:
         yield "The model's own call samples. So does a request with do_sample, a temperature or a seed."
+
+
+def _note_on_recordings(facts: Facts, rate: int) -> str:
+    if facts.chunking:
+        return f"A recording is heard in chunks of {facts.chunking[0] / rate:g} s, which overlap."
+    return (
+        "A recording is heard in sequence, as by its pipeline. With chunk_length_s, other engines could serve it too."
+    )
 
 
 def _to_serve(generator: TextGenerator) -> TextGenerator:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 from unittest import mock
 
 from repo_builder.errors import UsageError
 
 if TYPE_CHECKING:
-    from transformers import Pipeline, PreTrainedModel
+    from transformers import Pipeline, PreTrainedModel, WhisperFeatureExtractor
 
 Settings = dict[str, Any]
 
@@ -26,9 +26,11 @@ _SERVED = {
     *("guidance_scale", "watermarking_config", "renormalize_logits", "remove_invalid_values"),
 }
 _SERVED_FOR_WHISPER = {
-    *("language", "task", "prompt_ids", "forced_decoder_ids"),
+    *("language", "task", "prompt_ids", "forced_decoder_ids", "return_timestamps"),
     *("is_multilingual", "lang_to_id", "task_to_id", "no_timestamps_token_id"),
 }
+#: These decide Whisper's text only where it writes timestamps.
+_WITH_TIMESTAMPS = ("max_initial_timestamp_index", "prev_sot_token_id", "condition_on_prev_tokens")
 _CHANGE_NO_TEXT = {
     *("transformers_version", "_from_model_config", "tokenizer"),
     *("output_attentions", "output_hidden_states", "output_scores", "output_logits", "return_dict_in_generate"),
@@ -36,8 +38,8 @@ _CHANGE_NO_TEXT = {
     # Only for an assistant model, which is refused.
     *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
     *("assistant_lookbehind", "target_lookbehind"),
-    # Only for Whisper's timestamps and long audio, which are refused too.
-    *("alignment_heads", "max_initial_timestamp_index", "prev_sot_token_id", "condition_on_prev_tokens"),
+    "alignment_heads",  # only for the timestamps of single words, which are refused too
+    *_WITH_TIMESTAMPS,
 }
 _EXACT_CACHES = ("dynamic", "static", "offloaded", "offloaded_static", "sliding_window", "hybrid", "hybrid_chunked")
 #: The values at which a setting does nothing.
@@ -83,6 +85,11 @@ def deciding(model: PreTrainedModel, arguments: Mapping[str, object], *, hears: 
         settings.pop("length_penalty", None)
         settings.pop("early_stopping", None)
     return settings
+
+
+def with_timestamps(model: PreTrainedModel, arguments: Mapping[str, object]) -> Settings:
+    """The further settings that decide the text of a Whisper that writes timestamps."""
+    return {name: value for name, value in _stated(model, arguments).items() if name in _WITH_TIMESTAMPS}
 
 
 def _stated(model: PreTrainedModel, arguments: Mapping[str, object]) -> Settings:
@@ -176,11 +183,39 @@ def around_text(pipeline: Pipeline) -> Settings:
 
 
 def around_audio(pipeline: Pipeline) -> Settings:
-    """A speech pipeline has no such fields. Audio that fits Whisper's window must be one chunk."""
+    """The field of `Facts` that says how a speech pipeline cuts a recording."""
     arguments = pipeline._preprocess_params | pipeline._postprocess_params
-    if arguments.get("chunk_length_s", 0) in (0, pipeline.feature_extractor.chunk_length):
-        arguments.pop("chunk_length_s", None)
-        arguments.pop("stride_length_s", None)
+    seconds = arguments.pop("chunk_length_s", None)
+    overlap = arguments.pop("stride_length_s", None)
+    has_timestamps = arguments.pop("return_timestamps", None)
+    if has_timestamps == "word":
+        _refuse("return_timestamps to 'word'")
     if unserved := [name for name, value in arguments.items() if value]:
         _refuse(min(unserved))
-    return {}
+    if seconds:
+        return {"chunking": chunking(pipeline.feature_extractor, seconds, overlap)}
+    config = pipeline.model.generation_config
+    can_write_timestamps = (
+        hasattr(config, "no_timestamps_token_id") and getattr(config, "return_timestamps", None) is None
+    )
+    if has_timestamps or can_write_timestamps:
+        return {"chunking": ()}
+    return {}  # its own call raises for a recording, unless it is told to cut it
+
+
+def chunking(
+    extractor: WhisperFeatureExtractor, seconds: float, overlap: float | Sequence[float] | None = None
+) -> tuple[int, ...]:
+    """In samples, from a pipeline's `chunk_length_s` and `stride_length_s`."""
+    if seconds > extractor.chunk_length:
+        raise UsageError(
+            f"the pipeline sets chunk_length_s to {seconds}, and would drop what Whisper cannot hear of each chunk. "
+            f"Make it {extractor.chunk_length} or less."
+        )
+    if overlap is None:
+        overlap = seconds / 6
+    sides = overlap if isinstance(overlap, Sequence) else (overlap, overlap)
+    length, left, right = (round(part * extractor.sampling_rate) for part in (seconds, *sides))
+    if left + right >= length:
+        raise UsageError("the pipeline's stride_length_s leaves nothing of a chunk. Make it shorter.")
+    return length, left, right
