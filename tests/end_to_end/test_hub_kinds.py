@@ -61,7 +61,7 @@ def assert_ranked(got, answers):
     assert list(got["label"]) == [answer["labels"][0] for answer in answers]
 
 
-@pytest.mark.builds
+@slow
 def test_zero_shot_takes_its_labels_from_each_request():
     folder = tiny_hub.save_bart_for_entailment("nli")
     words = "--task=zero-shot-classification", "--dataloader=texts.txt"
@@ -173,7 +173,7 @@ def get_dataloader():
 """
 
 
-@slow
+@pytest.mark.builds
 def test_a_peft_model_of_no_task_is_served_without_peft():
     build(write("m.py", PLAIN), "--only=python-fp32")
     assert "peft" not in next(Path("model_repository/m").glob("*/requirements.txt")).read_text()
