@@ -56,6 +56,7 @@ class Decision:
     caught: bool = False  # it only raises, and that is caught. An exporter may drop it, as it does any assertion.
     kept: bool = False  # by any sound export, so a side of it that cannot be tried fails none
     condition: Condition | None = None  # if all that it decides is whether the model raises
+    failed: bool = False  # and it did
 
 
 @dataclass(frozen=True)

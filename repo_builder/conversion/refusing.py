@@ -13,6 +13,7 @@ from functools import partial
 from repo_builder.accuracy.axes import Axis, empty_axes, resize
 from repo_builder.accuracy.gate import Gate
 from repo_builder.accuracy.rules import Finite, Rule, SameSize, Sizes
+from repo_builder.accuracy.sides import can_run
 from repo_builder.conversion.doubts import Doubted
 from repo_builder.domain import Case
 from repo_builder.errors import refusal_in
@@ -136,7 +137,7 @@ class _Finder:
         name, index = axis.members[0]
         size = axis.size(request.inputs)
         taken = [shapes[name][index] for shapes in self._shapes]
-        if size > max(taken) and self._refuses(axis, size):
+        if size > max(taken) and self._refuses(axis, size) and not self._takes_more(axis, size):
             yield Sizes.at_most(name, index, self._last_taken(axis, max(taken), size))
         elif size < min(taken) and self._refuses(axis, size):
             yield Sizes.at_least(name, index, self._last_taken(axis, min(taken), size))
@@ -150,6 +151,13 @@ class _Finder:
             else:
                 taken = middle
         return taken
+
+    def _takes_more(self, axis: Axis, size: int) -> bool:
+        """A model may refuse one size, or the odd ones, and take larger ones again."""
+        larger = [size + axis.stride, 2 * size, 1 << size.bit_length()]
+        example = self._job.example()
+        replies = self._job.network.examine([resize(example, axis, n) for n in larger if can_run(example, axis, n)])
+        return any(reply and reply[0] for reply in replies)
 
     def _refuses(self, axis: Axis, size: int) -> bool:
         (reply,) = self._job.network.examine([resize(self._job.example(), axis, size)])

@@ -15,6 +15,10 @@ import math, torch
 from torch import _assert, nn
 from torch.nn import functional as F
 
+def checked(x):
+    assert not bool(((x - 71.3).abs() < 1e-3).any()), "not that"
+    return x
+
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
@@ -145,6 +149,47 @@ def test_scripting_keeps_a_raise_within_a_branch_and_a_loop(converted):
 def test_a_condition_that_cannot_be_carried_fails_the_candidate(converted, body):
     for candidate in converted(body, TRACED[1:]).values():
         assert "it cannot keep the condition at m" in candidate.reason
+
+
+@pytest.mark.slow
+def test_an_assert_on_a_number_that_was_taken_out_earlier_is_not_assumed(converted):
+    body = "low = (x - 71.3).abs().min().item()\nassert low > 1e-3\nreturn self.head(x)"
+    assert "it cannot keep the condition at m" in converted(body, TRACED[:1])["onnx-fp32"].reason
+
+
+@pytest.mark.slow
+def test_a_raise_in_a_scripted_function_is_not_lost_by_a_trace(converted):
+    candidates = converted(
+        "return self.head(self.check(x))", TRACED[1:], layers="self.check = torch.jit.script(checked)"
+    )
+    assert "it cannot keep the condition at m" in candidates.pop("onnx-legacy-fp32").reason
+    (run,) = runners(candidates)
+    with pytest.raises(Exception, match="not that"):
+        run(holding(71.3))
+
+
+@pytest.mark.builds
+def test_sizes_that_must_agree_are_checked_where_they_would_broadcast(converted):
+    body = "x, weights = x['a'], x['b']\nif weights.shape != x.shape[:2]:\n    raise ValueError('unlike')\n"
+    sample = f"dict(x=dict(a={FLOATS}, b=torch.rand(rows, steps, generator=rng)))"
+    candidates = converted(body + "return self.head(x) * weights[..., None]", TRACED[1:], sample)
+    for candidate, run in zip(candidates.values(), runners(candidates), strict=True):
+        names = [spec.name for spec in candidate.artifact.inputs]
+        arrays = np.ones((1, 9, 4), np.float32), np.ones((1, 1), np.float32)
+        assert_refused(run, dict(zip(names, arrays, strict=True)), "unlike")
+
+
+@pytest.mark.slow
+def test_one_refused_size_is_not_taken_for_a_limit(converted):
+    body = "if x.shape[1] != 777:\n    return self.head(x)\nraise ValueError('not that size')"
+    assert "answers what the native model refuses" in converted(body, TRACED[1:2])["onnx-legacy-fp32"].reason
+
+
+@pytest.mark.slow
+def test_nan_that_one_column_alone_would_hide_is_refused(converted):
+    body = "return x[:, :17].sum(1) + x[:, 17:19].amax(1) + x[:, 19:].sum(1)"
+    (run,) = runners(converted(body, TRACED[1:2], "torch.randn(rows, 40, generator=rng)"))
+    assert_refused(run, {"x": np.where(np.arange(40) == 18, np.nan, 1).astype(np.float32)[None]}, "x holds NaN")
 
 
 @pytest.mark.builds

@@ -12,9 +12,11 @@ from repo_builder.inspection.loading.hints import NO_HINTS, Hints
 from repo_builder.inspection.loading.samples import Sample
 from repo_builder.inspection.probing import changes
 from repo_builder.inspection.probing.changes import Change
+from repo_builder.runtime.rows import rows_of
 from repo_builder.runtime.structure import Array, Arrays
 
 WIDE = 8  # with more inputs than this, they are changed in groups
+_MOST_FOR_COLUMNS = 32  # probes with NaN in certain columns
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,24 @@ def nan_probes(samples: Sequence[Sample], axes: Sequence[Axis], thorough: bool) 
         ways += [
             Change("nan", f"holding NaN at a {nth} place", changes.one_value(rng, np.nan)) for nth in ("2nd", "3rd")
         ]
-    return _of_floats(ways, samples, axes, thorough)
+    yield from _of_floats(ways, samples, axes, thorough)
+    if thorough:
+        yield from itertools.islice(_nan_in_each_column(samples), _MOST_FOR_COLUMNS)
+
+
+def _nan_in_each_column(samples: Sequence[Sample]) -> Iterator[Probe]:
+    """A table's columns go their own ways through a model, and NaN in one would cover up that another hides it."""
+    sample = max(filter(is_filled, samples), key=lambda item: rows_of(item.inputs), default=None)
+    if not sample:
+        return
+    tables = {name: array for name, array in sample.inputs.items() if array.dtype.kind == "f" and array.ndim == 2}
+    for name in sorted(tables, key=lambda name: tables[name].shape[1]):
+        rows, width = tables[name].shape
+        for first in range(0, width, rows):
+            changed = tables[name].copy()
+            np.fill_diagonal(changed[:, first:], np.nan)  # each row takes one column
+            title = f"{sample.title} with NaN on the diagonal from column {first} of {name}"
+            yield Probe("nan", title, sample.inputs | {name: changed})
 
 
 def infinity_probes(samples: Sequence[Sample], axes: Sequence[Axis], thorough: bool) -> Iterator[Probe]:

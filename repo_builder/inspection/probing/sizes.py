@@ -156,8 +156,13 @@ class SizeSearch:
 
         return [run if isinstance(run, Lost) else self._record(run) for run in answers.runner.ask(decide, inputs)]
 
-    def _record(self, decisions: Sequence[Decision]) -> _Trace:
+    def _record(self, decisions: Sequence[Decision]) -> _Trace | Lost:
         """Take note of one run, and return its decisions on sizes."""
+        for decision in decisions:
+            if decision.failed and decision.condition:
+                self._conditions[decision.place] = decision.condition
+                self._can_fail.add(decision.place)
+                return Lost("it fails a condition")
         self._runs_left -= 1
         decisions = [decision for decision in decisions if self._is_searched(decision)]
         self._on_values.append({decision.place for decision in decisions if not decision.formula})

@@ -3,6 +3,7 @@
 import ast
 import functools
 import linecache
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
@@ -78,6 +79,17 @@ def condition_at(frame: FrameType) -> Condition:
     if statement and (message := _message(statement)):
         return Condition(file, line, place, f"{message} ({Path(file).name}:{line})")
     return Condition(file, line, place, f"it fails the check at {place}")
+
+
+def has_raised(condition: Condition, error: Exception) -> bool:
+    """Whether the error came from within its statement."""
+    steps = traceback.walk_tb(error.__traceback__)
+    lines = [line for frame, line in steps if frame.f_code.co_filename == condition.file]
+    if not lines:
+        return False
+    statement = _raising_lines(condition.file).get(condition.line)
+    own_lines = _lines(statement, statement) if statement else [condition.line]
+    return any(line in own_lines for line in lines)
 
 
 def _message(statement: ast.Assert | ast.If) -> str | None:

@@ -17,7 +17,7 @@ def as_flags(wrapper: torch.nn.Module) -> list[str]:
     """Change the wrapper, so that it goes on and says where it would have raised. Returns the words for each flag."""
     graph: Any = wrapper.graph
     torch._C._jit_pass_inline(graph)
-    raises = [node for node in _nodes(graph) if node.kind() == "prim::RaiseException" and _is_the_models(node)]
+    raises = within(graph)
     if not raises:
         return []
     flags = _Flags(graph)
@@ -26,6 +26,16 @@ def as_flags(wrapper: torch.nn.Module) -> list[str]:
         by_refusal.setdefault(_words(node), []).append(flags.is_reached(node))
     flags.add_to_the_result([flags.any_of(reached) for reached in by_refusal.values()])
     return list(by_refusal)
+
+
+def within(graph: Any) -> list[torch.Node]:
+    """The model's own, in a graph whose calls have been inlined."""
+    return [node for node in _nodes(graph) if node.kind() == "prim::RaiseException" and _is_the_models(node)]
+
+
+def place_of(node: torch.Node) -> str:
+    found = _PLACE.search(str(node.sourceRange()))
+    return f"{found[1]}:{found[2]}" if found else "a scripted `raise`"
 
 
 def _nodes(block: Any) -> Iterator[Any]:
@@ -43,8 +53,7 @@ def _words(node: torch.Node) -> str:
     message = next(node.inputs()).toIValue()
     if isinstance(message, str) and message.removeprefix("AssertionError: "):
         return refusal(message.removeprefix("AssertionError: "))
-    found = _PLACE.search(str(node.sourceRange()))
-    return refusal(f"it fails the check at {found[1]}:{found[2]}" if found else "it fails a check of the model")
+    return refusal(f"it fails the check at {place_of(node)}")
 
 
 class _Flags:

@@ -16,7 +16,7 @@ from repo_builder.domain import TensorSpec
 from repo_builder.interfaces import ConversionError, Exported, Job
 from repo_builder.runtime.structure import tensors
 from repo_builder.sources import flags
-from repo_builder.sources.torch import conditions, raises, to_program, tracing
+from repo_builder.sources.torch import conditions, raises, to_program, tracing, unkept
 from repo_builder.sources.torch.flat_module import example_tensors, flat_module
 
 OPSET = 20  # the newest that the legacy exporter and TensorRT 10.5 both know
@@ -26,7 +26,8 @@ def dynamo(job: Job, *, optimise: bool = True) -> Exported:
     torch.backends.mha.set_fastpath_enabled(False)  # the fused attention kernels have no ONNX form
     wrapper = _in_float32(job)
     faults = conditions.Faults(wrapper)
-    with torch.no_grad(), conditions.carrying(wrapper, job.network.decisions, faults.refuse) as carrier:
+    carrying = conditions.carrying(wrapper, job.network.decisions, faults.refuse)
+    with torch.no_grad(), carrying as carrier, unkept.asserts_on_numbers() as lost:
         program = torch.onnx.export(
             wrapper,
             example_tensors(job),
@@ -42,7 +43,7 @@ def dynamo(job: Job, *, optimise: bool = True) -> Exported:
         raise ConversionError("the exporter lost the conditions on which the model raises")
     flags.name(program.model, list(faults.by_refusal))
     exported = carrier.with_verdict(to_program.with_doubts(program.model, program.exported_program, job))
-    return replace(exported, optimise=optimise)
+    return replace(unkept.with_verdict(exported, lost), optimise=optimise)
 
 
 def _one_hot(classes: ir.Value, num_classes: int = -1) -> ir.Value:
@@ -95,10 +96,11 @@ def legacy(job: Job, *, script: bool = False, wrapper: torch.nn.Module | None = 
     else:
         faults = conditions.Faults(wrapper)
         carrying = conditions.carrying(wrapper, job.network.decisions, faults.refuse)
-        with torch.no_grad(), carrying as carrier, tracing.watching(wrapper) as decisions:
+        watching = tracing.watching(wrapper)
+        with torch.no_grad(), carrying as carrier, watching as decisions, unkept.scripted_raises() as lost:
             export()
         refusals = list(faults.by_refusal)
-        exported = carrier.with_verdict(tracing.exported(job, None, decisions))
+        exported = unkept.with_verdict(carrier.with_verdict(tracing.exported(job, None, decisions)), lost)
     model = ir.load(path)
     flags.name(model, refusals)
     pruned = _restore_inputs(model.graph, inputs)

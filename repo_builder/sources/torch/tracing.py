@@ -249,7 +249,7 @@ def exported(job: Job, content: object, decisions: list[Decision]) -> Exported:
     notes = [f"The trace depends on an input's size at {place}." for place in on_sizes if place in inspected.varying]
     frozen = inspected.caught
     if unkept:  # it took a Python value from a tensor in a way that could not be rewritten
-        frozen = not_carried(unkept[0])
+        frozen = not_carried(unkept[0].place)
     if on_values:
         frozen = f"the trace froze a decision on the input's values, at {on_values[0]}"
     unsettled = inspected.unsettled if inspected.explored else dict.fromkeys(on_sizes, True)
@@ -284,7 +284,7 @@ class _Call(torch.nn.Module):
 
 
 def decisions_on(native: NativeModel, inputs: Arrays) -> list[Decision]:
-    """What the model's Python code decides from these inputs."""
+    """What the model's Python code decides from these inputs. If they fail a condition, only that."""
 
     def stop(*_: object) -> None:
         raise _Traced
@@ -301,6 +301,11 @@ def decisions_on(native: NativeModel, inputs: Arrays) -> list[Decision]:
             contextlib.suppress(_Traced),
         ):
             torch.jit.trace(wrapper, tuple(map(torch.tensor, inputs.values())), check_trace=False, strict=False)
+    except Exception as error:
+        failed = [one for one in watch.decisions if one.condition and guards.has_raised(one.condition, error)]
+        if not failed:
+            raise
+        return [replace(failed[-1], failed=True)]
     finally:
         torch.backends.mha.set_fastpath_enabled(had_fastpath)
     return decisions
