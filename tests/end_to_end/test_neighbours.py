@@ -97,6 +97,7 @@ def test_a_guarded_model_gets_every_command():
 
 def pack_without_guards(source, target):
     """As 0.1.0 would have written it."""
+    Path("opened").mkdir()
     with archive.opened(source) as package:
         names = [name for name in package.names if not re.search("/(guard|network)/", name)]
         package.extract(names, Path("opened"))
