@@ -221,7 +221,7 @@ def test_steps_keep_their_names_and_any_number_of_rows():
         assert checked.code == 0, checked.stderr
 
 
-@pytest.mark.builds
+@pytest.mark.slow
 def test_a_whole_repository_with_state_and_with_what_cannot_run_here():
     python("total", RUNNING_TOTAL, f"max_batch_size: 2 sequence_batching {{ oldest {{ max_candidate_sequences: 4 }} {START} {ID} }}")  # fmt: skip  # noqa: E501
     python("implicit", "return x", f"max_batch_size: 2 {IMPLICIT}")
@@ -236,11 +236,14 @@ def test_a_whole_repository_with_state_and_with_what_cannot_run_here():
     graph("typo", "max_batch_sise: 8")
     ensemble("around", "plan", more="")
     write("old/README.md", "")
+    write("old/weightless/config.pbtxt", ONNX)
+    write("old/weightless/1/.gitkeep", "")
     run = adopted("old")
-    unchecked = ["implicit", "noisy", "plan", "bare", "sealed", "typo", "around"]
+    unchecked = ["implicit", "noisy", "plan", "bare", "sealed", "typo", "around", "weightless"]
     assert run.statuses == {"total": "promoted"} | dict.fromkeys(unchecked, "unchecked")
     assert "implicit state" in run.models["implicit"]["unchecked"]
     assert "otherwise each time" in run.models["noisy"]["unchecked"]
+    assert ".adopting-" not in run.models["weightless"]["unchecked"]
     assert "README.md" in run.json["notes"][0]
     assert "NOT CHECKED: " in run.stderr
 
@@ -300,7 +303,7 @@ def test_a_shared_model_stays_one_through_rebuilds_rollbacks_and_deploys():
     assert factors("b") == factors("b", repository="store") == [70]
 
 
-@pytest.mark.builds
+@pytest.mark.slow
 def test_a_model_that_needs_its_own_name_is_kept_and_deployed():
     python("m", 'return x * {"m": 4}.get(self.args["model_name"], 0)')
     run = adopted("old/m", AS_IT_IS)
@@ -315,7 +318,7 @@ def test_a_model_that_needs_its_own_name_is_kept_and_deployed():
             assert factor(client, "m") == 5
 
 
-@pytest.mark.builds
+@pytest.mark.slow
 def test_a_stream_that_would_change_is_not_promoted_and_does_not_stop_the_rest():
     beside = 'Path(self.args["model_repository"]).with_name("twice").exists()'
     python("bad", STREAM.format(f"x * (2 if {beside} else 1)"), DECOUPLED)

@@ -142,7 +142,8 @@ class Originals(contextlib.AbstractContextManager["Originals"]):
             said = server.death() or said
         elif "failed to poll" in said:
             said = "not loaded"  # then only the log has the cause
-        cause = load_fault(name, said, server.log).rstrip(". ")
+        said = said.replace(f"{self.repository.absolute()}/", "")  # the copy will be gone, and a manifest is published
+        cause = load_fault(name, said, server.log).partition(" At: ")[0].rstrip(". ")  # without Python's traceback
         if backend := _NO_BACKEND.search(f"{said} {cause}"):
             return Unloadable(f"this Triton has no {backend[1]} backend. --server container may")
         self.stop()  # after a failed load, Triton may crash later, and another model would be blamed
