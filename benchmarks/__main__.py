@@ -3,7 +3,20 @@ import os
 import shutil
 from pathlib import Path
 
-from benchmarks import building, estimators, generation, native, projects, serving, splitting
+from benchmarks import (
+    building,
+    chat,
+    embeddings,
+    estimators,
+    front,
+    generation,
+    guards,
+    native,
+    projects,
+    repositories,
+    serving,
+    splitting,
+)
 from repo_builder.system import files, machine
 from repo_builder.system.cache import key_of
 
@@ -19,7 +32,17 @@ PARTS = {
     "trees": estimators.trees,
     "native": native.winners,
     "samples": building.samples,
+    "guards": guards.models,
+    "repositories": repositories.adopted,
+    "chat": chat.loads,
+    "embeddings": embeddings.by_text,
+    "api": front.overhead,
 }
+
+
+def _absolute(text):
+    return Path(text).absolute()
+
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("parts", nargs="*", help=f"some of {', '.join(PARTS)} (default: all)")
@@ -27,7 +50,12 @@ parser.add_argument("--models", default=",".join(serving.MODELS), help="for `ser
 parser.add_argument("--retrained", default=",".join(building.RETRAINED), help="for `cold` (default: %(default)s)")
 parser.add_argument("--rounds", type=int, default=4, help="interleaved rounds (default: %(default)s)")
 parser.add_argument("--afresh", action="store_true", help="do not go on from an earlier run of the same code")
-parser.add_argument("--triton-dir", type=os.path.abspath, help="for `native`: a Triton with NVIDIA's backends")
+parser.add_argument("--triton-dir", type=os.path.abspath, help="for `native` and `guards`: one with NVIDIA's backends")
+parser.add_argument("--builds", type=_absolute, help="for `chat` and `embeddings`: keep their builds here, or use them")
+parser.add_argument("--llama-server", type=os.path.abspath, help="for `chat`: llama.cpp's server, compiled here")
+parser.add_argument("--gguf-dir", type=os.path.abspath, help="for --llama-server: has f32.gguf and q8_0.gguf")
+parser.add_argument("--infinity", type=os.path.abspath, help="for `embeddings`: the program infinity_emb")
+parser.add_argument("--answers", type=_absolute, help="for `api`: a repository of examples/answers that is built")
 arguments = parser.parse_args()
 if unknown := set(arguments.parts) - PARTS.keys() or set(arguments.models.split(",")) - serving.MODELS.keys():
     parser.error(f"there is no {min(unknown)}")
