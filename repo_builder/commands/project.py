@@ -53,8 +53,8 @@ def build_all(project: Project, names: Collection[str], flags: Mapping[str, Any]
             result = error.result or BuildResult(options.name, options.output, error=str(error))
             if isinstance(error, PipelineError):
                 misfits.append(f"[pipelines.{name}]: {error}")
-        if entry.model and result.reference and not result.error:
-            built[name] = BuiltModel(entry.model, options, result.reference)
+        if entry.model and not result.error:
+            built[name] = BuiltModel(entry.model, options, result)
         yield result
     if misfits:
         raise UsageError(f"{project.file}: {' '.join(misfits)}")

@@ -4,6 +4,7 @@ import re
 import shutil
 from pathlib import Path
 
+import hand_written
 import numpy as np
 import pytest
 from helpers import ROOT, UNPROBED, UNTIMED, cli, scaling_graph, serve, write
@@ -180,6 +181,38 @@ def test_a_member_that_loads_other_weights_each_time_cannot_judge():
     write("a/settings.py", "import random\nFACTOR = random.uniform(1, 2)")
     assert "seed them or load them" in built(code=1)["search"]["error"]
     assert not Path("model_repository/search").exists()
+
+
+def adopted_project(*names):
+    models = "".join(f'{name} = {{ model = "old/{name}", only = "{only}" }}\n' for name, only in names)
+    (first, _), (second, _) = names
+    steps = f'{{ model = "{first}", outputs = {{ y = "v" }} }}, {{ model = "{second}", inputs = {{ x = "v" }} }}'
+    write("build-repo.toml", f"[models]\n{models}[pipelines.p]\nsteps = [{steps}]")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dims", "only", "rows"), [([-1, 3], "onnx-fp32", 4), ([1, 3], "original-fp32", 1)])
+def test_adopted_folders_are_steps_as_they_were_promoted(dims, only, rows):
+    batch = {"batch": 1} if dims[0] == 1 else {}
+    hand_written.graph("net", f'backend: "onnxruntime"\n{hand_written.tensors(dims)}', version=7, **batch)
+    hand_written.python("shift", "return x + 1", "max_batch_size: 4")
+    adopted_project(("net", only), ("shift", "original-fp32"))
+    built()
+    with serve() as server:
+        model = server.client.model("p")
+        np.testing.assert_allclose(model({"x": QUERIES[:rows]})["y"], 2 * QUERIES[:rows] + 1, rtol=1e-6)
+        with pytest.raises(RequestError):
+            model({"x": QUERIES[: rows + 1]})
+
+
+@pytest.mark.slow
+def test_an_adopted_model_that_calls_another_is_no_step():
+    hand_written.python("shift", "return x + 1")
+    hand_written.ensemble("outer", "shift")
+    adopted_project(("outer", "original-fp32"), ("shift", "original-fp32"))
+    run = cli(*BUILD)
+    assert run.code == 2
+    assert "step 1 (outer) calls shift by name" in run.json["error"]
 
 
 @pytest.mark.unit
