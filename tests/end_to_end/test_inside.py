@@ -63,12 +63,12 @@ def test_each_model_is_given_what_it_really_gets_however_deep_it_lies():
 
     Path("scratch").mkdir()
     with flow._surveying(Path("old").absolute(), make_options({"name": "m"}), Path("scratch").absolute()) as survey:
-        survey.samples.known["m"] = Requests(tuple({"x": row} for row in X))
+        survey.samples.known["m"] = Requests(tuple({"x": row} for row in (*X, X[0])))
         survey.add(["m"])
         recording.record(survey)
 
     rows = [10 * row[None] for row in X]  # Triton gives a step that batches an axis for that
-    expected = {
+    expected = {  # and the request that came twice is one sample
         "first": list(X),
         "bls": rows,
         # Its rows are not those of its caller's request, so it may get none.

@@ -1,7 +1,7 @@
 """Record the tensors that each step or callee really gets. They become its samples."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import TypeVar
 
 from repo_builder.commands.adoption import talking, walking, watching
@@ -9,7 +9,7 @@ from repo_builder.commands.adoption.samples import Requests
 from repo_builder.commands.adoption.survey import Survey
 from repo_builder.runtime.rows import shared_rows, take_rows
 from repo_builder.runtime.structure import Arrays
-from repo_builder.triton import talks
+from repo_builder.triton import config
 from repo_builder.triton.talks import Talk
 
 log = logging.getLogger(__name__)
@@ -74,6 +74,7 @@ def _as_samples(survey: Survey, name: str, recorded: Sequence[Requests]) -> Requ
     items = [request for requests in real or recorded for request in requests.items]
     most = survey.samples.options.max_samples
     if survey.is_plain(name):
+        items = list({_content(request): request for request in items}.values())  # two callers may send the same
         empty = [request for request in items if shared_rows(request) == 0][:1]
         filled = [request for request in items if shared_rows(request) != 0]
         items = [*_spread(filled, max(1, most - len(empty))), *empty]
@@ -81,9 +82,14 @@ def _as_samples(survey: Survey, name: str, recorded: Sequence[Requests]) -> Requ
     return Requests(tuple(items[:most]), made_up=not real) if items else None
 
 
+def _content(request: Arrays) -> Hashable:
+    return frozenset((name, array.shape, config.raw_bytes(array)) for name, array in request.items())
+
+
 def _is_answered(survey: Survey, name: str, request: Arrays) -> bool:
-    (reply,) = talks.hold(talking.client_of(survey.originals), name, Talk((request,)))
-    return not reply.error
+    """A request that hangs the model, or kills its server, must not end the adoption."""
+    (entry,) = talking.listen(survey.originals, name, [Talk((request,))])
+    return not entry.replies[0].error
 
 
 def _spread(items: Sequence[_T], most: int) -> list[_T]:
