@@ -10,7 +10,7 @@ from judging import CASES, NO_GRAPH, assert_served_rightly
 #: Candidates that must pass (None), or fail with these words.
 VERDICTS = {
     "bf16_weights": {"onnx-legacy-fp32": None, "torchscript-fp32": None},
-    "block_multiple": {"onnx-fp32": "of size 0", "torchscript-fp32": None},  # the least multiple of 64
+    "block_multiple": {"onnx-fp32": "of size 64", "torchscript-fp32": None},
     "caught_raise": {"torchscript-trace-fp32": "caught_raise.py:"},
     "cold_start": {"onnx-fp32": "size 0", "torchscript-fp32": None},
     "early_break": {"onnx-script-fp32": None, "torchscript-fp32": None, "torchscript-trace-fp32": "early_break.py:"},
