@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     import torch
 
 _TOKENS = 6
+_SHORT_CHARACTERS = 32
 _LISTED = 3  # of the likeliest tokens
 _SCHEMA = {
     "type": "object",
@@ -41,12 +42,14 @@ def probes(generator: TextGenerator, sample: Call) -> Iterator[Probe]:
     if generator.facts.kind != "decoder" or generator.looks_ahead:  # the others refuse what needs scores
         return
     yield Probe("scalar", "logprobs", replace(first, parameters={"logprobs": _LISTED}))
+    # An engine may read the whole text again for each steered token, which takes minutes with a real chat.
+    short = Call(sample.content.decode()[:_SHORT_CHARACTERS].encode(), _TOKENS)
     # The bias leaves two tokens to choose from, and the penalties have them take turns.
     middle = len(generator.tokenizer) // 2
     steering = {"logit_bias": {str(middle): 100, str(middle + 1): 100}, "presence_penalty": 1.5, "frequency_penalty": 2}
-    yield Probe("scalar", "penalties and a bias", replace(first, parameters=steering))
+    yield Probe("scalar", "penalties and a bias", replace(short, parameters=steering))
     if generator.facts.end_tokens:
-        call = replace(first, max_tokens=_SCHEMA_TOKENS, parameters={"json_schema": _SCHEMA})
+        call = replace(short, max_tokens=_SCHEMA_TOKENS, parameters={"json_schema": _SCHEMA})
         yield Probe("scalar", "a JSON schema", call)
 
 
