@@ -58,7 +58,6 @@ class Engine:
 
     def __init__(self, setup: EngineSetup) -> None:
         self._config = setup.stored["config"]
-        self._is_quantised = bool(setup.stored["quantised_group"])
         self._setup = batch_setup(setup.folder.absolute(), setup.stored, setup.threads, setup.max_requests)
         self._batch = _BatchProcess(self._setup)
         self._restarting = threading.Lock()
@@ -79,14 +78,14 @@ class Engine:
                 self._batch = _BatchProcess(self._setup)
             batch = self._batch
         sampling = sampling_of(request, self._config)
-        batch.run(request, Order(request.prompt, request.max_tokens, sampling, request.options.seed))
+        batch.run(request, Order(request.prompt, request.max_tokens, sampling))
 
     def close(self) -> None:
         self._batch.close()
 
     def _must_run_alone(self, request: Request) -> bool:
-        """The batch gives no logits. And in 8 bits, what is cached moves them enough to change a seed's draws."""
-        if request.needs_scores or (self._is_quantised and request.options.seed is not None):
+        """The batch gives no logits. And under one seed, its draws can differ with its neighbours and its cache."""
+        if request.needs_scores or request.options.seed is not None:
             return True
         return blocks_for(len(request.prompt) + request.max_tokens) > self._setup.blocks
 

@@ -35,7 +35,6 @@ _LEAST_TOP_P = 1e-30  # it keeps top_p in 32 bits, and refuses 0
 class _Member:
     number: int
     order: Order
-    seeds: random.Random  # one for each stretch
     tokens: list[int] = field(default_factory=list)
     is_wanted: bool = True
 
@@ -81,8 +80,7 @@ class PagedBatch:
 
     def add(self, number: int, order: Order) -> None:
         """Its prompt and all its tokens must fit in the cache."""
-        seed = None if order.seed is None else order.seed % 2**64
-        self._waiting.append(_Member(number, order, random.Random(seed)))
+        self._waiting.append(_Member(number, order))
 
     def drop(self, number: int) -> None:
         if running := self._running.get(number):
@@ -128,7 +126,7 @@ class PagedBatch:
             settings.ignore_eos = True
         if sampling := member.order.sampling:
             settings.do_sample = True
-            settings.rng_seed = member.seeds.getrandbits(32)
+            settings.rng_seed = random.getrandbits(32)
             settings.temperature = sampling.temperature
             settings.top_p = max(sampling.top_p, _LEAST_TOP_P)
             if 0 < sampling.top_k < setup.vocabulary:

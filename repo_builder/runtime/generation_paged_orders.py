@@ -32,7 +32,6 @@ class Order:
     prompt: Sequence[int]
     max_tokens: int
     sampling: Sampling | None = None
-    seed: int | None = None
 
 
 def blocks_for(tokens: int) -> int:

@@ -158,18 +158,14 @@ def test_a_request_joins_at_the_next_step_and_a_cached_start_is_not_read_again(o
     drained(batch)
 
 
-def test_each_request_in_the_batch_draws_under_its_own_seed(openvino_llama):
-    batch = paged_batch(openvino_llama[0], end_tokens=())
-    seeded = Order([1, 2, 3], 30, Sampling(2.0, 0.95, 0), seed=7)
-    batch.add(0, seeded)
-    alone = drained(batch)[0]
-    for number, order in enumerate(
-        [replace(seeded, seed=None), seeded, replace(seeded, seed=8), replace(seeded, seed=None)]
-    ):
-        batch.add(number, order)
-    together = drained(batch)
-    assert together[1] == alone
-    assert len({tuple(tokens) for tokens in together.values()}) == 4
+def test_each_request_in_the_batch_draws_under_its_own_settings(openvino_llama):
+    job, _, model = openvino_llama
+    batch = paged_batch(job, end_tokens=())
+    for number, sampling in enumerate([None, Sampling(9.0, 1, 1), Sampling(2.0, 0.95, 0), Sampling(2.0, 0.95, 0)]):
+        batch.add(number, Order([1, 2, 3], 30, sampling))
+    written = drained(batch)
+    assert [is_greedy(model, [1, 2, 3], written[number]) for number in range(4)] == [True, True, False, False]
+    assert written[2] != written[3]
 
 
 @pytest.mark.parametrize(
