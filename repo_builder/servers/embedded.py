@@ -21,7 +21,7 @@ from repo_builder import runtime
 from repo_builder.domain import ServerInfo
 from repo_builder.errors import UnavailableError
 from repo_builder.runtime import numpy2_fix
-from repo_builder.servers import cuda_check, gpu, wheels
+from repo_builder.servers import cuda_check, gpu, mending, wheels
 from repo_builder.servers.gpu import Gpu
 from repo_builder.servers.server import NO_USAGE_DATA, CannotHost, Ports, listen_arguments
 from repo_builder.system import machine
@@ -37,7 +37,6 @@ WHEEL = wheels.Wheel(
 )
 TRITON_VERSION = EMBEDDED_VERSION
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
-_FORM_TYPE = b"application/x-www-form-urlencoded"
 # Added to the module that every Python model imports, so that those which were written by hand work too.
 _APPLY_NUMPY2_FIX = """
 
@@ -102,7 +101,7 @@ class Embedded:
             backends_path = "/proc/self/cwd"
         shared_memory = f"build_repo_{uuid.uuid4().hex}_"
         command = [
-            str(_mended_server(content)),
+            str(mending.mended_server(content)),
             f"--model-repository={repository}",
             f"--backend-directory={backends_path}",
             f"--backend-config=python,shm-region-prefix-name={shared_memory}",
@@ -127,22 +126,6 @@ def _prepend(folders: list[Path], variable: str) -> str:
     if inherited := os.environ.get(variable):
         entries.append(inherited)
     return os.pathsep.join(entries)
-
-
-def _mended_server(content: Path) -> Path:
-    """A copy of the wheel's program that takes no request's body for a web form.
-
-    Its HTTP library copies such a body to the stack twice, so one of 4 MB would end the server for everyone. curl and
-    urllib send JSON under that content type unless told otherwise. No endpoint reads a form, so in the copy, the type
-    that the library looks for starts with a line break, which no header can hold.
-    """
-    folder = content.with_name(f"{content.name}-server")
-    if not folder.is_dir():
-        program = (content / "pytriton/tritonserver/bin/tritonserver").read_bytes()
-        with wheels.drafted(folder) as draft:
-            (draft / "tritonserver").write_bytes(program.replace(b"\0" + _FORM_TYPE, b"\0\n" + _FORM_TYPE[1:]))
-            (draft / "tritonserver").chmod(0o755)
-    return folder / "tritonserver"
 
 
 def backend_folder(content: Path) -> Path:

@@ -1,5 +1,6 @@
 """Choosing a server, the local one, finding GPUs, and `doctor`. Containers are in container/."""
 
+import contextlib
 import json
 import os
 import re
@@ -7,6 +8,7 @@ import shutil
 import sys
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,7 @@ import stand_ins
 from helpers import DOUBLE, ROOT, UNPROBED, build_cli, cli, scaling_graph, serve, write
 from models import text_model
 from stand_ins import fake_gpus, on_path, program
+from tritonclient.grpc import InferenceServerClient, service_pb2
 
 import repo_builder
 from repo_builder.backends import BACKENDS
@@ -24,7 +27,7 @@ from repo_builder.options import make_options
 from repo_builder.servers import choice, cuda_check, embedded, engines, gpu, inventory, leftovers, local
 from repo_builder.servers.container import DEFAULT_IMAGE
 from repo_builder.servers.server import CannotHost, running
-from repo_builder.triton import config
+from repo_builder.triton import config, streams
 
 ROWS = np.arange(6, dtype=np.float32).reshape(2, 3)
 
@@ -77,6 +80,40 @@ def test_the_embedded_server_survives_a_large_body_that_is_sent_as_a_form():
         with pytest.raises(urllib.error.HTTPError) as raised:
             urllib.request.urlopen(f"{server.http_url}/v2/models/absent/generate", body)
         assert "absent" in json.load(raised.value)["error"]
+        assert server.death() is None
+
+
+TALKER_CONFIG = """
+backend: "python" model_transaction_policy { decoupled: true }
+input { name: "x" data_type: TYPE_FP32 dims: 1 } output { name: "y" data_type: TYPE_FP32 dims: 1 }
+"""
+TALKER = """
+import numpy as np, triton_python_backend_utils as pb_utils
+
+class TritonPythonModel:
+    def execute(self, requests):
+        for request in requests:
+            sender = request.get_response_sender()
+            for _ in range(20):
+                if not request.is_cancelled():
+                    sender.send(pb_utils.InferenceResponse([pb_utils.Tensor("y", np.ones(1, np.float32))]))
+            sender.send(flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+"""
+
+
+def test_the_embedded_server_survives_streams_that_are_cancelled_as_it_writes():
+    write("models/m/config.pbtxt", TALKER_CONFIG)
+    write("models/m/1/model.py", TALKER)
+    request = service_pb2.ModelInferRequest(model_name="m", raw_input_contents=[bytes(4)])
+    request.inputs.add(name="x", datatype="FP32", shape=[1])
+    with serve("models") as server, InferenceServerClient(server.grpc_url) as client:
+
+        def first_answer(_):
+            with contextlib.closing(streams.answers_to(request, client, {}, 60)) as answers:
+                return next(answers)["y"].item()
+
+        with ThreadPoolExecutor(8) as pool:
+            assert sum(pool.map(first_answer, range(800))) == 800
         assert server.death() is None
 
 
