@@ -54,8 +54,9 @@ def _tensors_of(warmup: Warmup, is_batched: bool) -> list[Tensor]:
 
 def ensemble_text(name: str, graph: Graph, step_names: Sequence[str]) -> str:
     core = core_of(graph).config
-    inputs = [Tensor.of(spec, core.max_batch_size > 0) for spec in graph.signature.inputs]
-    outputs = [Tensor.of(spec, core.max_batch_size > 0) for spec in graph.signature.outputs]
+    signature = graph.signature
+    inputs = [Tensor.of(spec, core.max_batch_size > 0) for spec in signature.on_the_wire(signature.inputs)]
+    outputs = [Tensor.of(spec, core.max_batch_size > 0) for spec in signature.on_the_wire(signature.outputs)]
     # An ensemble cannot reshape its tensors, so a parameter names those that a model would.
     columns = [tensor.name for tensor in (*inputs, *outputs) if tensor.per_row_scalar]
     return templating.render(

@@ -5,13 +5,17 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
-from helpers import ROOT, build_cli, cli, import_file, serve, write
+import torch
+from helpers import ROOT, UNTIMED, build_cli, cli, import_file, serve, write
 from judging import CASES, NO_GRAPH, assert_served_rightly
+from neighbours import BAG
 from releases import factor_served, release, steady_load
-from streams import GRU, assert_sequences_are_right
+from streams import GRU, READER, READER_STATES, assert_bad_steps_fail_alone, assert_sequences_are_right
 
 from repo_builder.servers import local
+from repo_builder.triton.client import RequestError
 
 pytestmark = pytest.mark.native
 HOME = Path(os.environ.get("TRITON_DIR", "/opt/tritonserver"))
@@ -96,3 +100,64 @@ def test_an_estimator_with_strings():
     models = ROOT / "tests/sources/models/estimators.py"
     run = build_cli(models, "--which", "forest on a table with text", "--only=onnx-fp32", "--triton-dir", HOME)
     assert run.json["promoted"], run.stderr
+
+
+def promote(text, candidate, *words):
+    """The model file. Its batcher waits for company, so that requests which are sent together are merged."""
+    block = "sequence_batching { oldest { %s } }" if words else "dynamic_batching { %s }"
+    config = write("waiting.pbtxt", block % "max_queue_delay_microseconds: 3000")
+    flags = ["--only", candidate, "--config", config, "--triton-dir", HOME, *UNTIMED, *words]
+    run = build_cli(path := write("m.py", text), *flags)
+    assert run.json["max_batch_size"] >= 8, run.stderr
+    return path
+
+
+def network_of(model):
+    """The step that merges."""
+    batchers = ("dynamic_batching", "sequence_batching")
+    (network,) = [one for one in (model, *model.steps()) if any(map(one.config.HasField, batchers))]
+    return network
+
+
+def assert_it_has_merged(model):
+    statistics = network_of(model).statistics()
+    assert statistics.execution_count < statistics.inference_count / 2
+
+
+def assert_only_the_bad_fail(model, requests, wanted, name):
+    """`wanted` has each request's answer, or None. `name` is of the input that is bad."""
+    for got, want in zip(model.outcomes(requests), wanted, strict=True):
+        if want is None:
+            assert isinstance(got, RequestError)
+            assert name in str(got)
+        else:
+            assert not isinstance(got, RequestError), got
+            np.testing.assert_allclose(next(iter(got.values())).ravel(), want.ravel(), atol=1e-4)
+    assert_it_has_merged(model)
+
+
+@pytest.mark.parametrize("candidate", ["onnx-fp32", "torchscript-trace-fp32"])
+def test_a_bad_id_fails_alone(candidate):
+    native = import_file(promote(BAG, candidate)).get_model()
+    ids = np.random.default_rng(0).integers(100, size=(400, 1, 6))
+    wanted = [native(torch.from_numpy(row))["y"].detach().numpy() for row in ids]
+    for number in range(3, 400, 8):
+        ids[number, 0, 2] = (100, -1, 7_654_321)[number % 3]
+        wanted[number] = None
+    requests = [{"ids": row} for row in ids]
+    with serve(triton_dir=HOME) as server:
+        model = server.client.model("m")
+        assert_only_the_bad_fail(model, requests, wanted, "ids")
+        # Without its guard, the backend does fail good requests.
+        unguarded = network_of(model).outcomes(requests)
+        assert any(
+            isinstance(got, RequestError) for got, want in zip(unguarded, wanted, strict=True) if want is not None
+        )
+
+
+@pytest.mark.parametrize("candidate", ["onnx-fp32", "python-fp32"])
+def test_a_bad_step_fails_alone(candidate):
+    path = promote(READER, candidate, *READER_STATES)
+    with serve(triton_dir=HOME) as server:
+        assert_bad_steps_fail_alone(model := server.client.model("m"), path)
+        assert_it_has_merged(model)

@@ -25,10 +25,10 @@ def _specs(examples):
     return tuple(specs)
 
 
-def job_for(native, samples, *, batched=True, device="cpu", **options):
+def job_for(native, samples, *, batched=True, device="cpu", states=None, **options):
     """`native` is a function of named arrays, and each sample has a few rows."""
     answers = list(map(native, samples))
-    signature = Signature(_specs(samples), _specs(answers), {}, 8 if batched else 0, "by construction")
+    signature = Signature(_specs(samples), _specs(answers), {}, 8 if batched else 0, "by construction", states or {})
     store = CaseStore(Path("cases").absolute())
     folder, scratch = Path("files").absolute(), Path("scratch").absolute()
     for made in (store.folder, folder, scratch):

@@ -53,7 +53,8 @@ def guarded(servable: Servable, artifact: Artifact) -> Servable:
         (step,) = servable.steps
     else:
         origin = servable
-        step = Step(NETWORK, servable, same_names(artifact.inputs), same_names(artifact.outputs), tuned=True)
+        takes, gives = map(same_names, map(servable.signature.on_the_wire, (artifact.inputs, artifact.outputs)))
+        step = Step(NETWORK, servable, takes, gives, tuned=True)
     assert origin
     network = _network(step.model, artifact, guard)
     if isinstance(servable, TritonModel) and not (guard.reads or guard.evidence):
@@ -105,7 +106,7 @@ def _with_guard(network: Step, artifact: Artifact, guard: Guard, serving: Servin
 
 
 def _with_verdict(network: Step, artifact: Artifact, guard: Guard, serving: ServingConfig) -> list[Step]:
-    outputs = guard.outputs or artifact.outputs
+    outputs = network.model.signature.on_the_wire(guard.outputs or artifact.outputs)
     answers = unchecked(outputs)
     inputs = (*named(artifact.inputs, guard.reads_after), *guard.evidence, *answers)
     after = checking_step(VERDICT, artifact, inputs, outputs, serving)

@@ -15,6 +15,7 @@ from repo_builder.backends.guards import (
     VERDICT,
     evidence,
     hazards,
+    of_sequences,
     refusals,
     texts,
 )
@@ -107,8 +108,18 @@ def _need_stopping(job: Job, checks: Sequence[Check]) -> bool:
 
 
 def _for_sequences(job: Job, cutter: Cutter, found: Findings) -> Guard:
-    """No step may come before the sequence batcher, which must see every start and end."""
-    return Guard(outputs=_with_checks_inside(job, cutter, found.checks), why_alone=why_alone(found, found.checks))
+    checks = found.checks
+    may_merge = job.signature.batched and not found.obstacles
+    handed_on = _evidence_for(job, cutter, checks) if checks and may_merge else None
+    if handed_on is None:
+        unplaced = sorted(checks, key=lambda check: check.can_wait)
+        return Guard(outputs=_with_checks_inside(job, cutter, checks), why_alone=why_alone(found, unplaced))
+    words = [str(check.refusal.name) for check in checks]
+    _make_total(checks)
+    of_sequences.keep_failed_states(cutter, [check.refusal for check in checks], handed_on)
+    given = _write_network(cutter.model, job, [of_sequences.FIRST_FAULT])
+    of_sequences.write_verdict(cutter, words, given)
+    return Guard(evidence=given[-1:], outputs=given[:-1])
 
 
 def _evidence_for(job: Job, cutter: Cutter, later: Sequence[Check]) -> dict[ir.Value, TensorSpec] | None:
@@ -143,12 +154,19 @@ def _without_checks(
     job: Job, cutter: Cutter, before: Sequence[Check], later: Sequence[Check], further: Sequence[TensorSpec] = ()
 ) -> tuple[TensorSpec, ...]:
     """Write a network that raises on nothing that the guard lets through. Returns its outputs."""
-    for check in later:
-        if check.gate:
-            check.gate.gated.replace_all_uses_with(check.gate.harmless, replace_graph_outputs=True)
-    for check in (*before, *later):
+    _make_total(later)
+    for check in before:
         refusals.bypass(check.refusal)
     return _write_network(cutter.model, job, further)
+
+
+def _make_total(checks: Sequence[Check]) -> None:
+    """Have their graph run to its end on what they would refuse."""
+    for check in checks:
+        if check.gate:
+            check.gate.gated.replace_all_uses_with(check.gate.harmless, replace_graph_outputs=True)
+    for check in checks:
+        refusals.bypass(check.refusal)
 
 
 def _with_checks_inside(job: Job, cutter: Cutter, checks: Sequence[Check]) -> tuple[TensorSpec, ...]:
