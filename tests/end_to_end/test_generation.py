@@ -11,7 +11,9 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import fronts
 import numpy as np
+import openai
 import psutil
 import pytest
 import soundfile
@@ -127,6 +129,23 @@ def test_a_field_is_honoured_or_refused_by_name_wherever_it_is_sent(decoder, ser
             assert served(PROMPT, max_new_tokens=3, do_sample=True, top_k=1) == three
             with pytest.raises(repo_builder.UsageError, match="max_tokens cannot be 2"):
                 served(PROMPT, max_tokens=2.5)
+
+
+@shared
+def test_the_openai_client_gets_the_native_text_through_the_api(decoder, server):
+    want = native_text(*import_file(decoder.model).get_model(), "[user] Hi[you]", 9)
+    request = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9}
+    with fronts.command("api", "--url", server.grpc_url, "--port=0") as front:
+        chat = front.client.chat.completions.create
+        whole = chat(**request)
+        assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (want, "length")
+        assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (14, 9)
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chat(**request, stream=True)) == want
+        schema = {"type": "json_schema", "json_schema": {"name": "answer", "schema": {"enum": ["yes", "no"]}}}
+        assert json.loads(chat(**request, response_format=schema).choices[0].message.content) in ("yes", "no")
+        with pytest.raises(openai.BadRequestError) as raised:
+            chat(model="m", messages=[{"role": "user", "content": "a" * 200}])
+        assert (raised.value.param, raised.value.code) == ("messages", "context_length_exceeded")
 
 
 @shared
