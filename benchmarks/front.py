@@ -21,14 +21,14 @@ COMMAND = [sys.executable, "-m", "repo_builder"]
 TEXTS, TOKENS = 32, 32
 MESSAGES = [{"role": "user", "content": "Tell me a long story about a tool library."}]
 REPEATS = {"32 embeddings": 20, "a streamed chat": 3}  # of each way, in each round
-#: The winners are named, so that models built on a busy machine are the same as on a quiet one.
-WINNERS = {"embedder": "onnx-fp32", "chat": "openvino-fp32"}
+#: The winners are named, so that models built on a busy machine are the same as on a quiet one. Probes only take time.
+FLAGS = {"embedder": ["--only=onnx-fp32"], "chat": ["--only=openvino-fp32", "--skip-probes=length,scalar,text"]}
 
 
 def _built(folder):
     shutil.copytree(EXAMPLES / "answers", folder, dirs_exist_ok=True)
-    for name, winner in WINNERS.items():
-        words = [*COMMAND, "build", name, f"--only={winner}", "--server=embedded", "--time-budget=1"]
+    for name, flags in FLAGS.items():
+        words = [*COMMAND, "build", name, *flags, "--server=embedded", "--time-budget=1"]
         subprocess.run(words, cwd=folder, stdout=sys.stderr, check=True)
     return folder / "model_repository"
 
