@@ -113,6 +113,7 @@ class Request:
             raise ValueError("the model takes audio, and no chat. Leave out `chat`.")
         if self.needs_scores and self.facts.kind != "decoder":
             raise ValueError(f"only a decoder-only model takes {self.options.scored_fields[0]}. Leave it out.")
+        self.facts = self.facts.in_language(self.options.language)
         self.is_recording = self.facts.is_recording(extractor, self.content)
         if not extractor:
             self.prompt = self._prompt_tokens()
@@ -265,6 +266,11 @@ def draw_alike(requests: Sequence[Request]) -> bool:
     """Whether they can be one batch, which has one way to sample and one stream of random numbers."""
     sampling = requests[0].options.sampling
     return all(request.options.sampling == sampling and request.options.seed is None for request in requests)
+
+
+def hear_alike(requests: Sequence[Request]) -> bool:
+    """Whether they name one language, or none. Naming one can lengthen Whisper's start, which a batch shares."""
+    return len({request.options.language for request in requests}) == 1
 
 
 class Sampling(NamedTuple):

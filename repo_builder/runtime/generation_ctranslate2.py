@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import generation_stepwise
-from .generation import EngineSetup, Request, draw_alike, sampling_of
+from .generation import EngineSetup, Request, draw_alike, hear_alike, sampling_of
 from .generation_cuda import GPU_TOP_K, load_cublas
 
 #: It multiplies the scores by 1 / temperature in their own type, which must not overflow.
@@ -57,7 +57,7 @@ class Engine:
         lengths = {len(request.prompt) for request in requests}
         if self._facts.kind == "decoder" and 1 in lengths and len(lengths) > 1:
             return False
-        return draw_alike(requests) and not any(request.needs_scores for request in requests)
+        return draw_alike(requests) and hear_alike(requests) and not any(request.needs_scores for request in requests)
 
     def run(self, requests: Sequence[Request]) -> None:
         if requests[0].needs_scores:
@@ -157,8 +157,8 @@ class Engine:
             return
         features = np.stack([request.prompt for request in requests])
         encoded = model.encode(ctranslate2.StorageView.from_array(features))
-        prompts = [list(self._facts.start_tokens) for _ in requests]
-        if None in self._facts.start_tokens:  # it stands for the language that is heard
+        prompts = [list(request.facts.start_tokens) for request in requests]
+        if None in prompts[0]:  # it stands for the language that is heard
             language_tokens = self._config["lang_to_id"]
             for prompt, ranking in zip(prompts, model.detect_language(encoded), strict=True):
                 language = next(name for name, _ in ranking if name in language_tokens)

@@ -7,7 +7,7 @@ import io
 import itertools
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from .request_limits import PastLimit
@@ -32,6 +32,8 @@ class Facts:
     #: What the decoder starts from, where None is the language that Whisper detects. A decoder-only model starts from
     #: its prompt, and from these only if that is empty.
     start_tokens: Sequence[int | None] = ()
+    #: What Whisper starts from instead, by the code of each language that a request may name.
+    start_by_language: Mapping[str, Sequence[int | None]] = field(default_factory=dict)
     end_tokens: Sequence[int] = ()
     first_timestamp: int | None = None  # Whisper's tokens are timestamps from this one on
     #: How Whisper's recordings are cut, in samples: a chunk's length, and its overlap on the left and on the right.
@@ -61,6 +63,16 @@ class Facts:
         if self.kind == "decoder" and self.limit:
             return self.limit - 1
         return self.encoder_limit
+
+    def in_language(self, code: str | None) -> Facts:
+        """For a request that may name one. Raises ValueError if the model does not know it."""
+        if code is None:
+            return self
+        if not self.start_by_language:
+            raise ValueError("language can be chosen only for a Whisper that knows several. Leave it out.")
+        if code not in self.start_by_language:
+            raise ValueError(f"language is {code!r:.40}. Choose from: {', '.join(sorted(self.start_by_language))}.")
+        return replace(self, start_tokens=self.start_by_language[code])
 
     def before(self, prompt: int) -> int:
         """How many tokens the decoder has before its first new one, for a prompt of this many."""

@@ -74,6 +74,7 @@ _JSON_RULES: dict[str, _Rule] = {
     "logit_bias": ("token ids, each with a number from -100 to 100", _is_bias),
     "tools": ("a list of tools", lambda value: isinstance(value, list)),
     "echo": ("true or false", _is_flag),
+    "language": ("a language's code, such as de", lambda value: isinstance(value, str)),
 }
 JSON_FIELDS = tuple(_JSON_RULES)
 #: NVIDIA's frontend sends these with every request. With these values, they ask for nothing.
@@ -98,6 +99,7 @@ class RequestOptions:
     echo: bool | None = None  # whether the text starts with the prompt; None leaves that to the model
     may_be_templated: bool = False  # it is from a client that applies the chat template itself
     tools: Sequence[object] = ()
+    language: str | None = None  # that Whisper is to hear; None leaves that to the model
     logprobs: int | None = None  # how many of the likeliest tokens to list beside each that is written
     json_schema: Mapping[str, object] | None = None
     presence_penalty: float = 0
@@ -147,6 +149,7 @@ def read(fields: Mapping[str, Any], *, model_samples: bool = False) -> RequestOp
         echo=echo,
         may_be_templated="exclude_input_in_output" in fields,
         tools=fields.get("tools", ()),
+        language=fields.get("language"),
         logprobs=fields.get("logprobs", 0 if fields.get("return_logprobs") else None),
         json_schema=fields.get("json_schema"),
         presence_penalty=fields.get("presence_penalty", 0),

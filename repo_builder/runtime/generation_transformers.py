@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import transformers
 
-from .generation import EngineSetup, Request, draw_alike, looks_ahead, sampling_of
+from .generation import EngineSetup, Request, draw_alike, hear_alike, looks_ahead, sampling_of
 
 AUTO = {
     "decoder": "AutoModelForCausalLM",
@@ -35,7 +35,7 @@ def generate(
     """Run the prompts as one batch. `model` has the `generation_config` that is made of `config`."""
     if kind == "speech":
         inputs = {"input_features": torch.tensor(np.stack(prompts), dtype=model.dtype, device=model.device)}
-        settings |= {name: config[name] for name in _WHISPERS_ARGUMENTS if name in config}
+        settings = {name: config[name] for name in _WHISPERS_ARGUMENTS if name in config} | settings
         if "prompt_ids" in settings:
             settings["prompt_ids"] = torch.tensor(settings["prompt_ids"], device=model.device)
         settings.setdefault("force_unique_generate_call", True)
@@ -97,7 +97,7 @@ class Engine:
             torch.cuda.set_device(self._setup.gpu)
 
     def can_share(self, requests: Sequence[Request]) -> bool:
-        if self._batches == "none" or not draw_alike(requests):
+        if self._batches == "none" or not draw_alike(requests) or not hear_alike(requests):
             return False
         if self._batches == "equal lengths" and len({len(request.prompt) for request in requests}) > 1:
             return False
@@ -115,6 +115,8 @@ class Engine:
         }
         if sampling:
             settings |= sampling._asdict()
+        if first.options.language:
+            settings["language"] = first.options.language
         if "stop_strings" in self._config:
             settings["tokenizer"] = self._setup.tokenizer
         if first.options.seed is not None:
@@ -183,4 +185,4 @@ class Engine:
             return torch.full((len(tokens),), request.replies.is_cancelled(), device=tokens.device)
 
         (sequence,) = self._generate([request], is_cancelled, settings).tolist()
-        request.add_all(sequence[self._facts.before(len(request.prompt)) :])
+        request.add_all(sequence[request.facts.before(len(request.prompt)) :])

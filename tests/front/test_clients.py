@@ -22,6 +22,7 @@ from helpers import ROOT, UNPROBED, UNTIMED, build_cli, cli, write
 from writers import LLAMA, TINY, tiny
 
 import repo_builder
+from repo_builder.sources.hub.samples import as_file
 from repo_builder.triton.client import Client
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("clients")]
@@ -350,3 +351,29 @@ def test_whisper_and_a_ctc_model_transcribe_as_they_do_for_triton(tmp_path):
                     transcribe(**{"model": model, "file": file, name: value})
                 assert refusal.value.param == name
         assert transcribe(model="whisper", file=file, language="en").text == expected["whisper"]
+
+
+def test_a_long_recording_gets_its_pipelines_text_in_the_language_that_is_named(tmp_path):
+    import transformers
+
+    tiny_hub.seeded()
+    folder = tiny_hub.save_whisper("whisper", seconds=2, **tiny_hub.BILINGUAL)
+    (tmp_path / "clips").mkdir()
+    (tmp_path / "clips/a.wav").write_bytes(as_file(tiny_hub.melody(1.5), 16000))
+    run = build_cli(
+        folder, "--dataloader=clips", "--only=python-fp32", "--max-audio-seconds=20", "--time-budget=0.2", *UNTIMED
+    )
+    assert run.code == 0, run.stderr
+    native = transformers.pipeline("automatic-speech-recognition", str(folder), num_beams=1)
+    sound = tiny_hub.melody(9, seed=3)
+    with fronts.command("serve", *PORTS) as front:
+        transcribe = partial(front.client.audio.transcriptions.create, model="whisper")
+        file = ("a.wav", as_file(sound, 16000))
+        for language in ({}, {"language": "en"}, {"language": "de"}):
+            expected = native(sound, chunk_length_s=2, **language)["text"]
+            assert transcribe(file=file, **language).text == expected
+            assert list(transcribe(file=file, stream=True, **language))[-1].text == expected
+        for name, value in {"language": "fr", "file": ("a.wav", as_file(tiny_hub.melody(21), 16000))}.items():
+            with pytest.raises(openai.BadRequestError) as refusal:
+                transcribe(**{"file": file, name: value})
+            assert refusal.value.param == name

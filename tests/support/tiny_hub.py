@@ -219,6 +219,14 @@ def as_onnx(folder, head="", file="onnx/model.onnx", external=False):
     return Path(folder).absolute()
 
 
+#: The settings that make `save_whisper`'s model know two languages.
+BILINGUAL = {
+    "is_multilingual": True,
+    "lang_to_id": {"<|en|>": 28, "<|de|>": 29},
+    "task_to_id": {"translate": 30, "transcribe": 31},
+}
+
+
 def save_whisper(folder, seconds=30, **generation):
     """It hears this many seconds at a time, and its text has only letters."""
     named = ["endoftext", "startoftranscript", "en", "de", "translate", "transcribe", "startoflm", "startofprev"]

@@ -32,9 +32,11 @@ _SCHEMA_TOKENS = 16  # enough for its longest value, a byte at a time
 
 
 def probes(generator: TextGenerator, sample: Call) -> Iterator[Probe]:
-    if generator.extractor:
-        return
     first = replace(sample, max_tokens=_TOKENS)
+    if generator.extractor:
+        for code in list(generator.facts.start_by_language)[:2]:  # so one is not the language that it would detect
+            yield Probe("scalar", f"the language {code}", replace(first, parameters={"language": code}))
+        return
     yield Probe("scalar", "the counts and the finish reason", replace(first, parameters={}))
     if generation_offer.takes_tools(generator):
         call = Call(b"Hi", _TOKENS, chat=True, parameters={"tools": [generation_offer.TOOL]})
@@ -66,6 +68,8 @@ class DetailedCaseMaker:
             return request, answer
         generator = self.make_case.generator
         request["sampling_parameters"] = _string(json.dumps(call.parameters))
+        if generator.extractor:  # audio has no tokens to count
+            return request, answer
         request["return_num_input_tokens"] = request["return_finish_reason"] = np.array([True])
         if "refusal" in answer:
             return request, answer

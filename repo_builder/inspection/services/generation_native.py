@@ -43,6 +43,11 @@ class Call:
         tools: Sequence[object] = (self.parameters or {}).get("tools", ())
         return tools
 
+    @property
+    def language(self) -> str | None:
+        language: str | None = (self.parameters or {}).get("language")
+        return language
+
 
 @dataclass(frozen=True)
 class Written:
@@ -54,6 +59,7 @@ class Written:
 def written(generator: TextGenerator, call: Call, watcher: Watcher | None = None, *, scores: bool = False) -> Written:
     import transformers
 
+    generator = replace(generator, facts=generator.facts.in_language(call.language))
     is_recording = generator.facts.is_recording(generator.extractor, call.content)
     steer = steering_of(generator, call.parameters or {})
 
@@ -105,6 +111,8 @@ def _arguments(generator: TextGenerator, call: Call) -> dict[str, object]:
     has_a_length = facts.max_new_tokens or facts.max_length
     if call.max_tokens or not has_a_length or room < facts.wanted(length, None):
         arguments["max_new_tokens"] = room
+    if call.language:
+        arguments["language"] = call.language
     if "stop_strings" in generator.config:
         arguments["tokenizer"] = generator.tokenizer
     if generator.extractor:  # Whisper samples if it is given a temperature, whatever do_sample says

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -81,7 +81,7 @@ def _generator(
         extractor = processor.feature_extractor
         if "chunking" not in around:
             facts = replace(facts, chunking=generation_settings.chunking(extractor, extractor.chunk_length))
-        facts = _for_whisper(facts, config, model)
+        facts = replace(_for_whisper(facts, config, model), start_by_language=_start_by_language(facts, config, model))
         if facts.has_timestamps or not facts.chunking:
             config |= generation_settings.with_timestamps(model, arguments)
     elif kind == "encoder-decoder":
@@ -118,6 +118,14 @@ def _for_whisper(facts: Facts, config: Settings, model: PreTrainedModel) -> Fact
     if tokens[-1] != last:
         tokens.append(last)
     return replace(facts, start_tokens=tokens, first_timestamp=last + 1)
+
+
+def _start_by_language(facts: Facts, config: Settings, model: PreTrainedModel) -> dict[str, Sequence[int | None]]:
+    """As where `generate` is called with each `language`."""
+    if config.get("is_multilingual") is False or "task_to_id" not in config:
+        return {}
+    codes = [token.strip("<|>") for token in config.get("lang_to_id", {})]
+    return {code: _for_whisper(facts, {**config, "language": code}, model).start_tokens for code in codes}
 
 
 def _language_and_task(config: Settings, model: PreTrainedModel) -> list[int | None]:
