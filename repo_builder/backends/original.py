@@ -60,10 +60,14 @@ def _write_files(job: Job, content: tuple[AdoptedFolder, str]) -> None:
     """
     adopted, how = content
     merges = any("dynamic_batching" in config for config in adopted.configs.values())
-    if how in ("as it is", "waiting") and merges and not job.signature.batched and not job.options.unbatched:
+    is_fixed = _completes_itself(adopted)
+    keeps_merging = merges and (is_fixed or how in ("as it is", "waiting"))
+    if keeps_merging and not job.signature.batched and not job.options.unbatched:
         raise ConversionError(f"it merges requests, which is unsafe because {job.signature.batching}")
     if how == "instances" and not job.signature.batched:
         raise NotApplicable("it would be the same as the tuned one")
+    if how == "tuned" and is_fixed and job.signature.batched:
+        how = "instances"
     for name in adopted.configs:
         link_files(adopted.repository / name, job.folder / name)
     facts: Fields = {"name": adopted.name, "configs": adopted.configs, "how": how, "batched": job.signature.batched}
@@ -77,6 +81,15 @@ def _write_files(job: Job, content: tuple[AdoptedFolder, str]) -> None:
     elif how == "instances":
         facts["max_batch"] = adopted.config.get("max_batch_size") or 1
     (job.scratch / _FACTS).write_text(json.dumps(facts))
+
+
+def _completes_itself(adopted: AdoptedFolder) -> bool:
+    """Triton runs such code at every load. It would refuse or undo any change to the batching."""
+    if adopted.config.get("backend") != NATIVE_BACKEND:
+        return False
+    code = (adopted.repository / adopted.name).glob("[0-9]*/**/*.py")
+    theirs = [file for file in code if file.is_file() and file.name != "tensorflow_model.py"]  # ours allows changes
+    return any(b"def auto_complete_config" in file.read_bytes() for file in theirs)
 
 
 def _serving_as_written(adopted: AdoptedFolder) -> ServingConfig:

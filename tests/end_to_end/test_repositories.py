@@ -153,6 +153,16 @@ def test_probes_leave_no_original_busy_or_changed():
 
 
 @pytest.mark.slow
+def test_a_model_that_completes_its_own_config_still_loads():
+    python("m", "return 2 * x", more="")
+    with Path("old/m/1/model.py").open("a") as code:
+        code.write("    @staticmethod\n    def auto_complete_config(config):\n")
+        code.write("        config.set_max_batch_size(4)\n        return config\n")
+    assert adopted("old/m", "--only=original-tuned-fp32").json["promoted"] == "original-tuned-fp32"
+    assert factors("m") == [2]
+
+
+@pytest.mark.slow
 def test_a_model_that_remembers_keeps_its_one_instance():
     """No sample or probe is counted, and it sleeps, so that more instances would win."""
     body = """
