@@ -1,4 +1,4 @@
-"""What a guard costs: one ONNX graph under one config, with its guard's steps and as a model by itself."""
+"""What a guard costs: one ONNX graph, with its guard's steps and as a model by itself."""
 
 import contextlib
 from dataclasses import replace
@@ -29,17 +29,19 @@ def _column(home, model, flags, arguments):
         guarded = bench.candidate("onnx")
         assert guarded.artifact.guard.reads, "it has no guard to measure"
         unguarded = replace(guarded, name="unguarded", artifact=replace(guarded.artifact, guard=Guard()))
-        timers = {"guarded": partial(bench.analyse, guarded), "unguarded": partial(bench.analyse, unguarded)}
+        timers = {"guarded": partial(bench.analyse, guarded)}
+        configs = {guarded.trial.config}
         for candidate in bench.result.candidates:
             if candidate.passing and not candidate.artifact.merges:
                 timers["unmerged"] = partial(bench.analyse, candidate)
-        rates = interleaved(timers, arguments.rounds)
+                configs.add(candidate.trial.config)
+        baselines = {str(config): partial(bench.analyse, unguarded, config) for config in configs}
+        rates = interleaved(timers | baselines, arguments.rounds)
+    baseline = max((rates[name] for name in baselines), key=geometric_mean)
     return {
         "promoted": f"{result.promoted}; {result.winner.trial.config}",
-        "unguarded, samples/s": f"{geometric_mean(rates['unguarded']):.0f}",
-        **{
-            f"{name} over unguarded": Ratio.of(rates[name], rates["unguarded"]) for name in rates if name != "unguarded"
-        },
+        "unguarded, samples/s": f"{geometric_mean(baseline):.0f}",
+        **{f"{name} over unguarded": Ratio.of(rates[name], baseline) for name in timers},
     }
 
 
