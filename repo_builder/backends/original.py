@@ -26,7 +26,7 @@ from repo_builder.runtime.structure import DTYPES
 from repo_builder.system import files, stored
 
 _FACTS = "adopted.json"
-_WAITING = 8  # instances
+_WAITING = 16  # instances: as many requests in flight as a callee is tuned for by default
 _PYTHON_BYTES = 300 << 20  # of one instance, with a framework imported
 _THREADS = {"onnxruntime": "intra_op_thread_count", "pytorch": "INTRA_OP_THREAD_COUNT"}
 #: These hold a folder's history and perhaps a key, and are no part of what is served.
