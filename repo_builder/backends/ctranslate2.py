@@ -174,7 +174,8 @@ BACKEND = Backend(
     triton_name="python",
     takes="writer",
     served_as=python.BACKEND.served_as,
-    making=Making(write_files=_write_files, key=lambda job: job.server.device, listed=False),
+    # No request joins its batch, so it is for the models that a running batch does not take.
+    making=Making(write_files=_write_files, key=lambda job: job.server.device, is_spare=True, listed=False),
     limits=Limits(dtypes=python.BACKEND.limits.dtypes, takes_any_call=True, unsupported="needs cuBLAS 12"),
     packaging=Packaging(runs_code=True),
 )

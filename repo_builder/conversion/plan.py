@@ -205,7 +205,8 @@ class _Round:
         base = self.base_for(backend, [route])
         if route.start.starts_from and not base:
             return None
-        if self.holds_back and not is_named and route.when.is_spare(self.reference):
+        is_spare = backend.making.is_spare or route.when.is_spare(self.reference)
+        if self.holds_back and is_spare and not is_named:
             if (backend, route) not in self.asked:
                 return None
             return Attempt(replace(candidate, status="skipped", reason=HELD_BACK))

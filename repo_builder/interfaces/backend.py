@@ -78,6 +78,7 @@ class Making:
     converts_alone: bool = False  # other conversions would disturb it
     of_parts: str | None = None  # the backend that builds its parts, wherever that cannot take the whole model
     instead_of: str | None = None  # unless it is asked for, it is tried only if that backend has nothing sound
+    is_spare: bool = False  # as a route can be: on a CPU it seldom beats another backend that takes the same form
     listed: bool = True  # whether a build says why it was skipped, for a model that does not offer its form
 
 
