@@ -1,4 +1,4 @@
-"""Generation by transformers' continuous batching, with its `generate` for what that cannot honour."""
+"""Generation by transformers' continuous batching, with a slower path for what that cannot honour."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import torch
 import transformers
 
-from . import generation_transformers
+from . import generation_stepwise, generation_transformers
 from .generation import EngineSetup, Request, Sampling, sampling_of
 from .generation_feeds import Feeds, SlowerPath, check_tokens
 from .generation_paged_orders import BLOCK, blocks_for
@@ -80,7 +81,9 @@ class Engine(generation_transformers.Engine):
         return blocks_for(len(request.prompt) + request.max_tokens) > self._blocks
 
     def _write_alone(self, request: Request) -> None:
-        super().run([request])
+        """`generate` would draw from torch's one generator, as the batch does meanwhile, so no seed could repeat."""
+        self._set_up_thread()
+        generation_stepwise.write(request, self._config, _Reading(self._model).scores_after)
 
     def _join(self, number: int, request: Request) -> None:
         sampling = sampling_of(request, self._config) or _GREEDY
@@ -108,3 +111,22 @@ class Engine(generation_transformers.Engine):
             else:
                 self._feeds.put(number, result.generated_tokens)
         self._feeds.fail_all("transformers' batch has stopped")
+
+
+class _Reading:
+    """One text in the model, with the keys and values of what it has read."""
+
+    def __init__(self, model: transformers.PreTrainedModel) -> None:
+        self._model = model
+        self._cache: transformers.Cache | None = None
+        self._read = 0
+
+    def scores_after(self, tokens: Sequence[int]) -> generation_stepwise.Scores:
+        for start in range(self._read, len(tokens), _STEP_TOKENS):
+            piece = torch.tensor([tokens[start : start + _STEP_TOKENS]], device=self._model.device)
+            with torch.no_grad():
+                result = self._model(piece, past_key_values=self._cache, use_cache=True)
+            self._cache = result.past_key_values
+        self._read = len(tokens)
+        scores: generation_stepwise.Scores = result.logits[0, -1].float().cpu().numpy()
+        return scores

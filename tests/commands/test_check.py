@@ -47,12 +47,12 @@ def test_a_model_that_is_right_on_the_samples_alone_fails_and_its_input_is_saved
     run = check(url, body="np.clip(x, -50, 50) * 2")
     assert (run.code, run.json["passed"], run.json["max_abs_error"]) == (1, False, 0)
     assert 'probe "' in run.json["error"]
-    assert "--skip-probes scale,outlier would accept it" in run.json["error"]
+    assert "--skip-probes scale,outlier,nan would accept it" in run.json["error"]
     assert np.abs(np.load(run.json["failing_input"])["arr_0"]).max() > 50
 
 
 def test_the_flag_that_a_failure_names_accepts_it(server):
-    assert check(server.grpc_url, "--skip-probes", "scale,outlier", body="np.clip(x, -50, 50) * 2").code == 0
+    assert check(server.grpc_url, "--skip-probes", "scale,outlier,nan", body="np.clip(x, -50, 50) * 2").code == 0
 
 
 def test_a_version_is_checked_with_figures_for_each_sample(server):
