@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from repo_builder.domain.pipeline import Port, WiredStep
-from repo_builder.interfaces import Exported, Input, Job, LoadedModel, Parameters, Route, Source, Title, Weights
+from repo_builder.interfaces import Exported, Input, Job, LoadedModel, Parameters, Route, Source, Title, Weights, When
 from repo_builder.interfaces.model import Triple
 from repo_builder.interfaces.pipeline import NativeMember, Pipeline
-from repo_builder.options import PRECISIONS, ModelOptions
+from repo_builder.options import LEAST_CAPABILITY, PRECISIONS, ModelOptions
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.rows import shared_rows
 from repo_builder.runtime.structure import Array, Arrays, from_array
@@ -184,8 +184,11 @@ def _joined(*, shares_cores: bool) -> Callable[[Job], Exported]:
 def _routes() -> Iterator[Route]:
     """A build asks for the two of its least precise member."""
     for precision in PRECISIONS:
-        yield Route("", _joined(shares_cores=False), precision)
-        yield Route("tuned", _joined(shares_cores=True), precision)
+        when = When()
+        if precision in ("tf32", "fp8"):  # the others run on a CPU too
+            when = When(devices=("gpu",), least_capability=LEAST_CAPABILITY[precision])
+        yield Route("", _joined(shares_cores=False), precision, when=when)
+        yield Route("tuned", _joined(shares_cores=True), precision, when=when)
 
 
 SOURCE = Source(

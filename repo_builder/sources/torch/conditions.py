@@ -59,11 +59,7 @@ class Carrier(symbolic.Operations):
         lost = [condition for condition in self._decisions.conditions if condition not in self._met]
         if export.frozen_decision or not lost:
             return export
-        return replace(export, frozen_decision=not_carried(lost[0].place))
-
-
-def not_carried(place: str) -> str:
-    return f"the export would answer what the model refuses: it cannot keep the condition at {place}"
+        return replace(export, frozen_decision=guards.not_carried(lost[0].place))
 
 
 @contextlib.contextmanager

@@ -81,6 +81,10 @@ def condition_at(frame: FrameType) -> Condition:
     return Condition(file, line, place, f"it fails the check at {place}")
 
 
+def not_carried(place: str) -> str:
+    return f"the export would answer what the model refuses: it cannot keep the condition at {place}"
+
+
 def has_raised(condition: Condition, error: Exception) -> bool:
     """Whether the error came from within its statement."""
     steps = traceback.walk_tb(error.__traceback__)

@@ -29,7 +29,6 @@ from repo_builder.interfaces import Exported, Job
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.structure import Arrays, Node
 from repo_builder.sources.torch import checks, guards
-from repo_builder.sources.torch.conditions import not_carried
 from repo_builder.sources.torch.origins import formula_of, origin_of, size_of
 from repo_builder.worker.user_code import user_modules
 
@@ -249,7 +248,7 @@ def exported(job: Job, content: object, decisions: list[Decision]) -> Exported:
     notes = [f"The trace depends on an input's size at {place}." for place in on_sizes if place in inspected.varying]
     frozen = inspected.caught
     if unkept:  # it took a Python value from a tensor in a way that could not be rewritten
-        frozen = not_carried(unkept[0].place)
+        frozen = guards.not_carried(unkept[0].place)
     if on_values:
         frozen = f"the trace froze a decision on the input's values, at {on_values[0]}"
     unsettled = inspected.unsettled if inspected.explored else dict.fromkeys(on_sizes, True)

@@ -11,7 +11,7 @@ import torch
 
 from repo_builder.interfaces import Exported
 from repo_builder.sources.torch import guards, raises
-from repo_builder.sources.torch.conditions import not_carried
+from repo_builder.sources.torch.guards import not_carried
 
 
 @contextlib.contextmanager
