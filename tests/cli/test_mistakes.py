@@ -72,4 +72,5 @@ def test_flags_with_nothing_to_apply_to_say_so():
     model = write("m.py", labelled + "\ndef get_metric():\n    return lambda outputs, labels: 1.0\n")
     done = build_cli(model, UNPROBED, "--label=1", "--max-metric-drop=0.01", "--against=store", "--static-shapes")
     idle = [note.partition(" had no effect")[0] for note in done.json["notes"] if "had no effect" in note]
-    assert idle == ["--max-metric-drop", "--static-shapes", "--against"], done.stderr
+    assert idle == ["--max-metric-drop", "--static-shapes"], done.stderr
+    assert "store has no release yet to compare with." in done.json["notes"]

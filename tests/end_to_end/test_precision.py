@@ -6,14 +6,14 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from helpers import build_cli, cli, serve, write
+from helpers import build_cli, cli, network_folder, serve, write
 from models import FEW_PROBES, MLP, mlp
 
 import repo_builder
 
 
 def promoted_graph():
-    return onnx.load(next(Path("model_repository/m").glob("*/model.onnx"))).graph
+    return onnx.load(next(network_folder().glob("*/model.onnx"))).graph
 
 
 def least_cosine():

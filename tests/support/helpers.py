@@ -103,6 +103,11 @@ def build_cli(model, *words, **options):
     return run
 
 
+def network_folder(name="m", repository="model_repository"):
+    """That of the promoted model or, if it has a guard, of the step that does its work."""
+    return next(Path(repository).glob(f"{name}.*.network"), Path(repository, name))
+
+
 @contextlib.contextmanager
 def serve(*args, **options):
     """`repo_builder.serve`, without the seconds that Triton takes to unload at the end."""
