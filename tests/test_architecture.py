@@ -72,6 +72,7 @@ def test_a_question_about_the_kind_is_seen():
 
 def test_only_the_kinds_and_inspection_tell_kinds_apart():
     homes = [PACKAGE / name for name in ("kinds", "inspection", "domain/signature.py")]
+    homes.append(PACKAGE / "backends/guards/of_sequences.py")  # it serves that one kind, and reads how its states pair
     others = [path for path in PACKAGE.rglob("*.py") if not any(path.is_relative_to(home) for home in homes)]
     found = {f"{path.relative_to(ROOT)}:{line}" for path in others for line in kinds_told_apart(path.read_text())}
     found |= {

@@ -24,7 +24,10 @@ def search_key(structure: str, references: list[Reference], options: BuildOption
     """All that decides which candidate and config win, but for the values of the weights and the samples."""
     signatures = [reference.signature for reference in references]
     tensors = [[(spec.name, spec.dtype, spec.shape) for spec in (*one.inputs, *one.outputs)] for one in signatures]
-    merging = [(one.signature.batch_limit, one.signature.states, bool(one.padding), one.made_up) for one in references]
+    merging = [
+        (one.signature.batch_limit, one.signature.kind.in_sequences, bool(one.padding), one.made_up)
+        for one in references
+    ]
     wishes = deciding_options(options), options.time_budget, Overlay.of(options).key
     software = server.kind, server.version, server.image, tools()
     hardware = machine.cpu_name(), server.cpus, server.device, server.gpu, server.gpus
