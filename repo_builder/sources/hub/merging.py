@@ -30,6 +30,7 @@ def merged(model: torch.nn.Module) -> Any:
     for module in plain.modules():
         if type(module).__module__.startswith("peft."):
             raise CannotMerge(f"its {type(module).__name__} is no change of a weight")
+        vars(module).pop("peft_config", None)  # or its pickle would need PEFT
         if hasattr(module, "get_output_embeddings"):
             _make_plain(module)
     return plain
@@ -71,7 +72,6 @@ def _merged_layer(layer: Any) -> Any:
 
 def _make_plain(model: Any) -> None:
     """Have transformers save and load this model of its own as it now is."""
-    vars(model).pop("peft_config", None)
     vars(model).pop("_hf_peft_config_loaded", None)
     if not getattr(model.config, "tie_word_embeddings", False):
         return
