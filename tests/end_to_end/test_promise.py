@@ -83,9 +83,13 @@ def test_in_int8_a_huge_value_changes_no_other_row_and_the_calibrated_range_is_r
     run = build_cli(mlp(), "--precisions", "int8", "--min-cosine", "0.99", *FEW_PROBES)
     assert any("calibrated on 6 samples, with x from -" in note for note in run.candidates["onnx-static-int8"]["notes"])
     dynamic, x = loaded("onnx-dynamic-int8"), np.random.default_rng(3).standard_normal((8, 32), dtype=np.float32)
-    for value in (1e3, np.inf, np.nan):
+    for value in (1e3, 1e30):
         x[0, 0] = value
         np.testing.assert_array_equal(dynamic({"x": x})["a4"][1:], dynamic({"x": x[1:]})["a4"])
+    for value in (np.inf, np.nan):  # which rounding would turn into ordinary numbers
+        x[0, 0] = value
+        with pytest.raises(Exception, match="x holds NaN or infinity"):
+            dynamic({"x": x})
 
 
 @pytest.mark.builds
