@@ -115,7 +115,7 @@ def generator(monkeypatch):
     return writer_of(model, tokenizer, ORIGIN)
 
 
-@pytest.mark.builds
+@pytest.mark.slow
 def test_the_front_model_gives_the_native_text_and_passes_the_gate(home, generator):
     write_files(job := job_on("gpu"), generator)
     signature = _signature(generator)

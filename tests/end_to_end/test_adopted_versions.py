@@ -72,7 +72,7 @@ def test_a_model_that_falls_back_without_a_file_beside_its_folder_is_not_promote
     assert (run.code, run.candidates["original-fp32"]["stage"]) == (1, "served")
 
 
-@pytest.mark.builds
+@pytest.mark.slow
 def test_a_model_that_knows_its_number_keeps_it_in_every_release_and_on_a_live_server():
     write("old/m/config.pbtxt", PYTHON + 'model_warmup { batch_size: 2 inputs { key: "x" value { data_type: TYPE_FP32 dims: 3 zero_data: true } } }')  # fmt: skip  # noqa: E501
     write("old/m/1/model.py", MODEL.format(factor='float((home / "1/factor").read_text())'))
@@ -127,7 +127,7 @@ def test_batching_is_not_turned_on_where_it_would_change_an_older_versions_answe
     assert not promoted.HasField("dynamic_batching")
 
 
-@pytest.mark.builds
+@pytest.mark.slow
 def test_an_ensemble_calls_two_versions_of_one_step():
     for version in (2, 3, 5):
         graph("times", ONNX + "version_policy { all {} }", version, factor=version)

@@ -77,7 +77,7 @@ class Difference(torch.nn.Module):
         return first - 2 * second
 
 
-@pytest.mark.builds
+@pytest.mark.slow
 def test_torchscript_whose_inputs_are_listed_out_of_order():
     listed = "".join(f'input {{ name: "IN__{n}" data_type: TYPE_FP32 dims: 3 }}\n' for n in (1, 0))
     returned = 'output { name: "OUT__0" data_type: TYPE_FP32 dims: 3 }'
@@ -88,7 +88,7 @@ def test_torchscript_whose_inputs_are_listed_out_of_order():
     np.testing.assert_allclose(answer("ts", {"IN__0": X, "IN__1": X[::-1].copy()})["OUT__0"], X - 2 * X[::-1])
 
 
-@pytest.mark.builds
+@pytest.mark.slow
 def test_an_ensembles_steps_are_tuned():
     graph("twice", f'backend: "onnxruntime" max_batch_size: 8\n{tensors([3])}')
     write("old/plus/config.pbtxt", f'backend: "python" max_batch_size: 8\n{tensors([3])}')

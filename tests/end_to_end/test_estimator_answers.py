@@ -37,7 +37,7 @@ def in_a_loader(frame):
     return "rows.py"
 
 
-@pytest.mark.builds
+@pytest.mark.slow
 @pytest.mark.parametrize("candidate", ["onnx-fp32", "python-fp32"])
 def test_true_false_and_each_kind_of_gap_reach_the_encoder_as_they_are(candidate):
     rng = np.random.default_rng(0)

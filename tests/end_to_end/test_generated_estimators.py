@@ -10,7 +10,7 @@ import repo_builder
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("seed", seeds(150, quick=[1], builds=[2, 3]))
+@pytest.mark.parametrize("seed", seeds(150, quick=[1], builds=[2]))
 def test_generated_estimator(seed, record_property):
     case = generated.case(seed)
     words = [*generated.save(case, seed), "--name=m", *UNTIMED]

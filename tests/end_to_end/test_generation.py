@@ -179,7 +179,7 @@ class Engine:
 
 
 @shared
-@pytest.mark.parametrize("batches_by_itself", [False, pytest.param(True, marks=pytest.mark.builds)])
+@pytest.mark.parametrize("batches_by_itself", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_full_queue_refuses_and_cancelled_requests_free_their_places(decoder, batches_by_itself):
     shutil.copytree(decoder.model.with_name("model_repository"), "held")
     (stored,) = Path("held").glob("m/*/generation.json")
@@ -228,7 +228,7 @@ def test_the_gate_fails_an_engine_that_draws_from_other_tokens(decoder):
     assert "which the native model never does" in " ".join((run.stdout + run.stderr).split())
 
 
-@pytest.mark.builds
+@pytest.mark.slow
 def test_a_window_that_starts_far_into_the_context():
     model, tokenizer = tiny("mistral", **LLAMA | {"max_position_embeddings": 4096, "sliding_window": 1200})
     model.save_pretrained("m")

@@ -22,7 +22,14 @@ VERDICTS = {
     "structured_branch": {"torchscript-fp32": None},
     "unused_input": {"onnx-legacy-fp32": None},
 }
-QUICK = ("call_counter", "long_input_branch")
+#: Each builds every candidate, so CI has time for only a few. The rest are slow.
+TIERS = {
+    "call_counter": (),
+    "long_input_branch": (),
+    "cold_start": pytest.mark.builds,
+    "coupled_batchnorm": pytest.mark.builds,
+    "early_break": pytest.mark.builds,
+}
 
 
 def judge(path, expect, holdout, tolerance=2e-3):
@@ -42,9 +49,7 @@ def judge(path, expect, holdout, tolerance=2e-3):
     return run
 
 
-@pytest.mark.parametrize(
-    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.builds) for name in CASES]
-)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=TIERS.get(name, pytest.mark.slow)) for name in CASES])
 def test_hard_model(name):
     path = ROOT / "tests/cases" / f"{name}.py"
     case = import_file(path)
@@ -54,7 +59,7 @@ def test_hard_model(name):
         assert reason is None if words is None else words in reason
 
 
-@pytest.mark.builds
+@pytest.mark.slow
 def test_the_early_exit_example_compiles_to_onnx_with_its_branches():
     holdout = [spread * torch.randn(rows, 64) for rows, spread in ((1, 0.1), (8, 50), (3, 3), (5, 1))]
     run = judge(ROOT / "examples/early_exit.py", "batched", holdout)

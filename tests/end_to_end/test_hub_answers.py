@@ -58,7 +58,7 @@ def test_a_multi_label_classifier_gives_all_its_labels():
     np.testing.assert_array_equal(got["score"], got["scores"][:, 0])
 
 
-@pytest.mark.builds
+@pytest.mark.slow
 def test_a_thin_image_is_refused_alone():
     def png(width, height):
         return as_file(Image.new("L", (width, height)))
@@ -74,7 +74,7 @@ def test_a_thin_image_is_refused_alone():
                 reply.result()
 
 
-@pytest.mark.builds
+@pytest.mark.slow
 def test_a_sparse_encoder_gives_its_term_weights(library):
     library.SparseEncoder(str(save_text_model("base", "ForMaskedLM"))).save("retriever", create_model_card=False)
     build("retriever")
@@ -83,7 +83,7 @@ def test_a_sparse_encoder_gives_its_term_weights(library):
     np.testing.assert_allclose(got, library.SparseEncoder("retriever").encode(NEW).to_dense(), atol=1e-4)
 
 
-@pytest.mark.builds
+@pytest.mark.slow
 def test_a_static_embedding_is_converted(library):
     from sentence_transformers.sentence_transformer.modules import StaticEmbedding
 
@@ -95,7 +95,7 @@ def test_a_static_embedding_is_converted(library):
         assert not served([""])["embedding"].any()
 
 
-@pytest.mark.builds
+@pytest.mark.slow
 def test_a_request_can_choose_a_prompt(library):
     prompts = {"query": "search for: ", "passage": "text to be found: "}
     model = library.SentenceTransformer(str(save_text_model("base")), prompts=prompts, default_prompt_name="query")

@@ -13,7 +13,6 @@ from judging import assert_same, call
 
 import repo_builder
 
-pytestmark = pytest.mark.builds
 JOBS = ROOT / "tests/jobs"
 TEXTS = ["Thanks!", tiny_hub.SENTENCES[2], "The train left Oslo an hour late."]
 
@@ -45,6 +44,7 @@ def test_every_job_has_a_test():
     assert [path.stem for path in JOBS.glob("*.py") if f"test_{path.stem}" not in globals()] == []
 
 
+@pytest.mark.slow
 def test_detector(build):
     job, _, served = build("detector")
     images = [job.jpeg(7, 33, 120), job.jpeg(8, 200, 40), job.jpeg(9, 64, 64)]
@@ -57,6 +57,7 @@ def test_detector(build):
         np.testing.assert_allclose(got["scores"], want["scores"], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_exported_program(build):
     job, run, served = build("exported_program")
     assert passes(run, "onnx-fp32")
@@ -64,6 +65,7 @@ def test_exported_program(build):
     assert_same(served(rows), call(job.get_model(), rows), 1e-4)
 
 
+@pytest.mark.slow
 def test_ragged_history(build):
     job, _, served = build("ragged_history")
     history = [[999], [1, 2, 3, 4, 5, 6, 7], [40, 40]]
@@ -71,6 +73,7 @@ def test_ragged_history(build):
     np.testing.assert_allclose(served(history=history), want, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_recommender(build):
     job, _, served = build("recommender")
     request = {"user": torch.tensor([7, 99]), "history": torch.tensor([5, 900, 31, 5]), "offsets": torch.tensor([0, 3])}
@@ -78,6 +81,7 @@ def test_recommender(build):
         assert_same(call(served, sample), call(job.get_model(), sample), 1e-4)
 
 
+@pytest.mark.slow
 def test_sentence_transformer(build):
     tiny_hub.seeded()
     stand_ins = {"sentence-transformers/all-MiniLM-L6-v2": tiny_hub.save_text_model("tiny")}
@@ -85,6 +89,7 @@ def test_sentence_transformer(build):
     np.testing.assert_allclose(served(TEXTS)["embedding"], job.get_model().encode(TEXTS), atol=1e-4)
 
 
+@pytest.mark.builds
 def test_sklearn_pipeline(build):
     job, run, served = build("sklearn_pipeline")
     assert passes(run, "onnx-fp32")
@@ -94,6 +99,7 @@ def test_sklearn_pipeline(build):
     assert list(got["label"]) == list(model.predict(rows))
 
 
+@pytest.mark.builds
 def test_streaming_gru(build):
     job, run, served = build("streaming_gru", "--state", "h=h")
     assert passes(run, "onnx-legacy-fp32")
@@ -105,6 +111,7 @@ def test_streaming_gru(build):
             assert_same(step(frames), want, 1e-4)
 
 
+@pytest.mark.slow
 def test_tagger(build):
     tiny_hub.seeded()
     tokenizer = tiny_hub.tokenizer_for("bert", model_max_length=48)
@@ -118,6 +125,7 @@ def test_tagger(build):
     assert served(TEXTS) == want
 
 
+@pytest.mark.slow
 def test_text_generation(build):
     for part in writers.tiny("gpt2", **writers.GPT):
         part.save_pretrained("tiny")
@@ -127,6 +135,7 @@ def test_text_generation(build):
     assert served(TEXTS) == [writers.native_text(pipeline.model, pipeline.tokenizer, text, 8) for text in TEXTS]
 
 
+@pytest.mark.slow
 def test_wide_table(build):
     job, _, served = build("wide_table")
     columns = {f"c{number}": np.full((3, 4), number, np.float32) for number in range(30)}
@@ -134,6 +143,7 @@ def test_wide_table(build):
 
 
 @pytest.mark.parametrize("as_method", [False, True])
+@pytest.mark.slow
 def test_xgboost_classifier(build, as_method):
     job, run, served = build("xgboost_classifier", *(["--method"] if as_method else []))
     assert passes(run, "onnx-fp32")

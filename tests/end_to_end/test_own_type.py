@@ -13,7 +13,7 @@ import repo_builder
 from repo_builder.commands.stages import Stages
 
 
-@pytest.mark.builds
+@pytest.mark.slow
 def test_a_bf16_classifier_keeps_its_type_and_passes_the_strict_gate(monkeypatch):
     monkeypatch.setattr(Stages, "_native_options", property(lambda self: replace(self.options, for_gpu=True)))
     folder = Path("classifier").absolute()

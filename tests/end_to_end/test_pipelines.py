@@ -130,7 +130,7 @@ def get_dataloader():
 """
 
 
-@pytest.mark.builds
+@pytest.mark.slow
 def test_texts_pass_twice_through_a_model_with_stages_and_come_out_as_json():
     write("texts.py", TEXTS)
     write("verdicts.py", VERDICTS)

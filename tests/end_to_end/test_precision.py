@@ -91,7 +91,7 @@ def test_fp16_keeps_the_first_layer_in_fp32_for_the_probes_sake():
     assert "2 of 10 nodes stay in fp32." in run.candidates["onnx-fp16"]["notes"]
 
 
-@pytest.mark.builds
+@pytest.mark.slow
 def test_a_metric_judges_the_held_out_samples_against_their_labels():
     model = mlp()
     assert "needs get_metric()" in build_cli(model, "--max-metric-drop", "0").json["error"]

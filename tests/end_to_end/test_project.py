@@ -17,7 +17,7 @@ QUICK = ["--time-budget=0.2", UNPROBED]
 X = np.ones((1, 3), np.float32)
 
 
-@pytest.mark.builds
+@pytest.mark.slow
 def test_the_walk_in_the_docs():
     walk, *_ = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/projects.md").read_text(), re.DOTALL)
     init, *builds, serving, deploy = (shlex.split(line)[1:] for line in walk.splitlines())

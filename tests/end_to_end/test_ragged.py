@@ -63,7 +63,7 @@ def test_lengths_merge_and_a_bad_request_fails_alone(home):
         assert_lengths_merge_and_fail_alone(server.grpc_url, path)
 
 
-@pytest.mark.builds
+@pytest.mark.slow
 @on_both
 def test_an_ensembles_network_is_ragged_too_and_deploys(home):
     run = build_cli(path := write("m.py", ENCODER + STAGES), "--only=onnx-ragged-fp32", *where(home))
@@ -93,14 +93,14 @@ def test_no_proof_where_padding_changes_an_answer(pooling, reason):
     assert reason in reference.no_padding
 
 
-@pytest.mark.builds
+@pytest.mark.slow
 def test_a_model_that_needs_zeros_at_the_padded_places_is_not_packed():
     run = build_cli(write("m.py", BAG.format(pooling="self.mix(self.words(ids)).sum(1)")), "--only=onnx-ragged-fp32")
     assert run.json["promoted"] == "onnx-ragged-fp32", run.stderr
     assert "pads the rows" in run.candidates["onnx-ragged-fp32"]["notes"][0]
 
 
-@pytest.mark.builds
+@pytest.mark.slow
 @on_both
 def test_fused_and_ragged_graphs_in_each_precision(home):
     names = [f"onnx-{form}-{precision}" for form in ("fused", "ragged") for precision in ("fp32", "fp16", "int8")]

@@ -213,7 +213,7 @@ def test_what_counts_as_remembering(statement, remembers):
     assert bool(memory.first_write(Path("m"))) == remembers
 
 
-@pytest.mark.builds
+@pytest.mark.slow
 def test_steps_keep_their_names_and_any_number_of_rows():
     any_rows = tensors([-1, 3])
     python("scale", "return 3 * x", more="", dims=(-1, 3))

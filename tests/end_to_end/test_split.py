@@ -97,7 +97,7 @@ def test_a_split_is_tried_unasked_and_in_int8_under_a_stated_gate():
     )
 
 
-@pytest.mark.builds
+@pytest.mark.slow
 def test_where_no_part_compiles_the_result_says_why_for_each():
     text = DYNAMIC.replace("self.layer(x) * gain", "self.layer(torch.special.i0e(x)) * gain")
     run = build_cli(write("m.py", text + "def get_parts(): return ['finder', 'reader']"), *QUICK)

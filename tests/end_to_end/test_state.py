@@ -25,7 +25,7 @@ HOME = os.environ.get("TRITON_DIR", "/opt/tritonserver")
 BOTH = "--only=onnx-legacy-fp32,python-fp32"
 
 
-@pytest.mark.builds
+@pytest.mark.slow
 def test_interleaved_sequences_are_right_and_a_deploy_says_that_it_ends_them():
     run = build_cli(path := write("m.py", GRU), "--state", "h=h", BOTH, UNPROBED)
     assert [candidate["reason"] for candidate in run.json["candidates"]] == [None] * 2, run.stderr

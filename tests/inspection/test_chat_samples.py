@@ -98,7 +98,7 @@ def test_a_model_with_no_chat_template_refuses_chats():
         inspect(NO_TEMPLATE, dataloader=as_lines([{"messages": CHATS[0]}]))
 
 
-@pytest.mark.builds
+@pytest.mark.slow
 def test_a_build_with_chats_passes_every_probe_that_is_made_of_them():
     chats = as_lines({"messages": chat} for chat in CHATS)
     run = build_cli(write("m.py", TINY), "--dataloader", chats, "--only=python-fp32", "--no-promote")

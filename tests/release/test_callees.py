@@ -14,7 +14,7 @@ from repo_builder.triton.client import Client
 pytestmark = pytest.mark.xdist_group("storage")
 
 
-@pytest.mark.builds
+@pytest.mark.slow
 def test_unchecked_models_stay_untouched_in_s3_and_roll_back_with_their_callees(s3):
     url, store, root = s3
     ensemble("m", "plan")

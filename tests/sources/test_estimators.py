@@ -116,7 +116,7 @@ def assert_served_as(model, **options):
     np.testing.assert_allclose(got["probabilities"], model.predict_proba(rows), atol=1e-6)
 
 
-@pytest.mark.builds
+@pytest.mark.slow
 def test_a_pickled_pipeline_and_a_csv_file_are_served_by_onnx():
     model, words = churn(), ["--dataloader", "rows.csv", "--label", "left"]
     refused = build_cli("churn.joblib", *words)
