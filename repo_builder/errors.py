@@ -51,6 +51,14 @@ def brief(text: str, limit: int = 300) -> str:
     return line
 
 
+def both_ends(text: str, limit: int) -> str:
+    """As `brief`, but less its middle. An interpreter gives its whole stack first, and the cause last."""
+    line = brief(text, len(text) + limit)
+    if len(line) > limit:
+        return f"{line[: limit // 2]} ... {line[-(limit // 2) :]}"
+    return line
+
+
 def refusal_in(text: str) -> str | None:
     """The words with which an artifact refused a size, out of all that its runtime and the server wrap them in."""
     # Not in quotes: TorchScript's account of any error shows the source around it.

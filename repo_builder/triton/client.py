@@ -28,7 +28,7 @@ from tritonclient.grpc.service_pb2 import ModelStatistics
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype, triton_to_np_dtype
 
 from repo_builder.domain import Turn
-from repo_builder.errors import BuildError, UnavailableError, UsageError, brief, refusal_in
+from repo_builder.errors import BuildError, UnavailableError, UsageError, both_ends, brief, refusal_in
 from repo_builder.runtime.structure import Arrays
 from repo_builder.triton import platforms, streams
 from repo_builder.triton.access import Access
@@ -61,7 +61,7 @@ class RequestError(BuildError):
     """The server was reached, and refused or failed a request."""
 
     def __init__(self, message: str, *, whole: str = "", is_refusal: bool = False) -> None:
-        """`whole` is all that the server said, where `message` has only its start. The cause often comes last."""
+        """`whole` is all that the server said, where `message` has only a part."""
         super().__init__(message)
         #: Triton said no. Otherwise, as after a timeout, the model may have run the request all the same.
         self.is_refusal = is_refusal
@@ -198,7 +198,7 @@ class Client:
         whole = error.message()
         if self.http and error.debug_details():  # a proxy's page, in place of Triton's JSON
             whole = f"HTTP {status}: {error.debug_details()}"
-        message = refusal_in(error.message()) or brief(self._access.scrub(whole), 600)
+        message = refusal_in(error.message()) or both_ends(self._access.scrub(whole), 600)
         if status in ("401", "403", "UNAUTHENTICATED", "PERMISSION_DENIED") or "is restricted" in message:
             return UnavailableError(f"{self.url} refused access ({brief(message, 150)}). Send its key with --header.")
         if status in ("413", "RESOURCE_EXHAUSTED") or "--http-max-input-size" in message:
