@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from ctranslate2.specs import ModelSpec
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+_NO_TOKEN = "<no such token>"
 _FOR_TEXT = {"top_p", "min_new_tokens", "suppress_tokens"}
 _FOR_WHISPER = {
     *("suppress_tokens", "begin_suppress_tokens", "language", "task", "forced_decoder_ids"),
@@ -165,7 +166,10 @@ def _complete_config(folder: Path, generator: TextGenerator) -> None:
         names = json.loads(next(folder.glob("*vocabulary.json")).read_bytes())
         converted["decoder_start_token"] = names[generator.facts.start_tokens[0]]
         # It answers nothing to a prompt of only the tokens that these name.
-        converted["bos_token"] = converted["eos_token"] = "<no such token>"
+        converted["bos_token"] = converted["eos_token"] = _NO_TOKEN
+    for name in ("bos_token", "eos_token", "unk_token"):  # a tokenizer may lack one, and it cannot load a null
+        if converted.get(name, "") is None:
+            converted[name] = _NO_TOKEN
     (folder / "config.json").write_text(json.dumps(converted))
 
 

@@ -97,8 +97,7 @@ def test_a_zero_shot_pipeline_keeps_its_own_settings():
     write(
         "rows.jsonl", '{"text": "Hi", "candidate_labels": ["a", "b", "c"]}\n{"text": "Ho", "candidate_labels": "d, e"}'
     )
-    run = build(write("m.py", code), "--dataloader=rows.jsonl")
-    assert run.candidates["onnx-fp32"]["status"] in ("passed", "promoted"), run.stderr
+    build(write("m.py", code), "--dataloader=rows.jsonl", ONNX)
     native = transformers.pipeline("zero-shot-classification", "nli", **settings)
     with serve() as server, repo_builder.connect(server.grpc_url, "m") as served:
         assert_ranked(served(NEW), native(NEW))
