@@ -16,7 +16,7 @@ _CHANGES = (
     # under that content type unless told otherwise. No endpoint reads a form, so the type that the library looks for
     # now starts with a line break, which no header can hold.
     (b"\0" + _FORM_TYPE, b"\0\n" + _FORM_TYPE[1:]),
-    # The other two are in gRPC's HandleCancellation, which frees a cancelled request while an event for it is due.
+    # The other three are in gRPC's HandleCancellation, which frees a cancelled request while an event for it is due.
     # The model's last response may overtake the notice of the cancellation, and then both events freed it. Now the
     # first only marks the call as cancelled: `step is CANCELLATION_ISSUED or CANCELLED` loses its second half.
     (bytes.fromhex("8d50f8 83fa01 0f8657010000"), bytes.fromhex("8d50f8 83fa00 0f8657010000")),
@@ -26,6 +26,9 @@ _CHANGES = (
         bytes.fromhex(f"{_IF_CANCELLED_BEFORE} 4531e4 e978ffffff 0f1f8000000000"),
         bytes.fromhex(f"{_IF_CANCELLED_BEFORE} 450fb6a655010000 e973ffffff 9090"),
     ),
+    # An ensemble may refuse a request before its handler has listed it as in flight, and so it stays listed. Its
+    # cancellation then queued an event of its own, beside that of the refusal. `if step is COMPLETE` is now never so.
+    (bytes.fromhex("83f801 75b4 4c89ef e8baebebff"), bytes.fromhex("83f801 ebb4 4c89ef e8baebebff")),
 )
 
 

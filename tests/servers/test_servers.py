@@ -17,7 +17,8 @@ import stand_ins
 from helpers import DOUBLE, ROOT, UNPROBED, build_cli, cli, scaling_graph, serve, write
 from models import text_model
 from stand_ins import fake_gpus, on_path, program
-from tritonclient.grpc import InferenceServerClient, service_pb2
+from tritonclient.grpc import InferenceServerClient, InferInput, service_pb2
+from tritonclient.utils import InferenceServerException
 
 import repo_builder
 from repo_builder.backends import BACKENDS
@@ -114,6 +115,32 @@ def test_the_embedded_server_survives_streams_that_are_cancelled_as_it_writes():
 
         with ThreadPoolExecutor(8) as pool:
             assert sum(pool.map(first_answer, range(800))) == 800
+        assert server.death() is None
+
+
+TENSORS = 'input { name: "x" data_type: TYPE_FP32 dims: 1 } output { name: "y" data_type: TYPE_FP32 dims: 1 }'
+AROUND_A_STEP = """
+platform: "ensemble"
+ensemble_scheduling {
+  step { model_name: "step" model_version: -1 input_map { key: "x" value: "x" } output_map { key: "y" value: "y" } }
+}
+"""
+
+
+def test_the_embedded_server_survives_requests_that_are_refused_at_once_and_cancelled(monkeypatch):
+    """The step refuses a request that names no sequence, while Triton is still handing it over."""
+    monkeypatch.setenv("TRITONSERVER_DELAY_GRPC_PROCESS", "30")  # milliseconds, in which the client gives up
+    write("models/step/config.pbtxt", f'backend: "python" sequence_batching {{}} {TENSORS}')
+    write("models/step/1/model.py", "class TritonPythonModel:\n    def execute(self, requests): ...")
+    write("models/m/config.pbtxt", AROUND_A_STEP + TENSORS)
+    Path("models/m/1").mkdir()
+    x = InferInput("x", [1], "FP32").set_data_from_numpy(np.ones(1, np.float32))
+    with serve("models") as server, InferenceServerClient(server.grpc_url) as client:
+        for _ in range(10):
+            with contextlib.suppress(InferenceServerException):
+                client.infer("m", [x], client_timeout=0.015)
+            with pytest.raises(InferenceServerException, match="correlation ID"):
+                client.infer("m", [x], client_timeout=30)
         assert server.death() is None
 
 
