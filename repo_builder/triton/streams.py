@@ -56,6 +56,7 @@ def answers_to(
     try:
         for reply in call:
             if reply.error_message:
+                next(call, None)  # let it end: Triton 24.10 may never free a request that is cancelled as it ends
                 raise InferenceServerException(reply.error_message)
             result = InferResult(reply.infer_response)
             if outputs := {output.name: result.as_numpy(output.name) for output in reply.infer_response.outputs}:
