@@ -242,6 +242,7 @@ def test_a_window_that_starts_far_into_the_context():
 
 
 @shared
+@pytest.mark.slow
 def test_check_compare_and_pack(decoder, server):
     home = decoder.model.parent
     assert cli("check", "--model", decoder.model, "--url", server.grpc_url, "--json").json["passed"]

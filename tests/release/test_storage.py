@@ -60,6 +60,7 @@ def test_a_clean_checkout_rolls_back_in_s3(capfd, s3, monkeypatch):
     assert {path.removeprefix(f"{root}/").partition("/")[0] for path in store.find(root)} == {"README", "m"}
 
 
+@pytest.mark.slow
 def test_an_adopted_folder_keeps_its_number_in_s3_and_nothing_of_an_earlier_release(capfd, s3):
     url, store, root = s3
 
