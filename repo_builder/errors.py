@@ -43,9 +43,13 @@ def printable(text: str) -> str:
     return re.sub(r"\x1b\[[0-9;]*[A-Za-z]|" + HIDDEN, "", text)
 
 
+def _one_line(text: str) -> str:
+    return " ".join(printable(text).split())
+
+
 def brief(text: str, limit: int = 300) -> str:
     """Fold another program's message into one short line with no terminal escapes."""
-    line = " ".join(printable(text).split())
+    line = _one_line(text)
     if len(line) > limit:
         return line[: limit - 3] + "..."
     return line
@@ -53,7 +57,7 @@ def brief(text: str, limit: int = 300) -> str:
 
 def both_ends(text: str, limit: int) -> str:
     """As `brief`, but less its middle. An interpreter gives its whole stack first, and the cause last."""
-    line = brief(text, len(text) + limit)
+    line = _one_line(text)
     if len(line) > limit:
         return f"{line[: limit // 2]} ... {line[-(limit // 2) :]}"
     return line

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import stand_ins
+from hand_written import tensors
 from helpers import DOUBLE, ROOT, UNPROBED, build_cli, cli, scaling_graph, serve, write
 from models import text_model
 from stand_ins import fake_gpus, on_path, program
@@ -84,10 +85,7 @@ def test_the_embedded_server_survives_a_large_body_that_is_sent_as_a_form():
         assert server.death() is None
 
 
-TALKER_CONFIG = """
-backend: "python" model_transaction_policy { decoupled: true }
-input { name: "x" data_type: TYPE_FP32 dims: 1 } output { name: "y" data_type: TYPE_FP32 dims: 1 }
-"""
+TALKER_CONFIG = 'backend: "python" model_transaction_policy { decoupled: true }\n' + tensors([1])
 TALKER = """
 import numpy as np, triton_python_backend_utils as pb_utils
 
@@ -118,7 +116,6 @@ def test_the_embedded_server_survives_streams_that_are_cancelled_as_it_writes():
         assert server.death() is None
 
 
-TENSORS = 'input { name: "x" data_type: TYPE_FP32 dims: 1 } output { name: "y" data_type: TYPE_FP32 dims: 1 }'
 AROUND_A_STEP = """
 platform: "ensemble"
 ensemble_scheduling {
@@ -130,9 +127,9 @@ ensemble_scheduling {
 def test_the_embedded_server_survives_requests_that_are_refused_at_once_and_cancelled(monkeypatch):
     """The step refuses a request that names no sequence, while Triton is still handing it over."""
     monkeypatch.setenv("TRITONSERVER_DELAY_GRPC_PROCESS", "30")  # milliseconds, in which the client gives up
-    write("models/step/config.pbtxt", f'backend: "python" sequence_batching {{}} {TENSORS}')
+    write("models/step/config.pbtxt", f'backend: "python" sequence_batching {{}} {tensors([1])}')
     write("models/step/1/model.py", "class TritonPythonModel:\n    def execute(self, requests): ...")
-    write("models/m/config.pbtxt", AROUND_A_STEP + TENSORS)
+    write("models/m/config.pbtxt", AROUND_A_STEP + tensors([1]))
     Path("models/m/1").mkdir()
     x = InferInput("x", [1], "FP32").set_data_from_numpy(np.ones(1, np.float32))
     with serve("models") as server, InferenceServerClient(server.grpc_url) as client:
