@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import statistics
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -90,9 +91,10 @@ def measure(
     # A client's first answer includes the ramp-up.
     by_client = [cycles[1:] for timing in timings for cycles in timing.cycles]
     if all(by_client):
-        # Each client's own rate. Counting answers in a fixed time would be off by up to a batch.
-        throughput = sum(len(cycles) / sum(cycles) for cycles in by_client)
+        # By Little's law. Counting answers in a fixed time would be off by up to a batch. Adding up each client's own
+        # rate would be far too high, where a slow model gave one of them its only timed answer in a small batch.
         latencies = [latency for cycles in by_client for latency in cycles]
+        throughput = clients / statistics.fmean(latencies)
     else:
         latencies = [latency for timing in timings for latency in timing.all_latencies]
         throughput = len(latencies) / elapsed
