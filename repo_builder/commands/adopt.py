@@ -14,6 +14,7 @@ from repo_builder.interfaces import AdoptedFolder
 from repo_builder.options import BuildOptions
 from repo_builder.release.history import Release
 from repo_builder.runtime.rows import shared_rows
+from repo_builder.sources import tensorflow_folder
 from repo_builder.triton import config, fields
 from repo_builder.triton.fields import Fields
 
@@ -65,6 +66,8 @@ def _relied_on(adopted: Fields, folder: Path) -> Fields:
 def _needs_one_instance(adopted: Fields, folder: Path) -> str | None:
     """The place in its code that says so. If it has several already, no client can rely on what one remembers."""
     if adopted.get("backend") != NATIVE_BACKEND or _instances(adopted) > 1:
+        return None
+    if any(map(tensorflow_folder.is_moved, folder.iterdir())):  # its only code is ours
         return None
     return memory.first_write(folder)
 

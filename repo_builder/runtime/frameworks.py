@@ -45,6 +45,20 @@ def through_tensorflow(function: Callable[..., object], /, *args: object, **kwar
     return tf.nest.map_structure(with_text_as_an_array, function(*args, **kwargs))
 
 
+def without_optimizer_state(saved_model_pb: bytes) -> bytes:
+    """A model that was saved in training has its optimizer's variables, which only that optimizer's class can load.
+
+    Keras 3 lacks the classes of Keras 2, and no answer depends on those variables.
+    """
+    from tensorflow.core.protobuf.saved_model_pb2 import SavedModel as Message
+
+    message = Message.FromString(saved_model_pb)
+    for graph in message.meta_graphs:
+        for node in graph.object_graph_def.nodes:
+            node.ClearField("slot_variables")
+    return bytes(message.SerializeToString())
+
+
 class SavedModel:
     """`entry` is a signature's key, or else the name of a function."""
 
@@ -60,7 +74,8 @@ class SavedModel:
         with tempfile.TemporaryDirectory() as folder:
             for name, content in self.files.items():
                 Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
-                Path(folder, name).write_bytes(content)
+                is_the_graph = name == "saved_model.pb"
+                Path(folder, name).write_bytes(without_optimizer_state(content) if is_the_graph else content)
             return tf.saved_model.load(folder)
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:

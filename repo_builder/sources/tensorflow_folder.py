@@ -22,7 +22,8 @@ from repo_builder import runtime
 from repo_builder.domain.graph import Fields
 from repo_builder.errors import brief
 from repo_builder.interfaces import ConversionError, NotApplicable
-from repo_builder.system import extras
+from repo_builder.runtime.frameworks import without_optimizer_state
+from repo_builder.system import extras, files
 from repo_builder.system.processes import Guarded
 from repo_builder.triton import versions
 
@@ -138,7 +139,7 @@ def to_onnx(version_folder: Path, config: Fields, scratch: Path) -> ir.Model:
     scratch = Path(tempfile.mkdtemp(dir=scratch))
     graph, log = scratch / "model.onnx", scratch / "tf2onnx.log"
     command = [sys.executable, "-m", "tf2onnx.convert", f"--opset={_OPSET}", f"--output={graph}"]
-    command += _source(version_folder, config)
+    command += _source(version_folder, config, scratch)
     with (
         log.open("wb") as output,
         Guarded(command, output=output, env=os.environ | {"TMPDIR": str(scratch)}) as process,
@@ -152,13 +153,23 @@ def to_onnx(version_folder: Path, config: Fields, scratch: Path) -> ir.Model:
     return ir.load(graph)
 
 
-def _source(version_folder: Path, config: Fields) -> list[str]:
+def _loadable_copy(saved_model: Path, copy: Path) -> Path:
+    files.link_tree(saved_model, copy)
+    for graph in copy.glob("saved_model.pb"):  # it may be in text form instead, as TensorFlow 1 wrote it
+        content = without_optimizer_state(graph.read_bytes())
+        graph.unlink()  # it is a link to the original
+        graph.write_bytes(content)
+    return copy
+
+
+def _source(version_folder: Path, config: Fields, scratch: Path) -> list[str]:
     """tf2onnx's arguments for this model."""
     facts = _facts(version_folder)
     file = version_folder / facts["file"]
     if file.is_dir():
         signature = [f"--signature_def={facts['signature']}"] if facts["signature"] else []
-        return [f"--saved-model={file}", f"--tag={facts['tag']}", *signature]
+        copy = _loadable_copy(file, scratch / "saved")
+        return [f"--saved-model={copy}", f"--tag={facts['tag']}", *signature]
     arguments = [f"--graphdef={file}"]
     for side in ("input", "output"):
         names = [tensor["name"] for tensor in config[side]]

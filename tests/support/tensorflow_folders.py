@@ -23,6 +23,9 @@ def main():
 
     module = tf.Module()
     module.weights = tf.Variable(WEIGHTS)
+    # As it is saved in training: with variables that a plain tf.saved_model.load cannot make.
+    module.optimizer = tf.compat.v1.train.AdamOptimizer()
+    module.optimizer.apply_gradients([(tf.zeros_like(WEIGHTS), module.weights)])
 
     @tf.function(input_signature=[tf.TensorSpec([None, 3], name="x"), tf.TensorSpec([None], name="scale")])
     def scored(x, scale):
