@@ -35,7 +35,7 @@ class Build:
     stages: Stages
     options: BuildOptions  # as they were given
     failure: RepoBuilderError | None
-    started: float
+    seconds: float  # that its stages took. An adopted model then waits for the others, which does not count.
     is_finished: bool = False
 
     @property
@@ -43,6 +43,7 @@ class Build:
         return self.stages.progress.result
 
     def finish(self) -> BuildResult:
+        began = time.monotonic()
         stages = self.stages
         self.is_finished = True
         if self.result.folder == stages.folder:
@@ -52,7 +53,7 @@ class Build:
         result = replace(
             self.result,
             error=str(self.failure) if self.failure else None,
-            seconds=time.monotonic() - self.started,
+            seconds=self.seconds + time.monotonic() - began,
             options=without_secrets(stages.options),
         )
         result = report.added_to(result, stages.workspace)
@@ -83,7 +84,8 @@ def started(source: Source, options: BuildOptions) -> Iterator[Build]:
             )
             cache = Cache(workspace.root.parent / ".cache", None, readable=not options.no_cache)
             stages = Stages(source, options, workspace, launcher, promoted, folder, Progress(result), cache)
-            one = Build(stages, options, _run(stages, worker), began)
+            failure = _run(stages, worker)
+            one = Build(stages, options, failure, time.monotonic() - began)
             try:
                 yield one
             finally:
