@@ -29,6 +29,7 @@ class Gate:
     advises: bool = True  # name the tolerance that would accept a near miss
     draws_natively: bool = False  # under one seed, the candidate draws the native model's own random numbers
     merges_as_written: bool = False  # an adopted folder's own config merges requests, and the build has added none
+    only_screens: bool = False  # its verdict lets a candidate be timed, and never promoted
 
     @classmethod
     def of(cls, reference: Reference, store: CaseStore, options: BuildOptions) -> Gate:
@@ -70,7 +71,7 @@ class Gate:
         samples = list(self.reference.samples)
         if not self.asks_user:
             samples = samples[: 2 if self.reference.signature.kind.counts_tokens else FEW_SAMPLES]
-        return replace(self, reference=self.reference.with_only(samples))
+        return replace(self, reference=self.reference.with_only(samples), only_screens=True)
 
     def first_sample(self) -> Arrays:
         return self.store.inputs(self.reference.samples[0])

@@ -80,6 +80,7 @@ class Stages:
     #: An adopted model's release. It waits for `promote_held`, until the models that call it have passed too.
     held: Release | None = field(default=None, init=False)
     _structure: str | None = field(default=None, init=False)  # of a model that can be retrained
+    _is_a_repeat: bool = field(default=False, init=False)  # the last winner was made again, with new weights
 
     @property
     def _adopted(self) -> AdoptedFolder | None:
@@ -229,6 +230,7 @@ class Stages:
             return None
         best = retraining.repeat(maker, last)
         if best:
+            self._is_a_repeat = True
             self.progress.result = replace(self.progress.result, chosen=best.name)
         return best
 
@@ -311,6 +313,9 @@ class Stages:
         self._profile(handles, gate)
 
     def _profile(self, handles: WorkerHandles, gate: Gate) -> None:
-        if gate.reference.signature.kind.has_profile:
+        """A retrain has the speeds of the build that searched, so it is profiled only on request."""
+        options = self.options
+        is_asked_for = options.profile_ops or options.timed_runs or options.warmup_runs is not None
+        if gate.reference.signature.kind.has_profile and (is_asked_for or not self._is_a_repeat):
             network = None if self._adopted else handles.network
             self.progress.note(*collection.collect(handles.worker, network, gate, self.progress.result))

@@ -190,10 +190,13 @@ def _check_session(judge: Judge, model: Served) -> None:
     to_draw = [case for case in gate.reference.cases if "draws" in gate.store.answer(case)]
     cases = [case for case in gate.reference.cases if case not in to_draw]
     sharing = [case for case in cases if "shares_a_start" in gate.store.answer(case)]
-    _send_after_their_start(session, sharing)
-    _send_alone(session, cases)
-    _send_in_company(session, cases)
-    _send_mid_run(session, cases, sharing)
+    if gate.only_screens:
+        _send_once(session, cases)
+    else:
+        _send_after_their_start(session, sharing)
+        _send_alone(session, cases)
+        _send_in_company(session, cases)
+        _send_mid_run(session, cases, sharing)
     for case in to_draw:
         session.draw(case)
     judge.ask_user()
@@ -207,6 +210,12 @@ def _check_session(judge: Judge, model: Served) -> None:
         notes.append("refuses logprobs, penalties and JSON schemas.")
     if notes:
         judge.note = " It ".join(notes)
+
+
+def _send_once(session: _Session, cases: list[Case]) -> None:
+    for start in range(0, len(cases), _TOGETHER):
+        group = cases[start : start + _TOGETHER]
+        session.send(group, [False] * len(group))
 
 
 def _send_after_their_start(session: _Session, sharing: list[Case]) -> None:

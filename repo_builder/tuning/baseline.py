@@ -8,6 +8,7 @@ from repo_builder.tuning.race import TimedConfig
 from repo_builder.tuning.trials import Trials
 
 _FAR = math.log(1.6)
+_LONG = 1.5  # seconds, for a window
 
 
 class Baseline:
@@ -28,17 +29,24 @@ class Baseline:
         leader = self._trials.leader()
         return bool(best and leader and leader.score - best.score > gap)
 
-    def _windows_wanted(self, rivals: Sequence[TimedConfig]) -> int:
+    def _is_known_well_enough(self, best: TimedConfig) -> bool:
+        """A brief search times a slow loser once: its window is long, so a burst of other work moves it little."""
+        is_slow = self._trials.window_seconds[best.candidate.name] > _LONG
+        return self._is_brief and is_slow and self.is_behind_by(_FAR)
+
+    def _is_owed_a_window(self, best: TimedConfig, rivals: Sequence[TimedConfig]) -> bool:
         """A brief search only makes sure of a wide gap, since the slower side's windows are the long ones."""
+        if self._is_known_well_enough(best):
+            return False
         if self._is_brief and self.is_behind_by(_FAR):
-            return 2
-        return max(len(timed.windows) for timed in rivals)
+            return len(best.windows) < 2
+        return len(best.windows) < max(len(timed.windows) for timed in rivals)
 
     def keep_up(self) -> None:
         """One window between the rivals' rounds, so that a drift in the machine reaches both sides."""
         best = self._best()
         rivals = self._rivals()
-        if best and rivals and self._trials.is_loaded(best) and len(best.windows) < self._windows_wanted(rivals):
+        if best and rivals and self._trials.is_loaded(best) and self._is_owed_a_window(best, rivals):
             self._trials.time_on_top(best)
 
     def settle(self) -> None:
@@ -61,10 +69,12 @@ class Baseline:
         rivals = self._rivals()
         if not (best and rivals):
             return None
-        if len(best.windows) < self._windows_wanted(rivals):
+        if self._is_owed_a_window(best, rivals):
             return best
-        untuned = self.configs()[0]  # the gain with neither side tuned rests on it
-        wanted = [rivals[0], best]
-        if self._trials.is_loaded(untuned):
-            wanted.append(untuned)
+        wanted = [rivals[0]]
+        if not self._is_known_well_enough(best):
+            wanted.append(best)
+            untuned = self.configs()[0]  # the gain with neither side tuned rests on it
+            if self._trials.is_loaded(untuned):
+                wanted.append(untuned)
         return next((timed for timed in wanted if not timed.is_confirmed), None)

@@ -9,6 +9,7 @@
 """
 
 import math
+import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -17,6 +18,7 @@ from repo_builder.domain import Candidate, ServingConfig, Signature, is_native
 from repo_builder.lab.lab import Lab
 from repo_builder.options import BuildOptions
 from repo_builder.runtime.structure import Arrays
+from repo_builder.system import files
 from repo_builder.system.cache import Cache
 from repo_builder.tuning import race, space
 from repo_builder.tuning.baseline import Baseline
@@ -32,15 +34,20 @@ _ENOUGH_WINDOWS, _FEWER_WINDOWS = 8, 4
 _LONG_CALL, _BANDWIDTH = 0.2, 5e9  # seconds, and the bytes of weights that a core reads in one
 _SMALL_LOSS = 0.06  # unless a budget is stated, the search ends once no rival can be faster by more than this
 _LONG_WINDOW = 1.5  # seconds
+_LOSERS_WINDOW = 2  # times the leader's
 _FULL, _NO_ROOM = 0.7, 0.9  # of the maximum batch
 _MERGES = 2  # times the leader's mean batch
 _CHEAP_TRY = 3.5  # seconds to load and time a config
 _MANY_CORES = 5  # from here on, one instance with all of them says little of what a candidate can do
 
 
-def _may_gain(timed: TimedConfig, layout: ServingConfig) -> bool:
-    """One instance with fewer threads leaves cores idle, which can be faster only for a very short call."""
-    return layout.instances > 1 or timed.windows[-1].server_seconds["compute"] < 0.003
+def _waits_for_its_weights(timed: TimedConfig) -> bool:
+    """Whether it generates text, and spends most of each step on reading its weights, whatever its batch."""
+    steps = timed.windows[-1].between_tokens
+    if not steps:
+        return False
+    assert timed.candidate.artifact
+    return files.size_of(timed.candidate.artifact.folder) / _BANDWIDTH > statistics.fmean(steps) / 2
 
 
 class Search:
@@ -135,6 +142,8 @@ class Search:
             second = self._spread_over_many_cores(candidate)
             if second and candidate.name not in trials.faults and not trials.find(candidate, second):
                 trials.add(candidate, second, limit)
+            if self._is_brief and (leader := trials.leader()):  # one that takes longer than this is far behind
+                limit = min(limit, _LOSERS_WINDOW * trials.window_seconds[leader.candidate.name])
         if leader := trials.leader():
             name = leader.candidate.name
             trials.budget.share_out(self._lab.load_seconds[name], trials.window_seconds[name])
@@ -181,13 +190,19 @@ class Search:
         promoted = self._promoted(stages_can_merge)
         vital = self._unlike_leaders()
         leaders = list(dict.fromkeys([*vital, *self._leaders_to_lay_out()]))[:3]
-        likeliest = [(timed.candidate, layouts[0]) for timed in leaders if layouts and _may_gain(timed, layouts[0])]
+        likeliest = [(one.candidate, layouts[0]) for one in leaders if layouts and self._may_gain(one, layouts[0])]
         if likeliest:
             likeliest = [*likeliest[: len(vital)], *self._baseline(layouts[0]), *likeliest[len(vital) :]]
         # Their first other layout is where most of the gain lies, so it may take all the time that is left.
         self._note_time(self._try([*promoted, *likeliest], until=0.5, vital=len(promoted) + len(vital)))
         if leader := self.trials.leader():
-            self._try([(leader.candidate, config) for config in layouts[1:] if _may_gain(leader, config)], until=0.6)
+            others = [config for config in layouts[1:] if self._may_gain(leader, config)]
+            self._try([(leader.candidate, config) for config in others], until=0.6)
+
+    def _may_gain(self, timed: TimedConfig, layout: ServingConfig) -> bool:
+        if layout.instances == 1:  # fewer threads leave cores idle, which can be faster only for a very short call
+            return timed.windows[-1].server_seconds["compute"] < 0.003
+        return not (self._is_brief and _waits_for_its_weights(timed))  # each instance would read them all
 
     def _leaders_to_lay_out(self) -> list[TimedConfig]:
         """Graphs of one backend gain alike from a layout, so where windows are costly its fastest tries for all."""

@@ -61,7 +61,7 @@ def test_a_job_with_only_a_store_repeats_its_winner_and_compares_with_it():
     store = Path("shared/models").absolute()
     Path("first").mkdir()
     Path("second").mkdir()
-    graph = ["--name=m", *QUICK]
+    graph = ["--name=m", UNPROBED]
     first = build_cli(scaling_graph("first/m.onnx", 2), *graph, cwd="first")
     assert cli("deploy", "--to", store, cwd="first").code == 0
     searched = json.loads((store / "m/manifest.json").read_text())
@@ -74,6 +74,7 @@ def test_a_job_with_only_a_store_repeats_its_winner_and_compares_with_it():
     assert (repeats(again), made) == (True, [first.json["promoted"]]), again.stderr
     assert again.candidates[made[0]]["config"] == first.candidates[made[0]]["config"]
     assert again.json["drift"]["outputs"][0]["cosine"] == pytest.approx(-1)
+    assert ("Timing each batch size" in first.stderr, "Timing each batch size" in again.stderr) == (True, False)
 
     retuned = build_cli(scaling_graph("second/m.onnx", 3), *graph, "--retune", cwd="second")
     assert (repeats(retuned), len(retuned.candidates)) == (False, len(first.candidates))

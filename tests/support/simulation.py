@@ -27,6 +27,7 @@ class Simulation:
     noise: float = 0.0
     seed: int = 0
     batch: object = lambda *_: 1  # a candidate's mean batch under a config
+    between_tokens: tuple = ()  # the seconds of a step, for a model that generates text
     log, was_crowded, overlay = Path(), False, Overlay()
 
     def __post_init__(self):
@@ -43,7 +44,7 @@ class Simulation:
         rate = self.rates[name](config, clients)
         self.now += max(seconds, 2 * clients / rate) + clients / rate
         timed = rate * self.random.lognormvariate(0, self.noise)
-        return load.Window(timed, [clients / rate], self.batch(name, config), 1, {"compute": 8 / rate})
+        return load.Window(timed, [clients / rate], self.batch(name, config), 1, {"compute": 8 / rate}, self.between_tokens)
 
     @contextlib.contextmanager
     def serving(self, candidate, config):
@@ -69,12 +70,12 @@ class Simulation:
     def prepare(self, _):
         pass
 
-    def search(self, batch_limit=1024, **stated):
+    def search(self, batch_limit=1024, *, brief=False, **stated):
         """The search, and its winner's name and trial. A candidate's backend is the first word of its name, or ONNX."""
         options = make_options({"name": "m", **stated})
         signature = SimpleNamespace(batch_limit=batch_limit, batched=bool(batch_limit))
         plain = space.plain_config(signature, options, self.info)
-        run = search.Search(self, signature, [], options, plain, None, Cache(Path("cache"), None))
+        run = search.Search(self, signature, [], options, plain, None, Cache(Path("cache"), None), brief=brief)
         backends = {name: name.partition("-")[0] if "-" in name else "onnx" for name in self.rates}
         run.run([Candidate(n, backend, "fp32", artifact=Artifact(Path(), (), ())) for n, backend in backends.items()])
         winner, _ = verdict.confirm(run, options, lambda candidate, _: candidate, lambda _: None)

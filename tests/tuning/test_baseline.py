@@ -56,3 +56,11 @@ def test_a_gap_within_the_noise_is_said_to_be_none(monkeypatch):
     result, candidates = searched(monkeypatch, 1.02)
     assert result.speedup(candidates["onnx-fp32"]) == 1
     assert "shows no gain over python-fp32" in words.baseline(result)
+
+
+@pytest.mark.parametrize(("native_rate", "brief", "windows"), [(10, True, 1), (200, True, 2), (10, False, 4)])
+def test_a_brief_search_times_a_slow_loser_once(monkeypatch, native_rate, brief, windows):
+    rates = {"onnx-fp32": lambda *_: 5 * native_rate, "python-fp32": lambda *_: native_rate}
+    run, _, trial = Simulation(monkeypatch, rates, 1, ServerInfo("embedded", "", 1)).search(8, brief=brief)
+    (native,) = [timed for timed in run.trials.configs if timed.candidate.name == "python-fp32"]
+    assert (len(native.windows), len(trial.windows) >= 2) == (windows, True)

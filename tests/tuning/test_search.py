@@ -86,3 +86,13 @@ def test_a_tied_backend_gets_its_second_instance_before_the_leader_tries_batchin
     lab.load_seconds["split-fp32"] = 6
     _, winner, trial = lab.search(32)
     assert (winner, trial.config.instances) == ("split-fp32", 2)
+
+
+@pytest.mark.parametrize(("step_seconds", "brief", "instances"), [(0.05, True, 1), (1, True, 2), (0.05, False, 2)])
+def test_a_brief_search_tries_no_second_instance_of_a_writer_that_waits_for_its_weights(
+    monkeypatch, step_seconds, brief, instances
+):
+    lab = two_cores(monkeypatch, {"writer": 200}, 1)
+    lab.between_tokens = (step_seconds,)
+    monkeypatch.setattr("repo_builder.system.files.size_of", lambda _: 500 << 20)
+    assert lab.search(0, brief=brief)[2].config.instances == instances

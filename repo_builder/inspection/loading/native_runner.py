@@ -21,6 +21,7 @@ from repo_builder.system import machine
 from repo_builder.worker.forks import Lost, Task, isolated
 
 T = TypeVar("T")
+Asked = TypeVar("Asked")
 
 _SECONDS_TO_DISTURB = 30  # for changing the weights, before the first answer
 _BLOCK = 99991  # numbers that are changed at a time. It is a prime, so that no two rows of a matrix change alike.
@@ -42,6 +43,14 @@ class NativeRunner:
         self, question: Callable[[Arrays], T], inputs: Sequence[Arrays], seed: int | None = None
     ) -> Iterator[T | Lost]:
         """Yield `question(i)` for each input, or why there is no answer. A seed turns on the rounding noise."""
+        if seed is None:
+            return self.each(question, inputs)
+        return self.each(lambda item: question(_jittered(item, seed, self.hints)), inputs, seed)
+
+    def each(
+        self, question: Callable[[Asked], T], inputs: Sequence[Asked], seed: int | None = None
+    ) -> Iterator[T | Lost]:
+        """As `ask`, for inputs of any kind. A seed disturbs only the weights."""
         width = 1
         if self.forks:
             width = max(1, min(self.width, len(inputs)))
@@ -63,7 +72,7 @@ class NativeRunner:
                     next_number += 1
 
     def _answers(
-        self, question: Callable[[Arrays], T], inputs: Sequence[Arrays], seed: int | None, width: int
+        self, question: Callable[[Asked], T], inputs: Sequence[Asked], seed: int | None, width: int
     ) -> Iterator[T | Lost]:
         """The work of one of `width` forks."""
         if self.forks:
@@ -75,7 +84,7 @@ class NativeRunner:
             return
         self._flip_weights(seed)
         try:
-            yield from (_answer(question, _jittered(item, seed, self.hints)) for item in inputs)
+            yield from (_answer(question, item) for item in inputs)
         finally:
             if not self.forks:  # a fork's weights end with it
                 self._flip_weights(seed)
@@ -122,7 +131,7 @@ class NativeRunner:
                 yield number, other
 
 
-def _answer(question: Callable[[Arrays], T], inputs: Arrays) -> T | Lost:
+def _answer(question: Callable[[Asked], T], inputs: Asked) -> T | Lost:
     try:
         with np.errstate(all="ignore"):
             return question(inputs)

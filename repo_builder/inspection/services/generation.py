@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from repo_builder.accuracy.cases import CaseStore
@@ -12,6 +12,7 @@ from repo_builder.domain import Case, Reference, Signature, TensorSpec
 from repo_builder.errors import UsageError, describe
 from repo_builder.inspection.loading import native_gpu
 from repo_builder.inspection.loading.native_gpu import NativeGpu
+from repo_builder.inspection.loading.native_runner import NativeRunner
 from repo_builder.inspection.loading.samples import Samples, label_rows
 from repo_builder.inspection.services import (
     generation_details,
@@ -30,6 +31,7 @@ from repo_builder.runtime.generation_fields import TENSORS
 from repo_builder.runtime.native import NativeModel
 from repo_builder.runtime.request_limits import PastLimit, RequestLimits
 from repo_builder.runtime.structure import Arrays, Node
+from repo_builder.system import machine
 from repo_builder.worker.forks import Lost
 from repo_builder.worker.user_code import running
 
@@ -38,7 +40,10 @@ if TYPE_CHECKING:
 
 _TOKENS = 32  # that are compared for a sample
 _MOST_SAMPLES = 32
+_BUSY_ALONE = 2 << 30  # bytes of weights
 
+_Made = tuple[Arrays, Arrays]  # a request, and what its reply is held to
+_CaseMaker = Callable[[Probe], _Made]
 Continuation = tuple[Call, tuple[int, ...]]  # a sample, and the tokens that a candidate wrote for it
 
 
@@ -71,18 +76,19 @@ def inspect(
 
     make_case = generation_details.DetailedCaseMaker(CaseMaker(generator, options.atol, options.for_gpu))
     gpu = None
-    from_the_gpu: dict[int, tuple[Arrays, Arrays]] = {}
     if options.for_gpu:
         gpu = NativeGpu.of(generator.model, store.folder, options)
         results = gpu.ask(make_case, asked)
-        from_the_gpu = {number: result for number, result in enumerate(results) if not isinstance(result, Lost)}
         notes += native_gpu.notes_on(results, generator.dtype)
+    else:
+        runner = NativeRunner(loaded_model, options.step_timeout / 2, store.folder / "probes.log")
+        results = _side_by_side(runner, make_case, asked)
 
     signature = _signature(generator)
     cases: list[Case] = []
     labels: dict[str, object] = {}
-    for number, probe in enumerate(asked):
-        made = from_the_gpu.get(number) or _on_the_host(make_case, probe)
+    for probe, result in zip(asked, results, strict=True):
+        made = _on_the_host(make_case, probe) if isinstance(result, Lost) else result
         if isinstance(made, Lost):
             dropped[probe.title] = made.reason
             continue
@@ -136,7 +142,14 @@ def _within_limits(
     return kept, dropped
 
 
-def _on_the_host(make_case: Callable[[Probe], tuple[Arrays, Arrays]], probe: Probe) -> tuple[Arrays, Arrays] | Lost:
+def _side_by_side(runner: NativeRunner, make_case: _CaseMaker, asked: Sequence[Probe]) -> list[_Made | Lost]:
+    """A step of a small model keeps few threads busy, so forks share out the requests and the cores."""
+    if (runner.loaded_model.weights.size or 0) > _BUSY_ALONE:
+        return [Lost("it is large enough to keep every core busy")] * len(asked)
+    return list(replace(runner, width=min(4, machine.cpu_count())).each(make_case, asked))
+
+
+def _on_the_host(make_case: _CaseMaker, probe: Probe) -> _Made | Lost:
     """The model may reject a probe, but not a sample."""
     if probe.kind == "sample":
         with running(f"the model rejects {probe.title}", "Make the samples match what the model takes."):
