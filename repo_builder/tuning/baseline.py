@@ -8,7 +8,7 @@ from repo_builder.tuning.race import TimedConfig
 from repo_builder.tuning.trials import Trials
 
 _FAR = math.log(1.6)
-_LONG = 1.5  # seconds, for a window
+_LONG = 5.0  # seconds, for a window
 
 
 class Baseline:
@@ -32,7 +32,7 @@ class Baseline:
     def _is_known_well_enough(self, best: TimedConfig) -> bool:
         """A brief search times a slow loser once: its window is long, so a burst of other work moves it little."""
         is_slow = self._trials.window_seconds[best.candidate.name] > _LONG
-        return self._is_brief and is_slow and self.is_behind_by(_FAR)
+        return self._is_brief and is_slow and len(best.windows) == 1 and self.is_behind_by(_FAR)
 
     def _is_owed_a_window(self, best: TimedConfig, rivals: Sequence[TimedConfig]) -> bool:
         """A brief search only makes sure of a wide gap, since the slower side's windows are the long ones."""

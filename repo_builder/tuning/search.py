@@ -41,13 +41,16 @@ _CHEAP_TRY = 3.5  # seconds to load and time a config
 _MANY_CORES = 5  # from here on, one instance with all of them says little of what a candidate can do
 
 
+def _seconds_to_read(candidate: Candidate) -> float:
+    """Its weights, once."""
+    assert candidate.artifact
+    return files.size_of(candidate.artifact.folder) / _BANDWIDTH
+
+
 def _waits_for_its_weights(timed: TimedConfig) -> bool:
     """Whether it generates text, and spends most of each step on reading its weights, whatever its batch."""
     steps = timed.windows[-1].between_tokens
-    if not steps:
-        return False
-    assert timed.candidate.artifact
-    return files.size_of(timed.candidate.artifact.folder) / _BANDWIDTH > statistics.fmean(steps) / 2
+    return bool(steps) and _seconds_to_read(timed.candidate) > statistics.fmean(steps) / 2
 
 
 class Search:
@@ -278,7 +281,7 @@ class Search:
         seconds = timed.windows[-1].server_seconds["compute"]
         if self._lab.info.device == "gpu" or self._options.time_budget or seconds < _LONG_CALL:
             return True
-        return self._lab.footprint(timed.candidate, replace(timed.config, instances=1)) / _BANDWIDTH > seconds / 5
+        return _seconds_to_read(timed.candidate) > seconds / 5
 
     def _note_time(self, in_time: bool) -> None:
         configs = self.trials.configs

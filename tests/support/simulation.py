@@ -58,9 +58,6 @@ class Simulation:
     def is_loaded(self, candidate, config):
         return (candidate.name, config) in self.loaded
 
-    def footprint(self, *_):
-        return 100 << 20
-
     def fits(self, *_):
         return True
 

@@ -58,7 +58,7 @@ def test_a_gap_within_the_noise_is_said_to_be_none(monkeypatch):
     assert "shows no gain over python-fp32" in words.baseline(result)
 
 
-@pytest.mark.parametrize(("native_rate", "brief", "windows"), [(10, True, 1), (200, True, 2), (10, False, 4)])
+@pytest.mark.parametrize(("native_rate", "brief", "windows"), [(5, True, 1), (20, True, 2), (10, False, 4)])
 def test_a_brief_search_times_a_slow_loser_once(monkeypatch, native_rate, brief, windows):
     rates = {"onnx-fp32": lambda *_: 5 * native_rate, "python-fp32": lambda *_: native_rate}
     run, _, trial = Simulation(monkeypatch, rates, 1, ServerInfo("embedded", "", 1)).search(8, brief=brief)
