@@ -9,7 +9,7 @@ from pathlib import Path
 
 from repo_builder.commands import single
 from repo_builder.commands.adopt import Adoptee
-from repo_builder.commands.adoption import keeping, settings
+from repo_builder.commands.adoption import keeping, ordering, settings
 from repo_builder.commands.adoption.keeping import AS_IT_IS, Heard
 from repo_builder.commands.adoption.survey import Survey
 from repo_builder.commands.single import Build
@@ -24,6 +24,7 @@ from repo_builder.workspace import Workspace
 log = logging.getLogger(__name__)
 UNPROVED = "could not be shown to be right"
 SLOWER = "was slower"
+UNORDERED = "could lose the order of its requests or responses"
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ class Stager:
 
     def stage_all(self) -> dict[str, Staged]:
         """What was made before is used again, unless it has been pinned since or its callees have changed."""
-        self._pin_for_unchecked_callers()
+        self._pin_what_is_known_early()
         staged: dict[str, Staged] = {}
         for name in self.survey.names:
             callees = {callee: staged[callee].release for callee in self.survey.calls.required_by(name)}
@@ -120,13 +121,20 @@ class Stager:
             self.pinned |= dict.fromkeys([*on_trial, *improved], Pin(caller, fault))
         return True
 
-    def _pin_for_unchecked_callers(self) -> None:
-        """Where that is known early, no time is spent on improving their callees."""
+    def _pin_what_is_known_early(self) -> None:
+        """No time is spent on improving the callees of a model that cannot be checked, or that needs an order."""
         survey = self.survey
         for name in survey.names:
             callees = survey.calls.required_by(name)
-            if callees and (survey.obstacle(name) or (not survey.is_plain(name) and self._hear(name).obstacle)):
-                self.pinned |= {callee: Pin(name) for callee in callees if callee not in (*self.pinned, *self.staying)}
+            if not callees:
+                continue
+            if survey.obstacle(name) or (not survey.is_plain(name) and self._hear(name).obstacle):
+                self._pin_all(callees, Pin(name))
+            else:
+                self._pin_all(ordering.keepers_of_order(survey, name), Pin(name, UNORDERED))
+
+    def _pin_all(self, names: Collection[str], pin: Pin) -> None:
+        self.pinned |= {name: pin for name in names if name not in (*self.pinned, *self.staying)}
 
     def _hear(self, name: str) -> Heard:
         if name not in self._heard:
