@@ -202,7 +202,9 @@ class Judge:
             self._check_it_goes_on(run)
 
     def _check_it_goes_on(self, run: Callable[[Arrays], Arrays]) -> None:
-        for case in self.gate.reference.samples[:1]:
+        """With a request that it has answered, since it may take fewer rows than any sample has."""
+        answered = [case for case in self._seen.values() if case.id not in self.refused]
+        for case in answered[:1]:
             try:
                 run(self.gate.store.inputs(case))
             except Exception as error:

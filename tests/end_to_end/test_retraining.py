@@ -83,7 +83,7 @@ def test_a_job_with_only_a_store_repeats_its_winner_and_compares_with_it():
 @pytest.mark.slow
 def test_it_searches_again_where_the_last_winner_has_become_slow_or_wrong():
     build()
-    slow = build("--delay=0.05")
+    slow = build("--delay=0.02")  # a longer call gets other probes, and then the search is another one
     assert any("of the rate that it won with" in note for note in slow.json["notes"]), slow.stderr
 
     branching = """
