@@ -32,7 +32,7 @@ def gate():
     cases = [Case(probe.title, "text", probe.title, 1, ()) for probe in sharing]
     made = {probe.title: CaseMaker(generator, None, False)(probe) for probe in sharing}
     store = SimpleNamespace(inputs=lambda case: made[case.id][0], answer=lambda case: made[case.id][1])
-    return SimpleNamespace(store=store, reference=SimpleNamespace(cases=cases), lossy=False)
+    return SimpleNamespace(store=store, reference=SimpleNamespace(cases=cases), lossy=False, only_screens=False)
 
 
 class Engine:

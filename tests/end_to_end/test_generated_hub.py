@@ -106,6 +106,8 @@ def test_generated_hub_model(seed):
         pytest.xfail(f"refused: {run.json['error']}")
     causes = [note for note in run.json["notes"] if "not converted" in note]
     print("promoted", run.json["promoted"], *causes)
-    assert run.json["max_batch_size"] > 1, run.json["batching"]
+    # With no special tokens, the library refuses an empty text alone, and pads it beside another.
+    hides_a_refusal = bool(causes) and "with text empty alone" in run.json["batching"]
+    assert run.json["max_batch_size"] > 1 or hides_a_refusal, run.json["batching"]
     with serve() as server:
         assert judge(seed, made, server.grpc_url, not causes) >= 5

@@ -44,7 +44,9 @@ class Simulation:
         rate = self.rates[name](config, clients)
         self.now += max(seconds, 2 * clients / rate) + clients / rate
         timed = rate * self.random.lognormvariate(0, self.noise)
-        return load.Window(timed, [clients / rate], self.batch(name, config), 1, {"compute": 8 / rate}, self.between_tokens)
+        return load.Window(
+            timed, [clients / rate], self.batch(name, config), 1, {"compute": 8 / rate}, self.between_tokens
+        )
 
     @contextlib.contextmanager
     def serving(self, candidate, config):
