@@ -425,3 +425,17 @@ def test_ensembles_around_a_stream_and_around_an_onnx_models_implicit_state():
             x = np.float32([[1, 0, 2]])
             assert said(client, "summed", x, x, sequence=1) == [[[[2, 0, 4]]], [[[4, 0, 8]]]]
             assert sorted(*said(client, "streamed", x, is_streamed=True)) == [[[2, 0, 4]], [[4, 0, 8]]]
+
+
+@pytest.mark.slow
+def test_a_shared_step_goes_back_to_its_original_once_a_stream_feeds_it():
+    graph("twice", ONNX)
+    ensemble("plain", "twice")
+    np.savez("samples.npz", x=np.tile(X, (4, 1)))
+    words = "--dataloader=samples.npz", "--only=onnx-fp32"
+    assert adopted("old/plain", *words).models["twice"]["promoted"] == "onnx-fp32"
+    python("each", STREAM.format("x * value"), f"max_batch_size: 8 {DECOUPLED}")
+    ensemble("streamed", "each", "twice")
+    assert adopted("old/streamed", *words).models["twice"]["promoted"] == "original-fp32"
+    with serve() as server:
+        np.testing.assert_allclose(server.client.model("plain")({"x": X})["y"], 2 * X)

@@ -129,12 +129,12 @@ class Stager:
             if not callees:
                 continue
             if survey.obstacle(name) or (not survey.is_plain(name) and self._hear(name).obstacle):
-                self._pin_all(callees, Pin(name))
+                self._pin_all([callee for callee in callees if callee not in self.staying], Pin(name))
             else:
                 self._pin_all(ordering.keepers_of_order(survey, name), Pin(name, UNORDERED))
 
     def _pin_all(self, names: Collection[str], pin: Pin) -> None:
-        self.pinned |= {name: pin for name in names if name not in (*self.pinned, *self.staying)}
+        self.pinned |= {name: pin for name in names if name not in self.pinned}
 
     def _hear(self, name: str) -> Heard:
         if name not in self._heard:
