@@ -354,7 +354,8 @@ def test_a_pretrained_model(name):
     import transformers
 
     prompts = ["translate English to German: The house is small.", "summarize: It rained all day, so we stayed in."]
-    run = build_cli(f"hf:{name}", "--name=m", "--dataloader", write("prompts.txt", "\n".join(prompts)))
+    samples = write("prompts.txt", "\n".join(prompts))
+    run = build_cli(f"hf:{name}", "--name=m", "--backends=ctranslate2", "--dataloader", samples)
     assert statuses(run)["ctranslate2-fp32"] == "passed", run.stderr
     kind = transformers.AutoModelForSeq2SeqLM if "t5" in name else transformers.AutoModelForCausalLM
     want = native_text(kind.from_pretrained(name), transformers.AutoTokenizer.from_pretrained(name), PROMPT, 128)

@@ -27,9 +27,9 @@ def test_a_keras_file_is_served_and_cached():
         [sys.executable, "-B", "-c", f"import sys; sys.path.append({str(FILE.parent)!r}); {code}"], check=True
     )
     run = build_cli("m.keras", "--dataloader", "x.npy")
-    assert {run.candidates[name]["status"] for name in ("onnx-fp32", "python-fp32")} <= {"passed", "promoted"}, (
-        run.stderr
-    )
+    # As a graph, TensorFlow may answer NaN otherwise than it does eagerly. The pickled model then stands in.
+    passing = {one["backend"] for one in run.json["candidates"] if one["status"] in ("passed", "promoted")}
+    assert passing == {"onnx", "python"}, run.stderr
     with serve() as server, repo_builder.connect(server.grpc_url, "m") as served:
         np.testing.assert_allclose(served(input=np.load("x.npy")), np.load("y.npy"), atol=1e-6)
     assert build_cli("m.keras", "--dataloader", "x.npy").json["unchanged"]
