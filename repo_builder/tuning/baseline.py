@@ -29,17 +29,18 @@ class Baseline:
         leader = self._trials.leader()
         return bool(best and leader and leader.score - best.score > gap)
 
+    def _is_a_plain_loser(self) -> bool:
+        """A brief search only makes sure of a wide gap, since the slower side's windows are the long ones."""
+        return self._is_brief and self.is_behind_by(_FAR)
+
     def _is_known_well_enough(self, best: TimedConfig) -> bool:
         """A brief search times a slow loser once: its window is long, so a burst of other work moves it little."""
         is_slow = self._trials.window_seconds[best.candidate.name] > _LONG
-        return self._is_brief and is_slow and len(best.windows) == 1 and self.is_behind_by(_FAR)
+        return is_slow and len(best.windows) == 1 and self._is_a_plain_loser()
 
     def _is_owed_a_window(self, best: TimedConfig, rivals: Sequence[TimedConfig]) -> bool:
-        """A brief search only makes sure of a wide gap, since the slower side's windows are the long ones."""
-        if self._is_known_well_enough(best):
-            return False
-        if self._is_brief and self.is_behind_by(_FAR):
-            return len(best.windows) < 2
+        if self._is_a_plain_loser():
+            return len(best.windows) < 2 and not self._is_known_well_enough(best)
         return len(best.windows) < max(len(timed.windows) for timed in rivals)
 
     def keep_up(self) -> None:

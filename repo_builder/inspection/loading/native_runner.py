@@ -79,14 +79,12 @@ class NativeRunner:
             _limit_memory(width)
         if width > 1 and (torch := sys.modules.get("torch")):
             torch.set_num_threads(max(1, machine.cpu_count() // width))
-        if seed is None:
-            yield from (_answer(question, item) for item in inputs)
-            return
-        self._flip_weights(seed)
+        if seed is not None:
+            self._flip_weights(seed)
         try:
             yield from (_answer(question, item) for item in inputs)
         finally:
-            if not self.forks:  # a fork's weights end with it
+            if seed is not None and not self.forks:  # a fork's weights end with it
                 self._flip_weights(seed)
 
     def _flip_weights(self, seed: int) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from repo_builder.accuracy.cases import CaseStore
@@ -81,7 +81,8 @@ def inspect(
         results = gpu.ask(make_case, asked)
         notes += native_gpu.notes_on(results, generator.dtype)
     else:
-        runner = NativeRunner(loaded_model, options.step_timeout / 2, store.folder / "probes.log")
+        width = min(4, machine.cpu_count())
+        runner = NativeRunner(loaded_model, options.step_timeout / 2, store.folder / "probes.log", width=width)
         results = _side_by_side(runner, make_case, asked)
 
     signature = _signature(generator)
@@ -146,7 +147,7 @@ def _side_by_side(runner: NativeRunner, make_case: _CaseMaker, asked: Sequence[P
     """A step of a small model keeps few threads busy, so forks share out the requests and the cores."""
     if (runner.loaded_model.weights.size or 0) > _BUSY_ALONE:
         return [Lost("it is large enough to keep every core busy")] * len(asked)
-    return list(replace(runner, width=min(4, machine.cpu_count())).each(make_case, asked))
+    return list(runner.each(make_case, asked))
 
 
 def _on_the_host(make_case: _CaseMaker, probe: Probe) -> _Made | Lost:
